@@ -1,0 +1,77 @@
+"""Multi-turn environments for language models, and rollouts that are exact to the token."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from rollgym.envs.env import Env
+from rollgym.envs.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
+from rollgym.envs.tool_env import ToolEnv
+from rollgym.errors import InputError, RollgymError, ServerError, ToolError, Unavailable
+from rollgym.tasks.task import Message, Rendered, Task
+from rollgym.tools.tool import Call, Tool, tool
+
+if TYPE_CHECKING:
+    from rollgym.policies.hf.policy import TransformersPolicy
+    from rollgym.policies.policy import Generation, Policy, Request, Sampling
+    from rollgym.policies.sglang.policy import SGLangPolicy
+    from rollgym.rollout.engine import Engine
+    from rollgym.rollout.trajectory import Trajectory
+
+__version__ = "0.1.0"
+__all__ = [
+    "Action",
+    "Call",
+    "Defaults",
+    "Engine",
+    "Env",
+    "EnvSpec",
+    "Generation",
+    "InputError",
+    "Limits",
+    "Markup",
+    "Message",
+    "Observation",
+    "Policy",
+    "Rendered",
+    "Request",
+    "Reward",
+    "RollgymError",
+    "SGLangPolicy",
+    "Sampling",
+    "ServerError",
+    "Task",
+    "Tool",
+    "ToolEnv",
+    "ToolError",
+    "Trajectory",
+    "TransformersPolicy",
+    "Turn",
+    "Unavailable",
+    "make_env",
+    "tool",
+]
+
+# These bring in HTTP clients and tokenizers, which would double the time to import.
+_LAZY = {
+    "Engine": "rollout.engine",
+    "Generation": "policies.policy",
+    "Policy": "policies.policy",
+    "Request": "policies.policy",
+    "SGLangPolicy": "policies.sglang.policy",
+    "Sampling": "policies.policy",
+    "Trajectory": "rollout.trajectory",
+    "TransformersPolicy": "policies.hf.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rollgym' has no attribute {name!r}")
+    return getattr(import_module(f"rollgym.{_LAZY[name]}"), name)
+
+
+for _id, _entry_point in BUILT_IN.values():
+    gymnasium.register(_id, entry_point=_entry_point)

@@ -1,0 +1,3 @@
+from rollgym.cli import main
+
+main()

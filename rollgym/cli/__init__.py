@@ -1,0 +1,45 @@
+"""The command line: argument parsing and printing only.
+
+Each command imports what it needs when it runs, so that `--help` stays quick.
+"""
+
+import logging
+import os
+import sys
+
+import typer
+
+from rollgym.cli.audit import audit
+from rollgym.cli.demo import demo
+from rollgym.cli.index import index
+from rollgym.cli.run import run
+from rollgym.cli.score import score
+from rollgym.cli.terminal import LogHandler, complain
+from rollgym.errors import InputError, RollgymError
+
+app = typer.Typer(
+    help="Multi-turn environments for language models, and rollouts that are exact to the token.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for _command in (demo, run, score, audit, index):
+    app.command()(_command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Loading bars, and the advice to install PyTorch, would bury our own output.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("rollgym").handlers = [LogHandler()]
+    try:
+        app(arguments, prog_name="rollgym")
+    except (RollgymError, OSError) as error:
+        # An OSError that names no file is no problem with the user's paths, so its traceback is needed.
+        if isinstance(error, OSError) and not error.filename:
+            raise
+        complain("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,83 @@
+"""Arguments that several commands share, and reading them from a YAML file."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.errors import InputError
+
+EnvName = Annotated[
+    str, typer.Argument(metavar="ENV", help="search-r1, package.module:Class or file.py:Class.")
+]
+TaskPaths = Annotated[
+    list[Path], typer.Option("--tasks", metavar="FILE", help="JSONL, JSON, Parquet, CSV or TSV. Repeatable.")
+]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")
+]
+
+#: Keys of the file that hold a mapping, and the repeatable flag that each stands for.
+_MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg"}
+
+
+def load_config(context: typer.Context, path: Path | None) -> Path | None:
+    """Make the file's values the flags' defaults, so that a flag overrides the file."""
+    if path is None:
+        return None
+    import yaml
+
+    try:
+        config = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must be a mapping of flags to values")
+    flags = {flag.lstrip("-").replace("-", "_"): p for p in context.command.params for flag in p.opts}
+    known = sorted((flags.keys() | _MAPPINGS.keys()) - {"env", "config", "template_arg"})
+    context.default_map = {}
+    for key, value in config.items():
+        name = str(key).replace("-", "_")
+        if name not in known:
+            raise InputError(f"{path}: no setting {key!r}. The settings: {', '.join(known)}")
+        if value is None:
+            continue
+        if name in _MAPPINGS:
+            if not isinstance(value, dict):
+                raise InputError(f"{path}: `{key}` must be a mapping, not {value!r:.60}")
+            context.meta.setdefault(_MAPPINGS[name], {}).update(value)
+            continue
+        # As text, a value gets the same checks as on the command line.
+        items = list(map(str, value if isinstance(value, list) else [value]))
+        context.default_map[str(flags[name].name)] = items if flags[name].multiple else ",".join(items)
+    return path
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.yaml", callback=load_config, is_eager=True, help="Defaults for these flags."),
+]
+
+
+def assignments(context: typer.Context, flag: str, given: list[str] | None, *, typed: bool) -> dict[str, Any]:
+    """The KEY=VALUE pairs of a flag, over the file's.
+
+    Lists and objects are JSON; with `typed`, so is the rest.
+    """
+    values = dict(context.meta.get(flag, {}))
+    for assignment in given or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"{flag} takes KEY=VALUE, not {assignment!r}")
+        values[key] = text
+        if typed or text.startswith(("[", "{")):
+            with suppress(ValueError):
+                values[key] = json.loads(text.lower() if text in ("True", "False") else text)
+    return values
+
+
+def env_spec(context: typer.Context, name: str, given: list[str] | None) -> EnvSpec:
+    return make_env(name, **assignments(context, "--set", given, typed=False))

@@ -1,0 +1,109 @@
+"""rollgym run"""
+
+import asyncio
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from rollgym.cli.arguments import Assignments, Config, EnvName, TaskPaths, assignments, env_spec
+from rollgym.cli.terminal import complain, print_summary, progress_bar
+from rollgym.envs.records import Limits
+from rollgym.errors import RollgymError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from rollgym.rollout.engine import Engine
+    from rollgym.runs.summary import Summary
+    from rollgym.tasks.task import Task
+
+
+def _count(help: str, *flags: str) -> Any:
+    return Option(*flags, min=1, metavar="N", help=help)
+
+
+def run(
+    context: typer.Context,
+    env: EnvName,
+    tasks: TaskPaths,
+    policy: Annotated[
+        str, Option(metavar="SPEC", help="SGLang URLs with commas between, hf:MODEL or script:FILE.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    tokenizer: Annotated[str | None, Option(help="By default, the model's own.")] = None,
+    n: Annotated[int, _count("Episodes for each task.", "-n")] = 1,
+    limit: Annotated[int | None, _count("Play only the first N tasks.")] = None,
+    concurrency: Annotated[int | None, _count("Episodes at once: 512 a server, 16 for hf:.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default 1, or the preset's.")] = None,
+    top_p: float = 1.0,
+    top_k: Annotated[int | None, _count("Sample among the N likeliest tokens.")] = None,
+    max_turns: Annotated[int | None, _count("Generations in an episode. By default 8.")] = None,
+    max_tokens: Annotated[int | None, _count("Tokens in a response, observations included.")] = None,
+    max_turn_tokens: Annotated[int | None, _count("Tokens in one generation.")] = None,
+    max_observation_tokens: Annotated[int | None, _count("Tokens in one observation.")] = None,
+    max_context: Annotated[int | None, _count("Tokens in prompt and response together.")] = None,
+    max_tool_seconds: Annotated[float | None, Option(help="Time for one tool call.")] = None,
+    max_failures: Annotated[int, _count("Stop after N failed episodes in a row.")] = 32,
+    patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
+    calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
+    template_arg: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="An argument for the chat template. Repeatable.")
+    ] = None,
+    device: Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")] = None,
+    dtype: Annotated[str, Option(help="For hf:. float32, bfloat16 or float16.")] = "float32",
+    seed: int | None = None,
+    options: Assignments = None,
+    config: Config = None,
+) -> None:
+    """Play episodes into a run folder. The same command again resumes."""
+    from rollgym.policies.names import make_policy
+    from rollgym.policies.policy import Sampling
+    from rollgym.rollout.engine import Engine
+
+    spec = env_spec(context, env, options)
+    engine = Engine(
+        make_policy(policy, patience=patience, device=device, dtype=dtype),
+        spec,
+        tokenizer=tokenizer,
+        limits=Limits(
+            turns=max_turns,
+            tokens=max_tokens,
+            turn_tokens=max_turn_tokens,
+            observation_tokens=max_observation_tokens,
+            context=max_context,
+            tool_seconds=max_tool_seconds,
+        ),
+        sampling=Sampling(temperature=temperature, top_p=top_p, top_k=top_k),
+        calls=calls,
+        template_args=assignments(context, "--template-arg", template_arg, typed=True),
+        concurrency=concurrency,
+        seed=seed,
+        max_failures=max_failures,
+    )
+    summary = play(engine, spec.read_tasks(tasks, limit=limit), n, out)
+    print_summary(summary.to_dict())
+    if summary.failed:
+        raise RollgymError(
+            f"{summary.failed} of {summary.episodes} episodes failed; the same command plays them again. "
+            f"The last: {summary.last_failure}"
+        )
+
+
+def play(engine: "Engine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
+    from rollgym.runs.runner import run_to_folder
+
+    # A job scheduler's SIGTERM ends the run as tidily as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        with progress_bar("episodes") as update:
+            return asyncio.run(
+                run_to_folder(engine, tasks, n, out, lambda s, total: update(s.episodes, total, s.failed))
+            )
+    except KeyboardInterrupt:
+        complain("interrupted; the same command resumes")
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

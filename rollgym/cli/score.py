@@ -1,0 +1,37 @@
+"""rollgym score"""
+
+import asyncio
+import json
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollgym.cli.arguments import Assignments, EnvName, TaskPaths, env_spec
+from rollgym.errors import RollgymError
+
+
+def score(
+    context: typer.Context,
+    env: EnvName,
+    tasks: TaskPaths,
+    responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
+    max_turns: Annotated[int | None, typer.Option(min=1, metavar="N", help="Ignore later turns.")] = None,
+    options: Assignments = None,
+) -> None:
+    """Grade existing responses, with no model. Prints a JSON line for each."""
+    from rollgym.runs.scoring import score_responses
+
+    spec = env_spec(context, env, options)
+
+    async def print_scores() -> int:
+        failed = 0
+        async with aclosing(score_responses(spec, spec.read_tasks(tasks), responses, max_turns)) as results:
+            async for result in results:
+                print(json.dumps(result), flush=True)
+                failed += result["reward"] is None
+        return failed
+
+    if failed := asyncio.run(print_scores()):
+        raise RollgymError(f"{failed} responses could not be graded; see `error` on their lines")

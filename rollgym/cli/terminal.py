@@ -1,0 +1,96 @@
+"""Prints results to stdout and the rest to stderr. Text from models, tools and files stays text."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOG_SECONDS = 15.0
+
+
+def printable(text: str) -> str:
+    """With escape sequences and direction overrides spelled out, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str, style: str | None = None) -> None:
+    console().print(printable(text), style=style)
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(f"{record.levelname.lower()}: {record.getMessage()}")
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int | None, int], None]]:
+    """Yields `update(done, total, failed)`. Where stderr is a file, it gets a line now and then."""
+    from rich import progress
+
+    screen = console(stderr=True)
+    columns = (
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "{task.fields[note]}",
+    )
+    bar = progress.Progress(*columns, progress.TimeRemainingColumn(), console=screen, refresh_per_second=4)
+    task = bar.add_task(label, total=None, note="")
+    logged = float("-inf")
+
+    def update(done: int, total: int | None, failed: int) -> None:
+        nonlocal logged
+        note = f"({failed} failed)" if failed else ""
+        if screen.is_terminal:
+            bar.start()
+            bar.update(task, completed=done, total=total, note=note)
+        elif done == total or time.monotonic() - logged > _LOG_SECONDS:
+            logged = time.monotonic()
+            complain(f"{label}: {done}{f'/{total}' if total else ''} {note}".rstrip())
+
+    try:
+        yield update
+    finally:
+        if screen.is_terminal:
+            bar.stop()
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    """A row for each statistic, and a column for each source when there are several."""
+    from rich import box
+    from rich.table import Table
+
+    sources = summary["sources"]
+    columns = [*(sources.items() if len(sources) > 1 else ()), ("all", summary)]
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("", no_wrap=True)
+    for name, _ in columns:
+        table.add_column(printable(name), justify="right", overflow="fold")
+    for name in ("episodes", "completed", "truncated", "failed", "reward_mean"):
+        table.add_row(name, *(_number(column[name]) for _, column in columns))
+    for group in ("metrics", "per_episode"):
+        table.add_section()
+        for name in summary[group]:
+            table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
+    console().print(table, soft_wrap=False)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""Environments. They know text and no tokens."""

@@ -1,0 +1,34 @@
+"""The one event loop behind blocking calls, which therefore also work where a loop is running."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_NAME = "rollgym-loop"
+_starting = threading.Lock()
+
+
+@cache
+def _loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a thread does not survive a fork."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=_NAME, daemon=True).start()
+    return loop
+
+
+def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    if threading.current_thread().name == _NAME:
+        coroutine.close()
+        raise RuntimeError("a blocking call inside an environment's coroutine would wait for itself")
+    with _starting:
+        loop = _loop(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result()
+    except KeyboardInterrupt:
+        future.cancel()
+        raise

@@ -1,0 +1,37 @@
+"""Reads question rows, and Search-R1's own training rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollgym.errors import InputError
+from rollgym.tasks.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
+from rollgym.tasks.task import Message, Task
+
+
+def task_from_row(row: Mapping[str, Any], index: int) -> Task:
+    """A bare question stays text. A row's own prompt becomes messages, which are played as they are."""
+    task = to_task(row, index)
+    own_text = isinstance(task.prompt, str) and find(row, PROMPT)
+    prompt = (Message("user", str(task.prompt)),) if own_text else task.prompt
+    if task.answer is None:
+        raise InputError(
+            f"no gold answer: expected a value under one of {', '.join(ANSWER)}; "
+            f"the row has {', '.join(map(str, row))}"
+        )
+    return replace(task, prompt=prompt, answer=gold_answers(task.answer))
+
+
+def gold_answers(answer: Any) -> list[str]:
+    answer = unpack(answer)
+    if isinstance(answer, Mapping):
+        if (key := find(answer, ("ground_truth", "target", "text"))) is None:
+            raise InputError(f"the gold answer is an object without `target`: {answer!r:.80}")
+        return gold_answers(answer[key])
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    items = [item for item in (answer if isinstance(answer, list | tuple) else [answer]) if item is not None]
+    golds = [gold for item in items if (gold := to_name(item))]
+    if not golds or not all(isinstance(item, str | int | float) for item in items):
+        raise InputError(f"the gold answer must be text, a number or a list of them, not {answer!r:.80}")
+    return golds

@@ -1,0 +1,106 @@
+"""An environment made of some tools and a grade for the final answer."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollgym.envs import tag_calls
+from rollgym.envs.env import Env
+from rollgym.envs.records import Action, Markup, Observation, Reward, Turn
+from rollgym.tasks.tags import closing_body, skip_block
+from rollgym.tasks.task import Message, Prompt, Rendered, Task
+from rollgym.tools.tool import Call
+
+_ANSWER_RULE = "Give your final answer between <answer> and </answer>."
+_OPEN, _CLOSE = Markup("\n<result>"), Markup("</result>\n")
+
+
+class ToolEnv(Env):
+    """List `tools` and write `grade`. A turn that calls no tool ends the episode.
+
+    Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
+    """
+
+    _calls = 0
+    _errors = 0
+    _plain_attributes: set[str] | frozenset[str] = frozenset()
+
+    def __init__(self, **arguments: Any) -> None:
+        before = set(vars(self))
+        super().__init__(**arguments)
+        later = {"task", "_shared", "_calls", "_errors", "_plain_attributes"}
+        self._plain_attributes = (vars(self).keys() - before) | later
+
+    @abstractmethod
+    async def grade(self, answer: str) -> Reward | float:
+        """Score the body of the answer tag, or else the last reply. Not called when there is neither."""
+
+    def instructions(self) -> str:
+        """Goes before the task's first user message."""
+        in_tags = self.tools and not self.native_calls
+        return f"{tag_calls.describe(self.tools)}\n{_ANSWER_RULE}" if in_tags else _ANSWER_RULE
+
+    async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        self._calls = self._errors = 0
+        return Observation(_prepend(self.instructions(), task.prompt), self._turn)
+
+    async def astep(self, action: Action) -> Observation | None:
+        calls = self._calls_in(action)
+        if not calls:
+            return None
+        if action.last:
+            return Observation("")
+        results = await self.run_calls(calls)
+        self._calls += len(results)
+        self._errors += sum(not result.ok for result in results)
+        if self.native_calls:
+            role = self.observation_role or "tool"
+            return Observation(tuple(Message(role, result.text) for result in results), self._turn)
+        [(text, _)] = results
+        if self.observation_role:
+            return Observation((Message(self.observation_role, f"<result>{text}</result>"),), self._turn)
+        return Observation((_OPEN, text, _CLOSE), self._turn)
+
+    async def agrade(self, actions: Sequence[Action]) -> Reward:
+        answer = self._answer_in(actions[-1]) if actions else ""
+        graded = await self.grade(answer) if answer else 0.0
+        reward = graded if isinstance(graded, Reward) else Reward(graded)
+        metrics = {"format_valid": bool(answer), "tool_calls": self._calls, "tool_errors": self._errors}
+        return Reward(reward.value, {**metrics, **reward.metrics})
+
+    def snapshot(self) -> Any:
+        """None if a subclass keeps attributes of its own, which it must then save itself."""
+        return [self._calls, self._errors] if vars(self).keys() <= self._plain_attributes else None
+
+    async def arestore(self, task: Task, state: Any) -> None:
+        self._calls, self._errors = state
+
+    def skip_observation(self, rest: str) -> str:
+        return skip_block(rest, "result")
+
+    @property
+    def _turn(self) -> Turn:
+        tags = () if self.native_calls else self.tools
+        return Turn(stop=(*(f"</{tool.name}>" for tool in tags), "</answer>"))
+
+    def _calls_in(self, action: Action) -> tuple[Call, ...]:
+        return action.calls if self.native_calls else tag_calls.parse(action.text, self.tools)
+
+    def _answer_in(self, action: Action) -> str:
+        if action.finish == "length" or self._calls_in(action):
+            return ""
+        if action.finish == "tag":
+            return closing_body(action.reply, "answer") or ""
+        return action.reply.strip()
+
+
+def _prepend(instructions: str, prompt: Prompt) -> Prompt:
+    if isinstance(prompt, Rendered) or not instructions:
+        return prompt
+    if isinstance(prompt, str):
+        return f"{instructions}\n\n{prompt}"
+    at = next((n for n, message in enumerate(prompt) if message.role == "user"), 0)
+    first = replace(prompt[at], content=f"{instructions}\n\n{prompt[at].content}")
+    return (*prompt[:at], first, *prompt[at + 1 :])

@@ -1,0 +1,33 @@
+"""The exception tree. Any exception outside it is a bug, and keeps its traceback."""
+
+from importlib.util import find_spec
+
+
+class RollgymError(Exception):
+    """A problem whose message is all that the user needs."""
+
+
+class InputError(RollgymError, ValueError):
+    """A file, option, model or address that cannot be used."""
+
+
+class ToolError(RollgymError):
+    """The model called a tool wrongly. It reads the message as the tool's result."""
+
+
+class Unavailable(RollgymError):
+    """A service is out. The episode fails and gets no reward."""
+
+
+class ServerError(RollgymError):
+    """A server refused a request or broke its contract. Trying again cannot help, so the run stops."""
+
+
+def require_torch(purpose: str) -> None:
+    if find_spec("torch") is None:
+        raise InputError(f'{purpose} needs PyTorch. In the rollgym checkout, run: pip install ".[local]"')
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Policies. They know tokens and no environments."""

@@ -1,0 +1,118 @@
+"""The generations in flight, and the step that gives each one its next token."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from rollgym.errors import Unavailable
+from rollgym.policies.hf.forward import Cache, choose_forward
+from rollgym.policies.policy import Generation, Request
+from rollgym.policies.tokenizer import Tokenizer
+
+# Bounds the memory of a pass, and how long one prompt holds up the others.
+_PREFILL = 512
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    aborted: bool = False
+    cache: Cache | None = None
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    outcome: Generation | Exception | None = None
+
+    def end(self, finish: Literal["stop", "eos", "length", "abort"]) -> None:
+        kind: Any = "tempered" if self.request.sampling.effective_temperature else "raw"
+        self.outcome = Generation(self.ids, self.logprobs, finish, kind)
+
+
+class Batch:
+    """Used from one thread only."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, kept_caches: int) -> None:
+        with torch.inference_mode():
+            self._forward = choose_forward(model)
+        self._tokenizer = tokenizer
+        eos = model.generation_config.eos_token_id
+        self._eos = {tokenizer.eos_id, *(eos if isinstance(eos, list) else [eos])}
+        self._kept_caches = kept_caches
+        #: By episode, oldest first.
+        self._caches: dict[str, Cache] = {}
+
+    def forget(self, key: str) -> None:
+        # The last cache stays, for the next episode to take its prompt's start from.
+        if cache := self._caches.pop(key, None):
+            self._caches[""] = cache
+
+    def step(self, jobs: list[Job]) -> None:
+        with torch.inference_mode():
+            work = self._plan(jobs)
+            if not work:
+                return
+            try:
+                logits = self._forward.step([(cache, ids) for _, cache, ids, _ in work]).float().cpu()
+            except torch.OutOfMemoryError as error:
+                self._caches.clear()
+                raise Unavailable(f"the device is out of memory; lower the concurrency ({error})") from None
+            for (job, _, _, caught_up), row in zip(work, logits, strict=True):
+                if caught_up:
+                    self._sample(job, row)
+
+    def _plan(self, jobs: list[Job]) -> list[tuple[Job, Cache, list[int], bool]]:
+        work = []
+        prefilling = False
+        for job in jobs:
+            if job.aborted:
+                job.end("abort")
+                continue
+            if job.cache is None:
+                if prefilling:
+                    continue  # one prompt at a time, so that the next can share what this one computes
+                job.cache = self._admit(job)
+            fresh = (job.request.ids + job.ids)[len(job.cache.ids) :]
+            chunk = fresh[: _PREFILL if self._forward.chunks else None]
+            prefilling |= len(chunk) > 1
+            work.append((job, job.cache, chunk, len(chunk) == len(fresh)))
+        return work
+
+    def _admit(self, job: Job) -> Cache:
+        request = job.request
+        job.generator.manual_seed(request.seed)
+        own = self._caches.pop(request.key, None) if request.key else None
+        cache = self._forward.reuse(request.ids, own, list(self._caches.values()))
+        self._caches[request.key] = cache
+        if len(self._caches) > self._kept_caches:
+            del self._caches[next(iter(self._caches))]
+        return cache
+
+    def _sample(self, job: Job, logits: torch.Tensor) -> None:
+        request, sampling = job.request, job.request.sampling
+        logprobs = (logits / (sampling.effective_temperature or 1.0)).log_softmax(-1)
+        if logprobs.isnan().any():
+            job.outcome = Unavailable("the model produced NaN")
+            return
+        if sampling.effective_temperature:
+            allowed = logprobs[None]
+            if sampling.top_k:
+                allowed = TopKLogitsWarper(sampling.top_k)(None, allowed)
+            if sampling.top_p < 1:
+                allowed = TopPLogitsWarper(sampling.top_p)(None, allowed)
+            # One draw for each token, which is far cheaper than multinomial's one for each entry.
+            bounds = allowed[0].double().exp().cumsum(0)
+            draw = torch.rand((), generator=job.generator, dtype=torch.float64) * bounds[-1]
+            token = int(torch.searchsorted(bounds, draw, right=True))
+        else:
+            token = int(logprobs.argmax())
+        job.ids.append(token)
+        job.logprobs.append(float(logprobs[token]))
+        # A tag spans at most one token for each of its bytes.
+        if any(stop in self._tokenizer.decode(job.ids[-len(stop.encode()) :]) for stop in request.stop):
+            job.end("stop")
+        elif token in self._eos:
+            job.end("eos")
+        elif len(job.ids) >= request.max_tokens:
+            job.end("length")

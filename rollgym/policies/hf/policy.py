@@ -1,0 +1,111 @@
+"""The `hf:` policy: hands requests to a thread that runs them as one batch."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from rollgym.errors import InputError, require_torch
+from rollgym.policies.hf.loading import load_model
+from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from rollgym.policies.hf.batch import Job
+
+
+class TransformersPolicy(Policy):
+    """Runs a model, given by name or already loaded, on up to `batch_size` episodes at once.
+
+    The device defaults to CUDA, then MPS, then the CPU. Only float32 reproduces log-probs to 1e-3.
+    """
+
+    def __init__(
+        self, model: Any, *, device: str | None = None, dtype: str = "float32", batch_size: int = 16
+    ) -> None:
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        self._source, self._device, self._dtype = model, device, dtype
+        self.model = model if isinstance(model, str) else model.name_or_path
+        self.concurrency = batch_size
+        self._jobs: dict[Job, asyncio.Future[Generation]] = {}
+        self._thread: ThreadPoolExecutor | None = None
+        self._driver: asyncio.Task[None] | None = None
+
+    async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        require_torch("The hf: policy")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollgym-model")
+        return await asyncio.wrap_future(self._thread.submit(self._load, tokenizer))
+
+    def _load(self, given: Tokenizer | None) -> Tokenizer:
+        from rollgym.policies.hf.batch import Batch
+
+        by_name = isinstance(self._source, str)
+        model = load_model(self._source, self._device, self._dtype) if by_name else self._source
+        tokenizer = given or Tokenizer.load(self.model)
+        self._id_limit = model.get_input_embeddings().num_embeddings
+        if given and by_name and given.name != self.model and not _is_own(given, self.model):
+            raise InputError(f"the tokenizer {given.name!r} is not that of {self.model}: it gives other ids")
+        self._context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._batch = Batch(model, tokenizer, kept_caches=2 * self.concurrency)
+        return tokenizer
+
+    def room(self, length: int) -> int | None:
+        return None if self._context is None else self._context - length
+
+    async def generate(self, request: Request) -> Generation:
+        from rollgym.policies.hf.batch import Job
+
+        request.check_ids(self._id_limit)
+        job = Job(request)
+        future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._jobs[job] = future
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await future
+        finally:
+            del self._jobs[job]
+
+    def abort(self, key: str) -> None:
+        for job in self._jobs:
+            job.aborted |= job.request.key == key
+
+    def release(self, key: str) -> None:
+        if self._thread:
+            self._thread.submit(self._batch.forget, key)
+
+    async def aclose(self) -> None:
+        if self._driver:
+            self._driver.cancel()
+        if thread := self._thread:
+            self._thread = None
+            await asyncio.to_thread(thread.shutdown)
+        vars(self).pop("_batch", None)
+
+    async def _drive(self) -> None:
+        loop = asyncio.get_running_loop()
+        while running := dict(
+            islice(((j, f) for j, f in self._jobs.items() if not f.done()), self.concurrency)
+        ):
+            try:
+                await loop.run_in_executor(self._thread, self._batch.step, list(running))
+            except Exception as error:
+                for job in running:
+                    job.outcome = error
+            for job, future in running.items():
+                if job.outcome is None or future.done():
+                    continue
+                if isinstance(job.outcome, Exception):
+                    future.set_exception(job.outcome)
+                else:
+                    future.set_result(job.outcome)
+
+
+def _is_own(tokenizer: Tokenizer, model: str) -> bool:
+    try:
+        own = Tokenizer.load(model)
+    except InputError:
+        return True  # a checkpoint saved without its tokenizer, so there is nothing to compare
+    # For such a checkpoint transformers may also make up an empty one.
+    return own.size < 256 or own.fingerprint == tokenizer.fingerprint

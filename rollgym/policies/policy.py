@@ -1,0 +1,120 @@
+"""What the engine asks of a model, and what it gets back."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollgym.errors import InputError
+from rollgym.policies.tokenizer import Tokenizer
+
+#: raw: at temperature 1. tempered: after temperature, before top-k and top-p.
+#: constrained: after a mask or penalty too. none: no model was run.
+LogprobKind = Literal["raw", "tempered", "constrained", "none"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """A temperature left unset is the environment's default. Zero is greedy."""
+
+    temperature: float | None = None
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            raise InputError(f"temperature must be 0 or more, not {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top_k must be at least 1, or unset, not {self.top_k}")
+
+    @property
+    def effective_temperature(self) -> float:
+        """0 for every spelling of greedy. With top_k=1, SGLang's log-probs would depend on other traffic."""
+        temperature = 1.0 if self.temperature is None else self.temperature
+        return 0.0 if self.top_k == 1 or temperature < 1e-6 else temperature
+
+
+class Request(Struct, frozen=True):
+    """Continue `ids`. `key` is the same for all of an episode's requests, and no other's."""
+
+    ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    key: str = ""
+    seed: int = 0
+    task: tuple[str, str] = ("", "")
+    turn: int = 0
+
+    def check_ids(self, limit: int) -> None:
+        """An id beyond the embedding would take down an SGLang server, or a CUDA context."""
+        if not self.ids:
+            raise InputError("the prompt is empty")
+        if (worst := max(self.ids)) >= limit or (worst := min(self.ids)) < 0:
+            raise InputError(f"id {worst} is not among the model's {limit}; is the tokenizer this model's?")
+
+
+class WeightSpan(Struct, frozen=True):
+    version: str
+    start: int
+    end: int
+
+
+class Generation(Struct, frozen=True):
+    """Sampled ids, with the stop tag or end-of-turn token kept.
+
+    `finish` is "length" with fewer ids than were asked for when the context is full. `per_token`
+    holds server data with an entry for each id, which is cut with them; `meta` holds the rest.
+    """
+
+    ids: list[int]
+    logprobs: list[float]
+    finish: Literal["stop", "eos", "length", "abort"]
+    logprob_kind: LogprobKind = "tempered"
+    weight_versions: tuple[WeightSpan, ...] = ()
+    meta: dict[str, Any] = {}
+    per_token: dict[str, list[Any]] = {}
+
+    def __post_init__(self) -> None:
+        if any(len(values) != len(self.ids) for values in (self.logprobs, *self.per_token.values())):
+            raise ValueError(
+                f"a generation of {len(self.ids)} ids needs as many log-probs and per-token values"
+            )
+        if not self.ids and self.finish in ("stop", "eos"):
+            raise ValueError("a generation that stopped must hold the token that it stopped on")
+
+
+class Policy(ABC):
+    """A model behind one coroutine. The engine starts and closes it."""
+
+    #: Names the model in a run's settings. Set by `start` at the latest.
+    model: str = ""
+    #: How many episodes at once keep this policy busy.
+    concurrency: int = 64
+    #: Whether a request's seed decides what is sampled.
+    seeded: bool = True
+
+    async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        """Get ready, and return the model's tokenizer. One that is given must be checked against it."""
+        if tokenizer is None:
+            raise InputError(f"{type(self).__name__} has no tokenizer of its own; name one")
+        return tokenizer
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Generation:
+        """Stops are a hint, since the engine cuts at them itself. Raises `Unavailable` in an outage."""
+
+    def room(self, length: int) -> int | None:
+        """How many tokens fit after a prompt of this length, if that is known."""
+        return None
+
+    def abort(self, key: str) -> None:  # noqa: B027
+        """Ask the episode's running generation to return early with what it has."""
+
+    def release(self, key: str) -> None:  # noqa: B027
+        """The episode is over; drop what was kept for it."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Free what `start` took."""

@@ -1,0 +1,1 @@
+"""SGLang's native /generate, with ids in and ids out."""

@@ -1,0 +1,195 @@
+"""Generates on one SGLang server or router, or on several."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from rollgym.errors import InputError, RollgymError, ServerError
+from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
+from rollgym.policies.policy import Generation, LogprobKind, Policy, Request
+from rollgym.policies.sglang import vocabulary, wire
+from rollgym.policies.sglang.server import NO_TOKENIZER, Server, discover, route, workers
+from rollgym.policies.tokenizer import Tokenizer
+
+PATIENCE = 60.0
+_AVOID_SECONDS = 5.0
+_ABORT_TIMEOUT = 5.0
+_OURS = ("input_ids", "text", "rid", "stream", "return_logprob", "n", "stop", "sampling_seed")
+_FROM_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A generation, across its attempts. `sent` is the running attempt's server and request id."""
+
+    sent: tuple[Server, str] | None = None
+    failures: int = 0
+    aborted: bool = False
+
+
+class SGLangPolicy(Policy):
+    """An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
+
+    A request is retried for `patience` seconds, and waits `timeout` seconds for a reply. `api_key`
+    defaults to ROLLGYM_API_KEY. `extra` adds fields to each request, `sampling_params` included.
+    """
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        *,
+        api_key: str | None = None,
+        patience: float = PATIENCE,
+        timeout: float = 1800.0,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._urls = [parse_url(url.strip()) for url in (urls.split(",") if isinstance(urls, str) else urls)]
+        if not self._urls:
+            raise InputError("no server address was given")
+        self.concurrency = 512 * len(self._urls)
+        self._new_client = partial(
+            HttpClient, timeout=timeout, api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip()
+        )
+        self._retrier = Retrier(patience)
+        self._extra = dict(extra or {})
+        self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
+        if taken := self._extra_names.intersection(_OURS + _FROM_SAMPLING):
+            raise InputError(f"`extra` cannot set {', '.join(sorted(taken))}, which the engine controls")
+        self._clients: tuple[HttpClient, ...] = ()
+        self._homes: dict[str, Server] = {}
+        self._flights: dict[str, _Flight] = {}
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        # Aborts have a client of their own, so that they never queue behind the requests they are for.
+        self._clients = self._http, self._control = self._new_client(), self._new_client(concurrency=16)
+        http = self._control
+        self._servers = first, *_ = [await discover(http, url) for url in self._urls]
+        tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
+        for server in self._servers:
+            if server.model != first.model:
+                raise InputError(
+                    f"{shown(first.url)} serves {first.model}, but {shown(server.url)} serves {server.model}"
+                )
+            if server.is_router and (lost := self._extra_names & wire.ROUTER_DROPS):
+                raise InputError(
+                    f"{shown(server.url)} is a router, which would silently drop {', '.join(sorted(lost))}; "
+                    "give its workers' addresses instead"
+                )
+            await vocabulary.check_tokenizer(http, server, tokenizer)
+        self.model = first.model or tokenizer.name
+        self.seeded = all(server.deterministic for server in self._servers)
+        rows = await asyncio.to_thread(vocabulary.embedding_rows, first)
+        self._id_limit = rows or tokenizer.size
+        self._window = min((server.window for server in self._servers if server.window), default=None)
+        self._stop_hints = lru_cache(64)(partial(wire.stop_hints, tokenizer=tokenizer))
+        return tokenizer
+
+    def room(self, length: int) -> int | None:
+        if self._window is None:
+            return None
+        total, prompt = self._window
+        return total - length if length <= prompt else 0
+
+    async def generate(self, request: Request) -> Generation:
+        request.check_ids(self._id_limit)
+        flight = self._flights[request.key] = _Flight()
+        try:
+            return await self._retrier.run(partial(self._attempt, request, flight))
+        finally:
+            self._flights.pop(request.key, None)
+
+    def abort(self, key: str) -> None:
+        if flight := self._flights.get(key):
+            self._abort(flight)
+
+    def release(self, key: str) -> None:
+        if home := self._homes.pop(key, None):
+            home.episodes -= 1
+
+    async def aclose(self) -> None:
+        if self._aborts:
+            await asyncio.wait(self._aborts, timeout=2 * _ABORT_TIMEOUT)
+        for task in self._aborts:
+            task.cancel()
+        for client in self._clients:
+            await client.aclose()
+
+    async def _attempt(self, request: Request, flight: _Flight) -> Generation:
+        if flight.aborted:
+            return Generation([], [], "abort")
+        server = self._home(request.key)
+        seeds = not server.older_than(0, 5, 5)
+        body = wire.request_body(request, self._stop_hints(request.stop), self._extra, seeds=seeds)
+        # Fresh, since a server may still hold the last one; of fixed length, since aborts match by prefix.
+        body["rid"] = os.urandom(16).hex()
+        flight.sent = server, body["rid"]
+        try:
+            return await self._post(server, body, request)
+        except Transient:
+            # One failure may be a stale connection, and is not worth losing the server's cache for.
+            flight.failures += 1
+            if flight.failures > 1:
+                server.avoid_until = time.monotonic() + _AVOID_SECONDS
+                self.release(request.key)
+            raise
+        except asyncio.CancelledError:
+            self._abort(flight)  # else the server notices the closed connection only seconds later
+            raise
+        finally:
+            flight.sent = None
+
+    async def _post(self, server: Server, body: dict[str, Any], request: Request) -> Generation:
+        url = server.generate_url
+        reply = await self._http.send(url, body, headers=((b"x-smg-routing-key", request.key.encode()),))
+        if reply.status != 200:
+            message = self._http.explain(url, reply)
+            if any(phrase in message for phrase in wire.TOO_LONG):
+                return Generation([], [], "length")
+            raise ServerError(f"{message} ({NO_TOKENIZER})" if "tokenizer" in message.lower() else message)
+        try:
+            generation = wire.parse_reply(reply.body, len(request.ids), self._logprob_kind(server, request))
+        except (ServerError, Transient) as error:
+            raise type(error)(f"{shown(url)}: {error}") from None
+        # A model may sample from rows that pad its embedding beyond the tokenizer's last id.
+        self._id_limit = max(self._id_limit, max(generation.ids, default=0) + 1)
+        return generation
+
+    def _logprob_kind(self, server: Server, request: Request) -> LogprobKind:
+        sampling = request.sampling
+        if not self._extra_names.isdisjoint(wire.RESHAPING):
+            return "constrained"
+        if not sampling.effective_temperature:
+            return "raw"
+        # Old servers renormalise over the top-p set.
+        return "constrained" if sampling.top_p < 1 and server.older_than(0, 4, 10) else "tempered"
+
+    def _home(self, key: str) -> Server:
+        if key not in self._homes:
+            now = time.monotonic()
+            self._homes[key] = min(self._servers, key=lambda s: (max(s.avoid_until, now), s.episodes))
+            self._homes[key].episodes += 1
+        return self._homes[key]
+
+    def _abort(self, flight: _Flight) -> None:
+        flight.aborted = True
+        if flight.sent:
+            task = asyncio.create_task(self._send_abort(*flight.sent))
+            self._aborts.add(task)
+            task.add_done_callback(self._aborts.discard)
+
+    async def _send_abort(self, server: Server, rid: str) -> None:
+        # Best effort: a server also drops a request once it sees that the connection has closed.
+        with suppress(Transient, RollgymError):
+            # A router has no such route, and does not say which worker took the request.
+            targets = await workers(self._control, server.url) if server.is_router else [server.url]
+            sends = (
+                self._control.send(route(url, "abort_request"), {"rid": rid}, timeout=_ABORT_TIMEOUT)
+                for url in targets
+            )
+            await asyncio.gather(*sends, return_exceptions=True)

@@ -1,0 +1,57 @@
+"""Makes sure that our ids mean what the server's do. An id that it lacks would kill it."""
+
+import asyncio
+import logging
+
+from rollgym.errors import InputError
+from rollgym.net import HttpClient, shown
+from rollgym.policies.sglang.server import Server, ask
+from rollgym.policies.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+_PROBE = "Röntgen's 1901 prize: <search> 北京, naïve?</search>\n\n\tdef f(x):  return x_1 + 23456"
+
+
+async def served_tokenizer(server: Server) -> Tokenizer:
+    if server.tokenizer is None:
+        raise InputError(
+            f"{shown(server.url)} does not say which model it serves. Is it an SGLang server, "
+            "and is the address free of a path such as /v1? If so, name the tokenizer with --tokenizer."
+        )
+    try:
+        return await asyncio.to_thread(Tokenizer.load, server.tokenizer)
+    except InputError as error:
+        raise InputError(f"{error} That is the server's; name a copy of it with --tokenizer.") from None
+
+
+async def check_tokenizer(http: HttpClient, server: Server, tokenizer: Tokenizer) -> None:
+    # The last entries are where two variants of a vocabulary differ.
+    text = _PROBE + " ".join(tokenizer.decode([n]) for n in range(tokenizer.size - 8, tokenizer.size))
+    reply = await ask(http, server.url, "tokenize", body={"prompt": text, "add_special_tokens": False})
+    if "tokens" in reply:
+        same = reply["tokens"] == tokenizer.encode_prompt(text)
+    elif server.tokenizer == tokenizer.name:
+        return
+    else:
+        try:
+            same = (await served_tokenizer(server)).fingerprint == tokenizer.fingerprint
+        except InputError:
+            log.warning("cannot check that %r is the tokenizer of %s", tokenizer.name, shown(server.url))
+            return
+    if not same:
+        raise InputError(
+            f"the tokenizer {tokenizer.name!r} is not the server's: "
+            f"{shown(server.url)} uses {server.tokenizer!r}, which gives other ids"
+        )
+
+
+def embedding_rows(server: Server) -> int | None:
+    """The model's own vocabulary size, where its config can be had. The server does not report it."""
+    from transformers import PretrainedConfig
+
+    try:
+        config = PretrainedConfig.get_config_dict(server.model)[0] if server.model else {}
+    except (OSError, ValueError):
+        return None
+    size = (config.get("text_config") or config).get("vocab_size")
+    return size if isinstance(size, int) else None

@@ -1,0 +1,148 @@
+"""The bodies of /generate's requests and replies, across SGLang's versions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from rollgym.errors import ServerError
+from rollgym.net import Transient
+from rollgym.policies.policy import Generation, LogprobKind, Request, WeightSpan
+from rollgym.policies.tokenizer import Tokenizer
+
+MAX_STOPS = 32
+#: What the server says when a prompt, or a prompt and its reply, will not fit.
+TOO_LONG = (
+    "longer than the model's context length",
+    "Requested token count exceeds",
+    "maximum allowed length",
+)
+#: Fields that sglang-router silently leaves out when it rebuilds a request.
+ROUTER_DROPS = frozenset(
+    {"stop_regex", "logit_bias", "custom_params", "spaces_between_special_tokens", "cache_salt"}
+    | {
+        "return_routed_experts",
+        "routed_experts_start_len",
+        "return_sampling_mask",
+        "session_id",
+        "routing_key",
+    }
+)
+#: Fields that change the distribution which the log-probs describe.
+RESHAPING = frozenset(
+    {"repetition_penalty", "frequency_penalty", "presence_penalty", "min_new_tokens", "logit_bias"}
+    | {"regex", "ebnf", "json_schema", "structural_tag", "custom_logit_processor"}
+)
+_PER_TOKEN = (
+    "output_top_logprobs",
+    "output_token_ids_logprobs",
+    "output_token_sampling_mask",
+    "output_token_sampling_logprobs",
+)
+# A server fills what a request omits from its own preferences, so the neutral values are sent too.
+_NEUTRAL = {
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "ignore_eos": False,
+    "no_stop_trim": True,
+    "skip_special_tokens": False,
+}
+
+
+def stop_hints(stops: tuple[str, ...], tokenizer: Tokenizer) -> list[str]:
+    """The stops, and a decoy that widens the server's window enough to see a tag spelled byte by byte.
+
+    The server searches only as many tokens as its longest stop has when tokenised the usual way.
+    """
+    if not stops:
+        return []
+    longest = max(len(stop.encode()) for stop in stops)
+    decoy = "~7^"
+    while len(tokenizer.encode_text(decoy)) < max(longest, 12):
+        decoy += "~7^"
+    return [*stops[: MAX_STOPS - 1], decoy]
+
+
+def request_body(
+    request: Request, stops: list[str], extra: Mapping[str, Any], *, seeds: bool
+) -> dict[str, Any]:
+    sampling = request.sampling
+    parameters = _NEUTRAL | {
+        "max_new_tokens": request.max_tokens,
+        "temperature": sampling.effective_temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+    }
+    body: dict[str, Any] = {**extra, "input_ids": request.ids, "return_logprob": True}
+    body["sampling_params"] = parameters | extra.get("sampling_params", {})
+    if stops:
+        body["sampling_params"]["stop"] = stops
+    if seeds:
+        body["sampling_params"]["sampling_seed"] = request.seed
+    return body
+
+
+class _Finish(msgspec.Struct):
+    type: Literal["stop", "length", "abort"]
+    matched: Any = None
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(msgspec.Struct):
+    finish_reason: _Finish
+    # Ids are taken from here: older servers omit output_ids, or start it with prompt tokens.
+    output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    weight_version: str | None = None
+    weight_versions: tuple[WeightSpan, ...] | None = None
+
+
+class _Reply(msgspec.Struct):
+    meta_info: dict[str, Any]
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
+def parse_reply(body: bytes, sent: int, kind: LogprobKind) -> Generation:
+    """Read the 200 reply to a request of `sent` ids."""
+    try:
+        raw = _REPLY.decode(body).meta_info
+        meta = msgspec.convert(raw, _Meta)
+    except msgspec.ValidationError as error:
+        raise ServerError(f"the reply is not SGLang's: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Transient(f"the reply is broken: {error}") from None
+    reason, entries = meta.finish_reason, meta.output_token_logprobs or []
+    if reason.type == "abort" and reason.status_code:
+        retry = reason.status_code == 429 or reason.status_code >= 500
+        raise (Transient if retry else ServerError)(f"aborted with {reason.status_code}: {reason.message}")
+    if not entries and reason.type != "abort" and (reason.type == "stop" or meta.completion_tokens != 0):
+        raise ServerError(
+            "the reply has no `meta_info.output_token_logprobs`, though return_logprob was sent"
+        )
+    if entries and meta.prompt_tokens is not None and meta.prompt_tokens < sent:
+        # --allow-auto-truncate cut the prompt, so these tokens follow something else than we sent.
+        return Generation([], [], "length", kind)
+    logprobs = [logprob for logprob, _, _ in entries if logprob is not None]
+    if reason.matched == "NaN happened" or len(logprobs) < len(entries) or not math.isfinite(sum(logprobs)):
+        raise Transient("the model produced NaN")
+    if (
+        reason.type != "abort"
+        and meta.completion_tokens is not None
+        and meta.completion_tokens > len(entries)
+    ):
+        raise Transient(f"the reply has {len(entries)} log-probs for {meta.completion_tokens} tokens")
+    versions = meta.weight_versions
+    if versions is None:
+        versions = (WeightSpan(meta.weight_version, 0, len(entries)),) if meta.weight_version else ()
+    raw.pop("output_token_logprobs", None)
+    per_token = {name: raw.pop(name) for name in _PER_TOKEN if len(raw.get(name) or ()) == len(entries) > 0}
+    on_token = reason.type == "stop" and not isinstance(reason.matched, str)
+    ids = [token for _, token, _ in entries]
+    return Generation(ids, logprobs, "eos" if on_token else reason.type, kind, versions, raw, per_token)

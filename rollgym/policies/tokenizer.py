@@ -1,0 +1,191 @@
+"""Text to ids and back, with a line between text that may hold control tokens and text that may not."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from rollgym.errors import InputError, first_line
+
+_ORDINARY = re.compile(r"[\w\s]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Control(NamedTuple):
+    """A control token's place in some text."""
+
+    start: int
+    end: int
+    id: int
+
+
+class Tokenizer:
+    """Wraps a transformers tokenizer, which stays available as `source`.
+
+    Control tokens are the special ones, and added ones that look like markers (`</tool_response>`).
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.name = str(getattr(source, "name_or_path", ""))
+        if not hasattr(source, "backend_tokenizer"):
+            raise InputError(f"the tokenizer {self.name!r} has no tokenizer.json, which rollgym needs")
+        config = json.loads(source.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self._whole = tokenizers.Tokenizer.from_str(json.dumps(config))
+        self._controls = {
+            token_id: token
+            for token_id, token in self._whole.get_added_tokens_decoder().items()
+            if token.special or not _ORDINARY.fullmatch(token.content)
+        }
+        self._plain = _continuing_without(self._controls.keys(), config)
+        self._forbidden = self._controls.keys() - {source.unk_token_id}
+        self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
+        self._finder.add_tokens(list(self._controls.values()))
+        self._found_ids = {self._finder.token_to_id(t.content): n for n, t in self._controls.items()}
+        self._split_markup = lru_cache(256)(self._split)
+        # Decoders strip the space that a text starts with, so ids are decoded behind a known token.
+        self._anchor = self._plain.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self._whole.decode(self._anchor, False))
+        self.size: int = max(self._whole.get_vocab().values()) + 1
+        self.eos_id: int | None = source.eos_token_id
+
+    @classmethod
+    def load(cls, name: Any) -> "Tokenizer":
+        """From a model's name or folder, or from a transformers tokenizer."""
+        if isinstance(name, Tokenizer):
+            return name
+        if hasattr(name, "convert_ids_to_tokens"):
+            return cls(name)
+        if name == BYTES:
+            return cls(_byte_tokenizer())
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(str(name), trust_remote_code=False))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the tokenizer {str(name)!r}: {first_line(error)}") from None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give each id the same meaning."""
+        return hashlib.sha256(json.dumps(sorted(self._whole.get_vocab().items())).encode()).hexdigest()[:16]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._whole.decode([*self._anchor, *ids], False)[self._anchor_length :])
+
+    def encode_prompt(self, text: str, *, add_bos: bool = False) -> list[int]:
+        """The start of a sequence. With `add_bos`, it gets the tokenizer's BOS unless it has it already."""
+        ids: list[int] = self._whole.encode(_valid(text), add_special_tokens=False).ids
+        return self._bos + ids if add_bos and ids[: len(self._bos)] != self._bos else ids
+
+    def encode(self, spans: Iterable[tuple[str, bool]]) -> list[int]:
+        """A continuation, from (text, trusted) spans. A control token must lie within one trusted span.
+
+        Text is joined across spans, so the ids are those that the tokenizer gives the whole.
+        """
+        ids: list[int] = []
+        pending = ""
+        for text, trusted in spans:
+            for piece in self._split_markup(text) if trusted else (text,):
+                if isinstance(piece, str):
+                    pending += piece
+                else:
+                    ids += self.encode_text(pending)
+                    ids.append(piece)
+                    pending = ""
+        return ids + self.encode_text(pending)
+
+    def encode_text(self, text: str) -> list[int]:
+        """A continuation that holds no control token, whatever it spells."""
+        if not text:
+            return []
+        try:
+            ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
+        except TypeError:
+            return self.encode_text(_valid(text))
+        if self._forbidden.isdisjoint(ids):
+            return ids
+        # Some vocabularies hold their markers as ordinary entries too. Halving finds and breaks them.
+        half = len(text) // 2
+        return self.encode_text(text[:half]) + self.encode_text(text[half:]) if half else []
+
+    def is_control(self, token: int) -> bool:
+        return token in self._controls
+
+    def find_controls(self, text: str) -> list[Control]:
+        found = self._finder.encode(_valid(text), add_special_tokens=False)
+        return [
+            Control(at[0], at[1], self._found_ids[n])
+            for n, at in zip(found.ids, found.offsets, strict=True)
+            if n
+        ]
+
+    def _split(self, markup: str) -> tuple[str | int, ...]:
+        pieces: list[str | int] = []
+        at = 0
+        for control in self.find_controls(markup):
+            pieces += [markup[at : control.start], control.id]
+            at = control.end
+        return (*pieces, markup[at:])
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        with_bos = self._whole.encode("a", add_special_tokens=True)
+        return list(with_bos.ids[: with_bos.special_tokens_mask.index(0)])
+
+
+def _valid(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> Any:
+    """A copy that matches none of `controls`, and puts no space in front of a text as if it came first."""
+    dropped = set(controls)
+    kept = [token for token in config["added_tokens"] if token["id"] not in dropped]
+    model = config["model"]
+    if isinstance(model["vocab"], dict):
+        # Added tokens that the vocabulary lacks would be numbered anew, now that there are gaps.
+        model = model | {"vocab": {token["content"]: token["id"] for token in kept} | model["vocab"]}
+    elif any(token["id"] >= len(model["vocab"]) for token in kept):
+        kept = [token for token in kept if token["id"] < len(model["vocab"])]
+    steps = {name: _without_prefix(config[name]) for name in ("normalizer", "pre_tokenizer")}
+    changes = steps | {"added_tokens": kept, "model": model, "post_processor": None}
+    return tokenizers.Tokenizer.from_str(json.dumps(config | changes))
+
+
+def _without_prefix(step: Any) -> Any:
+    match step:
+        case {"type": "Prepend"}:
+            return {"type": "Sequence", "normalizers": []}
+        case {"type": "Metaspace"}:
+            return {key: step[key] for key in ("type", "replacement", "split")} | {"prepend_scheme": "never"}
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            return step | {"add_prefix_space": False}
+        case {"type": "Sequence"}:
+            return {k: list(map(_without_prefix, v)) if isinstance(v, list) else v for k, v in step.items()}
+    return step
+
+
+#: The name of a built-in tokenizer with one id for each byte, for scripts that need no model.
+BYTES = "bytes"
+_BYTES_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def _byte_tokenizer() -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_BYTES_TEMPLATE, name_or_path=BYTES
+    )

@@ -1,0 +1,1 @@
+"""Where environments meet policies: the only layer that knows both text and tokens."""

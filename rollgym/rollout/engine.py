@@ -1,0 +1,241 @@
+"""Plays episodes: one, a group, or a stream of many."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
+from itertools import islice
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rollgym.envs.env import Env
+from rollgym.envs.records import Limits
+from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.errors import InputError, Unavailable
+from rollgym.policies.names import make_policy
+from rollgym.policies.policy import Policy, Sampling
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.calls import call_parser
+from rollgym.rollout.chat import ChatTemplate
+from rollgym.rollout.episode import Episode, Stage, derive_seed
+from rollgym.rollout.framing import Framing
+from rollgym.rollout.trajectory import Trajectory
+from rollgym.tasks.task import Task
+
+log = logging.getLogger(__name__)
+ShouldAbort = Callable[[], bool]
+
+_ABORT_POLL_SECONDS = 0.1
+_RESUMES = 8
+
+
+class Engine:
+    """Use as `async with Engine(policy, env) as engine`. Entering checks everything that can be checked.
+
+    `policy` is an SGLang URL or several, `hf:MODEL`, `script:FILE` or a `Policy`. `calls` is "tags",
+    "hermes" or "llama". `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
+    failed ones in a row.
+    """
+
+    def __init__(
+        self,
+        policy: str | Sequence[str] | Policy,
+        env: str | type[Env] | EnvSpec,
+        *,
+        tokenizer: Any = None,
+        limits: Limits | None = None,
+        sampling: Sampling | None = None,
+        calls: str = "tags",
+        template_args: Mapping[str, Any] | None = None,
+        concurrency: int | None = None,
+        seed: int | None = None,
+        max_failures: int = 32,
+    ) -> None:
+        self.policy = make_policy(policy)
+        self.spec = env if isinstance(env, EnvSpec) else make_env(env)
+        self.calls, self.template_args, self.seed = calls, dict(template_args or {}), seed
+        self.concurrency = self.policy.concurrency if concurrency is None else concurrency
+        _at_least_one(concurrency=self.concurrency, max_failures=max_failures)
+        sampling = sampling or Sampling()
+        unset = sampling.temperature is None
+        self.sampling = replace(sampling, temperature=self.spec.defaults.temperature) if unset else sampling
+        self._given_tokenizer, self._given_limits, self._max_failures = tokenizer, limits, max_failures
+        self._parse_calls = call_parser(calls)
+        if self._parse_calls and not self.spec.env_class.tools:
+            raise InputError(
+                f"calls={calls} needs an environment that lists tools; {self.spec.name} has none"
+            )
+        self._stage: Stage | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._watched: dict[str, ShouldAbort] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._stage:
+            raise RuntimeError("the engine is open already")
+        kind, native = self.spec.env_class, self._parse_calls is not None
+        async with AsyncExitStack() as stack:
+            self._pool = await stack.enter_async_context(
+                self.spec.open(limits=self._given_limits, native_calls=native)
+            )
+            given = self._given_tokenizer
+            stack.push_async_callback(self.policy.aclose)
+            tokenizer = await self.policy.start(
+                None if given is None else await asyncio.to_thread(Tokenizer.load, given)
+            )
+            template = ChatTemplate(tokenizer, kind.tools if native else (), self.template_args)
+            if role := kind.observation_role or ("tool" if native else None):
+                template.check(role)
+            limits = self._pool.limits
+            framing = Framing(tokenizer, template, limits.observation_tokens)
+            self._stage = Stage(self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls)
+            self._stack = stack.pop_all()
+        if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:
+            log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._stage = None
+        async with self._stack:
+            await _cancel(self._tasks)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._open_stage.tokenizer
+
+    @property
+    def limits(self) -> Limits:
+        """The limits in force: those given, over the environment's defaults."""
+        return self._open_stage.limits
+
+    async def run(
+        self,
+        task: Task,
+        *,
+        sample: int = 0,
+        resume: Trajectory | None = None,
+        should_abort: ShouldAbort | None = None,
+    ) -> Trajectory:
+        """Play one episode, or go on with an aborted one. A finished `resume` is returned as it is.
+
+        Once `should_abort()` is true, the episode ends as `aborted`, in mid-turn if it is generating.
+        """
+        if resume:
+            if (resume.source, resume.task_id) != task.key:
+                raise InputError(f"cannot resume task {task.label} from an episode of task {resume.task_id}")
+            if resume.reward is not None:
+                return resume
+            sample = resume.sample
+        seed = derive_seed(os.urandom(8) if self.seed is None else self.seed, *task.key, sample)
+        episode = Episode(self._open_stage, self._pool.new(), task, sample, seed, should_abort)
+        if should_abort:
+            self._watch(episode.key, should_abort)
+        try:
+            return await episode.play(resume)
+        except Exception as error:
+            error.add_note(f"while playing task {task.label}, sample {sample}")
+            raise
+        finally:
+            self._watched.pop(episode.key, None)
+
+    async def group(self, task: Task, n: int, *, should_abort: ShouldAbort | None = None) -> list[Trajectory]:
+        """`n` episodes of one task, in the order of their samples."""
+        async with aclosing(self._stream([task], n, (), should_abort, whole=True)) as episodes:
+            return sorted([episode async for episode in episodes], key=lambda episode: episode.sample)
+
+    def stream(
+        self,
+        tasks: Iterable[Task],
+        n: int = 1,
+        *,
+        skip: Container[tuple[str, str, int]] = (),
+        should_abort: ShouldAbort | None = None,
+    ) -> AsyncGenerator[Trajectory, None]:
+        """`n` episodes of each task, as they finish, less those whose (source, task_id, sample) is in `skip`.
+
+        Once `should_abort()` is true, the running episodes come back aborted and no more are begun.
+        """
+        return self._stream(tasks, n, skip, should_abort, whole=False)
+
+    async def _stream(
+        self,
+        tasks: Iterable[Task],
+        n: int,
+        skip: Container[tuple[str, str, int]],
+        should_abort: ShouldAbort | None,
+        *,
+        whole: bool,
+    ) -> AsyncGenerator[Trajectory, None]:
+        """With `whole`, every episode is begun and returned, whatever becomes of the others."""
+        _at_least_one(n=n)
+        waiting = ((task, sample) for task in tasks for sample in range(n) if (*task.key, sample) not in skip)
+        running: set[asyncio.Task[Trajectory]] = set()
+        finished: asyncio.Queue[asyncio.Task[Trajectory]] = asyncio.Queue()
+        failures = 0
+        try:
+            while True:
+                if whole or not (should_abort and should_abort()):
+                    for task, sample in islice(waiting, self.concurrency - len(running)):
+                        playing = self._spawn(self._see_through(task, sample, should_abort))
+                        playing.add_done_callback(finished.put_nowait)
+                        running.add(playing)
+                if not running:
+                    return
+                done = await finished.get()
+                running.remove(done)
+                yield (episode := done.result())
+                failures = failures + 1 if episode.status == "failed" else 0
+                if failures >= self._max_failures and not whole:
+                    raise Unavailable(f"stopped after {failures} failed episodes in a row: {episode.reason}")
+        finally:
+            await _cancel(running)
+
+    async def _see_through(self, task: Task, sample: int, should_abort: ShouldAbort | None) -> Trajectory:
+        """Go on after aborts that the caller did not ask for, such as a server's pause to load weights."""
+        episode = None
+        for _ in range(1 + _RESUMES):
+            episode = await self.run(task, sample=sample, resume=episode, should_abort=should_abort)
+            if episode.status != "aborted" or (should_abort and should_abort()):
+                return episode
+        assert episode
+        return replace(episode, status="failed", reason="the server kept aborting it", checkpoint=None)
+
+    def _watch(self, key: str, should_abort: ShouldAbort) -> None:
+        self._watched[key] = should_abort
+        if self._watcher is None or self._watcher.done():
+            self._watcher = self._spawn(self._relay_aborts())
+
+    async def _relay_aborts(self) -> None:
+        # Repeated while the flag is up, since a server loses an abort that overtakes its request.
+        while self._watched:
+            await asyncio.sleep(_ABORT_POLL_SECONDS)
+            for key, should_abort in list(self._watched.items()):
+                if should_abort():
+                    self.policy.abort(key)
+
+    def _spawn(self, coroutine: Any) -> asyncio.Task[Any]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    @property
+    def _open_stage(self) -> Stage:
+        if self._stage is None:
+            raise RuntimeError("the engine is not open; use it in `async with`")
+        return self._stage
+
+
+async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _at_least_one(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise InputError(f"{name} must be at least 1, not {count}")

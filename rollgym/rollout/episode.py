@@ -1,0 +1,279 @@
+"""The episode loop: generate, cut at the tag, step, append."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from rollgym.envs.env import Env
+from rollgym.envs.grading import grade
+from rollgym.envs.records import Action, Finish, Limits, Turn
+from rollgym.errors import InputError, Unavailable
+from rollgym.policies.policy import Generation, Policy, Request, Sampling
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.framing import Framing
+from rollgym.rollout.stops import find_stop
+from rollgym.rollout.trajectory import (
+    Checkpoint,
+    EnvSegment,
+    PolicySegment,
+    Segment,
+    Status,
+    Trajectory,
+    checksum,
+)
+from rollgym.tasks.tags import opens_thought
+from rollgym.tasks.task import Task
+from rollgym.tools.tool import Call
+
+# A turn's cap when no limit is set and the policy does not know its context length.
+_LAST_RESORT_TOKENS = 4096
+_NOTHING = Generation([], [], "length")
+
+
+def derive_seed(*parts: object) -> int:
+    """31 bits, which every server takes."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all of an engine's episodes are played with."""
+
+    policy: Policy
+    tokenizer: Tokenizer
+    framing: Framing
+    limits: Limits
+    sampling: Sampling
+    parse_calls: Callable[[str], tuple[Call, ...]] | None
+
+
+class Ending(NamedTuple):
+    status: Status
+    reason: str | None = None
+
+
+class Room(NamedTuple):
+    """How many tokens a generation may take, and which limit that is. None is the environment's own."""
+
+    tokens: int
+    limit: str | None
+
+
+class Episode:
+    def __init__(
+        self,
+        stage: Stage,
+        env: Env,
+        task: Task,
+        sample: int,
+        seed: int,
+        should_abort: Callable[[], bool] | None,
+    ) -> None:
+        self.key = os.urandom(8).hex()
+        self._stage, self._env, self._task = stage, env, task
+        self._sample, self._seed, self._should_abort = sample, seed, should_abort
+        self._prompt: tuple[int, ...] = ()
+        self._segments: list[Segment] = []
+        self._actions: list[Action] = []
+        self._turn = Turn()
+        self._thinking = False
+        # An observation joins the trajectory only with the tokens that answer it.
+        self._pending: EnvSegment | None = None
+        # The prompt and the segments, as the next request will start.
+        self._ids: list[int] = []
+        self._crc = 0
+        env.task = task
+
+    async def play(self, resume: Trajectory | None) -> Trajectory:
+        try:
+            await (
+                self._restore(resume, resume.checkpoint) if resume and resume.checkpoint else self._reset()
+            )
+            while (ending := await self._advance()) is None:
+                pass
+            if ending.status == "aborted":
+                return self._trajectory(ending, checkpoint=self._checkpoint())
+            reward = await grade(self._env, self._actions)
+            return self._trajectory(ending, reward=reward.value, metrics=reward.metrics)
+        except Unavailable as outage:
+            return self._trajectory(Ending("failed", str(outage)))
+        finally:
+            self._stage.policy.release(self.key)
+
+    async def _advance(self) -> Ending | None:
+        """Play one turn. None means that the episode goes on."""
+        begun = self._begun()
+        context = [*self._ids, *self._pending.ids] if self._pending else list(self._ids)
+        room = self._room(len(context), len(begun))
+        if room.tokens > 0 and self._should_abort and self._should_abort():
+            return Ending("aborted")
+
+        started = time.perf_counter()
+        generation = await self._generate(context, room.tokens) if room.tokens > 0 else _NOTHING
+        written = self._keep(generation, begun, room.tokens, time.perf_counter() - started)
+        if written is None:
+            return Ending("aborted")
+
+        text, finish = written
+        limit = "context" if len(generation.ids) < room.tokens else room.limit
+        if finish == "length" and limit:
+            if begun or generation.ids:
+                self._act(text, finish)
+            return Ending("truncated", limit)
+
+        action = self._act(text, finish)
+        started = time.perf_counter()
+        observation = await self._env.astep(action)
+        if observation is None:
+            return Ending("completed")
+        if action.last:
+            return Ending("truncated", "turns")
+        self._pending = self._stage.framing.observation(
+            observation, self._segments, time.perf_counter() - started
+        )
+        self._turn, self._thinking = observation.turn, opens_thought(self._pending.text)
+        return None
+
+    def _begun(self) -> list[int]:
+        """The ids of a turn that was aborted part of the way through."""
+        ids: list[int] = []
+        for segment in reversed(self._segments):
+            if self._pending or segment.origin == "env" or segment.finish != "abort":
+                break
+            ids[:0] = segment.ids
+        return ids
+
+    def _room(self, length: int, begun: int) -> Room:
+        limits, own = self._stage.limits, self._turn.max_tokens
+        # On a tie the first wins: a turn that has all the tokens it asked for was not cut short.
+        rooms = (
+            (own and own - begun, None),
+            (limits.turn_tokens and limits.turn_tokens - begun, "tokens"),
+            (limits.tokens and limits.tokens - (length - len(self._prompt)), "tokens"),
+            (limits.context and limits.context - length, "context"),
+            (self._stage.policy.room(length), "context"),
+        )
+        known = [Room(tokens, limit) for tokens, limit in rooms if tokens is not None]
+        return min(known, key=lambda room: room.tokens, default=Room(_LAST_RESORT_TOKENS - begun, "tokens"))
+
+    async def _generate(self, context: list[int], max_tokens: int) -> Generation:
+        stage, seed = self._stage, derive_seed(self._seed, len(context))
+        request = Request(
+            context,
+            max_tokens,
+            stage.sampling,
+            self._turn.stop,
+            self.key,
+            seed,
+            self._task.key,
+            len(self._actions),
+        )
+        return await stage.policy.generate(request)
+
+    def _keep(
+        self, generation: Generation, begun: list[int], cap: int, seconds: float
+    ) -> tuple[str, Finish] | None:
+        """Append the sampled ids up to the stop tag. Returns the turn's text, or None if it is not over."""
+        tokenizer = self._stage.tokenizer
+        ids = generation.ids[:cap]
+        whole = begun + ids
+        written: tuple[str, Finish] | None = None
+        uncut = len(ids) == len(generation.ids)
+        if stop := find_stop(tokenizer, whole, self._turn.stop):
+            ids, written = ids[: stop.kept - len(begun)], (stop.text, "tag")
+        # Some servers report "length" for an end-of-turn token that is the last one allowed.
+        elif ids and (ids[-1] == tokenizer.eos_id or (uncut and generation.finish == "eos")):
+            written = tokenizer.decode(whole[:-1]), "eos"
+        elif uncut and generation.finish == "stop":
+            written = tokenizer.decode(whole[: -1 if tokenizer.is_control(ids[-1]) else None]), "eos"
+        elif generation.finish != "abort" or len(ids) == cap:
+            written = tokenizer.decode(whole), "length"
+        if ids:
+            self._append_sampled(generation, ids, written[1] if written else "abort", seconds)
+        return written
+
+    def _append_sampled(self, generation: Generation, ids: list[int], finish: Any, seconds: float) -> None:
+        if pending := self._pending:
+            self._pending = None
+            self._append(pending, checksum(pending.ids, self._crc))
+        count = len(ids)
+        spans = (span for span in generation.weight_versions if span.start < min(span.end, count))
+        segment = PolicySegment(
+            ids=tuple(ids),
+            logprobs=tuple(generation.logprobs[:count]),
+            text=self._stage.tokenizer.decode(ids),
+            finish=finish,
+            stop=self._turn.stop,
+            temperature=self._stage.sampling.effective_temperature,
+            logprob_kind=generation.logprob_kind,
+            crc=checksum(ids, self._crc),
+            seconds=seconds,
+            weight_versions=tuple(replace(span, end=min(span.end, count)) for span in spans),
+            meta=generation.meta,
+            per_token={name: values[:count] for name, values in generation.per_token.items()},
+        )
+        self._append(segment, segment.crc)
+
+    def _append(self, segment: Segment, crc: int) -> None:
+        self._segments.append(segment)
+        self._ids += segment.ids
+        self._crc = crc
+
+    def _act(self, text: str, finish: Finish) -> Action:
+        last = len(self._actions) + 1 >= (self._stage.limits.turns or 0)
+        action = Action(text, (), finish, self._thinking, last)
+        if self._stage.parse_calls:
+            action = replace(action, calls=self._stage.parse_calls(action.reply))
+        self._actions.append(action)
+        return action
+
+    async def _reset(self) -> None:
+        observation = await self._env.areset(self._task, seed=self._seed)
+        self._prompt, self._crc, self._thinking = self._stage.framing.prompt(observation)
+        self._ids, self._turn = list(self._prompt), observation.turn
+
+    async def _restore(self, saved: Trajectory, checkpoint: Checkpoint) -> None:
+        if checkpoint.tokenizer != self._stage.tokenizer.fingerprint:
+            raise InputError(f"the episode of task {self._task.label} was begun with another tokenizer")
+        self._seed, self._actions = checkpoint.seed, list(checkpoint.actions)
+        self._turn, self._thinking, self._pending = checkpoint.turn, checkpoint.thinking, checkpoint.pending
+        self._prompt, self._segments = saved.prompt, list(saved.segments)
+        self._ids = saved.prompt_ids + saved.response_ids
+        self._crc = checksum(self._ids)
+        await self._env.arestore(self._task, _through_json(checkpoint.state))
+
+    def _checkpoint(self) -> Checkpoint | None:
+        if (state := self._env.snapshot()) is None:
+            return None
+        return Checkpoint(
+            self._stage.tokenizer.fingerprint,
+            self._seed,
+            _through_json(state),
+            tuple(self._actions),
+            self._turn,
+            self._thinking,
+            self._pending,
+        )
+
+    def _trajectory(self, ending: Ending, **outcome: Any) -> Trajectory:
+        return Trajectory(
+            task_id=self._task.id,
+            source=self._task.source,
+            sample=self._sample,
+            status=ending.status,
+            reason=ending.reason,
+            prompt=self._prompt,
+            segments=tuple(self._segments),
+            **outcome,
+        )
+
+
+def _through_json(state: Any) -> Any:
+    """A private copy, just as another process would see it."""
+    return msgspec.json.decode(msgspec.json.encode(state))

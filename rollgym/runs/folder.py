@@ -1,0 +1,166 @@
+"""The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from rollgym.errors import InputError, RollgymError
+from rollgym.rollout import record
+from rollgym.rollout.record import FORMAT, Record
+from rollgym.runs.settings import changes
+from rollgym.runs.summary import Summary
+
+SETTINGS, TRAJECTORIES, SUMMARY, LOCK = "run.json", "trajectories.jsonl", "summary.json", ".lock"
+_SYNC_SECONDS = 30.0
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS
+    if not path.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {SETTINGS}")
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=dict)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"{path}: {error}") from None
+    if stored.get("format") != FORMAT:
+        raise InputError(f"{path} has format {stored.get('format')}, and this rollgym reads {FORMAT}")
+    return stored
+
+
+class BadLine(InputError):
+    pass
+
+
+def read_lines(folder: Path) -> Iterator[tuple[int, bytes, Record | None]]:
+    """Each episode's line number, bytes and record. The record is None for a torn last line."""
+    path = folder / TRAJECTORIES
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            try:
+                yield number, line, record.decode(line)
+            except InputError as error:
+                if line.endswith(b"\n"):
+                    raise BadLine(f"{path}, line {number}: {error}") from None
+                yield number, line, None
+
+
+class RunFolder:
+    """Open for writing, by this process alone. `done` holds the episodes that need not be played again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.done: set[tuple[str, str, int]] = set()
+        self.summary = Summary()
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "RunFolder":
+        path = self.path
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path} is a file, not a folder")
+        if path.exists() and not (path / SETTINGS).exists() and any(map(_is_foreign, path.iterdir())):
+            raise InputError(f"{path} is neither empty nor a run folder; choose another")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # The system drops the lock when its holder dies, so none is ever stale.
+            self._stack.enter_context(filelock.FileLock(path / LOCK, timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"another process is writing {path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}") from None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def begin(self, description: dict[str, Any]) -> None:
+        """Start the run, or take it up again if it is the same one."""
+        with self._writing():
+            if not (self.path / SETTINGS).exists():
+                self._replace(SETTINGS, [_pretty(description)])
+            elif changed := changes(read_settings(self.path), description):
+                listing = "".join(f"\n  {change}" for change in changed)
+                raise InputError(
+                    f"{self.path} holds a different run; restore it or use a new folder:{listing}"
+                )
+            self._recover()
+            self._file = self._stack.enter_context((self.path / TRAJECTORIES).open("ab", buffering=0))
+        self._synced = time.monotonic()
+
+    def append(self, episode: Record) -> None:
+        line = memoryview(msgspec.json.encode(episode) + b"\n")
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                self._sync()
+        self.summary.add(episode)
+
+    def finish(self) -> None:
+        with self._writing():
+            self._sync()
+            self._replace(SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict())])
+
+    def _recover(self) -> None:
+        """Keep each finished episode once, and take out the rest to be played again."""
+        redo: set[int] = set()
+        tail = b"\n"
+        try:
+            for number, line, episode in read_lines(self.path):
+                if episode is None or episode.reward is None or episode.key in self.done:
+                    redo.add(number)
+                else:
+                    self.done.add(episode.key)
+                    self.summary.add(episode)
+                    tail = line
+        except BadLine as error:
+            raise InputError(f"{error}. Delete that line to have its episode played again.") from None
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        if redo or not tail.endswith(b"\n"):
+            with (self.path / TRAJECTORIES).open("rb") as file:
+                kept = (line.rstrip() + b"\n" for n, line in enumerate(file, 1) if n not in redo)
+                self._replace(TRAJECTORIES, kept)
+
+    def _replace(self, name: str, chunks: Iterable[bytes]) -> None:
+        draft = self.path / f".{name}.new"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RollgymError(
+                f"cannot write to {self.path}: {error.strerror}. The episodes written so far are safe, "
+                "and the same command resumes."
+            ) from None
+
+
+def _is_foreign(path: Path) -> bool:
+    # A shell's `> DIR/run.log` makes its file before we start.
+    return not path.name.startswith(".") and path.suffix != ".log"
+
+
+def _pretty(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

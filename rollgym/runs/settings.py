@@ -1,0 +1,140 @@
+"""What run.json holds: everything that decides a run's results, and no secret."""
+
+import hashlib
+import inspect
+import json
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollgym.envs.spec import EnvSpec
+from rollgym.rollout.engine import Engine
+from rollgym.rollout.record import FORMAT
+from rollgym.tasks.task import Task
+
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(api_?key|key|token|secret|password|auth|authorization|credentials?)$", re.I
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URL_QUERY = re.compile(r"(://[^?\s]*\?)\S+")
+_HIDDEN = "[hidden]"
+
+
+class TaskSet(msgspec.Struct, frozen=True):
+    count: int
+    fingerprint: str
+
+
+def survey(tasks: Iterable[Task]) -> TaskSet:
+    """Read every task once, which also finds a bad row before any episode runs."""
+    digest, count = hashlib.sha256(), 0
+    for task in tasks:
+        digest.update(json.dumps(_plain(task)).encode())
+        count += 1
+    return TaskSet(count, digest.hexdigest()[:16])
+
+
+def describe(engine: Engine, tasks: TaskSet, n: int) -> dict[str, Any]:
+    spec, tokenizer = engine.spec, engine.tokenizer
+    settings = {
+        # Without its folder, so that a project can move; the file's content is fingerprinted.
+        "env": Path(spec.name).name,
+        "options": _hide(_plain(spec.options)),
+        "model": engine.policy.model,
+        "n": n,
+        "seed": engine.seed,
+        "limits": _plain(engine.limits),
+        "sampling": _plain(engine.sampling),
+        "calls": engine.calls,
+        "template_args": _plain(engine.template_args),
+        "task_count": tasks.count,
+    }
+    fingerprints = {
+        "tasks": tasks.fingerprint,
+        "tokenizer": tokenizer.fingerprint,
+        "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
+        "environment_code": _code_digest(spec),
+    }
+    versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
+    return {
+        "format": FORMAT,
+        "settings": settings,
+        "fingerprints": fingerprints,
+        "tokenizer": str(Path(tokenizer.name).absolute()) if _is_folder(tokenizer.name) else tokenizer.name,
+        "versions": versions | {"python": platform.python_version()},
+    }
+
+
+def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """What would make new episodes incomparable with the stored ones."""
+    found = list(_differences(stored.get("settings"), wanted["settings"], ""))
+    before = stored.get("fingerprints", {})
+    for name, fingerprint in wanted["fingerprints"].items():
+        if before.get(name, fingerprint) != fingerprint:
+            found.append(f"the {name.replace('_', ' ')} changed")
+    return found
+
+
+def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict) and name != "template_args":
+        # A setting that only one side has came with another release, at a default that changes nothing.
+        for key in (key for key in new if key in old):
+            inner = f"{name}.{key}" if name else key
+            free_form = name == "options" and old[key] != new[key]
+            yield from (
+                [_was(inner, old[key], new[key])] if free_form else _differences(old[key], new[key], inner)
+            )
+    elif old != new:
+        yield _was(name, old, new)
+
+
+def _was(name: str, old: Any, new: Any) -> str:
+    return f"{name} was {json.dumps(old)} and is now {json.dumps(new)}"
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(
+        json.dumps(msgspec.to_builtins(value, enc_hook=repr, str_keys=True, order="deterministic"))
+    )
+
+
+def _hide(value: Any) -> Any:
+    match value:
+        case dict():
+            return {
+                k: _HIDDEN if isinstance(v, str) and _SECRET_NAME.search(k) else _hide(v)
+                for k, v in value.items()
+            }
+        case list():
+            return list(map(_hide, value))
+        case str():
+            return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(f"{_HIDDEN}@", value))
+    return value
+
+
+def _code_digest(spec: EnvSpec) -> str | None:
+    """Of the user's files that define the class, its bases and its tools."""
+    kind = spec.env_class
+    sources: dict[str, bytes] = {}
+    parts: list[Any] = [*kind.__mro__, *(tool.function for tool in kind.tools)]
+    for part in parts:
+        package = str(getattr(part, "__module__", "")).partition(".")[0]
+        if package not in ("rollgym", "gymnasium", "abc", "typing", "builtins"):
+            with suppress(TypeError, OSError):  # defined in a notebook
+                path = inspect.getfile(part)
+                sources[path] = Path(path).read_bytes()
+    return _digest(b"".join(sources.values())) if sources else None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _is_folder(name: str) -> bool:
+    return bool(name) and Path(name).is_dir()

@@ -1,0 +1,79 @@
+"""Running statistics of a run. Failed episodes are counted beside the means, never inside them."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from rollgym.rollout.record import Record
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._counts: Counter[tuple[str, str]] = Counter()
+
+    def add(self, status: str, values: dict[tuple[str, str], float]) -> None:
+        self.statuses[status] += 1
+        for name, value in values.items():
+            self._sums[name] += value
+            self._counts[name] += 1
+
+    def means(self, group: str) -> dict[str, float]:
+        return {
+            name: total / self._counts[of, name] for (of, name), total in self._sums.items() if of == group
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "episodes": self.statuses.total(),
+            **{status: self.statuses[status] for status in ("completed", "truncated", "failed")},
+            "reward_mean": self.means("reward").get("reward"),
+            "metrics": self.means("metrics"),
+            "per_episode": self.means("per_episode"),
+        }
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._all = _Tally()
+        self._sources: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._truncated_by: Counter[str | None] = Counter()
+        self.last_failure: str | None = None
+
+    @property
+    def episodes(self) -> int:
+        return self._all.statuses.total()
+
+    @property
+    def failed(self) -> int:
+        return self._all.statuses["failed"]
+
+    def add(self, record: Record) -> None:
+        values = {}
+        if record.reward is None:
+            self.last_failure = record.reason
+        else:
+            values["reward", "reward"] = record.reward
+            values |= {("metrics", name): value for name, value in record.metrics.items()}
+            values |= {("per_episode", name): value for name, value in _usage(record).items()}
+        if record.status == "truncated":
+            self._truncated_by[record.reason] += 1
+        self._all.add(record.status, values)
+        self._sources[record.source].add(record.status, values)
+
+    def to_dict(self) -> dict[str, Any]:
+        sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}
+        return self._all.to_dict() | {"truncated_by": dict(self._truncated_by), "sources": sources}
+
+
+def _usage(record: Record) -> dict[str, float]:
+    sampled = [segment for segment in record.segments if segment.origin == "policy"]
+    observed = [segment for segment in record.segments if segment.origin == "env"]
+    return {
+        "turns": sum(segment.finish != "abort" for segment in sampled),
+        "sampled_tokens": sum(segment.end - segment.start for segment in sampled),
+        "observation_tokens": sum(segment.end - segment.start for segment in observed),
+        "observation_tokens_cut": sum(segment.cut for segment in observed),
+        "model_seconds": sum(segment.seconds or 0 for segment in sampled),
+        "tool_seconds": sum(segment.seconds or 0 for segment in observed),
+    }

@@ -1,0 +1,1 @@
+"""Tasks, and reading them from users' files."""

@@ -1,0 +1,78 @@
+"""What an episode is about."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from rollgym.errors import InputError
+
+
+class Message(Struct, frozen=True):
+    """One chat message. `extra` holds further keys for the chat template, such as `tool_calls`."""
+
+    role: str
+    content: str
+    extra: dict[str, Any] = {}
+
+
+class Rendered(Struct, frozen=True):
+    """A prompt that has been through the chat template already. It is tokenised verbatim."""
+
+    text: str
+
+
+Prompt = str | tuple[Message, ...] | Rendered
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """One problem. It is identified by `key`, since merged data sets reuse ids."""
+
+    id: str
+    source: str = ""
+    prompt: Prompt
+    answer: Any = None
+    extra: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "id", str(self.id))
+        if isinstance(self.prompt, list | tuple):
+            force_setattr(self, "prompt", to_messages(self.prompt))
+        elif not isinstance(self.prompt, str | Rendered):
+            raise InputError(f"a prompt is text or a list of chat messages, not {self.prompt!r:.80}")
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.source, self.id
+
+    @property
+    def label(self) -> str:
+        """The task's name in messages."""
+        return f"{self.source}/{self.id}" if self.source else self.id
+
+
+def to_messages(items: Iterable[Any]) -> tuple[Message, ...]:
+    messages = tuple(item if isinstance(item, Message) else _to_message(item) for item in items)
+    if not messages:
+        raise InputError("the prompt is an empty list of messages")
+    return messages
+
+
+def _to_message(item: Any) -> Message:
+    if not isinstance(item, Mapping) or not isinstance(item.get("role"), str) or "content" not in item:
+        raise InputError(f"a chat message needs `role` and `content`; found {item!r:.80}")
+    # Parquet fills the keys that a message lacks with nulls, which templates take for present.
+    extra = {k: v for k, v in item.items() if k not in ("role", "content") and v is not None}
+    return Message(item["role"], _to_text(item["content"]), extra)
+
+
+def _to_text(content: Any) -> str:
+    match content:
+        case None:
+            return ""
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case [*parts]:
+            return "".join(map(_to_text, parts))
+    raise InputError(f"a message's content must be text; found {content!r:.80}")

@@ -1,0 +1,71 @@
+"""A client for Search-R1's POST /retrieve."""
+
+from typing import Any
+
+import msgspec
+
+from rollgym.errors import InputError, ServerError, Unavailable
+from rollgym.net import HttpClient, Retrier, Transient, Unreachable, parse_url, shown
+from rollgym.tools.search.corpus import contents_of
+
+_TIMEOUT = 60.0
+
+
+class _Found(msgspec.Struct):
+    result: tuple[list[dict[str, Any]]]
+
+
+class RetrieveClient:
+    def __init__(self, url: str, *, concurrency: int, patience: float) -> None:
+        address = parse_url(url)
+        self._url = address.copy_with(path="/retrieve") if address.path == "/" else address
+        self._http = HttpClient(timeout=_TIMEOUT, concurrency=concurrency)
+        self._retrier = Retrier(patience)
+
+    async def check(self) -> None:
+        """Find a wrong address before any episode does. A busy server is not a wrong address."""
+        for tries_left in (2, 1, 0):
+            try:
+                await self._ask("test", 1, None)
+            except Unreachable as error:
+                if tries_left:
+                    continue
+                raise InputError(f"cannot reach the retriever: {error}") from None
+            except ServerError as error:
+                raise InputError(f"the retriever cannot be used: {error}") from None
+            except Transient:
+                pass
+            return
+
+    async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
+        try:
+            return await self._retrier.run(lambda: self._ask(query, k, timeout))
+        except ServerError as error:
+            # It passed the check, so this is about one query, and the other episodes can go on.
+            raise Unavailable(str(error)) from None
+
+    async def _ask(self, query: str, k: int, timeout: float | None) -> list[str]:
+        # Search-R1's own server crashes unless it is asked for scores.
+        body = {"queries": [query], "topk": k, "return_scores": True}
+        reply = await self._http.send(self._url, body, timeout=timeout)
+        if reply.status != 200:
+            raise ServerError(self._http.explain(self._url, reply))
+        try:
+            [hits] = msgspec.json.decode(reply.body, type=_Found).result
+            return [_passage(hit) for hit in hits[:k]]
+        except (msgspec.ValidationError, InputError) as error:
+            raise ServerError(f"{shown(self._url)} does not speak /retrieve: {error}") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Transient(f"{shown(self._url)} sent a broken reply: {error}") from None
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+
+def _passage(hit: dict[str, Any]) -> str:
+    match hit.get("document", hit):
+        case str(contents) | {"contents": str(contents)}:
+            return contents
+        case dict(fields):
+            return contents_of(fields)
+    raise InputError(f"a hit holds no passage: {hit!r:.80}")

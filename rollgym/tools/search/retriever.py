@@ -1,0 +1,38 @@
+"""What every retriever offers, and opening the one that a user names."""
+
+import asyncio
+from pathlib import Path
+from typing import Protocol
+
+from rollgym.errors import InputError
+
+
+class Retriever(Protocol):
+    async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
+        """Up to `k` passages, best first, each a title line and then its text.
+
+        `timeout` bounds each wait for a remote service. Raises `Unavailable` in an outage.
+        """
+
+    async def aclose(self) -> None: ...
+
+
+async def open_retriever(location: str, *, concurrency: int, patience: float) -> Retriever:
+    """Open a /retrieve URL, an index folder or a small corpus file. The limits apply to a URL."""
+    if "://" in location:
+        from rollgym.tools.search.client import RetrieveClient
+
+        client = RetrieveClient(location, concurrency=concurrency, patience=patience)
+        try:
+            await client.check()
+        except BaseException:
+            await client.aclose()
+            raise
+        return client
+
+    path = Path(location).expanduser()
+    if not location or not path.exists():
+        raise InputError(f"retriever {location!r}: no such file or folder, and not an http:// URL")
+    from rollgym.tools.search.index import Index, cached_index
+
+    return await asyncio.to_thread(lambda: Index(path if path.is_dir() else cached_index(path)))

@@ -1,0 +1,94 @@
+"""Runs tool calls within each tool's limits."""
+
+import asyncio
+import inspect
+import json
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import anyio
+import anyio.to_thread
+import msgspec
+from asyncio_throttle import Throttler
+
+from rollgym.errors import InputError, ToolError, Unavailable
+from rollgym.tools.tool import Call, Tool
+
+
+class Result(NamedTuple):
+    text: str
+    ok: bool
+
+
+class Toolbox:
+    """Shared by all the episodes of a pool, so a limit holds across them."""
+
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self._runners: dict[str, _Runner] = {}
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                raise InputError(f"{tool!r} is listed in `tools` but is not a tool; decorate it with @tool")
+            if tool.name in self._runners:
+                raise InputError(f"two tools are named {tool.name!r}")
+            self._runners[tool.name] = _Runner(tool)
+
+    async def run(self, calls: Sequence[Call], timeout: float | None = None) -> list[Result]:
+        """Run the calls concurrently. The model's mistakes come back as results."""
+        if len(calls) == 1:
+            return [await self._run(calls[0], timeout)]
+        # Every call finishes before a fault is raised, so none is left running behind the episode.
+        outcomes = await asyncio.gather(*(self._run(c, timeout) for c in calls), return_exceptions=True)
+        if faults := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+            raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
+        return [outcome for outcome in outcomes if isinstance(outcome, Result)]
+
+    async def _run(self, call: Call, timeout: float | None) -> Result:
+        try:
+            if call.error is not None:
+                raise ToolError(call.error)
+            if call.name not in self._runners:
+                raise ToolError(f"there is no tool {call.name!r}; the tools are {', '.join(self._runners)}")
+            value = await self._runners[call.name].run(call.arguments, timeout)
+        except ToolError as error:
+            return Result(f"Error: {error}", ok=False)
+        if not isinstance(value, str):
+            value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
+        return Result(value, ok=True)
+
+
+class _Runner:
+    def __init__(self, tool: Tool) -> None:
+        self._tool = tool
+        self._slots: AbstractAsyncContextManager[Any] = (
+            asyncio.Semaphore(tool.concurrency) if tool.concurrency else nullcontext()
+        )
+        burst = max(1, int(tool.rate or 1))
+        self._throttle = Throttler(burst, period=burst / tool.rate) if tool.rate else None
+        # Each waiter on a Throttler polls, so only the head of the queue gets to wait there.
+        self._queue = asyncio.Lock()
+        # Unbounded, so that a call never spends its timeout waiting for a thread.
+        self._threads = anyio.CapacityLimiter(math.inf)
+
+    async def run(self, arguments: dict[str, Any], budget: float | None) -> Any:
+        tool = self._tool
+        function = tool.bind(arguments)
+        seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
+        async with self._slots:
+            if self._throttle:
+                async with self._queue:
+                    await self._throttle.acquire()
+            try:
+                async with asyncio.timeout(seconds) as deadline:
+                    if inspect.iscoroutinefunction(tool.function):
+                        return await function()
+                    value = await anyio.to_thread.run_sync(
+                        function, abandon_on_cancel=True, limiter=self._threads
+                    )
+                    return await value if inspect.isawaitable(value) else value
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                fault = Unavailable if tool.remote else ToolError
+                raise fault(f"{tool.name} timed out after {seconds:g} s") from None
