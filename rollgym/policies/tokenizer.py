@@ -159,6 +159,8 @@ def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> Any:
 
 def _without_prefix(step: Any) -> Any:
     match step:
+        case {"pretokenizers": [{"type": "WhitespaceSplit"}, *_]}:
+            return step  # here the prefix is all that separates words
         case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}
         case {"type": "Metaspace"}:

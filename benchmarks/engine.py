@@ -1,0 +1,150 @@
+"""What the engine costs, as ratios within one run. docs/performance.md has the method.
+
+python -m benchmarks.engine [cpu] [scaling] [memory] [occupancy] [local] [startup]
+"""
+
+import asyncio
+import json
+import resource
+import socket
+import subprocess
+import sys
+import time
+from contextlib import aclosing, contextmanager
+from statistics import median
+
+import httpx
+
+from benchmarks.stand_in import MODEL, TURNS
+
+REPEATS = 3
+
+
+@contextmanager
+def stand_in(*flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    server = subprocess.Popen([sys.executable, "-m", "benchmarks.stand_in", "--port", str(port), *flags])
+    try:
+        while server.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def measure(client, url, episodes, concurrency):
+    command = [sys.executable, "-m", "benchmarks.clients", client, url, str(episodes), str(concurrency)]
+    return json.loads(subprocess.check_output(command))
+
+
+def medians(url, runs):
+    """The runs take turns, so that a slow minute falls on all of them."""
+    rounds = [[measure(client, url, *size) for client, *size in runs] for _ in range(REPEATS)]
+    for (client, _, concurrency), costs in zip(runs, zip(*rounds, strict=True), strict=True):
+        cpu = sorted(cost["cpu_ms"] for cost in costs)
+        wall = median(cost["seconds"] for cost in costs)
+        print(
+            f"  {client}, {concurrency} at once: {median(cpu):.2f} ms a turn ({cpu[0]:.2f} to {cpu[-1]:.2f}), {wall:.1f} s"
+        )
+        if tokens := costs[0]["observation_tokens"]:
+            print(f"    {tokens:.0f} tokens an observation")
+        yield median(cpu)
+
+
+def report(what, value, *, at_most=None, at_least=None):
+    met = value <= at_most if at_most else value >= at_least
+    target = f"at most {at_most}" if at_most else f"at least {at_least}"
+    print(f"{what}: {value:.3f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def cpu():
+    with stand_in() as url:
+        plain, bare, ours = medians(
+            url, [(client, 512, 512) for client in ("plain_httpx", "bare_aiohttp", "rollgym")]
+        )
+    report("CPU a turn over plain httpx", ours / plain, at_most=0.1)
+    report("CPU a turn over bare aiohttp", ours / bare, at_most=2)
+
+
+def scaling():
+    with stand_in() as url:
+        few, many = medians(url, [("rollgym", 1024, 64), ("rollgym", 4096, 4096)])
+    report("CPU a turn at 4,096 episodes over that at 64", many / few, at_most=1.5)
+
+
+def memory():
+    with stand_in() as url:
+        small, large = (measure("rollgym", url, episodes, 512)["peak_mb"] for episodes in (10_000, 100_000))
+    print(f"  peak memory: {small:.0f} MB and {large:.0f} MB")
+    report("Peak memory for 100,000 episodes over that for 10,000", large / small, at_most=1.3)
+
+
+def occupancy():
+    slots, episodes, concurrency = 64, 3072, 512
+    with stand_in("--slots", str(slots), "--heavy-tail") as url:
+        measure("rollgym", url, episodes, concurrency)
+        busy = sorted(httpx.get(f"{url}/busy", trust_env=False).json())
+    # When the last episode begins, at most `concurrency` are unfinished, each with a turn or more to go.
+    start, end = busy[0][0], busy[TURNS * episodes - concurrency][0]
+    used = sum(min(until, end) - since for since, until in busy if since < end)
+    report(
+        "Share of the server's slots in use until the tasks run out",
+        used / (slots * (end - start)),
+        at_least=0.9,
+    )
+
+
+def local():
+    from rollgym import Request, Sampling, TransformersPolicy
+
+    async def tokens_per_second(count, attempt):
+        async with aclosing(TransformersPolicy(MODEL)) as policy:
+            tokenizer = await policy.start(None)
+            prompts = (
+                ", ".join(map(str, range(100 * n + attempt, 100 * n + attempt + 8)))
+                for n in range(1, count + 1)
+            )
+            requests = [
+                Request(tokenizer.encode_prompt(prompt), 128, Sampling(temperature=0), key=prompt)
+                for prompt in prompts
+            ]
+            started = time.perf_counter()
+            generations = await asyncio.gather(*map(policy.generate, requests))
+            return sum(len(generation.ids) for generation in generations) / (time.perf_counter() - started)
+
+    rounds = [
+        [asyncio.run(tokens_per_second(count, attempt)) for count in (1, 8)] for attempt in range(REPEATS)
+    ]
+    one, eight = map(median, zip(*rounds, strict=True))
+    print(f"  hf: {one:.1f} tokens a second on one episode, {eight:.1f} on eight")
+    report("Tokens a second on 8 episodes over that on one", eight / one, at_least=2.5)
+
+
+def startup():
+    def seconds(arguments):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - started
+
+    for what, arguments in {
+        "import rollgym": ("-c", "import rollgym"),
+        "rollgym --help": ("-m", "rollgym", "--help"),
+    }.items():
+        report(f"Seconds for {what}", median(seconds(arguments) for _ in range(9)), at_most=0.5)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (cpu, scaling, memory, occupancy, local, startup)}
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"no benchmark {unknown.pop()!r}; there are {', '.join(parts)}")
+    # For the stand-in and the reference clients; rollgym raises its own.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(10_240, hard), hard))
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from rollgym.policies.tokenizer import Tokenizer
+from tests.support import SMOL, vocabularies
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# The test models are too small to gain from threads, and lose badly to them on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ROLLGYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("ROLLGYM_API_KEY", None)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return Tokenizer.load(SMOL)
+
+
+@pytest.fixture(scope="session")
+def qwen():
+    return Tokenizer(vocabularies.qwen())
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a small random Llama, with a byte for each token."""
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns (status, stdout, stderr)."""
+    from rollgym.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,118 @@
+import pickle
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from rollgym import InputError, Task, ToolEnv, ToolError, make_env, tool
+from tests.support.replay import play
+
+TASK = Task(id="1", prompt="What is 2 + 3?", answer="5")
+
+
+@tool
+def add(a: int, b: int = 1) -> int:
+    """Add two numbers."""
+    if a < 0:
+        raise ToolError("a must not be negative")
+    return a + b
+
+
+@tool
+async def shout(text: str) -> str:
+    return text.upper()
+
+
+class Sums(ToolEnv):
+    tools = (add, shout)
+
+    async def grade(self, answer):
+        return answer == self.task.answer
+
+
+@pytest.mark.parametrize(
+    "call, result",
+    [
+        ('<add>{"a": 2, "b": 3}</add>', "5"),
+        ('<shout> {"a": 2} </shout>', '{"A": 2}'),
+        ('<add>{"a": -1}</add>', "Error: a must not be negative"),
+        ('<add>{"a": "two"}</add>', "Error: bad arguments for add: Expected `int`"),
+        ('<add>{"a": 1, "c": 1}</add>', "Error: bad arguments for add: Object contains unknown field `c`"),
+        ("<add>2, 3</add>", "Error: <add> takes a JSON object"),
+        ("hi</shout>", "Error: </shout> has no opening tag"),
+    ],
+)
+async def test_a_tag_call_gets_its_result_or_what_was_wrong(smol, call, result):
+    episode, _ = await play(smol, call, "<answer>5</answer>", env=Sums, task=TASK)
+    assert episode.segments[1].text.startswith(f"\n<result>{result}")
+    assert (episode.reward, episode.metrics["tool_errors"]) == (1, result.startswith("Error"))
+
+
+async def test_the_prompt_describes_the_tools(smol):
+    episode, policy = await play(smol, "5", env=Sums, task=TASK)
+    prompt = smol.decode(episode.prompt_ids)
+    assert "Add two numbers." in prompt and "<shout>text</shout>" in prompt and TASK.prompt in prompt
+    assert policy.requests[0].stop == ("</add>", "</shout>", "</answer>")
+
+
+@pytest.mark.parametrize("last", ["", "<think>5", "<think><answer>5</answer>", "<shout>5</shout>"])
+def test_no_answer_scores_zero_without_asking_the_grader(last):
+    class Generous(Sums):
+        async def grade(self, answer):
+            return 1
+
+    with Generous(tasks=[TASK], max_turns=2) as env:
+        env.reset()
+        env.step("<shout><answer></shout>")
+        assert env.step(last)[1] == 0
+
+
+async def test_a_pool_opens_resources_once_and_closes_them():
+    events = []
+
+    class Connected(Sums):
+        @dataclass
+        class Options:
+            size: int = 1
+
+        @classmethod
+        @asynccontextmanager
+        async def connect(cls, options):
+            events.append("open")
+            yield [options.size]
+            events.append("close")
+
+    spec = make_env(Connected, size="4")
+    assert not events
+    async with spec.open() as pool:
+        assert pool.new().resources is pool.new().resources == [4]
+    assert events == ["open", "close"]
+
+
+def test_a_spec_for_a_users_file_pickles_and_loads(tmp_path):
+    (tmp_path / "my_neighbour.py").write_text("VALUE = 3")
+    (tmp_path / "json.py").write_text(
+        "import json, my_neighbour, rollgym\n"
+        "class Mine(rollgym.ToolEnv):\n"
+        "    async def grade(self, answer): return json.loads(answer) * my_neighbour.VALUE\n"
+    )
+    spec = pickle.loads(pickle.dumps(make_env(f"{tmp_path}/json.py:Mine")))
+    with spec.env_class(tasks=[{"question": "?"}]) as env:
+        env.reset()
+        assert env.step("2")[1] == 6
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("search", "no environment 'search': use search-r1"),
+        ("nowhere.py:Env", "nowhere.py: no such file"),
+        ("no_such_module:Env", "no module 'no_such_module'"),
+        ("json:Env", "json has no class 'Env'"),
+        ("json:JSONDecoder", "not a subclass of rollgym.Env"),
+        ("rollgym:ToolEnv", "does not define grade"),
+    ],
+)
+def test_a_wrong_name_is_explained(name, message):
+    with pytest.raises(InputError, match=message):
+        make_env(name).read_tasks([])

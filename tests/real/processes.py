@@ -1,0 +1,60 @@
+"""Starts and stops a real SGLang server or router, on loopback."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import httpx
+
+from tests.support import ROOT, SMOL
+from tests.support.serving import free_port
+
+PYTHON = ROOT / ".venv-sglang/bin/python"
+SERVER = [
+    *("sglang.launch_server", "--model-path", SMOL, "--device", "cpu", "--attention-backend", "torch_native"),
+    *("--model-impl", "transformers", "--dtype", "float32", "--max-total-tokens", "16384", "--sleep-on-idle"),
+    *("--context-length", "2048", "--enable-custom-logit-processor", "--disable-overlap-schedule"),
+]
+
+
+class Process:
+    def __init__(self, arguments, log, ready="health"):
+        port = free_port()
+        self.url, self.log, self.ready = f"http://127.0.0.1:{port}", log, ready
+        self.command = [PYTHON, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+
+    def start(self):
+        # More threads than one make it four times slower on two cores.
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/real")}
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+        deadline = time.monotonic() + 400
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if httpx.get(f"{self.url}/{self.ready}", timeout=30).status_code == 200:
+                    return
+            time.sleep(1)
+        self.kill()
+        raise RuntimeError(f"{self.command[2]} did not start:\n{self.log.read_text()[-3000:]}")
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def router(worker, log):
+    metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    arguments = ["sglang_router.launch_router", "--policy", "manual", "--worker-urls", worker.url, *metrics]
+    return Process(arguments, log, ready="get_model_info")

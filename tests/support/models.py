@@ -1,0 +1,33 @@
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollgym.policies.tokenizer import Tokenizer
+
+
+def random_model(kind="llama", seed=0, **changes):
+    """Its weights are large enough that every token of the context moves the logits."""
+    tokenizer = Tokenizer.load("bytes")
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.3,
+    }
+    ids = {
+        "vocab_size": tokenizer.size,
+        "eos_token_id": tokenizer.eos_id,
+        "bos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | ids | changes)).eval()
+
+
+def save_tiny_model(folder, seed=0):
+    random_model(seed=seed).save_pretrained(folder)
+    Tokenizer.load("bytes").source.save_pretrained(folder)
+    return str(folder)

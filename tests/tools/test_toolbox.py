@@ -1,0 +1,95 @@
+import asyncio
+import threading
+import time
+
+import pytest
+
+from rollgym import Call, InputError, Unavailable, tool
+from rollgym.tools.toolbox import Toolbox
+
+
+async def test_calls_run_together_in_threads_and_come_back_in_order():
+    barrier = threading.Barrier(12)
+
+    @tool
+    def meet(n: int) -> dict:
+        barrier.wait(20)
+        return {"n": n}
+
+    results = await Toolbox([meet]).run([Call("meet", {"n": n}) for n in range(12)])
+    assert [result.text for result in results] == [f'{{"n": {n}}}' for n in range(12)]
+
+
+async def test_the_cap_holds_and_waiting_for_a_slot_is_not_timed():
+    busy = []
+
+    @tool(concurrency=2, timeout=0.5)
+    async def work() -> int:
+        busy.append(1)
+        await asyncio.sleep(0.03)
+        count = len(busy)
+        busy.pop()
+        return count
+
+    results = await Toolbox([work]).run([Call("work")] * 40)
+    assert {result.text for result in results} <= {"1", "2"}
+
+
+async def test_calls_never_start_faster_than_the_rate():
+    @tool(rate=5)
+    async def now() -> float:
+        return time.monotonic()
+
+    before = time.monotonic()
+    results = await Toolbox([now]).run([Call("now")] * 6)
+    assert max(float(result.text) for result in results) - before >= 1
+
+
+async def test_a_timeout_is_shown_to_the_model_unless_the_tool_is_remote():
+    release = threading.Event()
+
+    def hang() -> None:
+        release.wait(20)
+
+    box = Toolbox([tool(hang), tool(name="api", timeout=0.02, remote=True)(hang)])
+    assert await box.run([Call("hang")], timeout=0.02) == [("Error: hang timed out after 0.02 s", False)]
+    with pytest.raises(Unavailable, match="api timed out"):
+        await box.run([Call("api"), Call("nothing")])
+    release.set()
+
+
+async def test_a_tools_own_timeout_error_is_a_bug():
+    @tool(timeout=20)
+    async def leaky() -> None:
+        raise TimeoutError("from inside")
+
+    with pytest.raises(TimeoutError, match="from inside"):
+        await Toolbox([leaky]).run([Call("leaky")])
+
+
+async def test_an_unknown_tool_is_answered_with_the_known_ones():
+    [result] = await Toolbox([tool(name="known")(lambda: 1)]).run([Call("other")])
+    assert result.text == "Error: there is no tool 'other'; the tools are known"
+
+
+def test_the_schema_comes_from_the_signature():
+    @tool
+    def find(query: str, limit: int = 3) -> str: ...
+
+    properties = {"query": {"type": "string"}, "limit": {"type": "integer", "default": 3}}
+    assert find.schema == {"type": "object", "properties": properties, "required": ["query"]}
+
+
+@pytest.mark.parametrize(
+    "declare, message",
+    [
+        (lambda: tool(name="answer")(lambda: 1), "cannot be a tool's tag"),
+        (lambda: tool(name="a")(lambda *words: 1), "passes arguments by name"),
+        (lambda: tool(name="a", rate=0)(lambda: 1), "rate must be positive"),
+        (lambda: Toolbox([print]), "decorate it with @tool"),
+        (lambda: Toolbox([tool(name="a")(lambda: 1)] * 2), "two tools are named 'a'"),
+    ],
+)
+def test_a_bad_declaration_is_explained(declare, message):
+    with pytest.raises(InputError, match=message):
+        declare()
