@@ -50,7 +50,8 @@ def medians(url, runs):
         cpu = sorted(cost["cpu_ms"] for cost in costs)
         wall = median(cost["seconds"] for cost in costs)
         print(
-            f"  {client}, {concurrency} at once: {median(cpu):.2f} ms a turn ({cpu[0]:.2f} to {cpu[-1]:.2f}), {wall:.1f} s"
+            f"  {client}, {concurrency} at once: {median(cpu):.2f} ms a turn "
+            f"({cpu[0]:.2f} to {cpu[-1]:.2f}), {wall:.1f} s"
         )
         if tokens := costs[0]["observation_tokens"]:
             print(f"    {tokens:.0f} tokens an observation")
@@ -74,7 +75,7 @@ def cpu():
 
 def scaling():
     with stand_in() as url:
-        few, many = medians(url, [("rollgym", 1024, 64), ("rollgym", 4096, 4096)])
+        few, many = medians(url, [("rollgym", 4096, 64), ("rollgym", 4096, 4096)])
     report("CPU a turn at 4,096 episodes over that at 64", many / few, at_most=1.5)
 
 

@@ -1,18 +1,22 @@
 """A model server and a retriever that cost almost nothing, so that a benchmark measures its client.
 
-Every episode is three searches and an answer. Passages are cut from Python's own reference manual.
+Every episode is three searches and an answer. Passages are consecutive stretches of the corpus file that
+BENCHMARK_CORPUS names, or else of Python's reference manual, whose few words flatter a cache.
 """
 
 import argparse
 import asyncio
 import itertools
+import os
 import random
-import re
 import time
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import msgspec
 from aiohttp import web
+
+from rollgym.tools.search.corpus import read_corpus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS, TURN_TOKENS, PASSAGE_TOKENS = 4, 64, 153
@@ -44,11 +48,10 @@ class StandIn:
     def __init__(self, tokenizer, options):
         self.options = options
         self.random = random.Random(0)
-        prose = tokenizer.encode(" ".join(re.findall(r"[\w,.'()]+", " ".join(topics.values())))).ids
+        prose = itertools.cycle(tokenizer.encode(read_prose()).ids)
 
         def excerpt(count):
-            start = self.random.randrange(len(prose) - count)
-            return prose[start : start + count]
+            return list(itertools.islice(prose, count))
 
         def turn(tag):
             head, tail = tokenizer.encode("<think>").ids, tokenizer.encode(f"</think><{tag}>it</{tag}>").ids
@@ -103,6 +106,15 @@ class StandIn:
         app.router.add_get("/get_server_info", constant({"version": "0.5.23", "max_req_input_len": 8186}))
         app.router.add_get("/busy", constant(self.busy))
         return app
+
+
+def read_prose():
+    if path := os.environ.get("BENCHMARK_CORPUS"):
+        texts = [passage["contents"] for passage in itertools.islice(read_corpus(Path(path)), 20_000)]
+        random.Random(0).shuffle(texts)
+    else:
+        texts = topics.values()
+    return " ".join(" ".join(texts).replace("<", " ").split())
 
 
 def load_tokenizer():

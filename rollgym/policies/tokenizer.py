@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from rollgym.errors import InputError, first_line
+from rollgym.policies.words import WordCache, cuts_at_spaces
 
 _ORDINARY = re.compile(r"[\w\s]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -41,7 +42,9 @@ class Tokenizer:
             for token_id, token in self._whole.get_added_tokens_decoder().items()
             if token.special or not _ORDINARY.fullmatch(token.content)
         }
-        self._plain = _continuing_without(self._controls.keys(), config)
+        plain = _continuing_without(self._controls.keys(), config)
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        self._words = WordCache(self._encode_plain) if cuts_at_spaces(plain) else None
         self._forbidden = self._controls.keys() - {source.unk_token_id}
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_tokens(list(self._controls.values()))
@@ -101,17 +104,20 @@ class Tokenizer:
 
     def encode_text(self, text: str) -> list[int]:
         """A continuation that holds no control token, whatever it spells."""
+        return self._encode_plain(text) if self._words is None else self._words.encode(text)
+
+    def _encode_plain(self, text: str) -> list[int]:
         if not text:
             return []
         try:
             ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
         except TypeError:
-            return self.encode_text(_valid(text))
+            return self._encode_plain(_valid(text))
         if self._forbidden.isdisjoint(ids):
             return ids
         # Some vocabularies hold their markers as ordinary entries too. Halving finds and breaks them.
         half = len(text) // 2
-        return self.encode_text(text[:half]) + self.encode_text(text[half:]) if half else []
+        return self._encode_plain(text[:half]) + self._encode_plain(text[half:]) if half else []
 
     def is_control(self, token: int) -> bool:
         return token in self._controls
@@ -142,7 +148,7 @@ def _valid(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text)
 
 
-def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> Any:
+def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> dict[str, Any]:
     """A copy that matches none of `controls`, and puts no space in front of a text as if it came first."""
     dropped = set(controls)
     kept = [token for token in config["added_tokens"] if token["id"] not in dropped]
@@ -154,7 +160,7 @@ def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> Any:
         kept = [token for token in kept if token["id"] < len(model["vocab"])]
     steps = {name: _without_prefix(config[name]) for name in ("normalizer", "pre_tokenizer")}
     changes = steps | {"added_tokens": kept, "model": model, "post_processor": None}
-    return tokenizers.Tokenizer.from_str(json.dumps(config | changes))
+    return config | changes
 
 
 def _without_prefix(step: Any) -> Any:

@@ -184,5 +184,6 @@ def test_an_index_made_by_the_command_serves_a_run(run, cli, tmp_path):
 
 
 def test_help_loads_nothing_heavy():
-    program = "import sys, rollgym.cli; print(*sorted({'torch', 'transformers', 'aiohttp', 'pyarrow'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
+    program = "import sys, rollgym.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "typer" in loaded and not loaded & {"torch", "transformers", "aiohttp", "pyarrow"}

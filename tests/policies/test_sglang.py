@@ -207,7 +207,7 @@ async def test_log_probs_are_labelled_with_what_shaped_them(smol, version, extra
 
 
 def test_an_old_servers_bare_abort_is_an_abort():
-    body = b'{"text": "", "meta_info": {"id": "x", "finish_reason": {"type": "abort", "message": "Abort before"}}}'
+    body = b'{"meta_info": {"id": "x", "finish_reason": {"type": "abort", "message": "Abort before"}}}'
     generation = parse_reply(body, 3, "raw")
     assert (generation.ids, generation.finish) == ([], "abort")
 

@@ -14,7 +14,7 @@ _KEYS = {
 
 
 class FakeSGLang:
-    """`model(body)` gives the ids to sample. `fault(request, reply)` may edit the reply, or return another."""
+    """`model(body)` gives the ids to sample. `fault(request, reply)` may edit or replace the reply."""
 
     def __init__(self, tokenizer, model, *, fault=lambda request, reply: None, context=2048, **info):
         self.tokenizer, self.model, self.fault, self.context = tokenizer, model, fault, context

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import json
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,9 +12,9 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from rollgym.policies.words import QWEN_PATTERN
 from tests.support import SMOL, shared
 
-_QWEN_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _QWEN = (None, "<|im_end|>", ["<|endoftext|>", "<|im_start|>"])
 _QWEN_PLAIN = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 _LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|python_tag|>"]
@@ -41,7 +42,7 @@ def _qwen_json():
     lines = gzip.decompress(shared("data/tokenizers/qwen.tiktoken.gz").read_bytes()).splitlines()
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, lines)}
     with patch("tiktoken.load.load_tiktoken_bpe", return_value=ranks):
-        return TikTokenConverter("qwen", pattern=_QWEN_SPLIT, extra_special_tokens=[]).converted().to_str()
+        return TikTokenConverter("qwen", pattern=QWEN_PATTERN, extra_special_tokens=[]).converted().to_str()
 
 
 def family(template, vocabulary=None):
@@ -62,5 +63,7 @@ def family(template, vocabulary=None):
     )
 
 
-def qwen(template="qwen2_5"):
-    return family(template, _qwen_json())
+def qwen(pattern=QWEN_PATTERN):
+    config = json.loads(_qwen_json())
+    config["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern
+    return family("qwen2_5", json.dumps(config | {"normalizer": {"type": "NFC"}}))
