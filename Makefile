@@ -8,7 +8,7 @@ demo: .venv/.ready
 	$(BIN)/rollgym demo
 
 test: .venv/.ready
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-real: .venv/.ready .venv-sglang/.ready
 	$(BIN)/pytest -m real

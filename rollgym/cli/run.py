@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,7 @@ from rollgym.envs.records import Limits
 from rollgym.errors import RollgymError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
 
     from rollgym.rollout.engine import Engine
     from rollgym.runs.summary import Summary
@@ -95,15 +96,20 @@ def run(
 def play(engine: "Engine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
     from rollgym.runs.runner import run_to_folder
 
-    # A job scheduler's SIGTERM ends the run as tidily as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    async def until_terminated(update: "Callable[[int, int, int], None]") -> "Summary":
+        playing = asyncio.create_task(
+            run_to_folder(
+                engine, tasks, n, out, lambda summary, total: update(summary.episodes, total, summary.failed)
+            )
+        )
+        # A job scheduler's SIGTERM ends the run as tidily as Ctrl-C does.
+        with suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, playing.cancel)
+        return await playing
+
     try:
         with progress_bar("episodes") as update:
-            return asyncio.run(
-                run_to_folder(engine, tasks, n, out, lambda s, total: update(s.episodes, total, s.failed))
-            )
-    except KeyboardInterrupt:
+            return asyncio.run(until_terminated(update))
+    except (KeyboardInterrupt, asyncio.CancelledError):
         complain("interrupted; the same command resumes")
         raise typer.Exit(1) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)

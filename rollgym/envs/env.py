@@ -103,9 +103,9 @@ class Env(gymnasium.Env[str, str], ABC):
         """The options for grading written responses, which may need less than live episodes do."""
         return options
 
-    def skip_observation(self, rest: str) -> str:
-        """In a logged response, drop this environment's own text from the start of what follows a turn."""
-        return rest
+    def policy_parts(self, logged: str) -> list[str]:
+        """The stretches that the policy wrote, in a response that was logged with the observations in it."""
+        return [logged]
 
     @property
     def options(self) -> Any:

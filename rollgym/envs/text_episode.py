@@ -1,5 +1,6 @@
 """An episode whose turns are given as text, for Gymnasium's `step` and for grading written responses."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rollgym.envs.grading import grade
@@ -47,13 +48,16 @@ class TextEpisode:
     async def score(self, response: str | list[str]) -> Reward:
         """Play a list of turns, or one text that is split at the stop tags, and grade it."""
         await self.start(seed=0)
-        if isinstance(response, str):
-            while await self.step(response):
-                response = self._env.skip_observation(response[len(self._actions[-1].text) :])
-                if not response.strip():
-                    break
-        else:
-            for turn in response:
-                if not await self.step(turn):
-                    break
+        for turn in self._split(response) if isinstance(response, str) else response:
+            if not await self.step(turn):
+                break
         return await self.grade()
+
+    def _split(self, logged: str) -> Iterator[str]:
+        """Lazily, since each turn's stop tags are known only after the step before it."""
+        for part in self._env.policy_parts(logged):
+            while True:
+                end = stop_end(part, self._observation.turn.stop) or len(part)
+                yield part[:end]
+                if not (part := part[end:]).strip():
+                    break

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rollgym.envs import tag_calls
 from rollgym.envs.env import Env
 from rollgym.envs.records import Action, Markup, Observation, Reward, Turn
-from rollgym.tasks.tags import closing_body, skip_block
+from rollgym.tasks.tags import closing_body, drop_blocks
 from rollgym.tasks.task import Message, Prompt, Rendered, Task
 from rollgym.tools.tool import Call
 
@@ -77,8 +77,8 @@ class ToolEnv(Env):
     async def arestore(self, task: Task, state: Any) -> None:
         self._calls, self._errors = state
 
-    def skip_observation(self, rest: str) -> str:
-        return skip_block(rest, "result")
+    def policy_parts(self, logged: str) -> list[str]:
+        return [drop_blocks(logged, "result")]
 
     @property
     def _turn(self) -> Turn:

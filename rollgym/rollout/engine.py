@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 ShouldAbort = Callable[[], bool]
 
 _ABORT_POLL_SECONDS = 0.1
-_RESUMES = 8
+_STALLS = 8
 
 
 class Engine:
@@ -194,13 +194,18 @@ class Engine:
 
     async def _see_through(self, task: Task, sample: int, should_abort: ShouldAbort | None) -> Trajectory:
         """Go on after aborts that the caller did not ask for, such as a server's pause to load weights."""
-        episode = None
-        for _ in range(1 + _RESUMES):
+        episode, kept, stalls = None, 0, 0
+        while True:
             episode = await self.run(task, sample=sample, resume=episode, should_abort=should_abort)
             if episode.status != "aborted" or (should_abort and should_abort()):
                 return episode
-        assert episode
-        return replace(episode, status="failed", reason="the server kept aborting it", checkpoint=None)
+            before, kept = kept, len(episode.response_ids) if episode.checkpoint else 0
+            stalls = 0 if kept > before else stalls + 1
+            if stalls > _STALLS:
+                return replace(
+                    episode, status="failed", reason="the server kept aborting it", checkpoint=None
+                )
+            await asyncio.sleep(_ABORT_POLL_SECONDS * stalls)
 
     def _watch(self, key: str, should_abort: ShouldAbort) -> None:
         self._watched[key] = should_abort

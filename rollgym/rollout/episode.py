@@ -16,7 +16,7 @@ from rollgym.envs.records import Action, Finish, Limits, Turn
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Generation, Policy, Request, Sampling
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.framing import Framing
+from rollgym.rollout.framing import Framing, TooManyMessages
 from rollgym.rollout.stops import find_stop
 from rollgym.rollout.trajectory import (
     Checkpoint,
@@ -134,9 +134,12 @@ class Episode:
             return Ending("completed")
         if action.last:
             return Ending("truncated", "turns")
-        self._pending = self._stage.framing.observation(
-            observation, self._segments, time.perf_counter() - started
-        )
+        try:
+            self._pending = self._stage.framing.observation(
+                observation, self._segments, time.perf_counter() - started
+            )
+        except TooManyMessages:
+            return Ending("truncated", "tokens")
         self._turn, self._thinking = observation.turn, opens_thought(self._pending.text)
         return None
 

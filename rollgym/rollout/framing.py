@@ -17,6 +17,10 @@ from rollgym.tasks.task import Message, Rendered
 _CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
 
 
+class TooManyMessages(Exception):
+    """Even empty, they are over the limit. The model can cause this, by making many calls at once."""
+
+
 class PromptIds(NamedTuple):
     ids: tuple[int, ...]
     crc: int
@@ -77,7 +81,7 @@ class Framing:
         while (excess := len(ids) - self._cap) > 0:
             if ids is not whole:
                 if share == 0:
-                    raise self._too_small(len(ids))
+                    raise TooManyMessages if len(messages) > 1 else self._too_small(len(ids))
                 step = -(-excess // sum(len(body) >= share for body in bodies))
                 share -= min(step, -(-share // 2))
             shortened = [

@@ -1,6 +1,7 @@
 """Grades written responses, with no model."""
 
 import asyncio
+import logging
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from rollgym.errors import InputError, Unavailable
 from rollgym.tasks.responses import Response, read_responses
 from rollgym.tasks.task import Task
 
+log = logging.getLogger(__name__)
 _AT_ONCE = 64
 
 
@@ -28,6 +30,12 @@ async def score_responses(
         if task.id in wanted:
             by_id[task.id].append(task)
     pairs = [(_match(response, by_id[response.task_id]), response) for response in responses]
+    for task, response in pairs:
+        if response.source not in (None, task.source):
+            log.warning(
+                "%s names the source %r, but is graded as %s", response.place, response.source, task.label
+            )
+            break
     max_turns = max_turns or spec.defaults.limits.turns
     running: deque[asyncio.Task[dict[str, Any]]] = deque()
     async with spec.open(scoring=True) as pool:

@@ -1,25 +1,24 @@
 """What run.json holds: everything that decides a run's results, and no secret."""
 
 import hashlib
-import inspect
 import json
 import platform
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rollgym.envs.spec import EnvSpec
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import FORMAT
+from rollgym.runs.sources import users_code
 from rollgym.tasks.task import Task
 
 _SECRET_NAME = re.compile(
-    r"(^|[_-])(api_?key|key|token|secret|password|auth|authorization|credentials?)$", re.I
+    r"(^|(api|access|auth|bearer|hf|private|secret)[_-]?)(key|token)$|(secret|password|authorization|credentials?)$",
+    re.I,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^?\s]*\?)\S+")
@@ -59,7 +58,7 @@ def describe(engine: Engine, tasks: TaskSet, n: int) -> dict[str, Any]:
         "tasks": tasks.fingerprint,
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
-        "environment_code": _code_digest(spec),
+        "environment_code": _digest(code) if (code := users_code(spec.env_class)) else None,
     }
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {
@@ -116,20 +115,6 @@ def _hide(value: Any) -> Any:
         case str():
             return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(f"{_HIDDEN}@", value))
     return value
-
-
-def _code_digest(spec: EnvSpec) -> str | None:
-    """Of the user's files that define the class, its bases and its tools."""
-    kind = spec.env_class
-    sources: dict[str, bytes] = {}
-    parts: list[Any] = [*kind.__mro__, *(tool.function for tool in kind.tools)]
-    for part in parts:
-        package = str(getattr(part, "__module__", "")).partition(".")[0]
-        if package not in ("rollgym", "gymnasium", "abc", "typing", "builtins"):
-            with suppress(TypeError, OSError):  # defined in a notebook
-                path = inspect.getfile(part)
-                sources[path] = Path(path).read_bytes()
-    return _digest(b"".join(sources.values())) if sources else None
 
 
 def _digest(data: bytes) -> str:

@@ -1,6 +1,8 @@
 """Finds tags in text, in time linear in its length."""
 
+import re
 from collections.abc import Iterable
+from itertools import zip_longest
 
 
 def stop_end(text: str, stops: Iterable[str]) -> int | None:
@@ -20,16 +22,17 @@ def opens_thought(context: str) -> bool:
     return context[-32:].rstrip().endswith("<think>")
 
 
-def skip_block(text: str, name: str) -> str:
-    """Drop the `<name>` block that the text starts with, if it starts with one.
+def drop_blocks(text: str, name: str) -> str:
+    """Remove each `<name>` block that follows a closing tag, as a tool's result does in a logged response.
 
-    A block may quote its own closing tag, so it runs to the last one before the next block opens.
+    A block may quote its own tags, so it runs to the last `</name>` before the next such block.
     """
-    opening, closing = f"<{name}>", f"</{name}>"
-    if not text.lstrip().startswith(opening):
-        return text
-    first_end = text.find(closing)
-    if first_end < 0:
-        return ""
-    following = text.find(opening, first_end)
-    return text[text.rfind(closing, 0, following if following >= 0 else None) + len(closing) :]
+    # The token that completes a tag may bring a little punctuation with it.
+    starts = list(re.finditer(rf"(</(?!{name}>)[\w.-]+>)\W{{0,12}}<{name}>", text))
+    pieces, at = [], 0
+    for start, following in zip_longest(starts, starts[1:]):
+        if at >= 0:
+            pieces.append(text[at : start.end(1)])
+        end = text.rfind(f"</{name}>", start.end(), following.start() if following else None)
+        at = end + len(f"</{name}>") if end >= 0 else -1
+    return "".join(pieces) + (text[at:] if at >= 0 else "")

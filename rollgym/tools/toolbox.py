@@ -1,15 +1,15 @@
 """Runs tool calls within each tool's limits."""
 
 import asyncio
+import contextvars
 import inspect
 import json
-import math
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import anyio
-import anyio.to_thread
 import msgspec
 from asyncio_throttle import Throttler
 
@@ -68,8 +68,6 @@ class _Runner:
         self._throttle = Throttler(burst, period=burst / tool.rate) if tool.rate else None
         # Each waiter on a Throttler polls, so only the head of the queue gets to wait there.
         self._queue = asyncio.Lock()
-        # Unbounded, so that a call never spends its timeout waiting for a thread.
-        self._threads = anyio.CapacityLimiter(math.inf)
 
     async def run(self, arguments: dict[str, Any], budget: float | None) -> Any:
         tool = self._tool
@@ -83,12 +81,27 @@ class _Runner:
                 async with asyncio.timeout(seconds) as deadline:
                     if inspect.iscoroutinefunction(tool.function):
                         return await function()
-                    value = await anyio.to_thread.run_sync(
-                        function, abandon_on_cancel=True, limiter=self._threads
-                    )
+                    value = await _in_thread(function)
                     return await value if inspect.isawaitable(value) else value
             except TimeoutError:
                 if not deadline.expired():
                     raise
                 fault = Unavailable if tool.remote else ToolError
                 raise fault(f"{tool.name} timed out after {seconds:g} s") from None
+
+
+def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
+    """Not a pool's thread: a call must not spend its timeout in a queue, nor a hung one hold up the exit."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except StopIteration as error:  # which an asyncio future refuses to carry
+            outcome.set_exception(RuntimeError(f"the tool raised {error!r}"))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(call,), daemon=True).start()
+    return asyncio.wrap_future(outcome)

@@ -72,7 +72,6 @@ async def test_a_later_turn_and_a_sibling_feed_only_their_new_tokens():
     async with running(random_model()) as (policy, fed):
         first = await policy.generate(Request(prompt(1, 50), 4, key="a"))
         await policy.generate(Request(prompt(1, 50) + first.ids + prompt(2, 10), 1, key="a"))
-        policy.release("a")
         await policy.generate(Request(prompt(1, 50), 1, key="b"))
     assert fed == [50, 1, 1, 1, 11, 1]
 
@@ -164,3 +163,18 @@ async def test_bad_settings_are_named(tiny_model, model, tokenizer, device, mess
     policy = TransformersPolicy(model or tiny_model, device=device)
     with pytest.raises(InputError, match=message):
         await Engine(policy, search_env(), tokenizer=tokenizer).__aenter__()
+
+
+@pytest.mark.parametrize("update", ["tracked, in mid-episode", "untracked, between episodes"])
+async def test_a_model_in_training_is_sampled_without_dropout_or_a_stale_cache(update):
+    model, ids = random_model(attention_dropout=0.5).train(), prompt(1, 30)
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    async with running(model) as (policy, _):
+        await policy.generate(Request(ids, 2, key="a"))
+        if update.startswith("untracked"):
+            policy.release("a")
+        (weight.data if update.startswith("untracked") else weight.detach()).mul_(2)
+        generation = await policy.generate(Request(ids, 1, key="a"))
+    assert model.training
+    expected = reference(model.eval(), ids, generation.ids)[0, generation.ids[0]]
+    assert generation.logprobs == pytest.approx([float(expected)], abs=5e-4)

@@ -167,7 +167,7 @@ async def test_requests_stay_within_the_servers_margins(smol, prompt, sampled):
 
 
 @pytest.mark.parametrize(
-    "prompt, sampled", [(32, 30), (50, 0), (70, 0)], ids=["clamped", "400", "400 for prompt"]
+    "prompt, sampled", [(32, 30), (50, 12), (70, 0)], ids=["clamped", "400", "400 for prompt"]
 )
 async def test_a_context_that_the_server_did_not_announce_truncates(smol, prompt, sampled):
     server = FakeSGLang(smol, lambda body: [100] * 99, context=64, max_req_input_len=None)
@@ -319,3 +319,15 @@ async def test_an_ignored_seed_is_pointed_out(smol, caplog):
     with serve(FakeSGLang(smol, list)) as server:
         async with Engine(server.url, search_env(), tokenizer=smol, seed=1):
             assert "--enable-deterministic-inference" in caplog.text
+
+
+async def test_repeated_aborts_do_not_pile_up(smol):
+    server = FakeSGLang(smol, lambda body: IDS)
+    server.stall_after = 1
+    async with connected(smol, server) as policy:
+        generating = asyncio.create_task(policy.generate(REQUEST))
+        await until(lambda: server.running)
+        for _ in range(50):
+            policy.abort(REQUEST.key)
+        await generating
+    assert server.abort_calls == 1

@@ -229,3 +229,9 @@ async def test_a_call_inside_the_thought_is_not_run():
     turn = f"<think>{hermes('a')}</think>4"
     episode, _ = await play(tokenizer_for("qwen3"), turn, env=echoing(), task=TASK, calls="hermes")
     assert (episode.metrics["tool_calls"], episode.reward) == (0, 1)
+
+
+async def test_more_results_than_the_cap_can_frame_truncate_only_the_episode():
+    settings = {"env": echoing(), "task": TASK, "calls": "hermes", "limits": Limits(observation_tokens=40)}
+    episode, _ = await play(tokenizer_for("qwen2_5"), hermes("a") * 16, **settings)
+    assert (episode.status, episode.reason, episode.reward) == ("truncated", "tokens", 0)

@@ -112,7 +112,7 @@ async def test_leaving_the_engine_aborts_what_is_running(smol):
 
 
 async def test_a_stream_goes_on_after_an_abort_that_nobody_asked_for(smol):
-    policy = Replay(Abort(["<answer>Cor"]), Abort([]), "vane</answer>")
+    policy = Replay(*map(Abort, "<answer>Cor"), Abort([]), "vane</answer>")
     async with Engine(policy, search_env(), tokenizer=smol) as engine:
         [episode] = [episode async for episode in engine.stream([TASK])]
     assert (episode.text, episode.reward) == (ANSWER, 1)

@@ -109,7 +109,9 @@ def test_faults_and_a_kill_give_the_same_trajectories_as_a_clean_run(cli, server
 def test_an_interrupt_aborts_running_requests_and_resumes(cli, servers, command, tmp_path, interrupt):
     model, _ = servers
     model.fault = lambda request, reply: setattr(model, "stall_after", 1) if len(model.bodies) > 60 else None
-    with start(command("-n", 8)) as process:
+    # A shell starts its background jobs with SIGINT ignored.
+    on_sigint = signal.SIG_DFL if interrupt == signal.SIGINT else signal.SIG_IGN
+    with start(command("-n", 8), preexec_fn=lambda: signal.signal(signal.SIGINT, on_sigint)) as process:
         wait_for_lines(process, tmp_path / "run", 1)
         while len(model.running) < 16:
             time.sleep(0.01)
@@ -163,7 +165,7 @@ def test_only_a_torn_line_is_played_again(cli, servers, command, tmp_path, cut, 
 
 
 def test_failed_episodes_stay_out_of_the_mean_and_are_played_again(cli, servers, command, tmp_path):
-    servers[1].fault = lambda request, number: web.Response(status=400) if number in (2, 3, 4) else None
+    servers[1].fault = lambda request, number: web.Response(status=404) if number in (2, 3, 4) else None
     status, _, err = cli(*command())
     assert status == 1 and "3 of 8 episodes failed" in err
     good = [episode for episode in read_run(tmp_path / "run") if episode["status"] != "failed"]
@@ -199,20 +201,25 @@ def test_changed_code_is_refused_and_no_secret_is_stored(cli, servers, tmp_path,
     monkeypatch.setenv("ROLLGYM_API_KEY", "s3cret")
     model.api_key = "s3cret"
     code = (
-        "import msgspec, rollgym\n"
+        "import msgspec, rollgym, my_grader\n"
         "class Mine(rollgym.ToolEnv):\n"
-        "    class Options(msgspec.Struct): api_key: str; url: str\n"
+        "    class Options(msgspec.Struct): api_key: str; url: str; answer_key: str = 'a'\n"
         "    async def grade(self, answer): return 1\n"
     )
     (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "my_grader.py").write_text("STRICT = True")
     secrets = ["--set", "api_key=s3cret", "--set", "url=https://me:s3cret@example.com/a?key=s3cret"]
     places = ["--tasks", QUESTIONS, "--policy", model.url, "--out", tmp_path / "run"]
     command = ["run", f"{tmp_path}/mine.py:Mine", *places, *secrets]
     assert cli(*command)[0] == cli(*command)[0] == 0
     assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").iterdir())
-    (tmp_path / "mine.py").write_text(code.replace("return 1", "return 0"))
-    status, _, err = cli(*command)
-    assert status == 2 and "the environment code changed" in err
+    assert "options.answer_key was" in cli(*command, "--set", "answer_key=b")[2]
+    for path in (tmp_path / "mine.py", tmp_path / "my_grader.py"):
+        before = path.read_text()
+        path.write_text(f"{before}\nCHANGED = 1")
+        status, _, err = cli(*command)
+        assert status == 2 and "the environment code changed" in err
+        path.write_text(before)
 
 
 def test_a_second_writer_and_a_strangers_folder_are_refused(cli, command, tmp_path):

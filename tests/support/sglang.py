@@ -29,6 +29,7 @@ class FakeSGLang:
         }
         self.api_key = None
         self.version = "v7"
+        self.abort_calls = 0
         #: A generation waits for an abort once it has this many tokens.
         self.stall_after = None
         self.bodies, self.headers, self.running, self.aborted = [], [], {}, []
@@ -39,6 +40,7 @@ class FakeSGLang:
         if request.path in self.routes:
             return web.json_response(self.routes[request.path])
         if request.path == "/abort_request":
+            self.abort_calls += 1
             rid = (await request.json())["rid"]
             for other in [other for other in self.running if other.startswith(rid) and rid in self.running]:
                 self.aborted.append(other)
@@ -59,13 +61,14 @@ class FakeSGLang:
         parameters, length = body["sampling_params"], len(body["input_ids"])
         if unknown := parameters.keys() - _KEYS:
             return f"unknown field `{unknown.pop()}`"
+        too_many = f"exceeds the model's maximum context length of {self.context} tokens"
         checks = {
             "input_ids cannot be empty.": not length,
             "Duplicate request ID detected": body.get("rid") in self.running,
             "at most 32 stop strings are allowed": len(parameters.get("stop", ())) > 32,
             "top_k must be -1 (disable) or at least 1": parameters.get("top_k") == 0,
             "is longer than the model's context length": length >= self.context,
-            "Requested token count exceeds": length + parameters["max_new_tokens"] > self.context,
+            too_many: length + parameters["max_new_tokens"] > self.context,
             "exceeds the maximum allowed length": length >= self.context - 6,
         }
         return next(({"message": message} for message, wrong in checks.items() if wrong), None)

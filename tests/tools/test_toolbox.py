@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 import time
 
@@ -93,3 +95,12 @@ def test_the_schema_comes_from_the_signature():
 def test_a_bad_declaration_is_explained(declare, message):
     with pytest.raises(InputError, match=message):
         declare()
+
+
+def test_a_hung_tool_does_not_keep_the_process_alive():
+    program = (
+        "import asyncio, threading, rollgym; from rollgym.tools.toolbox import Toolbox\n"
+        "box = Toolbox([rollgym.tool(name='hang', timeout=0.01)(lambda: threading.Event().wait())])\n"
+        "print(asyncio.run(box.run([rollgym.Call('hang')])))"
+    )
+    assert "timed out" in subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)

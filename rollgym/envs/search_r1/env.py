@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from rollgym.envs.env import Env
 from rollgym.envs.records import Action, Defaults, Limits, Observation, Reward, Turn
 from rollgym.envs.search_r1 import prompt, reward, rows
-from rollgym.errors import InputError
-from rollgym.tasks.tags import closing_body, skip_block
+from rollgym.errors import InputError, ToolError
+from rollgym.tasks.tags import closing_body, drop_blocks
 from rollgym.tasks.task import Task
 from rollgym.tools.search.retriever import Retriever, open_retriever
 
@@ -92,7 +92,11 @@ class SearchR1(Env):
         if not query or action.last:
             self._found.append(False)
             return Observation(prompt.REMINDER, self._turn)
-        passages = await self._search(query)
+        try:
+            passages = await self._search(query)
+        except ToolError as error:
+            self._found.append(False)
+            return Observation(prompt.information([], error=str(error)), self._turn)
         self._found.append(any(reward.mentions(passage, self._golds) for passage in passages))
         return Observation(prompt.information(passages), self._turn)
 
@@ -124,8 +128,8 @@ class SearchR1(Env):
             raise InputError(f"task {task.label}: {error}") from None
         self._found = list(state)
 
-    def skip_observation(self, rest: str) -> str:
-        return skip_block(rest, "information")
+    def policy_parts(self, logged: str) -> list[str]:
+        return prompt.ANY_REMINDER.split(drop_blocks(logged, "information"))
 
     @property
     def _turn(self) -> Turn:

@@ -1,5 +1,6 @@
 """The text that the environment writes: instructions, worked examples, passages and the reminder."""
 
+import re
 from collections.abc import Sequence
 
 from rollgym.envs.records import Markup, Spans
@@ -15,6 +16,8 @@ REMINDER = (
     "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
     "and the final answer between <answer> and </answer>.\n"
 )
+#: Ours or Search-R1's, for reading logged responses. Both quote the tags, which are no actions there.
+ANY_REMINDER = re.compile(rf"{re.escape(REMINDER)}|\nMy previous action is invalid\.[^\n]*\n")
 _OPEN, _CLOSE = "\n\n<information>", "</information>\n\n"
 
 # Question, query, passage, answer. Model-written, about invented places.
@@ -56,8 +59,8 @@ def ask(question: str, examples: int) -> tuple[Message, ...]:
     return (*messages, Message("user", f"{lead}Question: {question.strip()}"))
 
 
-def information(passages: Sequence[str]) -> Spans:
-    return Markup(_OPEN), _list(passages), Markup(_CLOSE)
+def information(passages: Sequence[str], error: str = "") -> Spans:
+    return Markup(_OPEN), f"Error: {error}" if error else _list(passages), Markup(_CLOSE)
 
 
 def _list(passages: Sequence[str]) -> str:

@@ -1,5 +1,7 @@
 """The generations in flight, and the step that gives each one its next token."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,8 +35,11 @@ class Job:
 class Batch:
     """Used from one thread only."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, kept_caches: int) -> None:
-        with torch.inference_mode():
+    def __init__(self, model: Any, tokenizer: Tokenizer, kept_caches: int, *, borrowed: bool) -> None:
+        """A `borrowed` model belongs to someone who may train it."""
+        self._model, self._borrowed = model, borrowed
+        self._weights: list[int] = []
+        with self._inferring():
             self._forward = choose_forward(model)
         self._tokenizer = tokenizer
         eos = model.generation_config.eos_token_id
@@ -47,9 +52,11 @@ class Batch:
         # The last cache stays, for the next episode to take its prompt's start from.
         if cache := self._caches.pop(key, None):
             self._caches[""] = cache
+        if self._borrowed and self._caches.keys() == {""}:
+            self._caches.clear()  # not every change of weights can be seen, so nothing outlives a rollout
 
     def step(self, jobs: list[Job]) -> None:
-        with torch.inference_mode():
+        with self._inferring():
             work = self._plan(jobs)
             if not work:
                 return
@@ -61,6 +68,17 @@ class Batch:
             for (job, _, _, caught_up), row in zip(work, logits, strict=True):
                 if caught_up:
                     self._sample(job, row)
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        if training := self._model.training:
+            self._model.eval()
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            if training:
+                self._model.train()
 
     def _plan(self, jobs: list[Job]) -> list[tuple[Job, Cache, list[int], bool]]:
         work = []
@@ -82,6 +100,9 @@ class Batch:
     def _admit(self, job: Job) -> Cache:
         request = job.request
         job.generator.manual_seed(request.seed)
+        if self._borrowed and (weights := [p._version for p in self._model.parameters()]) != self._weights:
+            self._weights = weights
+            self._caches.clear()
         own = self._caches.pop(request.key, None) if request.key else None
         cache = self._forward.reuse(request.ids, own, list(self._caches.values()))
         self._caches[request.key] = cache

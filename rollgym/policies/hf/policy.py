@@ -26,7 +26,8 @@ class TransformersPolicy(Policy):
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
         self._source, self._device, self._dtype = model, device, dtype
-        self.model = model if isinstance(model, str) else model.name_or_path
+        self._name: str = model if isinstance(model, str) else model.name_or_path
+        self.model = self._name if dtype == "float32" else f"{self._name} in {dtype}"
         self.concurrency = batch_size
         self._jobs: dict[Job, asyncio.Future[Generation]] = {}
         self._thread: ThreadPoolExecutor | None = None
@@ -42,12 +43,12 @@ class TransformersPolicy(Policy):
 
         by_name = isinstance(self._source, str)
         model = load_model(self._source, self._device, self._dtype) if by_name else self._source
-        tokenizer = given or Tokenizer.load(self.model)
+        tokenizer = given or Tokenizer.load(self._name)
         self._id_limit = model.get_input_embeddings().num_embeddings
-        if given and by_name and given.name != self.model and not _is_own(given, self.model):
+        if given and by_name and given.name != self._name and not _is_own(given, self._name):
             raise InputError(f"the tokenizer {given.name!r} is not that of {self.model}: it gives other ids")
         self._context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._batch = Batch(model, tokenizer, kept_caches=2 * self.concurrency)
+        self._batch = Batch(model, tokenizer, kept_caches=2 * self.concurrency, borrowed=not by_name)
         return tokenizer
 
     def room(self, length: int) -> int | None:

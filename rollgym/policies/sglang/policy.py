@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+import httpx
+
 from rollgym.errors import InputError, RollgymError, ServerError
 from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
 from rollgym.policies.policy import Generation, LogprobKind, Policy, Request
 from rollgym.policies.sglang import vocabulary, wire
-from rollgym.policies.sglang.server import NO_TOKENIZER, Server, discover, route, workers
+from rollgym.policies.sglang.server import MARGIN, NO_TOKENIZER, Server, discover, route, window_for, workers
 from rollgym.policies.tokenizer import Tokenizer
 
 PATIENCE = 60.0
 _AVOID_SECONDS = 5.0
 _ABORT_TIMEOUT = 5.0
+_LISTING_SECONDS = 5.0
 _OURS = ("input_ids", "text", "rid", "stream", "return_logprob", "n", "stop", "sampling_seed")
 _FROM_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 
@@ -30,6 +33,7 @@ class _Flight:
     sent: tuple[Server, str] | None = None
     failures: int = 0
     aborted: bool = False
+    aborting: asyncio.Task[None] | None = None
 
 
 class SGLangPolicy(Policy):
@@ -67,7 +71,8 @@ class SGLangPolicy(Policy):
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         # Aborts have a client of their own, so that they never queue behind the requests they are for.
-        self._clients = self._http, self._control = self._new_client(), self._new_client(concurrency=16)
+        self._clients = self._http, self._control = self._new_client(), self._new_client(concurrency=32)
+        self._listing = asyncio.Lock()
         http = self._control
         self._servers = first, *_ = [await discover(http, url) for url in self._urls]
         tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
@@ -149,6 +154,12 @@ class SGLangPolicy(Policy):
         reply = await self._http.send(url, body, headers=((b"x-smg-routing-key", request.key.encode()),))
         if reply.status != 200:
             message = self._http.explain(url, reply)
+            if stated := wire.CONTEXT_LENGTH.search(message):
+                # The server had not told us its context. The prompt may well fit, with a lower cap.
+                self._window = window_for(int(stated[1]) - MARGIN)
+                if 0 < (room := self.room(len(request.ids)) or 0) < body["sampling_params"]["max_new_tokens"]:
+                    body["sampling_params"]["max_new_tokens"] = room
+                    return await self._post(server, body, request)
             if any(phrase in message for phrase in wire.TOO_LONG):
                 return Generation([], [], "length")
             raise ServerError(f"{message} ({NO_TOKENIZER})" if "tokenizer" in message.lower() else message)
@@ -178,8 +189,8 @@ class SGLangPolicy(Policy):
 
     def _abort(self, flight: _Flight) -> None:
         flight.aborted = True
-        if flight.sent:
-            task = asyncio.create_task(self._send_abort(*flight.sent))
+        if flight.sent and (flight.aborting is None or flight.aborting.done()):
+            task = flight.aborting = asyncio.create_task(self._send_abort(*flight.sent))
             self._aborts.add(task)
             task.add_done_callback(self._aborts.discard)
 
@@ -187,9 +198,15 @@ class SGLangPolicy(Policy):
         # Best effort: a server also drops a request once it sees that the connection has closed.
         with suppress(Transient, RollgymError):
             # A router has no such route, and does not say which worker took the request.
-            targets = await workers(self._control, server.url) if server.is_router else [server.url]
+            targets = await self._workers(server) if server.is_router else [server.url]
             sends = (
                 self._control.send(route(url, "abort_request"), {"rid": rid}, timeout=_ABORT_TIMEOUT)
                 for url in targets
             )
             await asyncio.gather(*sends, return_exceptions=True)
+
+    async def _workers(self, router: Server) -> list[httpx.URL]:
+        async with self._listing:
+            if time.monotonic() - router.workers[1] > _LISTING_SECONDS:
+                router.workers = await workers(self._control, router.url), time.monotonic()
+        return router.workers[0]

@@ -13,6 +13,8 @@ from rollgym.net import HttpClient, Retrier, parse_url, shown
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 20.0
+#: How far below the context length the scheduler sets its limit on prompts.
+MARGIN = 6
 NO_TOKENIZER = (
     "the server runs with skip_tokenizer_init, so it cannot stop at a tag; "
     "start it without --skip-tokenizer-init"
@@ -31,6 +33,8 @@ class Server:
     window: tuple[int, int] | None = None
     deterministic: bool | None = None
     is_router: bool = False
+    #: A router's workers, and when they were listed.
+    workers: tuple[list[httpx.URL], float] = ([], float("-inf"))
     episodes: int = 0
     avoid_until: float = 0.0
     generate_url: httpx.URL = field(init=False)
@@ -107,5 +111,9 @@ async def _window(http: HttpClient, url: httpx.URL, info: dict[str, Any]) -> tup
     if limit is None:
         listed = (await ask(http, url, "v1/models")).get("data") or [{}]
         context = info.get("context_length") or listed[0].get("max_model_len")
-        limit = context and context - 6
-    return (limit + 4, limit - 1) if limit else None
+        limit = context and context - MARGIN
+    return window_for(limit) if limit else None
+
+
+def window_for(input_limit: int) -> tuple[int, int]:
+    return input_limit + 4, input_limit - 1

@@ -1,6 +1,7 @@
 """The bodies of /generate's requests and replies, across SGLang's versions."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -15,9 +16,10 @@ MAX_STOPS = 32
 #: What the server says when a prompt, or a prompt and its reply, will not fit.
 TOO_LONG = (
     "longer than the model's context length",
-    "Requested token count exceeds",
+    "maximum context length",
     "maximum allowed length",
 )
+CONTEXT_LENGTH = re.compile(r"maximum context length of (\d+) tokens")
 #: Fields that sglang-router silently leaves out when it rebuilds a request.
 ROUTER_DROPS = frozenset(
     {"stop_regex", "logit_bias", "custom_params", "spaces_between_special_tokens", "cache_salt"}

@@ -4,11 +4,16 @@ from typing import Any
 
 import msgspec
 
-from rollgym.errors import InputError, ServerError, Unavailable
+from rollgym.errors import InputError, ServerError, ToolError, Unavailable
 from rollgym.net import HttpClient, Retrier, Transient, Unreachable, parse_url, shown
 from rollgym.tools.search.corpus import contents_of
 
 _TIMEOUT = 60.0
+_PLAIN_QUERY = "test"
+
+
+class _Refused(ServerError):
+    pass
 
 
 class _Found(msgspec.Struct):
@@ -26,7 +31,7 @@ class RetrieveClient:
         """Find a wrong address before any episode does. A busy server is not a wrong address."""
         for tries_left in (2, 1, 0):
             try:
-                await self._ask("test", 1, None)
+                await self._ask(_PLAIN_QUERY, 1, None)
             except Unreachable as error:
                 if tries_left:
                     continue
@@ -39,9 +44,13 @@ class RetrieveClient:
 
     async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
         try:
-            return await self._retrier.run(lambda: self._ask(query, k, timeout))
+            try:
+                return await self._retrier.run(lambda: self._ask(query, k, timeout))
+            except _Refused:
+                # If it still takes a plain query, the fault was the model's, and is no outage.
+                await self._retrier.run(lambda: self._ask(_PLAIN_QUERY, k, timeout))
+                raise ToolError("the search engine refused this query") from None
         except ServerError as error:
-            # It passed the check, so this is about one query, and the other episodes can go on.
             raise Unavailable(str(error)) from None
 
     async def _ask(self, query: str, k: int, timeout: float | None) -> list[str]:
@@ -49,7 +58,9 @@ class RetrieveClient:
         body = {"queries": [query], "topk": k, "return_scores": True}
         reply = await self._http.send(self._url, body, timeout=timeout)
         if reply.status != 200:
-            raise ServerError(self._http.explain(self._url, reply))
+            raise (_Refused if reply.status in (400, 413, 422) else ServerError)(
+                self._http.explain(self._url, reply)
+            )
         try:
             [hits] = msgspec.json.decode(reply.body, type=_Found).result
             return [_passage(hit) for hit in hits[:k]]

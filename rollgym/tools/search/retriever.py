@@ -11,7 +11,8 @@ class Retriever(Protocol):
     async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
         """Up to `k` passages, best first, each a title line and then its text.
 
-        `timeout` bounds each wait for a remote service. Raises `Unavailable` in an outage.
+        `timeout` bounds each wait for a remote service. Raises `Unavailable` in an outage,
+        and `ToolError` for a query that the service will not take.
         """
 
     async def aclose(self) -> None: ...
