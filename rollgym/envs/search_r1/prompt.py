@@ -48,11 +48,9 @@ def ask(question: str, examples: int) -> tuple[Message, ...]:
     messages = []
     lead = f"{INSTRUCTIONS}\n\n"
     for asked, query, passage, answer in EXAMPLES[:examples]:
-        # After the passages comes a third newline. In GPT-2's vocabulary and its kin, two are one token,
-        # as at the end of a real observation, only when more white space follows.
         worked = (
             f"<think>I need to search.</think>\n<search>{query}</search>{_OPEN}{_list([passage])}{_CLOSE}"
-            f"\n<think>I found it.</think>\n<answer>{answer}</answer>"
+            f"<think>I found it.</think>\n<answer>{answer}</answer>"
         )
         messages += [Message("user", f"{lead}Question: {asked}"), Message("assistant", worked)]
         lead = ""
