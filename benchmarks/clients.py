@@ -123,7 +123,10 @@ def main():
     def start():
         began[:] = time.process_time(), time.perf_counter()
 
-    observation_tokens = asyncio.run(clients[options.client](options, start))
+    run = asyncio.run
+    if options.client == "rollgym":
+        from rollgym.runs.runner import run_on_fast_loop as run
+    observation_tokens = run(clients[options.client](options, start))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     cost = {
         "cpu_ms": 1e3 * (time.process_time() - began[0]) / (options.episodes * TURNS),

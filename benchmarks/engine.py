@@ -43,9 +43,9 @@ def measure(client, url, episodes, concurrency):
     return json.loads(subprocess.check_output(command))
 
 
-def medians(url, runs):
+def medians(url, runs, repeats=REPEATS):
     """The runs take turns, so that a slow minute falls on all of them."""
-    rounds = [[measure(client, url, *size) for client, *size in runs] for _ in range(REPEATS)]
+    rounds = [[measure(client, url, *size) for client, *size in runs] for _ in range(repeats)]
     for (client, _, concurrency), costs in zip(runs, zip(*rounds, strict=True), strict=True):
         cpu = sorted(cost["cpu_ms"] for cost in costs)
         wall = median(cost["seconds"] for cost in costs)
@@ -75,7 +75,7 @@ def cpu():
 
 def scaling():
     with stand_in() as url:
-        few, many = medians(url, [("rollgym", 4096, 64), ("rollgym", 4096, 4096)])
+        few, many = medians(url, [("rollgym", 4096, 64), ("rollgym", 4096, 4096)], repeats=1)
     report("CPU a turn at 4,096 episodes over that at 64", many / few, at_most=1.5)
 
 

@@ -94,7 +94,7 @@ def run(
 
 
 def play(engine: "Engine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
-    from rollgym.runs.runner import run_to_folder
+    from rollgym.runs.runner import run_on_fast_loop, run_to_folder
 
     async def until_terminated(update: "Callable[[int, int, int], None]") -> "Summary":
         playing = asyncio.create_task(
@@ -109,7 +109,7 @@ def play(engine: "Engine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summa
 
     try:
         with progress_bar("episodes") as update:
-            return asyncio.run(until_terminated(update))
+            return run_on_fast_loop(until_terminated(update))
     except (KeyboardInterrupt, asyncio.CancelledError):
         complain("interrupted; the same command resumes")
         raise typer.Exit(1) from None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from rollgym.errors import InputError, first_line
+from rollgym.policies.spelling import Spellings
 from rollgym.policies.words import WordCache, cuts_at_spaces
 
 _ORDINARY = re.compile(r"[\w\s]+")
@@ -44,7 +45,11 @@ class Tokenizer:
         }
         plain = _continuing_without(self._controls.keys(), config)
         self._plain = tokenizers.Tokenizer.from_str(json.dumps(plain))
-        self._words = WordCache(self._encode_plain) if cuts_at_spaces(plain) else None
+        byte_level = (config["decoder"] or {}).get("type") == "ByteLevel"
+        self._spellings = Spellings(self._whole.id_to_token) if byte_level else None
+        self._words = None
+        if self._spellings is not None and cuts_at_spaces(plain):
+            self._words = WordCache(self._encode_plain, self._spellings)
         self._forbidden = self._controls.keys() - {source.unk_token_id}
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_tokens(list(self._controls.values()))
@@ -78,6 +83,8 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(sorted(self._whole.get_vocab().items())).encode()).hexdigest()[:16]
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self._spellings is not None:
+            return self._spellings.decode(ids)
         return str(self._whole.decode([*self._anchor, *ids], False)[self._anchor_length :])
 
     def encode_prompt(self, text: str, *, add_bos: bool = False) -> list[int]:

@@ -5,8 +5,8 @@ never merges across pieces. So a text may be cut at such a space without changin
 """
 
 import re
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Mapping
+from itertools import chain, filterfalse, pairwise
 from typing import Any
 
 QWEN_PATTERN = (
@@ -43,17 +43,28 @@ def cuts_at_spaces(config: dict[str, Any]) -> bool:
 class WordCache(dict[str, tuple[int, ...]]):
     """Maps a word to the ids of a space and that word."""
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
+    def __init__(self, encode: Callable[[str], list[int]], spellings: Mapping[int, bytes]) -> None:
+        self._encode, self._spellings = encode, spellings
 
     def encode(self, text: str) -> list[int]:
         first, *words = _CUT.split(text)
+        if len(self) + len(words) > _CAPACITY:
+            self.clear()  # the common words are back within a few passages
+        self._learn([word for word in filterfalse(self.__contains__, words) if _is_short_word(word)])
         return [*self._encode(first), *chain.from_iterable(map(self.__getitem__, words))]
 
-    def __missing__(self, word: str) -> tuple[int, ...]:
-        ids = tuple(self._encode(f" {word}"))
-        if len(word) <= _LONGEST_KEPT:
-            if len(self) >= _CAPACITY:
-                self.clear()  # the common words are back within a few passages
-            self[word] = ids
-        return ids
+    def __missing__(self, piece: str) -> tuple[int, ...]:
+        return tuple(self._encode(f" {piece}"))
+
+    def _learn(self, words: list[str]) -> None:
+        """In one call, which costs half as much as one for each. A word's ids start at its space."""
+        ids = self._encode(f" {' '.join(words)}") if words else []
+        starts = [at for at, token in enumerate(ids) if self._spellings[token][:1] == b" "]
+        if len(starts) == len(words):
+            spans = pairwise([*starts, len(ids)])
+            self.update(zip(words, [tuple(ids[start:end]) for start, end in spans], strict=True))
+
+
+def _is_short_word(piece: str) -> bool:
+    # Of all white space, only the space itself is printable.
+    return 0 < len(piece) <= _LONGEST_KEPT and piece.isprintable() and " " not in piece

@@ -1,8 +1,12 @@
 """Plays tasks into a run folder."""
 
-from collections.abc import Callable, Iterable
-from contextlib import aclosing
+import asyncio
+import gc
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import flatten
@@ -25,10 +29,32 @@ async def run_to_folder(
             folder.begin(describe(engine, surveyed, n))
             progress(folder.summary, total)
             try:
-                async with aclosing(engine.stream(tasks, n, skip=folder.done)) as episodes:
-                    async for episode in episodes:
-                        folder.append(flatten(episode))
-                        progress(folder.summary, total)
+                with _rare_collections():
+                    async with aclosing(engine.stream(tasks, n, skip=folder.done)) as episodes:
+                        async for episode in episodes:
+                            folder.append(flatten(episode))
+                            progress(folder.summary, total)
             finally:
                 folder.finish()
     return folder.summary
+
+
+def run_on_fast_loop(coroutine: Coroutine[Any, Any, Summary]) -> Summary:
+    if sys.platform == "win32":
+        return asyncio.run(coroutine)
+    import uvloop
+
+    return uvloop.run(coroutine)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Else the collector takes a fifth of the CPU, walking id lists and all that was imported."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -67,3 +69,16 @@ def test_a_marker_that_strips_its_surroundings_still_does():
     backend.add_special_tokens([tokenizers.AddedToken("<|end|>", rstrip=True, special=True)])
     source = PreTrainedTokenizerFast(tokenizer_object=backend)
     assert Tokenizer(source).encode([("é<|end|>\n a", True)]) == source.encode("é<|end|>\n a")
+
+
+@given(st.lists(st.integers(0, 260) | st.integers(0, 49200) | st.integers(49145, 49165)))
+def test_any_ids_decode_as_the_tokenizer_decodes_them(ids):
+    tokenizer = with_unusual_markers()
+    assert tokenizer.decode(ids) == tokenizer.source.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+
+@cache
+def with_unusual_markers():
+    source = vocabularies.family("deepseekv3")
+    source.add_tokens(["two words", "<é>"])
+    return Tokenizer(source)
