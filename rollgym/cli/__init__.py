@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `--help` stays quick.
 """
 
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
     logging.getLogger("rollgym").handlers = [LogHandler()]
     try:
         app(arguments, prog_name="rollgym")

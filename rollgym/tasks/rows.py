@@ -84,7 +84,7 @@ def _table(path: Path) -> Iterator[tuple[str, Any]]:
     with _open_text(path) as text:
         top = next((line for line in text if line.strip()), "")
         text.seek(0)
-        reader = csv.reader(text, delimiter=max(",\t;", key=top.count), strict=True)
+        reader = csv.reader(text, delimiter=max(",\t;", key=top.count), skipinitialspace=True, strict=True)
         try:
             lines = (cells for cells in reader if any(map(str.strip, cells)))
             header = [name.strip() for name in next(lines, [])]

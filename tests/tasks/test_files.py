@@ -22,6 +22,7 @@ FORMS = {
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "commas.csv": CSV.encode("utf-8-sig"),
+    "spaced.csv": CSV.replace(',"', ', "').replace(",When", ", When").encode(),
     "semicolons.csv": 'id;query;golden answers\n007;"Who, ""é""?";"[""a"", ""b""]"\n8;When?;1\n'.encode(),
     "tabs.tsv": 'id\tquestion\tanswer\n007\t"Who, ""é""?"\t[\'a\', \'b\']\n8\tWhen?\t1\n'.encode("utf-16"),
 }
