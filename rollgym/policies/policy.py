@@ -15,11 +15,15 @@ LogprobKind = Literal["raw", "tempered", "constrained", "none"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """A temperature left unset is the environment's default. Zero is greedy."""
+    """A temperature left unset is the environment's default. Zero is greedy.
+
+    `extra` holds further sampling parameters for an SGLang server, under its own names.
+    """
 
     temperature: float | None = None
     top_p: float = 1.0
     top_k: int | None = None
+    extra: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         if self.temperature is not None and not 0 <= self.temperature < math.inf:

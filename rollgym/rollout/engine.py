@@ -17,6 +17,7 @@ from rollgym.errors import InputError, Unavailable
 from rollgym.policies.names import make_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.calls import call_parser
 from rollgym.rollout.chat import ChatTemplate
 from rollgym.rollout.episode import Episode, Stage, derive_seed
@@ -122,14 +123,26 @@ class Engine:
 
         Once `should_abort()` is true, the episode ends as `aborted`, in mid-turn if it is generating.
         """
+        return await self._play(Assignment(task, sample, should_abort), resume)
+
+    async def _play(self, assignment: Assignment, resume: Trajectory | None) -> Trajectory:
+        task, sample, should_abort = assignment.task, assignment.sample, assignment.should_abort
         if resume:
             if (resume.source, resume.task_id) != task.key:
                 raise InputError(f"cannot resume task {task.label} from an episode of task {resume.task_id}")
             if resume.reward is not None:
                 return resume
             sample = resume.sample
-        seed = derive_seed(os.urandom(8) if self.seed is None else self.seed, *task.key, sample)
-        episode = Episode(self._open_stage, self._pool.new(), task, sample, seed, should_abort)
+        base = next((seed for seed in (assignment.seed, self.seed) if seed is not None), os.urandom(8))
+        episode = Episode(
+            assignment.adjust(self._open_stage),
+            self._pool.new(),
+            task,
+            sample,
+            key=assignment.key or os.urandom(8).hex(),
+            seed=derive_seed(base, *task.key, sample),
+            should_abort=should_abort,
+        )
         if should_abort:
             self._watch(episode.key, should_abort)
         try:
@@ -178,7 +191,7 @@ class Engine:
             while True:
                 if whole or not (should_abort and should_abort()):
                     for task, sample in islice(waiting, self.concurrency - len(running)):
-                        playing = self._spawn(self._see_through(task, sample, should_abort))
+                        playing = self._spawn(self._see_through(Assignment(task, sample, should_abort)))
                         playing.add_done_callback(finished.put_nowait)
                         running.add(playing)
                 if not running:
@@ -192,11 +205,11 @@ class Engine:
         finally:
             await _cancel(running)
 
-    async def _see_through(self, task: Task, sample: int, should_abort: ShouldAbort | None) -> Trajectory:
+    async def _see_through(self, assignment: Assignment, episode: Trajectory | None = None) -> Trajectory:
         """Go on after aborts that the caller did not ask for, such as a server's pause to load weights."""
-        episode, kept, stalls = None, 0, 0
+        should_abort, kept, stalls = assignment.should_abort, 0, 0
         while True:
-            episode = await self.run(task, sample=sample, resume=episode, should_abort=should_abort)
+            episode = await self._play(assignment, episode)
             if episode.status != "aborted" or (should_abort and should_abort()):
                 return episode
             before, kept = kept, len(episode.response_ids) if episode.checkpoint else 0

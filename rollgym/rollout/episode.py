@@ -1,7 +1,6 @@
 """The episode loop: generate, cut at the tag, step, append."""
 
 import hashlib
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,10 +71,12 @@ class Episode:
         env: Env,
         task: Task,
         sample: int,
+        *,
+        key: str,
         seed: int,
         should_abort: Callable[[], bool] | None,
     ) -> None:
-        self.key = os.urandom(8).hex()
+        self.key = key
         self._stage, self._env, self._task = stage, env, task
         self._sample, self._seed, self._should_abort = sample, seed, should_abort
         self._prompt: tuple[int, ...] = ()

@@ -6,7 +6,7 @@ A record can be wrong in ways that a trajectory cannot, so this is what the audi
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from rollgym.errors import InputError
 from rollgym.policies.policy import LogprobKind, WeightSpan
@@ -50,6 +50,10 @@ class Record(Struct, kw_only=True):
     segments: list[SegmentRecord]
     checkpoint: Checkpoint | None = None
     format: int = FORMAT
+    #: Only episodes recorded during training have these.
+    step: int | UnsetType | None = UNSET
+    group: str | UnsetType = UNSET
+    split: str | UnsetType = UNSET
 
     @property
     def key(self) -> tuple[str, str, int]:

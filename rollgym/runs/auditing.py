@@ -45,10 +45,12 @@ def audit_folder(
             problem = (
                 Problem(None, "the episode is stored twice") if record.key in seen else audit.check(record)
             )
-            seen.add(record.key)
+            if not record.split:  # training comes back to its tasks
+                seen.add(record.key)
             if problem:
                 place = "" if problem.position is None else f", position {problem.position}"
                 name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
+                name += f", step {record.step}" if record.split else ""
                 verdict.failure = f"{name} (line {number}){place}: {problem.text}"
                 return verdict
             on_episode()

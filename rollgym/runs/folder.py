@@ -58,8 +58,8 @@ def read_lines(folder: Path) -> Iterator[tuple[int, bytes, Record | None]]:
 class RunFolder:
     """Open for writing, by this process alone. `done` holds the episodes that need not be played again."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, wait: float = 0) -> None:
+        self.path, self._wait = path, wait
         self.done: set[tuple[str, str, int]] = set()
         self.summary = Summary()
         self._stack = ExitStack()
@@ -73,7 +73,7 @@ class RunFolder:
         try:
             path.mkdir(parents=True, exist_ok=True)
             # The system drops the lock when its holder dies, so none is ever stale.
-            self._stack.enter_context(filelock.FileLock(path / LOCK, timeout=0))
+            self._stack.enter_context(filelock.FileLock(path / LOCK, timeout=self._wait))
         except filelock.Timeout:
             raise InputError(f"another process is writing {path}") from None
         except OSError as error:
@@ -86,16 +86,18 @@ class RunFolder:
     def begin(self, description: dict[str, Any]) -> None:
         """Start the run, or take it up again if it is the same one."""
         with self._writing():
-            if not (self.path / SETTINGS).exists():
-                self._replace(SETTINGS, [_pretty(description)])
-            elif changed := changes(read_settings(self.path), description):
-                listing = "".join(f"\n  {change}" for change in changed)
-                raise InputError(
-                    f"{self.path} holds a different run; restore it or use a new folder:{listing}"
-                )
+            self.claim(description)
             self._recover()
             self._file = self._stack.enter_context((self.path / TRAJECTORIES).open("ab", buffering=0))
         self._synced = time.monotonic()
+
+    def claim(self, description: dict[str, Any]) -> None:
+        """Write the settings, or check them against those that are there."""
+        if not (self.path / SETTINGS).exists():
+            self._replace(SETTINGS, [_pretty(description)])
+        elif changed := changes(read_settings(self.path), description):
+            listing = "".join(f"\n  {change}" for change in changed)
+            raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
 
     def append(self, episode: Record) -> None:
         line = memoryview(msgspec.json.encode(episode) + b"\n")

@@ -39,7 +39,8 @@ def survey(tasks: Iterable[Task]) -> TaskSet:
     return TaskSet(count, digest.hexdigest()[:16])
 
 
-def describe(engine: Engine, tasks: TaskSet, n: int) -> dict[str, Any]:
+def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, Any]:
+    """During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose."""
     spec, tokenizer = engine.spec, engine.tokenizer
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
@@ -49,13 +50,13 @@ def describe(engine: Engine, tasks: TaskSet, n: int) -> dict[str, Any]:
         "n": n,
         "seed": engine.seed,
         "limits": _plain(engine.limits),
-        "sampling": _plain(engine.sampling),
+        "sampling": tasks and _plain(engine.sampling),
         "calls": engine.calls,
         "template_args": _plain(engine.template_args),
-        "task_count": tasks.count,
+        "task_count": tasks and tasks.count,
     }
     fingerprints = {
-        "tasks": tasks.fingerprint,
+        "tasks": tasks and tasks.fingerprint,
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
         "environment_code": _digest(code) if (code := users_code(spec.env_class)) else None,

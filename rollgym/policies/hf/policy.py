@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from rollgym.errors import InputError, require_torch
 from rollgym.policies.hf.loading import load_model
-from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ class TransformersPolicy(Policy):
         self._name: str = model if isinstance(model, str) else model.name_or_path
         self.model = self._name if dtype == "float32" else f"{self._name} in {dtype}"
         self.concurrency = batch_size
+        #: A label for the weights, which whoever trains the model keeps up to date.
+        self.weight_version: str | None = None
         self._jobs: dict[Job, asyncio.Future[Generation]] = {}
         self._thread: ThreadPoolExecutor | None = None
         self._driver: asyncio.Task[None] | None = None
@@ -58,15 +62,20 @@ class TransformersPolicy(Policy):
         from rollgym.policies.hf.batch import Job
 
         request.check_ids(self._id_limit)
+        if request.sampling.extra:
+            raise InputError(f"the hf: policy takes no {', '.join(request.sampling.extra)}")
         job = Job(request)
         future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._jobs[job] = future
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            return await future
+            generation = await future
         finally:
             del self._jobs[job]
+        if self.weight_version is None:
+            return generation
+        return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
 
     def abort(self, key: str) -> None:
         for job in self._jobs:

@@ -41,6 +41,7 @@ class SGLangPolicy(Policy):
 
     A request is retried for `patience` seconds, and waits `timeout` seconds for a reply. `api_key`
     defaults to ROLLGYM_API_KEY. `extra` adds fields to each request, `sampling_params` included.
+    Those that the stock router drops are refused behind a router, unless `router_forwards` vouches for it.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class SGLangPolicy(Policy):
         patience: float = PATIENCE,
         timeout: float = 1800.0,
         extra: Mapping[str, Any] | None = None,
+        router_forwards: bool = False,
     ) -> None:
         self._urls = [parse_url(url.strip()) for url in (urls.split(",") if isinstance(urls, str) else urls)]
         if not self._urls:
@@ -59,6 +61,7 @@ class SGLangPolicy(Policy):
         self._new_client = partial(
             HttpClient, timeout=timeout, api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip()
         )
+        self._dropped = frozenset() if router_forwards else wire.ROUTER_DROPS
         self._retrier = Retrier(patience)
         self._extra = dict(extra or {})
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
@@ -81,7 +84,7 @@ class SGLangPolicy(Policy):
                 raise InputError(
                     f"{shown(first.url)} serves {first.model}, but {shown(server.url)} serves {server.model}"
                 )
-            if server.is_router and (lost := self._extra_names & wire.ROUTER_DROPS):
+            if server.is_router and (lost := self._extra_names & self._dropped):
                 raise InputError(
                     f"{shown(server.url)} is a router, which would silently drop {', '.join(sorted(lost))}; "
                     "give its workers' addresses instead"
@@ -173,7 +176,7 @@ class SGLangPolicy(Policy):
 
     def _logprob_kind(self, server: Server, request: Request) -> LogprobKind:
         sampling = request.sampling
-        if not self._extra_names.isdisjoint(wire.RESHAPING):
+        if not wire.RESHAPING.isdisjoint([*self._extra_names, *sampling.extra]):
             return "constrained"
         if not sampling.effective_temperature:
             return "raw"

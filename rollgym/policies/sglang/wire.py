@@ -79,8 +79,10 @@ def request_body(
         "top_k": sampling.top_k or -1,
     }
     body: dict[str, Any] = {**extra, "input_ids": request.ids, "return_logprob": True}
-    body["sampling_params"] = parameters | extra.get("sampling_params", {})
-    if stops:
+    body["sampling_params"] = parameters | extra.get("sampling_params", {}) | sampling.extra
+    own = sampling.extra.get("stop") or []
+    # The caller's stops go first: unlike ours, they are not checked again afterwards.
+    if stops := [*([own] if isinstance(own, str) else own), *stops][:MAX_STOPS]:
         body["sampling_params"]["stop"] = stops
     if seeds:
         body["sampling_params"]["sampling_seed"] = request.seed
