@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: demo test test-real lint benchmark
+.PHONY: demo test test-real test-verl test-verl-v1 test-slime lint benchmark
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -12,6 +12,17 @@ test: .venv/.ready
 
 test-real: .venv/.ready .venv-sglang/.ready
 	$(BIN)/pytest -m real
+
+test-verl: .venv-verl/.ready
+	.venv-verl/bin/pytest tests/installed/test_verl.py
+
+# Ray reaches for outside addresses when it starts, so it gets a network with nothing but loopback.
+test-verl-v1: .venv-verl/.ready
+	RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_OFFLINE=1 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && .venv-verl/bin/pytest tests/installed/test_verl_v1.py'
+
+test-slime: .venv-verl/.ready .venv-sglang/.ready
+	.venv-verl/bin/pytest tests/installed/test_slime.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -32,4 +43,10 @@ benchmark: .venv/.ready
 	$(PYTHON) -m venv .venv-sglang
 	.venv-sglang/bin/pip install --quiet $(TORCH)
 	.venv-sglang/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.venv-verl/.ready: pyproject.toml tests/installed/requirements.txt
+	$(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/pip install --quiet $(TORCH)
+	.venv-verl/bin/pip install --quiet --editable . --requirement tests/installed/requirements.txt
 	touch $@

@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import SMOL, vocabularies
+from tests.support.retriever import FakeRetriever
+from tests.support.serving import serve
+from tests.support.sglang import FakeSGLang, searcher
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -12,6 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The test models are too small to gain from threads, and lose badly to them on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +40,12 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def servers(smol):
+    with serve(FakeSGLang(smol, searcher(smol))) as model, serve(FakeRetriever()) as retriever:
+        yield model, retriever
 
 
 @pytest.fixture

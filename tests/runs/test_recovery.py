@@ -13,15 +13,7 @@ from aiohttp import web
 
 from rollgym.runs.folder import RunFolder
 from tests.support import QUESTIONS, read_run, write_rows
-from tests.support.retriever import FakeRetriever
-from tests.support.serving import reset, serve
-from tests.support.sglang import FakeSGLang, searcher
-
-
-@pytest.fixture
-def servers(smol):
-    with serve(FakeSGLang(smol, searcher(smol))) as model, serve(FakeRetriever()) as retriever:
-        yield model, retriever
+from tests.support.serving import reset
 
 
 @pytest.fixture

@@ -1,0 +1,46 @@
+"""The settings that every adapter takes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from rollgym.envs.options import parse_options
+from rollgym.envs.records import Limits
+from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.errors import InputError
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    #: A name, a class or a spec.
+    env: Any
+    options: dict[str, Any] = {}
+    limits: Any = None
+    calls: str = "tags"
+    template_args: dict[str, Any] = {}
+    retries: Annotated[int, Meta(ge=0)] = 2
+    max_failures: Annotated[int, Meta(ge=1)] = 32
+    patience: Annotated[float, Meta(ge=0)] = 60.0
+    record: str | None = None
+    record_share: Annotated[float, Meta(ge=0, le=1)] = 0.05
+    metrics: tuple[str, ...] = ()
+
+    @staticmethod
+    def parse(given: Any) -> "Config":
+        if not isinstance(given, Mapping):
+            raise InputError(f"rollgym's settings must be a mapping with at least `env`, not {given!r:.60}")
+        config: Config = parse_options(Config, given, "rollgym")
+        return config
+
+    @property
+    def spec(self) -> EnvSpec:
+        if isinstance(self.env, EnvSpec):
+            return make_env(self.env.target, **self.env.given | self.options)
+        return make_env(self.env, **self.options)
+
+    @property
+    def checked_limits(self) -> Limits:
+        if isinstance(self.limits, Limits):
+            return self.limits
+        limits: Limits = parse_options(Limits, self.limits or {}, "`limits`")
+        return limits

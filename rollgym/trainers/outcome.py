@@ -1,0 +1,65 @@
+"""An episode in the shape that trainers need, and the statistics of a step."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from rollgym.rollout.trajectory import Trajectory
+
+
+class Tokens(NamedTuple):
+    prompt: list[int]
+    response: list[int]
+    mask: list[int]
+    logprobs: list[float]
+
+
+def tokens_of(episode: Trajectory, filler: int) -> Tokens:
+    """Trainers crash on an empty response, so an episode with nothing to learn gets a masked token."""
+    if episode.status == "aborted" or (episode.status != "failed" and episode.segments):
+        return Tokens(episode.prompt_ids, episode.response_ids, episode.loss_mask, episode.logprobs)
+    return Tokens([filler], [filler], [0], [0.0])
+
+
+def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
+    """Plain data, to travel with the trainer's sample to wherever it logs."""
+    observations = [segment for segment in episode.segments if segment.origin == "env"]
+    values = {
+        "truncated": float(episode.status == "truncated"),
+        "turns": float(len(observations) + bool(episode.segments)),
+        "tool_calls": float(len(observations)),
+        "tool_seconds": sum(segment.seconds for segment in observations),
+    }
+    return {"group": group, "reward": episode.reward, "values": values | episode.metrics}
+
+
+def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Failed episodes are counted beside the means, never inside them."""
+    graded = [episode for episode in episodes if episode["reward"] is not None]
+    columns: defaultdict[str, list[float]] = defaultdict(list)
+    groups: defaultdict[str, set[float]] = defaultdict(set)
+    for episode in graded:
+        groups[episode["group"]].add(episode["reward"])
+        for name, value in {**episode["values"], "reward": episode["reward"]}.items():
+            columns[name].append(value)
+    columns["flat_groups"] = [len(rewards) == 1 for rewards in groups.values()]
+    columns["failed"] = [episode["reward"] is None for episode in episodes]
+    return {f"rollgym/{name}": fmean(values) for name, values in columns.items() if values}
+
+
+def group_advantages(
+    rewards: Sequence[float | None], groups: Iterable[object], *, scale: bool
+) -> list[float]:
+    """GRPO's, with each baseline taken over graded episodes only. A failed episode's advantage is 0."""
+    members: defaultdict[object, list[tuple[int, float]]] = defaultdict(list)
+    for at, (reward, group) in enumerate(zip(rewards, groups, strict=True)):
+        if reward is not None:
+            members[group].append((at, reward))
+    advantages = [0.0] * len(rewards)
+    for graded in (graded for graded in members.values() if len(graded) > 1):
+        values = [reward for _, reward in graded]
+        mean, spread = fmean(values), stdev(values) + 1e-6 if scale else 1.0
+        for at, reward in graded:
+            advantages[at] = (reward - mean) / spread
+    return advantages

@@ -1,0 +1,93 @@
+"""Generates through verl's server manager, on its SGLang or its vLLM back end."""
+
+import logging
+import math
+from functools import lru_cache, partial
+from typing import Any, Literal
+
+from rollgym.errors import Unavailable, first_line
+from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, Sampling, WeightSpan
+from rollgym.policies.sglang.wire import stop_hints
+from rollgym.policies.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+_CONTEXT_MARGIN = 7  # SGLang refuses a prompt within 6 of the context length
+
+
+class VerlPolicy(Policy):
+    def __init__(self, manager: Any, rollout: Any, model: str) -> None:
+        self._manager, self._rollout, self.model = manager, rollout, model
+        #: One token's routed experts from any reply, as a pattern for episodes that have none.
+        self.experts_row: Any = None
+        self._is_sglang = rollout.get("name") == "sglang"
+        override = ((rollout.get("engine_kwargs") or {}).get("sglang") or {}).get("skip_tokenizer_init")
+        skips = rollout.get("skip_tokenizer_init", True) if override is None else override
+        # A stop string would crash a scheduler that has no tokenizer.
+        self._can_stop = not (self._is_sglang and skips)
+
+    async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        tokenizer = await super().start(tokenizer)
+        self._hints = lru_cache(64)(partial(stop_hints, tokenizer=tokenizer))
+        if not self._can_stop:
+            log.warning(
+                "SGLang has no tokenizer, so each turn runs on past its stop tag and is cut afterwards; "
+                "actor_rollout_ref.rollout.skip_tokenizer_init=False saves that work"
+            )
+        return tokenizer
+
+    def room(self, length: int) -> int | None:
+        context = self._rollout.get("max_model_len")
+        return context - _CONTEXT_MARGIN - length if context else None
+
+    async def generate(self, request: Request) -> Generation:
+        from ray.exceptions import RayError
+
+        sampling = request.sampling
+        # Only names that both back ends know. They take keys out of this dictionary, so it is a new one.
+        parameters: dict[str, Any] = {
+            "temperature": sampling.effective_temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "repetition_penalty": 1.0,
+            "max_tokens": request.max_tokens,
+            "logprobs": True,
+        }
+        if request.stop and self._can_stop:
+            parameters["stop"] = list(self._hints(request.stop) if self._is_sglang else request.stop)
+        try:
+            output = await self._manager.generate(
+                request.key, prompt_ids=request.ids, sampling_params=parameters
+            )
+        except (RayError, ConnectionError, TimeoutError) as error:
+            if isinstance(error, ValueError | TypeError):
+                raise  # the server refused the request, and would again
+            raise Unavailable(f"verl's server failed: {first_line(error)}") from None
+        ids, logprobs = list(output.token_ids), list(output.log_probs or ())
+        aborted = output.stop_reason in ("abort", "aborted")
+        if len(ids) != len(logprobs) or not (ids or aborted) or not math.isfinite(sum(logprobs)):
+            raise Unavailable(f"verl's server gave {len(ids)} ids without a finite log-prob for each")
+        # vLLM says "completed" for both a stop and the cap.
+        capped = output.stop_reason == "length" or (
+            output.stop_reason != "stop" and len(ids) >= request.max_tokens
+        )
+        finish: Literal["abort", "length", "stop"] = "abort" if aborted else "length" if capped else "stop"
+        if self.experts_row is None and output.routed_experts is not None and ids:
+            self.experts_row = output.routed_experts[:1]
+        extra = getattr(output, "extra_fields", None) or {}
+        steps = [
+            extra[name] for name in ("min_global_steps", "max_global_steps") if extra.get(name) is not None
+        ]
+        versions = (WeightSpan("-".join(map(str, sorted(set(steps)))), 0, len(ids)),) if steps else ()
+        meta = {
+            "steps": steps,
+            "routed_experts": output.routed_experts,
+            "num_preempted": output.num_preempted,
+        }
+        return Generation(ids, logprobs, finish, self._logprob_kind(sampling), versions, meta)
+
+    def _logprob_kind(self, sampling: Sampling) -> LogprobKind:
+        processed = self._is_sglang or self._rollout.get("logprobs_mode") == "processed_logprobs"
+        if not (processed and sampling.effective_temperature):
+            return "raw"
+        # vLLM's processed log-probs are renormalised after top-p and top-k; SGLang's are not.
+        return "constrained" if not self._is_sglang and (sampling.top_p < 1 or sampling.top_k) else "tempered"

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from verl import DataProto
+from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+from verl.trainer.ppo import core_algos, ray_trainer
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.import_utils import load_class_from_fqn
+
+from rollgym import InputError
+from tests.installed.verl_setup import ROW, Servers, configure
+from tests.support import read_run
+
+pytestmark = pytest.mark.usefixtures("close_players")
+
+
+async def roll_out(model, folder, *overrides, order=("down", "right", "wrong", "wrong"), validate=False):
+    config = configure(model, folder, *overrides)
+    servers = Servers(AutoTokenizer.from_pretrained(model), config.actor_rollout_ref.rollout, order)
+    columns = {name: np.empty(4, dtype=object) for name in (*ROW, "uid")}
+    for name, column in columns.items():
+        column[:] = [ROW.get(name, "group")] * 4
+    batch = DataProto.from_dict({"dummy_tensor": torch.zeros(4, 1)}, columns, {"validate": validate})
+    return config, servers, await AgentLoopWorker(config, servers).generate_sequences(batch)
+
+
+@pytest.mark.parametrize("backend, skip", [("sglang", True), ("sglang", False), ("vllm", True)])
+async def test_the_worker_gets_the_same_episodes_on_every_back_end(tiny_model, tmp_path, cli, backend, skip):
+    rollout = "actor_rollout_ref.rollout"
+    _, servers, data = await roll_out(
+        tiny_model, tmp_path, f"{rollout}.name={backend}", f"{rollout}.skip_tokenizer_init={skip}"
+    )
+    trained = [
+        servers.tokenizer.decode(ids[mask == 1])
+        for ids, mask in zip(data.batch["responses"], data.batch["response_mask"], strict=True)
+    ]
+    wrong = "<search>finch</search><answer>no</answer>"
+    assert trained == ["", "<think>a</think><search>capital</search><answer>Corvane</answer>", wrong, wrong]
+    assert data.batch["rm_scores"].sum(1).tolist() == [0, 1, 0, 0]
+    assert torch.equal(data.batch["rollout_log_probs"], -data.batch["response_mask"].float())
+    assert data.non_tensor_batch["exact_match"].tolist() == [None, 1, 0, 0]
+    assert data.non_tensor_batch["min_global_steps"].tolist() == [0, 3, 3, 3]
+    assert ("stop" in servers.requests[0]) == (backend == "vllm" or not skip)
+    assert {(e["group"], e["split"]) for e in read_run(tmp_path / "run")} == {("group", "train")}
+    assert cli("audit", tmp_path / "run")[0] == 0
+
+
+@pytest.mark.parametrize("backend", ["sglang", "vllm"])
+async def test_the_response_length_truncates_and_validation_is_told_apart(tiny_model, tmp_path, backend):
+    overrides = "data.max_response_length=10", f"actor_rollout_ref.rollout.name={backend}"
+    _, _, data = await roll_out(tiny_model, tmp_path, *overrides, order=["right"], validate=True)
+    assert data.batch["response_mask"].tolist() == [[1] * 10] * 4
+    assert {(e["reason"], e["split"]) for e in read_run(tmp_path / "run")} == {("tokens", "validation")}
+
+
+async def test_grpo_gives_no_gradient_to_masked_tokens_and_no_weight_to_a_failure(tiny_model, tmp_path):
+    load_class_from_fqn("rollgym.trainers.verl.hooks.LegacyManager")
+    config, _, data = await roll_out(tiny_model, tmp_path)
+    batch, mask = data.batch, data.batch["response_mask"]
+    batch["token_level_scores"] = batch["token_level_rewards"] = batch["rm_scores"]
+    ray_trainer.compute_advantage(data, config.algorithm.adv_estimator, config=config.algorithm)
+    verls_own, _ = core_algos.compute_grpo_outcome_advantage(batch["rm_scores"][1:], mask[1:], np.zeros(3))
+    assert torch.allclose(batch["advantages"][1:], verls_own) and not batch["advantages"][0].any()
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}
+    logits = model(**inputs).logits[:, -mask.shape[1] - 1 : -1]
+    logits.retain_grad()
+    logprobs = logits.log_softmax(-1).gather(-1, batch["responses"][..., None])[..., 0]
+    actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+    loss, _ = core_algos.get_policy_loss_fn("vanilla")(
+        logprobs.detach(), logprobs, batch["advantages"], mask, config=actor
+    )
+    loss.backward()
+    assert torch.equal(logits.grad.abs().sum(-1) > 0, mask == 1) and model.lm_head.weight.grad.any()
+
+    metrics = ray_trainer.compute_data_metrics(batch=data, use_critic=False)
+    assert (metrics["rollgym/failed"], metrics["rollgym/reward"], metrics["rollgym/flat_groups"]) == (
+        0.25,
+        1 / 3,
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        (["actor_rollout_ref.rollout.n=1"], "at least 2"),
+        (
+            ["++algorithm.filter_groups.enable=True", "++algorithm.filter_groups.metric=score"],
+            "must be `reward`",
+        ),
+    ],
+)
+async def test_settings_that_a_failed_or_lone_episode_would_break_are_refused(
+    tiny_model, tmp_path, overrides, message
+):
+    with pytest.raises(InputError, match=message):
+        await roll_out(tiny_model, tmp_path, *overrides)

@@ -1,0 +1,84 @@
+from functools import partial
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+from rollgym import Env, InputError, Observation, Turn, Unavailable
+from rollgym.trainers.trl import reward_func, rollout_func
+from tests.support import read_run
+
+ROWS = [{"prompt": "Say something.", "answer": "a"}, {"prompt": "Say more.", "answer": "b"}]
+
+
+class Chatter(Env):
+    """Two short turns, graded by their characters. One episode in five meets an outage."""
+
+    async def areset(self, task, *, seed=None):
+        self.out, self.turns = seed % 5 == 0, 0
+        return Observation(task.prompt, Turn(max_tokens=4))
+
+    async def astep(self, action):
+        if self.out:
+            raise Unavailable("the judge is out")
+        self.turns += 1
+        return Observation(" [go on] ", Turn(max_tokens=4)) if self.turns == 1 else None
+
+    async def agrade(self, actions):
+        return 5 + sum(action.text.encode()[0] for action in actions if action.text) / 100
+
+
+def make_trainer(tiny_model, tmp_path, rows=ROWS, rewards=reward_func, **changes):
+    settings = {"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 8, "learning_rate": 0.01}
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
+    return GRPOTrainer(
+        model=tiny_model,
+        processing_class=AutoTokenizer.from_pretrained(tiny_model),
+        train_dataset=Dataset.from_list(rows),
+        rollout_func=partial(rollout_func, env=Chatter, retries=0, record=tmp_path / "run", record_share=1),
+        reward_funcs=rewards,
+        args=GRPOConfig(output_dir=str(tmp_path), temperature=0.8, **settings | quiet | changes),
+    )
+
+
+def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, tmp_path, cli):
+    trainer, batches = make_trainer(tiny_model, tmp_path), []
+    score = trainer._generate_and_score_completions
+    trainer._generate_and_score_completions = lambda inputs: batches.append(score(inputs)) or batches[-1]
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert not torch.equal(before, trainer.model.lm_head.weight)
+
+    episodes = read_run(tmp_path / "run")
+    first = [episode for episode in episodes if episode["step"] == 0]
+    graded = [episode for episode in first if episode["status"] != "failed"]
+    mask, advantages = batches[0]["tool_mask"] * batches[0]["completion_mask"], batches[0]["advantages"]
+    assert 0 < len(graded) < len(first) == 8 and len(episodes) == 16
+    assert (
+        mask.sum()
+        == sum(sum(episode["loss_mask"]) for episode in graded)
+        < batches[0]["completion_mask"].sum()
+    )
+    assert not advantages[mask.sum(1) == 0].any() and abs(advantages.sum()) < 1e-3 < advantages.abs().sum()
+    logged = trainer.state.log_history[0]
+    assert logged["rollgym/failed"] == 1 - len(graded) / 8 and logged["reward"] > 5
+
+    # The folder holds the first weights, so only the first step's tokens fit them.
+    audit = ["audit", tmp_path / "run", "--model", tiny_model, "--weight-version"]
+    assert [cli(*audit, version)[0] for version in "01"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"mask_truncated_completions": True}, "leave `mask_truncated_completions` unset"),
+        ({"rows": [ROWS[0], ROWS[0] | {"answer": "c"}]}, "two rows differ"),
+        ({"rows": [ROWS[0] | {"board": n} for n in range(2)]}, "two rows differ"),
+        ({"rewards": [reward_func, reward_func]}, "second reward function"),
+    ],
+)
+def test_what_would_go_silently_wrong_is_refused(tiny_model, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        make_trainer(tiny_model, tmp_path, **changes).train()
