@@ -4,6 +4,7 @@ python -m benchmarks.engine [cpu] [scaling] [memory] [occupancy] [local] [startu
 """
 
 import asyncio
+import compileall
 import json
 import resource
 import socket
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import aclosing, contextmanager
+from pathlib import Path
 from statistics import median
 
 import httpx
@@ -128,6 +130,9 @@ def local():
 
 
 def startup():
+    # As installing does. Where Python may not write bytecode, each start would compile the source again.
+    compileall.compile_dir(Path(__file__).parents[1] / "rollgym", quiet=1)
+
     def seconds(arguments):
         started = time.perf_counter()
         subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
