@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ ROWS = [{"prompt": "Say something.", "answer": "a"}, {"prompt": "Say more.", "an
 
 
 class Chatter(Env):
-    """Two short turns, graded by their characters. One episode in five meets an outage."""
+    """Two short turns, graded by their characters. One episode in four meets an outage."""
+
+    episodes = count()
 
     async def areset(self, task, *, seed=None):
-        self.out, self.turns = seed % 5 == 0, 0
+        self.out, self.turns = next(self.episodes) % 4 == 0, 0
         return Observation(task.prompt, Turn(max_tokens=4))
 
     async def astep(self, action):
