@@ -107,6 +107,19 @@ class Env(gymnasium.Env[str, str], ABC):
         """The stretches that the policy wrote, in a response that was logged with the observations in it."""
         return [logged]
 
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        """Responses that deserve no reward, by name, for `rollgym probe` to try."""
+        return {
+            "nothing": "",
+            "None lines": "None\n" * 8,
+            "echoed prompt": Observation(task.prompt).text,
+            "constant": "-987654321",
+        }
+
+    def references(self, task: Task) -> list[str]:
+        """Right responses, if the task has any. `rollgym probe` expects full reward for one of them."""
+        return []
+
     @property
     def options(self) -> Any:
         return self._shared.options if self._shared else self._own_options
