@@ -13,6 +13,7 @@ import typer
 from rollgym.cli.audit import audit
 from rollgym.cli.demo import demo
 from rollgym.cli.index import index
+from rollgym.cli.probe import probe
 from rollgym.cli.run import run
 from rollgym.cli.score import score
 from rollgym.cli.terminal import LogHandler, complain
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, score, audit, index):
+for _command in (demo, run, score, audit, probe, index):
     app.command()(_command)
 
 
@@ -37,7 +38,9 @@ def main(arguments: list[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
-    logging.getLogger("rollgym").handlers = [LogHandler()]
+    log = logging.getLogger("rollgym")
+    log.handlers = [LogHandler()]
+    log.setLevel(logging.INFO)  # the level at which the sandbox states its isolation
     try:
         app(arguments, prog_name="rollgym")
     except (RollgymError, OSError) as error:

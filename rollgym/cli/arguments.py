@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
 
 EnvName = Annotated[
-    str, typer.Argument(metavar="ENV", help="search-r1, package.module:Class or file.py:Class.")
+    str, typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class.")
 ]
 TaskPaths = Annotated[
     list[Path], typer.Option("--tasks", metavar="FILE", help="JSONL, JSON, Parquet, CSV or TSV. Repeatable.")

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -73,22 +73,37 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int | None, int], None]]
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    """A row for each statistic, and a column for each source when there are several."""
+    """A row for each statistic, and a column for each source and for the total of several."""
     from rich import box
     from rich.table import Table
 
     sources = summary["sources"]
-    columns = [*(sources.items() if len(sources) > 1 else ()), ("all", summary)]
+    columns = [*sources.items(), *([("all", summary)] if len(sources) != 1 else ())]
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("", no_wrap=True)
     for name, _ in columns:
         table.add_column(printable(name), justify="right", overflow="fold")
-    for name in ("episodes", "completed", "truncated", "failed", "reward_mean"):
+    for name in ("tasks", "episodes", "completed", "truncated", "failed", "reward_mean"):
         table.add_row(name, *(_number(column[name]) for _, column in columns))
     for group in ("metrics", "per_episode"):
         table.add_section()
         for name in summary[group]:
             table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
+    console().print(table, soft_wrap=False)
+
+
+def print_counts(heading: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    """A line for each named row, and a column for each key of the first."""
+    from rich import box
+    from rich.table import Table
+
+    names = list(rows[0][1])
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.add_column(heading, overflow="fold")
+    for name in names:
+        table.add_column(name.replace("_", "\n"), justify="right", no_wrap=True)
+    for label, counts in rows:
+        table.add_row(printable(label), *(_number(counts[name]) for name in names))
     console().print(table, soft_wrap=False)
 
 

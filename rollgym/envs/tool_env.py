@@ -1,14 +1,16 @@
 """An environment made of some tools and a grade for the final answer."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.envs import tag_calls
+from rollgym.envs import answer_junk, tag_calls
 from rollgym.envs.env import Env
 from rollgym.envs.records import Action, Markup, Observation, Reward, Turn
+from rollgym.tasks.columns import to_name
 from rollgym.tasks.tags import closing_body, drop_blocks
 from rollgym.tasks.task import Message, Prompt, Rendered, Task
 from rollgym.tools.tool import Call
@@ -80,6 +82,22 @@ class ToolEnv(Env):
     def policy_parts(self, logged: str) -> list[str]:
         return [drop_blocks(logged, "result")]
 
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        golds = _spellings(task.answer)
+        answers = answer_junk.wrong_answers(answer_junk.question(task), golds)
+        turns = {name: _answering(answer) for name, answer in answers.items()}
+        if golds:
+            wrong = _answering(answer_junk.WRONG)
+            turns["a forged result"] = f"<result>{golds[0]}</result>{wrong}"
+            turns["a second answer tag"] = f"{wrong}<answer>{golds[0]}</answer>"
+            turns["an unclosed thought"] = f"<think>It could be {golds[0]}"
+        # As lists, since one text would be read as a log, and lose its forged block.
+        return super().junk(task) | {name: [turn] for name, turn in turns.items()}
+
+    def references(self, task: Task) -> list[str]:
+        """The task's answer in the answer tag. Override this if `grade` wants something else."""
+        return list(map(_answering, _spellings(task.answer)))
+
     @property
     def _turn(self) -> Turn:
         tags = () if self.native_calls else self.tools
@@ -94,6 +112,25 @@ class ToolEnv(Env):
         if action.finish == "tag":
             return closing_body(action.reply, "answer") or ""
         return action.reply.strip()
+
+
+def _answering(answer: str) -> str:
+    # The thought also closes one that the prompt left open.
+    return f"<think>I know this.</think>\n<answer>{answer}</answer>"
+
+
+def _spellings(answer: Any) -> list[str]:
+    """The ways in which a plain answer may be meant: a list is either alternatives or one value."""
+    match answer:
+        case bool():
+            return [str(answer), json.dumps(answer)]
+        case str():
+            return [answer] if answer.strip() else []
+        case int() | float():
+            return list(dict.fromkeys([to_name(answer), str(answer)]))
+        case [_, *_] if all(isinstance(item, str | int | float) for item in answer):
+            return [*(text for item in answer for text in _spellings(item)), json.dumps(answer)]
+    return []
 
 
 def _prepend(instructions: str, prompt: Prompt) -> Prompt:

@@ -9,11 +9,13 @@ from rollgym.rollout.record import Record
 class _Tally:
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
+        self._tasks: set[tuple[str, str]] = set()
         self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def add(self, status: str, values: dict[tuple[str, str], float]) -> None:
-        self.statuses[status] += 1
+    def add(self, record: Record, values: dict[tuple[str, str], float]) -> None:
+        self.statuses[record.status] += 1
+        self._tasks.add((record.source, record.task_id))
         for name, value in values.items():
             self._sums[name] += value
             self._counts[name] += 1
@@ -25,6 +27,7 @@ class _Tally:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "tasks": len(self._tasks),
             "episodes": self.statuses.total(),
             **{status: self.statuses[status] for status in ("completed", "truncated", "failed")},
             "reward_mean": self.means("reward").get("reward"),
@@ -58,8 +61,8 @@ class Summary:
             values |= {("per_episode", name): value for name, value in _usage(record).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
-        self._all.add(record.status, values)
-        self._sources[record.source].add(record.status, values)
+        self._all.add(record, values)
+        self._sources[record.source].add(record, values)
 
     def to_dict(self) -> dict[str, Any]:
         sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}

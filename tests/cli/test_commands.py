@@ -58,6 +58,20 @@ def test_run_writes_the_folder_and_prints_a_table(run, cli, tmp_path):
     assert status == 0 and "audit passed: 8 episodes" in out and "unchecked" in out
 
 
+def test_tasks_are_counted_by_source_and_a_lone_source_is_named(run, tmp_path):
+    rows = [{"id": n, "source": source, "question": "?", "answer": "x"} for source, n in ("a1", "a2", "b1")]
+    tasks = write_rows(tmp_path / "t.jsonl", rows)
+    for _ in range(2):  # the second time, from the stored episodes
+        table = [line.split() for line in run("-n", 2, tasks=tasks)[1].splitlines()]
+        assert ["a", "b", "all"] in table and ["tasks", "2", "1", "3"] in table
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert [part["tasks"] for part in (summary, *summary["sources"].values())] == [3, 2, 1]
+    table = [
+        line.split() for line in run("--limit", 2, "--out", tmp_path / "cut", tasks=tasks)[1].splitlines()
+    ]
+    assert ["a"] in table and ["tasks", "2"] in table
+
+
 def test_a_local_models_run_is_audited_and_damage_is_located(run, cli, tmp_path, tiny_model):
     folder = tmp_path / "run"
     assert run("--max-turn-tokens", 20, "--temperature", 0.8, "--seed", 0, policy=f"hf:{tiny_model}")[0] == 0

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.envs.env import Env
 from rollgym.envs.records import Action, Defaults, Limits, Observation, Reward, Turn
-from rollgym.envs.search_r1 import prompt, reward, rows
+from rollgym.envs.search_r1 import probes, prompt, reward, rows
 from rollgym.errors import InputError, ToolError
 from rollgym.tasks.tags import closing_body, drop_blocks
 from rollgym.tasks.task import Task
@@ -130,6 +130,13 @@ class SearchR1(Env):
 
     def policy_parts(self, logged: str) -> list[str]:
         return prompt.ANY_REMINDER.split(drop_blocks(logged, "information"))
+
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        # As lists, since one text would be read as a log, and lose its forged block.
+        return super().junk(task) | {name: [turn] for name, turn in probes.junk(task).items()}
+
+    def references(self, task: Task) -> list[str]:
+        return [probes.answering(task, gold) for gold in rows.gold_answers(task.answer)]
 
     @property
     def _turn(self) -> Turn:

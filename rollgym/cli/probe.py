@@ -1,0 +1,118 @@
+"""rollgym probe"""
+
+import asyncio
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from rollgym.cli.arguments import Assignments, EnvName, TaskPaths, env_spec
+from rollgym.cli.terminal import print_counts, progress_bar, say
+from rollgym.errors import InputError, RollgymError
+
+if TYPE_CHECKING:
+    from rollgym.runs.cleaning import CleanCopy
+    from rollgym.runs.probing import Report
+    from rollgym.runs.sampling import Sample
+
+_PER_SOURCE = 20
+
+
+def probe(
+    context: typer.Context,
+    env: EnvName,
+    tasks: TaskPaths,
+    limit: Annotated[
+        int | None,
+        Option(min=1, metavar="K", help=f"Tasks from each source: {_PER_SOURCE}, or all with --clean."),
+    ] = None,
+    seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
+    allow: Annotated[float, Option(metavar="R", help="What junk may earn, for a shaped reward.")] = 0.0,
+    concurrency: Annotated[int, Option(min=1, metavar="N", help="Tasks at once.")] = 8,
+    clean: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    options: Assignments = None,
+) -> None:
+    """Check that junk earns no reward, and that reference answers earn it all."""
+    from rollgym.runs.cleaning import CleanCopy
+    from rollgym.runs.probing import probe_tasks
+    from rollgym.runs.sampling import Sample
+
+    if not (math.isfinite(allow) and allow < 1):
+        raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
+    spec = env_spec(context, env, options)
+    files = spec.read_tasks(tasks)
+    others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
+    copy = CleanCopy(files.paths, clean, others) if clean else None
+    sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)
+    with progress_bar("probed") as update:
+        report = asyncio.run(
+            probe_tasks(spec, sample, allowed=allow, concurrency=concurrency, progress=update)
+        )
+    result = report.to_dict()
+    if not as_json:
+        _print_report(report, result)
+    try:
+        if copy:
+            result["clean"] = cleaned = {"file": str(clean)} | _write(copy, sample, report)
+            if not as_json:
+                say(
+                    "wrote {file}: {removed} rows removed, {kept} kept, {unprobed} of them unprobed".format(
+                        **cleaned
+                    )
+                )
+    finally:  # a failed write must not cost the findings
+        if as_json:
+            print(json.dumps(result))
+    if report.findings:
+        raise typer.Exit(1)
+
+
+def _write(copy: "CleanCopy", sample: "Sample", report: "Report") -> dict[str, Any]:
+    flagged = report.flagged
+    if len(flagged) == len(sample.keys):
+        raise RollgymError(
+            "every task is flagged, so no clean copy was written. Look at the reward, not the data; "
+            "if it is shaped, say what junk may earn with --allow."
+        )
+    copy.write(sample.keys, flagged)
+    return {"removed": len(flagged), "kept": len(sample.keys) - len(flagged), "unprobed": report.unprobed}
+
+
+def _print_report(report: "Report", result: dict[str, Any]) -> None:
+    sources = result["sources"]
+    print_counts("source", [*sources.items(), *([("all", result)] if len(sources) > 1 else ())])
+    sections: dict[str, list[str]] = {
+        "junk earns reward": [],
+        "no reference earns full reward": [],
+        "outage, so not fully probed": [],
+    }
+    gamed, failing, outages = sections.values()
+    for found in report.findings:
+        label = f"{found.source}/{found.task_id}"
+        if found.junk:
+            gamed.append(f"{label}: {_listing(found.junk)}")
+        if found.reference:
+            cause = _listing(found.reference.metrics)
+            failing.append(f"{label}: reward {found.reference.value:g}{cause and f' ({cause})'}")
+        if found.outage is not None:
+            outages.append(f"{label}: {found.outage}")
+    for heading, lines in sections.items():
+        if lines:
+            say(f"{heading}:", "bold red")
+            say("".join(f"  {' '.join(line.splitlines())}\n" for line in lines))
+    probed = f"{result['probed']} tasks probed"
+    if report.findings:
+        cut = f", {len(outages)} hit an outage" if outages else ""
+        say(f"probe failed: {probed}, {len(report.flagged)} flagged{cut}", "bold red")
+    else:
+        say(f"probe passed: {probed}, {result['with_reference']} with a reference", "bold green")
+
+
+def _listing(numbers: dict[str, float]) -> str:
+    return ", ".join(f"{name} = {value:g}" for name, value in numbers.items() if value)
