@@ -18,7 +18,10 @@ from rollgym.errors import InputError
 from rollgym.tasks.files import Paths, TaskFiles
 
 #: Name: (Gymnasium id, class).
-BUILT_IN = {"search-r1": ("rollgym/SearchR1-v0", "rollgym.envs.search_r1.env:SearchR1")}
+BUILT_IN = {
+    "search-r1": ("rollgym/SearchR1-v0", "rollgym.envs.search_r1.env:SearchR1"),
+    "code": ("rollgym/Code-v0", "rollgym.envs.code.env:Code"),
+}
 
 
 @dataclass(frozen=True)

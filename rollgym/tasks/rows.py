@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 from rollgym.errors import InputError, first_line
 
 _MAX_CELL = 2**31 - 1
+_BATCH_ROWS, _BATCH_BYTES = 64, 4 << 20
 
 
 class Row(NamedTuple):
@@ -103,8 +104,16 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
+        # Without a buffer, a whole row group is read at once, and a row may hold 100 MB of tests.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for group in range(file.num_row_groups) for row in _row_group(file, group))
             yield from ((f"row {n}", row) for n, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file: {first_line(error)}") from None
+
+
+def _row_group(file: Any, group: int) -> Iterator[Any]:
+    sizes = file.metadata.row_group(group)
+    fitting = _BATCH_BYTES * sizes.num_rows // max(sizes.total_byte_size, 1)
+    for batch in file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [group], use_threads=False):
+        yield from batch.to_pylist()

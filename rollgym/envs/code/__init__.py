@@ -1,0 +1,1 @@
+"""Programming problems, graded by running their tests in the sandbox."""

@@ -1,0 +1,101 @@
+"""Runs a solution on tests. Expected outputs stay in this process, and asserts run in one of their own."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, get_args
+
+from msgspec.structs import replace
+
+from rollgym.envs.code import compare, source, values
+from rollgym.envs.code.suite import Case, Rules
+from rollgym.tools.python.records import Caps, Outcome, Program
+from rollgym.tools.python.sandbox import Sandbox
+
+Verdict = Literal[
+    "accepted", "wrong_answer", "timeout", "memory", "runtime_error", "compile_error", "no_code"
+]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+_FAILURES: dict[str, Verdict] = {
+    "wrong": "wrong_answer",
+    "output": "wrong_answer",
+    "timeout": "timeout",
+    "memory": "memory",
+    "error": "runtime_error",
+    "scratch": "runtime_error",
+    "compile": "compile_error",
+}
+
+
+class Trial(NamedTuple):
+    case: Case
+    verdict: Verdict
+    outcome: Outcome
+
+
+class Grader:
+    """`ignore_case` and `checker` serve the tasks that do not set their own."""
+
+    def __init__(
+        self, sandbox: Sandbox, caps: Caps, *, ignore_case: bool = False, checker: str | None = None
+    ) -> None:
+        self.sandbox, self.caps = sandbox, caps
+        self._ignore_case = ignore_case
+        self._checker = Program(checker) if checker else None
+
+    async def run(
+        self, code: str, cases: Sequence[Case], rules: Rules, *, go_on: bool = False
+    ) -> list[Trial]:
+        """The trials up to the first failure; with `go_on`, all of them, less those that cannot compile."""
+        program = Program(source.after_prelude(rules.prelude, code))
+        checker = Program(rules.checker) if rules.checker else self._checker
+        if rules.kind == "call" and not rules.names:
+            # verl passes a reward function no prompt, and so no starter code.
+            rules = replace(rules, names=(source.entry_point(code) or "solution",))
+        trials: list[Trial] = []
+        for case in cases:
+            outcome = await self._execute(program, case, rules)
+            if outcome.status != "ok":
+                verdict = _FAILURES[outcome.status]
+            else:
+                verdict = "accepted" if await self._right(outcome, case, rules, checker) else "wrong_answer"
+            last = verdict == "compile_error" or (verdict != "accepted" and not go_on)
+            # Only the outcome that ends the run is ever shown, and the others may each hold megabytes.
+            kept = outcome if last else replace(outcome, stdout=b"", stderr=b"", result=b"")
+            trials.append(Trial(case, verdict, kept))
+            if last:
+                break
+        return trials
+
+    async def _execute(self, program: Program, case: Case, rules: Rules) -> Outcome:
+        caps = self._room_for(2 * len(case.expected))
+        if rules.kind == "stdin":
+            return await self.sandbox.run(program, case.input, caps)
+        if rules.kind == "call":
+            return await self.sandbox.call(program, rules.names[0], case.input, caps)
+        tests = f"{rules.fixture}\n{case.input.decode()}".lstrip()
+        return await self.sandbox.check(program, tests, rules.names, caps, setup=rules.prelude)
+
+    def _room_for(self, size: int) -> Caps:
+        return replace(self.caps, output_bytes=size) if size > self.caps.output_bytes else self.caps
+
+    async def _right(self, outcome: Outcome, case: Case, rules: Rules, checker: Program | None) -> bool:
+        if rules.kind == "asserts":
+            return True  # the sandbox says "ok" only when they ran to their end
+        if checker:
+            return await self._checked(checker, outcome, case, rules)
+        fold = self._ignore_case if rules.ignore_case is None else rules.ignore_case
+        if rules.kind == "stdin":
+            return compare.same_output(outcome.stdout, case.expected, ignore_case=fold)
+        return compare.same_result(outcome.result, case.expected, wrapped=rules.wrapped, ignore_case=fold)
+
+    async def _checked(self, checker: Program, outcome: Outcome, case: Case, rules: Rules) -> bool:
+        if rules.kind == "stdin":
+            texts = (case.input, case.expected, outcome.stdout)
+            arguments = values.dumps([text.decode(errors="replace") for text in texts])
+        else:
+            try:
+                # Parsed and written again, so that a forged result cannot add arguments.
+                arguments = values.dumps(list(map(values.loads, (case.input, case.expected, outcome.result))))
+            except (ValueError, RecursionError):
+                return False
+        judged = await self.sandbox.call(checker, "check", arguments, self.caps)
+        return judged.status == "ok" and judged.result == b"true"

@@ -1,0 +1,70 @@
+"""The text that the environment writes: instructions, and the results of a turn."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rollgym.envs.code.grader import Trial
+from rollgym.envs.code.suite import Rules
+from rollgym.envs.records import Markup, Spans
+from rollgym.tasks.task import Prompt, Rendered
+
+_ANSWER = "Give the complete solution in a ```python code block. Only your last code block is graded."
+_PYTHON = "To run Python code, write it between <python> and </python>."
+_TEST = "To try a solution on the example tests, write it between <test> and </test>."
+_RESULT = "The output follows between <result> and </result>. A reply that ends without such a tag is final."
+_SHOWN_BYTES = 600
+
+
+def text_of(prompt: Prompt) -> str:
+    if isinstance(prompt, tuple):
+        return "\n".join(message.content for message in prompt)
+    return prompt.text if isinstance(prompt, Rendered) else prompt
+
+
+def ask(statement: str, rules: Rules) -> str:
+    if rules.kind == "stdin":
+        how = "Write a Python program that reads standard input and prints to standard output."
+    elif rules.kind == "call" and rules.names:
+        how = f"Write Python code that defines `{rules.names[0]}`, which returns its result."
+    else:
+        how = "Write it in Python."
+    return f"{statement}\n\n{how} {_ANSWER}"
+
+
+def with_tools(prompt: Prompt, has_examples: bool) -> Prompt:
+    """Describe the tags at the end of the last user message. A rendered prompt cannot be added to."""
+    tools = " ".join([_PYTHON, *[_TEST] * has_examples, _RESULT])
+    if isinstance(prompt, Rendered):
+        return prompt
+    if isinstance(prompt, str):
+        return f"{prompt}\n{tools}"
+    at = max((n for n, message in enumerate(prompt) if message.role == "user"), default=0)
+    told = replace(prompt[at], content=f"{prompt[at].content.rstrip()}\n\n{tools}")
+    return (*prompt[:at], told, *prompt[at + 1 :])
+
+
+def result(text: str) -> Spans:
+    return Markup("\n<result>"), text, Markup("</result>\n")
+
+
+def report(trials: Sequence[Trial], total: int, rules: Rules) -> str:
+    """How the public tests went. `trials` ends at the first failure."""
+    case, verdict, outcome = trials[-1]
+    if verdict == "accepted":
+        return f"Passed {total} of {total} example tests."
+    if rules.kind == "asserts":
+        parts = {"Test": case.input, "Failure": outcome.result}
+    else:
+        called = rules.kind == "call"
+        parts = {"Arguments" if called else "Input": case.input, "Expected": case.expected}
+        parts["Got"] = outcome.result if called else outcome.stdout
+    lines = [f"Example test {len(trials)} of {total}: {verdict.replace('_', ' ')}."]
+    lines += [f"{label}:\n{_shortened(data)}" for label, data in parts.items()]
+    return "\n".join([*lines, _shortened(outcome.stderr)]).rstrip()
+
+
+def _shortened(data: bytes) -> str:
+    if len(data) > _SHOWN_BYTES:
+        data = data[: _SHOWN_BYTES // 2] + b"\n[...]\n" + data[-_SHOWN_BYTES // 2 :]
+    return data.decode(errors="replace").rstrip()
