@@ -17,6 +17,7 @@ from statistics import median
 
 import httpx
 
+from benchmarks.figures import report
 from benchmarks.stand_in import MODEL, TURNS
 
 REPEATS = 3
@@ -58,12 +59,6 @@ def medians(url, runs, repeats=REPEATS):
         if tokens := costs[0]["observation_tokens"]:
             print(f"    {tokens:.0f} tokens an observation")
         yield median(cpu)
-
-
-def report(what, value, *, at_most=None, at_least=None):
-    met = value <= at_most if at_most else value >= at_least
-    target = f"at most {at_most}" if at_most else f"at least {at_least}"
-    print(f"{what}: {value:.3f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
 
 
 def cpu():

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.trajectory import Trajectory
+    from rollgym.tools.python.tool import python_tool
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Turn",
     "Unavailable",
     "make_env",
+    "python_tool",
     "tool",
 ]
 
@@ -64,6 +66,7 @@ _LAZY = {
     "Sampling": "policies.policy",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
+    "python_tool": "tools.python.tool",
 }
 
 

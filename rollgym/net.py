@@ -60,7 +60,7 @@ class HttpClient:
 
     def __init__(self, *, timeout: float, concurrency: int | None = None, api_key: str | None = None) -> None:
         # Half of the descriptors, since an episode talks to a model server and to a tool's.
-        sockets = max(1, (_raise_file_limit() - _SPARE_FILES) // 2)
+        sockets = max(1, (raise_file_limit() - _SPARE_FILES) // 2)
         self._slots = asyncio.Semaphore(min(concurrency or sockets, sockets))
         self._timeout = timeout
         self._api_key = api_key
@@ -156,7 +156,7 @@ def _jitter() -> float:
     return random.SystemRandom().uniform(0.5, 1.0)
 
 
-def _raise_file_limit() -> int:
+def raise_file_limit() -> int:
     if sys.platform == "win32":
         return _WANTED_FILES
     import resource

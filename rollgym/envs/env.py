@@ -19,8 +19,8 @@ from rollgym.errors import InputError
 from rollgym.tasks.columns import to_task
 from rollgym.tasks.files import Paths, TaskFiles
 from rollgym.tasks.task import Task
-from rollgym.tools.tool import Call, Tool
-from rollgym.tools.toolbox import Result, Toolbox
+from rollgym.tools.tool import Call, Result, Tool
+from rollgym.tools.toolbox import Sessions, Toolbox
 
 
 class NoOptions(Struct, frozen=True):
@@ -60,6 +60,7 @@ class Env(gymnasium.Env[str, str], ABC):
         self._given_options = options
         self._episode: TextEpisode | None = None
         self._owned: AsyncExitStack | None = None
+        self._sessions: Sessions = {}
         if options:
             self._own_options  # noqa: B018  (fail now, not at the first reset)
 
@@ -139,7 +140,7 @@ class Env(gymnasium.Env[str, str], ABC):
 
     async def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         """Run calls to `tools` concurrently. Each result has `text` and `ok`."""
-        return await self._pool.toolbox.run(calls, self.limits.tool_seconds)
+        return await self._pool.toolbox.run(calls, self.limits.tool_seconds, self._sessions)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -167,14 +168,24 @@ class Env(gymnasium.Env[str, str], ABC):
     def close(self) -> None:
         if owned := getattr(self, "_owned", None):
             self._owned = self._shared = self._episode = None
+            owned.callback(self._end_sessions)
             block_on(owned.aclose())
+
+    def _end_sessions(self) -> None:
+        while sessions := getattr(self, "_sessions", None):
+            sessions.popitem()[1].close()
+
+    def _full_snapshot(self) -> Any:
+        """None also while a tool holds state, which cannot be saved."""
+        held = any(session.holds_state for session in getattr(self, "_sessions", {}).values())
+        return None if held else self.snapshot()
 
     @classmethod
     @asynccontextmanager
     async def _share(cls, options: Any, limits: Limits, native_calls: bool) -> AsyncIterator[Shared]:
         toolbox = Toolbox(cls.tools)
         limits = limits.over(cls.defaults(options).limits).over(FALLBACK_LIMITS)
-        async with cls.connect(options) as resources:
+        async with toolbox.open(), cls.connect(options) as resources:
             yield Shared(options, resources, toolbox, limits, native_calls)
 
     @classmethod

@@ -22,6 +22,7 @@ class TextEpisode:
         env.task = task
 
     async def start(self, seed: int | None) -> Observation:
+        self._env._end_sessions()
         self._observation = await self._env.areset(self._env.task, seed=seed)
         return self._observation
 
@@ -43,15 +44,21 @@ class TextEpisode:
         return observation
 
     async def grade(self) -> Reward:
-        return await grade(self._env, self._actions)
+        try:
+            return await grade(self._env, self._actions)
+        finally:
+            self._env._end_sessions()
 
     async def score(self, response: str | list[str]) -> Reward:
         """Play a list of turns, or one text that is split at the stop tags, and grade it."""
         await self.start(seed=0)
-        for turn in self._split(response) if isinstance(response, str) else response:
-            if not await self.step(turn):
-                break
-        return await self.grade()
+        try:
+            for turn in self._split(response) if isinstance(response, str) else response:
+                if not await self.step(turn):
+                    break
+            return await self.grade()
+        finally:
+            self._env._end_sessions()
 
     def _split(self, logged: str) -> Iterator[str]:
         """Lazily, since each turn's stop tags are known only after the step before it."""

@@ -106,6 +106,7 @@ class Episode:
             return self._trajectory(Ending("failed", str(outage)))
         finally:
             self._stage.policy.release(self.key)
+            self._env._end_sessions()
 
     async def _advance(self) -> Ending | None:
         """Play one turn. None means that the episode goes on."""
@@ -253,7 +254,7 @@ class Episode:
         await self._env.arestore(self._task, _through_json(checkpoint.state))
 
     def _checkpoint(self) -> Checkpoint | None:
-        if (state := self._env.snapshot()) is None:
+        if (state := self._env._full_snapshot()) is None:
             return None
         return Checkpoint(
             self._stage.tokenizer.fingerprint,

@@ -3,9 +3,10 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_type_hints, overload
+from typing import Any, NamedTuple, Protocol, get_type_hints, overload
 
 import msgspec
 
@@ -20,6 +21,22 @@ class Call(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
+class Result(NamedTuple):
+    text: str
+    ok: bool
+
+
+class Session(Protocol):
+    """One episode's use of a tool that has a service. It keeps to the time limit itself."""
+
+    async def call(self, arguments: dict[str, Any], seconds: float | None) -> Result: ...
+
+    @property
+    def holds_state(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Tool:
     """A declaration only: each open environment pool keeps its own limiters. Made by `@tool`."""
@@ -31,6 +48,8 @@ class Tool:
     concurrency: int | None = None
     rate: float | None = None
     remote: bool = False
+    #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
+    service: Callable[[], AbstractAsyncContextManager[Callable[[], Session]]] | None = None
     _arguments: type[msgspec.Struct] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -58,7 +77,7 @@ class Tool:
         fields = msgspec.structs.fields(self._arguments)
         return fields[0].name if len(fields) == 1 and fields[0].type is str else None
 
-    def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+    def bind(self, arguments: dict[str, Any]) -> partial[Any]:
         """Check the model's arguments against the signature."""
         try:
             checked = msgspec.convert(arguments, self._arguments, strict=False)

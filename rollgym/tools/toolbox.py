@@ -5,21 +5,19 @@ import contextvars
 import inspect
 import json
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from typing import Any
 
 import msgspec
 from asyncio_throttle import Throttler
 
 from rollgym.errors import InputError, ToolError, Unavailable
-from rollgym.tools.tool import Call, Tool
+from rollgym.tools.tool import Call, Result, Session, Tool
 
-
-class Result(NamedTuple):
-    text: str
-    ok: bool
+#: An episode's sessions, by tool name. The episode closes them.
+Sessions = dict[str, Session]
 
 
 class Toolbox:
@@ -34,23 +32,40 @@ class Toolbox:
                 raise InputError(f"two tools are named {tool.name!r}")
             self._runners[tool.name] = _Runner(tool)
 
-    async def run(self, calls: Sequence[Call], timeout: float | None = None) -> list[Result]:
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Start the tools' services."""
+        async with AsyncExitStack() as stack:
+            for runner in self._runners.values():
+                if service := runner.tool.service:
+                    runner.new_session = await stack.enter_async_context(service())
+            yield
+
+    async def run(
+        self, calls: Sequence[Call], timeout: float | None = None, sessions: Sessions | None = None
+    ) -> list[Result]:
         """Run the calls concurrently. The model's mistakes come back as results."""
-        if len(calls) == 1:
-            return [await self._run(calls[0], timeout)]
+        running = [self._run(call, timeout, {} if sessions is None else sessions) for call in calls]
+        if len(running) == 1:
+            return [await running[0]]
         # Every call finishes before a fault is raised, so none is left running behind the episode.
-        outcomes = await asyncio.gather(*(self._run(c, timeout) for c in calls), return_exceptions=True)
+        outcomes = await asyncio.gather(*running, return_exceptions=True)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
-    async def _run(self, call: Call, timeout: float | None) -> Result:
+    async def _run(self, call: Call, timeout: float | None, sessions: Sessions) -> Result:
         try:
             if call.error is not None:
                 raise ToolError(call.error)
             if call.name not in self._runners:
                 raise ToolError(f"there is no tool {call.name!r}; the tools are {', '.join(self._runners)}")
-            value = await self._runners[call.name].run(call.arguments, timeout)
+            runner = self._runners[call.name]
+            if runner.new_session:
+                if call.name not in sessions:
+                    sessions[call.name] = runner.new_session()
+                return await sessions[call.name].call(runner.tool.bind(call.arguments).keywords, timeout)
+            value = await runner.run(call.arguments, timeout)
         except ToolError as error:
             return Result(f"Error: {error}", ok=False)
         if not isinstance(value, str):
@@ -60,7 +75,8 @@ class Toolbox:
 
 class _Runner:
     def __init__(self, tool: Tool) -> None:
-        self._tool = tool
+        self.tool = tool
+        self.new_session: Callable[[], Session] | None = None
         self._slots: AbstractAsyncContextManager[Any] = (
             asyncio.Semaphore(tool.concurrency) if tool.concurrency else nullcontext()
         )
@@ -70,7 +86,7 @@ class _Runner:
         self._queue = asyncio.Lock()
 
     async def run(self, arguments: dict[str, Any], budget: float | None) -> Any:
-        tool = self._tool
+        tool = self.tool
         function = tool.bind(arguments)
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
         async with self._slots:

@@ -1,0 +1,44 @@
+"""Makes the warm interpreter look as contest programs expect it to."""
+
+import builtins
+import os
+import site
+import sys
+from importlib import import_module
+
+from .nodes import ListNode, TreeNode
+
+# Later modules win a clash: `Counter` is collections', and `sub` is operator's.
+_EXPORTING = (
+    *("typing", "string", "re", "collections", "heapq", "bisect", "random"),
+    *("math", "itertools", "functools", "operator"),
+)
+_MODULES = (*_EXPORTING, "copy", "io", "json", "os", "sys")
+_NAMES = {"copy": ("deepcopy",), "sys": ("maxsize", "setrecursionlimit", "stdin", "stdout")}
+#: Numerical libraries start a thread for each core, unless told otherwise.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def install(site_packages: list[str], preload: list[str]) -> None:
+    """The names become builtins, so a program's source and line numbers stay as written."""
+    os.environ.clear()
+    os.environ.update(ONE_THREAD)
+    sys.path += site_packages
+    sys.argv = ["program.py"]
+    sys.setrecursionlimit(100_000)
+    sys.set_int_max_str_digits(0)
+    site.setquit()
+    for name in preload:
+        import_module(name)
+    # Standard input and output were made for other kinds of file than the children's.
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+
+    names: dict[str, object] = {"ListNode": ListNode, "TreeNode": TreeNode}
+    for module in map(import_module, _EXPORTING):
+        public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        names |= {name: getattr(module, name) for name in public}
+    names |= {name: getattr(import_module(home), name) for home, some in _NAMES.items() for name in some}
+    names |= {name: import_module(name) for name in _MODULES}
+    for name, value in names.items():
+        vars(builtins).setdefault(name, value)  # math.pow and re.compile must not replace the real ones
