@@ -1,6 +1,9 @@
+import json
+
 import numpy as np
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from verl import DataProto
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
@@ -9,7 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import load_class_from_fqn
 
 from rollgym import InputError
-from tests.installed.verl_setup import ROW, Servers, configure
+from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run
 
 pytestmark = pytest.mark.usefixtures("close_players")
@@ -17,10 +20,14 @@ pytestmark = pytest.mark.usefixtures("close_players")
 
 async def roll_out(model, folder, *overrides, order=("down", "right", "wrong", "wrong"), validate=False):
     config = configure(model, folder, *overrides)
+    return await run_worker(config, model, ROW, order, validate)
+
+
+async def run_worker(config, model, row, order, validate=False):
     servers = Servers(AutoTokenizer.from_pretrained(model), config.actor_rollout_ref.rollout, order)
-    columns = {name: np.empty(4, dtype=object) for name in (*ROW, "uid")}
+    columns = {name: np.empty(4, dtype=object) for name in (*row, "uid")}
     for name, column in columns.items():
-        column[:] = [ROW.get(name, "group")] * 4
+        column[:] = [row.get(name, "group")] * 4
     batch = DataProto.from_dict({"dummy_tensor": torch.zeros(4, 1)}, columns, {"validate": validate})
     return config, servers, await AgentLoopWorker(config, servers).generate_sequences(batch)
 
@@ -98,3 +105,24 @@ async def test_settings_that_a_failed_or_lone_episode_would_break_are_refused(
 ):
     with pytest.raises(InputError, match=message):
         await roll_out(tiny_model, tmp_path, *overrides)
+
+
+async def test_the_worker_plays_code_episodes_of_several_turns(tiny_model, tmp_path, cli, monkeypatch):
+    config = configure(tiny_model, tmp_path, "data.max_prompt_length=512")
+    [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
+    entry |= {"env": "code", "options": {"multi_turn": True}}
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry]))
+    double = "print(2 * int(input()))"
+    monkeypatch.setitem(REPLIES, "right", [f"<test>{double}</test>junk", f"```python\n{double}\n```"])
+    monkeypatch.setitem(REPLIES, "wrong", ["```python\nprint(None)\n```"])
+    tests = json.dumps([{"input": "1", "output": "2"}, {"input": "4", "output": "8"}])
+    row = ROW | {
+        "raw_prompt": [{"role": "user", "content": "Double it.\nInput\n1\nOutput\n2"}],
+        "reward_model": {"ground_truth": json.dumps({"tests": tests})},
+    }
+    _, servers, data = await run_worker(config, tiny_model, row, ["right", "wrong"])
+    scores = data.batch["rm_scores"].sum(1).tolist()
+    assert sorted(scores) == [0, 0, 1, 1] and data.non_tensor_batch["accepted"].tolist() == scores
+    ids, mask = (data.batch[name][scores.index(1)] for name in ("responses", "response_mask"))
+    assert "Passed 1 of 1" in servers.tokenizer.decode(ids[mask == 0])
+    assert cli("audit", tmp_path / "run")[0] == 0

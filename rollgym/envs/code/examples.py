@@ -8,8 +8,8 @@ from rollgym.envs.code import compare, values
 from rollgym.envs.code.suite import Case, Suite
 
 _LABEL = re.compile(r"[-#*\s]*(?:(?:sample|example) )?(input|output)(?: ?#?\d+)?[-*\s]*(?::\**(.*))?", re.I)
-# LiveCodeBench runs the first label into the sentence before it.
-_RUN_IN = re.compile(r"(?=Sample Input \d+:)")
+# LiveCodeBench runs these into the line before them, and so does a chat template with its markers.
+_RUN_IN = re.compile(r"(?=Sample Input \d+:|### Format:|<\|)")
 _PARAMETER = re.compile(r"(^|,)\s*[A-Za-z_]\w*\s*=")
 
 
