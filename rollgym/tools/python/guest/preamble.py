@@ -30,6 +30,8 @@ def install(site_packages: list[str], preload: list[str]) -> None:
     site.setquit()
     for name in preload:
         import_module(name)
+    # The first call builds the syntax tree's classes, which would take each child a millisecond.
+    compile("0", "", "eval")
     # Standard input and output were made for other kinds of file than the children's.
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
