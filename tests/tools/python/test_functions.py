@@ -34,7 +34,14 @@ async def test_a_call_gives_back_plain_data_or_nothing(sandbox, source, result):
 @pytest.mark.parametrize(
     "value",
     [
-        *("(1, [2.5, None], {3}, frozenset('a'))", "{(1, 2): b'x', 3: True}", "10**5000", "1j", "range(3)"),
+        *(
+            "(1, [2.5, None], {3}, frozenset('a'))",
+            "{(1, 2): b'x', 3: True}",
+            "10**5000",
+            "1j",
+            "range(3)",
+            "int",
+        ),
         *("float('inf')", "'\\ud800'", "deque([1])", "__import__('fractions').Fraction(1, 3)"),
     ],
 )

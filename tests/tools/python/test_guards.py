@@ -152,6 +152,11 @@ async def test_a_program_that_never_ends_runs_out_of_time(run, source):
     assert (await run(source, seconds=0.1)).status == "timeout"
 
 
+async def test_a_program_is_stopped_before_it_has_used_twice_its_time(run):
+    source = "import time\nwhile True: sum(range(10**5)); print(time.process_time(), flush=True)"
+    assert 0.4 < float((await run(source, seconds=0.5)).stdout.split()[-1]) < 1
+
+
 async def test_waiting_for_a_busy_cpu_does_not_count(sandbox):
     cpu = {min(os.sched_getaffinity(0))}
     os.sched_setaffinity(sandbox._servers[()].process.pid, cpu)

@@ -29,6 +29,7 @@ def main() -> NoReturn:
             solution.call_once(names, *orders[2:])
         elif mode == "serve":
             solution.serve(names)
+            os._exit(0)
         status = 0
     except SystemExit as error:
         status = _status_of(error)

@@ -13,8 +13,10 @@ from . import nodes
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = (tuple, set, frozenset, deque)
+_TYPES = {kind.__name__: kind for kind in (*_SCALARS, *_COLLECTIONS, list, dict, bytes, complex)}
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (*_COLLECTIONS, dict)},
+    "type": _TYPES.__getitem__,
     "bytes": bytes.fromhex,
     "bytearray": bytearray.fromhex,
     "complex": lambda parts: complex(*parts),
@@ -43,6 +45,8 @@ def encode(value: Any, handle_of: Callable[[Any], int]) -> bytes:
         match kind.__module__, kind.__name__:
             case "builtins", "bytes" | "bytearray" as name:
                 return {name: value.hex()}
+            case "builtins", "type" if _TYPES.get(value.__name__) is value:
+                return {"type": value.__name__}
             case "builtins", "complex":
                 return {"complex": [value.real, value.imag]}
             case "builtins", "range":
