@@ -94,7 +94,7 @@ class ForkServer:
             timer.cancel()
             del self._waiting[job]
         if reply and reply.ending == wire.FAULT:
-            self._lose("could not start or resume a process")
+            self._lose("could not start a process")
         if reply is None or reply.ending == wire.FAULT:
             raise Unavailable(self.lost)
         return reply

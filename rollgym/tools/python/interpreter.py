@@ -3,6 +3,7 @@
 import marshal
 from functools import partial
 
+from rollgym.errors import Unavailable
 from rollgym.tools.python.buffers import Buffers, read, rewrite
 from rollgym.tools.python.fork_server import ForkServer
 from rollgym.tools.python.guest import wire
@@ -71,6 +72,8 @@ class Interpreter:
                     process = [passing.new(), self._output, self._output, self._orders]
                     job = server.send(wire.START_PAUSING if self._state else wire.START, self.caps, process)
             reply = await server.wait(job, self.caps)
+            if reply.ending == wire.KILLED:
+                raise Unavailable("the process that held the episode's variables was killed from outside")
             self._paused = (server, job) if reply.ending == wire.PAUSED else None
             raised = read(self._orders) == wire.CELL_RAISED
             return Outcome(status_of(reply, reply.last or raised), read(self._output))

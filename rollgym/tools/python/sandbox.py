@@ -150,7 +150,8 @@ async def _check(server: ForkServer, caps: Caps, program: Program, judging: byte
         else:
             status = verdicts.get(reply.last, "error")
         outcome = replace(_outcome(program, solution, status), result=read(report))
-        if reply.last == -signal.SIGKILL and reply.ending == wire.EXITED:
+        culprit = reply.first if reply.last == wire.SOLUTION_LOST else reply.last
+        if culprit == -signal.SIGKILL and reply.ending == wire.EXITED:
             raise Killed(outcome)
         return outcome
 

@@ -4,11 +4,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from rollgym import Unavailable
 from rollgym.tools.python import fork_server
+from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps, Program
 from tests.support.leaks import churn, descendants
 
@@ -28,6 +30,38 @@ async def test_a_kill_from_outside_is_run_again(sandbox, victim):
     child = await child_of(server)
     os.kill(server if victim == "server" else child, signal.SIGKILL)
     assert (await running).stdout == b"1\n"
+
+
+async def test_a_solution_that_is_killed_beside_its_asserts_is_run_again(sandbox):
+    solution = Program("import time; open('solution', 'w')\ndef f(): time.sleep(0.3)")
+    server = sandbox._servers[()].process.pid
+    running = asyncio.create_task(sandbox.check(solution, "f()", ("f",), Caps()))
+    while not (found := [pid for pid in descendants(server) if Path(f"/proc/{pid}/cwd/solution").exists()]):
+        await asyncio.sleep(0.005)
+    os.kill(found[0], signal.SIGKILL)
+    assert (await running).status == "ok"
+
+
+async def test_a_killed_session_is_an_outage_for_its_own_episode_only(sandbox):
+    killed, spared = (Interpreter(sandbox, Caps(), state=True) for _ in range(2))
+    pid = int(await killed.run("os.getpid()"))
+    await spared.run("x = 7")
+    os.kill(pid, signal.SIGKILL)
+    while Path(f"/proc/{pid}").exists():
+        await asyncio.sleep(0.005)
+    await spared.run("x")
+    with pytest.raises(Unavailable, match="killed from outside"):
+        await killed.run("1")
+    assert await spared.run("x") == "7"
+    spared.close()
+
+
+async def test_naming_a_library_that_the_sandbox_cannot_import_is_no_outage(run, monkeypatch, tmp_path):
+    (tmp_path / "elsewhere.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("rollgym.tools.python.sandbox._HEAVY", ("elsewhere",))
+    assert (await run("print('elsewhere')")).status == "ok"
+    assert (await run("import elsewhere")).status == "error"
 
 
 async def test_a_server_that_keeps_dying_is_an_outage_that_says_why(sandbox, monkeypatch):

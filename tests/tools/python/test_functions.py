@@ -113,3 +113,31 @@ def f():
 """
     assert await check(search, "assert f() is False  # 73917391") == "ok"
     assert await check(f"{search}\nplanted = ['73917391']", "assert f() is True") == "ok"
+
+
+STYLES = {
+    "class": "class TestIt:\n  def setup_method(self, method): self.n = 2\n"
+    "  def test_b(self): assert f(self.n) == 2",
+    "unittest": "import unittest\nclass Cases(unittest.TestCase):\n  def setUp(self): self.n = 2\n"
+    "  def test_b(self):\n    with self.subTest(): self.assertEqual(f(self.n), 2)\n"
+    "if __name__ == '__main__': unittest.main()",
+    "parameters": "import pytest\n@pytest.mark.parametrize('a, b', [(0, 0), pytest.param(1, 1)])\n"
+    "@pytest.mark.parametrize('c', [0, 1])\ndef test_b(a, b, c): assert f(a + c) == b + c\npytest.main()",
+    "decorated": "@functools.cache\ndef test_b(): assert f(2) == 2",
+    "default": "def test_b(n=2): assert f(n) == 2",
+    "helper": "def test_case(n): assert f(n) == n\ntest_case(2)",
+}
+
+
+@pytest.mark.parametrize("tests", STYLES.values(), ids=STYLES)
+async def test_every_test_in_a_file_runs(check, tests):
+    tests = f"def test_a(): assert f(1) == 1\n{tests}"
+    assert await check("def f(n): return n", tests, (), 30) == "ok"
+    assert await check("def f(n): return min(n, 1)", tests, (), 30) == "wrong"
+
+
+@pytest.mark.parametrize("test", ["def test_b(capsys): pass", "async def test_b(): pass"])
+async def test_a_test_that_cannot_be_run_is_no_pass(sandbox, test):
+    tests = f"def test_a(): assert f()\n{test}"
+    outcome = await sandbox.check(Program("def f(): return 1"), tests, (), Caps())
+    assert outcome.status == "error" and b"test_b" in outcome.result

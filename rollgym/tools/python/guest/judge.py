@@ -5,14 +5,13 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
-from . import nodes, plain, wire
+from . import collecting, nodes, plain, wire
 
 _REAL_BUILTINS = frozenset(vars(builtins))
 _HELPERS = ("ListNode", "TreeNode", "list_node", "tree_node", "is_same_list", "is_same_tree")
-_FILE = "<tests>"
 
 
 class _Link:
@@ -99,10 +98,9 @@ def main(tests: str, names: tuple[str, ...], setup: str) -> NoReturn:
     try:
         exec(compile(setup, "<setup>", "exec"), scope)
         scope |= {name: link.look_up(name) for name in names}
-        exec(compile(tests, _FILE, "exec"), scope)
-        for name, value in list(scope.items()):
-            if name.startswith("test") and _is_bare_test(value):
-                value()
+        collecting.disarm_runners(tests)
+        exec(compile(tests, collecting.FILE, "exec"), scope)
+        collecting.run_all(scope, tests)
         assert link.calls, "the tests never called the solution"
     except BaseException as error:
         _fail(error, tests)
@@ -118,16 +116,10 @@ def _importer(link: _Link) -> Any:
     return attribute
 
 
-def _is_bare_test(value: Any) -> bool:
-    """A function in pytest's style that needs no fixture."""
-    code = value.__code__ if isinstance(value, FunctionType) else None
-    return code is not None and code.co_filename == _FILE and not code.co_argcount
-
-
 def _fail(error: BaseException, tests: str) -> NoReturn:
     frames, line = error.__traceback__, ""
     while frames:
-        if frames.tb_frame.f_code.co_filename == _FILE:
+        if frames.tb_frame.f_code.co_filename == collecting.FILE:
             line = "".join(tests.split("\n")[frames.tb_lineno - 1 :][:1]).strip()
         frames = frames.tb_next
     os.write(2, f"{line[:1000]}\n{type(error).__name__}: {str(error)[:1000]}".encode(errors="replace"))

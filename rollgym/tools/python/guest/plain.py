@@ -45,7 +45,7 @@ def encode(value: Any, handle_of: Callable[[Any], int]) -> bytes:
         match kind.__module__, kind.__name__:
             case "builtins", "bytes" | "bytearray" as name:
                 return {name: value.hex()}
-            case "builtins", "type" if _TYPES.get(value.__name__) is value:
+            case "builtins", "type" if value in _TYPES.values():
                 return {"type": value.__name__}
             case "builtins", "complex":
                 return {"complex": [value.real, value.imag]}

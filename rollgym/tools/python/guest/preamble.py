@@ -4,6 +4,7 @@ import builtins
 import os
 import site
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from .nodes import ListNode, TreeNode
@@ -29,7 +30,9 @@ def install(site_packages: list[str], preload: list[str]) -> None:
     sys.set_int_max_str_digits(0)
     site.setquit()
     for name in preload:
-        import_module(name)
+        # If this stopped the server, a program could escape its 0 by naming the library.
+        with suppress(Exception):
+            import_module(name)
     # The first call builds the syntax tree's classes, which would take each child a millisecond.
     compile("0", "", "eval")
     # Standard input and output were made for other kinds of file than the children's.

@@ -96,7 +96,7 @@ class Server:
             job.begin(request)
             os.kill(job.alive[0], signal.SIGCONT)
         elif request.action == wire.RESUME:
-            self._send(Reply(request.job, wire.FAULT))
+            self._send(Reply(request.job, wire.KILLED))
 
     def _start(self, request: Request, descriptors: list[int]) -> None:
         job = self._jobs[request.job] = Job(request)

@@ -38,7 +38,8 @@ def serve(names: dict[str, Any]) -> None:
         kept.append(value)
         return len(kept) - 1
 
-    with open(CHANNEL, "rb") as requests, open(CHANNEL, "wb", closefd=False) as replies:
+    # The channel closes only with the process, or the server's kill would hide how that ended.
+    with open(CHANNEL, "rb", closefd=False) as requests, open(CHANNEL, "wb", closefd=False) as replies:
         for line in requests:
             operation, arguments, keywords = plain.decode(line, kept.__getitem__)
             try:
