@@ -19,7 +19,7 @@ _PUBLIC = ("public_tests", "public_test_cases")
 _HIDDEN = ("private_tests", "private_test_cases", "official_tests", "generated_tests")
 # A row may hold the same tests under several of these, so only the first that has any is read.
 _WHOLE = (
-    *("tests", "test_cases", "test", "test_list", "functional", "unit_tests", "input_output"),
+    *("tests", "test_cases", "test", "test_code", "test_list", "functional", "unit_tests", "input_output"),
     *("verification_info", "reward_model", "ground_truth", "label", "answer"),
 )
 _NAME = ("fn_name", "func_name", "entry_point")

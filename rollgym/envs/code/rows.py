@@ -1,5 +1,6 @@
 """Makes a task of a row: its statement, its suite and its reference solutions."""
 
+import re
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -66,9 +67,11 @@ def _read(row: Mapping[str, Any], index: int) -> Task:
     if isinstance(own, str) and entry.isidentifier() and entry in source.defined(own):
         prelude, own = own, None  # HumanEval's prompt is the start of the program
         rest["prompt"] = f"Complete this function.\n\n{fenced(prelude.strip())}"
-    elif isinstance(own, str) and "." in entry and find(rest, QUESTION + _STATEMENT):
+    elif isinstance(own, str) and "." in entry and source.parse(own):
         del rest[str(find(rest, PROMPT))]  # LeetCodeDataset's prompt is only imports
         own = None
+        if isinstance(meta := rest.get("meta"), Mapping) and not find(rest, QUESTION + _STATEMENT):
+            rest["question"] = pick(meta, QUESTION)
     if not find(rest, PROMPT + QUESTION) and (key := find(rest, _STATEMENT)):
         rest["question"] = _with_sections(str(rest.pop(key)), row)
     task = to_task(rest, index)
@@ -113,10 +116,20 @@ def _with_sections(description: str, row: Mapping[str, Any]) -> str:
 
 def _with_interface(statement: str, row: Mapping[str, Any], suite: Suite) -> str:
     """Add what the model needs in order to know what to name its function."""
-    starter = str(pick(row, ("starter_code",), "")).strip()
+    starter = str(pick(row, ("starter_code",), "")).strip() or _declarations(row, suite)
     if starter and starter not in statement:
         return f"{statement.strip()}\n\nStart from this code:\n{fenced(starter)}"
     if find(row, ("test_list",)):
         shown = unpacked(pick(row, ("test_list",))) or [suite.cases[0].input.decode()]
         return f"{statement.strip()}\n\nIt must pass tests such as this one:\n{fenced(shown[0].strip())}"
     return statement.strip()
+
+
+def _declarations(row: Mapping[str, Any], suite: Suite) -> str:
+    """KodCode lists its reference's functions, of which the tests call only some."""
+    listed = unpacked(pick(row, ("test_info",)))
+    if suite.rules.kind != "asserts" or not isinstance(listed, list):
+        return ""
+    used = set(re.findall(r"\w+", suite.cases[0].input.decode()))
+    called = (each for each in listed if isinstance(each, Mapping) and each.get("function_name") in used)
+    return "\n".join(pick(each, ("function_declaration",), "") for each in called).strip()

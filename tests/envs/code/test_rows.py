@@ -155,6 +155,21 @@ def test_native_statements_are_put_together():
     assert task.prompt == "Add." and task.answer.cases[0].input.endswith(b"\ncheck(Solution().add)")
 
 
+def test_leetcodes_statement_is_found_under_meta_and_its_imports_are_never_the_prompt():
+    row = {"prompt": "import re", "entry_point": "Solution().add", "test": "def check(f): assert f()"}
+    assert Code.task_from_row(row | {"meta": {"query": "Add."}}, 0).prompt == "Add."
+    assert Code.task_from_row(row | {"prompt": "Add them up."}, 0).prompt[0].content == "Add them up."
+    with pytest.raises(InputError, match="no question"):
+        Code.task_from_row(row, 0)
+
+
+@pytest.mark.parametrize("column", ["test", "test_code"])
+def test_kodcode_says_which_functions_the_tests_call(column):
+    info = [{"function_name": name, "function_declaration": f"def {name}(a, b):"} for name in ("ad", "add")]
+    task = read(**{column: "def test_it(): assert add(1, 2) == 3"}, test_info=info)
+    assert last_block(task.prompt) == "def add(a, b):\n"
+
+
 def test_a_rows_own_prompt_is_kept():
     assert read(tests=PAIRS, prompt="Mine.").prompt == (Message("user", "Mine."),)
     assert read(tests=PAIRS, prompt=Rendered("Mine.")).prompt == Rendered("Mine.")
