@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import venv
 from pathlib import Path
 from statistics import median
 
@@ -24,8 +25,6 @@ from rollgym.tools.python.sandbox import Sandbox
 from tests.support.leaks import churn
 
 ROUNDS = 3
-# Outside any virtual environment, whose start-up hooks would slow the baselines.
-PYTHON = [sys._base_executable, "-I"]
 BUBBLEWRAP = ["bwrap", "--unshare-all", "--as-pid-1", "--ro-bind", "/", "/", "--dev", "/dev"]
 # In a process of its own, since it forks: the less that is loaded, the faster it is.
 HUMAN_EVAL = """
@@ -73,13 +72,16 @@ async def grade(pairs, metric):
     return int(sum(reward.metrics[metric] for reward in rewards))
 
 
-def fresh(command, pairs):
+def fresh(wrapper, pairs):
     passed = 0
-    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+    with tempfile.TemporaryDirectory() as folder:
+        # An empty environment, since installed packages' start-up hooks can triple Python's start.
+        venv.create(folder, symlinks=True)
+        command = [*wrapper, Path(folder, "bin/python"), "-I", program := Path(folder, "program.py")]
         for task, response in pairs:
-            Path(file.name).write_text(last_block(response))
+            program.write_text(last_block(response))
             for case in task.answer.cases:
-                done = subprocess.run([*command, file.name], input=case.input, capture_output=True)
+                done = subprocess.run(command, input=case.input, capture_output=True)
                 passed += done.stdout.split() == case.expected.split()
     return passed
 
@@ -89,8 +91,8 @@ def codescope(data):
     pairs = [(tasks[r["task_id"]], r["response"]) for r in rows_of(data / "responses_codescope.jsonl.gz")]
     graders = {
         "rollgym": lambda: timed(lambda: asyncio.run(grade(pairs, "tests_passed"))),
-        "python -I": lambda: timed(lambda: fresh(PYTHON, pairs)),
-        "bubblewrap": lambda: timed(lambda: fresh(BUBBLEWRAP + PYTHON, pairs)),
+        "python -I": lambda: timed(lambda: fresh([], pairs)),
+        "bubblewrap": lambda: timed(lambda: fresh(BUBBLEWRAP, pairs)),
     }
     ours, plain, wrapped = compare("test", sum(len(task.answer.cases) for task, _ in pairs), graders)
     report("CPU a CodeScope test, against python -I", ours / plain, at_most=0.5)

@@ -10,6 +10,7 @@ from rollgym.envs.records import Action, Defaults, Limits, Markup, Observation, 
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, RollgymError, ServerError, ToolError, Unavailable
+from rollgym.tasks.choices import Choices
 from rollgym.tasks.task import Message, Rendered, Task
 from rollgym.tools.tool import Call, Tool, tool
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.markers import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
     from rollgym.tools.python.tool import python_tool
 
@@ -25,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Action",
     "Call",
+    "Choices",
     "Defaults",
     "Engine",
     "Env",
@@ -51,6 +54,7 @@ __all__ = [
     "TransformersPolicy",
     "Turn",
     "Unavailable",
+    "add_sid_tokens",
     "make_env",
     "python_tool",
     "tool",
@@ -66,6 +70,7 @@ _LAZY = {
     "Sampling": "policies.policy",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
+    "add_sid_tokens": "rollout.markers",
     "python_tool": "tools.python.tool",
 }
 

@@ -10,12 +10,14 @@ import sys
 
 import typer
 
+from rollgym.cli.add_sids import add_sids
 from rollgym.cli.audit import audit
 from rollgym.cli.demo import demo
 from rollgym.cli.index import index
 from rollgym.cli.probe import probe
 from rollgym.cli.run import run
 from rollgym.cli.score import score
+from rollgym.cli.signal import signal
 from rollgym.cli.terminal import LogHandler, complain
 from rollgym.errors import InputError, RollgymError
 
@@ -26,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, score, audit, probe, index):
+for _command in (demo, run, score, audit, probe, signal, index, add_sids):
     app.command()(_command)
 
 

@@ -48,7 +48,7 @@ def probe(
     spec = env_spec(context, env, options)
     files = spec.read_tasks(tasks)
     others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
-    copy = CleanCopy(files.paths, clean, others) if clean else None
+    copy = CleanCopy(files, clean, others) if clean else None
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)
     with progress_bar("probed") as update:
         report = asyncio.run(

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Option
@@ -37,6 +37,7 @@ def run(
     tokenizer: Annotated[str | None, Option(help="By default, the model's own.")] = None,
     n: Annotated[int, _count("Episodes for each task.", "-n")] = 1,
     limit: Annotated[int | None, _count("Play only the first N tasks.")] = None,
+    subset: Annotated[int | None, _count("Play N tasks, drawn by --seed.")] = None,
     concurrency: Annotated[int | None, _count("Episodes at once: 512 a server, 16 for hf:.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. By default 1, or the preset's.")] = None,
     top_p: float = 1.0,
@@ -46,6 +47,10 @@ def run(
     max_turn_tokens: Annotated[int | None, _count("Tokens in one generation.")] = None,
     max_observation_tokens: Annotated[int | None, _count("Tokens in one observation.")] = None,
     max_context: Annotated[int | None, _count("Tokens in prompt and response together.")] = None,
+    max_prompt_tokens: Annotated[int | None, _count("Tokens in a prompt.")] = None,
+    overlong: Annotated[
+        str | None, Option(help="For a longer prompt: error, filter, or cut it left, right or middle.")
+    ] = None,
     max_tool_seconds: Annotated[float | None, Option(help="Time for one tool call.")] = None,
     max_failures: Annotated[int, _count("Stop after N failed episodes in a row.")] = 32,
     patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
@@ -76,6 +81,8 @@ def run(
             observation_tokens=max_observation_tokens,
             context=max_context,
             tool_seconds=max_tool_seconds,
+            prompt_tokens=max_prompt_tokens,
+            overlong=cast(Any, overlong),
         ),
         sampling=Sampling(temperature=temperature, top_p=top_p, top_k=top_k),
         calls=calls,
@@ -84,7 +91,7 @@ def run(
         seed=seed,
         max_failures=max_failures,
     )
-    summary = play(engine, spec.read_tasks(tasks, limit=limit), n, out)
+    summary = play(engine, spec.read_tasks(tasks, limit=limit, subset=subset, seed=seed or 0), n, out)
     print_summary(summary.to_dict())
     if summary.failed:
         raise RollgymError(

@@ -79,6 +79,10 @@ def print_summary(summary: dict[str, Any]) -> None:
 
     sources = summary["sources"]
     columns = [*sources.items(), *([("all", summary)] if len(sources) != 1 else ())]
+    # A metric named `baseline/x` is shown beside the model's `x`.
+    pairs = [name.partition("/")[::2] for name in summary["metrics"]]
+    baselines = dict.fromkeys(baseline for baseline, name in pairs if name in summary["metrics"])
+    compared = dict.fromkeys(name for _, name in pairs if name in summary["metrics"])
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("", no_wrap=True)
     for name, _ in columns:
@@ -88,8 +92,15 @@ def print_summary(summary: dict[str, Any]) -> None:
     for group in ("metrics", "per_episode"):
         table.add_section()
         for name in summary[group]:
-            table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
+            if name not in compared and name.partition("/")[2] not in compared:
+                table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
     console().print(table, soft_wrap=False)
+    for source, column in columns if compared else ():
+        systems = {"model": "", **{name: f"{name}/" for name in baselines}}
+        values = [{s: column["metrics"].get(at + name) for s, at in systems.items()} for name in compared]
+        print_counts(printable(source), list(zip(compared, values, strict=True)))
+    if any(overlong := summary["overlong_prompts"].values()):
+        say("overlong prompts: {} tasks filtered out, {} cut".format(*overlong))
 
 
 def print_counts(heading: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
@@ -16,6 +16,7 @@ from rollgym.envs.records import FALLBACK_LIMITS, Action, Defaults, Limits, Obse
 from rollgym.envs.space import Unicode
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError
+from rollgym.tasks.choices import Choices
 from rollgym.tasks.columns import to_task
 from rollgym.tasks.files import Paths, TaskFiles
 from rollgym.tasks.task import Task
@@ -90,6 +91,11 @@ class Env(gymnasium.Env[str, str], ABC):
         return to_task(row, index)
 
     @classmethod
+    def split_row(cls, row: Mapping[str, Any], options: Any) -> Iterable[Mapping[str, Any]]:
+        """The rows that a file's row stands for, where it holds several tasks."""
+        return (row,)
+
+    @classmethod
     def defaults(cls, options: Any) -> Defaults:
         return Defaults()
 
@@ -107,6 +113,14 @@ class Env(gymnasium.Env[str, str], ABC):
     def policy_parts(self, logged: str) -> list[str]:
         """The stretches that the policy wrote, in a response that was logged with the observations in it."""
         return [logged]
+
+    def choices(self) -> Mapping[str, Choices]:
+        """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
+        return {}
+
+    def markers(self, task: Task | None) -> Sequence[str]:
+        """Text that the tokenizer must have as single tokens. Asked at start-up, and for each task."""
+        return ()
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         """Responses that deserve no reward, by name, for `rollgym probe` to try."""
@@ -213,7 +227,7 @@ class Env(gymnasium.Env[str, str], ABC):
         source = self._task_source
         items: list[Any] = [source] if isinstance(source, str | PathLike) else list(source)
         if all(isinstance(item, str | PathLike) for item in items):
-            return list(TaskFiles(items, self.task_from_row))
+            return list(TaskFiles(items, self.task_from_row, partial(self.split_row, options=self.options)))
         return [i if isinstance(i, Task) else self.task_from_row(i, n) for n, i in enumerate(items)]
 
     def _draw_task(self) -> Task:

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
@@ -12,6 +12,7 @@ from rollgym.tasks.task import Message, Rendered, to_messages
 from rollgym.tools.tool import Call
 
 Finish = Literal["tag", "eos", "length"]
+Overlong = Literal["error", "filter", "left", "right", "middle"]
 
 
 class Markup(Struct, frozen=True):
@@ -25,10 +26,16 @@ Content = str | Spans | tuple[Message, ...] | Rendered
 
 
 class Turn(Struct, frozen=True):
-    """How the next turn is generated. A turn cut by this `max_tokens` still reaches `astep`."""
+    """How the next turn is generated. A turn cut by this `max_tokens` still reaches `astep`.
+
+    `choices` names an entry of `Env.choices()`, and the turn is then one of those. With `beam`, it is the
+    likeliest that a beam of that width finds, and `Action.ranked` lists the whole beam.
+    """
 
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    choices: str | None = None
+    beam: int | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -36,17 +43,20 @@ class Turn(Struct, frozen=True):
             raise InputError("a stop tag cannot be empty")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise InputError(f"a turn's max_tokens must be at least 1, not {self.max_tokens}")
+        if self.beam is not None and (self.beam < 1 or self.choices is None):
+            raise InputError("a beam needs a width of at least 1, and `choices` to search")
 
 
 class Observation(Struct, frozen=True):
     """What the model reads next.
 
     From `areset`, this is the prompt. From `astep`, text and spans continue the assistant's turn,
-    and messages end it and open the next.
+    and messages end it and open the next. `prefill` is markup that the first turn starts with.
     """
 
     content: Content
     turn: Turn = Turn()
+    prefill: str = ""
 
     def __post_init__(self) -> None:
         content: Any = self.content
@@ -72,8 +82,8 @@ class Observation(Struct, frozen=True):
     @property
     def text(self) -> str:
         if messages := self.messages:
-            return "\n\n".join(message.content for message in messages)
-        return "".join(span if isinstance(span, str) else span.text for span in self.spans)
+            return "\n\n".join(message.content for message in messages) + self.prefill
+        return "".join(span if isinstance(span, str) else span.text for span in self.spans) + self.prefill
 
 
 class Action(Struct, frozen=True):
@@ -88,6 +98,7 @@ class Action(Struct, frozen=True):
     finish: Finish = "eos"
     thinking: bool = False
     last: bool = False
+    ranked: tuple[str, ...] = ()
 
     @property
     def reply(self) -> str:
@@ -120,7 +131,11 @@ def _finite(name: str, value: Any) -> float:
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """An episode's budgets. One left unset falls to the environment's default."""
+    """An episode's budgets. One left unset falls to the environment's default.
+
+    `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
+    is filtered out; or it is cut on the left, on the right or in the middle.
+    """
 
     turns: int | None = None
     tokens: int | None = None
@@ -128,10 +143,14 @@ class Limits(Struct, frozen=True, kw_only=True):
     observation_tokens: int | None = None
     context: int | None = None
     tool_seconds: float | None = None
+    prompt_tokens: int | None = None
+    overlong: Overlong | None = None
 
     def __post_init__(self) -> None:
+        if self.overlong not in (None, *get_args(Overlong)):
+            raise InputError(f"overlong is one of {', '.join(get_args(Overlong))}, not {self.overlong!r}")
         for name, value in asdict(self).items():
-            if value is not None and not value > 0:
+            if name != "overlong" and value is not None and not value > 0:
                 raise InputError(f"the limit on {name.replace('_', ' ')} must be positive, not {value}")
 
     def over(self, defaults: "Limits") -> "Limits":

@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from rollgym.tasks.files import Paths, TaskFiles
 BUILT_IN = {
     "search-r1": ("rollgym/SearchR1-v0", "rollgym.envs.search_r1.env:SearchR1"),
     "code": ("rollgym/Code-v0", "rollgym.envs.code.env:Code"),
+    "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
 }
 
 
@@ -68,9 +70,16 @@ class EnvSpec:
     def defaults(self) -> Defaults:
         return self.env_class.defaults(self.options)
 
-    def read_tasks(self, paths: Paths, *, limit: int | None = None) -> TaskFiles:
-        """The tasks in one file or several, as an iterable that reads them lazily."""
-        return TaskFiles(paths, self.env_class.task_from_row, limit)
+    def read_tasks(
+        self, paths: Paths, *, limit: int | None = None, subset: int | None = None, seed: int = 0
+    ) -> TaskFiles:
+        """The tasks in one file or several, as an iterable that reads them lazily.
+
+        `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
+        """
+        kind = self.env_class
+        split = partial(kind.split_row, options=self.options)
+        return TaskFiles(paths, kind.task_from_row, split, limit=limit, subset=subset, seed=seed)
 
     @asynccontextmanager
     async def open(

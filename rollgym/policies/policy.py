@@ -1,12 +1,15 @@
 """What the engine asks of a model, and what it gets back."""
 
+import asyncio
 import math
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rollgym.errors import InputError
+from rollgym.errors import InputError, ServerError
 from rollgym.policies.tokenizer import Tokenizer
 
 #: raw: at temperature 1. tempered: after temperature, before top-k and top-p.
@@ -41,7 +44,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True):
-    """Continue `ids`. `key` is the same for all of an episode's requests, and no other's."""
+    """Continue `ids`. `key` is the same for all of an episode's requests, and no other's.
+
+    With `candidates`, the generation's `per_token["candidates"]` holds their log-probs at each position.
+    """
 
     ids: list[int]
     max_tokens: int
@@ -51,12 +57,13 @@ class Request(Struct, frozen=True):
     seed: int = 0
     task: tuple[str, str] = ("", "")
     turn: int = 0
+    candidates: tuple[int, ...] = ()
 
     def check_ids(self, limit: int) -> None:
         """An id beyond the embedding would take down an SGLang server, or a CUDA context."""
         if not self.ids:
             raise InputError("the prompt is empty")
-        if (worst := max(self.ids)) >= limit or (worst := min(self.ids)) < 0:
+        if (worst := max(max(self.ids), *self.candidates, 0)) >= limit or (worst := min(self.ids)) < 0:
             raise InputError(f"id {worst} is not among the model's {limit}; is the tokenizer this model's?")
 
 
@@ -90,6 +97,20 @@ class Generation(Struct, frozen=True):
             raise ValueError("a generation that stopped must hold the token that it stopped on")
 
 
+class Branch(NamedTuple):
+    """Some ids to put after a request's, and the tokens to ask about after those."""
+
+    ids: tuple[int, ...]
+    candidates: tuple[int, ...]
+
+
+class Lookahead(NamedTuple):
+    """The raw log-probs of a branch's candidates, and the version of the weights that gave them."""
+
+    logprobs: Sequence[float]
+    version: str | None
+
+
 class Policy(ABC):
     """A model behind one coroutine. The engine starts and closes it."""
 
@@ -99,6 +120,8 @@ class Policy(ABC):
     concurrency: int = 64
     #: Whether a request's seed decides what is sampled.
     seeded: bool = True
+    #: Whether `generate` heeds `Request.candidates`, which constrained turns and beams need.
+    scores_candidates: bool = False
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         """Get ready, and return the model's tokenizer. One that is given must be checked against it."""
@@ -109,6 +132,22 @@ class Policy(ABC):
     @abstractmethod
     async def generate(self, request: Request) -> Generation:
         """Stops are a hint, since the engine cuts at them itself. Raises `Unavailable` in an outage."""
+
+    async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
+        """One for each branch, which are all equally long. None if the request was aborted."""
+        asked = (
+            replace(request, ids=[*request.ids, *ids], candidates=candidates, **_ONE_RAW_TOKEN)
+            for ids, candidates in branches
+        )
+        asking = [asyncio.ensure_future(self.generate(one)) for one in asked]
+        try:
+            generations = await asyncio.gather(*asking)
+        finally:
+            for unfinished in asking:
+                unfinished.cancel()
+        if not all(generation.ids for generation in generations):
+            return None
+        return list(map(_lookahead, generations))
 
     def room(self, length: int) -> int | None:
         """How many tokens fit after a prompt of this length, if that is known."""
@@ -122,3 +161,13 @@ class Policy(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Free what `start` took."""
+
+
+_ONE_RAW_TOKEN: dict[str, Any] = {"max_tokens": 1, "stop": (), "sampling": Sampling(temperature=1.0)}
+
+
+def _lookahead(generation: Generation) -> Lookahead:
+    if "candidates" not in generation.per_token:
+        raise ServerError("the reply lacks the log-probs of the tokens that were asked about")
+    version = next((span.version for span in generation.weight_versions), None)
+    return Lookahead(generation.per_token["candidates"][0], version)

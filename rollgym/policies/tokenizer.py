@@ -126,6 +126,11 @@ class Tokenizer:
         half = len(text) // 2
         return self._encode_plain(text[:half]) + self._encode_plain(text[half:]) if half else []
 
+    def single_id(self, marker: str) -> int | None:
+        """The id of a control token that is exactly this text."""
+        token: int | None = self._whole.token_to_id(marker)
+        return token if token in self._controls else None
+
     def is_control(self, token: int) -> bool:
         return token in self._controls
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord
 from rollgym.rollout.stops import find_stop
 from rollgym.rollout.trajectory import checksum
+from rollgym.tasks.choices import Trie
 
 
 class Problem(NamedTuple):
@@ -23,6 +24,8 @@ class Sampled(NamedTuple):
     position: int
     logprob: float
     temperature: float
+    #: The tokens that a constraint left; empty for all.
+    allowed: tuple[int, ...]
 
 
 @dataclass
@@ -30,13 +33,14 @@ class Audit:
     """Checks episodes one at a time, and keeps count.
 
     Text and stop tags need the `tokenizer`, and log-probs the `model`. `versions` names the weight
-    versions that the model stands for; None is all.
+    versions that the model stands for; None is all. `tries` holds the choices of constrained turns.
     """
 
     tokenizer: Tokenizer | None = None
     model: Any = None
     tolerance: float = 1e-3
     versions: Collection[str] | None = None
+    tries: Mapping[str, Trie] = field(default_factory=dict)
 
     episodes: int = 0
     sampled: int = 0
@@ -48,7 +52,16 @@ class Audit:
     def check(self, record: Record) -> Problem | None:
         """The episode's first problem. Each check may rely on those before it."""
         self.episodes += 1
-        checks = (_outcome, _layout, _mask, self._text, self._stops, self._logprobs, _checksums)
+        checks = (
+            _outcome,
+            _layout,
+            _mask,
+            self._text,
+            self._stops,
+            self._choices,
+            self._logprobs,
+            _checksums,
+        )
         return next((problem for check in checks for problem in check(record)), None)
 
     def _text(self, record: Record) -> Iterator[Problem]:
@@ -75,6 +88,14 @@ class Audit:
             if segment.finish != "abort":
                 start = segment.end
 
+    def _choices(self, record: Record) -> Iterator[Problem]:
+        for segment in record.segments:
+            if trie := self.tries.get(segment.choices or ""):
+                ids = record.response_ids[segment.start : segment.end]
+                for at, token in enumerate(ids):
+                    if token not in trie.following(ids[:at]):
+                        yield Problem(segment.start + at, f"id {token} is not among the turn's choices")
+
     def _logprobs(self, record: Record) -> Iterator[Problem]:
         tokens = [token for segment in record.segments for token in self._reproducible(record, segment)]
         if not tokens:
@@ -91,9 +112,9 @@ class Audit:
             before = torch.tensor([offset + token.position - 1 for token in tokens], device=self.model.device)
             logits = self.model(fed, use_cache=False, logits_to_keep=before).logits[0]
             rows = logits if len(logits) == len(before) else logits[before]
-        for (position, recorded, temperature), row in zip(tokens, rows, strict=True):
-            token = record.response_ids[position]
-            expected = float((row.float() / temperature).log_softmax(-1)[token])
+        for (position, recorded, temperature, allowed), row in zip(tokens, rows, strict=True):
+            token, logits = record.response_ids[position], row.float() / temperature
+            expected = float(logits[token] - (logits[list(allowed)] if allowed else logits).logsumexp(-1))
             if not abs(recorded - expected) <= self.tolerance:
                 is_raw = abs(recorded - float(row.float().log_softmax(-1)[token])) <= self.tolerance
                 hint = "; it fits temperature 1, as with SGLANG_RETURN_ORIGINAL_LOGPROB" if is_raw else ""
@@ -112,14 +133,16 @@ class Audit:
             if reason := self._obstacle(segment, position):
                 self.unchecked[reason] += 1
             else:
-                yield Sampled(position, logprob, temperature)
+                trie = self.tries[segment.choices or ""] if segment.logprob_kind == "constrained" else None
+                allowed = trie.following(record.response_ids[segment.start : position]) if trie else ()
+                yield Sampled(position, logprob, temperature, allowed)
 
     def _obstacle(self, segment: SegmentRecord, position: int) -> str | None:
         if segment.logprob_kind == "none":
             return "scripted, so no model sampled them"
         if self.model is None:
             return "no model was given"
-        if segment.logprob_kind == "constrained":
+        if segment.logprob_kind == "constrained" and segment.choices not in self.tries:
             return "sampled under a constraint or penalty"
         if segment.logprob_kind is None:
             return "their temperature was not recorded"

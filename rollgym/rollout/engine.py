@@ -21,7 +21,8 @@ from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.calls import call_parser
 from rollgym.rollout.chat import ChatTemplate
 from rollgym.rollout.episode import Episode, Stage, derive_seed
-from rollgym.rollout.framing import Framing
+from rollgym.rollout.framing import Framing, PromptTooLong
+from rollgym.rollout.markers import compile_choices, marker_ids
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.tasks.task import Task
 
@@ -68,6 +69,8 @@ class Engine:
             raise InputError(
                 f"calls={calls} needs an environment that lists tools; {self.spec.name} has none"
             )
+        #: The (source, id) of each task that `stream` left out because its prompt was too long.
+        self.filtered: set[tuple[str, str]] = set()
         self._stage: Stage | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._watched: dict[str, ShouldAbort] = {}
@@ -89,9 +92,16 @@ class Engine:
             template = ChatTemplate(tokenizer, kind.tools if native else (), self.template_args)
             if role := kind.observation_role or ("tool" if native else None):
                 template.check(role)
-            limits = self._pool.limits
-            framing = Framing(tokenizer, template, limits.observation_tokens)
-            self._stage = Stage(self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls)
+            limits, env = self._pool.limits, self._pool.new()
+            marker_ids(tokenizer, env.markers(None))
+            if (tries := compile_choices(tokenizer, env.choices())) and not self.policy.scores_candidates:
+                raise InputError(
+                    f"{type(self.policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
+                )
+            framing = Framing(tokenizer, template, limits)
+            self._stage = Stage(
+                self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls, tries
+            )
             self._stack = stack.pop_all()
         if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:
             log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
@@ -184,7 +194,7 @@ class Engine:
         """With `whole`, every episode is begun and returned, whatever becomes of the others."""
         _at_least_one(n=n)
         waiting = ((task, sample) for task in tasks for sample in range(n) if (*task.key, sample) not in skip)
-        running: set[asyncio.Task[Trajectory]] = set()
+        running: dict[asyncio.Task[Trajectory], tuple[str, str]] = {}
         finished: asyncio.Queue[asyncio.Task[Trajectory]] = asyncio.Queue()
         failures = 0
         try:
@@ -193,11 +203,14 @@ class Engine:
                     for task, sample in islice(waiting, self.concurrency - len(running)):
                         playing = self._spawn(self._see_through(Assignment(task, sample, should_abort)))
                         playing.add_done_callback(finished.put_nowait)
-                        running.add(playing)
+                        running[playing] = task.key
                 if not running:
                     return
                 done = await finished.get()
-                running.remove(done)
+                key = running.pop(done)
+                if isinstance(done.exception(), PromptTooLong) and not whole:
+                    self.filtered.add(key)
+                    continue
                 yield (episode := done.result())
                 failures = failures + 1 if episode.status == "failed" else 0
                 if failures >= self._max_failures and not whole:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ from rollgym.envs.records import Action, Finish, Limits, Turn
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Generation, Policy, Request, Sampling
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout import choosing
 from rollgym.rollout.framing import Framing, TooManyMessages
+from rollgym.rollout.markers import marker_ids
 from rollgym.rollout.stops import find_stop
 from rollgym.rollout.trajectory import (
     Checkpoint,
@@ -26,6 +28,7 @@ from rollgym.rollout.trajectory import (
     Trajectory,
     checksum,
 )
+from rollgym.tasks.choices import Trie
 from rollgym.tasks.tags import opens_thought
 from rollgym.tasks.task import Task
 from rollgym.tools.tool import Call
@@ -50,6 +53,7 @@ class Stage:
     limits: Limits
     sampling: Sampling
     parse_calls: Callable[[str], tuple[Call, ...]] | None
+    tries: Mapping[str, Trie]
 
 
 class Ending(NamedTuple):
@@ -80,10 +84,12 @@ class Episode:
         self._stage, self._env, self._task = stage, env, task
         self._sample, self._seed, self._should_abort = sample, seed, should_abort
         self._prompt: tuple[int, ...] = ()
+        self._prompt_cut = 0
         self._segments: list[Segment] = []
         self._actions: list[Action] = []
         self._turn = Turn()
         self._thinking = False
+        self._ranked: tuple[tuple[str, float], ...] = ()
         # An observation joins the trajectory only with the tokens that answer it.
         self._pending: EnvSegment | None = None
         # The prompt and the segments, as the next request will start.
@@ -155,7 +161,8 @@ class Episode:
         return ids
 
     def _room(self, length: int, begun: int) -> Room:
-        limits, own = self._stage.limits, self._turn.max_tokens
+        limits, trie = self._stage.limits, self._trie
+        own = trie.depth if trie else self._turn.max_tokens
         # On a tie the first wins: a turn that has all the tokens it asked for was not cut short.
         rooms = (
             (own and own - begun, None),
@@ -179,7 +186,20 @@ class Episode:
             self._task.key,
             len(self._actions),
         )
-        return await stage.policy.generate(request)
+        self._ranked = ()
+        if (trie := self._trie) is None:
+            return await stage.policy.generate(request)
+        if self._turn.beam is None:
+            return await choosing.sample(stage.policy, request, trie)
+        best, beam = await choosing.rank(stage.policy, request, trie, self._turn.beam)
+        self._ranked = tuple((stage.tokenizer.decode(path.ids), sum(path.logprobs)) for path in beam)
+        return best
+
+    @property
+    def _trie(self) -> Trie | None:
+        if (name := self._turn.choices) is not None and name not in self._stage.tries:
+            raise InputError(f"a turn asks for the choices {name!r}, which `choices()` does not list")
+        return None if name is None else self._stage.tries[name]
 
     def _keep(
         self, generation: Generation, begun: list[int], cap: int, seconds: float
@@ -222,6 +242,8 @@ class Episode:
             weight_versions=tuple(replace(span, end=min(span.end, count)) for span in spans),
             meta=generation.meta,
             per_token={name: values[:count] for name, values in generation.per_token.items()},
+            choices=self._turn.choices,
+            ranked=self._ranked,
         )
         self._append(segment, segment.crc)
 
@@ -232,7 +254,7 @@ class Episode:
 
     def _act(self, text: str, finish: Finish) -> Action:
         last = len(self._actions) + 1 >= (self._stage.limits.turns or 0)
-        action = Action(text, (), finish, self._thinking, last)
+        action = Action(text, (), finish, self._thinking, last, tuple(text for text, _ in self._ranked))
         if self._stage.parse_calls:
             action = replace(action, calls=self._stage.parse_calls(action.reply))
         self._actions.append(action)
@@ -240,7 +262,8 @@ class Episode:
 
     async def _reset(self) -> None:
         observation = await self._env.areset(self._task, seed=self._seed)
-        self._prompt, self._crc, self._thinking = self._stage.framing.prompt(observation)
+        marker_ids(self._stage.tokenizer, self._env.markers(self._task))
+        self._prompt, self._crc, self._thinking, self._prompt_cut = self._stage.framing.prompt(observation)
         self._ids, self._turn = list(self._prompt), observation.turn
 
     async def _restore(self, saved: Trajectory, checkpoint: Checkpoint) -> None:
@@ -248,7 +271,7 @@ class Episode:
             raise InputError(f"the episode of task {self._task.label} was begun with another tokenizer")
         self._seed, self._actions = checkpoint.seed, list(checkpoint.actions)
         self._turn, self._thinking, self._pending = checkpoint.turn, checkpoint.thinking, checkpoint.pending
-        self._prompt, self._segments = saved.prompt, list(saved.segments)
+        self._prompt, self._prompt_cut, self._segments = saved.prompt, saved.prompt_cut, list(saved.segments)
         self._ids = saved.prompt_ids + saved.response_ids
         self._crc = checksum(self._ids)
         await self._env.arestore(self._task, _through_json(checkpoint.state))
@@ -274,6 +297,7 @@ class Episode:
             status=ending.status,
             reason=ending.reason,
             prompt=self._prompt,
+            prompt_cut=self._prompt_cut,
             segments=tuple(self._segments),
             **outcome,
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.envs.records import Markup, Observation, Spans
+from rollgym.envs.records import Limits, Markup, Observation, Spans
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.chat import ChatTemplate
@@ -21,32 +21,57 @@ class TooManyMessages(Exception):
     """Even empty, they are over the limit. The model can cause this, by making many calls at once."""
 
 
+class PromptTooLong(InputError):
+    """Its task is to be filtered out."""
+
+
 class PromptIds(NamedTuple):
     ids: tuple[int, ...]
     crc: int
     thinking: bool
+    cut: int
 
 
 class Framing:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, cap: int | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._template = template
-        self._cap = cap
+        self._limits, self._cap = limits, limits.observation_tokens
         self._last_prompt: tuple[Observation, PromptIds] | None = None
 
     def prompt(self, observation: Observation) -> PromptIds:
         # The samples of a group start one after another, with the same prompt.
         if self._last_prompt is None or self._last_prompt[0] != observation:
+            bare = replace(observation, prefill="")
             if isinstance(observation.content, Rendered):
                 text, add_bos = observation.content.text, False
             else:
-                text = self._template.render(observation.messages or [Message("user", observation.text)])
+                text = self._template.render(observation.messages or [Message("user", bare.text)])
                 add_bos = not self._template.exists
-            ids = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
-            self._last_prompt = observation, PromptIds(ids, checksum(ids), opens_thought(text))
+            if opens_thought(text) and observation.prefill.startswith("<think>"):
+                text = text.rstrip().removesuffix("<think>")  # or the thought would be opened twice
+            text += observation.prefill
+            whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
+            ids = self._fit(whole)
+            prompt = PromptIds(ids, checksum(ids), opens_thought(text), len(whole) - len(ids))
+            self._last_prompt = observation, prompt
         return self._last_prompt[1]
 
+    def _fit(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        cap, rule = self._limits.prompt_tokens, self._limits.overlong or "error"
+        if cap is None or len(ids) <= cap:
+            return ids
+        if rule in ("error", "filter"):
+            raise (PromptTooLong if rule == "filter" else InputError)(
+                f"the prompt has {len(ids)} tokens, over the limit of {cap}; "
+                "`overlong` can filter out such tasks, or cut their prompts"
+            )
+        head = {"left": 0, "middle": cap // 2, "right": cap}[rule]
+        return ids[:head] + ids[len(ids) - (cap - head) :]
+
     def observation(self, observation: Observation, before: Sequence[Segment], seconds: float) -> EnvSegment:
+        if observation.prefill:
+            raise InputError("only the observation from `areset` can have a prefill")
         role = None
         if messages := observation.messages:
             role = messages[0].role

@@ -33,6 +33,8 @@ class SegmentRecord(Struct, omit_defaults=True):
     per_token: dict[str, list[Any]] = {}
     cut: int = 0
     role: str | None = None
+    choices: str | None = None
+    ranked: tuple[tuple[str, float], ...] = ()
 
 
 class Record(Struct, kw_only=True):
@@ -49,6 +51,7 @@ class Record(Struct, kw_only=True):
     logprobs: list[float]
     segments: list[SegmentRecord]
     checkpoint: Checkpoint | None = None
+    prompt_cut: int = 0
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET
@@ -76,6 +79,7 @@ def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
             continue
         flat.finish, flat.stop, flat.crc = segment.finish, segment.stop, segment.crc
         flat.temperature, flat.logprob_kind = segment.temperature, segment.logprob_kind
+        flat.choices, flat.ranked = segment.choices, segment.ranked
         flat.weight_versions = _shift(segment.weight_versions, start)
         if segment.masked:
             flat.masked_logprobs, logprobs[start:end] = segment.logprobs, [0.0] * (end - start)
@@ -116,7 +120,7 @@ def decode(line: str | bytes) -> Record:
     return record
 
 
-_COMMON = ("task_id", "source", "sample", "status", "reason", "reward", "metrics", "checkpoint")
+_COMMON = ("task_id", "source", "sample", "status", "reason", "reward", "metrics", "checkpoint", "prompt_cut")
 
 
 def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
@@ -139,6 +143,8 @@ def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
         masked=flat.masked_logprobs is not None,
         meta=flat.meta,
         per_token=flat.per_token,
+        choices=flat.choices,
+        ranked=flat.ranked,
     )
 
 

@@ -23,6 +23,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     """The ids kept from one generation. After "abort", the next segment goes on with the same turn.
 
     `crc` covers every id up to this segment's end, prompt included, as they stood when it was sampled.
+    `ranked` is a beam's texts and log-probs, best first; the ids are then those of the best.
     """
 
     origin: ClassVar[Literal["policy"]] = "policy"
@@ -39,6 +40,8 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     masked: bool = False
     meta: dict[str, Any] = {}
     per_token: dict[str, list[Any]] = {}
+    choices: str | None = None
+    ranked: tuple[tuple[str, float], ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.logprobs):
@@ -84,6 +87,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     prompt: tuple[int, ...] = ()
     segments: tuple[Segment, ...] = ()
     checkpoint: Checkpoint | None = None
+    #: How many tokens the `prompt_tokens` limit took from the prompt.
+    prompt_cut: int = 0
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):

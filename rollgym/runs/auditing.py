@@ -8,7 +8,7 @@ from rollgym.errors import InputError
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.audit import Audit, Problem
-from rollgym.runs.folder import TRAJECTORIES, BadLine, read_lines, read_settings
+from rollgym.runs.folder import TRAJECTORIES, BadLine, read_choices, read_lines, read_settings
 
 
 @dataclass
@@ -31,7 +31,7 @@ def audit_folder(
     """Stops at the first bad episode."""
     if not tolerance >= 0:
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}")
-    verdict = Verdict(audit := Audit(tolerance=tolerance))
+    verdict = Verdict(audit := Audit(tolerance=tolerance, tries=read_choices(folder)))
     audit.tokenizer = _find_tokenizer(folder, tokenizer, model, verdict.notes)
     try:
         if model:

@@ -15,6 +15,7 @@ import msgspec
 from rollgym.errors import InputError, RollgymError
 from rollgym.runs.sampling import Key
 from rollgym.tasks.columns import ID, SOURCE, find
+from rollgym.tasks.files import TaskFiles
 from rollgym.tasks.rows import read_rows
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,9 @@ _CHANGED = "a task file changed while it was being probed; run the command again
 class CleanCopy:
     """Checks `out` when it is made, so that a long probe does not end in a refusal."""
 
-    def __init__(self, paths: Sequence[Path], out: Path, other_inputs: Collection[str] = ()) -> None:
-        self._paths, self._out = paths, out
+    def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
+        paths = self._paths = files.paths
+        self._rows, self._out = files.rows, out
         self._parquet = _format(out) == ".parquet"
         if out.exists():
             if not out.is_file():
@@ -63,7 +65,7 @@ class CleanCopy:
     def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
         zipped = self._out.name.lower().endswith(".gz")
         with gzip.GzipFile("", "wb", 6, file, mtime=0) if zipped else nullcontext(file) as sink:
-            for row in (row for path in self._paths for row in read_rows(path)):
+            for row in (row for path in self._paths for row in self._rows(path)):
                 [key] = _take(keys, 1)
                 if key not in dropped:
                     line = json.dumps(_named(row.fields, key), default=msgspec.to_builtins)

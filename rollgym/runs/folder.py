@@ -1,23 +1,28 @@
 """The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
 
+import io
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import filelock
 import msgspec
+import numpy as np
 
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
 from rollgym.runs.settings import changes
 from rollgym.runs.summary import Summary
+from rollgym.tasks.choices import Trie
 
 SETTINGS, TRAJECTORIES, SUMMARY, LOCK = "run.json", "trajectories.jsonl", "summary.json", ".lock"
+CHOICES = "choices.npz"
 _SYNC_SECONDS = 30.0
 
 
@@ -32,6 +37,17 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if stored.get("format") != FORMAT:
         raise InputError(f"{path} has format {stored.get('format')}, and this rollgym reads {FORMAT}")
     return stored
+
+
+def read_choices(folder: Path) -> dict[str, Trie]:
+    """The token ids that constrained turns could choose from."""
+    if not (folder / CHOICES).exists():
+        return {}
+    try:
+        with np.load(folder / CHOICES) as tables:
+            return {name: Trie(table) for name, table in tables.items()}
+    except (ValueError, EOFError, BadZipFile) as error:
+        raise InputError(f"{folder / CHOICES} is damaged: {error}") from None
 
 
 class BadLine(InputError):
@@ -83,21 +99,25 @@ class RunFolder:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def begin(self, description: dict[str, Any]) -> None:
+    def begin(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
         """Start the run, or take it up again if it is the same one."""
         with self._writing():
-            self.claim(description)
+            self.claim(description, tries)
             self._recover()
             self._file = self._stack.enter_context((self.path / TRAJECTORIES).open("ab", buffering=0))
         self._synced = time.monotonic()
 
-    def claim(self, description: dict[str, Any]) -> None:
+    def claim(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
         """Write the settings, or check them against those that are there."""
         if not (self.path / SETTINGS).exists():
             self._replace(SETTINGS, [_pretty(description)])
         elif changed := changes(read_settings(self.path), description):
             listing = "".join(f"\n  {change}" for change in changed)
             raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
+        if tries and not (self.path / CHOICES).exists():
+            tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
+            np.savez(packed := io.BytesIO(), **tables)
+            self._replace(CHOICES, [packed.getvalue()])
 
     def append(self, episode: Record) -> None:
         line = memoryview(msgspec.json.encode(episode) + b"\n")

@@ -2,20 +2,22 @@
 
 import os
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
+from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import Record
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
+from rollgym.runs.settings import describe
 
 _WAIT_SECONDS = 60.0
 _BLOCK = 1 << 16
 
 
-def begin_recording(folder: Path, description: dict[str, Any]) -> None:
+def begin_recording(folder: Path, engine: Engine) -> None:
     with RunFolder(folder, wait=_WAIT_SECONDS) as run:
-        run.claim(description)
+        run.claim(describe(engine, None, None), engine._open_stage.tries)
 
 
 def append_record(folder: Path, record: Record) -> None:

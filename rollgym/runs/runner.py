@@ -26,15 +26,16 @@ async def run_to_folder(
     total = surveyed.count * n
     with RunFolder(out) as folder:
         async with engine:
-            folder.begin(describe(engine, surveyed, n))
+            folder.begin(describe(engine, surveyed, n), engine._open_stage.tries)
             progress(folder.summary, total)
             try:
                 with _rare_collections():
                     async with aclosing(engine.stream(tasks, n, skip=folder.done)) as episodes:
                         async for episode in episodes:
                             folder.append(flatten(episode))
-                            progress(folder.summary, total)
+                            progress(folder.summary, total - n * len(engine.filtered))
             finally:
+                folder.summary.filtered = len(engine.filtered)
                 folder.finish()
     return folder.summary
 

@@ -42,6 +42,7 @@ def survey(tasks: Iterable[Task]) -> TaskSet:
 def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, Any]:
     """During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose."""
     spec, tokenizer = engine.spec, engine.tokenizer
+    tries = engine._open_stage.tries.values()
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
         "env": Path(spec.name).name,
@@ -60,6 +61,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
         "environment_code": _digest(code) if (code := users_code(spec.env_class)) else None,
+        "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {

@@ -41,7 +41,10 @@ class Summary:
         self._all = _Tally()
         self._sources: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._truncated_by: Counter[str | None] = Counter()
+        self._cut_prompts: set[tuple[str, str]] = set()
         self.last_failure: str | None = None
+        #: Tasks left out because their prompts were too long.
+        self.filtered = 0
 
     @property
     def episodes(self) -> int:
@@ -61,12 +64,18 @@ class Summary:
             values |= {("per_episode", name): value for name, value in _usage(record).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
+        if record.prompt_cut:
+            self._cut_prompts.add((record.source, record.task_id))
         self._all.add(record, values)
         self._sources[record.source].add(record, values)
 
     def to_dict(self) -> dict[str, Any]:
         sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}
-        return self._all.to_dict() | {"truncated_by": dict(self._truncated_by), "sources": sources}
+        return self._all.to_dict() | {
+            "truncated_by": dict(self._truncated_by),
+            "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
+            "sources": sources,
+        }
 
 
 def _usage(record: Record) -> dict[str, float]:

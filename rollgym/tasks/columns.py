@@ -4,6 +4,7 @@ import ast
 import json
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from rollgym.errors import InputError
@@ -18,12 +19,17 @@ ANSWER = ("reward_model", "golden_answers", "answers", "answer", "ground_truth",
 
 def find(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     """The row's key for the first of `names` that has a value, ignoring case and spacing."""
-    keys = {
-        str(key).strip().lower().replace(" ", "_").replace("-", "_"): key
-        for key, value in row.items()
-        if not _is_blank(value)
-    }
-    return next((keys[name] for name in names if name in keys), None)
+    for key in _matching(tuple(row), names):
+        if not _is_blank(row[key]):
+            return key
+    return None
+
+
+@lru_cache(256)
+def _matching(keys: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    """Remembered, since a file's rows have the same keys."""
+    plain = [(str(key).strip().lower().replace(" ", "_").replace("-", "_"), key) for key in keys]
+    return tuple(key for name in names for spelled, key in plain if spelled == name)
 
 
 def pick(row: Mapping[str, Any], names: tuple[str, ...], default: Any = None) -> Any:
@@ -48,6 +54,8 @@ def unpack(value: Any) -> Any:
 
 def to_name(value: Any) -> str:
     """An id or source as text. Tables with gaps store whole numbers as floats."""
+    if type(value) is int or (type(value) is str and value.isascii()):
+        return str(value).strip()
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     return text.strip().encode(errors="backslashreplace").decode()
 

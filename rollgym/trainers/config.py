@@ -24,6 +24,7 @@ class Config(Struct, frozen=True, kw_only=True):
     record: str | None = None
     record_share: Annotated[float, Meta(ge=0, le=1)] = 0.05
     metrics: tuple[str, ...] = ()
+    constrained_logprobs: bool = False
 
     @staticmethod
     def parse(given: Any) -> "Config":

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollgym.errors import RollgymError, Unavailable
+from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.engine import Engine
+from rollgym.rollout.framing import PromptTooLong
 from rollgym.rollout.record import flatten
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.recording import append_record, begin_recording
-from rollgym.runs.settings import describe
 from rollgym.trainers.config import Config
 
 log = logging.getLogger(__name__)
@@ -58,28 +58,44 @@ class Player:
         await self.engine.__aenter__()
         #: The masked token that stands in for an empty response.
         self.filler = self.engine.tokenizer.eos_id or 0
-        if self.config.record:
-            try:
-                await asyncio.to_thread(
-                    begin_recording, Path(self.config.record), describe(self.engine, None, None)
+        try:
+            if self.engine._open_stage.tries and not self.config.constrained_logprobs:
+                raise InputError(
+                    "this environment constrains decoding, so its log-probs are renormalised and will not "
+                    "match the trainer's own. Turn off any correction that compares the two, and set "
+                    "`constrained_logprobs: true`."
                 )
-            except BaseException:
-                await self.engine.__aexit__()
-                raise
+            if self.config.record:
+                await asyncio.to_thread(begin_recording, Path(self.config.record), self.engine)
+        except BaseException:
+            await self.engine.__aexit__()
+            raise
         return self
 
     async def play(self, assignment: Assignment, resume: Trajectory | None = None) -> Trajectory:
         """Raises `Unavailable` if the episode fails all its tries, and so have many recent ones."""
-        recent = self._recent_failures
+        task, recent = assignment.task, self._recent_failures
         for _ in range(1 + self.config.retries):
-            episode = await self.engine._see_through(assignment, resume)
+            try:
+                episode = await self.engine._see_through(assignment, resume)
+            except PromptTooLong as error:
+                self.warn_once("tasks whose prompts are over the limit are left out, and counted as failed")
+                return Trajectory(
+                    task_id=task.id,
+                    source=task.source,
+                    sample=assignment.sample,
+                    status="failed",
+                    reason=str(error),
+                )
             recent.append(episode.status == "failed")
             if not recent[-1]:
                 break
         else:
             if sum(recent) >= self.config.max_failures:
                 raise Unavailable(f"{sum(recent)} of the last {len(recent)} tries failed: {episode.reason}")
-            log.warning("task %s failed and is left out: %s", assignment.task.label, episode.reason)
+            log.warning("task %s failed and is left out: %s", task.label, episode.reason)
+        if any(segment.origin == "policy" and segment.ranked for segment in episode.segments):
+            raise InputError("a beam's best output is no sample, so it cannot be trained on; unset `beam`")
         match episode.reason, episode.segments:
             case "tokens", [only] if only.origin == "policy" and only.finish != "length":
                 self.warn_once(

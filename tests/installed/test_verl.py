@@ -14,6 +14,7 @@ from verl.utils.import_utils import load_class_from_fqn
 from rollgym import InputError
 from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run
+from tests.support.recsys import save_sid_model, sid, write_catalog
 
 pytestmark = pytest.mark.usefixtures("close_players")
 
@@ -125,4 +126,18 @@ async def test_the_worker_plays_code_episodes_of_several_turns(tiny_model, tmp_p
     assert sorted(scores) == [0, 0, 1, 1] and data.non_tensor_batch["accepted"].tolist() == scores
     ids, mask = (data.batch[name][scores.index(1)] for name in ("responses", "response_mask"))
     assert "Passed 1 of 1" in servers.tokenizer.decode(ids[mask == 0])
+    assert cli("audit", tmp_path / "run")[0] == 0
+
+
+async def test_the_worker_plays_recsys_episodes(tmp_path, cli, monkeypatch):
+    model = save_sid_model(tmp_path / "model", write_catalog(tmp_path))
+    config = configure(model, tmp_path)
+    [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry | {"env": "recsys", "options": {}}]))
+    monkeypatch.setitem(REPLIES, "right", ["<think>a</think>junk", sid(1, 2, 3)])
+    monkeypatch.setitem(REPLIES, "wrong", [f"<think>{sid(1, 2, 3)}</think>", sid(9, 9, 9)])
+    row = ROW | {"reward_model": {"ground_truth": sid(1, 2, 3, marked=True)}}
+    _, _, data = await run_worker(config, model, row, ["right", "wrong"])
+    scores = data.batch["rm_scores"].sum(1).tolist()
+    assert sorted(scores) == [0, 0, 1, 1] and data.non_tensor_batch["pass_at_1"].tolist() == scores
     assert cli("audit", tmp_path / "run")[0] == 0

@@ -3,14 +3,14 @@ from functools import partial
 from multiprocessing import get_context
 
 from rollgym.rollout.record import flatten
-from rollgym.runs.recording import append_record, begin_recording
+from rollgym.runs.recording import append_record
 from tests.support import read_run
 from tests.support.replay import play
 
 
 async def test_many_workers_append_whole_lines_after_a_torn_one(smol, tmp_path):
     record = flatten((await play(smol, "word " * 3000 + "<answer>x</answer>"))[0])
-    begin_recording(tmp_path, {"format": 1})
+    (tmp_path / "run.json").write_text('{"format": 1}')
     append_record(tmp_path, record)
     with (tmp_path / "trajectories.jsonl").open("ab") as file:
         file.write(b'{"task_id": ' + b" " * 100_000)

@@ -1,6 +1,6 @@
 """The generations in flight, and the step that gives each one its next token."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,8 +9,8 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rollgym.errors import Unavailable
-from rollgym.policies.hf.forward import Cache, choose_forward
-from rollgym.policies.policy import Generation, Request
+from rollgym.policies.hf.forward import Cache, Feed, choose_forward
+from rollgym.policies.policy import Branch, Generation, Request
 from rollgym.policies.tokenizer import Tokenizer
 
 # Bounds the memory of a pass, and how long one prompt holds up the others.
@@ -19,7 +19,11 @@ _PREFILL = 512
 
 @dataclass(eq=False)
 class Job:
+    """With `branches`, nothing is sampled: `candidates` gets the log-probs that each branch asks for."""
+
     request: Request
+    branches: Sequence[Branch] = ()
+    candidates: list[list[float]] = field(default_factory=list)
     aborted: bool = False
     cache: Cache | None = None
     ids: list[int] = field(default_factory=list)
@@ -29,7 +33,8 @@ class Job:
 
     def end(self, finish: Literal["stop", "eos", "length", "abort"]) -> None:
         kind: Any = "tempered" if self.request.sampling.effective_temperature else "raw"
-        self.outcome = Generation(self.ids, self.logprobs, finish, kind)
+        per_token = {"candidates": self.candidates} if self.request.candidates else {}
+        self.outcome = Generation(self.ids, self.logprobs, finish, kind, per_token=per_token)
 
 
 class Batch:
@@ -41,6 +46,7 @@ class Batch:
         self._weights: list[int] = []
         with self._inferring():
             self._forward = choose_forward(model)
+        self.can_branch = self._forward.chunks
         self._tokenizer = tokenizer
         eos = model.generation_config.eos_token_id
         self._eos = {tokenizer.eos_id, *(eos if isinstance(eos, list) else [eos])}
@@ -61,13 +67,16 @@ class Batch:
             if not work:
                 return
             try:
-                logits = self._forward.step([(cache, ids) for _, cache, ids, _ in work]).float().cpu()
+                logits = self._forward.step([feed for _, feed, _ in work]).float().cpu()
             except torch.OutOfMemoryError as error:
                 self._caches.clear()
                 raise Unavailable(f"the device is out of memory; lower the concurrency ({error})") from None
-            for (job, _, _, caught_up), row in zip(work, logits, strict=True):
-                if caught_up:
-                    self._sample(job, row)
+            each = torch.split(logits, [feed.branches or 1 for _, feed, _ in work])
+            for (job, _, caught_up), rows in zip(work, each, strict=True):
+                if caught_up and job.branches:
+                    _look_ahead(job, rows)
+                elif caught_up:
+                    self._sample(job, rows[0])
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -80,7 +89,7 @@ class Batch:
             if training:
                 self._model.train()
 
-    def _plan(self, jobs: list[Job]) -> list[tuple[Job, Cache, list[int], bool]]:
+    def _plan(self, jobs: list[Job]) -> list[tuple[Job, Feed, bool]]:
         work = []
         prefilling = False
         for job in jobs:
@@ -88,13 +97,18 @@ class Batch:
                 job.end("abort")
                 continue
             if job.cache is None:
-                if prefilling:
+                if prefilling and job.request.key not in self._caches:
                     continue  # one prompt at a time, so that the next can share what this one computes
                 job.cache = self._admit(job)
             fresh = (job.request.ids + job.ids)[len(job.cache.ids) :]
-            chunk = fresh[: _PREFILL if self._forward.chunks else None]
+            if job.branches and len(fresh) == 1:
+                ids = [token for branch in job.branches for token in (*fresh, *branch.ids)]
+                work.append((job, Feed(job.cache, ids, len(job.branches)), True))
+                continue
+            # Branches start from the last id, so that is held back.
+            chunk = fresh[: -1 if job.branches else None][: _PREFILL if self._forward.chunks else None]
             prefilling |= len(chunk) > 1
-            work.append((job, job.cache, chunk, len(chunk) == len(fresh)))
+            work.append((job, Feed(job.cache, chunk), len(chunk) == len(fresh)))
         return work
 
     def _admit(self, job: Job) -> Cache:
@@ -130,6 +144,8 @@ class Batch:
             token = int(logprobs.argmax())
         job.ids.append(token)
         job.logprobs.append(float(logprobs[token]))
+        if request.candidates:
+            job.candidates.append(logprobs[list(request.candidates)].tolist())
         # A tag spans at most one token for each of its bytes.
         if any(stop in self._tokenizer.decode(job.ids[-len(stop.encode()) :]) for stop in request.stop):
             job.end("stop")
@@ -137,3 +153,13 @@ class Batch:
             job.end("eos")
         elif len(job.ids) >= request.max_tokens:
             job.end("length")
+
+
+def _look_ahead(job: Job, logits: torch.Tensor) -> None:
+    logprobs = logits.log_softmax(-1)
+    if logprobs.isnan().any():
+        job.outcome = Unavailable("the model produced NaN")
+        return
+    rows = zip(logprobs.numpy(), job.branches, strict=True)
+    job.candidates = [row[list(branch.candidates)].tolist() for row, branch in rows]
+    job.end("length")

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import signature
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -32,13 +32,28 @@ class Cache:
     native: Any = None
 
 
-Work = Sequence[tuple[Cache, list[int]]]
+class Feed(NamedTuple):
+    """New ids for a cache. With `branches`, they are that many equally long alternatives, laid end to end.
+
+    Each alternative sees the cache and itself, and none is kept.
+    """
+
+    cache: Cache
+    ids: list[int]
+    branches: int = 0
+
+    @property
+    def stride(self) -> int:
+        return len(self.ids) // (self.branches or 1)
+
+
+Work = Sequence[Feed]
 
 
 class Separate:
     """One pass for each sequence, through the model's own cache. Right for every architecture."""
 
-    #: Whether a prompt may be fed in parts.
+    #: Whether a prompt may be fed in parts, and a cache be branched from.
     chunks = False
 
     def __init__(self, model: Any) -> None:
@@ -52,9 +67,9 @@ class Separate:
         return own if own and len(own.ids) < len(ids) and own.ids == ids[: len(own.ids)] else Cache()
 
     def step(self, work: Work) -> torch.Tensor:
-        """Feed each cache its new ids, and return each one's next-token logits."""
+        """Feed each cache its new ids, and return next-token logits for each cache or branch."""
         rows = []
-        for cache, ids in work:
+        for cache, ids, _ in work:
             fed = torch.tensor([ids], device=self._model.device)
             output = self._model(fed, use_cache=True, logits_to_keep=1, **{self._cache_name: cache.native})
             cache.native = getattr(output, self._cache_name, None)
@@ -87,17 +102,18 @@ class Packed(Separate):
 
     def step(self, work: Work) -> torch.Tensor:
         device = self._model.device
-        positions = [n for cache, ids in work for n in range(len(cache.ids), len(cache.ids) + len(ids))]
+        positions = [len(feed.cache.ids) + n % feed.stride for feed in work for n in range(len(feed.ids))]
+        ends = accumulate(feed.stride for feed in work for _ in range(feed.branches or 1))
         with self._our_attention():
             logits: torch.Tensor = self._model(
-                torch.tensor([[token for _, ids in work for token in ids]], device=device),
+                torch.tensor([[token for feed in work for token in feed.ids]], device=device),
                 position_ids=torch.tensor([positions], device=device),
                 use_cache=False,
-                logits_to_keep=torch.tensor(list(accumulate(len(ids) for _, ids in work)), device=device) - 1,
+                logits_to_keep=torch.tensor(list(ends), device=device) - 1,
                 packed=(work, self._windows),
             ).logits[0]
-        for cache, ids in work:
-            cache.ids += ids
+        for cache, ids, branches in work:
+            cache.ids += [] if branches else ids
         return logits
 
     @contextmanager
@@ -126,8 +142,8 @@ def choose_forward(model: Any) -> Separate:
 def _packing_agrees(model: Any) -> bool:
     def trial(forward: Separate) -> torch.Tensor:
         first, second = Cache(), Cache()
-        forward.step([(first, [11, 12, 13]), (second, [14, 15])])
-        return forward.step([(first, [16]), (second, [17, 18])]).float().log_softmax(-1)
+        forward.step([Feed(first, [11, 12, 13]), Feed(second, [14, 15])])
+        return forward.step([Feed(first, [16]), Feed(second, [17, 18])]).float().log_softmax(-1)
 
     expected = trial(Separate(model))
     try:
@@ -157,14 +173,12 @@ def _attend(
         raise ValueError("attention sinks are not supported")
     work, windows = packed
     layer, window = module.layer_idx, windows[module.layer_idx]
-    sizes = [len(ids) for _, ids in work]
+    sizes = [len(feed.ids) for feed in work]
     outputs = []
-    for (cache, _), q, *new in zip(
-        work, *(torch.split(x, sizes, 2) for x in (query, key, value)), strict=True
-    ):
-        start, count = len(cache.ids), q.shape[2]
+    for feed, q, *new in zip(work, *(torch.split(x, sizes, 2) for x in (query, key, value)), strict=True):
+        start, count = len(feed.cache.ids), q.shape[2]
         first = max(0, start - window + 1) if window else 0
-        k, v = (part[:, :, first : start + count] for part in _store(cache, layer, new))
+        k, v = (part[:, :, first : start + count] for part in _store(feed.cache, layer, new))
         if count == 1:
             # The query heads that share a KV head pose as its queries, so the cache is read once.
             grouped = q.reshape(1, k.shape[1], -1, q.shape[3])
@@ -174,7 +188,14 @@ def _attend(
             continue
         seen = torch.arange(first, start + count, device=q.device)
         distance = seen[-count:, None] - seen
-        mask = (distance >= 0) & (distance < window) if window else distance >= 0
+        mask = distance >= 0
+        if feed.branches:
+            branch = (seen - start).div(feed.stride, rounding_mode="floor")
+            mask &= (branch < 0) | (branch == branch[-count:, None])
+            position = seen - branch.clamp(min=0) * feed.stride
+            distance = position[-count:, None] - position
+        if window:
+            mask &= distance < window
         outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
     return torch.cat(outputs, 2).transpose(1, 2).contiguous(), None
 

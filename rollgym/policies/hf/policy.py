@@ -1,6 +1,7 @@
 """The `hf:` policy: hands requests to a thread that runs them as one batch."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from rollgym.errors import InputError, require_torch
 from rollgym.policies.hf.loading import load_model
-from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
+from rollgym.policies.policy import Branch, Generation, Lookahead, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class TransformersPolicy(Policy):
 
     The device defaults to CUDA, then MPS, then the CPU. Only float32 reproduces log-probs to 1e-3.
     """
+
+    scores_candidates = True
 
     def __init__(
         self, model: Any, *, device: str | None = None, dtype: str = "float32", batch_size: int = 16
@@ -61,21 +64,38 @@ class TransformersPolicy(Policy):
     async def generate(self, request: Request) -> Generation:
         from rollgym.policies.hf.batch import Job
 
-        request.check_ids(self._id_limit)
         if request.sampling.extra:
             raise InputError(f"the hf: policy takes no {', '.join(request.sampling.extra)}")
-        job = Job(request)
+        generation = await self._run(Job(request))
+        if self.weight_version is None:
+            return generation
+        return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
+
+    async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
+        """All the branches go through one pass, over one copy of the prefix's cache."""
+        from rollgym.policies.hf.batch import Job
+
+        if not self._batch.can_branch:
+            # Several at once cannot all go on from the episode's one cache.
+            return await super().next_logprobs(
+                replace(request, key="") if branches[1:] else request, branches
+            )
+        replace(request, ids=[max(max(branch.candidates) for branch in branches)]).check_ids(self._id_limit)
+        job = Job(request, branches)
+        if (await self._run(job)).finish == "abort":
+            return None
+        return [Lookahead(logprobs, self.weight_version) for logprobs in job.candidates]
+
+    async def _run(self, job: "Job") -> Generation:
+        job.request.check_ids(self._id_limit)
         future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._jobs[job] = future
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            generation = await future
+            return await future
         finally:
             del self._jobs[job]
-        if self.weight_version is None:
-            return generation
-        return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
 
     def abort(self, key: str) -> None:
         for job in self._jobs:

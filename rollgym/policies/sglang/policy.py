@@ -44,6 +44,8 @@ class SGLangPolicy(Policy):
     Those that the stock router drops are refused behind a router, unless `router_forwards` vouches for it.
     """
 
+    scores_candidates = True
+
     def __init__(
         self,
         urls: str | Sequence[str],
@@ -168,6 +170,8 @@ class SGLangPolicy(Policy):
             raise ServerError(f"{message} ({NO_TOKENIZER})" if "tokenizer" in message.lower() else message)
         try:
             generation = wire.parse_reply(reply.body, len(request.ids), self._logprob_kind(server, request))
+            if request.candidates:
+                generation = wire.with_candidates(generation, request.candidates)
         except (ServerError, Transient) as error:
             raise type(error)(f"{shown(url)}: {error}") from None
         # A model may sample from rows that pad its embedding beyond the tokenizer's last id.

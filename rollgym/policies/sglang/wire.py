@@ -84,6 +84,8 @@ def request_body(
     # The caller's stops go first: unlike ours, they are not checked again afterwards.
     if stops := [*([own] if isinstance(own, str) else own), *stops][:MAX_STOPS]:
         body["sampling_params"]["stop"] = stops
+    if request.candidates:
+        body["token_ids_logprob"] = request.candidates
     if seeds:
         body["sampling_params"]["sampling_seed"] = request.seed
     return body
@@ -111,6 +113,16 @@ class _Reply(msgspec.Struct):
 
 
 _REPLY = msgspec.json.Decoder(_Reply)
+
+
+def with_candidates(generation: Generation, candidates: tuple[int, ...]) -> Generation:
+    """Puts the log-probs that `token_ids_logprob` asked for in the order of `candidates`."""
+    if (positions := generation.per_token.pop("output_token_ids_logprobs", None)) is not None:
+        found = [{token: logprob for logprob, token, _ in entries or ()} for entries in positions]
+        if any(logprobs.get(token) is None for logprobs in found for token in candidates):
+            raise Transient("the reply has no finite log-prob for a token that was asked about")
+        generation.per_token["candidates"] = [[logprobs[token] for token in candidates] for logprobs in found]
+    return generation
 
 
 def parse_reply(body: bytes, sent: int, kind: LogprobKind) -> Generation:

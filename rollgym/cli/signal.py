@@ -1,0 +1,47 @@
+"""rollgym signal"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rollgym.cli.terminal import print_counts, say
+from rollgym.errors import InputError
+
+
+def signal(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder with several episodes a task.")],
+    prompts: Annotated[int, Option(min=1, metavar="N", help="Prompts in a training step.")] = 8,
+) -> None:
+    """Show what a run could teach: flat groups and noise, with each metric as the reward."""
+    from rollgym.runs.folder import read_lines, read_settings
+    from rollgym.runs.signal import measure
+
+    read_settings(folder)
+    groups, lone, signals = measure(record for _, _, record in read_lines(folder) if record)
+    if not groups:
+        raise InputError(f"{folder} holds no graded episodes outside validation")
+    rows = [
+        (
+            name,
+            {
+                "mean": found.mean,
+                "flat_groups": found.flat,
+                f"noise at_{prompts} prompts": found.noise(prompts),
+            },
+        )
+        for name, found in signals.items()
+        if "/" not in name  # a baseline's
+    ]
+    print_counts("as the reward", rows)
+    reward = signals["reward"]
+    if lone:
+        say(f"{lone} of {groups} groups have one episode, and so no advantage.")
+    if reward.flat is not None:
+        say(f"{reward.flat:.0%} of {groups - lone} groups give no gradient: their samples all earn the same.")
+    if noise := reward.noise(prompts):
+        say(f"By chance alone, a step of {prompts} prompts averages {reward.mean:.3f} ± {noise:.3f}.")
+    if {"valid", "copied", "target_in_thought"} <= signals.keys():
+        valid, copied, quoted = (signals[name].mean for name in ("valid", "copied", "target_in_thought"))
+        say(f"{1 - valid:.0%} of SIDs are invalid or missing, and {copied:.0%} are copied from the history.")
+        say(f"{quoted:.0%} of episodes name a target inside the thought.")

@@ -1,0 +1,49 @@
+"""A task with its items and SIDs worked out, whichever of the two its row gave."""
+
+from typing import NamedTuple
+
+from rollgym.envs.records import Observation
+from rollgym.envs.recsys.catalog import Catalog
+from rollgym.envs.recsys.sids import BEGIN, ONEREC, Sid, Spelling, spelling_of
+from rollgym.errors import InputError
+from rollgym.tasks.task import Task
+
+
+class Case(NamedTuple):
+    spelling: Spelling
+    #: Whether SIDs stand between begin and end markers.
+    marked: bool
+    targets: list[Sid]
+    history: list[Sid]
+    #: Empty without a catalogue, unless the row lists them.
+    target_items: list[str]
+    history_items: list[str]
+
+
+def case_of(task: Task, catalog: Catalog | None, marked: bool | None) -> Case:
+    answer = "".join(task.answer) if isinstance(task.answer, list | tuple) else str(task.answer or "")
+    prompt = Observation(task.prompt).text
+    spelling = spelling_of(answer) or (catalog.spelling if catalog else None)
+    if spelling is None or not (answer or task.extra.get("target_items")):
+        raise InputError(
+            f"task {task.label} has no SID as its answer; for item ids, set the option catalog=FILE"
+        )
+    if catalog and spelling != catalog.spelling:
+        raise InputError(f"task {task.label} spells a SID {spelling}, but the catalogue {catalog.spelling}")
+
+    def sids_of(items: list[str]) -> list[Sid]:
+        sids = [catalog.sid_of(item) if catalog else None for item in items]
+        if None in sids:
+            raise InputError(f"task {task.label}: no catalogue has the item {items[sids.index(None)]}")
+        return [sid for sid in sids if sid]
+
+    def items_of(sids: list[Sid]) -> list[str]:
+        # A SID that names no item is still a target that was missed.
+        return [(catalog.items_of(sid) or [spelling.write(sid)])[0] for sid in sids] if catalog else []
+
+    target_items, history_items = (task.extra.get(name) or [] for name in ("target_items", "history_items"))
+    targets = spelling.find(answer) or sids_of(target_items)
+    history = spelling.find(prompt) or (sids_of(history_items) if isinstance(task.prompt, str) else [])
+    if marked is None:
+        marked = BEGIN in answer or BEGIN in prompt or (not answer and spelling.stem == ONEREC.stem)
+    return Case(spelling, marked, targets, history, target_items or items_of(targets), history_items)

@@ -1,0 +1,72 @@
+"""Reads the files that map items to semantic IDs, or to titles."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollgym.envs.recsys.sids import ONEREC_CODES
+from rollgym.errors import InputError
+from rollgym.tasks.columns import find, pick, to_name, unpack
+from rollgym.tasks.rows import read_rows
+
+_ITEM = ("pid", "iid", "item_id", "item", "id")
+_SID = ("sid", "item_sid", "semantic_id", "codes")
+_TITLE = ("title", "item_title", "name", "dense_caption", "caption")
+# An object with more keys is no row of a table, and not worth searching for columns.
+_MOST_COLUMNS = 1000
+
+
+class Entry(NamedTuple):
+    item: str
+    #: Text, a list of tokens, or a list of codes.
+    sid: Any
+    popularity: float = 0.0
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """From rows of (item, sid), from {item: sid}, or from OpenOneRec's {packed sid: items}."""
+    names: list[str] = []
+    keys: list[str | None] = [None] * 3
+    for row in read_rows(path):
+        fields = row.fields
+        if list(fields) != names:
+            names = list(fields)
+            columns = dict.fromkeys(names if len(names) < _MOST_COLUMNS else (), True)
+            keys = [find(columns, wanted) for wanted in (_ITEM, _SID, ("count", "popularity"))]
+        item, sid, count = keys
+        try:
+            if item and sid:
+                popularity = float((count and fields[count]) or 0)
+                yield Entry(to_name(fields[item]), unpack(fields[sid]), popularity)
+            elif item or sid:
+                raise ValueError(f"it needs one of {', '.join(_ITEM)} and one of {', '.join(_SID)}")
+            else:
+                yield from _mapped(fields)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{row.place}: not a catalogue entry: {error}") from None
+
+
+def _mapped(mapping: Mapping[str, Any]) -> Iterator[Entry]:
+    for key, value in mapping.items():
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            yield Entry(key, value)
+            continue
+        first, rest = divmod(int(key), ONEREC_CODES**2)
+        codes = [first, *divmod(rest, ONEREC_CODES)]
+        for listed in value:
+            if not isinstance(listed, dict) or (item := listed.get("pid", listed.get("iid"))) is None:
+                raise ValueError(f"an item under {key} has no `pid` or `iid`")
+            yield Entry(to_name(item), codes, float(listed.get("count") or 0))
+
+
+def read_titles(path: Path) -> dict[str, str]:
+    """From rows of (item, title), or from {item: {title}}."""
+    titles: dict[str, str] = {}
+    for row in read_rows(path):
+        item = pick(row.fields, _ITEM) if len(row.fields) < _MOST_COLUMNS else None
+        for name, about in row.fields.items() if item is None else [(to_name(item), row.fields)]:
+            if title := pick(about, _TITLE) if isinstance(about, Mapping) else about:
+                titles[name] = " ".join(str(title).split())
+    if not titles:
+        raise InputError(f"{path}: no item has a title under one of {', '.join(_TITLE)}")
+    return titles

@@ -1,0 +1,188 @@
+"""The `recsys` environment."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.envs.env import Env
+from rollgym.envs.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.envs.recsys import junk, reward, rows, titles
+from rollgym.envs.recsys.case import Case, case_of
+from rollgym.envs.recsys.catalog import Catalog
+from rollgym.envs.recsys.catalog_files import read_titles
+from rollgym.envs.recsys.options import RecOptions
+from rollgym.envs.recsys.ranking import ranking_metrics
+from rollgym.envs.recsys.sids import BEGIN, END
+from rollgym.errors import InputError
+from rollgym.tasks.choices import Choices
+from rollgym.tasks.tags import closing_body, drop_blocks
+from rollgym.tasks.task import Message, Prompt, Rendered, Task
+
+log = logging.getLogger(__name__)
+_ITEMS = "items"
+
+
+class Stock(NamedTuple):
+    catalog: Catalog | None = None
+    tools: titles.Titles | None = None
+
+
+class RecSys(Env):
+    """The model may think, with tools if there are titles. Then it is given the start of a SID to finish."""
+
+    Options = RecOptions
+    _thought_turns: int
+    _answering: bool
+
+    @classmethod
+    def split_row(cls, row: Mapping[str, Any], options: RecOptions) -> Iterable[Mapping[str, Any]]:
+        return rows.split_row(row, options.split)
+
+    @classmethod
+    def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
+        return rows.task_from_row(row, index)
+
+    @classmethod
+    def defaults(cls, options: RecOptions) -> Defaults:
+        return Defaults(Limits(prompt_tokens=options.max_prompt_tokens, overlong=options.overlong))
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, options: RecOptions) -> AsyncIterator[Stock]:
+        with TemporaryDirectory(prefix="rollgym-titles-") as folder:
+            yield await asyncio.to_thread(_load, options, Path(folder))
+
+    @classmethod
+    def scoring_options(cls, options: RecOptions) -> RecOptions:
+        return replace(options, constrained=False, beam=None)
+
+    def choices(self) -> Mapping[str, Choices]:
+        return {_ITEMS: self._catalog.choices} if self._catalog and self._limited else {}
+
+    def markers(self, task: Task | None) -> Sequence[str]:
+        if task is None:
+            return self._catalog.choices.markers if self._catalog else ()
+        case = self._case
+        return [*case.spelling.tokens(case.targets[0]), *([BEGIN] if case.marked else [])]
+
+    async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        await self.arestore(task, {"thought_turns": 0, "answering": not self.options.thinks})
+        if self.options.thinks:
+            return Observation(self._prompt(task), self._thought_turn)
+        empty_thought = "<think>\n</think>" * self.options.force_prefix
+        return Observation(self._prompt(task), self._sid_turn, empty_thought + BEGIN * self._case.marked)
+
+    async def astep(self, action: Action) -> Observation | None:
+        if self._answering or (action.finish == "eos" and not self._limited):
+            return None
+        self._thought_turns += 1
+        tools: titles.Titles | None = self.resources.tools
+        if tools and (tag := next((t for t in titles.TAGS if action.text.endswith(f"</{t}>")), None)):
+            body = closing_body(action.text, tag) or ""
+            return Observation(
+                await asyncio.to_thread(tools.answer, tag, body, self._case.marked), self._thought_turn
+            )
+        self._answering = True
+        closing = "" if action.text.endswith("</think>") else "</think>"
+        return Observation((Markup(f"{closing}\n{BEGIN * self._case.marked}"),), self._sid_turn)
+
+    async def agrade(self, actions: Sequence[Action]) -> Reward:
+        options: RecOptions = self.options
+        case, catalog = self._case, self._catalog
+        opened = "<think>" if actions and actions[0].thinking else ""
+        whole = opened + "".join(action.text for action in actions)
+        reply = "".join(action.text for action in actions[self._thought_turns :])
+        # Without the hand-over to the SID, a thought begun in an earlier turn is still open.
+        if not (self._answering or Action(whole).reply):
+            reply = ""
+        reply = Action(reply).reply
+        metrics = reward.own_metrics(whole, reply, case, catalog)
+        metrics |= reward.onerec_metrics(whole, reply, case, options.preset)
+        if options.beam and catalog:
+            beam = [sid for action in actions for text in action.ranked for sid in case.spelling.find(text)]
+            ks = sorted({k for k in (1, 10, options.beam) if k <= options.beam})
+            metrics |= ranking_metrics(beam, case, catalog, ks)
+        name = options.reward or reward.REWARDS[options.preset]
+        if name not in metrics:
+            raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
+        return Reward(metrics[name], metrics)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"thought_turns": self._thought_turns, "answering": self._answering}
+
+    async def arestore(self, task: Task, state: dict[str, Any]) -> None:
+        self._case = self._case_of(task)
+        self._thought_turns, self._answering = state["thought_turns"], state["answering"]
+
+    def policy_parts(self, logged: str) -> list[str]:
+        return [drop_blocks(logged, "result") if self.options.titles else logged]
+
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        prompt = Observation(task.prompt).text
+        return super().junk(task) | junk.responses(self._case_of(task), prompt, self._catalog)
+
+    def references(self, task: Task) -> list[str]:
+        case = self._case_of(task)
+        return [f"<think>The history points this way.</think>{case.spelling.write(case.targets[0])}"]
+
+    def _case_of(self, task: Task) -> Case:
+        return case_of(task, self._catalog, self.options.markers)
+
+    def _prompt(self, task: Task) -> Prompt:
+        options, case, prompt = self.options, self._case, task.prompt
+        if isinstance(prompt, Rendered):
+            if options.switch or options.titles:
+                raise InputError("`switch` and `titles` add to the prompt, so it cannot be rendered already")
+            return prompt
+        if isinstance(prompt, str):
+            # Only the rows' bare histories are worded. Any other text is a prompt of the user's own.
+            if "history_items" in task.extra:
+                recent = map(case.spelling.write, case.history[-options.history :])
+                listing = "".join(f"{BEGIN}{sid}{END}" if case.marked else sid for sid in recent)
+                prompt = options.template.replace("{history}", listing)
+            prompt = (Message("user", prompt),)
+        first = next((message for message in prompt if message.role == "user"), None)
+        before = f"{titles.INSTRUCTIONS}\n\n" if options.titles else ""
+        after = f"/{options.switch}" if options.switch else ""
+        return tuple(
+            replace(m, content=f"{before * (m is first)}{m.content}{after}") if m.role == "user" else m
+            for m in prompt
+        )
+
+    @property
+    def _catalog(self) -> Catalog | None:
+        catalog: Catalog | None = self.resources.catalog
+        return catalog
+
+    @property
+    def _limited(self) -> bool:
+        return bool(self.options.constrained or self.options.beam)
+
+    @property
+    def _thought_turn(self) -> Turn:
+        tags = ("think", *(titles.TAGS if self.options.titles else ()))
+        return Turn(tuple(f"</{tag}>" for tag in tags), self.options.think_tokens)
+
+    @property
+    def _sid_turn(self) -> Turn:
+        if self._limited:
+            return Turn(choices=_ITEMS, beam=self.options.beam)
+        return Turn(max_tokens=self._case.spelling.levels)
+
+
+def _load(options: RecOptions, folder: Path) -> Stock:
+    if options.catalog is None:
+        return Stock()
+    counts = rows.count_items(Path(options.popularity)) if options.popularity else None
+    catalog = Catalog.read(Path(options.catalog), counts)
+    if options.beam and not catalog.popular_items:
+        log.warning("there is no most-popular baseline: set `popularity` to a file of training histories")
+    if options.titles is None:
+        return Stock(catalog)
+    return Stock(catalog, titles.Titles(read_titles(Path(options.titles)), catalog, folder))

@@ -1,0 +1,54 @@
+"""The options of `recsys`."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from rollgym.envs.records import Overlong
+from rollgym.envs.recsys.reward import ONEREC_NAMES, OWN_NAMES, Preset
+from rollgym.envs.recsys.rows import Split
+
+_Count = Annotated[int, Meta(ge=1)]
+
+
+class RecOptions(Struct, frozen=True):
+    catalog: str | None = None
+    titles: str | None = None
+    popularity: str | None = None
+    split: Split = "test"
+    history: _Count = 20
+    template: str = "A user chose these items, oldest first:\n{history}\nWhich item will they choose next?"
+    markers: bool | None = None
+    think: bool = True
+    think_tokens: _Count | None = None
+    switch: Literal["think", "no_think"] | None = None
+    force_prefix: bool = False
+    max_prompt_tokens: _Count | None = None
+    overlong: Overlong | None = None
+    constrained: bool = False
+    beam: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    preset: Preset | None = None
+    reward: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("titles", "popularity", "constrained", "beam"):
+            if getattr(self, name) and not self.catalog:
+                raise ValueError(f"`{name}` needs the option `catalog`")
+        if "{history}" not in self.template:
+            raise ValueError("`template` must hold {history}")
+        if not self.thinks:
+            if self.titles or self.switch == "think" or self.think_tokens:
+                raise ValueError(
+                    "`titles`, `think_tokens` and switch=think need a thought, which is turned off"
+                )
+            if self.preset == "openonerec" and self.reward in (None, "pass_at_1", "hit_reward"):
+                raise ValueError("the preset openonerec gives 0 to every response without a thought")
+        known = (*OWN_NAMES, *ONEREC_NAMES)
+        ranking = self.beam and "@" in (self.reward or "")
+        if self.reward and not (self.reward in known or re.fullmatch(r"level_\d+", self.reward) or ranking):
+            raise ValueError(f"`reward` is a metric: {', '.join(known)} or level_N, not {self.reward!r}")
+
+    @property
+    def thinks(self) -> bool:
+        return self.think and not self.force_prefix

@@ -1,0 +1,65 @@
+"""Scores the SIDs that the policy wrote."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Literal
+
+from rollgym.envs.recsys.case import Case
+from rollgym.envs.recsys.catalog import Catalog
+from rollgym.envs.recsys.sids import Sid
+
+Preset = Literal["openonerec", "openonerec-135"]
+#: What each preset trains on.
+REWARDS = {None: "prefix_credit", "openonerec": "pass_at_1", "openonerec-135": "partial_hit_reward"}
+ONEREC_NAMES = ("format_reward", "partial_hit_reward", "hit_reward", "pass_rate", "pass_at_1")
+OWN_NAMES = ("prefix_credit", "exact", "valid", "copied", "target_in_thought", "sids")
+_BLANKS = dict.fromkeys(map(ord, " \n\r\t"))
+
+
+def own_metrics(whole: str, reply: str, case: Case, catalog: Catalog | None) -> dict[str, float]:
+    """Means over distinct SIDs, so that a list never earns more than its best entry would alone."""
+    sids = list(dict.fromkeys(case.spelling.find(reply)))
+    real = [catalog is None or bool(catalog.items_of(sid)) for sid in sids]
+    depths = [_depth(sid, case.targets) * is_real for sid, is_real in zip(sids, real, strict=True)]
+    levels, history = case.spelling.levels, set(case.history)
+    quoted = case.spelling.find(whole.removesuffix(reply))
+    return {
+        "prefix_credit": _mean([max(0, 2 * depth - 1) / (2 * levels - 1) for depth in depths]),
+        "exact": _mean([depth == levels for depth in depths]),
+        **{f"level_{n}": _mean([depth >= n for depth in depths]) for n in range(1, levels + 1)},
+        "valid": _mean(real),
+        "copied": _mean([sid in history for sid in sids]),
+        "target_in_thought": not set(quoted).isdisjoint(case.targets),
+        "sids": len(sids),
+    }
+
+
+def onerec_metrics(whole: str, reply: str, case: Case, preset: Preset | None) -> dict[str, float]:
+    """OpenOneRec's five. A preset also takes over its way of telling where the thought ends."""
+    before, closed, after = whole.partition("</think>")
+    if preset:
+        reply = after if closed and "<think>" in whole else "" if preset == "openonerec" else whole
+    anywhere, answered, targets = case.spelling.find(whole), case.spelling.find(reply), set(case.targets)
+    credit: Callable[[int], int] = (
+        (lambda k: 2 * k - 1) if preset == "openonerec-135" else lambda k: 10 ** (k - 1)
+    )
+    thought = before.partition("<think>")[2] if closed else ""
+    return {
+        "format_reward": float(len(thought.translate(_BLANKS)) > 10),
+        "partial_hit_reward": _mean([(k := _depth(sid, case.targets)) and credit(k) for sid in anywhere]),
+        "hit_reward": len(targets.intersection(answered)) / max(len(answered), 1),
+        "pass_rate": float(not targets.isdisjoint(anywhere)),
+        "pass_at_1": float(not targets.isdisjoint(answered[:1])),
+    }
+
+
+def _depth(sid: Sid, targets: Sequence[Sid]) -> int:
+    """The most leading levels that it shares with a target."""
+    return max(
+        next((n for n, (a, b) in enumerate(zip(sid, target, strict=True)) if a != b), len(sid))
+        for target in targets
+    )
+
+
+def _mean(values: Sequence[float]) -> float:
+    return fmean(values) if values else 0.0

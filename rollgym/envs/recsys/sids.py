@@ -1,0 +1,58 @@
+"""How semantic IDs are spelled, and finding them in text."""
+
+import re
+from functools import cache
+from string import ascii_lowercase
+from typing import NamedTuple
+
+#: A code for each level, as written. `<a_01>` is not `<a_1>`: it is no token, and names no item.
+Sid = tuple[str, ...]
+
+BEGIN, END = "<|sid_begin|>", "<|sid_end|>"
+_FIRST = re.compile(r"<(s_)?a_\d+>")
+
+
+class Spelling(NamedTuple):
+    #: "s_" for `<s_a_1>`, "" for `<a_1>`.
+    stem: str
+    levels: int
+
+    def token(self, level: int, code: int | str) -> str:
+        return f"<{self.stem}{ascii_lowercase[level]}_{code}>"
+
+    def tokens(self, sid: Sid) -> list[str]:
+        return [self.token(level, code) for level, code in enumerate(sid)]
+
+    def write(self, sid: Sid) -> str:
+        return "".join(self.tokens(sid))
+
+    def find(self, text: str) -> list[Sid]:
+        return [match.groups() for match in self.pattern.finditer(text)]
+
+    @property
+    def pattern(self) -> re.Pattern[str]:
+        return _pattern(self)
+
+    def __str__(self) -> str:
+        return self.write(("N",) * self.levels)
+
+
+ONEREC, ONEREC_CODES = Spelling("s_", 3), 8192
+
+
+def spelling_of(text: str) -> Spelling | None:
+    """That of the first SID in the text."""
+    if (first := _FIRST.search(text)) is None:
+        return None
+    found = Spelling(first[1] or "", 1)
+    while found.levels < len(ascii_lowercase):
+        longer = Spelling(found.stem, found.levels + 1)
+        if not longer.pattern.match(text, first.start()):
+            break
+        found = longer
+    return found
+
+
+@cache
+def _pattern(spelling: Spelling) -> re.Pattern[str]:
+    return re.compile(spelling.write((r"(\d+)",) * spelling.levels))

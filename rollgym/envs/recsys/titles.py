@@ -1,0 +1,48 @@
+"""The two tools: what an item is, and which items have a title like this."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from rollgym.envs.records import Markup, Spans
+from rollgym.envs.recsys.catalog import Catalog
+from rollgym.envs.recsys.sids import BEGIN, END, Sid
+from rollgym.errors import InputError
+from rollgym.tools.search.bm25 import Bm25
+
+TAGS = ("lookup", "search")
+INSTRUCTIONS = (
+    "While you think, you can write an item between <lookup> and </lookup> to see its title, or words "
+    "between <search> and </search> to find items. The answer comes between <result> and </result>."
+)
+_SHOWN = 5
+_TITLE_CHARACTERS = 200
+
+
+class Titles:
+    def __init__(self, titles: Mapping[str, str], catalog: Catalog, folder: Path) -> None:
+        """`folder` is for the index."""
+        self._catalog = catalog
+        self._titles = {item: title for item, title in titles.items() if catalog.sid_of(item)}
+        if not self._titles:
+            raise InputError("no item with a title is in the catalogue")
+        self._items = list(self._titles)
+        Bm25.build(self._titles.values(), folder)
+        self._index = Bm25(folder)
+
+    def answer(self, tag: str, body: str, marked: bool) -> Spans:
+        """SIDs come from the catalogue, so they may be tokens. Titles stay text."""
+        catalog = self._catalog
+        if tag == "search":
+            items = [self._items[at] for at in self._index.rank(body, min(_SHOWN, len(self._items)))]
+        else:
+            sids = list(dict.fromkeys(catalog.spelling.find(body)))[:_SHOWN]
+            items = [item for sid in sids for item in catalog.items_of(sid)][:_SHOWN]
+        spans: list[str | Markup] = []
+        for item in items:
+            title = self._titles.get(item, "(no title)")[:_TITLE_CHARACTERS]
+            spans += [Markup(self._write(catalog.sid_of(item) or (), marked)), f" {title}\n"]
+        return Markup("\n<result>\n"), *(spans or ["No such item.\n"]), Markup("</result>\n")
+
+    def _write(self, sid: Sid, marked: bool) -> str:
+        written = self._catalog.spelling.write(sid)
+        return f"{BEGIN}{written}{END}" if marked else written

@@ -1,0 +1,56 @@
+"""How much a run's rewards can teach: which groups give a gradient, and how noisy a step's mean is."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import sqrt
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from rollgym.rollout.record import Record
+
+
+class Signal(NamedTuple):
+    """One choice of reward. What cannot be told from the run is None."""
+
+    mean: float
+    #: Among groups of two or more, the share whose samples all score the same.
+    flat: float | None
+    #: The standard deviation of a group's mean, within a step.
+    spread: float | None
+
+    def noise(self, prompts: int) -> float | None:
+        """Half the width of the band that holds 95% of steps' means, when nothing is being learnt."""
+        return None if self.spread is None else 1.96 * self.spread / sqrt(prompts)
+
+
+class Signals(NamedTuple):
+    groups: int
+    lone: int
+    by_name: dict[str, Signal]
+
+
+def measure(records: Iterable[Record]) -> Signals:
+    """For the reward and each metric. Failed and validation episodes are left out, as from a gradient."""
+    columns: defaultdict[str, defaultdict[tuple[object, ...], list[float]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for record in records:
+        if record.reward is not None and record.split != "validation":
+            group = (record.step, record.group, record.source, record.task_id)
+            for name, value in {"reward": record.reward, **record.metrics}.items():
+                columns[name][group].append(value)
+    sizes = [len(values) for values in columns.get("reward", {}).values()]
+    return Signals(len(sizes), sizes.count(1), {name: _signal(groups) for name, groups in columns.items()})
+
+
+def _signal(groups: dict[tuple[object, ...], list[float]]) -> Signal:
+    flat = [len(set(values)) == 1 for values in groups.values() if len(values) > 1]
+    steps: defaultdict[object, list[float]] = defaultdict(list)
+    for (step, *_), values in groups.items():
+        steps[step].append(fmean(values))
+    means = [mean for some in steps.values() for mean in some]
+    # A trend across steps is not noise. But a sparse recording may hold only one group of each step.
+    within = [some for some in steps.values() if len(some) > 1] or [means] * (len(means) > 1)
+    freedom = sum(len(some) - 1 for some in within)
+    spread = sqrt(sum((len(some) - 1) * stdev(some) ** 2 for some in within) / freedom) if freedom else None
+    return Signal(fmean(means), fmean(flat) if flat else None, spread)

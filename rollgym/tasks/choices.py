@@ -1,0 +1,47 @@
+"""A closed set of outputs, such as a catalogue's semantic IDs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.int32]
+
+
+class Choices(NamedTuple):
+    """Each row of `table` is one output, as indexes into `markers`. A marker must be one token."""
+
+    markers: Sequence[str]
+    table: Table
+
+
+class Trie:
+    """Rows of equal length, sorted so that those with a common prefix lie together."""
+
+    def __init__(self, table: Table, ties: NDArray[np.float64] | None = None) -> None:
+        """Equal rows are put in the order of `ties`."""
+        keys = [*([] if ties is None else [ties]), *table.T[::-1]]
+        #: For each sorted row, its place in the table given.
+        self.order = np.lexsort(keys)
+        self.table: Table = np.asfortranarray(table[self.order], dtype=np.int32)
+        self.depth: int = table.shape[1]
+        self._first = self._distinct(0, slice(None))
+
+    def span(self, prefix: Sequence[int]) -> slice:
+        """The sorted rows that start with `prefix`."""
+        start, end = 0, len(self.table)
+        for level, value in enumerate(prefix):
+            # As int32, or NumPy would convert the whole column to compare it.
+            bounds = np.array([value, value + 1], np.int32)
+            start, end = (start + self.table[start:end, level].searchsorted(bounds)).tolist()
+        return slice(start, end)
+
+    def following(self, prefix: Sequence[int]) -> tuple[int, ...]:
+        """What may come after `prefix`, in ascending order."""
+        if len(prefix) >= self.depth:
+            return ()
+        return self._distinct(len(prefix), self.span(prefix)) if prefix else self._first
+
+    def _distinct(self, level: int, rows: slice) -> tuple[int, ...]:
+        return tuple(np.unique(self.table[rows, level]).tolist())
