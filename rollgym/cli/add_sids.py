@@ -25,6 +25,11 @@ def add_sids(
     tokenizer = Tokenizer.load(model).source
     weights = None if tokenizer_only or model == BYTES else load_model(model, "cpu")
     added = add_sid_tokens(tokenizer, catalog, weights)
+    if weights is not None:
+        from transformers import AutoConfig
+
+        # Back to the precision it was saved in, or a 16-bit model would double in size.
+        weights.to(AutoConfig.from_pretrained(model).dtype or weights.dtype)
     for part in (tokenizer,) if weights is None else (tokenizer, weights):
         part.save_pretrained(out)
     untrained = " Their embeddings are untrained." if added and weights is not None else ""

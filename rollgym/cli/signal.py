@@ -31,7 +31,7 @@ def signal(
             },
         )
         for name, found in signals.items()
-        if "/" not in name  # a baseline's
+        if not name.startswith(("repeat/", "popular/"))  # a baseline is the same for every sample
     ]
     print_counts("as the reward", rows)
     reward = signals["reward"]

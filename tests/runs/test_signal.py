@@ -41,3 +41,11 @@ def test_the_band_holds_most_steps_and_a_trend_does_not_widen_it():
     band = noise(0)
     assert fmean(abs(fmean(rewards) - 0.5) < band for rewards in steps) == pytest.approx(0.95, abs=0.02)
     assert noise(1) == pytest.approx(band)
+
+
+def test_only_the_baselines_are_left_out_of_the_table(cli, monkeypatch, tmp_path):
+    lines = [(n, b"", episode("a", n, **{"tool/calls": n, "popular/pass@1": 0})) for n in range(2)]
+    monkeypatch.setattr("rollgym.runs.folder.read_settings", lambda _: None)
+    monkeypatch.setattr("rollgym.runs.folder.read_lines", lambda _: lines)
+    _, out, _ = cli("signal", tmp_path)
+    assert "tool/calls" in out and "popular/" not in out

@@ -20,21 +20,31 @@ class Case(NamedTuple):
     history_items: list[str]
 
 
-def case_of(task: Task, catalog: Catalog | None, marked: bool | None) -> Case:
+def case_of(task: Task, catalog: Catalog | None, marked: bool | None, *, whole_answer: bool = False) -> Case:
+    """With `whole_answer`, the SIDs in the answer's own thought are targets too, as in OpenOneRec."""
     answer = "".join(task.answer) if isinstance(task.answer, list | tuple) else str(task.answer or "")
+    if not whole_answer:
+        answer = answer.rpartition("</think>")[2]
     prompt = Observation(task.prompt).text
     spelling = spelling_of(answer) or (catalog.spelling if catalog else None)
     if spelling is None or not (answer or task.extra.get("target_items")):
         raise InputError(
             f"task {task.label} has no SID as its answer; for item ids, set the option catalog=FILE"
         )
+    if spelling.is_outrun_in(answer):
+        raise InputError(
+            f"task {task.label} has a broken SID in its answer {answer!r:.80}; "
+            "write all the levels in order, with nothing between them"
+        )
     if catalog and spelling != catalog.spelling:
         raise InputError(f"task {task.label} spells a SID {spelling}, but the catalogue {catalog.spelling}")
 
     def sids_of(items: list[str]) -> list[Sid]:
-        sids = [catalog.sid_of(item) if catalog else None for item in items]
+        if items and not catalog:
+            raise InputError(f"task {task.label} lists item ids, so set the option catalog=FILE")
+        sids = [catalog.sid_of(item) for item in items] if catalog else []
         if None in sids:
-            raise InputError(f"task {task.label}: no catalogue has the item {items[sids.index(None)]}")
+            raise InputError(f"task {task.label}: the catalogue has no item {items[sids.index(None)]}")
         return [sid for sid in sids if sid]
 
     def items_of(sids: list[Sid]) -> list[str]:
@@ -44,6 +54,8 @@ def case_of(task: Task, catalog: Catalog | None, marked: bool | None) -> Case:
     target_items, history_items = (task.extra.get(name) or [] for name in ("target_items", "history_items"))
     targets = spelling.find(answer) or sids_of(target_items)
     history = spelling.find(prompt) or (sids_of(history_items) if isinstance(task.prompt, str) else [])
+    if not history and isinstance(task.prompt, str) and "history_items" in task.extra:
+        raise InputError(f"task {task.label} has no SID spelled {spelling} in its history {prompt!r:.80}")
     if marked is None:
         marked = BEGIN in answer or BEGIN in prompt or (not answer and spelling.stem == ONEREC.stem)
     return Case(spelling, marked, targets, history, target_items or items_of(targets), history_items)

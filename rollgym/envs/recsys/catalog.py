@@ -8,6 +8,7 @@ from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollgym.envs.recsys.catalog_files import Entry, read_entries
 from rollgym.envs.recsys.sids import BEGIN, END, ONEREC, Sid, Spelling, spelling_of
@@ -66,20 +67,25 @@ class Catalog:
         rows = self._trie.order[self._trie.span(list(map(int, sid)))]
         return [self._items[row] for row in rows]
 
-    @cached_property
-    def popular_items(self) -> list[str]:
-        """The thousand most popular. Empty where nothing is known of popularity."""
-        rows = np.argsort(-self._popularity, kind="stable")[:1000]
-        return [self._items[row] for row in rows if self._popularity[row] > 0]
+    def popular_items(self, count: int) -> list[str]:
+        """The most popular first. Empty where nothing is known of popularity."""
+        return [self._items[row] for row in self._item_ranking[:count]]
+
+    def popular_sids(self, count: int) -> list[Sid]:
+        """As `popular_items`, with the counts of a SID's items added up."""
+        return [self._sid_at(row) for row in self._sid_ranking[:count]]
 
     @cached_property
-    def popular_sids(self) -> list[Sid]:
-        """As `popular_items`, with the counts of a SID's items added up."""
+    def _item_ranking(self) -> NDArray[np.intp]:
+        return _largest_first(self._popularity)
+
+    @cached_property
+    def _sid_ranking(self) -> NDArray[np.intp]:
         table = self._trie.table
         starts = np.flatnonzero(np.r_[True, (table[1:] != table[:-1]).any(1)])
         totals = np.add.reduceat(self._popularity[self._trie.order], starts)
-        best = np.argsort(-totals, kind="stable")[:1000]
-        return [self._sid_at(self._trie.order[starts[at]]) for at in best if totals[at] > 0]
+        rows: NDArray[np.intp] = self._trie.order[starts[_largest_first(totals)]]
+        return rows
 
     @cached_property
     def choices(self) -> Choices:
@@ -93,6 +99,10 @@ class Catalog:
 
     def _sid_at(self, row: int) -> Sid:
         return tuple(map(str, self._codes[row].tolist()))
+
+
+def _largest_first(counts: NDArray[np.float64]) -> NDArray[np.intp]:
+    return np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 0)]
 
 
 class _CodeReader:

@@ -1,6 +1,7 @@
 """Reads the files that map items to semantic IDs, or to titles."""
 
 from collections.abc import Iterator, Mapping
+from math import isnan
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,12 @@ class Entry(NamedTuple):
     popularity: float = 0.0
 
 
+def item_name(value: Any) -> str:
+    """A column with gaps is saved to CSV as 12.0, which must still match the 12 of another file."""
+    name = to_name(value)
+    return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
+
+
 def read_entries(path: Path) -> Iterator[Entry]:
     """From rows of (item, sid), from {item: sid}, or from OpenOneRec's {packed sid: items}."""
     names: list[str] = []
@@ -36,8 +43,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
         item, sid, count = keys
         try:
             if item and sid:
-                popularity = float((count and fields[count]) or 0)
-                yield Entry(to_name(fields[item]), unpack(fields[sid]), popularity)
+                yield Entry(item_name(fields[item]), unpack(fields[sid]), _count(count and fields[count]))
             elif item or sid:
                 raise ValueError(f"it needs one of {', '.join(_ITEM)} and one of {', '.join(_SID)}")
             else:
@@ -56,7 +62,12 @@ def _mapped(mapping: Mapping[str, Any]) -> Iterator[Entry]:
         for listed in value:
             if not isinstance(listed, dict) or (item := listed.get("pid", listed.get("iid"))) is None:
                 raise ValueError(f"an item under {key} has no `pid` or `iid`")
-            yield Entry(to_name(item), codes, float(listed.get("count") or 0))
+            yield Entry(item_name(item), codes, _count(listed.get("count")))
+
+
+def _count(value: Any) -> float:
+    count = float(value or 0)
+    return 0.0 if isnan(count) else count  # NaN is how a table stores a gap
 
 
 def read_titles(path: Path) -> dict[str, str]:
@@ -64,7 +75,7 @@ def read_titles(path: Path) -> dict[str, str]:
     titles: dict[str, str] = {}
     for row in read_rows(path):
         item = pick(row.fields, _ITEM) if len(row.fields) < _MOST_COLUMNS else None
-        for name, about in row.fields.items() if item is None else [(to_name(item), row.fields)]:
+        for name, about in row.fields.items() if item is None else [(item_name(item), row.fields)]:
             if title := pick(about, _TITLE) if isinstance(about, Mapping) else about:
                 titles[name] = " ".join(str(title).split())
     if not titles:

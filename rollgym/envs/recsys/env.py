@@ -60,6 +60,8 @@ class RecSys(Env):
 
     @classmethod
     def scoring_options(cls, options: RecOptions) -> RecOptions:
+        if "@" in (options.reward or ""):
+            raise InputError(f"a written response has no beam, so `reward` cannot be {options.reward!r}")
         return replace(options, constrained=False, beam=None)
 
     def choices(self) -> Mapping[str, Choices]:
@@ -96,8 +98,9 @@ class RecSys(Env):
         options: RecOptions = self.options
         case, catalog = self._case, self._catalog
         opened = "<think>" if actions and actions[0].thinking else ""
-        whole = opened + "".join(action.text for action in actions)
-        reply = "".join(action.text for action in actions[self._thought_turns :])
+        # Apart, so that a thought cut off inside a SID is not completed by the next turn.
+        whole = opened + "\n".join(action.text for action in actions)
+        reply = "\n".join(action.text for action in actions[self._thought_turns :])
         # Without the hand-over to the SID, a thought begun in an earlier turn is still open.
         if not (self._answering or Action(whole).reply):
             reply = ""
@@ -132,7 +135,7 @@ class RecSys(Env):
         return [f"<think>The history points this way.</think>{case.spelling.write(case.targets[0])}"]
 
     def _case_of(self, task: Task) -> Case:
-        return case_of(task, self._catalog, self.options.markers)
+        return case_of(task, self._catalog, self.options.markers, whole_answer=bool(self.options.preset))
 
     def _prompt(self, task: Task) -> Prompt:
         options, case, prompt = self.options, self._case, task.prompt
@@ -181,7 +184,7 @@ def _load(options: RecOptions, folder: Path) -> Stock:
         return Stock()
     counts = rows.count_items(Path(options.popularity)) if options.popularity else None
     catalog = Catalog.read(Path(options.catalog), counts)
-    if options.beam and not catalog.popular_items:
+    if options.beam and not catalog.popular_items(1):
         log.warning("there is no most-popular baseline: set `popularity` to a file of training histories")
     if options.titles is None:
         return Stock(catalog)

@@ -8,12 +8,12 @@ from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import Sid
 
 
-def ranking_metrics(beam: list[Sid], case: Case, catalog: Catalog, ks: Iterable[int]) -> dict[str, float]:
+def ranking_metrics(beam: list[Sid], case: Case, catalog: Catalog, ks: Sequence[int]) -> dict[str, float]:
     recent = list(dict.fromkeys(reversed(case.history)))
     recent_items = list(dict.fromkeys(reversed(case.history_items))) or _items(recent, catalog)
     rankings = {"": (beam, _items(beam, catalog)), "repeat/": (recent, recent_items)}
-    if catalog.popular_items:
-        rankings["popular/"] = catalog.popular_sids, catalog.popular_items
+    if popular := catalog.popular_items(max(ks)):
+        rankings["popular/"] = catalog.popular_sids(max(ks)), popular
     return {
         f"{system}{unit}{name}@{k}": value
         for system, (sids, items) in rankings.items()

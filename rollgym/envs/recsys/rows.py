@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from rollgym.envs.recsys.catalog_files import item_name
 from rollgym.envs.recsys.sids import spelling_of
 from rollgym.errors import InputError
 from rollgym.tasks.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, find, pick, to_name, to_task, unpack
@@ -49,7 +50,7 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
         [row] = split_row(row, "test")
     metadata = unpack(pick(row, ("metadata",)))
     details = {**(metadata if isinstance(metadata, dict) else {}), **row}
-    history_items = _names(pick(details, _HISTORY_ITEMS))
+    history_items = _history_items(details)
     # OpenOneRec pads its lists of ids with 0.
     padded = find(details, _TARGET_ITEMS[:2])
     items = [item for item in _names(pick(details, _TARGET_ITEMS)) if not (padded and item == "0")]
@@ -67,9 +68,11 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
         )
     answer = _text(pick(details, _TARGET_SIDS) or task.answer or pick(details, ANSWER))
     if isinstance(task.prompt, tuple) and task.prompt[-1].role == "assistant" and len(task.prompt) > 1:
-        written = task.prompt[-1].content.rpartition("</think>")[2]
+        written = task.prompt[-1].content
+        # Even a SID in its thought alone may give the target away.
         if spelling_of(written):
-            task, answer = replace(task, prompt=task.prompt[:-1]), answer or written
+            task, reply = replace(task, prompt=task.prompt[:-1]), written.rpartition("</think>")[2]
+            answer = answer or (reply if spelling_of(reply) else "")
     if not (spelling_of(answer) if answer else items):
         raise InputError(
             "no target: expected SIDs such as <s_a_1><s_b_2><s_c_3> in a last assistant message, "
@@ -79,13 +82,13 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
 
 
 def count_items(path: Path) -> Counter[str]:
-    """How often each item occurs in a file's histories. Held-out targets are never counted."""
+    """How often each item occurs in a file's histories. A sequence's last two items are held out."""
     counts: Counter[str] = Counter()
     for row in read_rows(path):
         with row.blame():
             for _, items in _sequences(row.fields) or ():
                 counts.update(items[:-2])
-            counts.update(_names(pick(row.fields, _HISTORY_ITEMS)))
+            counts.update(_history_items(row.fields))
     if not counts:
         raise InputError(f"{path}: no sequences or `history_item_id` column to count popularity from")
     return counts
@@ -102,11 +105,19 @@ def _sequences(row: Mapping[str, Any]) -> list[tuple[str | None, list[str]]] | N
     return [(None if user is None else to_name(user), _names(row[key]))]
 
 
+def _history_items(row: Mapping[str, Any]) -> list[str]:
+    """A column that is just called `history` may hold SIDs or items."""
+    either = pick(row, ("history",))
+    return _names(pick(row, _HISTORY_ITEMS, None if spelling_of(_text(either)) else either))
+
+
 def _names(value: Any) -> list[str]:
     value = unpack(value)
     if isinstance(value, str):
-        return value.replace(",", " ").split()
-    return [] if value is None else list(map(to_name, value if isinstance(value, list | tuple) else [value]))
+        value = value.replace(",", " ").split()
+    if value is None:
+        return []
+    return list(map(item_name, value if isinstance(value, list | tuple) else [value]))
 
 
 def _text(value: Any) -> str:

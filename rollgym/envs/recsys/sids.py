@@ -29,6 +29,11 @@ class Spelling(NamedTuple):
     def find(self, text: str) -> list[Sid]:
         return [match.groups() for match in self.pattern.finditer(text)]
 
+    def is_outrun_in(self, text: str) -> bool:
+        """Whether the text has a token for a level beyond the last."""
+        beyond = ascii_lowercase[self.levels : self.levels + 1]
+        return bool(beyond and re.search(rf"<{self.stem}{beyond}_\d+>", text))
+
     @property
     def pattern(self) -> re.Pattern[str]:
         return _pattern(self)

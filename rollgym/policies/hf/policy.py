@@ -16,6 +16,9 @@ from rollgym.policies.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from rollgym.policies.hf.batch import Job
 
+# A pass holds a row of logits for each branch, and a mask that grows with their square.
+_BRANCHES = 256
+
 
 class TransformersPolicy(Policy):
     """Runs a model, given by name or already loaded, on up to `batch_size` episodes at once.
@@ -72,7 +75,7 @@ class TransformersPolicy(Policy):
         return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
 
     async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
-        """All the branches go through one pass, over one copy of the prefix's cache."""
+        """The branches go through the model together, over one copy of the prefix's cache."""
         from rollgym.policies.hf.batch import Job
 
         if not self._batch.can_branch:
@@ -81,10 +84,13 @@ class TransformersPolicy(Policy):
                 replace(request, key="") if branches[1:] else request, branches
             )
         replace(request, ids=[max(max(branch.candidates) for branch in branches)]).check_ids(self._id_limit)
-        job = Job(request, branches)
-        if (await self._run(job)).finish == "abort":
-            return None
-        return [Lookahead(logprobs, self.weight_version) for logprobs in job.candidates]
+        found: list[Lookahead] = []
+        for start in range(0, len(branches), _BRANCHES):
+            job = Job(request, branches[start : start + _BRANCHES])
+            if (await self._run(job)).finish == "abort":
+                return None
+            found += (Lookahead(logprobs, self.weight_version) for logprobs in job.candidates)
+        return found
 
     async def _run(self, job: "Job") -> Generation:
         job.request.check_ids(self._id_limit)

@@ -25,12 +25,14 @@ TASK = RecSys.task_from_row(onerec_row(), 0)
 SIDS = [sid(*codes) for codes in CODES]
 
 
-@pytest.mark.parametrize("kind", ["packed", "windowed", "separate"])
+@pytest.mark.parametrize("kind", ["packed", "windowed", "separate", "in parts"])
 async def test_an_exhaustive_beam_equals_brute_force(catalog, tokenizer, kind, monkeypatch):
     window = {"kind": "mistral", "sliding_window": 2} if kind == "windowed" else {}
     model = random_model(vocab_size=tokenizer.size, **window)
     if kind == "separate":
         monkeypatch.setattr(batch, "choose_forward", forward.Separate)
+    if kind == "in parts":
+        monkeypatch.setattr("rollgym.policies.hf.policy._BRANCHES", 5)
     env = make_env("recsys", catalog=catalog, beam=100, think_tokens=5)
     async with Engine(TransformersPolicy(model), env, tokenizer=tokenizer, seed=0) as engine:
         episode = await engine.run(TASK)

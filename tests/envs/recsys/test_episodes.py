@@ -7,6 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from rollgym import Engine, InputError, Limits, Trajectory, make_env
 from rollgym.envs.recsys.env import RecSys
 from tests.support import read_run, write_rows
+from tests.support.models import random_model
 from tests.support.recsys import onerec_row, sid, sid_tokenizer
 from tests.support.replay import Abort, Replay, play
 
@@ -147,3 +148,31 @@ def test_gymnasiums_checker_passes(catalog):
         env.reset()
         assert env.step("<think></think>")[0] == "\n<|sid_begin|>"
         assert env.step(GOLD)[1:3] == (1, True)
+
+
+async def test_a_history_of_item_ids_is_shown_as_sids(catalog, tokenizer):
+    task = RecSys.task_from_row({"history": [1, 2], "item_id": 0}, 0)
+    episode, _ = await play(tokenizer, GOLD, env=make_env("recsys", catalog=catalog), task=task)
+    assert sid(1, 2, 4, marked=True) + sid(1, 2, 9, marked=True) in tokenizer.decode(episode.prompt)
+
+
+@pytest.mark.parametrize(
+    ("history", "message"),
+    [({"history_item_sid": ["<a_1><b_2><c_3>"]}, "in its history"), ({"history": [1]}, "catalog=FILE")],
+)
+async def test_a_history_that_cannot_be_shown_is_refused(tokenizer, history, message):
+    with pytest.raises(InputError, match=message):
+        await play(tokenizer, GOLD, env="recsys", task=RecSys.task_from_row({**history, "item_sid": GOLD}, 0))
+
+
+async def test_the_sid_turn_does_not_complete_a_sid_that_the_thought_began(tokenizer):
+    env = make_env("recsys", think_tokens=9, reward="pass_rate")
+    episode, _ = await play(tokenizer, f"<think>{GOLD}", "<s_c_3>", env=env, task=TASK)
+    assert (episode.segments[0].text, episode.reward) == ("<think>" + sid(1, 2), 0)
+
+
+def test_add_sids_keeps_the_models_precision(cli, catalog, tokenizer, tmp_path):
+    random_model().bfloat16().save_pretrained(tmp_path / "in")
+    tokenizer.source.save_pretrained(tmp_path / "in")
+    assert cli("add-sids", tmp_path / "in", "--catalog", catalog, "--out", tmp_path / "out")[0] == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"

@@ -6,6 +6,7 @@ import pytest
 
 from rollgym import InputError, make_env
 from rollgym.envs.recsys.catalog import Catalog
+from rollgym.envs.recsys.catalog_files import Entry
 from rollgym.envs.recsys.env import RecSys
 from tests.support import shared, write_rows
 from tests.support.recsys import onerec_row, sid
@@ -128,3 +129,23 @@ def test_public_sets_load_and_probe_clean(cli, tasks, index, items):
     assert len(Catalog.read(index)) == items
     status, out, err = cli("probe", "recsys", "--tasks", tasks, "--set", f"catalog={index}", "--limit", 50)
     assert status == 0, out + err
+
+
+def test_ids_saved_as_floats_and_gaps_in_counts_are_read(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text("item_id,sid,count\n7.0,<a_1>,NaN\n8.0,<a_1>,5\n9.0,<a_2>,3\n")
+    catalog = Catalog.read(path)
+    assert (catalog.items_of(("1",)), catalog.popular_sids(9)) == (["8", "7"], [("1",), ("2",)])
+    task = RecSys.task_from_row({"history_item_id": "9.0", "item_id": "7.0"}, 0)
+    assert task.extra == {"target_items": ["7"], "history_items": ["9"]}
+
+
+def test_the_most_popular_list_is_as_long_as_asked():
+    catalog = Catalog(Entry(str(n), [n], 2000 - n) for n in range(1500))
+    assert (catalog.popular_items(1200)[-1], catalog.popular_sids(1200)[-1]) == ("1199", ("1199",))
+
+
+def test_a_last_message_with_the_target_only_in_its_thought_leaves_the_prompt():
+    last = {"role": "assistant", "content": f"<think>{sid(1, 2, 3)}</think>Tape."}
+    row = {"messages": [{"role": "user", "content": "Next?"}, last], "answer": sid(1, 2, 3)}
+    assert [message.role for message in RecSys.task_from_row(row, 0).prompt] == ["user"]

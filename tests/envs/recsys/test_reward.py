@@ -99,3 +99,20 @@ def test_any_metric_can_be_the_reward():
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         make_env("recsys", **options)
+
+
+def test_history_quoted_in_the_ground_truths_thought_is_no_target():
+    gold, response = f"<think>{sid(2, 9, 4)}</think>{GOLD}", THOUGHT + sid(2, 9, 4)
+    assert (score(response, gold)["score"], score(GOLD, gold)["score"]) == (0, 1)
+    assert onerec.compute_score("video", response, gold)["score"] == 1
+
+
+@pytest.mark.parametrize("gold", ["<s_a_1> <s_b_2> <s_c_3>", sid(1, 2) + GOLD])
+def test_a_broken_target_is_not_taken_for_a_shorter_sid(gold):
+    with pytest.raises(InputError, match="broken SID"):
+        score(sid(1, 2, 9), gold)
+
+
+def test_a_written_response_cannot_earn_a_beams_metric(catalog):
+    with pytest.raises(InputError, match="has no beam"):
+        score(GOLD, catalog=str(catalog), beam=4, reward="recall@4")
