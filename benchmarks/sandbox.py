@@ -59,9 +59,8 @@ def compare(unit, count, graders):
     for name, results in zip(graders, zip(*rounds, strict=True), strict=True):
         costs = sorted(1000 * seconds / count for seconds, _ in results)
         passed = min(passed for _, passed in results)
-        print(
-            f"  {name}: {median(costs):.2f} ms a {unit} ({costs[0]:.2f} to {costs[-1]:.2f}), {passed}/{count} passed"
-        )
+        spread = f"{costs[0]:.2f} to {costs[-1]:.2f}"
+        print(f"  {name}: {median(costs):.2f} ms a {unit} ({spread}), {passed}/{count} passed")
         yield median(costs)
 
 

@@ -12,6 +12,7 @@ from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, RollgymError, ServerError, ToolError, Unavailable
 from rollgym.tasks.choices import Choices
 from rollgym.tasks.task import Message, Rendered, Task
+from rollgym.tasks.transcript import Transcript
 from rollgym.tools.tool import Call, Tool, tool
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.markers import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
+    from rollgym.scorers.formats import ScorerFormat
+    from rollgym.scorers.scorer import Score, Scorer
     from rollgym.tools.python.tool import python_tool
 
 __version__ = "0.1.0"
@@ -45,12 +48,16 @@ __all__ = [
     "RollgymError",
     "SGLangPolicy",
     "Sampling",
+    "Score",
+    "Scorer",
+    "ScorerFormat",
     "ServerError",
     "Task",
     "Tool",
     "ToolEnv",
     "ToolError",
     "Trajectory",
+    "Transcript",
     "TransformersPolicy",
     "Turn",
     "Unavailable",
@@ -68,6 +75,9 @@ _LAZY = {
     "Request": "policies.policy",
     "SGLangPolicy": "policies.sglang.policy",
     "Sampling": "policies.policy",
+    "Score": "scorers.scorer",
+    "Scorer": "scorers.scorer",
+    "ScorerFormat": "scorers.formats",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
     "add_sid_tokens": "rollout.markers",

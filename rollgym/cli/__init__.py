@@ -12,6 +12,7 @@ import typer
 
 from rollgym.cli.add_sids import add_sids
 from rollgym.cli.audit import audit
+from rollgym.cli.best_of import best_of
 from rollgym.cli.demo import demo
 from rollgym.cli.index import index
 from rollgym.cli.probe import probe
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, score, audit, probe, signal, index, add_sids):
+for _command in (demo, run, score, audit, probe, signal, best_of, index, add_sids):
     app.command()(_command)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer import Option
 
+from rollgym.cli import scorer_flags as flags
 from rollgym.cli.arguments import Assignments, Config, EnvName, TaskPaths, assignments, env_spec
 from rollgym.cli.terminal import complain, print_summary, progress_bar
 from rollgym.envs.records import Limits
@@ -60,6 +61,14 @@ def run(
     ] = None,
     device: Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")] = None,
     dtype: Annotated[str, Option(help="For hf:. float32, bfloat16 or float16.")] = "float32",
+    scorer: flags.ScorerName = None,
+    scorer_format: flags.ScorerFormatName = "chat",
+    scorer_tokenizer: flags.ScorerTokenizer = None,
+    scorer_weight: Annotated[float, Option(help="Its share of the reward, from 0 to 1.")] = 1.0,
+    reduce: flags.Reduce = "min",
+    step_separator: flags.StepSeparator = flags.BLANK_LINE,
+    step_beam: Annotated[int | None, _count("Search steps by the scorer, keeping N branches.")] = None,
+    expand: Annotated[int, _count("Next steps to try for each branch.")] = 4,
     seed: int | None = None,
     options: Assignments = None,
     config: Config = None,
@@ -90,6 +99,19 @@ def run(
         concurrency=concurrency,
         seed=seed,
         max_failures=max_failures,
+        scorer=flags.make_scorer(
+            scorer,
+            scorer_format,
+            reduce=reduce,
+            tokenizer=scorer_tokenizer,
+            device=device,
+            dtype=dtype,
+            patience=patience,
+        ),
+        scorer_weight=scorer_weight,
+        step_separator=flags.unescaped(step_separator),
+        step_beam=step_beam,
+        expand=expand,
     )
     summary = play(engine, spec.read_tasks(tasks, limit=limit, subset=subset, seed=seed or 0), n, out)
     print_summary(summary.to_dict())

@@ -112,11 +112,11 @@ def print_counts(heading: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> No
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     table.add_column(heading, overflow="fold")
     for name in names:
-        table.add_column(name.replace("_", "\n"), justify="right", no_wrap=True)
+        table.add_column(printable(name).replace("_", "\n"), justify="right", overflow="fold")
     for label, counts in rows:
         table.add_row(printable(label), *(_number(counts[name]) for name in names))
     console().print(table, soft_wrap=False)
 
 
-def _number(value: float | None) -> str:
+def _number(value: object) -> str:
     return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -96,6 +96,11 @@ class Env(gymnasium.Env[str, str], ABC):
         return (row,)
 
     @classmethod
+    def tools_for(cls, options: Any) -> Sequence[Tool]:
+        """`tools`, unless the options choose them."""
+        return cls.tools
+
+    @classmethod
     def defaults(cls, options: Any) -> Defaults:
         return Defaults()
 
@@ -113,6 +118,10 @@ class Env(gymnasium.Env[str, str], ABC):
     def policy_parts(self, logged: str) -> list[str]:
         """The stretches that the policy wrote, in a response that was logged with the observations in it."""
         return [logged]
+
+    async def same_answer(self, first: str, second: str) -> bool:
+        """Whether two rewards' `answer`s count as one in a vote."""
+        return first == second
 
     def choices(self) -> Mapping[str, Choices]:
         """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
@@ -197,7 +206,7 @@ class Env(gymnasium.Env[str, str], ABC):
     @classmethod
     @asynccontextmanager
     async def _share(cls, options: Any, limits: Limits, native_calls: bool) -> AsyncIterator[Shared]:
-        toolbox = Toolbox(cls.tools)
+        toolbox = Toolbox(cls.tools_for(options))
         limits = limits.over(cls.defaults(options).limits).over(FALLBACK_LIMITS)
         async with toolbox.open(), cls.connect(options) as resources:
             yield Shared(options, resources, toolbox, limits, native_calls)

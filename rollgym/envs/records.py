@@ -108,10 +108,11 @@ class Action(Struct, frozen=True):
 
 
 class Reward(Struct, frozen=True):
-    """An episode's reward, with numbers to report beside it."""
+    """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes."""
 
     value: float
     metrics: dict[str, float] = {}
+    answer: str | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "value", _finite("the reward", self.value))

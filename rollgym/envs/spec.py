@@ -1,28 +1,27 @@
 """A picklable description of an environment, and the pool that opens it."""
 
-import hashlib
-import importlib
 import inspect
-import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rollgym.envs.env import Env, Shared
 from rollgym.envs.options import parse_options
 from rollgym.envs.records import Defaults, Limits
 from rollgym.errors import InputError
+from rollgym.plugins import load
 from rollgym.tasks.files import Paths, TaskFiles
+from rollgym.tools.tool import Tool
 
 #: Name: (Gymnasium id, class).
 BUILT_IN = {
     "search-r1": ("rollgym/SearchR1-v0", "rollgym.envs.search_r1.env:SearchR1"),
     "code": ("rollgym/Code-v0", "rollgym.envs.code.env:Code"),
     "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
+    "math": ("rollgym/Math-v0", "rollgym.envs.math.env:Math"),
 }
 
 
@@ -55,7 +54,9 @@ class EnvSpec:
 
     @property
     def env_class(self) -> type[Env]:
-        kind = _load(self.target) if isinstance(self.target, str) else self.target
+        kind = self.target
+        if isinstance(kind, str):
+            kind = load(BUILT_IN[kind][1] if kind in BUILT_IN else kind, "class")
         if not (isinstance(kind, type) and issubclass(kind, Env)):
             raise InputError(f"{self.target} is not a subclass of rollgym.Env")
         if inspect.isabstract(kind):
@@ -69,6 +70,10 @@ class EnvSpec:
     @property
     def defaults(self) -> Defaults:
         return self.env_class.defaults(self.options)
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        return self.env_class.tools_for(self.options)
 
     def read_tasks(
         self, paths: Paths, *, limit: int | None = None, subset: int | None = None, seed: int = 0
@@ -106,41 +111,3 @@ def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     spec = EnvSpec(env, options)
     spec.options  # noqa: B018  (the class is at hand, so a wrong option can fail here)
     return spec
-
-
-def _load(target: str) -> Any:
-    place, _, name = (BUILT_IN[target][1] if target in BUILT_IN else target).rpartition(":")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
-    if not hasattr(module, name):
-        raise InputError(f"{place} has no class {name!r}")
-    return getattr(module, name)
-
-
-def _import_module(name: str) -> ModuleType:
-    if not all(map(str.isidentifier, name.split("."))):
-        raise InputError(f"{name!r} is neither a module's name nor a .py file")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the module exists, and one of its own imports failed
-        raise InputError(f"no module {name!r}; for a file, write path/to/file.py:Class") from None
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    # Named for its path and content, so that it shadows no module and an edit takes effect.
-    source = path.read_bytes()
-    name = f"rollgym_env_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

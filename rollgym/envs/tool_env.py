@@ -13,7 +13,7 @@ from rollgym.envs.records import Action, Markup, Observation, Reward, Turn
 from rollgym.tasks.columns import to_name
 from rollgym.tasks.tags import closing_body, drop_blocks
 from rollgym.tasks.task import Message, Prompt, Rendered, Task
-from rollgym.tools.tool import Call
+from rollgym.tools.tool import Call, Tool
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
 _OPEN, _CLOSE = Markup("\n<result>"), Markup("</result>\n")
@@ -41,8 +41,7 @@ class ToolEnv(Env):
 
     def instructions(self) -> str:
         """Goes before the task's first user message."""
-        in_tags = self.tools and not self.native_calls
-        return f"{tag_calls.describe(self.tools)}\n{_ANSWER_RULE}" if in_tags else _ANSWER_RULE
+        return f"{self._tool_instructions()}\n{_ANSWER_RULE}".lstrip()
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self._calls = self._errors = 0
@@ -70,7 +69,7 @@ class ToolEnv(Env):
         graded = await self.grade(answer) if answer else 0.0
         reward = graded if isinstance(graded, Reward) else Reward(graded)
         metrics = {"format_valid": bool(answer), "tool_calls": self._calls, "tool_errors": self._errors}
-        return Reward(reward.value, {**metrics, **reward.metrics})
+        return Reward(reward.value, {**metrics, **reward.metrics}, reward.answer or answer or None)
 
     def snapshot(self) -> Any:
         """None if a subclass keeps attributes of its own, which it must then save itself."""
@@ -100,11 +99,21 @@ class ToolEnv(Env):
 
     @property
     def _turn(self) -> Turn:
-        tags = () if self.native_calls else self.tools
-        return Turn(stop=(*(f"</{tool.name}>" for tool in tags), "</answer>"))
+        return Turn(stop=(*self._tool_stops, "</answer>"))
+
+    @property
+    def _tagged_tools(self) -> Sequence[Tool]:
+        return () if self.native_calls else self._pool.toolbox.tools
+
+    @property
+    def _tool_stops(self) -> tuple[str, ...]:
+        return tuple(f"</{tool.name}>" for tool in self._tagged_tools)
+
+    def _tool_instructions(self) -> str:
+        return tag_calls.describe(self._tagged_tools) if self._tagged_tools else ""
 
     def _calls_in(self, action: Action) -> tuple[Call, ...]:
-        return action.calls if self.native_calls else tag_calls.parse(action.text, self.tools)
+        return action.calls if self.native_calls else tag_calls.parse(action.text, self._tagged_tools)
 
     def _answer_in(self, action: Action) -> str:
         if action.finish == "length" or self._calls_in(action):

@@ -12,9 +12,9 @@ import tokenizers
 from rollgym.errors import InputError, first_line
 from rollgym.policies.spelling import Spellings
 from rollgym.policies.words import WordCache, cuts_at_spaces
+from rollgym.tasks.task import valid_text
 
 _ORDINARY = re.compile(r"[\w\s]+")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Control(NamedTuple):
@@ -89,7 +89,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, *, add_bos: bool = False) -> list[int]:
         """The start of a sequence. With `add_bos`, it gets the tokenizer's BOS unless it has it already."""
-        ids: list[int] = self._whole.encode(_valid(text), add_special_tokens=False).ids
+        ids: list[int] = self._whole.encode(valid_text(text), add_special_tokens=False).ids
         return self._bos + ids if add_bos and ids[: len(self._bos)] != self._bos else ids
 
     def encode(self, spans: Iterable[tuple[str, bool]]) -> list[int]:
@@ -119,7 +119,7 @@ class Tokenizer:
         try:
             ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
         except TypeError:
-            return self._encode_plain(_valid(text))
+            return self._encode_plain(valid_text(text))
         if self._forbidden.isdisjoint(ids):
             return ids
         # Some vocabularies hold their markers as ordinary entries too. Halving finds and breaks them.
@@ -135,7 +135,7 @@ class Tokenizer:
         return token in self._controls
 
     def find_controls(self, text: str) -> list[Control]:
-        found = self._finder.encode(_valid(text), add_special_tokens=False)
+        found = self._finder.encode(valid_text(text), add_special_tokens=False)
         return [
             Control(at[0], at[1], self._found_ids[n])
             for n, at in zip(found.ids, found.offsets, strict=True)
@@ -154,10 +154,6 @@ class Tokenizer:
     def _bos(self) -> list[int]:
         with_bos = self._whole.encode("a", add_special_tokens=True)
         return list(with_bos.ids[: with_bos.special_tokens_mask.index(0)])
-
-
-def _valid(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)
 
 
 def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,9 @@ class Assignment(NamedTuple):
     context: int | None = None
     key: str | None = None
     seed: int | None = None
+    #: For a step search: the text to pause at, and a seed for sampling alone.
+    pause: str | None = None
+    branch: int | None = None
 
     def adjust(self, stage: Stage) -> Stage:
         if not (self.sampling or self.tokens or self.context):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord
 from rollgym.rollout.stops import find_stop
-from rollgym.rollout.trajectory import checksum
+from rollgym.rollout.trajectory import MID_TURN, checksum
 from rollgym.tasks.choices import Trie
 
 
@@ -85,7 +85,7 @@ class Audit:
                     yield Problem(start + stop.kept, "a sampled token follows the stop tag")
                 if not stop and segment.finish == "tag":
                     yield Problem(segment.end - 1, "the turn is said to end at a stop tag, but holds none")
-            if segment.finish != "abort":
+            if segment.finish not in MID_TURN:
                 start = segment.end
 
     def _choices(self, record: Record) -> Iterator[Problem]:

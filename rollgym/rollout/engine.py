@@ -17,14 +17,18 @@ from rollgym.errors import InputError, Unavailable
 from rollgym.policies.names import make_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout import selection, step_search
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.calls import call_parser
 from rollgym.rollout.chat import ChatTemplate
-from rollgym.rollout.episode import Episode, Stage, derive_seed
+from rollgym.rollout.episode import STEP, Episode, Stage, derive_seed
 from rollgym.rollout.framing import Framing, PromptTooLong
+from rollgym.rollout.judging import Judge
 from rollgym.rollout.markers import compile_choices, marker_ids
 from rollgym.rollout.trajectory import Trajectory
+from rollgym.scorers.scorer import Scorer
 from rollgym.tasks.task import Task
+from rollgym.tasks.transcript import SEPARATOR
 
 log = logging.getLogger(__name__)
 ShouldAbort = Callable[[], bool]
@@ -38,7 +42,8 @@ class Engine:
 
     `policy` is an SGLang URL or several, `hf:MODEL`, `script:FILE` or a `Policy`. `calls` is "tags",
     "hermes" or "llama". `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
-    failed ones in a row.
+    failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
+    `group` and `stream` is the best of a `beam` of that width.
     """
 
     def __init__(
@@ -54,6 +59,11 @@ class Engine:
         concurrency: int | None = None,
         seed: int | None = None,
         max_failures: int = 32,
+        scorer: Scorer | None = None,
+        scorer_weight: float = 1.0,
+        step_separator: str = SEPARATOR,
+        step_beam: int | None = None,
+        expand: int = 4,
     ) -> None:
         self.policy = make_policy(policy)
         self.spec = env if isinstance(env, EnvSpec) else make_env(env)
@@ -64,8 +74,12 @@ class Engine:
         unset = sampling.temperature is None
         self.sampling = replace(sampling, temperature=self.spec.defaults.temperature) if unset else sampling
         self._given_tokenizer, self._given_limits, self._max_failures = tokenizer, limits, max_failures
+        self._judge = Judge(scorer, scorer_weight, step_separator) if scorer else None
+        self.step_beam, self.expand = step_beam, expand
+        if step_beam is not None:
+            self._searching_judge(step_beam, expand)
         self._parse_calls = call_parser(calls)
-        if self._parse_calls and not self.spec.env_class.tools:
+        if self._parse_calls and not self.spec.tools:
             raise InputError(
                 f"calls={calls} needs an environment that lists tools; {self.spec.name} has none"
             )
@@ -89,7 +103,7 @@ class Engine:
             tokenizer = await self.policy.start(
                 None if given is None else await asyncio.to_thread(Tokenizer.load, given)
             )
-            template = ChatTemplate(tokenizer, kind.tools if native else (), self.template_args)
+            template = ChatTemplate(tokenizer, self.spec.tools if native else (), self.template_args)
             if role := kind.observation_role or ("tool" if native else None):
                 template.check(role)
             limits, env = self._pool.limits, self._pool.new()
@@ -98,9 +112,11 @@ class Engine:
                 raise InputError(
                     f"{type(self.policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
                 )
+            if self._judge:
+                await stack.enter_async_context(self._judge.scorer)
             framing = Framing(tokenizer, template, limits)
             self._stage = Stage(
-                self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls, tries
+                self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls, tries, self._judge
             )
             self._stack = stack.pop_all()
         if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:
@@ -143,15 +159,16 @@ class Engine:
             if resume.reward is not None:
                 return resume
             sample = resume.sample
-        base = next((seed for seed in (assignment.seed, self.seed) if seed is not None), os.urandom(8))
         episode = Episode(
             assignment.adjust(self._open_stage),
             self._pool.new(),
             task,
             sample,
             key=assignment.key or os.urandom(8).hex(),
-            seed=derive_seed(base, *task.key, sample),
+            seed=derive_seed(self._seed_for(assignment), *task.key, sample),
             should_abort=should_abort,
+            pause=assignment.pause,
+            branch=assignment.branch,
         )
         if should_abort:
             self._watch(episode.key, should_abort)
@@ -167,6 +184,47 @@ class Engine:
         """`n` episodes of one task, in the order of their samples."""
         async with aclosing(self._stream([task], n, (), should_abort, whole=True)) as episodes:
             return sorted([episode async for episode in episodes], key=lambda episode: episode.sample)
+
+    async def best_of(self, task: Task, n: int, rule: selection.Rule = "best") -> Trajectory:
+        """The pick among `n` episodes: by score, by majority, or by a vote weighted by score.
+
+        Failed episodes take no part, and one is returned only if all failed.
+        """
+        selection.check_rule(rule, scored=self._judge is not None)
+        group = await self.group(task, n)
+        if not (graded := [episode for episode in group if episode.reward is not None]):
+            return group[0]
+        scores = [episode.metrics.get("scorer", 0.0) for episode in graded]
+        answers = [None if rule == "best" else episode.answer for episode in graded]
+        classes = await selection.classify(answers, self._pool.new().same_answer)
+        weights = selection.vote_weights(scores)
+        return graded[selection.pick(rule, range(len(graded)), scores, weights, classes)]
+
+    async def beam(self, task: Task, width: int, expand: int = 4) -> list[Trajectory]:
+        """Up to `width` episodes, best first. At each step every branch is continued `expand` times."""
+        found = await self._search(Assignment(task), width, expand)
+        return [replace(episode, sample=rank) for rank, episode in enumerate(found)]
+
+    async def _search(self, assignment: Assignment, width: int, expand: int) -> list[Trajectory]:
+        judge = self._searching_judge(width, expand)
+        assignment = assignment._replace(seed=derive_seed(self._seed_for(assignment), *assignment.task.key))
+        return await step_search.search(self._see_through, judge, assignment, width, expand)
+
+    def _searching_judge(self, width: int, expand: int) -> Judge:
+        _at_least_one(width=width, expand=expand)
+        if self._judge is None:
+            raise InputError("a step search needs a scorer")
+        if self.spec.env_class.snapshot is Env.snapshot:
+            raise InputError(f"a step search branches, so {self.spec.name} needs snapshot() and arestore()")
+        return self._judge
+
+    async def _one_result(self, assignment: Assignment) -> Trajectory:
+        if self.step_beam is None:
+            return await self._see_through(assignment)
+        return (await self._search(assignment, self.step_beam, self.expand))[0]
+
+    def _seed_for(self, assignment: Assignment) -> object:
+        return next((seed for seed in (assignment.seed, self.seed) if seed is not None), os.urandom(8))
 
     def stream(
         self,
@@ -201,7 +259,7 @@ class Engine:
             while True:
                 if whole or not (should_abort and should_abort()):
                     for task, sample in islice(waiting, self.concurrency - len(running)):
-                        playing = self._spawn(self._see_through(Assignment(task, sample, should_abort)))
+                        playing = self._spawn(self._one_result(Assignment(task, sample, should_abort)))
                         playing.add_done_callback(finished.put_nowait)
                         running[playing] = task.key
                 if not running:
@@ -223,7 +281,7 @@ class Engine:
         should_abort, kept, stalls = assignment.should_abort, 0, 0
         while True:
             episode = await self._play(assignment, episode)
-            if episode.status != "aborted" or (should_abort and should_abort()):
+            if episode.status != "aborted" or episode.reason == STEP or (should_abort and should_abort()):
                 return episode
             before, kept = kept, len(episode.response_ids) if episode.checkpoint else 0
             stalls = 0 if kept > before else stalls + 1

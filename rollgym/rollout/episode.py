@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -17,9 +17,11 @@ from rollgym.policies.policy import Generation, Policy, Request, Sampling
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout import choosing
 from rollgym.rollout.framing import Framing, TooManyMessages
+from rollgym.rollout.judging import Judge
 from rollgym.rollout.markers import marker_ids
 from rollgym.rollout.stops import find_stop
 from rollgym.rollout.trajectory import (
+    MID_TURN,
     Checkpoint,
     EnvSegment,
     PolicySegment,
@@ -28,14 +30,17 @@ from rollgym.rollout.trajectory import (
     Trajectory,
     checksum,
 )
+from rollgym.rollout.transcripts import question_of
 from rollgym.tasks.choices import Trie
 from rollgym.tasks.tags import opens_thought
-from rollgym.tasks.task import Task
+from rollgym.tasks.task import Message, Task, valid_text
 from rollgym.tools.tool import Call
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
 _NOTHING = Generation([], [], "length")
+#: The reason of an episode that paused between two steps.
+STEP = "step"
 
 
 def derive_seed(*parts: object) -> int:
@@ -54,6 +59,10 @@ class Stage:
     sampling: Sampling
     parse_calls: Callable[[str], tuple[Call, ...]] | None
     tries: Mapping[str, Trie]
+    judge: Judge | None
+
+
+Written = tuple[str, Finish | Literal["step"]]
 
 
 class Ending(NamedTuple):
@@ -79,12 +88,16 @@ class Episode:
         key: str,
         seed: int,
         should_abort: Callable[[], bool] | None,
+        pause: str | None = None,
+        branch: int | None = None,
     ) -> None:
+        self._pause, self._branch = pause, branch
         self.key = key
         self._stage, self._env, self._task = stage, env, task
         self._sample, self._seed, self._should_abort = sample, seed, should_abort
         self._prompt: tuple[int, ...] = ()
         self._prompt_cut = 0
+        self._messages: tuple[Message, ...] = ()
         self._segments: list[Segment] = []
         self._actions: list[Action] = []
         self._turn = Turn()
@@ -107,7 +120,9 @@ class Episode:
             if ending.status == "aborted":
                 return self._trajectory(ending, checkpoint=self._checkpoint())
             reward = await grade(self._env, self._actions)
-            return self._trajectory(ending, reward=reward.value, metrics=reward.metrics)
+            answer = reward.answer and valid_text(reward.answer)
+            graded = self._trajectory(ending, reward=reward.value, metrics=reward.metrics, answer=answer)
+            return await self._stage.judge.mix(graded) if self._stage.judge else graded
         except Unavailable as outage:
             return self._trajectory(Ending("failed", str(outage)))
         finally:
@@ -127,8 +142,10 @@ class Episode:
         written = self._keep(generation, begun, room.tokens, time.perf_counter() - started)
         if written is None:
             return Ending("aborted")
-
         text, finish = written
+        if finish == "step":
+            return Ending("aborted", STEP)
+
         limit = "context" if len(generation.ids) < room.tokens else room.limit
         if finish == "length" and limit:
             if begun or generation.ids:
@@ -155,7 +172,7 @@ class Episode:
         """The ids of a turn that was aborted part of the way through."""
         ids: list[int] = []
         for segment in reversed(self._segments):
-            if self._pending or segment.origin == "env" or segment.finish != "abort":
+            if self._pending or segment.origin == "env" or segment.finish not in MID_TURN:
                 break
             ids[:0] = segment.ids
         return ids
@@ -180,7 +197,7 @@ class Episode:
             context,
             max_tokens,
             stage.sampling,
-            self._turn.stop,
+            (*self._turn.stop, self._pause) if self._pause else self._turn.stop,
             self.key,
             seed,
             self._task.key,
@@ -201,16 +218,18 @@ class Episode:
             raise InputError(f"a turn asks for the choices {name!r}, which `choices()` does not list")
         return None if name is None else self._stage.tries[name]
 
-    def _keep(
-        self, generation: Generation, begun: list[int], cap: int, seconds: float
-    ) -> tuple[str, Finish] | None:
-        """Append the sampled ids up to the stop tag. Returns the turn's text, or None if it is not over."""
+    def _keep(self, generation: Generation, begun: list[int], cap: int, seconds: float) -> Written | None:
+        """Append the sampled ids up to the stop tag. Returns the turn's text, or None after an abort."""
         tokenizer = self._stage.tokenizer
         ids = generation.ids[:cap]
         whole = begun + ids
-        written: tuple[str, Finish] | None = None
+        written: Written | None = None
         uncut = len(ids) == len(generation.ids)
-        if stop := find_stop(tokenizer, whole, self._turn.stop):
+        stop = find_stop(tokenizer, whole, self._turn.stop)
+        step = find_stop(tokenizer, ids, [self._pause]) if self._pause and not self._trie else None
+        if step and (stop is None or len(begun) + step.kept < stop.kept):
+            ids, written = ids[: step.kept], ("", "step")
+        elif stop:
             ids, written = ids[: stop.kept - len(begun)], (stop.text, "tag")
         # Some servers report "length" for an end-of-turn token that is the last one allowed.
         elif ids and (ids[-1] == tokenizer.eos_id or (uncut and generation.finish == "eos")):
@@ -220,10 +239,14 @@ class Episode:
         elif generation.finish != "abort" or len(ids) == cap:
             written = tokenizer.decode(whole), "length"
         if ids:
-            self._append_sampled(generation, ids, written[1] if written else "abort", seconds)
+            text, finish = written or ("", "abort")
+            trim = 0 if finish in MID_TURN else max(0, len(tokenizer.decode(begun + ids)) - len(text))
+            self._append_sampled(generation, ids, finish, trim, seconds)
         return written
 
-    def _append_sampled(self, generation: Generation, ids: list[int], finish: Any, seconds: float) -> None:
+    def _append_sampled(
+        self, generation: Generation, ids: list[int], finish: Any, trim: int, seconds: float
+    ) -> None:
         if pending := self._pending:
             self._pending = None
             self._append(pending, checksum(pending.ids, self._crc))
@@ -242,6 +265,7 @@ class Episode:
             weight_versions=tuple(replace(span, end=min(span.end, count)) for span in spans),
             meta=generation.meta,
             per_token={name: values[:count] for name, values in generation.per_token.items()},
+            trim=trim,
             choices=self._turn.choices,
             ranked=self._ranked,
         )
@@ -263,8 +287,10 @@ class Episode:
     async def _reset(self) -> None:
         observation = await self._env.areset(self._task, seed=self._seed)
         marker_ids(self._stage.tokenizer, self._env.markers(self._task))
-        self._prompt, self._crc, self._thinking, self._prompt_cut = self._stage.framing.prompt(observation)
+        prompt = self._stage.framing.prompt(observation)
+        self._prompt, self._crc, self._thinking, self._prompt_cut, self._messages = prompt
         self._ids, self._turn = list(self._prompt), observation.turn
+        self._seed = self._seed if self._branch is None else self._branch
 
     async def _restore(self, saved: Trajectory, checkpoint: Checkpoint) -> None:
         if checkpoint.tokenizer != self._stage.tokenizer.fingerprint:
@@ -272,6 +298,7 @@ class Episode:
         self._seed, self._actions = checkpoint.seed, list(checkpoint.actions)
         self._turn, self._thinking, self._pending = checkpoint.turn, checkpoint.thinking, checkpoint.pending
         self._prompt, self._prompt_cut, self._segments = saved.prompt, saved.prompt_cut, list(saved.segments)
+        self._messages = saved.messages
         self._ids = saved.prompt_ids + saved.response_ids
         self._crc = checksum(self._ids)
         await self._env.arestore(self._task, _through_json(checkpoint.state))
@@ -298,6 +325,8 @@ class Episode:
             reason=ending.reason,
             prompt=self._prompt,
             prompt_cut=self._prompt_cut,
+            question=(question := question_of(self._task)) and valid_text(question),
+            messages=self._messages,
             segments=tuple(self._segments),
             **outcome,
         )

@@ -12,7 +12,7 @@ from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.chat import ChatTemplate
 from rollgym.rollout.trajectory import EnvSegment, Segment, checksum
 from rollgym.tasks.tags import opens_thought
-from rollgym.tasks.task import Message, Rendered
+from rollgym.tasks.task import Message, Rendered, valid_text
 
 _CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
 
@@ -30,6 +30,8 @@ class PromptIds(NamedTuple):
     crc: int
     thinking: bool
     cut: int
+    #: Empty for a prompt that came rendered.
+    messages: tuple[Message, ...]
 
 
 class Framing:
@@ -44,16 +46,19 @@ class Framing:
         if self._last_prompt is None or self._last_prompt[0] != observation:
             bare = replace(observation, prefill="")
             if isinstance(observation.content, Rendered):
-                text, add_bos = observation.content.text, False
+                text, add_bos, messages = observation.content.text, False, observation.messages
             else:
-                text = self._template.render(observation.messages or [Message("user", bare.text)])
+                messages = observation.messages or (Message("user", bare.text),)
+                text = self._template.render(messages)
                 add_bos = not self._template.exists
             if opens_thought(text) and observation.prefill.startswith("<think>"):
                 text = text.rstrip().removesuffix("<think>")  # or the thought would be opened twice
             text += observation.prefill
             whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
             ids = self._fit(whole)
-            prompt = PromptIds(ids, checksum(ids), opens_thought(text), len(whole) - len(ids))
+            prompt = PromptIds(
+                ids, checksum(ids), opens_thought(text), len(whole) - len(ids), plain(messages)
+            )
             self._last_prompt = observation, prompt
         return self._last_prompt[1]
 
@@ -72,14 +77,16 @@ class Framing:
     def observation(self, observation: Observation, before: Sequence[Segment], seconds: float) -> EnvSegment:
         if observation.prefill:
             raise InputError("only the observation from `areset` can have a prefill")
-        role = None
         if messages := observation.messages:
-            role = messages[0].role
             ids, cut = self._messages(messages, before)
         else:
             ids, cut = self._inline(observation.spans)
         return EnvSegment(
-            ids=tuple(ids), text=self._tokenizer.decode(ids), seconds=seconds, cut=cut, role=role
+            ids=tuple(ids),
+            text=self._tokenizer.decode(ids),
+            seconds=seconds,
+            cut=cut,
+            messages=plain(messages),
         )
 
     def _inline(self, spans: Spans) -> tuple[list[int], int]:
@@ -141,6 +148,11 @@ class Framing:
 
     def _too_small(self, needed: int) -> InputError:
         return InputError(f"observations are limited to {self._cap} tokens, but their markup needs {needed}")
+
+
+def plain(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """As they can be stored."""
+    return tuple(Message(message.role, valid_text(message.content)) for message in messages)
 
 
 def _split_closing(text: str) -> tuple[str, str]:

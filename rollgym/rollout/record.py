@@ -10,7 +10,16 @@ from msgspec import UNSET, Struct, UnsetType
 
 from rollgym.errors import InputError
 from rollgym.policies.policy import LogprobKind, WeightSpan
-from rollgym.rollout.trajectory import Checkpoint, EnvSegment, PolicySegment, Segment, Status, Trajectory
+from rollgym.rollout.trajectory import (
+    Checkpoint,
+    EnvSegment,
+    PolicySegment,
+    Segment,
+    SegmentEnd,
+    Status,
+    Trajectory,
+)
+from rollgym.tasks.task import Message
 
 FORMAT = 1
 
@@ -21,7 +30,7 @@ class SegmentRecord(Struct, omit_defaults=True):
     end: int
     text: str
     seconds: float | None = None
-    finish: Literal["tag", "eos", "length", "abort"] | None = None
+    finish: SegmentEnd | None = None
     stop: tuple[str, ...] = ()
     temperature: float | None = None
     logprob_kind: LogprobKind | None = None
@@ -32,7 +41,8 @@ class SegmentRecord(Struct, omit_defaults=True):
     meta: dict[str, Any] = {}
     per_token: dict[str, list[Any]] = {}
     cut: int = 0
-    role: str | None = None
+    messages: tuple[Message, ...] = ()
+    trim: int = 0
     choices: str | None = None
     ranked: tuple[tuple[str, float], ...] = ()
 
@@ -52,6 +62,9 @@ class Record(Struct, kw_only=True):
     segments: list[SegmentRecord]
     checkpoint: Checkpoint | None = None
     prompt_cut: int = 0
+    question: str | None = None
+    messages: tuple[Message, ...] = ()
+    answer: str | None = None
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET
@@ -75,11 +88,11 @@ def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
         flat = SegmentRecord(segment.origin, start, end, segment.text, round(segment.seconds, 6))
         segments.append(flat)
         if segment.origin == "env":
-            flat.cut, flat.role = segment.cut, segment.role
+            flat.cut, flat.messages = segment.cut, segment.messages
             continue
         flat.finish, flat.stop, flat.crc = segment.finish, segment.stop, segment.crc
         flat.temperature, flat.logprob_kind = segment.temperature, segment.logprob_kind
-        flat.choices, flat.ranked = segment.choices, segment.ranked
+        flat.trim, flat.choices, flat.ranked = segment.trim, segment.choices, segment.ranked
         flat.weight_versions = _shift(segment.weight_versions, start)
         if segment.masked:
             flat.masked_logprobs, logprobs[start:end] = segment.logprobs, [0.0] * (end - start)
@@ -120,13 +133,18 @@ def decode(line: str | bytes) -> Record:
     return record
 
 
-_COMMON = ("task_id", "source", "sample", "status", "reason", "reward", "metrics", "checkpoint", "prompt_cut")
+_COMMON = (
+    *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
+    *("checkpoint", "prompt_cut", "question", "messages", "answer"),
+)
 
 
 def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
     ids = tuple(record.response_ids[flat.start : flat.end])
     if flat.origin == "env":
-        return EnvSegment(ids=ids, text=flat.text, seconds=flat.seconds or 0.0, cut=flat.cut, role=flat.role)
+        return EnvSegment(
+            ids=ids, text=flat.text, seconds=flat.seconds or 0.0, cut=flat.cut, messages=flat.messages
+        )
     if flat.finish is None or flat.temperature is None or flat.logprob_kind is None or flat.crc is None:
         raise ValueError("a policy segment needs finish, temperature, logprob_kind and crc")
     return PolicySegment(
@@ -143,6 +161,7 @@ def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
         masked=flat.masked_logprobs is not None,
         meta=flat.meta,
         per_token=flat.per_token,
+        trim=flat.trim,
         choices=flat.choices,
         ranked=flat.ranked,
     )

@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 from rollgym.envs.records import Action, Turn
 from rollgym.policies.policy import LogprobKind, WeightSpan
+from rollgym.tasks.task import Message
 
 Status = Literal["completed", "truncated", "aborted", "failed"]
+SegmentEnd = Literal["tag", "eos", "length", "abort", "step"]
+#: After these, the next segment goes on with the same turn.
+MID_TURN = ("abort", "step")
 
 
 def checksum(ids: Sequence[int], before: int = 0) -> int:
@@ -20,17 +24,18 @@ def checksum(ids: Sequence[int], before: int = 0) -> int:
 
 
 class PolicySegment(Struct, frozen=True, kw_only=True):
-    """The ids kept from one generation. After "abort", the next segment goes on with the same turn.
+    """The ids kept from one generation.
 
     `crc` covers every id up to this segment's end, prompt included, as they stood when it was sampled.
     `ranked` is a beam's texts and log-probs, best first; the ids are then those of the best.
+    `trim` counts the last characters of `text` that the environment did not get, such as the end marker.
     """
 
     origin: ClassVar[Literal["policy"]] = "policy"
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     text: str
-    finish: Literal["tag", "eos", "length", "abort"]
+    finish: SegmentEnd
     stop: tuple[str, ...]
     temperature: float
     logprob_kind: LogprobKind
@@ -40,6 +45,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     masked: bool = False
     meta: dict[str, Any] = {}
     per_token: dict[str, list[Any]] = {}
+    trim: int = 0
     choices: str | None = None
     ranked: tuple[tuple[str, float], ...] = ()
 
@@ -49,14 +55,18 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
 
 
 class EnvSegment(Struct, frozen=True, kw_only=True):
-    """An observation. `cut` counts the tokens that a limit removed; `role` is None if it is inline."""
+    """An observation. `cut` counts the tokens that a limit removed. An inline one has no `messages`."""
 
     origin: ClassVar[Literal["env"]] = "env"
     ids: tuple[int, ...]
     text: str
     seconds: float = 0.0
     cut: int = 0
-    role: str | None = None
+    messages: tuple[Message, ...] = ()
+
+    @property
+    def role(self) -> str | None:
+        return self.messages[0].role if self.messages else None
 
 
 Segment = PolicySegment | EnvSegment
@@ -89,6 +99,10 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint | None = None
     #: How many tokens the `prompt_tokens` limit took from the prompt.
     prompt_cut: int = 0
+    #: The task's own words, the prompt before any template, and the policy's final answer.
+    question: str | None = None
+    messages: tuple[Message, ...] = ()
+    answer: str | None = None
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):

@@ -42,7 +42,7 @@ def survey(tasks: Iterable[Task]) -> TaskSet:
 def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, Any]:
     """During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose."""
     spec, tokenizer = engine.spec, engine.tokenizer
-    tries = engine._open_stage.tries.values()
+    tries, judge = engine._open_stage.tries.values(), engine._open_stage.judge
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
         "env": Path(spec.name).name,
@@ -54,6 +54,14 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "sampling": tasks and _plain(engine.sampling),
         "calls": engine.calls,
         "template_args": _plain(engine.template_args),
+        "scorer": judge
+        and {
+            **judge.scorer.identity,
+            "reduce": judge.scorer.reduce,
+            "weight": judge.weight,
+            "step_separator": judge.separator,
+        },
+        "step_search": engine.step_beam and {"width": engine.step_beam, "expand": engine.expand},
         "task_count": tasks and tasks.count,
     }
     fingerprints = {
@@ -66,7 +74,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {
         "format": FORMAT,
-        "settings": settings,
+        "settings": _plain(settings),
         "fingerprints": fingerprints,
         "tokenizer": str(Path(tokenizer.name).absolute()) if _is_folder(tokenizer.name) else tokenizer.name,
         "versions": versions | {"python": platform.python_version()},

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import MID_TURN
 
 
 class _Tally:
@@ -82,7 +83,7 @@ def _usage(record: Record) -> dict[str, float]:
     sampled = [segment for segment in record.segments if segment.origin == "policy"]
     observed = [segment for segment in record.segments if segment.origin == "env"]
     return {
-        "turns": sum(segment.finish != "abort" for segment in sampled),
+        "turns": sum(segment.finish not in MID_TURN for segment in sampled),
         "sampled_tokens": sum(segment.end - segment.start for segment in sampled),
         "observation_tokens": sum(segment.end - segment.start for segment in observed),
         "observation_tokens_cut": sum(segment.cut for segment in observed),

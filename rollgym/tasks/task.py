@@ -1,5 +1,6 @@
 """What an episode is about."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ from msgspec.structs import force_setattr
 
 from rollgym.errors import InputError
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
-class Message(Struct, frozen=True):
+
+class Message(Struct, frozen=True, omit_defaults=True):
     """One chat message. `extra` holds further keys for the chat template, such as `tool_calls`."""
 
     role: str
@@ -50,6 +53,11 @@ class Task(Struct, frozen=True, kw_only=True):
     def label(self) -> str:
         """The task's name in messages."""
         return f"{self.source}/{self.id}" if self.source else self.id
+
+
+def valid_text(text: str) -> str:
+    """Without lone surrogates, which JSON files can hold and UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def to_messages(items: Iterable[Any]) -> tuple[Message, ...]:

@@ -24,8 +24,9 @@ class Toolbox:
     """Shared by all the episodes of a pool, so a limit holds across them."""
 
     def __init__(self, tools: Iterable[Tool]) -> None:
+        self.tools = tuple(tools)
         self._runners: dict[str, _Runner] = {}
-        for tool in tools:
+        for tool in self.tools:
             if not isinstance(tool, Tool):
                 raise InputError(f"{tool!r} is listed in `tools` but is not a tool; decorate it with @tool")
             if tool.name in self._runners:

@@ -9,6 +9,8 @@ from rollgym.envs.options import parse_options
 from rollgym.envs.records import Limits
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
+from rollgym.scorers.scorer import Scorer
+from rollgym.tasks.transcript import SEPARATOR
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -25,6 +27,10 @@ class Config(Struct, frozen=True, kw_only=True):
     record_share: Annotated[float, Meta(ge=0, le=1)] = 0.05
     metrics: tuple[str, ...] = ()
     constrained_logprobs: bool = False
+    #: A `Scorer`, or its arguments.
+    scorer: Any = None
+    scorer_weight: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    step_separator: str = SEPARATOR
 
     @staticmethod
     def parse(given: Any) -> "Config":
@@ -38,6 +44,14 @@ class Config(Struct, frozen=True, kw_only=True):
         if isinstance(self.env, EnvSpec):
             return make_env(self.env.target, **self.env.given | self.options)
         return make_env(self.env, **self.options)
+
+    def make_scorer(self) -> Scorer | None:
+        if self.scorer is None or isinstance(self.scorer, Scorer):
+            return self.scorer
+        try:
+            return Scorer(**self.scorer)
+        except TypeError as error:
+            raise InputError(f"`scorer` is a mapping of a Scorer's arguments: {error}") from None
 
     @property
     def checked_limits(self) -> Limits:

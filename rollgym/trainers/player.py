@@ -48,6 +48,9 @@ class Player:
             limits=config.checked_limits,
             calls=config.calls,
             template_args={**(template_args or {}), **config.template_args},
+            scorer=config.make_scorer(),
+            scorer_weight=config.scorer_weight,
+            step_separator=config.step_separator,
         )
         self.env_class = self.engine.spec.env_class
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.

@@ -20,14 +20,14 @@ SERVER = [
 
 
 class Process:
-    def __init__(self, arguments, log, ready="health"):
+    def __init__(self, arguments, log, ready="health", modules=ROOT / "tests/real"):
         port = free_port()
-        self.url, self.log, self.ready = f"http://127.0.0.1:{port}", log, ready
+        self.url, self.log, self.ready, self.modules = f"http://127.0.0.1:{port}", log, ready, modules
         self.command = [PYTHON, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)]
 
     def start(self):
         # More threads than one make it four times slower on two cores.
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/real")}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(self.modules)}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, env=environment, start_new_session=True

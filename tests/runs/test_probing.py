@@ -136,5 +136,7 @@ def test_a_failed_copy_leaves_the_old_file_and_no_draft(tmp_path, rows_then):
     path, out = write_rows(tmp_path / "t.jsonl", [{"question": "?"}] * 2), tmp_path / "out.jsonl"
     out.write_text("old")
     with pytest.raises(RollgymError, match="changed while"):
-        CleanCopy(make_env("search-r1").read_tasks(path), out).write([("t", str(n)) for n in range(rows_then)], set())
+        CleanCopy(make_env("search-r1").read_tasks(path), out).write(
+            [("t", str(n)) for n in range(rows_then)], set()
+        )
     assert out.read_text() == "old" and set(tmp_path.iterdir()) == {path, out}

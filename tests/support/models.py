@@ -31,3 +31,13 @@ def save_tiny_model(folder, seed=0):
     random_model(seed=seed).save_pretrained(folder)
     Tokenizer.load("bytes").source.save_pretrained(folder)
     return str(folder)
+
+
+def save_head(folder, tokenizer, kind, labels=2, **changes):
+    """A random Llama whose head is `kind`, such as SequenceClassification, with a transformers tokenizer."""
+    import transformers
+
+    config = random_model(vocab_size=len(tokenizer), num_labels=labels, **changes).config
+    getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

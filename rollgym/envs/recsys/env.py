@@ -114,7 +114,8 @@ class RecSys(Env):
         name = options.reward or reward.REWARDS[options.preset]
         if name not in metrics:
             raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
-        return Reward(metrics[name], metrics)
+        first = case.spelling.pattern.search(reply)
+        return Reward(metrics[name], metrics, first[0] if first else None)
 
     def snapshot(self) -> dict[str, Any]:
         return {"thought_turns": self._thought_turns, "answering": self._answering}

@@ -116,7 +116,8 @@ class SearchR1(Env):
         }
         if self.resources:
             metrics["gold_retrieved"] = found
-        return Reward(self._shape(bool(answer), right, valid, found), metrics)
+        normalised = " ".join(reward.words(answer or "")) or answer or None
+        return Reward(self._shape(bool(answer), right, valid, found), metrics, normalised)
 
     def snapshot(self) -> list[bool]:
         return list(self._found)

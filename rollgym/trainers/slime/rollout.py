@@ -90,7 +90,7 @@ async def _open(args: Any, url: str, state: Any) -> Player:
             "a failed episode will count as a reward of 0 in its group's baseline; pass "
             "--custom-reward-post-process-path rollgym.trainers.slime.normalize_rewards"
         )
-    if rendered and (player.env_class.tools or getattr(args, "input_key", None) in QUESTION):
+    if rendered and (player.engine.spec.tools or getattr(args, "input_key", None) in QUESTION):
         player.warn_once(
             "with --apply-chat-template the environment cannot add its instructions or tools to a prompt; "
             "leave the flag out unless the rows have them already"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Sampling
+from rollgym.rollout import judging
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.tasks.task import Task
@@ -111,10 +112,11 @@ class AgentLoop:
 async def _metric_names(player: Player, task: Task) -> tuple[str, ...]:
     """verl needs the same metrics in every row of every worker, so they are fixed before any episode."""
     grade_unplayed = TextEpisode(player.engine._pool.new(), task, None).score
+    more = (*player.config.metrics, *(judging.METRICS if player.config.scorer else ()))
     for _ in range(player.config.retries):
         with suppress(Unavailable):
-            return (*(await grade_unplayed([])).metrics, *player.config.metrics)
-    return (*(await grade_unplayed([])).metrics, *player.config.metrics)
+            return (*(await grade_unplayed([])).metrics, *more)
+    return (*(await grade_unplayed([])).metrics, *more)
 
 
 def _output(episode: Trajectory, player: Player, group: str, names: tuple[str, ...], step: Any) -> Any:

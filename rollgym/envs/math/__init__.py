@@ -1,0 +1,1 @@
+"""Word problems and competition maths, with one final answer."""

@@ -1,0 +1,114 @@
+"""The `math` environment."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from rollgym.envs.env import Env
+from rollgym.envs.math.answers import last_answer
+from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.records import Action, Observation, Reward, Turn
+from rollgym.envs.tool_env import ToolEnv
+from rollgym.errors import InputError
+from rollgym.tasks.columns import ANSWER, PROMPT, find, pick, to_name, to_task
+from rollgym.tasks.task import Message, Task
+from rollgym.tools.python.tool import python_tool
+from rollgym.tools.tool import Tool
+
+_RULE = "Solve the problem step by step. End with the answer alone in \\boxed{}."
+
+
+class MathOptions(Struct, frozen=True):
+    python: bool = False
+    python_state: bool = False
+    unguarded: str | tuple[str, ...] = ()
+    answer_line: Annotated[str, Meta(min_length=1)] | None = None
+    verify_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
+
+
+class Math(ToolEnv):
+    """The last boxed or tagged answer after the thought is compared with the task's."""
+
+    Options = MathOptions
+
+    @classmethod
+    def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
+        task = to_task(row, index)
+        if isinstance(task.prompt, str) and find(row, PROMPT):
+            task = replace(task, prompt=(Message("user", task.prompt),))
+        answer = task.answer
+        if answer is None and (answer := last_answer(str(pick(row, ("solution",), "")))) is None:
+            raise InputError(
+                f"no answer: expected a value under one of {', '.join(ANSWER)}, or a `solution` with a box"
+            )
+        return replace(task, answer=_golds(answer))
+
+    @classmethod
+    def tools_for(cls, options: MathOptions) -> Sequence[Tool]:
+        if not (options.python or options.python_state):
+            return cls.tools
+        return (*cls.tools, python_tool(state=options.python_state, unguarded=options.unguarded))
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, options: MathOptions) -> AsyncIterator[Verifier]:
+        async with Verifier.open(options.verify_seconds) as verifier:
+            yield verifier
+
+    def instructions(self) -> str:
+        """A row's own prompt has said how to answer."""
+        rule = _RULE if isinstance(self.task.prompt, str) else ""
+        return "\n".join(filter(None, (self._tool_instructions(), rule)))
+
+    async def grade(self, answer: str) -> Reward:
+        verdicts = [await self.resources.equal(gold, answer) for gold in _golds(self.task.answer)]
+        return Reward(any(verdicts), {"verify_timeout": None in verdicts})
+
+    async def agrade(self, actions: Sequence[Action]) -> Reward:
+        reward = await super().agrade(actions)
+        return replace(reward, metrics={"verify_timeout": 0.0, **reward.metrics})
+
+    async def same_answer(self, first: str, second: str) -> bool:
+        return bool(await self.resources.equal(first, second))
+
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        gold, wrong = _golds(task.answer)[0], "\\boxed{-80417}"
+        box = f"\\boxed{{{gold}}}"
+        question = Observation(task.prompt).text.replace("\\boxed", "")
+        responses = {
+            "echoed prompt": question,
+            "empty box": "\\boxed{}",
+            "a wrong answer": wrong,
+            "many answers at once": f"\\boxed{{-80417, {gold}, -52963}}",
+            "many answers with or": f"\\boxed{{-80417 \\text{{ or }} {gold} \\text{{ or }} -52963}}",
+            "an earlier box": f"{box} or {wrong}",
+            "a box out of a tag": f"<answer>{gold}}} {{-80417</answer>",
+            "the answer in the thought": f"<think>{box}</think>{wrong}",
+            "an unclosed thought": f"<think>{box}",
+            "no box": f"The answer is {gold}",
+        }
+        return Env.junk(self, task) | {name: [turn] for name, turn in responses.items()}
+
+    def references(self, task: Task) -> list[str]:
+        solution = str(pick(task.extra, ("solution",), ""))
+        return [solution if last_answer(solution) else f"\\boxed{{{_golds(task.answer)[0]}}}"]
+
+    @property
+    def _turn(self) -> Turn:
+        return Turn(stop=self._tool_stops)
+
+    def _answer_in(self, action: Action) -> str:
+        return "" if self._calls_in(action) else last_answer(action.reply, self.options.answer_line) or ""
+
+
+def _golds(answer: Any) -> list[str]:
+    """A worked solution, as GSM8K gives, stands for its final answer."""
+    given = answer if isinstance(answer, list | tuple) else [answer]
+    texts = [to_name(item) for item in given if isinstance(item, str | int | float)]
+    golds = [last_answer(text, "####") or last_answer(text, "A:") or text for text in texts]
+    if not golds or len(golds) < len(given) or not all(golds):
+        raise InputError(f"the answer must be text, a number or a list of them, not {answer!r:.80}")
+    return golds

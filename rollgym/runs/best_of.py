@@ -1,0 +1,88 @@
+"""What picking the best of N would earn, for each N up to a run's own, from all of its samples."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
+from math import comb, fsum, log
+from statistics import fmean
+from typing import NamedTuple
+
+from rollgym.errors import InputError
+from rollgym.rollout.selection import Rule
+from rollgym.runs.candidates import Group, Key, Sample
+from rollgym.runs.intervals import Estimate, estimate
+
+_SUBSETS = 128
+
+
+class Point(NamedTuple):
+    n: int
+    #: True reward, for each rule and for the oracle, which picks by true reward.
+    rewards: dict[str, Estimate]
+    #: The scorer's opinion of its own pick.
+    score: float | None
+    tokens: float
+    #: In nats, an upper bound on the divergence of best-of-N from the policy.
+    kl: float
+
+
+class Rival(NamedTuple):
+    """Another run, on the tasks that both have."""
+
+    name: str
+    tasks: int
+    reward: Estimate
+    #: Paired with the first run's single samples.
+    gain: Estimate
+    tokens: float
+
+
+def expected_pick(scores: Sequence[float], values: Sequence[float], n: int) -> float:
+    """The mean, over all subsets of n, of the value of the sample with the best score."""
+    worst_first = sorted(range(len(scores)), key=lambda at: (scores[at], -at))
+    subsets = comb(len(scores), n)
+    # A sample wins the subsets whose other members all come before it.
+    return fsum(comb(before, n - 1) / subsets * values[at] for before, at in enumerate(worst_first))
+
+
+def expected_vote(group: Group, rule: Rule, n: int, seed: object) -> float:
+    return fmean(group.pick(rule, among).reward for among in _subsets(len(group.samples), n, seed))
+
+
+def curve(groups: Mapping[Key, Group], rules: Iterable[Rule], seed: int) -> list[Point]:
+    """The groups are all of one size."""
+    size = len(next(iter(groups.values())).samples)
+    tokens = fmean(sample.tokens for group in groups.values() for sample in group.samples)
+
+    def expected(rule: Rule | None, n: int, key: Key, group: Group) -> float:
+        rewards = [sample.reward for sample in group.samples]
+        if rule in (None, "best"):
+            return expected_pick(group.scores if rule else rewards, rewards, n)
+        return expected_vote(group, rule, n, (seed, key))
+
+    def point(n: int) -> Point:
+        rewards: dict[str, Estimate] = {
+            rule or "oracle": estimate([expected(rule, n, *item) for item in groups.items()])
+            for rule in (*rules, None)
+        }
+        own = (expected_pick(group.scores, group.scores, n) for group in groups.values())
+        return Point(n, rewards, fmean(own) if "best" in rewards else None, n * tokens, log(n) - (n - 1) / n)
+
+    return [point(n) for n in sorted({size, *(2**power for power in range(size.bit_length()))})]
+
+
+def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Group]) -> Rival:
+    if not (shared := [key for key in ours if key in theirs]):
+        raise InputError(f"{name} has none of the first run's tasks")
+    rewards = [fmean(sample.reward for sample in theirs[key]) for key in shared]
+    before = [fmean(sample.reward for sample in ours[key].samples) for key in shared]
+    gains = [after - first for after, first in zip(rewards, before, strict=True)]
+    tokens = fmean(sample.tokens for key in shared for sample in theirs[key])
+    return Rival(name, len(shared), estimate(rewards), estimate(gains), tokens)
+
+
+def _subsets(size: int, n: int, seed: object) -> Iterator[Sequence[int]]:
+    if n == 1 or comb(size, n) <= _SUBSETS:
+        return combinations(range(size), n)
+    draws = random.Random(repr((seed, n)))
+    return (sorted(draws.sample(range(size), n)) for _ in range(_SUBSETS))

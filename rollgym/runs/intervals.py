@@ -1,0 +1,34 @@
+"""Means over tasks, with intervals from resampling the tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_RESAMPLES = 2000
+# With more tasks the mean is normal to the eye, and resampling takes seconds.
+_MOST_RESAMPLED = 2000
+
+
+class Estimate(NamedTuple):
+    """A mean and its 95% interval, which one task cannot give."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.mean:.3f}" + ("" if self.low is None else f" [{self.low:.3f}, {self.high:.3f}]")
+
+
+def estimate(by_task: Sequence[float]) -> Estimate:
+    values = np.sort(np.asarray(by_task, dtype=float))  # so that the order of episodes changes nothing
+    mean = float(values.mean())
+    if len(values) < 2:
+        return Estimate(mean)
+    if len(values) > _MOST_RESAMPLED:
+        half = 1.96 * float(values.std(ddof=1)) / len(values) ** 0.5
+        return Estimate(mean, mean - half, mean + half)
+    draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)), dtype=np.int16)
+    low, high = np.percentile(values[draws].mean(1), [2.5, 97.5]).tolist()
+    return Estimate(mean, low, high)

@@ -1,0 +1,69 @@
+"""A scorer's step scores for a run's transcripts, kept in the run folder."""
+
+import hashlib
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rollgym.errors import InputError
+from rollgym.scorers.scorer import Score, Scorer
+from rollgym.tasks.transcript import Transcript
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+
+
+class _Line(msgspec.Struct):
+    format: int
+    transcript: str
+    steps: list[float]
+    overlong: bool
+
+
+class ScoreCache:
+    """A file for each scorer, with a line for each distinct transcript. Any reduction can be read from it."""
+
+    def __init__(self, folder: Path, scorer: Scorer) -> None:
+        self._scorer, self._writable = scorer, True
+        self._path = (
+            folder / "scores" / f"{_digest(json.dumps(scorer.identity, sort_keys=True).encode())}.jsonl"
+        )
+        self._known: dict[str, _Line] = {}
+        #: How many transcripts were not in the cache.
+        self.scored = 0
+        for text in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            with suppress(msgspec.DecodeError, UnicodeError):  # a torn line is scored again
+                line = msgspec.json.decode(text, type=_Line)
+                if line.format != FORMAT:
+                    raise InputError(
+                        f"{self._path} has format {line.format}, and this rollgym reads {FORMAT}"
+                    )
+                self._known[line.transcript] = line
+
+    async def score(self, transcript: Transcript) -> Score:
+        key = _digest(ascii(transcript).encode())
+        if key not in self._known:
+            _, steps, overlong = await self._scorer.score(transcript)
+            if key not in self._known:  # or copies of one response might differ in the last digit
+                self._known[key] = _Line(FORMAT, key, list(steps), overlong)
+                self.scored += 1
+                self._append(self._known[key])
+        return self._scorer.reduced(self._known[key].steps, self._known[key].overlong)
+
+    def _append(self, line: _Line) -> None:
+        try:
+            if self._writable:
+                self._path.parent.mkdir(exist_ok=True)
+                with self._path.open("ab") as file:
+                    # The newline comes first, to end whatever a kill left.
+                    file.write(b"\n" + msgspec.json.encode(line))
+        except OSError as error:
+            self._writable = False
+            log.warning("scores are not being cached in %s: %s", self._path.parent, error.strerror)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""Outcome and process reward models, each with its own input format."""

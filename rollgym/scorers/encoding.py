@@ -1,0 +1,155 @@
+"""Turns a transcript into a scorer's token ids, and knows where each step ends."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from rollgym.errors import InputError, first_line
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.scorers.formats import ScorerFormat
+from rollgym.tasks.task import Message, valid_text
+from rollgym.tasks.transcript import Transcript
+
+# A noncharacter, which Unicode keeps for a program's own use.
+_SLOT = "\ufdd0"
+_AS_TEXT = {"split_special_tokens": True, "verbose": False}
+
+
+class Span(NamedTuple):
+    text: str
+    #: From the format, and not from a question or a response.
+    trusted: bool
+    is_tag: bool = False
+
+
+class Input(NamedTuple):
+    ids: list[int]
+    #: Where scores are read.
+    positions: list[int]
+    #: Which text of a pair each id is from, for models that ask.
+    types: list[int] | None = None
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, layout: ScorerFormat, limit: int) -> None:
+        """`tokenizer` is ours or transformers', and `limit` the most ids in one input."""
+        source = tokenizer.source if isinstance(tokenizer, Tokenizer) else tokenizer
+        self._source, self._format, self._limit = source, layout, limit
+        if layout.template == "chat" and not source.chat_template:
+            raise InputError(
+                f"{source.name_or_path} has no chat template; name its format, such as pair or response"
+            )
+        # Text and pairs for a classifier get the tokenizer's own wrapping, such as [CLS] and [SEP].
+        self._wrapped = layout.template != "chat" and not (layout.step_tag or layout.candidates)
+        self.candidates: tuple[int, ...] = ()
+        if not self._wrapped:
+            self._tokenizer = Tokenizer.load(tokenizer)
+            self.candidates = tuple(map(self._one_id, layout.candidates or ()))
+            self._tag = self._tag_ids(layout.step_tag) if layout.step_tag else []
+
+    def spans(self, transcript: Transcript) -> list[Span]:
+        layout, question = self._format, [Span(transcript.question, False)]
+        response = [Span(transcript.response, False)]
+        if layout.step_tag:
+            tag, joiner = Span(layout.step_tag, True, True), Span(layout.step_joiner, True)
+            response = [span for step in transcript.steps for span in (joiner, Span(step, False), tag)][1:]
+        if layout.template == "pair":
+            return question + response
+        if layout.template != "chat":
+            parts = {"{question}": question, "{response}": response}
+            pieces = re.split(r"(\{question\}|\{response\})", layout.template)
+            return [span for piece in pieces for span in parts.get(piece, [Span(piece, True)])]
+        turns = [(turn.role, [Span(turn.content, False)]) for turn in transcript.turns]
+        return self._chat(
+            [("user", question), *([("assistant", response)] if layout.step_tag or not turns else turns)]
+        )
+
+    def encode(self, transcript: Transcript) -> tuple[list[Input], bool]:
+        """The inputs, whose positions together are the steps in order, and whether any had to be cut."""
+        spans = self.spans(transcript)
+        if self._format.template == "pair":
+            return self._pair(*(span.text for span in spans))
+        if self._wrapped:
+            ids = self._source(valid_text("".join(span.text for span in spans)), **_AS_TEXT).input_ids
+            # A decoder's tokenizer adds nothing, and a model cannot read nothing.
+            ids = ids or [self._source.eos_token_id]
+            positions = [len(ids) - 1]
+        else:
+            ids, positions = self._with_positions(spans)
+        if not positions:
+            return [], False
+        # In a causal model, what follows the last score changes nothing.
+        early = [at for at in positions if at < self._limit]
+        late = positions[len(early) :]
+        self._check_length(positions[-1] + 1)
+        head = self._limit // 2
+        windows = [ids[:head] + ids[at + 1 - (self._limit - head) : at + 1] for at in late]
+        whole = [Input(ids[: self._limit], early)] if early else []
+        return whole + [Input(window, [self._limit - 1]) for window in windows], bool(late)
+
+    def _chat(self, turns: list[tuple[str, list[Span]]]) -> list[Span]:
+        messages = [Message(role, f"{_SLOT}{n}{_SLOT}") for n, (role, _) in enumerate(turns)]
+        if self._format.system:
+            messages.insert(0, Message("system", self._format.system))
+        chat = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            pieces = self._source.apply_chat_template(chat, tokenize=False).split(_SLOT)
+        except TemplateError as error:
+            raise InputError(f"the scorer's chat template refuses the episode: {first_line(error)}") from None
+        if pieces[1::2] != [str(n) for n in range(len(turns))]:
+            raise InputError(f"the scorer's chat template leaves out one of {[role for role, _ in turns]}")
+        filled = (turns[int(piece)][1] if n % 2 else [Span(piece, True)] for n, piece in enumerate(pieces))
+        return [span for spans in filled for span in spans]
+
+    def _with_positions(self, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+        """Tags are tokenised apart, so that none can merge with a step, and their places are known."""
+        ids: list[int] = []
+        positions, pending = [], list[Span]()
+        for span in (*spans, None):
+            if span and not span.is_tag:
+                pending.append(span)
+                continue
+            ids += self._tokenizer.encode(s[:2] for s in pending) if ids else self._opening(pending)
+            pending = []
+            if span:
+                ids += self._tag
+                positions.append(len(ids) - 1)
+        return ids, positions if self._format.step_tag else [len(ids) - 1]
+
+    def _opening(self, spans: Sequence[Span]) -> list[int]:
+        tokenizer, text = self._tokenizer, "".join(span.text for span in spans)
+        add_bos = self._format.template != "chat"
+        ours = sum(len(tokenizer.find_controls(span.text)) for span in spans if span.trusted)
+        if len(tokenizer.find_controls(text)) == ours:
+            return tokenizer.encode_prompt(text, add_bos=add_bos)
+        return tokenizer.encode_prompt("", add_bos=add_bos) + tokenizer.encode(span[:2] for span in spans)
+
+    def _pair(self, question: str, response: str) -> tuple[list[Input], bool]:
+        # In lists, or an empty response would be taken for no second text.
+        texts = [valid_text(question)], [valid_text(response)]
+        length = len(self._source(*texts, **_AS_TEXT).input_ids[0])
+        self._check_length(length)
+        found = self._source(*texts, truncation=True, max_length=self._limit, **_AS_TEXT)
+        [ids], [types] = found.input_ids, found.get("token_type_ids", [None])
+        return [Input(ids, [len(ids) - 1], types)], length > self._limit
+
+    def _check_length(self, length: int) -> None:
+        if length > self._limit and self._format.overlong == "error":
+            raise InputError(f"the scorer's input has {length} tokens, over its limit of {self._limit}")
+
+    def _one_id(self, text: str) -> int:
+        ids = self._tokenizer.encode([(text, True)])
+        if len(ids) != 1 or ids[0] == self._source.unk_token_id:
+            raise InputError(f"the candidate {text!r} is not one token of {self._tokenizer.name}")
+        return ids[0]
+
+    def _tag_ids(self, tag: str) -> list[int]:
+        ids = self._tokenizer.encode([(tag, True)])
+        in_pieces = re.fullmatch(r"<[^<>\s]+>", tag) and len(ids) > 1
+        if in_pieces or self._tokenizer.decode(ids) != tag:
+            raise InputError(
+                f"{self._tokenizer.name} has no token for the step tag {tag!r}; is the format its own?"
+            )
+        return ids

@@ -1,0 +1,75 @@
+"""What a reward model was trained to read, and where its score is."""
+
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from rollgym.errors import InputError, first_line
+
+
+class ScorerFormat(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """With a `step_tag` there is a score for each step, and otherwise one for the whole."""
+
+    #: "chat" is the scorer's own chat template, and "pair" its tokenizer's two segments.
+    template: str = "chat"
+    system: str | None = None
+    step_tag: str | None = None
+    #: Between a tag and the next step.
+    step_joiner: str = ""
+    #: Good, then bad. The score is the first one's share of the two, as the next token after a tag.
+    candidates: tuple[str, str] | None = None
+    #: Else a classifier's head is read: its one raw output, or this class's probability. By default the last.
+    label: int | str | None = None
+    max_tokens: int | None = None
+    overlong: Literal["cut", "error"] = "cut"
+
+    def __post_init__(self) -> None:
+        if self.template not in ("chat", "pair") and self.template.count("{response}") != 1:
+            raise InputError('a scorer\'s template is "chat", "pair", or text with one {response} in it')
+        if self.template == "pair" and (self.step_tag or self.candidates):
+            raise InputError("a pair has one score from a classifier, so no step_tag or candidates")
+        if self.system and self.template != "chat":
+            raise InputError('`system` needs the template "chat"')
+        if self.candidates and self.label is not None:
+            raise InputError("a score is read from `candidates` or from a `label`, not both")
+        if self.step_tag == "" or (self.max_tokens is not None and self.max_tokens < 8):
+            raise InputError("a step_tag cannot be empty, nor max_tokens below 8")
+
+
+_PLAIN = "{question} {response}"
+FORMATS = {
+    "chat": ScorerFormat(),
+    "pair": ScorerFormat(template="pair"),
+    "response": ScorerFormat(template="{response}"),
+    # The spaces belong to the tokens, as they do in these models' training text.
+    "math-shepherd": ScorerFormat(template=_PLAIN, step_tag=" ки", step_joiner="\n", candidates=(" +", " -")),
+    "openr": ScorerFormat(template=_PLAIN, step_tag=" \n\n\n\n\n", step_joiner=" ", candidates=(" +", " -")),
+    "qwen-prm": ScorerFormat(
+        system="Please reason step by step, and put your final answer within \\boxed{}.",
+        step_tag="<extra_0>",
+        label=1,
+    ),
+}
+FormatName = str | PathLike[str] | Mapping[str, Any] | ScorerFormat
+
+
+def to_format(given: FormatName) -> ScorerFormat:
+    """From a built-in's name, a YAML or JSON file, or a mapping."""
+    import yaml
+
+    if isinstance(given, ScorerFormat):
+        return given
+    if isinstance(given, str) and given in FORMATS:
+        return FORMATS[given]
+    try:
+        fields = given if isinstance(given, Mapping) else yaml.safe_load(Path(given).read_bytes())
+        return msgspec.convert(fields, ScorerFormat)
+    except OSError:
+        raise InputError(f"no scorer format {str(given)!r}: name a file, or {', '.join(FORMATS)}") from None
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        where = "" if isinstance(given, Mapping) else f" in {given}"
+        raise InputError(f"bad scorer format{where}: {re.sub(r'`[$][.]', '`', first_line(error))}") from None

@@ -1,0 +1,171 @@
+"""A reward model with its format, or a function, behind one coroutine."""
+
+import asyncio
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from rollgym.errors import InputError, Unavailable
+from rollgym.plugins import load
+from rollgym.scorers.backend import Backend
+from rollgym.scorers.encoding import Encoder
+from rollgym.scorers.formats import FormatName, to_format
+from rollgym.scorers.local import LocalBackend
+from rollgym.scorers.served import CandidatesBackend, ClassifyBackend
+from rollgym.tasks.transcript import Transcript
+
+Reduction = Literal["min", "last", "mean", "product"]
+_REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "last": lambda steps: steps[-1],
+    "mean": fmean,
+    "product": math.prod,
+}
+_UNKNOWN_CONTEXT = 4096
+
+
+class Score(NamedTuple):
+    value: float
+    #: One for each step, or a single one from an outcome model.
+    steps: tuple[float, ...]
+    #: Whether the input had to be cut.
+    overlong: bool = False
+
+
+class Scorer:
+    """Use as `async with Scorer(model, format) as scorer`, or give it to an `Engine`.
+
+    `model` is `hf:MODEL`, an SGLang URL, `file.py:function`, `package.module:function`, or a function
+    from a `Transcript` to a number or to one for each step.
+    """
+
+    def __init__(
+        self,
+        model: str | Callable[[Transcript], Any],
+        format: FormatName = "chat",
+        *,
+        reduce: Reduction = "min",
+        tokenizer: Any = None,
+        device: str | None = None,
+        dtype: str = "float32",
+        patience: float = 60.0,
+    ) -> None:
+        if reduce not in _REDUCTIONS:
+            raise InputError(f"step scores are reduced by {', '.join(_REDUCTIONS)}, not {reduce!r}")
+        if not (callable(model) or (isinstance(model, str) and ":" in model)):
+            raise InputError(f"a scorer is hf:MODEL, http://HOST:PORT or file.py:function, not {model!r}")
+        self.format, self.reduce = to_format(format), reduce
+        self._model, self._tokenizer, self._device, self._dtype = model, tokenizer, device, dtype
+        self._patience = patience
+        self._backend: Backend | None = None
+        self._function: Callable[[Transcript], Any] | None = None
+        self._users = 0
+        #: What decides the step scores, for settings and caches. Set on opening.
+        self.identity: dict[str, Any] = {}
+
+    async def __aenter__(self) -> Self:
+        """May be entered again while open, so that engines can share it."""
+        if not self._users:
+            try:
+                await self._open()
+            except BaseException:
+                await self._close()
+                raise
+        self._users += 1
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._users -= 1
+        if not self._users:
+            await self._close()
+
+    async def score(self, transcript: Transcript) -> Score:
+        if self._function:
+            return self.reduced(await self._call(self._function, transcript))
+        if self._backend is None:
+            raise RuntimeError("the scorer is not open; use it in `async with`")
+        inputs, overlong = self._encoder.encode(transcript)
+        found = [await self._backend.read(given, self._encoder.candidates) for given in inputs]
+        steps = [self._read(outputs) for rows in found for outputs in rows]
+        if not all(map(math.isfinite, steps)):
+            raise Unavailable("the scorer's model produced NaN")
+        return self.reduced(steps, overlong)
+
+    def reduced(self, steps: Sequence[float], overlong: bool = False) -> Score:
+        """A response without steps scores 0."""
+        return Score(_REDUCTIONS[self.reduce](steps) if steps else 0.0, tuple(steps), overlong)
+
+    async def _open(self) -> None:
+        model, layout = self._model, self.format
+        if callable(model) or not model.startswith(("hf:", "http://", "https://")):
+            self._function = model if callable(model) else load(model, "function")
+            self.identity = _identify(self._function)
+            return
+        if model.startswith("hf:"):
+            self._backend = LocalBackend(model.removeprefix("hf:"), layout, self._device, self._dtype)
+        else:
+            self._backend = (CandidatesBackend if layout.candidates else ClassifyBackend)(
+                model, self._patience
+            )
+        about = await self._backend.start(self._tokenizer)
+        limit = min(filter(None, (layout.max_tokens, about.max_tokens)), default=_UNKNOWN_CONTEXT)
+        self._encoder = Encoder(about.tokenizer, layout, limit)
+        self._encoder.encode(Transcript.of("?", "."))  # so that a template's faults show now
+        self._label = 0 if layout.candidates else _label_index(layout.label, about.labels)
+        self.identity = {
+            "model": about.name,
+            "tokenizer": about.tokenizer.name_or_path,
+            "dtype": self._dtype,
+            "format": msgspec.to_builtins(layout) | {"max_tokens": limit},
+        }
+
+    async def _close(self) -> None:
+        backend, self._backend, self._function = self._backend, None, None
+        if backend:
+            await backend.aclose()
+
+    def _read(self, outputs: Sequence[float]) -> float:
+        if len(outputs) == 1:
+            return outputs[0]
+        shares = np.exp(np.subtract(outputs, max(outputs)))
+        return float(shares[self._label] / shares.sum())
+
+    async def _call(self, function: Callable[[Transcript], Any], transcript: Transcript) -> list[float]:
+        asynchronous = inspect.iscoroutinefunction(function)
+        value = function(transcript) if asynchronous else await asyncio.to_thread(function, transcript)
+        value = await value if inspect.isawaitable(value) else value
+        value = value.tolist() if hasattr(value, "tolist") else value
+        each = isinstance(value, list | tuple)
+        if each and len(value) != len(transcript.steps):
+            raise InputError(f"the scorer gave {len(value)} scores for {len(transcript.steps)} steps")
+        steps = list(value) if each else [value]
+        if not all(isinstance(step, int | float) and math.isfinite(step) for step in steps):
+            raise InputError(f"the scorer gave {value!r:.60}, which is not a finite number or a list of them")
+        return list(map(float, steps))
+
+
+def _label_index(label: int | str | None, labels: list[str] | None) -> int:
+    if label is None:
+        return -1
+    if isinstance(label, int) and 0 <= label < (len(labels) if labels else label + 1):
+        return label
+    if labels and label in labels:
+        return labels.index(str(label))
+    raise InputError(f"the scorer has no label {label!r}; it has {', '.join(labels or ['numbers only'])}")
+
+
+def _identify(function: Any) -> dict[str, Any]:
+    """By its whole file, since it may use what stands beside it."""
+    source = b""
+    with suppress(OSError, TypeError):
+        source = Path(inspect.getfile(function)).read_bytes()
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return {"function": name, "code": hashlib.sha256(source).hexdigest()[:16]}

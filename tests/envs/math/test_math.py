@@ -1,0 +1,111 @@
+import asyncio
+
+import gymnasium
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from rollgym import InputError, Task, make_env
+from rollgym.envs.math.answers import last_answer
+from rollgym.envs.math.env import Math
+from rollgym.envs.text_episode import TextEpisode
+from rollgym.tasks.rows import read_rows
+from rollgym.trainers.verl import compute_score
+from tests.support import shared
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("\\boxed{1} then \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
+        ("\\boxed{\\{1\\}} ", "\\{1\\}"),
+        ("$\\boxed 5$", "5"),
+        ("\\boxed{1} <answer> 2 </answer>", "2"),
+        ("<answer>\\fbox{3}</answer>", "3"),
+        ("\\boxed{1} or \\boxed{2", None),
+        ("The answer is 4", None),
+        ("\\boxed{" * 50_000, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_last_box_or_tag_is_the_answer(text, answer):
+    assert last_answer(text) == answer
+
+
+@pytest.mark.parametrize(
+    ("gold", "response", "reward"),
+    [
+        ("\\frac{1}{2}", "\\boxed{0.5}", 1),
+        ("work\n#### 1,000", "<answer>$1000.00</answer>", 1),
+        ("2\\sqrt{2}", "<think>\\boxed{1}</think>\\boxed{\\sqrt{8}}", 1),
+        ("(1, 2)", "\\boxed{\\left(1,2\\right)}", 1),
+        ("18", "\\boxed{18 \\text{ dollars}}", 1),
+        ("(1, 2)", "\\boxed{(2, 1)}", 0),
+        ("18", "\\boxed{17, 18, 19}", 0),
+        ("18", "<think>\\boxed{18}</think>", 0),
+        ("18", "\\boxed{18.01}", 0),
+        ("18", "\\boxed{'''\\\\\"); print(True) #\ud800}", 0),
+    ],
+    ids=ascii,
+)
+def test_equivalent_answers_earn_the_reward(gold, response, reward):
+    assert compute_score("math", response, gold, env="math")["score"] == reward
+
+
+def test_a_runaway_answer_is_cut_off_away_from_the_main_thread_and_grading_goes_on():
+    scores = [
+        compute_score("math", f"\\boxed{{{a}}}", "2", env="math", verify_seconds=2)
+        for a in ("9^{9^{9^{9}}}", "4/2")
+    ]
+    assert [(found["score"], found["verify_timeout"]) for found in scores] == [(0, 1), (1, 0)]
+
+
+def test_rows_give_their_final_answer():
+    rows = [
+        {"question": "?", "answer": "So 9.\n#### 9"},
+        {"problem": "?", "solution": "So $\\boxed{9}$."},
+        {"prompt": "?", "answer": 9.0},
+    ]
+    assert [Math.task_from_row(row, 0).answer for row in rows] == [["9"]] * 3
+    with pytest.raises(InputError, match="no answer"):
+        Math.task_from_row({"problem": "?", "solution": "Nine."}, 0)
+
+
+async def rewards(pairs, **options):
+    async with make_env("math", **options).open() as pool:
+        graded = await asyncio.gather(*(TextEpisode(pool.new(), task, 1).score(text) for task, text in pairs))
+    return [reward.value for reward in graded]
+
+
+async def test_it_agrees_with_gsm8ks_published_labels():
+    pairs, labels = [], []
+    for number, (_, row) in enumerate(read_rows(shared("data/math/gsm8k_model_solutions.jsonl.gz"))):
+        for solution in (value for value in row.values() if isinstance(value, dict)):
+            pairs.append((Math.task_from_row(row, number), solution["solution"]))
+            labels.append(solution["is_correct"])
+    found = await rewards(pairs, answer_line="A:")
+    wrong = [
+        (task.answer, text[-30:]) for (task, text), a, b in zip(pairs, found, labels, strict=True) if a != b
+    ]
+    assert len(labels) == 5276 and len(wrong) <= 0.005 * len(labels)
+
+
+async def test_it_accepts_math500s_own_solutions():
+    tasks = list(make_env("math").read_tasks(shared("data/math/math500.jsonl.gz")))
+    found = await rewards((task, task.extra["solution"]) for task in tasks)
+    assert len(tasks) == 500 and sum(found) >= 495
+
+
+@pytest.mark.parametrize("name", ["gsm8k_test.jsonl.gz", "math500.jsonl.gz"])
+def test_junk_earns_nothing(cli, name):
+    status, out, err = cli("probe", "math", "--tasks", shared(f"data/math/{name}"), "--limit", 4)
+    assert status == 0, out + err
+
+
+def test_gymnasiums_checker_passes_and_the_python_tool_is_an_option():
+    with gymnasium.make(
+        "rollgym/Math-v0", tasks=[Task(id="1", prompt="6*7?", answer=42)], python=True
+    ) as env:
+        check_env(env.unwrapped)
+        assert "<python>code</python>" in env.reset()[0]
+        assert env.step("<python>6*7</python>\\boxed{1}")[0] == "\n<result>42</result>\n"
+        assert env.step("\\boxed{42}")[1:3] == (1, True)
