@@ -50,14 +50,19 @@ def test_an_interval_is_near_the_normal_one_and_needs_two_tasks():
     assert estimate([1]) == (1, None, None)
 
 
+def guessed(text):
+    """The record finds an answer even without a box, which `math` never does."""
+    _, stated, answer = text.rpartition("final answer is")
+    return answer if stated else re.findall(r"\d+", text)[-1]
+
+
 async def test_the_votes_reproduce_the_recorded_picks():
     rows = list(map(json.loads, shared("data/math/bon_n4.jsonl").read_text().splitlines()))
     different = []
     async with make_env("math").open() as pool:
         same = pool.new().same_answer
         for number, row in enumerate(rows):
-            # The record takes an unboxed completion's last number for its answer, which `math` never does.
-            answers = [last_answer(text) or re.findall(r"\d+", text)[-1] for text in row["completions"]]
+            answers = [last_answer(text) or guessed(text) for text in row["completions"]]
             scores, classes = [steps[-1] for steps in row["scores"]], await classify(answers, same)
             for rule, name in {"best": "naive", "majority": "maj", "weighted": "weighted"}.items():
                 for n in (1, 2, 4):
