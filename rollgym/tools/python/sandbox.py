@@ -5,9 +5,10 @@ import marshal
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from rollgym.tools.python import guards
 from rollgym.tools.python.buffers import Buffers, read
 from rollgym.tools.python.fork_server import ForkServer
 from rollgym.tools.python.guest import wire
+from rollgym.tools.python.guest.collecting import FILE
 from rollgym.tools.python.records import Caps, Outcome, Program, Status
 
 log = logging.getLogger(__name__)
@@ -76,7 +78,9 @@ class Sandbox:
 
         With no `names`, any name that the tests lack is the program's. "ok" means that they ran to their end.
         """
-        judging = marshal.dumps(("judge", tests, tuple(names), setup))
+        judging = marshal.dumps(
+            ("judge", tests, tuple(names), _compiled(setup, "<setup>"), _compiled(tests, FILE))
+        )
         return await self.retrying(program.source + tests, lambda s: _check(s, caps, program, judging))
 
     async def retrying(self, source: str, attempt: Callable[[ForkServer], Awaitable[Outcome]]) -> Outcome:
@@ -119,6 +123,17 @@ class Killed(Exception):
 
 
 _is_installed = cache(find_spec)
+
+
+@lru_cache(256)
+def _compiled(source: str, file: str) -> str | bytes:
+    """Tests are not the policy's, so they can be compiled here, where the compiler is warm."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # Not optimised, whatever this process is: that would remove the asserts.
+            return marshal.dumps(compile(source, file, "exec", dont_inherit=True, optimize=0))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source
 
 
 async def _execute(

@@ -1,6 +1,7 @@
 """The tests' side of a function test: it runs the asserts, and reaches the solution only by messages."""
 
 import builtins
+import marshal
 import os
 import sys
 from collections.abc import Iterator
@@ -87,7 +88,7 @@ class _Fallback(dict[str, Any]):
             return vars(builtins)[name]
 
 
-def main(tests: str, names: tuple[str, ...], setup: str) -> NoReturn:
+def main(tests: str, names: tuple[str, ...], setup: str | bytes, compiled: str | bytes) -> NoReturn:
     link = _Link()
     scope: dict[str, Any] = {"__name__": "__main__", **{name: getattr(nodes, name) for name in _HELPERS}}
     if not names:
@@ -96,15 +97,20 @@ def main(tests: str, names: tuple[str, ...], setup: str) -> NoReturn:
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(solution)["__getattr__"] = _importer(link)
     try:
-        exec(compile(setup, "<setup>", "exec"), scope)
+        exec(_code(setup), scope)
         scope |= {name: link.look_up(name) for name in names}
         collecting.disarm_runners(tests)
-        exec(compile(tests, collecting.FILE, "exec"), scope)
+        exec(_code(compiled), scope)
         collecting.run_all(scope, tests)
         assert link.calls, "the tests never called the solution"
     except BaseException as error:
         _fail(error, tests)
     os._exit(wire.PASSED)
+
+
+def _code(given: str | bytes) -> Any:
+    """Source comes only if it does not compile, so that the error is reported as any other."""
+    return marshal.loads(given) if isinstance(given, bytes) else given
 
 
 def _importer(link: _Link) -> Any:

@@ -17,6 +17,8 @@ from .job import TICK, Job
 from .scratch import Folder, Folders
 from .wire import Reply, Request
 
+_EMPTY_BYTES = b"".__sizeof__()
+_MOST_FILLING = 50_000
 _ANCILLARY_BYTES = _socket.CMSG_SPACE(2 * wire.DESCRIPTORS * 4)
 
 
@@ -59,6 +61,7 @@ class Server:
         # A collection in a child would write to every object, and so copy every page.
         gc.collect()
         gc.freeze()
+        self._filling = _fill_gaps()
         try:
             self._send(Reply(0, wire.READY))
             while True:
@@ -176,6 +179,18 @@ class Server:
 
     def _send(self, reply: Reply) -> None:
         self._link.sendall(wire.REPLY.pack(*reply))
+
+
+def _fill_gaps() -> list[bytes]:
+    """Take the free places among the server's objects. Each that a child used would cost it a page."""
+    filling = []
+    for size in range(48, 513, 16):
+        adjacent = 0
+        while adjacent < 8192 // size and len(filling) < _MOST_FILLING:
+            filling.append(bytes(size - _EMPTY_BYTES))
+            follows = len(filling) > 1 and id(filling[-1]) - id(filling[-2]) == size
+            adjacent = adjacent + 1 if follows else 0
+    return filling
 
 
 def _complain(error: BaseException) -> None:
