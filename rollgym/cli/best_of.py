@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rollgym.runs.candidates import Group, Key
     from rollgym.scorers.scorer import Scorer
 
+_OURS = ("trajectories.jsonl", "run.json", "summary.json")
+
 
 def best_of(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder with several episodes a task.")],
@@ -49,11 +51,9 @@ def best_of(
 
     if plot:
         check_plot(plot)
-    if (
-        winners
-        and winners.resolve().parent in [run.resolve() for run in (folder, *(others or ()))]
-        and winners.name in _OURS
-    ):
+    if winners and winners.resolve() in [
+        (run / name).resolve() for run in (folder, *(others or ())) for name in _OURS
+    ]:
         raise InputError(f"{winners} is part of the run; name another file")
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
     judge = flags.make_scorer(scorer, scorer_format, **settings)
@@ -65,6 +65,8 @@ def best_of(
     if winners:
         check_rule(rule, scored=scored)
     usable = {"best": scored, "majority": answered, "weighted": scored and answered}
+    if winners and rule != "best" and not answered:
+        raise InputError(f"the rule {rule!r} needs answers to vote on, and {folder} has none")
     size = max(len(group.samples) for group in groups.values())
     whole = {key: group for key, group in groups.items() if len(group.samples) == size}
     points = curve(whole, [name for name in RULES if usable[name]], seed)
@@ -84,9 +86,6 @@ def best_of(
         picks = {(*key, g.pick(cast(Any, rule), range(len(g.samples))).number) for key, g in groups.items()}
         count = write_examples((record for record in graded_records(folder) if record.key in picks), winners)
         complain(f"wrote {count} winners to {winners}")
-
-
-_OURS = ("trajectories.jsonl", "run.json", "summary.json")
 
 
 async def _read_groups(

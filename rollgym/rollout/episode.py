@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -16,10 +16,10 @@ from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Generation, Policy, Request, Sampling
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout import choosing
+from rollgym.rollout.cutting import Written, cut
 from rollgym.rollout.framing import Framing, TooManyMessages
 from rollgym.rollout.judging import Judge
 from rollgym.rollout.markers import marker_ids
-from rollgym.rollout.stops import find_stop
 from rollgym.rollout.trajectory import (
     MID_TURN,
     Checkpoint,
@@ -60,9 +60,6 @@ class Stage:
     parse_calls: Callable[[str], tuple[Call, ...]] | None
     tries: Mapping[str, Trie]
     judge: Judge | None
-
-
-Written = tuple[str, Finish | Literal["step"]]
 
 
 class Ending(NamedTuple):
@@ -221,23 +218,8 @@ class Episode:
     def _keep(self, generation: Generation, begun: list[int], cap: int, seconds: float) -> Written | None:
         """Append the sampled ids up to the stop tag. Returns the turn's text, or None after an abort."""
         tokenizer = self._stage.tokenizer
-        ids = generation.ids[:cap]
-        whole = begun + ids
-        written: Written | None = None
-        uncut = len(ids) == len(generation.ids)
-        stop = find_stop(tokenizer, whole, self._turn.stop)
-        step = find_stop(tokenizer, ids, [self._pause]) if self._pause and not self._trie else None
-        if step and (stop is None or len(begun) + step.kept < stop.kept):
-            ids, written = ids[: step.kept], ("", "step")
-        elif stop:
-            ids, written = ids[: stop.kept - len(begun)], (stop.text, "tag")
-        # Some servers report "length" for an end-of-turn token that is the last one allowed.
-        elif ids and (ids[-1] == tokenizer.eos_id or (uncut and generation.finish == "eos")):
-            written = tokenizer.decode(whole[:-1]), "eos"
-        elif uncut and generation.finish == "stop":
-            written = tokenizer.decode(whole[: -1 if tokenizer.is_control(ids[-1]) else None]), "eos"
-        elif generation.finish != "abort" or len(ids) == cap:
-            written = tokenizer.decode(whole), "length"
+        pause = None if self._trie else self._pause
+        ids, written = cut(tokenizer, generation, begun, cap, self._turn.stop, pause)
         if ids:
             text, finish = written or ("", "abort")
             trim = 0 if finish in MID_TURN else max(0, len(tokenizer.decode(begun + ids)) - len(text))

@@ -40,7 +40,10 @@ async def search(
         if episode.reason != STEP:
             return Node(episode, episode.metrics.get("scorer", 0.0))
         if episode.checkpoint is None:
-            raise InputError("a step search cannot branch from a tool's state, which has no snapshot")
+            raise InputError(
+                "a step search cannot branch without a snapshot: a tool holds state, "
+                "or the environment has attributes that its snapshot() does not save"
+            )
         try:
             return Node(episode, (await judge.score(episode)).value)
         except Unavailable as outage:
@@ -55,6 +58,8 @@ async def search(
         finally:
             for task in growing:
                 task.cancel()
+            # Or they would still be ending while the engine closes what they use.
+            await asyncio.gather(*growing, return_exceptions=True)
         for child, _ in children:
             if child.reward is None and child.reason != STEP:
                 return [replace(child, checkpoint=None)]

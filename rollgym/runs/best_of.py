@@ -1,7 +1,7 @@
 """What picking the best of N would earn, for each N up to a run's own, from all of its samples."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from math import comb, fsum, log
 from statistics import fmean
@@ -49,7 +49,7 @@ def expected_vote(group: Group, rule: Rule, n: int, seed: object) -> float:
     return fmean(group.pick(rule, among).reward for among in _subsets(len(group.samples), n, seed))
 
 
-def curve(groups: Mapping[Key, Group], rules: Iterable[Rule], seed: int) -> list[Point]:
+def curve(groups: Mapping[Key, Group], rules: Sequence[Rule], seed: int) -> list[Point]:
     """The groups are all of one size."""
     size = len(next(iter(groups.values())).samples)
     tokens = fmean(sample.tokens for group in groups.values() for sample in group.samples)
@@ -74,6 +74,10 @@ def curve(groups: Mapping[Key, Group], rules: Iterable[Rule], seed: int) -> list
 def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Group]) -> Rival:
     if not (shared := [key for key in ours if key in theirs]):
         raise InputError(f"{name} has none of the first run's tasks")
+    # Ids are often row numbers, which any two task files share.
+    for key in shared:
+        if len({ours[key].samples[0].question, theirs[key][0].question} - {None}) > 1:
+            raise InputError(f"task {key[1]} is another question in {name}; compare runs of the same tasks")
     rewards = [fmean(sample.reward for sample in theirs[key]) for key in shared]
     before = [fmean(sample.reward for sample in ours[key].samples) for key in shared]
     gains = [after - first for after, first in zip(rewards, before, strict=True)]

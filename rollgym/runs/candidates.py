@@ -26,6 +26,8 @@ class Sample(NamedTuple):
     answer: str | None
     score: float | None
     overlong: bool = False
+    #: A hash, to tell tasks apart that share an id.
+    question: int | None = None
 
 
 class Group(NamedTuple):
@@ -58,6 +60,7 @@ def to_sample(record: Record) -> Sample:
         record.answer,
         metrics.get("scorer"),
         bool(metrics.get("scorer_overlong")),
+        None if record.question is None else hash(record.question),
     )
 
 

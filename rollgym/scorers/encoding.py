@@ -73,11 +73,12 @@ class Encoder:
             return self._pair(*(span.text for span in spans))
         if self._wrapped:
             ids = self._source(valid_text("".join(span.text for span in spans)), **_AS_TEXT).input_ids
+        else:
+            ids, positions = self._with_positions(spans)
+        if not self._format.step_tag:
             # A decoder's tokenizer adds nothing, and a model cannot read nothing.
             ids = ids or [self._source.eos_token_id]
             positions = [len(ids) - 1]
-        else:
-            ids, positions = self._with_positions(spans)
         if not positions:
             return [], False
         # In a causal model, what follows the last score changes nothing.
@@ -116,7 +117,7 @@ class Encoder:
             if span:
                 ids += self._tag
                 positions.append(len(ids) - 1)
-        return ids, positions if self._format.step_tag else [len(ids) - 1]
+        return ids, positions
 
     def _opening(self, spans: Sequence[Span]) -> list[int]:
         tokenizer, text = self._tokenizer, "".join(span.text for span in spans)

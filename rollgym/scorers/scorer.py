@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -107,7 +108,7 @@ class Scorer:
         model, layout = self._model, self.format
         if callable(model) or not model.startswith(("hf:", "http://", "https://")):
             self._function = model if callable(model) else load(model, "function")
-            self.identity = _identify(self._function)
+            self.identity = _identify(self._function, None if callable(model) else model)
             return
         if model.startswith("hf:"):
             self._backend = LocalBackend(model.removeprefix("hf:"), layout, self._device, self._dtype)
@@ -162,10 +163,16 @@ def _label_index(label: int | str | None, labels: list[str] | None) -> int:
     raise InputError(f"the scorer has no label {label!r}; it has {', '.join(labels or ['numbers only'])}")
 
 
-def _identify(function: Any) -> dict[str, Any]:
-    """By its whole file, since it may use what stands beside it."""
-    source = b""
-    with suppress(OSError, TypeError):
-        source = Path(inspect.getfile(function)).read_bytes()
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    return {"function": name, "code": hashlib.sha256(source).hexdigest()[:16]}
+def _identify(function: Any, target: str | None) -> dict[str, Any]:
+    """By whole files, since it may use what stands beside it.
+
+    Lambdas, partials and instances have no name of their own, so the `target` that named one counts.
+    """
+    place, _, name = (target or "").rpartition(":")
+    digest = hashlib.sha256()
+    homes: list[Any] = [place if place.endswith(".py") else sys.modules.get(place), function]
+    for home in homes:
+        with suppress(OSError, TypeError):
+            digest.update(Path(home if isinstance(home, str) else inspect.getfile(home)).read_bytes())
+    name = name or getattr(function, "__qualname__", type(function).__qualname__)
+    return {"function": name, "code": digest.hexdigest()[:16]}

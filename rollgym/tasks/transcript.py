@@ -42,8 +42,9 @@ class Transcript(Struct, frozen=True):
 
 
 def _with_opened_thought(text: str) -> str:
-    """Some templates write the opening tag for the model."""
-    stripped = text.lstrip()
-    if stripped.startswith("<think>") or "</think>" in text.partition("<think>")[0]:
-        return f"<think>\n{stripped.removeprefix('<think>').lstrip()}"
-    return text
+    """Some templates write the opening tag for the model.
+
+    Nothing shows that they did until the thought is closed, so an unclosed one never has the tag.
+    """
+    thought = text.lstrip().removeprefix("<think>").lstrip()
+    return f"<think>\n{thought}" if "</think>" in thought.partition("<think>")[0] else thought

@@ -1,3 +1,4 @@
+import asyncio
 import random
 
 import pytest
@@ -94,6 +95,25 @@ async def test_an_outage_in_any_branch_fails_the_search():
         assert [(episode.status, episode.reason) for episode in await engine.beam(TASK, 3)] == [
             ("failed", "out")
         ]
+
+
+async def test_an_error_in_one_branch_ends_the_others_before_it_is_raised():
+    running = []
+
+    async def broken(transcript):
+        if running:
+            raise ValueError("broken")
+        running.append(transcript)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.01)
+            running.clear()
+
+    async with Engine(Digits(), "math", tokenizer="bytes", scorer=Scorer(broken)) as engine:
+        with pytest.raises(ValueError, match="broken"):
+            await engine.beam(TASK, 1, 2)
+        assert running == []
 
 
 def test_a_search_that_cannot_work_is_refused_up_front():

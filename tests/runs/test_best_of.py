@@ -77,8 +77,9 @@ REPLIES = ["\\boxed{7}", "so \\boxed{0.5}", "\\boxed{7} and this is the longest"
 
 @pytest.fixture
 def make_run(tmp_path, smol):
-    def make(name, replies):
-        tasks = write_rows(tmp_path / "tasks.jsonl", [{"question": q, "answer": "\\frac12"} for q in "ab"])
+    def make(name, replies, questions="ab"):
+        rows = [{"question": question, "answer": "\\frac12"} for question in questions]
+        tasks = write_rows(tmp_path / "tasks.jsonl", rows)
         spec = make_env("math")
         engine = Engine(Replay(*replies * 2), spec, tokenizer=smol, concurrency=1)
         asyncio.run(run_to_folder(engine, spec.read_tasks(tasks), len(replies), tmp_path / name))
@@ -131,3 +132,28 @@ def test_without_a_scorer_there_are_votes_and_a_failed_episodes_task_is_left_out
     }
     assert "needs a scorer" in cli("best-of", run, "--winners", run / "sft.jsonl")[2]
     assert "part of the run" in cli("best-of", run, "--winners", run / "trajectories.jsonl")[2]
+
+
+def test_scorers_without_names_of_their_own_do_not_share_a_cache(cli, make_run, tmp_path):
+    run, path = make_run("run", ["\\boxed{7}"]), tmp_path / "rm.py"
+
+    def score(name):
+        return json.loads(cli("best-of", run, "--json", "--scorer", f"{path}:{name}")[1])["points"][0][
+            "score"
+        ]
+
+    code = "from functools import partial\na, b = (partial(lambda n, t: n, n) for n in {})"
+    path.write_text(code.format((1, 2)))
+    assert (score("a"), score("b")) == (1, 2)
+    path.write_text(code.format((3, 4)))
+    assert score("a") == 3
+
+
+def test_other_questions_under_the_same_ids_are_not_paired(cli, make_run):
+    status, _, err = cli("best-of", make_run("run", ["x"]), make_run("rl", ["x"], "ac"))
+    assert status and "task 1 is another question" in " ".join(err.split())
+
+
+def test_a_vote_without_any_answers_writes_no_winners(cli, make_run, tmp_path):
+    _, _, err = cli("best-of", make_run("run", ["x"]), "--rule", "majority", "--winners", tmp_path / "sft")
+    assert "needs answers" in err and not (tmp_path / "sft").exists()

@@ -99,6 +99,10 @@ async def test_the_policys_template_and_separator_do_not_reach_the_scorer(encode
     assert inputs[0] == inputs[1] == inputs[2]
 
 
+def test_an_unfinished_thought_reads_the_same_whoever_opened_it():
+    assert Transcript.of("?", "<think>\nHm.\n\nSo") == Transcript.of("?", "Hm.\n\nSo")
+
+
 async def test_a_transcript_holds_tool_results_and_nothing_after_a_tag(qwen):
     env = make_env("math", python=True)
     first, _ = await play(qwen, ["<python>2+2</python", ">.", "junk"], Abort(["It is"]), env=env, task=TASK)

@@ -71,6 +71,12 @@ async def test_an_outcome_model_is_read_at_the_last_token_even_if_that_is_its_pa
     assert [score.value for score in await score_all(f"hf:{name}")] == pytest.approx(expected, abs=1e-5)
 
 
+async def test_an_empty_response_can_be_scored_by_candidates(source, tmp_path):
+    layout = {"template": "{response}", "candidates": ["+", "-"]}
+    async with Scorer(f"hf:{save_head(tmp_path, source, 'CausalLM')}", layout) as scorer:
+        assert 0 < (await scorer.score(Transcript.of("Q?", ""))).value < 1
+
+
 async def test_a_real_pair_classifier_gives_its_own_score_and_reads_markers_as_text():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     source = transformers.AutoTokenizer.from_pretrained(name)

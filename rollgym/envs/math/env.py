@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from decimal import Decimal
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -107,8 +108,13 @@ class Math(ToolEnv):
 def _golds(answer: Any) -> list[str]:
     """A worked solution, as GSM8K gives, stands for its final answer."""
     given = answer if isinstance(answer, list | tuple) else [answer]
-    texts = [to_name(item) for item in given if isinstance(item, str | int | float)]
+    texts = [_spelled(item) for item in given if isinstance(item, str | int | float)]
     golds = [last_answer(text, "####") or last_answer(text, "A:") or text for text in texts]
     if not golds or len(golds) < len(given) or not all(golds):
         raise InputError(f"the answer must be text, a number or a list of them, not {answer!r:.80}")
     return golds
+
+
+def _spelled(answer: str | float) -> str:
+    """In a formula, the e of 1e-07 would be Euler's number."""
+    return f"{Decimal(to_name(answer)):f}" if isinstance(answer, float) else to_name(answer)

@@ -5,13 +5,14 @@ runs in sandboxed processes, which are kept for their warm parser and replaced w
 """
 
 import asyncio
+import math
 import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
 
-from rollgym.envs.math.answers import balanced
+from rollgym.envs.math.notation import bare, readable
 from rollgym.errors import InputError, Unavailable
 from rollgym.tools.python.guards import GUARDS
 from rollgym.tools.python.interpreter import Interpreter
@@ -19,7 +20,7 @@ from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
 
 _INTEGER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|0)")
-_LONGEST = 1000
+_DECIMAL = re.compile(r"-?[0-9]*\.?[0-9]+")
 _REMEMBERED = 50_000
 _MOST_WORKERS = 8
 _CELL = """
@@ -57,10 +58,17 @@ class Verifier:
 
     async def equal(self, gold: str, answer: str) -> bool | None:
         """None if it ran out of time or memory."""
-        pair = gold, answer = _bare(gold), _bare(answer)
-        if gold == answer or all(map(_INTEGER.fullmatch, pair)):
-            return gold.replace(",", "") == answer.replace(",", "")
-        if len(answer) > _LONGEST or not balanced(answer):
+        gold, answer = bare(gold), bare(answer)
+        if gold == answer:
+            return True
+        # In a vote, the model wrote both.
+        if (left := readable(gold)) is None or (right := readable(answer)) is None:
+            return gold.split() == answer.split()
+        pair = left, right
+        if all(map(_INTEGER.fullmatch, pair)):
+            return left.replace(",", "") == right.replace(",", "")
+        # math-verify rounds to six places, which makes all tiny numbers equal.
+        if all(map(_DECIMAL.fullmatch, pair)) and not math.isclose(float(left), float(right), rel_tol=1e-4):
             return False
         if pair not in self._known:
             verdict = await self._ask(pair)
@@ -78,11 +86,3 @@ class Verifier:
         if not outcome.stdout.startswith(b"loaded"):
             raise Unavailable(f"math-verify did not load in the sandbox: {outcome.stdout[-300:]!r}")
         return outcome.stdout.endswith(b"\nTrue\n") if outcome.status in ("ok", "error") else None
-
-
-def _bare(answer: str) -> str:
-    """Without the delimiters of a formula, a currency sign or a full stop."""
-    answer = answer.strip().removesuffix(".")
-    if answer.startswith(("\\(", "\\[")) and answer.endswith(("\\)", "\\]")):
-        answer = answer[2:-2]
-    return answer.replace("\\$", "").replace("$", "").strip()

@@ -51,6 +51,43 @@ def test_equivalent_answers_earn_the_reward(gold, response, reward):
     assert compute_score("math", response, gold, env="math")["score"] == reward
 
 
+async def test_notation_that_math_verify_misreads_is_judged_rightly():
+    wrong = [
+        ("5", r"5 \text{ or 3}"),
+        ("5", r"5 \textbf{ or seven}"),
+        ("5", r"5 \text{ or } \text{seven}"),
+        ("5", r"5 \mbox{ (maybe 3)}"),
+        ("5", r"5\text{ cm}, 7\text{ cm}"),
+        ("5", r"5\text{ cm} + \frac{7}{2}"),
+        ("5", r"5\text{ hours } 30\text{ minutes}"),
+        ("5", r"2 \quad 3"),
+        ("8", r"5 + 3\mathrm{i}"),
+        ("0.0000001", "0.0000002"),
+        (r"\text{A}", r"\text{A} \text{ or } \text{B}"),
+    ]
+    right = [
+        ("5, 7", r"7\text{ cm} \text{ and } 5\text{ cm}"),
+        ("1000", r"1\,000"),
+        ("18", "**18 dollars**"),
+        ("5+3i", r"5 + 3\mathrm{i}"),
+        (1e-7, "0.0000001"),
+        (r"15\mbox{ cm}^2", r"15 \, \text{cm}^{2}"),
+        ("5", r"5 \text{ km}/\text{h}"),
+        (r"\frac{270}7\text{ degrees}", r"\frac{540}{14}"),
+        (r"\text{(C)}", "C"),
+        (r"\frac52", r"2 \frac{1}{2}"),
+        ("7", r"\log_2 128"),
+    ]
+    pairs = [(Task(id="1", prompt="?", answer=gold), f"\\boxed{{{a}}}") for gold, a in wrong + right]
+    found = await rewards(pairs)
+    assert [case for case, reward in zip(wrong + right, found, strict=True) if reward] == right
+
+
+async def test_a_hedge_cannot_lead_a_vote():
+    async with make_env("math").open() as pool:
+        assert not any([await pool.new().same_answer(first, "5") for first in ("5} {3", r"5 \text{ or 3}")])
+
+
 def test_a_runaway_answer_is_cut_off_away_from_the_main_thread_and_grading_goes_on():
     scores = [
         compute_score("math", f"\\boxed{{{a}}}", "2", env="math", verify_seconds=2)
