@@ -18,6 +18,7 @@ from rollgym.cli.index import index
 from rollgym.cli.probe import probe
 from rollgym.cli.run import run
 from rollgym.cli.score import score
+from rollgym.cli.serve import serve
 from rollgym.cli.signal import signal
 from rollgym.cli.terminal import LogHandler, complain
 from rollgym.errors import InputError, RollgymError
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, score, audit, probe, signal, best_of, index, add_sids):
+for _command in (demo, run, score, audit, probe, signal, best_of, index, serve, add_sids):
     app.command()(_command)
 
 

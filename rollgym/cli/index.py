@@ -1,14 +1,24 @@
 """rollgym index"""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
+import typer
 from typer import Argument, Option
 
-from rollgym.cli.terminal import say
+from rollgym.cli.terminal import complain, progress_bar, say
+from rollgym.envs.options import parse_options
 from rollgym.errors import InputError
+
+if TYPE_CHECKING:
+    from rollgym.tools.search.encoder import Encoding
+
+SearchParameters = Annotated[
+    str | None, Option("--search", help="FAISS's, by default nprobe=32 or efSearch=128.")
+]
 
 
 class Method(StrEnum):
@@ -19,18 +29,56 @@ class Method(StrEnum):
 def index(
     corpus: Annotated[Path, Argument(help="Rows of {id, contents} or {title, text}.")],
     out: Annotated[Path, Option(metavar="DIR", help="The index folder to make.")],
-    method: Method = Method.bm25,
+    method: Annotated[Method | None, Option(help="By default bm25, or dense with --faiss.")] = None,
     model: Annotated[str | None, Option(help="The encoder. By default intfloat/e5-small-v2.")] = None,
+    pooling: Annotated[str | None, Option(help="mean, the default, or cls.")] = None,
+    normalize: Annotated[bool | None, Option(help="Whether vectors get length 1, as by default.")] = None,
     query_prefix: Annotated[str | None, Option(help="By default E5's, 'query: '.")] = None,
     passage_prefix: Annotated[str | None, Option(help="By default E5's, 'passage: '.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Of a text, by default 512.")] = None,
+    factory: Annotated[str | None, Option(help="FAISS's: Flat, the default, HNSW32, IVF4096,PQ48…")] = None,
+    sample: Annotated[int | None, Option(min=1, help="Vectors to train on, by default 262144.")] = None,
+    search: SearchParameters = None,
+    faiss: Annotated[
+        Path | None, Option(metavar="FILE", help="Adopt this index, and encode nothing.")
+    ] = None,
 ) -> None:
-    """Index a corpus for search-r1."""
-    from rollgym.tools.search.dense import Encoding
-    from rollgym.tools.search.index import build_index
+    """Index a corpus for search-r1. The same command again resumes."""
+    from rollgym.tools.search.building import build_index
+    from rollgym.tools.search.manifest import Recipe
 
-    flags = {"model": model, "query_prefix": query_prefix, "passage_prefix": passage_prefix}
-    given = {name: value for name, value in flags.items() if value is not None}
-    if given and method is Method.bm25:
-        raise InputError(f"--{next(iter(given)).replace('_', '-')} is for --method dense")
-    encoding = msgspec.convert(given, Encoding) if method is Method.dense else None
-    say(f"indexed {build_index(corpus, out, encoding).passages} passages into {out}")
+    text = _given(model=model, pooling=pooling, normalize=normalize, max_tokens=max_tokens)
+    text |= _given(query_prefix=query_prefix, passage_prefix=passage_prefix)
+    vectors = _given(factory=factory, sample=sample, search=search, faiss=faiss and str(faiss))
+    dense = method is Method.dense or (method is None and faiss is not None)
+    if not dense and (stray := [*text, *vectors]):
+        raise InputError(f"--{stray[0].replace('_', '-')} is for --method dense")
+    if faiss and (factory or sample):
+        raise InputError("--faiss adopts an index as it is, so --factory and --sample do not apply")
+    recipe = Recipe(encoding=encoding_of(text, adopting=faiss is not None) if dense else None, **vectors)
+    try:
+        say(f"indexed {build_index(corpus, out, recipe, stage).passages} passages into {out}")
+    except KeyboardInterrupt:
+        complain("interrupted; the same command resumes")
+        raise typer.Exit(1) from None
+
+
+def encoding_of(flags: dict[str, Any], *, adopting: bool) -> "Encoding":
+    from rollgym.tools.search.encoder import Encoding
+
+    if adopting and not flags.get("model"):
+        raise InputError(
+            "name the encoder that made the FAISS file with --model; Search-R1's is intfloat/e5-base-v2"
+        )
+    encoding: Encoding = parse_options(Encoding, flags, "the encoder")
+    return encoding
+
+
+@contextmanager
+def stage(name: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    with progress_bar(name) as update:
+        yield lambda done: update(done, total, 0)
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

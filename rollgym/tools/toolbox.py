@@ -7,13 +7,13 @@ import json
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import msgspec
-from asyncio_throttle import Throttler
 
 from rollgym.errors import InputError, ToolError, Unavailable
+from rollgym.tools.limiter import Limiter
 from rollgym.tools.tool import Call, Result, Session, Tool
 
 #: An episode's sessions, by tool name. The episode closes them.
@@ -78,22 +78,13 @@ class _Runner:
     def __init__(self, tool: Tool) -> None:
         self.tool = tool
         self.new_session: Callable[[], Session] | None = None
-        self._slots: AbstractAsyncContextManager[Any] = (
-            asyncio.Semaphore(tool.concurrency) if tool.concurrency else nullcontext()
-        )
-        burst = max(1, int(tool.rate or 1))
-        self._throttle = Throttler(burst, period=burst / tool.rate) if tool.rate else None
-        # Each waiter on a Throttler polls, so only the head of the queue gets to wait there.
-        self._queue = asyncio.Lock()
+        self._limiter = Limiter(tool.concurrency, tool.rate)
 
     async def run(self, arguments: dict[str, Any], budget: float | None) -> Any:
         tool = self.tool
         function = tool.bind(arguments)
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
-        async with self._slots:
-            if self._throttle:
-                async with self._queue:
-                    await self._throttle.acquire()
+        async with self._limiter:
             try:
                 async with asyncio.timeout(seconds) as deadline:
                     if inspect.iscoroutinefunction(tool.function):

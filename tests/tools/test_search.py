@@ -1,23 +1,25 @@
 import asyncio
 import gzip
 import json
+import time
 from contextlib import aclosing
 
 import pytest
 from aiohttp import web
 
 from rollgym import InputError
-from rollgym.tools.search import index
-from rollgym.tools.search.dense import Encoding
+from rollgym.tools.search import building
+from rollgym.tools.search.encoder import Encoding
+from rollgym.tools.search.manifest import Recipe
 from rollgym.tools.search.retriever import open_retriever
 from tests.support import CORPUS, shared, write_rows
 from tests.support.retriever import FakeRetriever
 from tests.support.serving import free_port, serve
 
 
-async def search(location, *queries, k=1, concurrency=8):
+async def search(location, *queries, k=1, concurrency=8, rate=None):
     async with aclosing(
-        await open_retriever(str(location), concurrency=concurrency, patience=20)
+        await open_retriever(str(location), concurrency=concurrency, patience=20, rate=rate)
     ) as retriever:
         return await asyncio.gather(*(retriever.search(query, k) for query in queries))
 
@@ -28,22 +30,23 @@ async def test_bm25_stems_and_finds_nothing_for_words_it_lacks():
     assert nothing == [[], [], []]
 
 
-async def test_bm25_finds_gold_passages_for_real_questions():
+@pytest.mark.parametrize(("name", "target"), [("hotpotqa", 0.88), ("2wiki", 0.91)])
+async def test_bm25_finds_gold_passages_for_real_questions(name, target):
     corpus = shared("data/search/corpus.jsonl.gz")
     contents = {
         row["id"]: row["contents"]
         for row in map(json.loads, gzip.decompress(corpus.read_bytes()).splitlines())
     }
-    rows = list(map(json.loads, shared("data/search/hotpotqa.jsonl").read_text().splitlines()))
+    rows = list(map(json.loads, shared(f"data/search/{name}.jsonl").read_text().splitlines()))
     found = await search(corpus, *(row["question"] for row in rows), k=3)
     hits = [
         any(contents[n] in top for n in row["gold_passages"]) for row, top in zip(rows, found, strict=True)
     ]
-    assert sum(hits) / len(hits) >= 0.88
+    assert sum(hits) / len(hits) >= target
 
 
 async def test_dense_retrieval_finds_a_passage_that_shares_no_word(tmp_path):
-    index.build_index(CORPUS, tmp_path / "dense", Encoding())
+    building.build_index(CORPUS, tmp_path / "dense", Recipe(encoding=Encoding()))
     [[passage]] = await search(tmp_path / "dense", "dairy product")
     assert "blue cheese" in passage
     assert await search(CORPUS, "dairy product") == [[]]
@@ -51,23 +54,26 @@ async def test_dense_retrieval_finds_a_passage_that_shares_no_word(tmp_path):
 
 async def test_a_corpus_is_indexed_once_for_each_content(tmp_path):
     corpus = write_rows(tmp_path / "c.jsonl", [{"id": 1, "contents": '"T"\nold words'}])
-    built = (index.cached_index(corpus) / "index.json").stat().st_mtime_ns
-    assert (index.cached_index(corpus) / "index.json").stat().st_mtime_ns == built
+    built = (building.cached_index(corpus) / "index.json").stat().st_mtime_ns
+    assert (building.cached_index(corpus) / "index.json").stat().st_mtime_ns == built
     write_rows(corpus, [{"Title": "T", "Text": "new words"}])
     assert await search(corpus, "words") == [['"T"\nnew words']]
 
 
 async def test_a_large_corpus_is_pointed_to_the_index_command(monkeypatch):
-    monkeypatch.setattr(index, "SMALL_CORPUS_BYTES", 100)
+    monkeypatch.setattr(building, "SMALL_CORPUS_BYTES", 100)
     with pytest.raises(InputError, match="rollgym index"):
         await search(CORPUS)
 
 
-def test_a_bad_row_leaves_no_index_behind(tmp_path):
+async def test_a_bad_row_leaves_no_index_that_opens_and_the_mended_file_is_indexed(tmp_path):
     corpus = write_rows(tmp_path / "c.jsonl", [{"text": "fine"}, {"body": "?"}])
     with pytest.raises(InputError, match="line 2: a passage needs `contents`"):
-        index.build_index(corpus, tmp_path / "out")
-    assert list(tmp_path.iterdir()) == [corpus]
+        building.build_index(corpus, tmp_path / "out")
+    with pytest.raises(InputError, match="only partly built"):
+        await search(tmp_path / "out")
+    write_rows(corpus, [{"text": "fine"}, {"contents": ""}, {"text": "mended"}])
+    assert building.build_index(corpus, tmp_path / "out").passages == 3
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def test_a_bad_row_leaves_no_index_behind(tmp_path):
     [("index.json", '{"format": 2}', "its format is 2"), ("passages.jsonl", "{}", "does not match")],
 )
 async def test_a_damaged_or_newer_index_is_refused(tmp_path, name, content, message):
-    index.build_index(CORPUS, tmp_path / "out")
+    building.build_index(CORPUS, tmp_path / "out")
     (tmp_path / "out" / name).write_text(content)
     with pytest.raises(InputError, match=message):
         await search(tmp_path / "out")
@@ -109,3 +115,25 @@ async def test_a_wrong_address_is_found_on_opening_and_its_password_is_not_shown
             await search(f"{server.url}/search")
         with pytest.raises(InputError, match="does not speak /retrieve"):
             await search(server.url)
+
+
+async def test_a_server_that_takes_one_query_is_found_out_once():
+    class Singular:
+        refused = 0
+
+        async def handle(self, request):
+            body = await request.json()
+            if "query" not in body:
+                self.refused += 1
+                return web.json_response({"detail": "Field required"}, status=422)
+            return web.json_response({"result": [[{"document": {"contents": body["query"]}, "score": 1}]]})
+
+    with serve(Singular()) as server:
+        assert (await search(server.url, "a", "b"), server.refused) == ([["a"], ["b"]], 1)
+
+
+async def test_the_rate_limit_holds_back_the_later_searches():
+    started = time.monotonic()
+    with serve(FakeRetriever()) as server:
+        await search(server.url, *map(str, range(20)), rate=20)
+    assert len(server.bodies) == 21 and time.monotonic() - started >= 1

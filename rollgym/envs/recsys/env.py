@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -55,8 +54,7 @@ class RecSys(Env):
     @classmethod
     @asynccontextmanager
     async def connect(cls, options: RecOptions) -> AsyncIterator[Stock]:
-        with TemporaryDirectory(prefix="rollgym-titles-") as folder:
-            yield await asyncio.to_thread(_load, options, Path(folder))
+        yield await asyncio.to_thread(_load, options)
 
     @classmethod
     def scoring_options(cls, options: RecOptions) -> RecOptions:
@@ -180,7 +178,7 @@ class RecSys(Env):
         return Turn(max_tokens=self._case.spelling.levels)
 
 
-def _load(options: RecOptions, folder: Path) -> Stock:
+def _load(options: RecOptions) -> Stock:
     if options.catalog is None:
         return Stock()
     counts = rows.count_items(Path(options.popularity)) if options.popularity else None
@@ -189,4 +187,4 @@ def _load(options: RecOptions, folder: Path) -> Stock:
         log.warning("there is no most-popular baseline: set `popularity` to a file of training histories")
     if options.titles is None:
         return Stock(catalog)
-    return Stock(catalog, titles.Titles(read_titles(Path(options.titles)), catalog, folder))
+    return Stock(catalog, titles.Titles(read_titles(Path(options.titles)), catalog))

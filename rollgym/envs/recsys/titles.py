@@ -1,7 +1,6 @@
 """The two tools: what an item is, and which items have a title like this."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from rollgym.envs.records import Markup, Spans
 from rollgym.envs.recsys.catalog import Catalog
@@ -19,21 +18,19 @@ _TITLE_CHARACTERS = 200
 
 
 class Titles:
-    def __init__(self, titles: Mapping[str, str], catalog: Catalog, folder: Path) -> None:
-        """`folder` is for the index."""
+    def __init__(self, titles: Mapping[str, str], catalog: Catalog) -> None:
         self._catalog = catalog
         self._titles = {item: title for item, title in titles.items() if catalog.sid_of(item)}
         if not self._titles:
             raise InputError("no item with a title is in the catalogue")
         self._items = list(self._titles)
-        Bm25.build(self._titles.values(), folder)
-        self._index = Bm25(folder)
+        self._index = Bm25.of(self._titles.values())
 
     def answer(self, tag: str, body: str, marked: bool) -> Spans:
         """SIDs come from the catalogue, so they may be tokens. Titles stay text."""
         catalog = self._catalog
         if tag == "search":
-            items = [self._items[at] for at in self._index.rank(body, min(_SHOWN, len(self._items)))]
+            items = [self._items[at] for at, _ in self._index.rank([body], _SHOWN)[0]]
         else:
             sids = list(dict.fromkeys(catalog.spelling.find(body)))[:_SHOWN]
             items = [item for sid in sids for item in catalog.items_of(sid)][:_SHOWN]

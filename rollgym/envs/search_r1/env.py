@@ -28,6 +28,7 @@ class SearchOptions(Struct, frozen=True):
     retrieval_reward: _Share = 0.0
     answer_reward: _Share = 0.0
     retriever_concurrency: Annotated[int, Meta(ge=1)] = 256
+    retriever_rate: Annotated[float, Meta(gt=0)] | None = None
     retriever_patience: Annotated[float, Meta(ge=0)] = 20.0
 
     def __post_init__(self) -> None:
@@ -62,6 +63,7 @@ class SearchR1(Env):
                 options.retriever,
                 concurrency=options.retriever_concurrency,
                 patience=options.retriever_patience,
+                rate=options.retriever_rate,
             )
             async with aclosing(retriever):
                 yield retriever

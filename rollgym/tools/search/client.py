@@ -6,6 +6,7 @@ import msgspec
 
 from rollgym.errors import InputError, ServerError, ToolError, Unavailable
 from rollgym.net import HttpClient, Retrier, Transient, Unreachable, parse_url, shown
+from rollgym.tools.limiter import Limiter
 from rollgym.tools.search.corpus import contents_of
 
 _TIMEOUT = 60.0
@@ -21,11 +22,13 @@ class _Found(msgspec.Struct):
 
 
 class RetrieveClient:
-    def __init__(self, url: str, *, concurrency: int, patience: float) -> None:
+    def __init__(self, url: str, *, concurrency: int, patience: float, rate: float | None) -> None:
         address = parse_url(url)
         self._url = address.copy_with(path="/retrieve") if address.path == "/" else address
         self._http = HttpClient(timeout=_TIMEOUT, concurrency=concurrency)
-        self._retrier = Retrier(patience)
+        self._retrier, self._limiter = Retrier(patience), Limiter(concurrency, rate)
+        #: SkyRL's server takes one `query` in place of `queries`. None until a request has succeeded.
+        self._singular: bool | None = None
 
     async def check(self) -> None:
         """Find a wrong address before any episode does. A busy server is not a wrong address."""
@@ -54,10 +57,18 @@ class RetrieveClient:
             raise Unavailable(str(error)) from None
 
     async def _ask(self, query: str, k: int, timeout: float | None) -> list[str]:
-        # Search-R1's own server crashes unless it is asked for scores.
-        body = {"queries": [query], "topk": k, "return_scores": True}
-        reply = await self._http.send(self._url, body, timeout=timeout)
-        if reply.status != 200:
+        for singular in (False, True) if self._singular is None else (self._singular,):
+            asked = {"query": query} if singular else {"queries": [query]}
+            async with self._limiter:
+                # Search-R1's own server crashes unless it is asked for scores.
+                reply = await self._http.send(
+                    self._url, {**asked, "topk": k, "return_scores": True}, timeout=timeout
+                )
+            if reply.status != 422:
+                break
+        if reply.status == 200:
+            self._singular = singular
+        else:
             raise (_Refused if reply.status in (400, 413, 422) else ServerError)(
                 self._http.explain(self._url, reply)
             )

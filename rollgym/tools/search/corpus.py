@@ -1,57 +1,119 @@
 """Passages: read from a user's corpus, and kept on disk behind an offset table."""
 
 import json
-import mmap
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from array import array
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollgym.errors import InputError
 from rollgym.tasks.columns import ID, pick, to_name
 from rollgym.tasks.rows import read_rows
+from rollgym.tasks.task import valid_text
+
+PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
+_REPORT_EVERY = 10_000
+
+
+class Passage(msgspec.Struct, frozen=True):
+    id: str
+    #: In Search-R1's layout: the quoted title, a newline, the text.
+    contents: str
 
 
 def contents_of(fields: Mapping[str, Any]) -> str:
-    """A passage in Search-R1's layout: the quoted title, a newline, the text."""
     if (contents := pick(fields, ("contents",))) is not None:
         return str(contents)
-    if (text := pick(fields, ("text",))) is not None:
-        return f'"{pick(fields, ("title",), "")}"\n{text}'
-    raise InputError(f"a passage needs `contents`, or `title` and `text`; found {', '.join(fields)}")
+    title, text = pick(fields, ("title",)), pick(fields, ("text",))
+    # An empty passage keeps its place, since an index's vectors go by position.
+    if title is None and text is None and not {"contents", "text"} & {str(key).lower() for key in fields}:
+        raise InputError(f"a passage needs `contents`, or `title` and `text`; found {', '.join(fields)}")
+    return f'"{"" if title is None else title}"\n{"" if text is None else text}'
 
 
-def read_corpus(path: Path) -> Iterator[dict[str, str]]:
-    for index, row in enumerate(read_rows(path)):
-        with row.blame():
-            passage = {"id": to_name(pick(row.fields, ID, index)), "contents": contents_of(row.fields)}
-        yield passage
+def to_passage(fields: Mapping[str, Any], position: int) -> Passage:
+    return Passage(to_name(pick(fields, ID, position)), valid_text(contents_of(fields)))
+
+
+def copy_passages(corpus: Path, folder: Path, progress: Callable[[int], None]) -> None:
+    offsets = array("q", [0])
+    with (folder / PASSAGES).open("wb") as file:
+        for position, row in enumerate(read_rows(corpus)):
+            with row.blame():
+                line = msgspec.json.encode(to_passage(row.fields, position))
+            offsets.append(offsets[-1] + file.write(line + b"\n"))
+            if position % _REPORT_EVERY == 0:
+                progress(position)
+        file.flush()
+        os.fsync(file.fileno())
+    save_array(folder / OFFSETS, offsets)
+
+
+def is_plain_lines(corpus: Path) -> bool:
+    """Whether passages can be read from the file itself, by offset."""
+    with corpus.open("rb") as file:
+        first = file.readline(1 << 20)
+    return first.startswith(b"{") and first.rstrip().endswith(b"}")
+
+
+def locate_passages(corpus: Path, folder: Path, progress: Callable[[int], None]) -> None:
+    """The offset table alone. Each line is checked now, so that none can fail a search later."""
+    offsets, at = array("q"), 0
+    with corpus.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.isspace():
+                try:
+                    to_passage(_parse(line), 0)
+                except ValueError as error:
+                    raise InputError(f"{corpus}, line {number}: {error}") from None
+                offsets.append(at)
+            at += len(line)
+            if number % _REPORT_EVERY == 0:
+                progress(number)
+    save_array(folder / OFFSETS, offsets + array("q", [at]))
+
+
+def save_array(path: Path, values: Any) -> None:
+    """The file appears only when it is whole."""
+    with path.with_suffix(".new").open("wb") as file:
+        np.save(file, np.asarray(values))
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".new").replace(path)
 
 
 class PassageStore:
-    def __init__(self, folder: Path) -> None:
-        self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
-        with (folder / "passages.jsonl").open("rb") as file:
-            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if len(self._data) != self._offsets[-1]:
-            raise ValueError("passages.jsonl does not match offsets.npy")
+    """Reads and does not map, so that the corpus is never part of the process's resident memory."""
 
-    @staticmethod
-    def write(passages: Iterable[dict[str, str]], folder: Path) -> int:
-        offsets = [0]
-        with (folder / "passages.jsonl").open("wb") as file:
-            for passage in passages:
-                offsets.append(offsets[-1] + file.write(json.dumps(passage).encode() + b"\n"))
-        np.save(folder / "offsets.npy", np.array(offsets, dtype=np.int64))
-        return len(offsets) - 1
+    def __init__(self, folder: Path, corpus: Path | None = None) -> None:
+        self._offsets = np.load(folder / OFFSETS, mmap_mode="r")
+        path = corpus or folder / PASSAGES
+        if path.stat().st_size != self._offsets[-1]:
+            raise ValueError(f"{path} does not match {OFFSETS}")
+        self._file = path.open("rb", buffering=0)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, position: int) -> str:
-        start, end = self._offsets[position : position + 2]
-        return str(json.loads(self._data[start:end])["contents"])
+    def __getitem__(self, position: int) -> Passage:
+        """From one thread at a time."""
+        start, end = self._offsets[position : position + 2].tolist()
+        self._file.seek(start)
+        return to_passage(_parse(self._file.read(end - start)), position)
 
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+    def texts(self, start: int, count: int) -> Iterator[str]:
+        return (self[position].contents for position in range(start, min(start + count, len(self))))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    fields = json.loads(line)
+    if not isinstance(fields, dict):
+        raise InputError("a row is an object with named fields")
+    return fields

@@ -1,82 +1,135 @@
-"""Ranks passages by the cosine of mean-pooled embeddings."""
+"""Ranks passages by their vectors, in a FAISS index."""
 
-from collections.abc import Iterable
-from itertools import islice
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+import faiss
+import numpy as np
 
-from rollgym.errors import InputError, first_line, require_torch
+from rollgym.errors import InputError
+from rollgym.tools.search.corpus import PassageStore
+from rollgym.tools.search.encoder import Encoder
 
-_BATCH = 16
+log = logging.getLogger(__name__)
+FAISS_FILE = "dense.faiss"
+# Fixed, so that a resumed build pads its batches as an unbroken one does, and gets the same vectors.
 _CHUNK = 1024
-
-
-class Encoding(Struct, frozen=True):
-    """Stored with the index, so that a query cannot be encoded differently from the passages."""
-
-    model: str = "intfloat/e5-small-v2"
-    query_prefix: str = "query: "
-    passage_prefix: str = "passage: "
-    max_tokens: int = 512
-
-
-class Encoder:
-    def __init__(self, encoding: Encoding) -> None:
-        require_torch("Dense retrieval")
-        import torch
-        from transformers import AutoModel, AutoTokenizer
-
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(encoding.model, trust_remote_code=False)
-            model = AutoModel.from_pretrained(encoding.model, dtype=torch.float32, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the encoder {encoding.model!r}: {first_line(error)}") from None
-        self._model = model.to(self._device).eval()
-        self._max_tokens = min(encoding.max_tokens, self._tokenizer.model_max_length)
-
-    def encode(self, texts: list[str]) -> Any:
-        """Unit vectors, one row for each text."""
-        import torch
-
-        # Texts of like length go together, to waste little on padding.
-        order = torch.tensor(list(map(len, texts))).argsort()
-        sums = []
-        with torch.inference_mode():
-            for rows in torch.split(order, _BATCH):
-                batch = self._tokenizer(
-                    [texts[row] for row in rows],
-                    padding=True,
-                    truncation=True,
-                    max_length=self._max_tokens,
-                    return_tensors="pt",
-                ).to(self._device)
-                states = self._model(**batch).last_hidden_state
-                sums.append((states * batch["attention_mask"][..., None]).sum(1).cpu())
-        return torch.nn.functional.normalize(torch.cat(sums)[order.argsort()]).numpy()
+_SMALLEST_FOR_BLAS = 4
+# FAISS's own defaults, of 1 and 16, miss much.
+_THOROUGH = ("nprobe=32", "efSearch=128")
 
 
 class Dense:
-    def __init__(self, folder: Path, encoding: Encoding) -> None:
-        self._encoder = Encoder(encoding)
-        self._prefix = encoding.query_prefix
-        import faiss
-
-        self._index = faiss.read_index(str(folder / "dense.faiss"))
+    def __init__(self, path: Path, encoder: Encoder, passages: int, parameters: str | None) -> None:
+        """`parameters` are FAISS's, such as "nprobe=64"."""
+        self._encoder = encoder
+        self._index = _on_gpus(self.check(path, encoder, passages, parameters))
 
     @staticmethod
-    def build(passages: Iterable[str], folder: Path, encoding: Encoding) -> None:
-        encoder = Encoder(encoding)
-        import faiss
+    def check(path: Path, encoder: Encoder, passages: int | None, parameters: str | None) -> Any:
+        index = read_faiss(path)
+        if passages is not None and index.ntotal != passages:
+            raise InputError(f"{path} has {index.ntotal} vectors, but the corpus has {passages} passages")
+        if index.d != encoder.dimensions:
+            raise InputError(
+                f"{path} has vectors of {index.d} dimensions, but {encoder.encoding.model} gives "
+                f"{encoder.dimensions}; name the encoder that made them with --model"
+            )
+        tune(index, parameters)
+        return index
 
-        index = faiss.IndexFlatIP(encoder.encode([""]).shape[1])
-        texts = (encoding.passage_prefix + passage for passage in passages)
-        while chunk := list(islice(texts, _CHUNK)):
-            index.add(encoder.encode(chunk))
-        faiss.write_index(index, str(folder / "dense.faiss"))
+    def rank(self, queries: Sequence[str], k: int) -> list[list[tuple[int, float]]]:
+        vectors = self._encoder.encode([self._encoder.encoding.query_prefix + query for query in queries])
+        # By default FAISS reads a flat index once for each query, unless there are hundreds.
+        threshold = faiss.cvar.distance_compute_blas_threshold
+        faiss.cvar.distance_compute_blas_threshold = 1 if len(queries) >= _SMALLEST_FOR_BLAS else threshold
+        try:
+            scores, positions = self._index.search(vectors, k)
+        finally:
+            faiss.cvar.distance_compute_blas_threshold = threshold
+        pairs = zip(positions.tolist(), scores.tolist(), strict=True)
+        return [[hit for hit in zip(*pair, strict=True) if hit[0] >= 0] for pair in pairs]
 
-    def rank(self, query: str, k: int) -> list[int]:
-        _, positions = self._index.search(self._encoder.encode([self._prefix + query]), k)
-        return [int(position) for position in positions[0] if position >= 0]
+
+def read_faiss(path: Path) -> Any:
+    """Mapped where FAISS can, so that it opens at once and processes share its pages."""
+    mapped = getattr(faiss, "IO_FLAG_MMAP_IFC", faiss.IO_FLAG_MMAP) | faiss.IO_FLAG_READ_ONLY
+    with suppress(RuntimeError):
+        return faiss.read_index(str(path), mapped)
+    try:
+        return faiss.read_index(str(path))
+    except (RuntimeError, MemoryError) as error:
+        raise InputError(f"{path} is not a readable FAISS index: {_gist(error)}") from None
+
+
+def tune(index: Any, parameters: str | None) -> None:
+    space = faiss.ParameterSpace()
+    for default in _THOROUGH:
+        with suppress(RuntimeError):
+            space.set_index_parameters(index, default)
+    try:
+        if parameters:
+            space.set_index_parameters(index, parameters)
+    except RuntimeError as error:
+        raise InputError(f"this index does not take {parameters!r}: {_gist(error)}") from None
+
+
+def new_index(factory: str, dimensions: int, parameters: str | None) -> Any:
+    try:
+        index = faiss.index_factory(dimensions, factory, faiss.METRIC_INNER_PRODUCT)
+    except RuntimeError as error:
+        raise InputError(
+            f"FAISS cannot make {factory!r} of {dimensions} dimensions: {_gist(error)}"
+        ) from None
+    tune(index, parameters)
+    return index
+
+
+def encode_passages(
+    passages: PassageStore, encoder: Encoder, path: Path, progress: Callable[[int], None]
+) -> Any:
+    """Appends to `path` what it lacks, and returns all the vectors, mapped."""
+    row_bytes = 4 * encoder.dimensions
+    with path.open("ab") as file:
+        done = file.tell() // row_bytes
+        done -= 0 if done == len(passages) else done % _CHUNK
+        file.truncate(done * row_bytes)
+        for start in range(done, len(passages), _CHUNK):
+            progress(start)
+            texts = [encoder.encoding.passage_prefix + text for text in passages.texts(start, _CHUNK)]
+            file.write(encoder.encode(texts).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+    progress(len(passages))
+    return np.memmap(path, np.float32, "r", shape=(len(passages), encoder.dimensions))
+
+
+def fill_index(index: Any, vectors: Any, sample: int) -> None:
+    try:
+        if not index.is_trained:
+            rows = np.random.default_rng(0).choice(len(vectors), min(sample, len(vectors)), replace=False)
+            index.train(vectors[np.sort(rows)])
+        index.add(vectors)
+    except RuntimeError as error:
+        raise InputError(f"FAISS cannot build this index of {len(vectors)} vectors: {_gist(error)}") from None
+
+
+def _on_gpus(index: Any) -> Any:
+    if not faiss.get_num_gpus():
+        return index
+    options = faiss.GpuMultipleClonerOptions()
+    options.shard = options.useFloat16 = True
+    try:
+        return faiss.index_cpu_to_all_gpus(index, options)
+    except RuntimeError as error:
+        log.warning("the index stays on the CPU: %s", _gist(error))
+        return index
+
+
+def _gist(error: BaseException) -> str:
+    """Without FAISS's C++ signature, file and failed condition."""
+    return str(error).strip().rpartition("failed: ")[2].rpartition(".cpp:")[2].lstrip("0123456789: ")[:300]

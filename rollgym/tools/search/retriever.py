@@ -18,12 +18,14 @@ class Retriever(Protocol):
     async def aclose(self) -> None: ...
 
 
-async def open_retriever(location: str, *, concurrency: int, patience: float) -> Retriever:
+async def open_retriever(
+    location: str, *, concurrency: int, patience: float, rate: float | None = None
+) -> Retriever:
     """Open a /retrieve URL, an index folder or a small corpus file. The limits apply to a URL."""
     if "://" in location:
         from rollgym.tools.search.client import RetrieveClient
 
-        client = RetrieveClient(location, concurrency=concurrency, patience=patience)
+        client = RetrieveClient(location, concurrency=concurrency, patience=patience, rate=rate)
         try:
             await client.check()
         except BaseException:
@@ -34,6 +36,8 @@ async def open_retriever(location: str, *, concurrency: int, patience: float) ->
     path = Path(location).expanduser()
     if not location or not path.exists():
         raise InputError(f"retriever {location!r}: no such file or folder, and not an http:// URL")
-    from rollgym.tools.search.index import Index, cached_index
+    from rollgym.tools.search.building import cached_index
+    from rollgym.tools.search.index import Index
+    from rollgym.tools.search.searcher import Searcher
 
-    return await asyncio.to_thread(lambda: Index(path if path.is_dir() else cached_index(path)))
+    return Searcher(await asyncio.to_thread(lambda: Index(path if path.is_dir() else cached_index(path))))

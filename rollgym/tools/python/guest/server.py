@@ -183,7 +183,7 @@ class Server:
 
 def _fill_gaps() -> list[bytes]:
     """Take the free places among the server's objects. Each that a child used would cost it a page."""
-    filling = []
+    filling: list[bytes] = []
     for size in range(48, 513, 16):
         adjacent = 0
         while adjacent < 8192 // size and len(filling) < _MOST_FILLING:

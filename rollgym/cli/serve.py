@@ -1,0 +1,67 @@
+"""rollgym serve"""
+
+import asyncio
+import signal
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from rollgym.cli.index import SearchParameters, encoding_of, stage
+from rollgym.cli.terminal import complain
+from rollgym.errors import InputError
+
+
+def _count(help: str) -> Any:
+    return Option(min=1, metavar="N", help=help)
+
+
+def serve(
+    index: Annotated[Path, Argument(help="An index folder, a small corpus, or a FAISS file with --corpus.")],
+    host: Annotated[str, Option(help="There is no login, so widen this with care.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    corpus: Annotated[Path | None, Option(metavar="FILE", help="A FAISS file's passages.")] = None,
+    model: Annotated[str | None, Option(help="A FAISS file's encoder, used as E5 is.")] = None,
+    search: SearchParameters = None,
+    top_k: Annotated[int, _count("For requests that give no topk.")] = 3,
+    max_top_k: Annotated[int, _count("The largest topk.")] = 100,
+    max_queries: Annotated[int, _count("In one request.")] = 8192,
+    max_body_mb: Annotated[int, _count("In one request.")] = 16,
+    queue: Annotated[int, _count("Distinct queries that may wait. Beyond that, 503.")] = 16384,
+    cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
+) -> None:
+    """Serve an index as Search-R1's POST /retrieve."""
+    from rollgym.tools.search.building import cached_index
+    from rollgym.tools.search.index import Index
+    from rollgym.tools.search.manifest import Recipe
+    from rollgym.tools.search.searcher import Searcher
+    from rollgym.tools.search.server import ServerLimits, Service
+
+    if not index.exists():
+        raise InputError(f"{index}: no such file or folder")
+    if top_k > max_top_k:
+        raise InputError("--top-k is over --max-top-k")
+    if corpus and index.is_file():
+        recipe = Recipe(encoding=encoding_of({"model": model}, adopting=True), faiss=str(index))
+        index = cached_index(corpus, recipe, stage)
+    elif corpus or model or index.suffix in (".index", ".faiss"):
+        raise InputError("a FAISS file is served with --corpus and --model, and nothing else is")
+    opened = Index(index if index.is_dir() else cached_index(index, None, stage), search)
+    # A request that could never fit the queue must not be told to try again.
+    limits = ServerLimits(body_bytes=max_body_mb << 20, queries=min(max_queries, queue), top_k=max_top_k)
+
+    async def until_stopped() -> None:
+        stopped = asyncio.Event()
+        with suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+        async with (
+            aclosing(Searcher(opened, queue=queue, cache_mb=cache_mb)) as searcher,
+            Service(searcher, limits, top_k).listen(host, port) as bound,
+        ):
+            name = f"[{host}]" if ":" in host else host
+            complain(f"serving {opened.manifest.passages} passages at http://{name}:{bound}/retrieve")
+            await stopped.wait()
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(until_stopped())
