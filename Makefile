@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: demo test test-real test-verl test-verl-v1 test-slime lint benchmark
+.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-slime lint benchmark
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -12,6 +12,9 @@ test: .venv/.ready
 
 test-real: .venv/.ready .venv-sglang/.ready
 	$(BIN)/pytest -m real
+
+test-browser: .venv/.ready
+	$(BIN)/pytest -m browser
 
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/pytest tests/installed/test_verl.py

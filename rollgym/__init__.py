@@ -16,6 +16,7 @@ from rollgym.tasks.transcript import Transcript
 from rollgym.tools.tool import Call, Tool, tool
 
 if TYPE_CHECKING:
+    from rollgym.envs.checking import check_env
     from rollgym.policies.hf.policy import TransformersPolicy
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
@@ -62,6 +63,7 @@ __all__ = [
     "Turn",
     "Unavailable",
     "add_sid_tokens",
+    "check_env",
     "make_env",
     "python_tool",
     "tool",
@@ -81,6 +83,7 @@ _LAZY = {
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
     "add_sid_tokens": "rollout.markers",
+    "check_env": "envs.checking",
     "python_tool": "tools.python.tool",
 }
 

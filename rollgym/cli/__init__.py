@@ -14,8 +14,11 @@ from rollgym.cli.add_sids import add_sids
 from rollgym.cli.audit import audit
 from rollgym.cli.best_of import best_of
 from rollgym.cli.demo import demo
+from rollgym.cli.export import export
 from rollgym.cli.index import index
+from rollgym.cli.play import play
 from rollgym.cli.probe import probe
+from rollgym.cli.report import report
 from rollgym.cli.run import run
 from rollgym.cli.score import score
 from rollgym.cli.serve import serve
@@ -30,7 +33,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, score, audit, probe, signal, best_of, index, serve, add_sids):
+for _command in (
+    demo,
+    play,
+    run,
+    score,
+    audit,
+    probe,
+    report,
+    signal,
+    best_of,
+    export,
+    index,
+    serve,
+    add_sids,
+):
     app.command()(_command)
 
 

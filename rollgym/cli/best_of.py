@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from rollgym.runs.candidates import Group, Key
     from rollgym.scorers.scorer import Scorer
 
-_OURS = ("trajectories.jsonl", "run.json", "summary.json")
-
 
 def best_of(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder with several episodes a task.")],
@@ -37,7 +35,7 @@ def best_of(
     seed: Annotated[int, Option(help="For the subsets that vote.")] = 0,
     plot: Annotated[Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf to draw.")] = None,
     winners: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each task's pick as JSON lines.")
+        Path | None, Option(metavar="FILE", help="Write each task's pick, as `export` does.")
     ] = None,
     rule: Annotated[str, Option(help="For --winners: best, majority or weighted.")] = "best",
     as_json: Annotated[bool, Option("--json", help="Print the figures as one object.")] = False,
@@ -48,13 +46,10 @@ def best_of(
     from rollgym.runs.best_of_plot import check_plot, draw
     from rollgym.runs.candidates import graded_records, read_samples
     from rollgym.runs.export import write_examples
+    from rollgym.runs.report.contents import plain
 
     if plot:
         check_plot(plot)
-    if winners and winners.resolve() in [
-        (run / name).resolve() for run in (folder, *(others or ())) for name in _OURS
-    ]:
-        raise InputError(f"{winners} is part of the run; name another file")
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
     judge = flags.make_scorer(scorer, scorer_format, **settings)
     theirs = {str(other): asyncio.run(read_samples(other)) for other in others or ()}
@@ -77,14 +72,16 @@ def best_of(
         "overlong": sum(sample.overlong for sample in samples),
     }
     if as_json:
-        print(json.dumps({**counts, "points": _plain(points), "others": _plain(rivals)}))
+        print(json.dumps({**counts, "points": plain(points), "others": plain(rivals)}))
     else:
         _print(points, rivals, counts)
     if plot:
         draw(points, rivals, plot)
     if winners:
         picks = {(*key, g.pick(cast(Any, rule), range(len(g.samples))).number) for key, g in groups.items()}
-        count = write_examples((record for record in graded_records(folder) if record.key in picks), winners)
+        count = write_examples(
+            (record for record in graded_records(folder) if record.key in picks), winners, ("ids", "messages")
+        )
         complain(f"wrote {count} winners to {winners}")
 
 
@@ -126,10 +123,3 @@ def _print(points: "list[Point]", rivals: "list[Rival]", counts: dict[str, int])
         say(f"Left out: {counts['incomplete_tasks']} tasks with failed or missing episodes.", "yellow")
     if counts["overlong"]:
         say(f"The scorer's input was cut for {counts['overlong']} episodes.", "yellow")
-
-
-def _plain(value: Any) -> Any:
-    value = value._asdict() if hasattr(value, "_asdict") else value
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -105,16 +105,21 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 def print_counts(heading: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> None:
     """A line for each named row, and a column for each key of the first."""
+    names = list(rows[0][1])
+    lines = [(label, [counts[name] for name in names]) for label, counts in rows]
+    print_table(heading, [name.replace("_", "\n") for name in names], lines)
+
+
+def print_table(heading: str, columns: Sequence[str], rows: Sequence[tuple[str, Sequence[object]]]) -> None:
     from rich import box
     from rich.table import Table
 
-    names = list(rows[0][1])
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
-    table.add_column(heading, overflow="fold")
-    for name in names:
-        table.add_column(printable(name).replace("_", "\n"), justify="right", overflow="fold")
-    for label, counts in rows:
-        table.add_row(printable(label), *(_number(counts[name]) for name in names))
+    table.add_column(printable(heading), overflow="fold")
+    for name in columns:
+        table.add_column(printable(name), justify="right", overflow="fold")
+    for label, cells in rows:
+        table.add_row(printable(label), *map(_number, cells))
     console().print(table, soft_wrap=False)
 
 

@@ -163,7 +163,7 @@ class Env(gymnasium.Env[str, str], ABC):
 
     async def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         """Run calls to `tools` concurrently. Each result has `text` and `ok`."""
-        return await self._pool.toolbox.run(calls, self.limits.tool_seconds, self._sessions)
+        return await self._pool.toolbox.run(calls, self.limits.tool_seconds, self._sessions, self)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

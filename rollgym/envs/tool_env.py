@@ -25,14 +25,14 @@ class ToolEnv(Env):
     Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
     """
 
-    _calls = 0
-    _errors = 0
+    #: How many calls the episode has made, and how many of them went wrong. A snapshot should hold them.
+    call_counts: Sequence[int] = (0, 0)
     _plain_attributes: set[str] | frozenset[str] = frozenset()
 
     def __init__(self, **arguments: Any) -> None:
         before = set(vars(self))
         super().__init__(**arguments)
-        later = {"task", "_shared", "_calls", "_errors", "_plain_attributes"}
+        later = {"task", "_shared", "call_counts", "_plain_attributes"}
         self._plain_attributes = (vars(self).keys() - before) | later
 
     @abstractmethod
@@ -44,7 +44,7 @@ class ToolEnv(Env):
         return f"{self._tool_instructions()}\n{_ANSWER_RULE}".lstrip()
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
-        self._calls = self._errors = 0
+        self.call_counts = 0, 0
         return Observation(_prepend(self.instructions(), task.prompt), self._turn)
 
     async def astep(self, action: Action) -> Observation | None:
@@ -54,8 +54,8 @@ class ToolEnv(Env):
         if action.last:
             return Observation("")
         results = await self.run_calls(calls)
-        self._calls += len(results)
-        self._errors += sum(not result.ok for result in results)
+        made, wrong = self.call_counts
+        self.call_counts = made + len(results), wrong + sum(not result.ok for result in results)
         if self.native_calls:
             role = self.observation_role or "tool"
             return Observation(tuple(Message(role, result.text) for result in results), self._turn)
@@ -68,15 +68,16 @@ class ToolEnv(Env):
         answer = self._answer_in(actions[-1]) if actions else ""
         graded = await self.grade(answer) if answer else 0.0
         reward = graded if isinstance(graded, Reward) else Reward(graded)
-        metrics = {"format_valid": bool(answer), "tool_calls": self._calls, "tool_errors": self._errors}
+        made, wrong = self.call_counts
+        metrics = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
         return Reward(reward.value, {**metrics, **reward.metrics}, reward.answer or answer or None)
 
     def snapshot(self) -> Any:
         """None if a subclass keeps attributes of its own, which it must then save itself."""
-        return [self._calls, self._errors] if vars(self).keys() <= self._plain_attributes else None
+        return list(self.call_counts) if vars(self).keys() <= self._plain_attributes else None
 
     async def arestore(self, task: Task, state: Any) -> None:
-        self._calls, self._errors = state
+        self.call_counts = state
 
     def policy_parts(self, logged: str) -> list[str]:
         return [drop_blocks(logged, "result")]

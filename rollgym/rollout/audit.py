@@ -59,7 +59,7 @@ class Audit:
             self._text,
             self._stops,
             self._choices,
-            self._logprobs,
+            self.recompute,
             _checksums,
         )
         return next((problem for check in checks for problem in check(record)), None)
@@ -96,7 +96,7 @@ class Audit:
                     if token not in trie.following(ids[:at]):
                         yield Problem(segment.start + at, f"id {token} is not among the turn's choices")
 
-    def _logprobs(self, record: Record) -> Iterator[Problem]:
+    def recompute(self, record: Record) -> Iterator[Problem]:
         tokens = [token for segment in record.segments for token in self._reproducible(record, segment)]
         if not tokens:
             return

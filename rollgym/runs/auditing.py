@@ -32,7 +32,7 @@ def audit_folder(
     if not tolerance >= 0:
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}")
     verdict = Verdict(audit := Audit(tolerance=tolerance, tries=read_choices(folder)))
-    audit.tokenizer = _find_tokenizer(folder, tokenizer, model, verdict.notes)
+    audit.tokenizer = find_tokenizer(folder, tokenizer, model, verdict.notes)
     try:
         if model:
             audit.versions = _versions_to_check(folder, versions, verdict.notes)
@@ -62,7 +62,7 @@ def audit_folder(
     return verdict
 
 
-def _find_tokenizer(folder: Path, given: str | None, model: str | None, notes: list[str]) -> Tokenizer | None:
+def find_tokenizer(folder: Path, given: str | None, model: str | None, notes: list[str]) -> Tokenizer | None:
     stored = read_settings(folder)
     fingerprint = stored.get("fingerprints", {}).get("tokenizer")
     why = "the run names no tokenizer"

@@ -13,6 +13,7 @@ from typing import IO, Any
 import msgspec
 
 from rollgym.errors import InputError, RollgymError
+from rollgym.runs.atomic import writing
 from rollgym.runs.sampling import Key
 from rollgym.tasks.columns import ID, SOURCE, find
 from rollgym.tasks.files import TaskFiles
@@ -45,22 +46,14 @@ class CleanCopy:
 
     def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
         """`keys` names every row of the files, in order."""
-        out = self._out
-        draft = out.with_name(f".{out.name}.{os.getpid()}.new")
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            with writing(self._out) as file:
                 remaining = iter(keys)
                 (self._write_parquet if self._parquet else self._write_lines)(file, remaining, dropped)
                 if next(remaining, None):
                     raise RollgymError(_CHANGED)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(out)
         except OSError as error:
-            raise RollgymError(f"cannot write {out}: {error.strerror or error}") from None
-        finally:
-            draft.unlink(missing_ok=True)
+            raise RollgymError(f"cannot write {self._out}: {error.strerror or error}") from None
 
     def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
         zipped = self._out.name.lower().endswith(".gz")

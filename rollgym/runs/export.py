@@ -1,32 +1,87 @@
-"""Writes episodes as training data."""
+"""Writes episodes as a data set: their exact ids, their chat messages, or both."""
 
-import json
-from collections.abc import Iterable
+import gzip
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet
+
+from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.transcripts import turns_of
+from rollgym.runs.atomic import writing
+from rollgym.tasks.transcript import Transcript
+
+_ROWS_AT_ONCE = 512
+_ABOUT = {
+    **dict.fromkeys(("task_id", "source"), pa.string()),
+    "sample": pa.int64(),
+    "status": pa.string(),
+    "reward": pa.float64(),
+}
+_COLUMNS = {
+    "ids": {
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float64()),
+        "prompt_length": pa.int64(),
+    },
+    "messages": {"messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))},
+}
 
 
-def write_examples(records: Iterable[Record], path: Path) -> int:
-    """JSON lines with both chat messages and the exact ids. Returns how many."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        with draft.open("w", encoding="ascii") as file:
-            count = sum(bool(file.write(f"{json.dumps(_example(record))}\n")) for record in records)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]) -> int:
+    """`forms` holds "ids", "messages" or both. Returns the number of rows, and writes no empty file."""
+    name = path.name.lower()
+    if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
+        raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
+    rows = (_row(record, forms) for record in records)
+    with writing(path) as file:
+        count = (
+            _parquet(rows, file, forms)
+            if name.endswith(".parquet")
+            else _lines(rows, file, name.endswith(".gz"))
+        )
+        if not count:
+            raise InputError("no episode passes the filters, so nothing was written")
     return count
 
 
-def _example(record: Record) -> dict[str, Any]:
-    messages = (*record.messages, *turns_of(restore(record)))
-    return {
-        **{name: getattr(record, name) for name in ("task_id", "source", "sample", "reward")},
-        "messages": [{"role": message.role, "content": message.content} for message in messages],
-        "input_ids": record.prompt_ids + record.response_ids,
-        "loss_mask": [0] * len(record.prompt_ids) + record.loss_mask,
-    }
+def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
+    row = {name: getattr(record, name) for name in _ABOUT}
+    if "ids" in forms:
+        before = len(record.prompt_ids)
+        row["input_ids"], row["prompt_length"] = record.prompt_ids + record.response_ids, before
+        row["loss_mask"], row["logprobs"] = [0] * before + record.loss_mask, [0.0] * before + record.logprobs
+    if "messages" in forms:
+        if record.prompt_ids and not record.messages:
+            raise InputError(
+                f"task {record.task_id} came as a rendered prompt, so it can be exported only as ids"
+            )
+        # A transcript gives back the opening of a thought that the template wrote.
+        messages = (*record.messages, *Transcript.of("", turns_of(restore(record))).turns)
+        row["messages"] = [{"role": message.role, "content": message.content} for message in messages]
+    if record.segments and (beam := record.segments[-1].ranked):
+        row["ranked"] = [text for text, _ in beam]
+    return row
+
+
+def _lines(rows: Iterator[dict[str, Any]], file: IO[bytes], zipped: bool) -> int:
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) if zipped else nullcontext(file) as sink:
+        return sum(bool(sink.write(msgspec.json.encode(row) + b"\n")) for row in rows)
+
+
+def _parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Collection[str]) -> int:
+    batch, count = list(islice(rows, _ROWS_AT_ONCE)), 0
+    columns = _ABOUT | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
+    columns |= {"ranked": pa.list_(pa.string())} if any("ranked" in row for row in batch) else {}
+    with pyarrow.parquet.ParquetWriter(file, pa.schema(columns)) as writer:
+        while batch:
+            writer.write_table(pa.Table.from_pylist(batch, writer.schema))
+            batch, count = list(islice(rows, _ROWS_AT_ONCE)), count + len(batch)
+    return count

@@ -51,6 +51,7 @@ class Tool:
     #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
     service: Callable[[], AbstractAsyncContextManager[Callable[[], Session]]] | None = None
     _arguments: type[msgspec.Struct] = field(init=False, repr=False, compare=False)
+    _is_method: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", self.name) or self.name in ("think", "answer", "result"):
@@ -59,6 +60,10 @@ class Tool:
             if (value := getattr(self, limit)) is not None and not value > 0:
                 raise InputError(f"tool {self.name}: {limit} must be positive, not {value}")
         object.__setattr__(self, "_arguments", _arguments_type(self.function, self.name))
+        object.__setattr__(self, "_is_method", "self" in inspect.signature(self.function).parameters)
+
+    def __get__(self, env: object, owner: type) -> Any:
+        return partial(self.function, env) if env is not None and self._is_method else self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -77,13 +82,13 @@ class Tool:
         fields = msgspec.structs.fields(self._arguments)
         return fields[0].name if len(fields) == 1 and fields[0].type is str else None
 
-    def bind(self, arguments: dict[str, Any]) -> partial[Any]:
-        """Check the model's arguments against the signature."""
+    def bind(self, arguments: dict[str, Any], env: object = None) -> partial[Any]:
+        """Check the model's arguments against the signature. A method gets `env` as its `self`."""
         try:
             checked = msgspec.convert(arguments, self._arguments, strict=False)
         except msgspec.ValidationError as error:
             raise ToolError(f"bad arguments for {self.name}: {error}") from None
-        return partial(self.function, **msgspec.structs.asdict(checked))
+        return partial(self.function, *[env] * self._is_method, **msgspec.structs.asdict(checked))
 
 
 @overload
@@ -112,6 +117,8 @@ def _arguments_type(function: Callable[..., Any], name: str) -> type[msgspec.Str
     hints = get_type_hints(function, include_extras=True)
     fields: list[Any] = []
     for p in inspect.signature(function).parameters.values():
+        if p.name == "self":
+            continue
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
             raise InputError(f"tool {name}: a model passes arguments by name, so `{p}` cannot be one")
         default = () if p.default is p.empty else (p.default,)

@@ -43,10 +43,14 @@ class Toolbox:
             yield
 
     async def run(
-        self, calls: Sequence[Call], timeout: float | None = None, sessions: Sessions | None = None
+        self,
+        calls: Sequence[Call],
+        timeout: float | None = None,
+        sessions: Sessions | None = None,
+        env: object = None,
     ) -> list[Result]:
         """Run the calls concurrently. The model's mistakes come back as results."""
-        running = [self._run(call, timeout, {} if sessions is None else sessions) for call in calls]
+        running = [self._run(call, timeout, {} if sessions is None else sessions, env) for call in calls]
         if len(running) == 1:
             return [await running[0]]
         # Every call finishes before a fault is raised, so none is left running behind the episode.
@@ -55,7 +59,7 @@ class Toolbox:
             raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
-    async def _run(self, call: Call, timeout: float | None, sessions: Sessions) -> Result:
+    async def _run(self, call: Call, timeout: float | None, sessions: Sessions, env: object) -> Result:
         try:
             if call.error is not None:
                 raise ToolError(call.error)
@@ -66,7 +70,7 @@ class Toolbox:
                 if call.name not in sessions:
                     sessions[call.name] = runner.new_session()
                 return await sessions[call.name].call(runner.tool.bind(call.arguments).keywords, timeout)
-            value = await runner.run(call.arguments, timeout)
+            value = await runner.run(call.arguments, timeout, env)
         except ToolError as error:
             return Result(f"Error: {error}", ok=False)
         if not isinstance(value, str):
@@ -80,9 +84,9 @@ class _Runner:
         self.new_session: Callable[[], Session] | None = None
         self._limiter = Limiter(tool.concurrency, tool.rate)
 
-    async def run(self, arguments: dict[str, Any], budget: float | None) -> Any:
+    async def run(self, arguments: dict[str, Any], budget: float | None, env: object) -> Any:
         tool = self.tool
-        function = tool.bind(arguments)
+        function = tool.bind(arguments, env)
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
         async with self._limiter:
             try:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.audit import Audit
 from rollgym.rollout.record import flatten
 from tests.real.processes import router
-from tests.support import CORPUS, QUESTIONS, SMOL, TASK, read_run, search_env, shared
+from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared
 from tests.support.replay import spell
 
 pytestmark = pytest.mark.real
@@ -143,3 +144,9 @@ def test_a_run_outlives_a_server_restart_and_passes_the_audit(sglang, fully_audi
     assert run.returncode == 0 and "trying again" in err, err
     assert len(read_run(tmp_path)) == 6
     fully_audited(tmp_path)
+
+
+def test_the_chat_example_searches_through_the_openai_route(sglang):
+    command = [sys.executable, ROOT / "examples/07_chat_api.py", f"{sglang.url}/v1", SMOL]
+    out = subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "127.0.0.1"})
+    assert "</search> \n\n<information>Doc 1" in out and "reward:" in out

@@ -131,7 +131,10 @@ def test_without_a_scorer_there_are_votes_and_a_failed_episodes_task_is_left_out
         "oracle": 1,
     }
     assert "needs a scorer" in cli("best-of", run, "--winners", run / "sft.jsonl")[2]
-    assert "part of the run" in cli("best-of", run, "--winners", run / "trajectories.jsonl")[2]
+    assert (
+        "part of the run"
+        in cli("best-of", run, "--rule", "majority", "--winners", run / "trajectories.jsonl")[2]
+    )
 
 
 def test_scorers_without_names_of_their_own_do_not_share_a_cache(cli, make_run, tmp_path):

@@ -1,6 +1,6 @@
 """A tool, an environment that offers it, and a group of episodes.
 
-python examples/01_weather.py [POLICY]
+python examples/03_tool_environment.py [POLICY]
 """
 
 import asyncio

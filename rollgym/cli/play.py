@@ -1,0 +1,63 @@
+"""rollgym play"""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from rollgym.cli.arguments import Assignments, EnvName, env_spec
+from rollgym.cli.terminal import say
+from rollgym.envs.records import Limits
+from rollgym.errors import InputError, RollgymError
+
+
+def play(
+    context: typer.Context,
+    env: EnvName,
+    tasks: Annotated[Path | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
+    task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id instead.")] = None,
+    question: Annotated[str | None, Option(help="In place of a file.")] = None,
+    answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
+    tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
+    calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
+    max_turns: Annotated[int | None, Option(min=1, metavar="N", help="By default 8.")] = None,
+    options: Assignments = None,
+) -> None:
+    """Type the model's turns yourself, and see what the environment makes of them."""
+    from rollgym.cli.typist import Typist, narrated
+    from rollgym.rollout.engine import Engine
+    from rollgym.rollout.trajectory import Trajectory
+
+    spec = env_spec(context, env, options)
+    if (tasks is None) == (question is None):
+        raise InputError("give either --tasks FILE, or --question with its --answer")
+    if tasks is None:
+        chosen = spec.env_class.task_from_row({"question": question, "answer": answer}, 0)
+    elif (found := next((t for t in spec.read_tasks(tasks) if task in (None, t.id, t.label)), None)) is None:
+        raise InputError(f"{tasks} has no task {task!r}")
+    else:
+        chosen = found
+    bugs: list[Exception] = []
+
+    async def by_hand() -> Trajectory:
+        limits = Limits(turns=max_turns)
+        async with Engine(
+            Typist(), narrated(spec, bugs), tokenizer=tokenizer, calls=calls, limits=limits
+        ) as engine:
+            return await engine.run(chosen)
+
+    episode = asyncio.run(by_hand())
+    if episode.status == "aborted":
+        raise RollgymError("the input ended before the episode did")
+    say(
+        f"\n{episode.status}{f' ({episode.reason})' if episode.reason else ''}, reward {episode.reward}",
+        "bold green",
+    )
+    say("".join(f"  {name} {value:g}\n" for name, value in episode.metrics.items()).rstrip())
+    say(f"  {len(episode.response_ids)} response tokens, {sum(episode.loss_mask)} of them trained on")
+    if bugs or episode.status == "failed":
+        raise RollgymError(
+            "a tool raised an exception, which would stop a run" if bugs else "the episode failed"
+        )
