@@ -12,13 +12,9 @@ class Lock(ToolEnv):
         self.tries += 1
         if self.tries > 10:
             return "The lock has jammed."
-        return (
-            "open"
-            if int(number) == self.task.answer
-            else "higher"
-            if int(number) < self.task.answer
-            else "lower"
-        )
+        if int(number) == self.task.answer:
+            return "open"
+        return "higher" if int(number) < self.task.answer else "lower"
 
     tools = (guess,)
 

@@ -18,10 +18,10 @@ async def web_search(query: str) -> str:
         async with httpx.AsyncClient() as client:
             reply = await client.get(os.environ["SEARCH_URL"], params={"q": query, "format": "json"})
         results = reply.raise_for_status().json()["results"]
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, ValueError) as error:
         # Not the model's fault, so the episode fails and is not scored as a wrong answer.
         raise Unavailable(f"the search API is out: {type(error).__name__}") from None
-    return "\n".join(f"{hit['title']}: {hit['content']}" for hit in results[:3]) or "Nothing found."
+    return "\n".join(f"{hit['title']}: {hit.get('content', '')}" for hit in results[:3]) or "Nothing found."
 
 
 class WebQA(ToolEnv):

@@ -49,14 +49,13 @@ def test_the_web_search_example_reads_results_and_fails_in_an_outage(run, monkey
         status = 200
 
         async def handle(self, request):
-            return web.json_response(
-                {"results": [{"title": request.query["q"], "content": "Lima"}]}, status=self.status
-            )
+            hits = [{"title": request.query["q"], "content": "Lima"}, {"title": "No snippet"}]
+            return web.json_response({"results": hits}, status=self.status)
 
     with serve(Api()) as api:
         monkeypatch.setenv("SEARCH_URL", api.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert "<result>capital of Peru: Lima</result>" in run(6)
+        assert "<result>capital of Peru: Lima\nNo snippet" in run(6)
         api.status = 429
         with pytest.raises(Unavailable):
             run(6)

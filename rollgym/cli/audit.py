@@ -42,6 +42,8 @@ def audit(
 
     model = model and model.removeprefix("hf:")
     if path.is_file():
+        if weight_version:
+            raise InputError("--weight-version is for a run folder; a file records none")
         return _audit_file(
             path, model, tokenizer, device, tolerance, stop or list(_STOPS), temperature or 1.0
         )
@@ -102,10 +104,15 @@ def _audit_file(
     for kind, tally in outside.found.items():
         say(f"  in {tally.episodes} episodes, {KINDS[kind]}\n    first: {tally.first}", "yellow")
     say(f"  {outside.after_stop} trained tokens follow {' or '.join(stops)}")
-    if checks.recomputed:
+    if outside.largest_drift:
+        say(
+            f"  log-probs: the largest difference is {outside.largest_drift:.2g}. "
+            "If they were sampled in half precision, raise --tolerance."
+        )
+    elif checks.recomputed:
         say(f"  log-probs: {checks.recomputed} agree, within {checks.largest_error:.1e}")
-    if not model or outside.without_logprobs:
-        why = f"{outside.without_logprobs} episodes have no log-probs" if model else "that needs --model"
+    if not model or outside.unchecked:
+        why = f"{outside.unchecked} episodes lack log-probs or a prompt" if model else "that needs --model"
         say(f"  unchecked: drift, since {why}", "yellow")
     if outside.failed:
         raise typer.Exit(1)

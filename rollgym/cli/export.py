@@ -21,6 +21,11 @@ class Status(StrEnum):
     failed = "failed"
 
 
+class Split(StrEnum):
+    train = "train"
+    validation = "validation"
+
+
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
     out: Annotated[Path, Option(metavar="FILE", help="A .parquet, .jsonl or .jsonl.gz file.")],
@@ -30,6 +35,7 @@ def export(
     ] = None,
     min_reward: float | None = None,
     max_reward: float | None = None,
+    split: Annotated[Split, Option(help="Of a run recorded in training.")] = Split.train,
 ) -> None:
     """Write a run's episodes as a data set."""
     from rollgym.runs.export import write_examples
@@ -42,5 +48,7 @@ def export(
     def wanted(reward: float | None) -> bool:
         return (low, high) == (-inf, inf) if reward is None else low <= reward <= high
 
-    records = (r for _, _, r in read_lines(folder) if r and r.status in statuses and wanted(r.reward))
+    # Validation episodes must not slip into a set to train on.
+    records = (r for _, _, r in read_lines(folder) if r and (r.split or Split.train) == split)
+    records = (r for r in records if r.status in statuses and wanted(r.reward))
     say(f"wrote {write_examples(records, out, forms or [Form.ids])} episodes to {out}")

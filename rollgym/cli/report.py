@@ -72,6 +72,8 @@ def _print(found: "Report", *, brief: bool) -> None:
         if len(changed) > _CHANGES_SHOWN:
             say("  --json lists them all")
     for each, findings in zip(found.runs, found.findings, strict=True):
+        if not findings and not brief:
+            say(f"None of the known faults shows in {each.name}.")
         for finding in findings:
             say(f"\n{f'{each.name}: ' * (len(found.runs) > 1)}{finding.title}", "bold yellow")
             say(f"  {finding.evidence}")

@@ -1,5 +1,6 @@
 """A person as the policy, and an environment that says what it does."""
 
+import signal
 import sys
 import time
 import traceback
@@ -30,7 +31,11 @@ class Typist(Policy):
         say(tokenizer.decode(new), "cyan")
         tags = f"{', '.join(request.stop)} or " if request.stop else ""
         say(f"\nturn {request.turn + 1}, which ends at {tags}a line with only a full stop", "bold")
-        if (text := _read_turn(request.stop)) is None:
+        try:
+            text = _read_turn(request.stop)
+        except KeyboardInterrupt:
+            text = None
+        if text is None:
             return Generation([], [], "abort", "none")
         ids = tokenizer.encode([(text, True)])
         if stop := find_stop(tokenizer, ids, request.stop):
@@ -49,12 +54,21 @@ def _read_turn(stops: Sequence[str]) -> str | None:
     """This blocks the event loop, on which nothing else is waiting."""
     text = ""
     while stop_end(text, stops) is None:
-        if not (line := sys.stdin.readline()):
+        if not (line := _read_line()):
             return text.removesuffix("\n") or None
         if line.rstrip("\r\n") == ".":
             break
         text += line
     return text.removesuffix("\n")
+
+
+def _read_line() -> str:
+    """At Ctrl-C, asyncio's own handler would only cancel a task, and leave the read waiting."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return sys.stdin.readline()
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def narrated(spec: EnvSpec, bugs: list[Exception]) -> EnvSpec:

@@ -28,11 +28,15 @@ class CheckFailed(AssertionError):
 
 
 def check_env(
-    env: str | type[Env] | EnvSpec, tasks: str | PathLike[str] | Iterable[Task], *, limit: int = 5
+    env: str | type[Env] | EnvSpec,
+    tasks: str | PathLike[str] | Iterable[Task | dict[str, Any]],
+    *,
+    limit: int = 5,
 ) -> None:
     """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure."""
     spec = env if isinstance(env, EnvSpec) else make_env(env)
-    some = list(islice(spec.read_tasks(tasks) if isinstance(tasks, str | PathLike) else tasks, limit))
+    given = islice(spec.read_tasks(tasks) if isinstance(tasks, str | PathLike) else tasks, limit)
+    some = [t if isinstance(t, Task) else spec.env_class.task_from_row(t, n) for n, t in enumerate(given)]
     if not some:
         raise InputError("check_env needs at least one task")
 

@@ -21,7 +21,7 @@ from rollgym.tasks.rows import read_rows
 
 _WHOLE, _PROMPT, _RESPONSE = (
     ("tokens", "input_ids", "ids", "token_ids"),
-    ("prompt_ids",),
+    ("prompt_ids", "prompt_token_ids"),
     ("response_ids", "completion_ids"),
 )
 _MASK = ("loss_mask", "response_mask", "env_mask", "mask")
@@ -54,7 +54,9 @@ class OutsideAudit:
     episodes: int = 0
     trained: int = 0
     after_stop: int = 0
-    without_logprobs: int = 0
+    #: Episodes with no log-probs or no prompt, whose drift cannot be checked.
+    unchecked: int = 0
+    largest_drift: float = 0.0
     found: dict[str, Tally] = field(default_factory=dict)
 
     @property
@@ -92,14 +94,21 @@ class OutsideAudit:
                 raise InputError(f"the tokenizer has no id {max(prompt + response)}; is it the model's?")
             yield from (("after stop", p) for turn in turns for p in self._overrun(tokenizer, response, turn))
             yield from ((_HARMLESS, problem) for problem in _retokenised(tokenizer, record, turns))
+        self.unchecked += logprobs is None or not prompt
         if logprobs is None:
-            self.without_logprobs += 1
-        elif bad := [
-            at for at, logprob in enumerate(logprobs) if mask[at] and not -math.inf < logprob <= 1e-5
-        ]:
+            return
+        if bad := [at for at, logprob in enumerate(logprobs) if mask[at] and not -math.inf < logprob <= 1e-5]:
             yield "logprobs", Problem(bad[0], f"the log-prob is {logprobs[bad[0]]}")
         elif self.audit.model is not None and prompt:
-            yield from (("drift", problem) for problem in self.audit.recompute(record))
+            yield from (("drift", problem) for problem in self._drift(record))
+
+    def _drift(self, record: Record) -> Iterator[Problem]:
+        for problem in self.audit.recompute(record):
+            yield problem
+            # That stopped at the first token out of bounds. Only the worst tells rounding from a fault.
+            lenient = Audit(model=self.audit.model, tolerance=math.inf)
+            list(lenient.recompute(record))
+            self.largest_drift = max(self.largest_drift, lenient.largest_error)
 
     def _overrun(self, tokenizer: Tokenizer, ids: list[int], turn: SegmentRecord) -> Iterator[Problem]:
         if stop := find_stop(tokenizer, ids[turn.start : turn.end], self.stops):

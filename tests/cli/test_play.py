@@ -1,4 +1,5 @@
 import io
+import signal
 
 import pytest
 
@@ -56,3 +57,14 @@ def test_the_parsed_call_and_a_tools_traceback_are_shown_and_play_goes_on(play, 
 def test_input_that_ends_early_or_a_missing_task_is_said(play):
     assert "input ended" in play("", "math", "--question", "1+1?", "--answer", "2")[2]
     assert "no task 'x'" in play("", "search-r1", "--tasks", QUESTIONS, "--task", "x")[2]
+
+
+def test_ctrl_c_ends_the_wait_for_a_turn(cli, monkeypatch):
+    class Keyboard:
+        def readline(self):
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("the read went on")
+
+    monkeypatch.setattr("sys.stdin", Keyboard())
+    status, _, err = cli("play", "math", "--question", "1+1?", "--answer", "2")
+    assert status == 1 and "input ended" in err

@@ -121,4 +121,4 @@ def test_each_fault_is_found_and_its_remedy_given(kind, fault, remedy):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_sound_environments_pass(spec, row):
-    assert check_env(spec, [spec.env_class.task_from_row(row, 0)] if row else QUESTIONS) is None
+    assert check_env(spec, [row] if row else QUESTIONS) is None

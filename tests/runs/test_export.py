@@ -1,7 +1,10 @@
+import json
+
 import datasets
 import pytest
 
 from tests.support import CORPUS, QUESTIONS, read_run, write_rows
+from tests.support.runs import episode, write_run
 
 
 @pytest.fixture
@@ -50,3 +53,12 @@ def test_filters_choose_the_episodes_and_nothing_is_overwritten_in_vain(cli, run
     assert "nothing was written" in cli("export", run, "--out", out, "--min-reward", 2)[2]
     assert "part of the run" in cli("export", run, "--out", run / "trajectories.jsonl")[2]
     assert (len(out.read_text().splitlines()), len(read_run(run))) == (1, 3)
+
+
+@pytest.mark.parametrize(("flags", "task"), [((), "train"), (("--split", "validation"), "validation")])
+def test_validation_is_kept_apart_from_training(cli, tmp_path, flags, task):
+    run = write_run(
+        tmp_path / "run", [episode(name, 1, split=name, step=1) for name in ("train", "validation")]
+    )
+    assert cli("export", run, "--out", out := tmp_path / "out.jsonl", *flags)[0] == 0
+    assert [json.loads(line)["task_id"] for line in out.read_text().splitlines()] == [task]

@@ -104,3 +104,15 @@ def test_slimes_dump_is_read_without_running_what_it_names(cli, smol, tmp_path):
 def test_a_row_without_ids_is_refused(cli, tmp_path, row, message):
     status, _, err = cli("audit", write_rows(tmp_path / "r.jsonl", [row]), "--tokenizer", "bytes")
     assert status == 2 and "line 1" in err and message in err
+
+
+def test_drift_comes_with_its_size_and_a_row_without_a_prompt_is_unchecked(cli, tiny_model, tmp_path):
+    row = rollout(Tokenizer.load(tiny_model), "abc", model=load_model(tiny_model))
+
+    def audit(row, *flags):
+        return cli("audit", write_rows(tmp_path / "r.jsonl", [row]), "--model", tiny_model, *flags)
+
+    rounded = [p - off for p, off in zip(row["rollout_log_probs"], (0.01, 0.25, 0), strict=True)]
+    assert "largest difference is 0.25" in audit(row | {"rollout_log_probs": rounded})[1]
+    assert "1 episodes lack log-probs or a prompt" in audit({"response_ids": [70], "logprobs": [-1.0]})[1]
+    assert "is for a run folder" in audit(row, "--weight-version", "1")[2]

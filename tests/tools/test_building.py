@@ -165,7 +165,7 @@ def test_a_faiss_file_is_adopted_without_encoding_or_copying(
     assert (tmp_path / "i/passages.jsonl").exists() == zipped and not (tmp_path / "i/dense.faiss").exists()
     if not zipped:
         corpus.write_bytes(text[1:])
-        with pytest.raises(InputError, match=r"wiki\.jsonl does not match"):
+        with pytest.raises(InputError, match=r"wiki\.jsonl has changed"):
             Index(tmp_path / "i")
 
 
@@ -183,3 +183,12 @@ def test_a_faiss_file_that_does_not_fit_is_refused(cli, corpus, encoding, bare, 
     assert "8 dimensions, but" in error(corpus, narrow, *model)
     assert "not a readable FAISS index" in error(corpus, corpus, *model)
     assert "intfloat/e5-base-v2" in error(corpus, bare)
+
+
+def test_an_adopted_corpus_that_was_reordered_does_not_open(corpus, encoding, bare, tmp_path):
+    lines = corpus.read_text().splitlines(keepends=True)
+    (copy := tmp_path / "copy.jsonl").write_text("".join(lines))
+    build_index(copy, tmp_path / "i", Recipe(encoding=encoding, faiss=str(bare)))
+    copy.write_text("".join(reversed(lines)))
+    with pytest.raises(InputError, match="has changed"):
+        Index(tmp_path / "i")

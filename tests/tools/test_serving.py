@@ -107,6 +107,12 @@ async def test_a_bad_request_is_told_why(body, status, message):
     assert reply.status_code == status and message in reply.json()["error"]
 
 
+async def test_a_body_that_cannot_be_read_is_the_clients_fault():
+    async with served() as (client, _):
+        reply = await client.post("/retrieve", content=b"plain", headers={"Content-Encoding": "gzip"})
+    assert reply.status_code == 400 and "wrongly compressed" in reply.json()["error"]
+
+
 async def test_a_full_queue_answers_503_while_health_and_waiting_queries_go_on():
     async with served() as (client, searcher):
         searcher.index.go.clear()

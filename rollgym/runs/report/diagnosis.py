@@ -8,11 +8,12 @@ from typing import NamedTuple
 from rollgym.runs.report.lookalikes import lookalikes
 from rollgym.runs.report.reading import Brief, Run
 from rollgym.runs.report.statistics import graded, grouped
-from rollgym.runs.report.trends import Measure, by_step, clear_shift
+from rollgym.runs.report.trends import Measure, by_step, clear_shift, thirds
 
 _EXAMPLES = 3
 _FEWEST = 5
 _MOST_COMPARED = 2000
+_SHORT_WORDS, _NEARLY_ALL = 3, 0.8
 _TROUBLES: dict[str, Measure] = {
     "Truncation": lambda e: e.status == "truncated",
     "The number of invalid actions": lambda e: e.metrics.get("invalid_actions"),
@@ -69,13 +70,15 @@ def _diverging(episodes: Sequence[Brief]) -> Iterator[Finding]:
 
 
 def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
-    # Half of the best, so that a little shaping does not count.
-    enough = max(map(_reward, episodes), default=0) / 2
     for source, some in grouped(episodes, lambda episode: episode.source).items():
+        # Half of the best, so that a little shaping does not count.
+        enough = max(map(_reward, some)) / 2
         rewarded = grouped((e for e in some if _reward(e) > 0 and _reward(e) >= enough), lambda e: e.task)
+        # A collapse comes late, and the steps before it must not hide it.
+        recent = thirds(some)[-1]
         latest = [same[0] for same in rewarded.values()][:_MOST_COMPARED]
         suspects = (
-            alike for alike in lookalikes(latest) if len(alike) >= _FEWEST and not _just_right(alike, some)
+            alike for alike in lookalikes(latest) if len(alike) >= _FEWEST and not _just_right(alike, recent)
         )
         if len(alike := max(suspects, key=len, default=[])) >= max(_FEWEST, len(latest) / 10):
             yield Finding(
@@ -89,11 +92,13 @@ def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
 
 def _just_right(alike: list[Brief], episodes: Sequence[Brief]) -> bool:
     """Many tasks may have the answer "yes". That is no fault, unless nearly all tasks get it."""
-    if len(truths := {episode.truth for episode in alike}) == 1 and None not in truths:
-        return True
-    if (answer := alike[0].answer) is None or len(answer.split()) > 3:
+    answer, truths = alike[0].answer, {episode.truth for episode in alike}
+    if len(truths) > 1:
         return False
-    return sum(episode.answer == answer for episode in episodes) < 0.8 * len(episodes)
+    if answer is not None and len(answer.split()) <= _SHORT_WORDS:
+        return sum(episode.answer == answer for episode in episodes) < _NEARLY_ALL * len(episodes)
+    # A truth that nearly every task has is a placeholder.
+    return None not in truths and sum(e.truth in truths for e in episodes) < _NEARLY_ALL * len(episodes)
 
 
 def _unfinished(episodes: Sequence[Brief]) -> Iterator[Finding]:
@@ -107,8 +112,7 @@ def _unfinished(episodes: Sequence[Brief]) -> Iterator[Finding]:
                 "unfinished",
                 f"Some {name} episodes are rewarded",
                 f"{len(paid)} of {len(unfinished)} earned reward, {fmean(map(_reward, paid)):.3f} "
-                "on average. "
-                "Check that they had really finished their work.",
+                "on average. Check that they had really finished their work.",
                 _some(paid),
             )
 
@@ -154,11 +158,10 @@ def _noisy(episodes: Sequence[Brief]) -> Iterator[Finding]:
     yield Finding(
         "noise",
         "The reward curve's swings are sampling noise",
-        f"Step means run from {min(means):.3f} to {max(means):.3f}. With {prompts:.0f} recorded "
-        "prompts a step, chance "
-        f"alone gives {overall:.3f} ± {1.96 * sqrt(within / prompts):.3f}. To see a change of "
-        f"{change:.3f} from one step's "
-        f"mean would take about {ceil(within * (1.96 / change) ** 2)} prompts a step.",
+        f"Step means run from {min(means):.3f} to {max(means):.3f}. With {prompts:.0f} recorded prompts "
+        f"a step, chance alone gives {overall:.3f} ± {1.96 * sqrt(within / prompts):.3f}. "
+        f"To see a change of {change:.3f} from one step's mean would take about "
+        f"{ceil(within * (1.96 / change) ** 2)} prompts a step.",
         [next(episode for episode in training if episode.step == step) for step in extremes],
     )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
 from rollgym.tasks.fences import last_block
 
 _OUTPUT_CHARACTERS = 800
+_STATED = re.compile(r"<answer>([^<]*)</answer>|\\boxed\{(.*)\}|#### *(\S+)")
 
 
 class Brief(msgspec.Struct, gc=False, kw_only=True):
@@ -121,11 +123,10 @@ def _recorded(path: Path) -> Iterator[Brief]:
     for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
-        last = line.segments[-1] if line.segments and (line.reward or 0) > 0 else None
         yield Brief(
             **{name: getattr(line, name) for name in _KEPT},
             usage=_usage(line.segments),
-            output=_output(last.text[: len(last.text) - last.trim]) if last else "",
+            output=_output(_last_turn(line.segments)) if (line.reward or 0) > 0 else "",
             question=None if line.question is None else hash(line.question),
             file=path,
             offset=offset,
@@ -183,6 +184,7 @@ def _dumped(folder: Path, split: str) -> Iterator[Brief]:
             samples[task_id] = samples.get(task_id, -1) + 1
             numbers = {k: float(v) for k, v in row.items() if isinstance(v, int | float) and abs(v) < 1e300}
             reward = None if numbers.pop("failed", 0) else numbers.get("score")
+            output = _output(str(row["output"]))
             yield Brief(
                 source=str(row.get("data_source", "verl")),
                 task_id=task_id,
@@ -200,11 +202,27 @@ def _dumped(folder: Path, split: str) -> Iterator[Brief]:
                 },
                 step=int(path.stem),
                 split=split,
-                output=_output(str(row["output"])) if (reward or 0) > 0 else "",
+                output=output if (reward or 0) > 0 else "",
+                answer=_stated(output),
                 truth=None if row.get("gts") is None else hash(repr(row["gts"])),
                 file=path,
                 offset=offset,
             )
+
+
+def _last_turn(segments: list[_Segment]) -> str:
+    """An episode may end on an observation, and a resumed turn has several segments."""
+    text, open_turn = "", False
+    for segment in segments:
+        if segment.origin == "policy":
+            text = text * open_turn + segment.text[: len(segment.text) - segment.trim]
+            open_turn = segment.finish in MID_TURN
+    return text
+
+
+def _stated(output: str) -> str | None:
+    """verl's dumps hold no answers, and replies that differ only in theirs must not pass for copies."""
+    return "".join(found[-1]).strip() if (found := _STATED.findall(output)) else None
 
 
 def _output(text: str) -> str:

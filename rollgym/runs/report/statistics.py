@@ -101,8 +101,7 @@ def compare(first: Run, other: Run, metric: str) -> Comparison:
         if episode.question is not None and asked.get(episode.task) not in (None, episode.question):
             raise InputError(
                 f"{episode.source}/{episode.task_id} is another question in {other.name} than in "
-                f"{first.name}, "
-                "so the runs cannot be paired; report them one at a time"
+                f"{first.name}, so the runs cannot be paired; report them one at a time"
             )
     theirs, comparison = sections(graded(other.episodes)), Comparison(other.name, {}, {}, [])
     changed: dict[Change, None] = {}

@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from rollgym.errors import InputError, first_line
+from rollgym.tools.search.building import fingerprint_of
 from rollgym.tools.search.corpus import Passage, PassageStore
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import read_manifest
@@ -27,6 +28,8 @@ class Index:
         """`search` replaces the FAISS parameters that the folder has."""
         self.manifest = manifest = read_manifest(folder)
         try:
+            if manifest.corpus and fingerprint_of(Path(manifest.corpus)) != manifest.fingerprint:
+                raise InputError(f"{manifest.corpus} has changed since it was indexed")
             self._passages = PassageStore(folder, Path(manifest.corpus) if manifest.corpus else None)
             self._ranker = self._open_ranker(folder, search)
         except (OSError, EOFError, ValueError) as error:

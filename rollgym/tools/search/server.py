@@ -63,6 +63,8 @@ class Service:
             asked = msgspec.convert(json.loads(await request.read()), _Asked, strict=False)
         except web.HTTPRequestEntityTooLarge:
             return _reply({"error": f"the body is over the limit of {limits.body_bytes} bytes"}, 413)
+        except (web.RequestPayloadError, ConnectionError):
+            return _reply({"error": "the body is cut short or wrongly compressed"}, 400)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             return _reply(
                 {"error": f"not a JSON object of queries, topk and return_scores: {error!a:.200}"}, 400

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from rollgym.runs.report.diagnosis import diagnose
 from rollgym.runs.report.reading import read_run
@@ -116,3 +117,67 @@ def test_verls_own_dumps_are_diagnosed(cli, tmp_path):
     assert [finding["kind"] for finding in run["findings"]] == ["diverging", "identical", "flat"]
     assert run["sections"]["validation: verl"]["counts"]["tasks"] == 20
     assert "print(None)" in (tmp_path / "page.html").read_text()
+
+
+def validated(solved, steps):
+    """The same 100 tasks at each step, as greedy validation plays them."""
+    return (
+        episode(task, float(solved(task, step)), step=step, split="validation", source="held")
+        for step in range(steps)
+        for task in range(100)
+    )
+
+
+def test_validation_is_paired_by_task_so_repeats_add_nothing_and_a_fall_shows(found):
+    def churn(task, step):
+        return task < 50 if step < 20 else 20 <= task < 62
+
+    def fall(task, step):
+        return task < (50 if step < 2 else 35)
+
+    assert "diverging" not in found(training(rising), validated(churn, 30))
+    assert "diverging" in found(training(rising), validated(fall, 3))
+
+
+def test_a_rise_is_seen_on_a_handful_of_tasks(found):
+    few = [replace(record, task_id=record.group) for record in training(rising, steps=30, prompts=4)]
+    assert "diverging" in found(few, validated(lambda task, step: task < 50 - 10 * step, 3))
+
+
+def test_a_late_collapse_to_one_answer_is_found(found):
+    def late(progress, draws):
+        answer = "yes" if progress > 0.7 else draws.choice(["yes", "no"])
+        return {"texts": [f"<answer>{answer}</answer>"], "answer": answer}
+
+    assert "yes" in found(training(rising, each=late))["identical"].evidence
+
+
+def test_a_closing_observation_is_not_taken_for_the_output(found):
+    assert found(episode(n, 1, prose(n), "All tests passed.") for n in range(20)) == {}
+
+
+def test_a_source_with_smaller_rewards_is_searched_too(found):
+    small = (episode(n, 1, "print(None)", source="code") for n in range(20))
+    assert "of code" in found(small, [episode(0, 100)])["identical"].title
+
+
+@pytest.mark.parametrize(
+    ("output", "truth", "score", "flagged"),
+    [
+        (
+            lambda n: rf"Let us add up both of the numbers, step by step. So it is \boxed{{{n}}}",
+            str,
+            bool,
+            False,
+        ),
+        (lambda n: f"<answer>{n % 2}</answer>", lambda n: n % 2, bool, False),
+        (lambda n: "<answer>1</answer>", lambda n: n % 2, lambda n: n % 2, True),
+        (lambda n: f"<answer>{n % 2}</answer>", str, bool, True),
+        (lambda n: "print(None)", lambda n: "", bool, True),
+    ],
+    ids=["one wording", "two answers", "one answer", "other truths", "no truths"],
+)
+def test_copies_in_verls_dumps_are_told_from_right_answers(tmp_path, output, truth, score, flagged):
+    rows = ({"input": f"q{n}", "output": output(n), "gts": truth(n), "score": score(n)} for n in range(1, 41))
+    write_rows(tmp_path / "1.jsonl", rows)
+    assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path))}) == flagged

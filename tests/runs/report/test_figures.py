@@ -103,4 +103,4 @@ def test_what_cannot_be_reported_is_said_and_a_live_run_can(cli, tmp_path):
     assert cli("report", write_run(tmp_path / "c", [episode(1, None)]), "--html", tmp_path / "c.html")[0] == 0
     with (run / "trajectories.jsonl").open("a") as file:
         file.write('{"task_id": "2", "sou')
-    assert cli("report", run)[0] == 0
+    assert "None of the known faults" in cli("report", run)[1]
