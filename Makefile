@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-slime lint benchmark
+.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-ray test-slime lint benchmark benchmark-ray
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -20,9 +20,17 @@ test-verl: .venv-verl/.ready
 	.venv-verl/bin/pytest tests/installed/test_verl.py
 
 # Ray reaches for outside addresses when it starts, so it gets a network with nothing but loopback.
+LOOPBACK_ONLY := RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_OFFLINE=1 \
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+
 test-verl-v1: .venv-verl/.ready
-	RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_OFFLINE=1 unshare --map-root-user --net \
-		sh -c 'ip link set lo up && .venv-verl/bin/pytest tests/installed/test_verl_v1.py'
+	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_verl_v1.py
+
+test-ray: .venv-verl/.ready
+	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_ray.py
+
+benchmark-ray: .venv-verl/.ready
+	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.cluster
 
 test-slime: .venv-verl/.ready .venv-sglang/.ready
 	.venv-verl/bin/pytest tests/installed/test_slime.py

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rollgym.policies.hf.policy import TransformersPolicy
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
+    from rollgym.rollout.cluster import RayEngine
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.markers import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
@@ -43,6 +44,7 @@ __all__ = [
     "Message",
     "Observation",
     "Policy",
+    "RayEngine",
     "Rendered",
     "Request",
     "Reward",
@@ -74,6 +76,7 @@ _LAZY = {
     "Engine": "rollout.engine",
     "Generation": "policies.policy",
     "Policy": "policies.policy",
+    "RayEngine": "rollout.cluster",
     "Request": "policies.policy",
     "SGLangPolicy": "policies.sglang.policy",
     "Sampling": "policies.policy",

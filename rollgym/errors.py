@@ -23,9 +23,11 @@ class ServerError(RollgymError):
     """A server refused a request or broke its contract. Trying again cannot help, so the run stops."""
 
 
-def require_torch(purpose: str) -> None:
-    if find_spec("torch") is None:
-        raise InputError(f'{purpose} needs PyTorch. In the rollgym checkout, run: pip install ".[local]"')
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f'{purpose} needs the `{extra}` extra. In the rollgym checkout, run: pip install ".[{extra}]"'
+        )
 
 
 def first_line(error: BaseException) -> str:

@@ -9,38 +9,37 @@ import typer
 
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
+from rollgym.tasks.columns import plain_name
+from rollgym.tasks.rows import read_mapping
 
 EnvName = Annotated[
     str, typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class.")
 ]
 TaskPaths = Annotated[
-    list[Path], typer.Option("--tasks", metavar="FILE", help="JSONL, JSON, Parquet, CSV or TSV. Repeatable.")
+    list[Path], typer.Option("--tasks", metavar="FILE", help="A data file, folder or glob. Repeatable.")
 ]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")
 ]
+ColumnNames = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=YOURS", help="Such as question=Frage. Repeatable."),
+]
 
 #: Keys of the file that hold a mapping, and the repeatable flag that each stands for.
-_MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg"}
+_MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg", "columns": "--column"}
 
 
 def load_config(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's values the flags' defaults, so that a flag overrides the file."""
     if path is None:
         return None
-    import yaml
-
-    try:
-        config = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} must be a mapping of flags to values")
+    config = read_mapping(path)
     flags = {flag.lstrip("-").replace("-", "_"): p for p in context.command.params for flag in p.opts}
-    known = sorted((flags.keys() | _MAPPINGS.keys()) - {"env", "config", "template_arg"})
+    known = sorted((flags.keys() | _MAPPINGS.keys()) - {"env", "config", "template_arg", "column"})
     context.default_map = {}
     for key, value in config.items():
-        name = str(key).replace("-", "_")
+        name = plain_name(key)
         if name not in known:
             raise InputError(f"{path}: no setting {key!r}. The settings: {', '.join(known)}")
         if value is None:
@@ -81,3 +80,10 @@ def assignments(context: typer.Context, flag: str, given: list[str] | None, *, t
 
 def env_spec(context: typer.Context, name: str, given: list[str] | None) -> EnvSpec:
     return make_env(name, **assignments(context, "--set", given, typed=False))
+
+
+def column_names(context: typer.Context, given: list[str] | None) -> dict[str, str]:
+    return {
+        str(ours): str(theirs)
+        for ours, theirs in assignments(context, "--column", given, typed=False).items()
+    }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from rollgym.cli.arguments import ColumnNames, column_names
 from rollgym.cli.terminal import complain, progress_bar, say
 from rollgym.envs.options import parse_options
 from rollgym.errors import InputError
@@ -27,6 +28,7 @@ class Method(StrEnum):
 
 
 def index(
+    context: typer.Context,
     corpus: Annotated[Path, Argument(help="Rows of {id, contents} or {title, text}.")],
     out: Annotated[Path, Option(metavar="DIR", help="The index folder to make.")],
     method: Annotated[Method | None, Option(help="By default bm25, or dense with --faiss.")] = None,
@@ -42,6 +44,7 @@ def index(
     faiss: Annotated[
         Path | None, Option(metavar="FILE", help="Adopt this index, and encode nothing.")
     ] = None,
+    columns: ColumnNames = None,
 ) -> None:
     """Index a corpus for search-r1. The same command again resumes."""
     from rollgym.tools.search.building import build_index
@@ -55,7 +58,11 @@ def index(
         raise InputError(f"--{stray[0].replace('_', '-')} is for --method dense")
     if faiss and (factory or sample):
         raise InputError("--faiss adopts an index as it is, so --factory and --sample do not apply")
-    recipe = Recipe(encoding=encoding_of(text, adopting=faiss is not None) if dense else None, **vectors)
+    recipe = Recipe(
+        encoding=encoding_of(text, adopting=faiss is not None) if dense else None,
+        columns=column_names(context, columns),
+        **vectors,
+    )
     try:
         say(f"indexed {build_index(corpus, out, recipe, stage).passages} passages into {out}")
     except KeyboardInterrupt:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rollgym.cli.arguments import Assignments, EnvName, env_spec
+from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, column_names, env_spec
 from rollgym.cli.terminal import say
 from rollgym.envs.records import Limits
 from rollgym.errors import InputError, RollgymError
@@ -23,6 +23,7 @@ def play(
     tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
     calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
     max_turns: Annotated[int | None, Option(min=1, metavar="N", help="By default 8.")] = None,
+    columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:
     """Type the model's turns yourself, and see what the environment makes of them."""
@@ -35,7 +36,16 @@ def play(
         raise InputError("give either --tasks FILE, or --question with its --answer")
     if tasks is None:
         chosen = spec.env_class.task_from_row({"question": question, "answer": answer}, 0)
-    elif (found := next((t for t in spec.read_tasks(tasks) if task in (None, t.id, t.label)), None)) is None:
+    elif (
+        found := next(
+            (
+                t
+                for t in spec.read_tasks(tasks, columns=column_names(context, columns))
+                if task in (None, t.id, t.label)
+            ),
+            None,
+        )
+    ) is None:
         raise InputError(f"{tasks} has no task {task!r}")
     else:
         chosen = found

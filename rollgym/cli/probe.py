@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from rollgym.cli.arguments import Assignments, EnvName, TaskPaths, env_spec
+from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, TaskPaths, column_names, env_spec
 from rollgym.cli.terminal import print_counts, progress_bar, say
 from rollgym.errors import InputError, RollgymError
 
@@ -36,6 +36,7 @@ def probe(
         Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:
     """Check that junk earns no reward, and that reference answers earn it all."""
@@ -46,7 +47,7 @@ def probe(
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
     spec = env_spec(context, env, options)
-    files = spec.read_tasks(tasks)
+    files = spec.read_tasks(tasks, columns=column_names(context, columns))
     others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
     copy = CleanCopy(files, clean, others) if clean else None
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)

@@ -10,14 +10,24 @@ import typer
 from typer import Option
 
 from rollgym.cli import scorer_flags as flags
-from rollgym.cli.arguments import Assignments, Config, EnvName, TaskPaths, assignments, env_spec
+from rollgym.cli.arguments import (
+    Assignments,
+    ColumnNames,
+    Config,
+    EnvName,
+    TaskPaths,
+    assignments,
+    column_names,
+    env_spec,
+)
 from rollgym.cli.terminal import complain, print_summary, progress_bar
 from rollgym.envs.records import Limits
-from rollgym.errors import RollgymError
+from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
+    from rollgym.rollout.cluster import RayEngine
     from rollgym.rollout.engine import Engine
     from rollgym.runs.summary import Summary
     from rollgym.tasks.task import Task
@@ -70,14 +80,23 @@ def run(
     step_beam: Annotated[int | None, _count("Search steps by the scorer, keeping N branches.")] = None,
     expand: Annotated[int, _count("Next steps to try for each branch.")] = 4,
     seed: int | None = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Play on this Ray cluster, or on auto or local.")
+    ] = None,
+    workers: Annotated[int | None, _count("Ray actors. By default one a node, and at least 2.")] = None,
+    worker_gpus: Annotated[float, Option(min=0, help="GPUs for each actor, for hf: or an encoder.")] = 0,
+    columns: ColumnNames = None,
     options: Assignments = None,
     config: Config = None,
 ) -> None:
     """Play episodes into a run folder. The same command again resumes."""
     from rollgym.policies.names import make_policy
     from rollgym.policies.policy import Sampling
+    from rollgym.rollout.cluster import RayEngine
     from rollgym.rollout.engine import Engine
 
+    if (workers or worker_gpus) and not ray:
+        raise InputError("--workers and --worker-gpus are for --ray")
     spec = env_spec(context, env, options)
     engine = Engine(
         make_policy(policy, patience=patience, device=device, dtype=dtype),
@@ -113,7 +132,15 @@ def run(
         step_beam=step_beam,
         expand=expand,
     )
-    summary = play(engine, spec.read_tasks(tasks, limit=limit, subset=subset, seed=seed or 0), n, out)
+    player = RayEngine(engine, ray, workers=workers, gpus=worker_gpus) if ray else engine
+    summary = play(
+        player,
+        spec.read_tasks(
+            tasks, columns=column_names(context, columns), limit=limit, subset=subset, seed=seed or 0
+        ),
+        n,
+        out,
+    )
     print_summary(summary.to_dict())
     if summary.failed:
         raise RollgymError(
@@ -122,7 +149,7 @@ def run(
         )
 
 
-def play(engine: "Engine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
+def play(engine: "Engine | RayEngine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
     from rollgym.runs.runner import run_on_fast_loop, run_to_folder
 
     async def until_terminated(update: "Callable[[int, int, int], None]") -> "Summary":

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rollgym.cli.arguments import Assignments, EnvName, TaskPaths, env_spec
+from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, TaskPaths, column_names, env_spec
 from rollgym.errors import RollgymError
 
 
@@ -18,6 +18,7 @@ def score(
     tasks: TaskPaths,
     responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
     max_turns: Annotated[int | None, typer.Option(min=1, metavar="N", help="Ignore later turns.")] = None,
+    columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:
     """Grade existing responses, with no model. Prints a JSON line for each."""
@@ -27,7 +28,11 @@ def score(
 
     async def print_scores() -> int:
         failed = 0
-        async with aclosing(score_responses(spec, spec.read_tasks(tasks), responses, max_turns)) as results:
+        async with aclosing(
+            score_responses(
+                spec, spec.read_tasks(tasks, columns=column_names(context, columns)), responses, max_turns
+            )
+        ) as results:
             async for result in results:
                 print(json.dumps(result), flush=True)
                 failed += result["reward"] is None

@@ -32,22 +32,20 @@ def serve(
     cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
 ) -> None:
     """Serve an index as Search-R1's POST /retrieve."""
-    from rollgym.tools.search.building import cached_index
+    from rollgym.tools.search.building import cached_index, index_for
     from rollgym.tools.search.index import Index
     from rollgym.tools.search.manifest import Recipe
     from rollgym.tools.search.searcher import Searcher
     from rollgym.tools.search.server import ServerLimits, Service
 
-    if not index.exists():
-        raise InputError(f"{index}: no such file or folder")
     if top_k > max_top_k:
         raise InputError("--top-k is over --max-top-k")
-    if corpus and index.is_file():
+    if corpus and not index.is_dir():
         recipe = Recipe(encoding=encoding_of({"model": model}, adopting=True), faiss=str(index))
         index = cached_index(corpus, recipe, stage)
     elif corpus or model or index.suffix in (".index", ".faiss"):
         raise InputError("a FAISS file is served with --corpus and --model, and nothing else is")
-    opened = Index(index if index.is_dir() else cached_index(index, None, stage), search)
+    opened = Index(index_for(index, stage), search)
     # A request that could never fit the queue must not be told to try again.
     limits = ServerLimits(body_bytes=max_body_mb << 20, queries=min(max_queries, queue), top_k=max_top_k)
 

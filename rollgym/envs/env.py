@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property, partial
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 import gymnasium
@@ -18,7 +17,7 @@ from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError
 from rollgym.tasks.choices import Choices
 from rollgym.tasks.columns import to_task
-from rollgym.tasks.files import Paths, TaskFiles
+from rollgym.tasks.files import Source, TaskFiles
 from rollgym.tasks.task import Task
 from rollgym.tools.tool import Call, Result, Tool
 from rollgym.tools.toolbox import Sessions, Toolbox
@@ -51,9 +50,7 @@ class Env(gymnasium.Env[str, str], ABC):
 
     _shared: Shared | None = None
 
-    def __init__(
-        self, *, tasks: Paths | Iterable[Task] = (), max_turns: int | None = None, **options: Any
-    ) -> None:
+    def __init__(self, *, tasks: Source = (), max_turns: int | None = None, **options: Any) -> None:
         """The arguments serve `reset` and `step`. An engine passes none, and binds its own options."""
         self.observation_space, self.action_space = Unicode(), Unicode()
         self._task_source = tasks
@@ -233,11 +230,9 @@ class Env(gymnasium.Env[str, str], ABC):
 
     @cached_property
     def _tasks(self) -> list[Task]:
-        source = self._task_source
-        items: list[Any] = [source] if isinstance(source, str | PathLike) else list(source)
-        if all(isinstance(item, str | PathLike) for item in items):
-            return list(TaskFiles(items, self.task_from_row, partial(self.split_row, options=self.options)))
-        return [i if isinstance(i, Task) else self.task_from_row(i, n) for n, i in enumerate(items)]
+        return list(
+            TaskFiles(self._task_source, self.task_from_row, partial(self.split_row, options=self.options))
+        )
 
     def _draw_task(self) -> Task:
         if not self._tasks:

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rollgym.envs.env import Env, Shared
 from rollgym.envs.options import parse_options
 from rollgym.envs.records import Defaults, Limits
 from rollgym.errors import InputError
-from rollgym.plugins import load
-from rollgym.tasks.files import Paths, TaskFiles
+from rollgym.plugins import anchored, load
+from rollgym.tasks.files import Source, TaskFiles
+from rollgym.tasks.rows import Columns
 from rollgym.tools.tool import Tool
 
 #: Name: (Gymnasium id, class).
@@ -76,15 +76,24 @@ class EnvSpec:
         return self.env_class.tools_for(self.options)
 
     def read_tasks(
-        self, paths: Paths, *, limit: int | None = None, subset: int | None = None, seed: int = 0
+        self,
+        source: Source,
+        *,
+        columns: Columns | None = None,
+        limit: int | None = None,
+        subset: int | None = None,
+        seed: int = 0,
     ) -> TaskFiles:
-        """The tasks in one file or several, as an iterable that reads them lazily.
+        """The tasks in some files, or in an iterable of dicts, as an iterable that reads them lazily.
 
+        `columns` maps our names to yours, as in {"question": "Frage"}.
         `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
         """
         kind = self.env_class
         split = partial(kind.split_row, options=self.options)
-        return TaskFiles(paths, kind.task_from_row, split, limit=limit, subset=subset, seed=seed)
+        return TaskFiles(
+            source, kind.task_from_row, split, columns=columns, limit=limit, subset=subset, seed=seed
+        )
 
     @asynccontextmanager
     async def open(
@@ -100,14 +109,11 @@ class EnvSpec:
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     """Describe a built-in, a `package.module:Class`, a `file.py:Class` or a class. Opens nothing."""
     if isinstance(env, str) and env not in BUILT_IN:
-        place, colon, name = env.rpartition(":")
-        if not colon:
+        if ":" not in env:
             raise InputError(
                 f"no environment {env!r}: use {', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
             )
-        if place.endswith(".py"):
-            env = f"{Path(place).expanduser().absolute()}:{name}"
-        return EnvSpec(env, options)
+        return EnvSpec(anchored(env), options)
     spec = EnvSpec(env, options)
     spec.options  # noqa: B018  (the class is at hand, so a wrong option can fail here)
     return spec

@@ -1,12 +1,12 @@
 """A policy that writes fixed replies, for trying an environment without a model."""
 
-import hashlib
 from os import PathLike
 from pathlib import Path
 
 from rollgym.errors import InputError
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import BYTES, Tokenizer
+from rollgym.tasks.paths import fingerprint_of
 from rollgym.tasks.responses import read_responses
 from rollgym.tasks.tags import stop_end
 
@@ -24,7 +24,7 @@ class ScriptPolicy(Policy):
             if (source, task_id) in self._responses:
                 raise InputError(f"{place}: a second response for {task_id or 'every task'}")
             self._responses[source, task_id] = written
-        self.model = f"script:{hashlib.sha256(self._path.read_bytes()).hexdigest()[:16]}"
+        self.model = f"script:{fingerprint_of(self._path)}"
         self._tokenizer = tokenizer or Tokenizer.load(BYTES)
         if self._tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {self._tokenizer.name!r} has no token to end a turn with")

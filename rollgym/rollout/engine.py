@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -31,6 +31,7 @@ from rollgym.tasks.task import Task
 from rollgym.tasks.transcript import SEPARATOR
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 ShouldAbort = Callable[[], bool]
 
 _ABORT_POLL_SECONDS = 0.1
@@ -126,7 +127,7 @@ class Engine:
     async def __aexit__(self, *exception: object) -> None:
         self._stage = None
         async with self._stack:
-            await _cancel(self._tasks)
+            await cancel_all(self._tasks)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -270,11 +271,19 @@ class Engine:
                     self.filtered.add(key)
                     continue
                 yield (episode := done.result())
-                failures = failures + 1 if episode.status == "failed" else 0
-                if failures >= self._max_failures and not whole:
-                    raise Unavailable(f"stopped after {failures} failed episodes in a row: {episode.reason}")
+                failures = 0 if whole else self._count_failures(failures, episode)
         finally:
-            await _cancel(running)
+            await cancel_all(running)
+
+    def _count_failures(self, before: int, episode: Trajectory) -> int:
+        failures = before + 1 if episode.status == "failed" else 0
+        if failures >= self._max_failures:
+            raise Unavailable(f"stopped after {failures} failed episodes in a row: {episode.reason}")
+        return failures
+
+    async def _inspect(self, question: Callable[["Engine"], T]) -> T:
+        """The same call as a `RayEngine` has, whose open engines are in other processes."""
+        return question(self)
 
     async def _see_through(self, assignment: Assignment, episode: Trajectory | None = None) -> Trajectory:
         """Go on after aborts that the caller did not ask for, such as a server's pause to load weights."""
@@ -317,7 +326,7 @@ class Engine:
         return self._stage
 
 
-async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     tasks = list(tasks)
     for task in tasks:
         task.cancel()

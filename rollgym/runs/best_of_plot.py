@@ -1,18 +1,16 @@
 """Draws reward against N."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
-from rollgym.errors import InputError
+from rollgym.errors import InputError, require_extra
 from rollgym.runs.best_of import Point, Rival
 
 _NAMES = {"best": "best score", "majority": "majority vote", "weighted": "weighted vote", "oracle": "oracle"}
 
 
 def check_plot(path: Path) -> None:
-    if find_spec("matplotlib") is None:
-        raise InputError('a plot needs matplotlib. In the rollgym checkout, run: pip install ".[plot]"')
+    require_extra("plot", "matplotlib", "A plot")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{path}: a plot is a .png, .svg or .pdf file")
 

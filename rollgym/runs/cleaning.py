@@ -17,10 +17,11 @@ from rollgym.runs.atomic import writing
 from rollgym.runs.sampling import Key
 from rollgym.tasks.columns import ID, SOURCE, find
 from rollgym.tasks.files import TaskFiles
+from rollgym.tasks.parquet_rows import batches
+from rollgym.tasks.paths import suffix
 from rollgym.tasks.rows import read_rows
 
 log = logging.getLogger(__name__)
-_BATCH_BYTES = 32 << 20
 _CHANGED = "a task file changed while it was being probed; run the command again"
 
 
@@ -30,13 +31,13 @@ class CleanCopy:
     def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
         paths = self._paths = files.paths
         self._rows, self._out = files.rows, out
-        self._parquet = _format(out) == ".parquet"
+        self._parquet = suffix(out) == ".parquet"
         if out.exists():
             if not out.is_file():
                 raise InputError(f"{out} is not a regular file")
             if any(_same_file(out, path) for path in (*paths, *map(Path, other_inputs))):
                 raise InputError(f"{out} is an input; write the clean copy to another file")
-        if _format(out) in (".csv", ".tsv") or (self._parquet and out.suffix.lower() == ".gz"):
+        if suffix(out) in (".csv", ".tsv") or (self._parquet and out.suffix.lower() == ".gz"):
             raise InputError(f"{out}: a clean copy is named .jsonl, .jsonl.gz or .parquet")
         folder = next(parent for parent in out.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -69,16 +70,10 @@ class CleanCopy:
 
         with pyarrow.parquet.ParquetWriter(file, self._schema) as writer:
             for path in self._paths:
-                # Buffered, or a whole row group would be in memory at once.
-                with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as source:
-                    for batch in source.iter_batches(batch_size=_batch_rows(source.metadata)):
-                        keep = [key not in dropped for key in _take(keys, len(batch))]
-                        if any(keep):
-                            writer.write_batch(batch.filter(keep))
-
-
-def _format(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+                for batch in batches(path):
+                    keep = [key not in dropped for key in _take(keys, len(batch))]
+                    if any(keep):
+                        writer.write_batch(batch.filter(keep))
 
 
 def _same_file(out: Path, other: Path) -> bool:
@@ -101,12 +96,6 @@ def _named(fields: dict[str, Any], key: Key) -> dict[str, Any]:
     return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}
 
 
-def _batch_rows(metadata: Any) -> int:
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    widest: int = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-    return min(max(_BATCH_BYTES // max(widest, 1), 1), 4096)
-
-
 def _common_schema(paths: Sequence[Path], out: Path) -> Any:
     import pyarrow.parquet
 
@@ -115,7 +104,7 @@ def _common_schema(paths: Sequence[Path], out: Path) -> Any:
 
     schemas = []
     for path in paths:
-        if _format(path) != ".parquet":
+        if path.suffix.lower() != ".parquet":
             raise refusal(f"{path} is not Parquet")
         next(read_rows(path), None)  # for its message about a damaged file
         schemas.append(pyarrow.parquet.read_schema(path))

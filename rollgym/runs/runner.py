@@ -8,6 +8,7 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollgym.rollout.cluster import RayEngine
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import flatten
 from rollgym.runs.folder import RunFolder
@@ -19,14 +20,22 @@ Progress = Callable[[Summary, int], None]
 
 
 async def run_to_folder(
-    engine: Engine, tasks: Iterable[Task], n: int, out: Path, progress: Progress = lambda summary, total: None
+    engine: Engine | RayEngine,
+    tasks: Iterable[Task],
+    n: int,
+    out: Path,
+    progress: Progress = lambda summary, total: None,
 ) -> Summary:
     """Open the engine and play what `out` still lacks. `tasks` is read twice."""
     surveyed = survey(tasks)
     total = surveyed.count * n
     with RunFolder(out) as folder:
         async with engine:
-            folder.begin(describe(engine, surveyed, n), engine._open_stage.tries)
+            folder.begin(
+                *await engine._inspect(
+                    lambda opened: (describe(opened, surveyed, n), opened._open_stage.tries)
+                )
+            )
             progress(folder.summary, total)
             try:
                 with _rare_collections():

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+from rollgym.envs.env import Env
+from rollgym.plugins import users_files
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import FORMAT
-from rollgym.runs.sources import users_code
 from rollgym.tasks.task import Task
 
 _SECRET_NAME = re.compile(
@@ -68,7 +69,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "tasks": tasks and tasks.fingerprint,
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
-        "environment_code": _digest(code) if (code := users_code(spec.env_class)) else None,
+        "environment_code": _digest(code) if (code := _users_code(spec.env_class)) else None,
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
@@ -126,6 +127,14 @@ def _hide(value: Any) -> Any:
         case str():
             return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(f"{_HIDDEN}@", value))
     return value
+
+
+def _users_code(kind: type[Env]) -> bytes:
+    parts = [
+        *(base for base in kind.__mro__ if issubclass(base, Env)),
+        *(tool.function for tool in kind.tools),
+    ]
+    return b"".join(path.read_bytes() for path in users_files(parts))
 
 
 def _digest(data: bytes) -> str:

@@ -1,6 +1,5 @@
 """What a reward model was trained to read, and where its score is."""
 
-import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollgym.errors import InputError, first_line
+from rollgym.errors import InputError
+from rollgym.tasks.rows import read_mapping
 
 
 class ScorerFormat(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -59,17 +59,16 @@ FormatName = str | PathLike[str] | Mapping[str, Any] | ScorerFormat
 
 def to_format(given: FormatName) -> ScorerFormat:
     """From a built-in's name, a YAML or JSON file, or a mapping."""
-    import yaml
-
     if isinstance(given, ScorerFormat):
         return given
     if isinstance(given, str) and given in FORMATS:
         return FORMATS[given]
+    if not (isinstance(given, Mapping) or Path(given).expanduser().is_file()):
+        raise InputError(f"no scorer format {str(given)!r}: name a file, or {', '.join(FORMATS)}")
     try:
-        fields = given if isinstance(given, Mapping) else yaml.safe_load(Path(given).read_bytes())
-        return msgspec.convert(fields, ScorerFormat)
-    except OSError:
-        raise InputError(f"no scorer format {str(given)!r}: name a file, or {', '.join(FORMATS)}") from None
-    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        return msgspec.convert(
+            given if isinstance(given, Mapping) else read_mapping(Path(given)), ScorerFormat
+        )
+    except msgspec.ValidationError as error:
         where = "" if isinstance(given, Mapping) else f" in {given}"
-        raise InputError(f"bad scorer format{where}: {re.sub(r'`[$][.]', '`', first_line(error))}") from None
+        raise InputError(f"bad scorer format{where}: {str(error).replace('`$.', '`')}") from None

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, NamedTuple
 
-from rollgym.errors import Unavailable, require_torch
+from rollgym.errors import Unavailable, require_extra
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
 from rollgym.scorers.encoding import Input
 from rollgym.scorers.formats import ScorerFormat
@@ -24,7 +24,7 @@ class LocalBackend(Backend):
         self._driver: asyncio.Task[None] | None = None
 
     async def start(self, tokenizer: Any) -> Model:
-        require_torch("A scorer in this process")
+        require_extra("local", "torch", "A scorer in this process")
         from rollgym.scorers.heads import load_head
 
         self._model = await asyncio.to_thread(load_head, self._name, self._format, self._device, self._dtype)

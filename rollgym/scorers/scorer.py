@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from rollgym.errors import InputError, Unavailable
-from rollgym.plugins import load
+from rollgym.plugins import anchored, load
 from rollgym.scorers.backend import Backend
 from rollgym.scorers.encoding import Encoder
 from rollgym.scorers.formats import FormatName, to_format
@@ -64,7 +64,8 @@ class Scorer:
         if not (callable(model) or (isinstance(model, str) and ":" in model)):
             raise InputError(f"a scorer is hf:MODEL, http://HOST:PORT or file.py:function, not {model!r}")
         self.format, self.reduce = to_format(format), reduce
-        self._model, self._tokenizer, self._device, self._dtype = model, tokenizer, device, dtype
+        self._model = anchored(model) if isinstance(model, str) else model
+        self._tokenizer, self._device, self._dtype = tokenizer, device, dtype
         self._patience = patience
         self._backend: Backend | None = None
         self._function: Callable[[Transcript], Any] | None = None

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from rollgym.errors import InputError
+from rollgym.tasks import bounds
 from rollgym.tasks.task import Task
 
 ID = ("id", "task_id", "problem_id", "question_id", "uuid")
@@ -15,21 +16,70 @@ SOURCE = ("data_source", "source")
 PROMPT = ("prompt", "messages")
 QUESTION = ("question", "query", "problem")
 ANSWER = ("reward_model", "golden_answers", "answers", "answer", "ground_truth", "target", "label")
+#: Names that mark a table's header, of tasks, passages, catalogues or responses.
+KNOWN = frozenset(
+    {
+        *ID,
+        *SOURCE,
+        *PROMPT,
+        *QUESTION,
+        *ANSWER,
+        "tests",
+        "contents",
+        "title",
+        "text",
+        "response",
+        "sid",
+        "item_id",
+        "user_id",
+    }
+)
+_GROUPS = (ID, SOURCE, PROMPT + QUESTION, ANSWER)
 
 
 def find(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     """The row's key for the first of `names` that has a value, ignoring case and spacing."""
-    for key in _matching(tuple(row), names):
-        if not _is_blank(row[key]):
-            return key
+    for spellings in _matching(tuple(row), names):
+        if filled := [key for key in spellings if not _is_blank(row[key])]:
+            if any(repr(row[key]) != repr(row[filled[0]]) for key in filled[1:]):
+                raise InputError(
+                    f"the columns {filled[0]!r} and {filled[1]!r} differ, and either could be meant"
+                )
+            return filled[0]
     return None
 
 
 @lru_cache(256)
-def _matching(keys: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+def _matching(keys: tuple[str, ...], names: tuple[str, ...]) -> list[list[str]]:
     """Remembered, since a file's rows have the same keys."""
-    plain = [(str(key).strip().lower().replace(" ", "_").replace("-", "_"), key) for key in keys]
-    return tuple(key for name in names for spelled, key in plain if spelled == name)
+    spelled = [(plain_name(key), key) for key in keys]
+    return [found for name in names if (found := [key for spelling, key in spelled if spelling == name])]
+
+
+def plain_name(key: object) -> str:
+    return "_".join(str(key).lower().replace("-", " ").split())
+
+
+def renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    """`columns` gives the user's column for each of our names. One that would outrank it is set aside."""
+    keys = {plain_name(key): key for key in row}
+    if missing := [theirs for theirs in columns.values() if plain_name(theirs) not in keys]:
+        raise InputError(f"no column {missing[0]!r}; the row has {', '.join(list(map(str, row))[:20])}")
+    chosen = {plain_name(ours): keys[plain_name(theirs)] for ours, theirs in columns.items()}
+    rivals = {name for group in _GROUPS if not chosen.keys().isdisjoint(group) for name in group} | set(
+        chosen
+    )
+    rest = {key: value for key, value in row.items() if key not in chosen.values()}
+    aside = {f"other_{key}" if plain_name(key) in rivals else key: value for key, value in rest.items()}
+    return aside | {ours: row[key] for ours, key in chosen.items()}
+
+
+def plain(value: Any) -> Any:
+    """Data loaders turn lists and numbers into NumPy's, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
 
 
 def pick(row: Mapping[str, Any], names: tuple[str, ...], default: Any = None) -> Any:
@@ -48,6 +98,8 @@ def unpack(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         if isinstance(parsed, list | dict):
+            if value.count("[") + value.count("{") > bounds.DEPTH and bounds.is_too_deep(parsed):
+                raise bounds.too_deep()
             return parsed
     return value
 
@@ -61,7 +113,7 @@ def to_name(value: Any) -> str:
 
 
 def to_task(row: Mapping[str, Any], index: int) -> Task:
-    keys = [find(row, names) for names in (ID, SOURCE, PROMPT + QUESTION, ANSWER)]
+    keys = [find(row, names) for names in _GROUPS]
     task_id, source, prompt, answer = (None if key is None else row[key] for key in keys)
     if prompt is None:
         raise InputError(
@@ -74,6 +126,11 @@ def to_task(row: Mapping[str, Any], index: int) -> Task:
     match unpack(answer):
         case {"ground_truth": truth}:
             answer = truth
+        case [str(), *_] as texts:
+            answer = texts
+    # A table cannot tell 42 from "42", and the same tasks should come of either.
+    if isinstance(answer, int | float) and not isinstance(answer, bool):
+        answer = to_name(answer)
     return Task(
         id=to_name(index if task_id is None else task_id),
         source="" if source is None else to_name(source),

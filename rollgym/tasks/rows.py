@@ -1,21 +1,29 @@
-"""Streams the rows of a JSONL, JSON, Parquet, CSV or TSV file."""
+"""The one reader of users' data: tasks, corpora, catalogues, responses and settings."""
 
-import codecs
-import csv
-import gzip
-import io
 import json
-import zlib
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rollgym.errors import InputError, first_line
+from rollgym.tasks import bounds
+from rollgym.tasks.columns import KNOWN, plain_name, renamed
+from rollgym.tasks.json_rows import JsonRows
+from rollgym.tasks.paths import as_text, expand, open_bytes, suffix
+from rollgym.tasks.table_rows import TableRows
 
-_MAX_CELL = 2**31 - 1
-_BATCH_ROWS, _BATCH_BYTES = 64, 4 << 20
+log = logging.getLogger(__name__)
+#: For each of our names, the user's column to read it from.
+Columns = Mapping[str, str]
+_SETTINGS_CHARACTERS = 1 << 20
+_OTHER_FORMATS = {
+    b"PK\3\4": "a zip or Excel file",
+    b"\xd0\xcf\x11\xe0": "an Excel file",
+    b"\x28\xb5\x2f\xfd": "zstd data",
+}
 
 
 class Row(NamedTuple):
@@ -31,89 +39,64 @@ class Row(NamedTuple):
             raise InputError(f"{self.place}: {error}") from None
 
 
-def stem(path: Path) -> str:
-    """The file's name without its format and compression suffixes."""
-    return Path(path.name.removesuffix(".gz")).stem
-
-
-def read_rows(path: Path) -> Iterator[Row]:
-    if not path.is_file():
-        raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    reader = {".parquet": _parquet, ".csv": _table, ".tsv": _table}.get(suffix, _json)
-    try:
-        for place, fields in reader(path):
-            if not isinstance(fields, dict):
-                raise InputError(f"{path}, {place}: a row is an object with named fields, not {fields!r:.60}")
-            yield Row(f"{path}, {place}", fields)
-    except UnicodeError as error:
-        raise InputError(f"{path}: not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, RecursionError) as error:
-        raise InputError(f"{path}: cannot be read: {first_line(error)}") from None
-
-
-@contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
-    with path.open("rb") as raw:
-        data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(data, encoding="utf-16" if wide else "utf-8-sig", newline="") as text:
-            yield text
-
-
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    with _open_text(path) as text:
-        first = True
-        for number, line in enumerate(text, 1):
-            if not line.strip():
-                continue
-            whole_file = first and (line.lstrip().startswith("[") or line.strip() == "{")
-            first = False
+def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
+    """From a file, a folder or a glob."""
+    for file in expand(path):
+        with open_bytes(file) as data:
+            reader = _reader_for(file, data, columns or {})
             try:
-                value = json.loads(line + text.read() if whole_file else line.rstrip())
-            except json.JSONDecodeError as error:
-                place = f"line {number + error.lineno - 1}, column {error.colno}"
-                raise InputError(f"{path}, {place}: not valid JSON: {error.msg}") from None
-            if whole_file and isinstance(value, list):
-                yield from ((f"item {n}", item) for n, item in enumerate(value, 1))
-            else:
-                yield f"line {number}", value
+                for fields in reader:
+                    if not isinstance(fields, dict):
+                        raise InputError(f"a row is an object with named fields, not {fields!r:.60}")
+                    if titles := getattr(reader, "titles", 0):
+                        _note_titles(file, titles)
+                    yield Row(f"{file}, {reader.place}", renamed(fields, columns) if columns else fields)
+            except InputError as error:
+                raise InputError(f"{file}, {reader.place}: {error}") from None
 
 
-def _table(path: Path) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(_MAX_CELL)
-    with _open_text(path) as text:
-        top = next((line for line in text if line.strip()), "")
-        text.seek(0)
-        reader = csv.reader(text, delimiter=max(",\t;", key=top.count), skipinitialspace=True, strict=True)
-        try:
-            lines = (cells for cells in reader if any(map(str.strip, cells)))
-            header = [name.strip() for name in next(lines, [])]
-            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-                raise csv.Error(f"the header names {twice[0]!r} twice")
-            for cells in lines:
-                if any(cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells under a header of {len(header)}: {header}")
-                yield f"line {reader.line_num}", dict(zip(header, cells, strict=False))
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Settings, as YAML or JSON."""
+    import yaml
 
-
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
+    with open_bytes(path.expanduser()) as data:
+        text = as_text(data).read(_SETTINGS_CHARACTERS + 1)
     try:
-        # Without a buffer, a whole row group is read at once, and a row may hold 100 MB of tests.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for group in range(file.num_row_groups) for row in _row_group(file, group))
-            yield from ((f"row {n}", row) for n, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path}: not a readable Parquet file: {first_line(error)}") from None
+        if len(text) > _SETTINGS_CHARACTERS:
+            raise ValueError(f"it is over the limit of {_SETTINGS_CHARACTERS:,} characters for settings")
+        value = None
+        with suppress(ValueError):
+            value = json.loads(text)  # YAML refuses JSON that is indented with tabs
+        value = value or yaml.safe_load(text) or {}
+    except RecursionError:
+        raise InputError(f"{path}: {bounds.too_deep()}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise InputError(
+            f"{path}{line}: not valid YAML: {getattr(error, 'problem', first_line(error))}"
+        ) from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must be a mapping of names to values")
+    return value
 
 
-def _row_group(file: Any, group: int) -> Iterator[Any]:
-    sizes = file.metadata.row_group(group)
-    fitting = _BATCH_BYTES * sizes.num_rows // max(sizes.total_byte_size, 1)
-    for batch in file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [group], use_threads=False):
-        yield from batch.to_pylist()
+def _reader_for(path: Path, data: Any, columns: Columns) -> Any:
+    start = data.peek(4)[:4]
+    if start == b"PAR1" or suffix(path) == ".parquet":
+        from rollgym.tasks.parquet_rows import ParquetRows
+
+        return ParquetRows(data)
+    if start in _OTHER_FORMATS:
+        raise InputError(f"{path} is {_OTHER_FORMATS[start]}; save it as JSON lines, CSV or Parquet")
+    if data.peek(262)[257:262] == b"ustar":
+        raise InputError(f"{path} is a tar archive; unpack it, as with `tar -xOf ARCHIVE > corpus.jsonl`")
+    looks_like_json = data.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[", b"")
+    if suffix(path) in (".csv", ".tsv") or not (looks_like_json or "json" in suffix(path)):
+        return TableRows(as_text(data), KNOWN | set(map(plain_name, columns.values())))
+    return JsonRows(as_text(data))
+
+
+@cache
+def _note_titles(path: Path, count: int) -> None:
+    """Once, though a file is read several times."""
+    log.warning("%s: skipped %d line%s above the header", path, count, "s" * (count > 1))

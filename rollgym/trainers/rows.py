@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.envs.env import Env
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ID, find
+from rollgym.tasks.columns import ID, find, plain
 from rollgym.tasks.task import Task
 
 # A row may hold 100 MB of tests.
@@ -19,18 +19,10 @@ _BRIEF.maxdict, _BRIEF.maxstring = 20, 80
 
 def to_task(kind: type[Env], row: Mapping[str, Any], source: str) -> Task:
     """A row's number is not passed on, so one without an id is named for its content."""
-    row = {key: _plain(value) for key, value in row.items()}
+    row = plain(dict(row))
     try:
         task = kind.task_from_row(row, 0)
     except InputError as error:
         raise InputError(f"{error}. The trainer passed {_BRIEF.repr(row):.300}") from None
     digest = hashlib.sha256(repr((task.prompt, task.answer)).encode()).hexdigest()[:12]
     return replace(task, id=task.id if find(row, ID) else digest, source=task.source or source)
-
-
-def _plain(value: Any) -> Any:
-    """Data loaders turn lists and numbers into NumPy's, at any depth."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -192,7 +192,7 @@ def test_an_index_made_by_the_command_serves_a_run(run, cli, tmp_path):
         0,
         f"indexed 16 passages into {tmp_path}/index\n",
     )
-    assert cli("index", CORPUS, "--out", tmp_path / "index")[0] == 2
+    assert cli("index", QUESTIONS, "--out", tmp_path / "index")[0] == 2
     assert run("--limit", 1, "--set", f"retriever={tmp_path}/index")[0] == 0
     assert "Its capital is Corvane" in read_run(tmp_path / "run")[0]["segments"][1]["text"]
 

@@ -1,6 +1,5 @@
 """verl's V1 manager and workers on a local Ray. Run by `make test-verl-v1`, in a network of its own."""
 
-import socket
 import time
 from types import SimpleNamespace
 
@@ -9,12 +8,9 @@ import pytest
 from rollgym import Unavailable
 from tests.installed.verl_setup import ROW, Servers, configure
 from tests.support import ROOT, read_run
+from tests.support.network import loopback_only
 
-# Ray looks for its own address by reaching out, so it starts only where there is nowhere to reach.
-pytestmark = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] != [],
-    reason="needs a loopback-only network; run make test-verl-v1",
-)
+pytestmark = pytest.mark.skipif(not loopback_only(), reason="run make test-verl-v1")
 
 
 def test_v1_workers_store_our_episodes_and_the_hook_reads_them(tiny_model, tmp_path, cli):

@@ -10,10 +10,9 @@ import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.util import find_spec
 
 from rollgym.envs.math.notation import bare, readable
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import Unavailable, require_extra
 from rollgym.tools.python.guards import GUARDS
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
@@ -45,8 +44,7 @@ class Verifier:
     @classmethod
     @asynccontextmanager
     async def open(cls, seconds: float) -> AsyncIterator["Verifier"]:
-        if find_spec("math_verify") is None:
-            raise InputError('math needs math-verify. In the rollgym checkout, run: pip install ".[math]"')
+        require_extra("math", "math_verify", "The math environment")
         # No code of the model's runs here, so whatever guards the machine has will do.
         async with Sandbox(unguarded=GUARDS) as sandbox:
             verifier = cls(sandbox, seconds)

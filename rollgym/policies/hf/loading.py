@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rollgym.errors import InputError, first_line, require_torch
+from rollgym.errors import InputError, first_line, require_extra
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 def load_model(name: str, device: str | None = None, dtype: str = "float32") -> Any:
-    require_torch(f"Running {name} in this process")
+    require_extra("local", "torch", f"Running {name} in this process")
     device = choose_device(device, dtype)
     import torch
     from transformers import AutoModelForCausalLM

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from rollgym.errors import InputError, require_torch
+from rollgym.errors import InputError, require_extra
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.policy import Branch, Generation, Lookahead, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class TransformersPolicy(Policy):
         self._driver: asyncio.Task[None] | None = None
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        require_torch("The hf: policy")
+        require_extra("local", "torch", "The hf: policy")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollgym-model")
         return await asyncio.wrap_future(self._thread.submit(self._load, tokenizer))
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from platformdirs import user_cache_path
 
 from rollgym.errors import InputError
+from rollgym.tasks.paths import expand, fingerprint_of
 from rollgym.tools.search import corpus as corpora
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import FORMAT, MANIFEST, WORK, Manifest, Recipe, read_manifest
@@ -50,9 +51,14 @@ def build_index(
     return manifest
 
 
+def index_for(path: Path, stages: Stages = _silent) -> Path:
+    """The path itself if it is an index folder, whole or not, and else the index of a small corpus."""
+    return path if (path / MANIFEST).exists() or (path / WORK).exists() else cached_index(path, None, stages)
+
+
 def cached_index(corpus: Path, recipe: Recipe | None = None, stages: Stages = _silent) -> Path:
     """A small corpus's BM25 index, or an adopted FAISS file's offset table, built once for each content."""
-    if recipe is None and corpus.stat().st_size > SMALL_CORPUS_BYTES:
+    if recipe is None and sum(part.stat().st_size for part in expand(corpus)) > SMALL_CORPUS_BYTES:
         raise InputError(
             f"{corpus} is over {SMALL_CORPUS_BYTES // 10**6} MB, too large to index on the way. "
             f"Run `rollgym index {corpus} --out DIR --method bm25` once, and use DIR."
@@ -63,19 +69,6 @@ def cached_index(corpus: Path, recipe: Recipe | None = None, stages: Stages = _s
     if not (folder / MANIFEST).exists():
         build_index(corpus, folder, recipe, stages, wait=True)
     return folder
-
-
-def fingerprint_of(path: Path) -> str:
-    """Of a large file, only the size and 64 stretches are read."""
-    if not path.is_file():
-        raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-    size = path.stat().st_size
-    digest, stride = hashlib.sha256(str(size).encode()), max(1 << 20, size // 64)
-    with path.open("rb") as file:
-        for start in range(0, size, stride):
-            file.seek(start)
-            digest.update(file.read(1 << 20))
-    return digest.hexdigest()[:24]
 
 
 def _anywhere(recipe: Recipe) -> Recipe:
@@ -96,10 +89,17 @@ class _Build:
         encoder = Encoder(recipe.encoding) if recipe.encoding else None
         finish = self._plan_dense(encoder) if encoder else self._bm25
         self._claim()
-        in_place = self._corpus.resolve() if recipe.faiss and corpora.is_plain_lines(self._corpus) else None
+        in_place = (
+            self._corpus.resolve()
+            if recipe.faiss and not recipe.columns and corpora.is_plain_lines(self._corpus)
+            else None
+        )
         if not (out / corpora.OFFSETS).exists():
             with self._stages("passages read", None) as progress:
-                (corpora.locate_passages if in_place else corpora.copy_passages)(self._corpus, out, progress)
+                if in_place:
+                    corpora.locate_passages(in_place, out, progress)
+                else:
+                    corpora.copy_passages(self._corpus, recipe.columns, out, progress)
         passages = corpora.PassageStore(out, in_place)
         try:
             if not len(passages):
@@ -123,7 +123,9 @@ class _Build:
     def _claim(self) -> None:
         """Work is kept for the same corpus and encoding, even if the kind of FAISS index has changed."""
         stamp = self._work / "stamp.json"
-        wanted = msgspec.json.encode([self._fingerprint, self._recipe.encoding, bool(self._recipe.faiss)])
+        wanted = msgspec.json.encode(
+            [self._fingerprint, self._recipe.encoding, bool(self._recipe.faiss), self._recipe.columns]
+        )
         if stamp.exists() and stamp.read_bytes() == wanted:
             return
         if any(path.stat().st_size for path in self._work.glob("vectors*")):

@@ -12,7 +12,7 @@ import numpy as np
 
 from rollgym.errors import InputError
 from rollgym.tasks.columns import ID, pick, to_name
-from rollgym.tasks.rows import read_rows
+from rollgym.tasks.rows import Columns, read_rows
 from rollgym.tasks.task import valid_text
 
 PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
@@ -39,10 +39,10 @@ def to_passage(fields: Mapping[str, Any], position: int) -> Passage:
     return Passage(to_name(pick(fields, ID, position)), valid_text(contents_of(fields)))
 
 
-def copy_passages(corpus: Path, folder: Path, progress: Callable[[int], None]) -> None:
+def copy_passages(corpus: Path, columns: Columns, folder: Path, progress: Callable[[int], None]) -> None:
     offsets = array("q", [0])
     with (folder / PASSAGES).open("wb") as file:
-        for position, row in enumerate(read_rows(corpus)):
+        for position, row in enumerate(read_rows(corpus, columns)):
             with row.blame():
                 line = msgspec.json.encode(to_passage(row.fields, position))
             offsets.append(offsets[-1] + file.write(line + b"\n"))
@@ -55,6 +55,8 @@ def copy_passages(corpus: Path, folder: Path, progress: Callable[[int], None]) -
 
 def is_plain_lines(corpus: Path) -> bool:
     """Whether passages can be read from the file itself, by offset."""
+    if not corpus.is_file():
+        return False
     with corpus.open("rb") as file:
         first = file.readline(1 << 20)
     return first.startswith(b"{") and first.rstrip().endswith(b"}")

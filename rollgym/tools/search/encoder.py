@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rollgym.errors import InputError, first_line, require_torch
+from rollgym.errors import InputError, first_line, require_extra
 
 
 class Encoding(Struct, frozen=True):
@@ -21,7 +21,7 @@ class Encoding(Struct, frozen=True):
 
 class Encoder:
     def __init__(self, encoding: Encoding) -> None:
-        require_torch("Dense retrieval")
+        require_extra("local", "torch", "Dense retrieval")
         import torch
         from transformers import AutoModel, AutoTokenizer
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from rollgym.errors import InputError, first_line
-from rollgym.tools.search.building import fingerprint_of
+from rollgym.tasks.paths import fingerprint_of
 from rollgym.tools.search.corpus import Passage, PassageStore
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import read_manifest

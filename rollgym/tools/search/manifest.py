@@ -23,6 +23,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     search: str | None = None
     #: A FAISS file to use where it lies, in place of building one.
     faiss: str | None = None
+    #: The corpus's own names for `id`, `contents`, `title` or `text`.
+    columns: dict[str, str] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """What every retriever offers, and opening the one that a user names."""
 
 import asyncio
+import glob
 from pathlib import Path
 from typing import Protocol
 
@@ -34,10 +35,10 @@ async def open_retriever(
         return client
 
     path = Path(location).expanduser()
-    if not location or not path.exists():
+    if not location or not (path.exists() or glob.has_magic(location)):
         raise InputError(f"retriever {location!r}: no such file or folder, and not an http:// URL")
-    from rollgym.tools.search.building import cached_index
+    from rollgym.tools.search.building import index_for
     from rollgym.tools.search.index import Index
     from rollgym.tools.search.searcher import Searcher
 
-    return Searcher(await asyncio.to_thread(lambda: Index(path if path.is_dir() else cached_index(path))))
+    return Searcher(await asyncio.to_thread(lambda: Index(index_for(path))))

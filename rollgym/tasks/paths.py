@@ -1,0 +1,75 @@
+"""Finds the data files that a path stands for, and opens them as text."""
+
+import codecs
+import glob
+import gzip
+import hashlib
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from rollgym.errors import InputError, first_line
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+
+
+def suffix(path: Path) -> str:
+    """That of the format, under any compression."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def stem(path: Path) -> str:
+    """The file's name without its format and compression suffixes."""
+    return Path(path.name[:-3] if path.name.lower().endswith(".gz") else path.name).stem
+
+
+def expand(path: Path) -> list[Path]:
+    """A file, the data files under a folder, or those that a glob matches, in order of name."""
+    path = path.expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        inside = (file for file in path.rglob("*") if suffix(file) in SUFFIXES and file.is_file())
+        found = [
+            file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+        why = f"the folder has no {', '.join(SUFFIXES)} file"
+    else:
+        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207  (the pattern may be absolute)
+        found = [match for match in matches if match.is_file()]
+        why = "not a regular file" if path.exists() else "no such file"
+    if not found:
+        raise InputError(f"{path}: {why}")
+    return sorted(found)
+
+
+def fingerprint_of(path: Path) -> str:
+    """Of a large file, only the size and 64 stretches are read."""
+    digest = hashlib.sha256()
+    for part in expand(path):
+        digest.update(str(size := part.stat().st_size).encode())
+        with part.open("rb") as file:
+            for start in range(0, size, max(1 << 20, size // 64)):
+                file.seek(start)
+                digest.update(file.read(1 << 20))
+    return digest.hexdigest()[:24]
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """Unzipped. What goes wrong in reading it becomes an `InputError`."""
+    try:
+        with path.open("rb") as raw:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    except UnicodeError as error:
+        raise InputError(f"{path}: not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be read: {first_line(error)}") from None
+
+
+def as_text(data: io.BufferedReader | gzip.GzipFile) -> IO[str]:
+    wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(data, encoding="utf-16" if wide else "utf-8-sig", newline="")

@@ -1,0 +1,181 @@
+"""On a local cluster of two nodes. Run by `make test-ray`, in a network of its own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter, defaultdict
+from contextlib import aclosing
+
+import pytest
+
+from rollgym import Engine, InputError, Limits, RayEngine, Scorer, Task, make_env
+from tests.support import read_run, write_rows
+from tests.support.network import loopback_only
+
+pytestmark = pytest.mark.skipif(not loopback_only(), reason="run make test-ray")
+
+ENV = """
+import asyncio, os
+from dataclasses import dataclass
+from pathlib import Path
+from rollgym import Reward, ToolEnv
+from rules import RIGHT
+
+class Timed(ToolEnv):
+    @dataclass
+    class Options:
+        pace: str = "/nowhere"
+
+    async def grade(self, answer):
+        if self.task.prompt == "bug":
+            return 1 / 0
+        slow = Path(self.options.pace, str(os.getpid())).exists()
+        await asyncio.sleep(1.0 if slow else 0.05)
+        return Reward(answer == RIGHT, {"pid": os.getpid(), "raylet": os.getppid()})
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    cluster.second = cluster.add_node(**small)
+    yield cluster
+    cluster.shutdown()
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "timed.py").write_text(ENV)
+    (folder / "rules.py").write_text("RIGHT = 'yes'\ndef half(transcript): return 0.5")
+    write_rows(tmp_path / "script.jsonl", [{"response": "yes"}])
+    write_rows(tmp_path / "tasks.jsonl", [{"question": f"q{n}"} for n in range(150)])
+    yield tmp_path
+    sys.modules.pop("rules", None)
+    sys.path[:] = [path for path in sys.path if path != str(folder)]
+
+
+def engine_for(project, **settings):
+    spec = make_env(f"{project}/project/timed.py:Timed", pace=project)
+    return Engine(f"script:{project}/script.jsonl", spec, concurrency=4, **settings)
+
+
+def tasks(count):
+    return [Task(id=n, prompt="q") for n in range(count)]
+
+
+async def test_files_reach_the_workers_groups_stay_together_and_a_slow_worker_takes_little(
+    cluster, project, monkeypatch
+):
+    from rollgym.rollout.worker import Parcel
+
+    def pack_and_delete(engine, pack=Parcel.of):
+        parcel = pack(engine)
+        shutil.rmtree(project / "project")
+        return parcel
+
+    monkeypatch.setattr(Parcel, "of", pack_and_delete)
+    scoring = {"scorer": Scorer(f"{project}/project/rules.py:half"), "scorer_weight": 0.5}
+    limits = Limits(prompt_tokens=500, overlong="filter")
+    async with RayEngine(engine_for(project, **scoring, limits=limits), cluster.address) as engine:
+        pids = set()
+        while len(pids) < 2:
+            pids |= {episode.metrics["pid"] async for episode in engine.stream(tasks(4), 4)}
+        (project / str(int(slow := min(pids)))).touch()
+        episodes = [e async for e in engine.stream([*tasks(40), Task(id="long", prompt="q" * 500)], 4)]
+        with pytest.raises(ZeroDivisionError, match="return 1 / 0"):
+            async with aclosing(engine.stream([Task(id="1", prompt="bug")])) as buggy:
+                await anext(buggy)
+    homes = defaultdict(set)
+    for episode in episodes:
+        homes[episode.task_id].add(episode.metrics["pid"])
+    assert (len(episodes), {e.reward for e in episodes}, engine.filtered) == (160, {0.75}, {("", "long")})
+    assert (
+        all(len(home) == 1 for home in homes.values()) and len({e.metrics["raylet"] for e in episodes}) == 2
+    )
+    assert 0 < sum(home == {slow} for home in homes.values()) < 15
+
+
+async def test_a_workers_refusal_reaches_the_user_as_it_is(cluster, project):
+    with pytest.raises(InputError, match=r"missing\.jsonl: no such file"):
+        await RayEngine(
+            Engine("script:missing.jsonl", f"{project}/project/timed.py:Timed"), cluster.address
+        ).__aenter__()
+    assert not sys.modules["ray"].is_initialized()
+
+
+def command(project, *more):
+    flags = [
+        "--tasks",
+        "tasks.jsonl",
+        "--policy",
+        "script:script.jsonl",
+        "-n",
+        "4",
+        "--concurrency",
+        "4",
+        "--out",
+        "run",
+    ]
+    return [sys.executable, "-m", "rollgym", "run", "project/timed.py:Timed", *flags, *more]
+
+
+def written(project):
+    path = project / "run/trajectories.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def workers_seen(project, run):
+    """Waits until both workers have written episodes, and gives each one's id by its node's."""
+    while run.poll() is None:
+        lines = (
+            (project / "run/trajectories.jsonl").read_bytes().splitlines()[:-1] if written(project) else []
+        )
+        if (
+            len(
+                seen := {
+                    int(m["raylet"]): int(m["pid"]) for m in (json.loads(line)["metrics"] for line in lines)
+                }
+            )
+            == 2
+        ):
+            return seen
+        time.sleep(0.05)
+    raise AssertionError(run.stderr.read())
+
+
+def assert_whole(project):
+    keys = Counter((episode["task_id"], episode["sample"]) for episode in read_run(project / "run"))
+    assert (len(keys), keys.total()) == (600, 600)
+    assert {episode["reward"] for episode in read_run(project / "run")} == {1}
+
+
+def test_a_killed_writer_resumes_without_ray_and_local_ray_starts_by_itself(project):
+    with subprocess.Popen(command(project, "--ray", "local"), cwd=project, stderr=subprocess.PIPE) as run:
+        while written(project) < 40 and run.poll() is None:
+            time.sleep(0.05)
+        run.kill()
+    assert 40 <= written(project) < 600
+    subprocess.run(command(project, "--concurrency", "200"), cwd=project, check=True)
+    assert_whole(project)
+
+
+@pytest.mark.parametrize("victim", ["worker", "node"])
+def test_a_death_loses_and_duplicates_nothing(cluster, project, victim):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command(project, "--ray", cluster.address), cwd=project, **output) as run:
+        pid = workers_seen(project, run)[cluster.second.all_processes["raylet"][0].process.pid]
+        if victim == "worker":
+            os.kill(pid, signal.SIGKILL)
+        else:
+            cluster.remove_node(cluster.second, allow_graceful=False)
+        out, err = run.communicate(timeout=200)
+    assert run.returncode == 0 and "a worker was lost" in err and "600" in out, err
+    assert_whole(project)
