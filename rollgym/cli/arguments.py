@@ -30,6 +30,10 @@ ColumnNames = Annotated[
 _MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg", "columns": "--column"}
 
 
+def count_option(help: str, *flags: str) -> Any:
+    return typer.Option(*flags, min=1, metavar="N", help=help)
+
+
 def load_config(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's values the flags' defaults, so that a flag overrides the file."""
     if path is None:

@@ -2,21 +2,16 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from rollgym.cli import scorer_flags as flags
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
-from rollgym.envs.spec import make_env
-from rollgym.errors import InputError
 
 if TYPE_CHECKING:
     from rollgym.runs.best_of import Point, Rival
-    from rollgym.runs.candidates import Group, Key
-    from rollgym.scorers.scorer import Scorer
 
 
 def best_of(
@@ -41,71 +36,33 @@ def best_of(
     as_json: Annotated[bool, Option("--json", help="Print the figures as one object.")] = False,
 ) -> None:
     """Show true reward against N, for picking by a scorer and by votes."""
-    from rollgym.rollout.selection import RULES, check_rule
-    from rollgym.runs.best_of import curve, rival
+    from rollgym.runs.best_of import analyse, picked_records
     from rollgym.runs.best_of_plot import check_plot, draw
-    from rollgym.runs.candidates import graded_records, read_samples
+    from rollgym.runs.candidates import read_groups, read_samples
     from rollgym.runs.export import write_examples
-    from rollgym.runs.report.contents import plain
+    from rollgym.runs.json_form import json_form
 
     if plot:
         check_plot(plot)
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
     judge = flags.make_scorer(scorer, scorer_format, **settings)
     theirs = {str(other): asyncio.run(read_samples(other)) for other in others or ()}
-    groups = asyncio.run(_read_groups(folder, judge, flags.unescaped(step_separator), env))
-    samples = [sample for group in groups.values() for sample in group.samples]
-    scored = all(sample.score is not None for sample in samples)
-    answered = any(sample.answer is not None for sample in samples)
-    if winners:
-        check_rule(rule, scored=scored)
-    usable = {"best": scored, "majority": answered, "weighted": scored and answered}
-    if winners and rule != "best" and not answered:
-        raise InputError(f"the rule {rule!r} needs answers to vote on, and {folder} has none")
-    size = max(len(group.samples) for group in groups.values())
-    whole = {key: group for key, group in groups.items() if len(group.samples) == size}
-    points = curve(whole, [name for name in RULES if usable[name]], seed)
-    rivals = [rival(name, run, whole) for name, run in theirs.items()]
-    counts = {
-        "tasks": len(whole),
-        "incomplete_tasks": len(groups) - len(whole),
-        "overlong": sum(sample.overlong for sample in samples),
-    }
+    separator = flags.unescaped(step_separator)
+    with progress_bar("scored") as update:
+        groups, fresh = asyncio.run(read_groups(folder, judge, separator, env, lambda n: update(n, None, 0)))
+    if judge:
+        complain(f"scored {fresh} transcripts that were not in the cache")
+    picked = picked_records(folder, groups, rule) if winners else ()
+    points, rivals, counts = analyse(groups, theirs, seed)
     if as_json:
-        print(json.dumps({**counts, "points": plain(points), "others": plain(rivals)}))
+        print(json.dumps({**counts, "points": json_form(points), "others": json_form(rivals)}))
     else:
         _print(points, rivals, counts)
     if plot:
         draw(points, rivals, plot)
     if winners:
-        picks = {(*key, g.pick(cast(Any, rule), range(len(g.samples))).number) for key, g in groups.items()}
-        count = write_examples(
-            (record for record in graded_records(folder) if record.key in picks), winners, ("ids", "messages")
-        )
+        count = write_examples(picked, winners, ("ids", "messages"))
         complain(f"wrote {count} winners to {winners}")
-
-
-async def _read_groups(
-    folder: Path, scorer: "Scorer | None", separator: str, env: str | None
-) -> "dict[Key, Group]":
-    from rollgym.runs.candidates import read_samples, to_group
-    from rollgym.runs.folder import read_settings
-    from rollgym.runs.score_cache import ScoreCache
-
-    async def same_text(first: str, second: str) -> bool:
-        return first == second
-
-    # A run folder may come from anyone, so it never chooses code to load.
-    env = env or ("math" if read_settings(folder).get("settings", {}).get("env") == "math" else None)
-    async with AsyncExitStack() as stack:
-        pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
-        cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
-        with progress_bar("scored") as update:
-            samples = await read_samples(folder, cache, separator, lambda done: update(done, None, 0))
-        if cache:
-            complain(f"scored {cache.scored} transcripts that were not in the cache")
-        same = pool.new().same_answer if pool else same_text
-        return {key: await to_group(group, same) for key, group in samples.items()}
 
 
 def _print(points: "list[Point]", rivals: "list[Rival]", counts: dict[str, int]) -> None:

@@ -18,6 +18,7 @@ from rollgym.cli.arguments import (
     TaskPaths,
     assignments,
     column_names,
+    count_option,
     env_spec,
 )
 from rollgym.cli.terminal import complain, print_summary, progress_bar
@@ -33,10 +34,6 @@ if TYPE_CHECKING:
     from rollgym.tasks.task import Task
 
 
-def _count(help: str, *flags: str) -> Any:
-    return Option(*flags, min=1, metavar="N", help=help)
-
-
 def run(
     context: typer.Context,
     env: EnvName,
@@ -46,24 +43,24 @@ def run(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
     tokenizer: Annotated[str | None, Option(help="By default, the model's own.")] = None,
-    n: Annotated[int, _count("Episodes for each task.", "-n")] = 1,
-    limit: Annotated[int | None, _count("Play only the first N tasks.")] = None,
-    subset: Annotated[int | None, _count("Play N tasks, drawn by --seed.")] = None,
-    concurrency: Annotated[int | None, _count("Episodes at once: 512 a server, 16 for hf:.")] = None,
+    n: Annotated[int, count_option("Episodes for each task.", "-n")] = 1,
+    limit: Annotated[int | None, count_option("Play only the first N tasks.")] = None,
+    subset: Annotated[int | None, count_option("Play N tasks, drawn by --seed.")] = None,
+    concurrency: Annotated[int | None, count_option("Episodes at once: 512 a server, 16 for hf:.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. By default 1, or the preset's.")] = None,
     top_p: float = 1.0,
-    top_k: Annotated[int | None, _count("Sample among the N likeliest tokens.")] = None,
-    max_turns: Annotated[int | None, _count("Generations in an episode. By default 8.")] = None,
-    max_tokens: Annotated[int | None, _count("Tokens in a response, observations included.")] = None,
-    max_turn_tokens: Annotated[int | None, _count("Tokens in one generation.")] = None,
-    max_observation_tokens: Annotated[int | None, _count("Tokens in one observation.")] = None,
-    max_context: Annotated[int | None, _count("Tokens in prompt and response together.")] = None,
-    max_prompt_tokens: Annotated[int | None, _count("Tokens in a prompt.")] = None,
+    top_k: Annotated[int | None, count_option("Sample among the N likeliest tokens.")] = None,
+    max_turns: Annotated[int | None, count_option("Generations in an episode. By default 8.")] = None,
+    max_tokens: Annotated[int | None, count_option("Tokens in a response, observations included.")] = None,
+    max_turn_tokens: Annotated[int | None, count_option("Tokens in one generation.")] = None,
+    max_observation_tokens: Annotated[int | None, count_option("Tokens in one observation.")] = None,
+    max_context: Annotated[int | None, count_option("Tokens in prompt and response together.")] = None,
+    max_prompt_tokens: Annotated[int | None, count_option("Tokens in a prompt.")] = None,
     overlong: Annotated[
         str | None, Option(help="For a longer prompt: error, filter, or cut it left, right or middle.")
     ] = None,
     max_tool_seconds: Annotated[float | None, Option(help="Time for one tool call.")] = None,
-    max_failures: Annotated[int, _count("Stop after N failed episodes in a row.")] = 32,
+    max_failures: Annotated[int, count_option("Stop after N failed episodes in a row.")] = 32,
     patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
     calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
     template_arg: Annotated[
@@ -77,13 +74,13 @@ def run(
     scorer_weight: Annotated[float, Option(help="Its share of the reward, from 0 to 1.")] = 1.0,
     reduce: flags.Reduce = "min",
     step_separator: flags.StepSeparator = flags.BLANK_LINE,
-    step_beam: Annotated[int | None, _count("Search steps by the scorer, keeping N branches.")] = None,
-    expand: Annotated[int, _count("Next steps to try for each branch.")] = 4,
+    step_beam: Annotated[int | None, count_option("Search steps by the scorer, keeping N branches.")] = None,
+    expand: Annotated[int, count_option("Next steps to try for each branch.")] = 4,
     seed: int | None = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Play on this Ray cluster, or on auto or local.")
     ] = None,
-    workers: Annotated[int | None, _count("Ray actors. By default one a node, and at least 2.")] = None,
+    workers: Annotated[int | None, count_option("Ray actors. By default one a node, and at least 2.")] = None,
     worker_gpus: Annotated[float, Option(min=0, help="GPUs for each actor, for hf: or an encoder.")] = 0,
     columns: ColumnNames = None,
     options: Assignments = None,

@@ -4,17 +4,14 @@ import asyncio
 import signal
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
+from rollgym.cli.arguments import count_option
 from rollgym.cli.index import SearchParameters, encoding_of, stage
 from rollgym.cli.terminal import complain
 from rollgym.errors import InputError
-
-
-def _count(help: str) -> Any:
-    return Option(min=1, metavar="N", help=help)
 
 
 def serve(
@@ -24,11 +21,11 @@ def serve(
     corpus: Annotated[Path | None, Option(metavar="FILE", help="A FAISS file's passages.")] = None,
     model: Annotated[str | None, Option(help="A FAISS file's encoder, used as E5 is.")] = None,
     search: SearchParameters = None,
-    top_k: Annotated[int, _count("For requests that give no topk.")] = 3,
-    max_top_k: Annotated[int, _count("The largest topk.")] = 100,
-    max_queries: Annotated[int, _count("In one request.")] = 8192,
-    max_body_mb: Annotated[int, _count("In one request.")] = 16,
-    queue: Annotated[int, _count("Distinct queries that may wait. Beyond that, 503.")] = 16384,
+    top_k: Annotated[int, count_option("For requests that give no topk.")] = 3,
+    max_top_k: Annotated[int, count_option("The largest topk.")] = 100,
+    max_queries: Annotated[int, count_option("In one request.")] = 8192,
+    max_body_mb: Annotated[int, count_option("In one request.")] = 16,
+    queue: Annotated[int, count_option("Distinct queries that may wait. Beyond that, 503.")] = 16384,
     cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
 ) -> None:
     """Serve an index as Search-R1's POST /retrieve."""

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Container, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from rollgym.errors import InputError, RollgymError, Unavailable, first_line, require_extra
-from rollgym.rollout.engine import Engine, cancel_all
+from rollgym.rollout.cancelling import cancel_all
+from rollgym.rollout.engine import Engine
 from rollgym.rollout.framing import PromptTooLong
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.worker import Parcel, Worker
@@ -46,8 +47,7 @@ class RayEngine:
         #: As `Engine.filtered`.
         self.filtered: set[tuple[str, str]] = set()
         self._actors: list[Any] = []
-        #: The actors that are ready, with how many groups each is playing.
-        self._load: dict[Any, int] = {}
+        self._ready: list[Any] = []
         self._waking: set[asyncio.Task[None]] = set()
         self._connected = False
 
@@ -65,7 +65,7 @@ class RayEngine:
             ]
             for actor in self._actors:
                 self._wake(actor)
-            while not self._load:
+            while not self._ready:
                 await self._next_done({})
         except BaseException:
             await self.__aexit__()
@@ -75,13 +75,13 @@ class RayEngine:
     async def __aexit__(self, *exception: object) -> None:
         import ray
 
-        if closing := [asyncio.ensure_future(_result(actor.close.remote())) for actor in self._load]:
+        if closing := [asyncio.ensure_future(_result(actor.close.remote())) for actor in self._ready]:
             await asyncio.wait(closing, timeout=10)
         # Before disconnecting, since a later call to Ray would connect again.
         await cancel_all([*closing, *self._waking])
         for actor in self._actors:
             ray.kill(actor)
-        self._actors, self._load, self._waking = [], {}, set()
+        self._actors, self._ready, self._waking = [], [], set()
         if self._connected:
             self._connected = False
             ray.shutdown()
@@ -95,31 +95,34 @@ class RayEngine:
         fresh = _groups(tasks, n, skip)
         waiting: deque[Group] = deque()
         running: dict[asyncio.Task[list[Trajectory]], tuple[Any, Group]] = {}
+        # For this stream alone: it waits only on its own groups, so another's must not fill its window.
+        load: Counter[Any] = Counter()
         window, failures = -(-self._engine.concurrency // n), 0
         try:
             while True:
                 # A worker gets a group only when it has room, so a slow one takes few.
                 while (group := waiting.popleft() if waiting else next(fresh, None)) is not None:
-                    actor = min(self._load, key=self._load.__getitem__, default=None)
-                    if actor is None or self._load[actor] >= window:
+                    actor = min(self._ready, key=load.__getitem__, default=None)
+                    if actor is None or load[actor] >= window:
                         waiting.appendleft(group)
                         break
-                    self._load[actor] += 1
+                    load[actor] += 1
                     running[asyncio.ensure_future(_result(actor.play.remote(*group)))] = actor, group
                 if not (running or waiting):
                     return
                 for done in await self._next_done(running):
-                    for episode in self._collect(done, *running.pop(done), waiting):
+                    actor, group = running.pop(done)
+                    load[actor] -= 1
+                    for episode in self._collect(done, actor, group, waiting):
                         yield episode
                         failures = self._engine._count_failures(failures, episode)
         finally:
             await cancel_all(running)
-            self._load = dict.fromkeys(self._load, 0)
 
     async def _inspect(self, question: Callable[[Engine], T]) -> T:
         """Ask about the open engine, which only the workers have."""
         try:
-            answer: T = await _result(next(iter(self._load)).inspect.remote(question))
+            answer: T = await _result(self._ready[0].inspect.remote(question))
         except _Lost as lost:
             raise Unavailable(f"a worker died as the run began: {lost}") from None
         return answer
@@ -141,8 +144,6 @@ class RayEngine:
     def _collect(
         self, done: "asyncio.Task[list[Trajectory]]", actor: Any, group: Group, waiting: deque[Group]
     ) -> list[Trajectory]:
-        if actor in self._load:
-            self._load[actor] = max(0, self._load[actor] - 1)
         try:
             return done.result()
         except PromptTooLong:
@@ -150,7 +151,8 @@ class RayEngine:
         except _Lost as lost:
             # Not Ray's own retry, which would keep the group for an actor that may never come back.
             waiting.append(group)
-            if self._load.pop(actor, None) is not None:
+            if actor in self._ready:
+                self._ready.remove(actor)
                 log.warning("a worker was lost, and its groups will be played again: %s", lost)
                 self._wake(actor)
         return []
@@ -160,7 +162,7 @@ class RayEngine:
             while True:
                 try:
                     await _result(actor.open.remote())
-                    self._load[actor] = 0
+                    self._ready.append(actor)
                     return
                 except _Lost as lost:
                     if lost.for_good:

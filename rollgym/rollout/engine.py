@@ -18,8 +18,10 @@ from rollgym.policies.names import make_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout import selection, step_search
+from rollgym.rollout.aborts import POLL_SECONDS, AbortRelay
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.calls import call_parser
+from rollgym.rollout.cancelling import cancel_all
 from rollgym.rollout.chat import ChatTemplate
 from rollgym.rollout.episode import STEP, Episode, Stage, derive_seed
 from rollgym.rollout.framing import Framing, PromptTooLong
@@ -34,7 +36,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 ShouldAbort = Callable[[], bool]
 
-_ABORT_POLL_SECONDS = 0.1
 _STALLS = 8
 
 
@@ -88,8 +89,6 @@ class Engine:
         self.filtered: set[tuple[str, str]] = set()
         self._stage: Stage | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._watched: dict[str, ShouldAbort] = {}
-        self._watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         if self._stage:
@@ -119,6 +118,7 @@ class Engine:
             self._stage = Stage(
                 self.policy, tokenizer, framing, limits, self.sampling, self._parse_calls, tries, self._judge
             )
+            self._aborts = AbortRelay(self.policy, self._spawn)
             self._stack = stack.pop_all()
         if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:
             log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
@@ -172,14 +172,14 @@ class Engine:
             branch=assignment.branch,
         )
         if should_abort:
-            self._watch(episode.key, should_abort)
+            self._aborts.watch(episode.key, should_abort)
         try:
             return await episode.play(resume)
         except Exception as error:
             error.add_note(f"while playing task {task.label}, sample {sample}")
             raise
         finally:
-            self._watched.pop(episode.key, None)
+            self._aborts.forget(episode.key)
 
     async def group(self, task: Task, n: int, *, should_abort: ShouldAbort | None = None) -> list[Trajectory]:
         """`n` episodes of one task, in the order of their samples."""
@@ -298,20 +298,7 @@ class Engine:
                 return replace(
                     episode, status="failed", reason="the server kept aborting it", checkpoint=None
                 )
-            await asyncio.sleep(_ABORT_POLL_SECONDS * stalls)
-
-    def _watch(self, key: str, should_abort: ShouldAbort) -> None:
-        self._watched[key] = should_abort
-        if self._watcher is None or self._watcher.done():
-            self._watcher = self._spawn(self._relay_aborts())
-
-    async def _relay_aborts(self) -> None:
-        # Repeated while the flag is up, since a server loses an abort that overtakes its request.
-        while self._watched:
-            await asyncio.sleep(_ABORT_POLL_SECONDS)
-            for key, should_abort in list(self._watched.items()):
-                if should_abort():
-                    self.policy.abort(key)
+            await asyncio.sleep(POLL_SECONDS * stalls)
 
     def _spawn(self, coroutine: Any) -> asyncio.Task[Any]:
         task = asyncio.create_task(coroutine)
@@ -324,13 +311,6 @@ class Engine:
         if self._stage is None:
             raise RuntimeError("the engine is not open; use it in `async with`")
         return self._stage
-
-
-async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _at_least_one(**counts: int) -> None:

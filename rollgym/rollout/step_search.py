@@ -1,6 +1,5 @@
 """Beam search over reasoning steps. A branch is an episode resumed from its checkpoint with a new seed."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from msgspec.structs import replace
 
 from rollgym.errors import InputError, Unavailable
 from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.episode import STEP, derive_seed
 from rollgym.rollout.judging import Judge
 from rollgym.rollout.trajectory import Trajectory
@@ -52,14 +52,7 @@ async def search(
     parents: list[Trajectory | None] = [None] * width
     finished: list[Node] = []
     for depth in range(_MOST_STEPS + 1):
-        growing = [asyncio.create_task(branch(p, depth, n)) for n, p in enumerate(parents * expand)]
-        try:
-            children = await asyncio.gather(*growing)
-        finally:
-            for task in growing:
-                task.cancel()
-            # Or they would still be ending while the engine closes what they use.
-            await asyncio.gather(*growing, return_exceptions=True)
+        children = await gather_or_cancel(branch(p, depth, n) for n, p in enumerate(parents * expand))
         for child, _ in children:
             if child.reward is None and child.reason != STEP:
                 return [replace(child, checkpoint=None)]

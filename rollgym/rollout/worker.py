@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import load, users_files
 from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.tasks.task import Task
@@ -85,12 +86,7 @@ class Worker:
             async with self._slots:
                 return await engine._one_result(Assignment(task, sample))
 
-        playing = [engine._spawn(one(sample)) for sample in samples]
-        try:
-            return list(await asyncio.gather(*playing))
-        finally:
-            for episode in playing:
-                episode.cancel()
+        return await gather_or_cancel(engine._spawn(one(sample)) for sample in samples)
 
     async def close(self) -> None:
         await self._stack.aclose()

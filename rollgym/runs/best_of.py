@@ -4,12 +4,14 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from math import comb, fsum, log
+from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rollgym.errors import InputError
-from rollgym.rollout.selection import Rule
-from rollgym.runs.candidates import Group, Key, Sample
+from rollgym.rollout.record import Record
+from rollgym.rollout.selection import RULES, Rule, check_rule
+from rollgym.runs.candidates import Group, Key, Sample, graded_records
 from rollgym.runs.intervals import Estimate, estimate
 
 _SUBSETS = 128
@@ -83,6 +85,39 @@ def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Grou
     gains = [after - first for after, first in zip(rewards, before, strict=True)]
     tokens = fmean(sample.tokens for key in shared for sample in theirs[key])
     return Rival(name, len(shared), estimate(rewards), estimate(gains), tokens)
+
+
+def analyse(
+    groups: Mapping[Key, Group], others: Mapping[str, Mapping[Key, list[Sample]]], seed: int
+) -> tuple[list[Point], list[Rival], dict[str, int]]:
+    """Under every rule that the samples allow, on the tasks with whole groups. The counts say how many."""
+    scored, answered = _evidence(groups)
+    usable = {"best": scored, "majority": answered, "weighted": scored and answered}
+    size = max(len(group.samples) for group in groups.values())
+    whole = {key: group for key, group in groups.items() if len(group.samples) == size}
+    counts = {
+        "tasks": len(whole),
+        "incomplete_tasks": len(groups) - len(whole),
+        "overlong": sum(sample.overlong for group in groups.values() for sample in group.samples),
+    }
+    points = curve(whole, [rule for rule in RULES if usable[rule]], seed)
+    return points, [rival(name, run, whole) for name, run in others.items()], counts
+
+
+def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Record]:
+    """Each task's pick. A rule that the samples do not allow is refused at once, before any is read."""
+    scored, answered = _evidence(groups)
+    check_rule(rule, scored=scored)
+    if rule != "best" and not answered:
+        raise InputError(f"the rule {rule!r} needs answers to vote on, and {folder} has none")
+    picks = {(*key, g.pick(cast(Rule, rule), range(len(g.samples))).number) for key, g in groups.items()}
+    return (record for record in graded_records(folder) if record.key in picks)
+
+
+def _evidence(groups: Mapping[Key, Group]) -> tuple[bool, bool]:
+    """Whether every sample has a score, and whether any has an answer."""
+    samples = [sample for group in groups.values() for sample in group.samples]
+    return all(s.score is not None for s in samples), any(s.answer is not None for s in samples)
 
 
 def _subsets(size: int, n: int, seed: object) -> Iterator[Sequence[int]]:

@@ -3,16 +3,19 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.selection import Classes, Rule, classify, pick, vote_weights
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.folder import read_lines, read_settings
 from rollgym.runs.score_cache import ScoreCache
+from rollgym.scorers.scorer import Scorer
 
 Key = tuple[str, str]
 _AT_ONCE = 256
@@ -94,3 +97,22 @@ async def read_samples(
 async def to_group(samples: list[Sample], same: Callable[[str, str], Awaitable[bool]]) -> Group:
     scores = [sample.score or 0.0 for sample in samples]
     return Group(samples, scores, vote_weights(scores), await classify([s.answer for s in samples], same))
+
+
+async def read_groups(
+    folder: Path, scorer: Scorer | None, separator: str, env: str | None, progress: Callable[[int], None]
+) -> tuple[dict[Key, Group], int]:
+    """With the number of transcripts that were not in the cache. `env` says which answers are the same."""
+
+    async def same_text(first: str, second: str) -> bool:
+        return first == second
+
+    # A run folder may come from anyone, so it never chooses code to load.
+    env = env or ("math" if read_settings(folder).get("settings", {}).get("env") == "math" else None)
+    async with AsyncExitStack() as stack:
+        pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
+        cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
+        samples = await read_samples(folder, cache, separator, progress)
+        same = pool.new().same_answer if pool else same_text
+        groups = {key: await to_group(group, same) for key, group in samples.items()}
+        return groups, cache.scored if cache else 0

@@ -10,6 +10,7 @@ from rollgym.envs.records import Reward
 from rollgym.envs.spec import EnvSpec, Pool
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import Unavailable
+from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.runs.sampling import Key, Sample
 from rollgym.tasks.task import Task
 
@@ -107,13 +108,7 @@ async def probe_tasks(
 
     async with spec.open(scoring=True) as pool:
         progress(0, len(sample), 0)
-        workers = [asyncio.create_task(work(pool)) for _ in range(min(concurrency, len(sample)))]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+        await gather_or_cancel(work(pool) for _ in range(min(concurrency, len(sample))))
     position = {key: n for n, key in enumerate(sample.keys)}
     report.findings.sort(key=lambda outcome: position[outcome.source, outcome.task_id])
     return report

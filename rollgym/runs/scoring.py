@@ -10,6 +10,7 @@ from typing import Any
 from rollgym.envs.spec import EnvSpec, Pool
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError, Unavailable
+from rollgym.rollout.cancelling import cancel_all
 from rollgym.tasks.responses import Response, read_responses
 from rollgym.tasks.task import Task
 
@@ -47,9 +48,7 @@ async def score_responses(
             while running:
                 yield await running.popleft()
         finally:
-            for unfinished in running:
-                unfinished.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+            await cancel_all(running)
 
 
 def _match(response: Response, candidates: list[Task]) -> Task:

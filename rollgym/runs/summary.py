@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from rollgym.rollout.record import Record
-from rollgym.rollout.trajectory import MID_TURN
+from rollgym.runs.usage import usage_of
 
 
 class _Tally:
@@ -62,7 +62,7 @@ class Summary:
         else:
             values["reward", "reward"] = record.reward
             values |= {("metrics", name): value for name, value in record.metrics.items()}
-            values |= {("per_episode", name): value for name, value in _usage(record).items()}
+            values |= {("per_episode", name): value for name, value in usage_of(record.segments).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:
@@ -77,16 +77,3 @@ class Summary:
             "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
             "sources": sources,
         }
-
-
-def _usage(record: Record) -> dict[str, float]:
-    sampled = [segment for segment in record.segments if segment.origin == "policy"]
-    observed = [segment for segment in record.segments if segment.origin == "env"]
-    return {
-        "turns": sum(segment.finish not in MID_TURN for segment in sampled),
-        "sampled_tokens": sum(segment.end - segment.start for segment in sampled),
-        "observation_tokens": sum(segment.end - segment.start for segment in observed),
-        "observation_tokens_cut": sum(segment.cut for segment in observed),
-        "model_seconds": sum(segment.seconds or 0 for segment in sampled),
-        "tool_seconds": sum(segment.seconds or 0 for segment in observed),
-    }

@@ -1,6 +1,5 @@
 """A rollout function and a reward function for TRL's GRPOTrainer."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.episode import derive_seed
 from rollgym.tasks.columns import QUESTION, pick
 from rollgym.tasks.task import Task
@@ -95,12 +95,7 @@ class _Rollouts:
             await player.record(episode, step=step, group=group, split="train" if training else "validation")
             return tokens_of(episode, player.filler), statistics_of(episode, group)
 
-        playing = [asyncio.create_task(play_one(at, prompt)) for at, prompt in enumerate(prompts)]
-        try:
-            results = await asyncio.gather(*playing)
-        finally:
-            for task in playing:
-                task.cancel()
+        results = await gather_or_cancel(play_one(at, prompt) for at, prompt in enumerate(prompts))
         return {
             "prompt_ids": [tokens.prompt for tokens, _ in results],
             "completion_ids": [tokens.response for tokens, _ in results],

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rollgym.errors import InputError
 from rollgym.runs.intervals import Estimate
+from rollgym.runs.json_form import json_form
 from rollgym.runs.report.diagnosis import Finding, diagnose
 from rollgym.runs.report.reading import Run
 from rollgym.runs.report.statistics import Comparison, Figures, compare, figures, sections
@@ -68,12 +69,12 @@ class Report(NamedTuple):
             "runs": [
                 {
                     "run": run.name,
-                    "sections": plain(sections),
+                    "sections": json_form(sections),
                     "findings": [f._asdict() | {"examples": [e.label for e in f.examples]} for f in findings],
                 }
                 for run, sections, findings in runs
             ],
-            "comparisons": plain(self.comparisons),
+            "comparisons": json_form(self.comparisons),
         }
 
     @property
@@ -92,11 +93,3 @@ class Report(NamedTuple):
             if name in found and self.metric in found[name].means
         ]
         return fmean(means) if len(means) == len(sources) > 1 else None
-
-
-def plain(value: Any) -> Any:
-    """Named tuples as JSON objects."""
-    value = value._asdict() if hasattr(value, "_asdict") else value
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    return list(map(plain, value)) if isinstance(value, list) else value

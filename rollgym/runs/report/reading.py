@@ -13,6 +13,7 @@ from rollgym.errors import InputError
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.trajectory import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
+from rollgym.runs.usage import CUT, usage_of
 from rollgym.tasks.fences import last_block
 
 _OUTPUT_CHARACTERS = 800
@@ -73,6 +74,7 @@ class _Segment(msgspec.Struct, gc=False):
     seconds: float | None = None
     finish: str | None = None
     trim: int = 0
+    cut: int = 0
 
 
 class _Line(msgspec.Struct):
@@ -123,9 +125,11 @@ def _recorded(path: Path) -> Iterator[Brief]:
     for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
+        usage = usage_of(line.segments)
+        del usage[CUT]  # only the run's summary shows it
         yield Brief(
             **{name: getattr(line, name) for name in _KEPT},
-            usage=_usage(line.segments),
+            usage=usage,
             output=_output(_last_turn(line.segments)) if (line.reward or 0) > 0 else "",
             question=None if line.question is None else hash(line.question),
             file=path,
@@ -146,18 +150,6 @@ _KEPT = (
     "group",
     "split",
 )
-
-
-def _usage(segments: list[_Segment]) -> dict[str, float]:
-    usage = dict.fromkeys(
-        ("turns", "sampled_tokens", "observation_tokens", "model_seconds", "tool_seconds"), 0.0
-    )
-    for segment in segments:
-        sampled = segment.origin == "policy"
-        usage["turns"] += sampled and segment.finish not in MID_TURN
-        usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
-        usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0
-    return usage
 
 
 def _dumps(folder: Path) -> list[Path]:

@@ -1,0 +1,35 @@
+"""What an episode spent: turns, tokens and seconds."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from rollgym.rollout.trajectory import MID_TURN
+
+CUT = "observation_tokens_cut"
+_NAMES = ("turns", "sampled_tokens", "observation_tokens", CUT, "model_seconds", "tool_seconds")
+
+
+class _Segment(Protocol):
+    """A whole stored segment, or the few fields of one that a report decodes."""
+
+    start: int
+    end: int
+    cut: int
+    seconds: float | None
+
+    @property
+    def origin(self) -> str: ...
+
+    @property
+    def finish(self) -> str | None: ...
+
+
+def usage_of(segments: Iterable[_Segment]) -> dict[str, float]:
+    usage = dict.fromkeys(_NAMES, 0.0)
+    for segment in segments:
+        sampled = segment.origin == "policy"
+        usage["turns"] += sampled and segment.finish not in MID_TURN
+        usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
+        usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0
+        usage[CUT] += segment.cut
+    return usage
