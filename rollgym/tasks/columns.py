@@ -2,8 +2,10 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -35,6 +37,12 @@ KNOWN = frozenset(
     }
 )
 _GROUPS = (ID, SOURCE, PROMPT + QUESTION, ANSWER)
+# Strings are matched whole, so that nothing inside one is rewritten.
+_NUMPY = re.compile(
+    r"""(?P<item>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[]}])(?P<gap>\s++(?=['"{[]))?"""
+    r"""|\barray(?=\()|,\s*+dtype=[\w<']++""",
+    re.S,
+)
 
 
 def find(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
@@ -91,7 +99,7 @@ def unpack(value: Any) -> Any:
     """Parse a list or object that was stored as JSON or Python-literal text; leave the rest alone."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _literal):
         try:
             with warnings.catch_warnings(action="ignore"):
                 parsed = parse(value.strip())
@@ -102,6 +110,11 @@ def unpack(value: Any) -> Any:
                 raise bounds.too_deep()
             return parsed
     return value
+
+
+def _literal(text: str) -> Any:
+    """pandas saves arrays as NumPy prints them, and Python would read `['a' 'b']` as `['ab']`."""
+    return ast.literal_eval(_NUMPY.sub(lambda match: (match["item"] or "") + "," * bool(match["gap"]), text))
 
 
 def to_name(value: Any) -> str:
@@ -130,7 +143,7 @@ def to_task(row: Mapping[str, Any], index: int) -> Task:
             answer = texts
     # A table cannot tell 42 from "42", and the same tasks should come of either.
     if isinstance(answer, int | float) and not isinstance(answer, bool):
-        answer = to_name(answer)
+        answer = f"{Decimal(to_name(answer)):f}"  # in a formula, the e of 1e-07 is Euler's number
     return Task(
         id=to_name(index if task_id is None else task_id),
         source="" if source is None else to_name(source),

@@ -10,7 +10,7 @@ from rollgym.errors import InputError
 from rollgym.tasks import bounds
 
 _CHUNK = 1 << 16
-_VISIBLE = re.compile(r"\S")
+_VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -207,3 +207,56 @@ def test_a_limit_reads_no_more_than_it_needs(tmp_path, form):
 def test_settings_are_read_as_other_files_are(tmp_path, text, encoding):
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     assert read_mapping(tmp_path / "c.yaml") == {"n": 8, "set": {"a": "é"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("question,gold\nq,a\nquery,answer\n", [["q", "a"], ["query", "answer"]]),
+        ("Name,Body\na,b\nc,text\nd,e\n", [["a", "b"], ["c", "text"], ["d", "e"]]),
+        ('prompt,gold\n"Of\nid,title,text\nwhich?",a\n', [["Of\nid,title,text\nwhich?", "a"]]),
+        ("Source,NQ\nquestion,answer\nq,a\n", [["q", "a"]]),
+        ("Quiz, second draft\nby Ann\nquestion,gold\nq,a\n", [["q", "a"]]),
+        ('response\nYes, both\n""\n\nresponse\n', [["Yes, both"], [""], ["response"]]),
+        ("id,response\n1,    return 1\n", [["1", "    return 1"]]),
+        ('id, response\n1, "a, b"\n', [["1", "a, b"]]),
+        (
+            'id\ttext\n1\t"Heroes" is a song\n2\t"if a:\n\tb"\n',
+            [["1", '"Heroes" is a song'], ["2", "if a:\n\tb"]],
+        ),
+        (",question,\n0,q,note\n", [["0", "q", "note"]]),
+        ('id,text\n1,a\n\ufeff"ID","Text"\n2,b\n', [["1", "a"], ["2", "b"]]),
+        ('{"id": "1"}\n\ufeff{"id": "2"}\n', [["1"], ["2"]]),
+    ],
+)
+def test_no_row_or_cell_is_lost_or_made_up(tmp_path, text, rows):
+    (tmp_path / "t").write_bytes(text.encode())
+    assert [list(row.fields.values()) for row in read_rows(tmp_path / "t")] == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('id\ttext\n1\t"Open\n2\tb\n3\tsize 12"\n', "line 2: a quote joins 3 lines"),
+        ("question,answer\nq,a\nanswer,question\nb,r\n", "line 3: a second header"),
+    ],
+)
+def test_a_table_that_reads_two_ways_is_refused(tmp_path, text, message):
+    (tmp_path / "t").write_text(text)
+    with pytest.raises(InputError, match=message):
+        list(read_rows(tmp_path / "t"))
+
+
+def test_parquet_that_pandas_saved_as_csv_keeps_its_lists(tmp_path):
+    golds = ["array(a)", "O'Neil", 'say "x" ' * 12 + "y", "z"]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
+    for answer in ({"golden_answers": golds}, {"reward_model": {"ground_truth": {"target": golds}}}):
+        rows = [{"prompt": messages} | answer]
+        pyarrow.Table.from_pylist(rows).to_pandas().to_csv(tmp_path / "t.csv")
+        assert read(tmp_path / "t.csv") == read(rows)
+        assert read(rows)[0][2] == golds
+
+
+def test_a_small_number_is_spelled_without_an_exponent():
+    [task] = make_env("math").read_tasks([{"question": "q", "answer": 1e-7}])
+    assert task.answer == ["0.0000001"]
