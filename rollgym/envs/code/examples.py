@@ -55,5 +55,6 @@ def _shows_call(given: list[str], following: list[str], case: Case, suite: Suite
         arguments = values.loads("[" + _PARAMETER.sub(r"\1", " ".join(given)) + "]")
     except (ValueError, RecursionError):
         return False
-    same = compare.same_result(following[0].encode(), case.expected, wrapped=suite.rules.wrapped)
+    shown = following[0].encode(errors="surrogatepass")
+    same = compare.same_result(shown, case.expected, wrapped=suite.rules.wrapped)
     return same and values.dumps(arguments) == case.input

@@ -10,9 +10,13 @@ _TEXT = r"\\(?:text[a-z]{0,6}|mbox|math(?:rm|bf|it))\s*"
 _WORDS = re.compile(rf"{_TEXT}\{{([^{{}}]*)\}}")
 _CONSTANT = re.compile(r"\\mathrm\s*\{([ei])\}")
 _SPACED_I = re.compile(r"(?<=\d) +i\b")
-_CONJUNCTION = re.compile(rf",?{_GAP}*{_TEXT}\{{[\s,]*(?:or|and)\s*\}}")
+# This and _UNITS also match a run that leads nowhere, so that it is not tried again from each of its parts.
+_CONJUNCTION = re.compile(rf"(?P<hit>,?{_GAP}*+{_TEXT}\{{[\s,]*(?:or|and)\s*\}})|{_GAP}++")
 _UNIT = rf"{_WORDS.pattern}(?:\^\d|\^\{{-?\d\}})?"
-_UNITS = re.compile(rf"(?<=[0-9a-zA-Z)\]}}%])(?:(?:{_GAP}|/|\\cdot)*+{_UNIT})++(?!\s*[a-zA-Z(])")
+_JOIN = rf"(?:{_GAP}|/|\\cdot)"
+_UNITS = re.compile(
+    rf"(?<=[0-9a-zA-Z)\]}}%])(?:(?P<hit>(?:{_JOIN}*+{_UNIT})++)(?!\s*[a-zA-Z(])|(?:{_JOIN}|{_UNIT})++)"
+)
 _HEDGE = re.compile(r"(?<!\^)\d|\b(?:or|not)\b")
 _LISTED_WORDS = re.compile(rf"(?<!\\)[,;]{_GAP}*{_TEXT}")
 _GROUPED = re.compile(rf"-?[1-9]\d{{0,2}}(?:{_GAP}\d{{3}})+(?:\.\d+)?")
@@ -35,11 +39,11 @@ def readable(answer: str) -> str | None:
     answer = _SPACED_I.sub("i", _CONSTANT.sub(r" \1", " ".join(answer.split())))
     # math-verify takes everything from the first \text to a final brace for a unit, other values included.
     if "=" in answer or not _WORDS.match(answer):
-        answer = _CONJUNCTION.sub(",", answer)
-        units = " ".join(words for unit in _UNITS.finditer(answer) for words in _WORDS.findall(unit[0]))
+        answer = _CONJUNCTION.sub(lambda match: "," if match["hit"] else match[0], answer)
+        units = " ".join(_WORDS.findall("".join(unit["hit"] or "" for unit in _UNITS.finditer(answer))))
         if _HEDGE.search(units) or _LISTED_WORDS.search(answer):
             return None
-        answer = _UNITS.sub(" ", answer).strip()
+        answer = _UNITS.sub(lambda match: " " if match["hit"] else match[0], answer).strip()
     if _GROUPED.fullmatch(answer):
         return re.sub(_GAP, "", answer)
     # It would add them up, as the parts of a mixed number.
