@@ -257,6 +257,9 @@ def test_parquet_that_pandas_saved_as_csv_keeps_its_lists(tmp_path):
         assert read(rows)[0][2] == golds
 
 
-def test_a_small_number_is_spelled_without_an_exponent():
-    [task] = make_env("math").read_tasks([{"question": "q", "answer": 1e-7}])
-    assert task.answer == ["0.0000001"]
+@pytest.mark.parametrize(
+    ("given", "gold"), [(1e-7, "0.0000001"), ("1e-07", "0.0000001"), ("2.5E+00", "2.5"), ("2e-1", "2e-1")]
+)
+def test_a_number_is_spelled_without_an_exponent(given, gold):
+    [task] = make_env("math").read_tasks([{"question": "q", "answer": given}])
+    assert task.answer == [gold]

@@ -67,7 +67,7 @@ async def test_a_large_corpus_is_pointed_to_the_index_command(monkeypatch):
 
 
 async def test_a_bad_row_leaves_no_index_that_opens_and_the_mended_file_is_indexed(tmp_path):
-    corpus = write_rows(tmp_path / "c.jsonl", [{"text": "fine"}, {"body": "?"}])
+    corpus = write_rows(tmp_path / "c.jsonl", [{"text": "fine"}, {"title": "Orrin", "body": "?"}])
     with pytest.raises(InputError, match="line 2: a passage needs `contents`"):
         building.build_index(corpus, tmp_path / "out")
     with pytest.raises(InputError, match="only partly built"):

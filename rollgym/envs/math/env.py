@@ -1,5 +1,6 @@
 """The `math` environment."""
 
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from decimal import Decimal
@@ -20,6 +21,8 @@ from rollgym.tools.python.tool import python_tool
 from rollgym.tools.tool import Tool
 
 _RULE = "Solve the problem step by step. End with the answer alone in \\boxed{}."
+# As a table writes a float. 2e-1 is left alone: it is more likely a formula.
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d{2,3}")
 
 
 class MathOptions(Struct, frozen=True):
@@ -117,4 +120,5 @@ def _golds(answer: Any) -> list[str]:
 
 def _spelled(answer: str | float) -> str:
     """In a formula, the e of 1e-07 would be Euler's number."""
-    return f"{Decimal(to_name(answer)):f}" if isinstance(answer, float) else to_name(answer)
+    text = to_name(answer)
+    return f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text

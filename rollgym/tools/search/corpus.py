@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ID, pick, to_name
+from rollgym.tasks.columns import ID, pick, plain_name, to_name
 from rollgym.tasks.rows import Columns, read_rows
 from rollgym.tasks.task import valid_text
 
@@ -30,7 +30,7 @@ def contents_of(fields: Mapping[str, Any]) -> str:
         return str(contents)
     title, text = pick(fields, ("title",)), pick(fields, ("text",))
     # An empty passage keeps its place, since an index's vectors go by position.
-    if title is None and text is None and not {"contents", "text"} & {str(key).lower() for key in fields}:
+    if text is None and not {"contents", "text"} & set(map(plain_name, fields)):
         raise InputError(f"a passage needs `contents`, or `title` and `text`; found {', '.join(fields)}")
     return f'"{"" if title is None else title}"\n{"" if text is None else text}'
 
