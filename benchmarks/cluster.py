@@ -13,7 +13,7 @@ from benchmarks.figures import report
 from rollgym import Engine, RayEngine, Task, ToolEnv
 from tests.support.network import loopback_only
 
-TASKS, GROUP, ROUNDS = 60, 4, 3
+TASKS, GROUP, ROUNDS = 150, 4, 3
 
 
 class Busy(ToolEnv):
@@ -24,7 +24,7 @@ class Busy(ToolEnv):
 async def rate(address, script, workers):
     """Episodes a second, once every worker is ready."""
     async with RayEngine(Engine(f"script:{script}", Busy, concurrency=8), address, workers=workers) as engine:
-        while len(engine._load) < workers:
+        while len(engine._ready) < workers:
             await asyncio.sleep(0.1)
         started = time.perf_counter()
         count = len([e async for e in engine.stream((Task(id=n, prompt="?") for n in range(TASKS)), GROUP)])

@@ -39,7 +39,7 @@ function showSegment(segment) {
 function showSample(episode, chosen) {
   const run = fields.run.hidden ? "" : `${episode.run} `;
   const status = [episode.status, episode.reason].filter(Boolean).join(": ");
-  const metrics = Object.entries(episode.metrics).map(([metric, value]) => `${metric} ${short(value)}`);
+  const metrics = Object.entries(episode.metrics).map(([metric, value]) => `${metric}\u00a0${short(value)}`);
   return element(
     "article",
     { className: chosen ? "sample chosen" : "sample" },
