@@ -16,7 +16,8 @@ from pydoc_data.topics import topics
 import msgspec
 from aiohttp import web
 
-from rollgym.tools.search.corpus import read_corpus
+from rollgym.tasks.rows import read_rows
+from rollgym.tools.search.corpus import contents_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS, TURN_TOKENS, PASSAGE_TOKENS = 4, 64, 153
@@ -110,7 +111,7 @@ class StandIn:
 
 def read_prose():
     if path := os.environ.get("BENCHMARK_CORPUS"):
-        texts = [passage["contents"] for passage in itertools.islice(read_corpus(Path(path)), 20_000)]
+        texts = [contents_of(row.fields) for row in itertools.islice(read_rows(Path(path)), 20_000)]
         random.Random(0).shuffle(texts)
     else:
         texts = topics.values()

@@ -1,4 +1,4 @@
-"""Pins what programs may rely on. To add to it, run `python -m tests.test_public_names > tests/public_names.txt`.
+"""Pins what programs may rely on. To add: `python -m tests.test_public_names > tests/public_names.txt`.
 
 A line that goes, or changes other than by a new optional argument, breaks somebody's program.
 """
