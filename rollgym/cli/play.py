@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, column_names, env_spec
+from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, column_names, count_option, env_spec
 from rollgym.cli.terminal import say
 from rollgym.envs.records import Limits
 from rollgym.errors import InputError, RollgymError
+from rollgym.tasks.task import Task
 
 
 def play(
@@ -22,7 +23,7 @@ def play(
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
     tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
     calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
-    max_turns: Annotated[int | None, Option(min=1, metavar="N", help="By default 8.")] = None,
+    max_turns: Annotated[int | None, count_option("By default 8.")] = None,
     columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:
@@ -34,21 +35,14 @@ def play(
     spec = env_spec(context, env, options)
     if (tasks is None) == (question is None):
         raise InputError("give either --tasks FILE, or --question with its --answer")
+    chosen: Task | None
     if tasks is None:
         chosen = spec.env_class.task_from_row({"question": question, "answer": answer}, 0)
-    elif (
-        found := next(
-            (
-                t
-                for t in spec.read_tasks(tasks, columns=column_names(context, columns))
-                if task in (None, t.id, t.label)
-            ),
-            None,
-        )
-    ) is None:
-        raise InputError(f"{tasks} has no task {task!r}")
     else:
-        chosen = found
+        listed = spec.read_tasks(tasks, columns=column_names(context, columns))
+        chosen = next((t for t in listed if task in (None, t.id, t.label)), None)
+    if chosen is None:
+        raise InputError(f"{tasks} has no task {task!r}")
     bugs: list[Exception] = []
 
     async def by_hand() -> Trajectory:

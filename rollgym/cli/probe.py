@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, TaskPaths, column_names, env_spec
+from rollgym.cli.arguments import (
+    Assignments,
+    ColumnNames,
+    EnvName,
+    TaskPaths,
+    column_names,
+    count_option,
+    env_spec,
+)
 from rollgym.cli.terminal import print_counts, progress_bar, say
 from rollgym.errors import InputError, RollgymError
 
@@ -31,7 +39,7 @@ def probe(
     ] = None,
     seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
     allow: Annotated[float, Option(metavar="R", help="What junk may earn, for a shaped reward.")] = 0.0,
-    concurrency: Annotated[int, Option(min=1, metavar="N", help="Tasks at once.")] = 8,
+    concurrency: Annotated[int, count_option("Tasks at once.")] = 8,
     clean: Annotated[
         Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
     ] = None,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import complain, print_table, say
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def report(
     validation: Annotated[
         Path | None, Option(metavar="DIR", help="verl's validation dumps, for the first run.")
     ] = None,
-    browse: Annotated[int, Option(min=1, metavar="N", help="About how many episodes the page holds.")] = 1000,
+    browse: Annotated[int, count_option("About how many episodes the page holds.")] = 1000,
     as_json: Annotated[bool, Option("--json", help="Print everything as one object.")] = False,
 ) -> None:
     """Show what happened in some runs, and what looks wrong."""

@@ -8,7 +8,15 @@ from typing import Annotated
 
 import typer
 
-from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, TaskPaths, column_names, env_spec
+from rollgym.cli.arguments import (
+    Assignments,
+    ColumnNames,
+    EnvName,
+    TaskPaths,
+    column_names,
+    count_option,
+    env_spec,
+)
 from rollgym.errors import RollgymError
 
 
@@ -17,7 +25,7 @@ def score(
     env: EnvName,
     tasks: TaskPaths,
     responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
-    max_turns: Annotated[int | None, typer.Option(min=1, metavar="N", help="Ignore later turns.")] = None,
+    max_turns: Annotated[int | None, count_option("Ignore later turns.")] = None,
     columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
+from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import print_counts, say
 from rollgym.errors import InputError
 
 
 def signal(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder with several episodes a task.")],
-    prompts: Annotated[int, Option(min=1, metavar="N", help="Prompts in a training step.")] = 8,
+    prompts: Annotated[int, count_option("Prompts in a training step.")] = 8,
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
     from rollgym.runs.folder import read_lines, read_settings

@@ -1,10 +1,11 @@
 """Output files that appear only when they are whole."""
 
+import gzip
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rollgym.errors import InputError
 from rollgym.runs.folder import CHOICES, SETTINGS, SUMMARY, TRAJECTORIES
@@ -30,3 +31,10 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def zipped_as_named(file: IO[bytes], path: Path) -> AbstractContextManager[Any]:
+    """With no name or time in the gzip header, so that the same content gives the same bytes."""
+    return (
+        gzip.GzipFile("", "wb", 6, file, mtime=0) if path.name.lower().endswith(".gz") else nullcontext(file)
+    )

@@ -1,11 +1,9 @@
 """Copies task files into one, without some of their rows."""
 
-import gzip
 import json
 import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +11,7 @@ from typing import IO, Any
 import msgspec
 
 from rollgym.errors import InputError, RollgymError
-from rollgym.runs.atomic import writing
+from rollgym.runs.atomic import writing, zipped_as_named
 from rollgym.runs.sampling import Key
 from rollgym.tasks.columns import ID, SOURCE, find
 from rollgym.tasks.files import TaskFiles
@@ -57,8 +55,7 @@ class CleanCopy:
             raise RollgymError(f"cannot write {self._out}: {error.strerror or error}") from None
 
     def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
-        zipped = self._out.name.lower().endswith(".gz")
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) if zipped else nullcontext(file) as sink:
+        with zipped_as_named(file, self._out) as sink:
             for row in (row for path in self._paths for row in self._rows(path)):
                 [key] = _take(keys, 1)
                 if key not in dropped:

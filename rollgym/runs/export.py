@@ -1,8 +1,6 @@
 """Writes episodes as a data set: their exact ids, their chat messages, or both."""
 
-import gzip
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +12,7 @@ import pyarrow.parquet
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.transcripts import turns_of
-from rollgym.runs.atomic import writing
+from rollgym.runs.atomic import writing, zipped_as_named
 from rollgym.tasks.transcript import Transcript
 
 _ROWS_AT_ONCE = 512
@@ -42,11 +40,7 @@ def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
     rows = (_row(record, forms) for record in records)
     with writing(path) as file:
-        count = (
-            _parquet(rows, file, forms)
-            if name.endswith(".parquet")
-            else _lines(rows, file, name.endswith(".gz"))
-        )
+        count = _parquet(rows, file, forms) if name.endswith(".parquet") else _lines(rows, file, path)
         if not count:
             raise InputError("no episode passes the filters, so nothing was written")
     return count
@@ -71,8 +65,8 @@ def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
     return row
 
 
-def _lines(rows: Iterator[dict[str, Any]], file: IO[bytes], zipped: bool) -> int:
-    with gzip.GzipFile("", "wb", 6, file, mtime=0) if zipped else nullcontext(file) as sink:
+def _lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
+    with zipped_as_named(file, path) as sink:
         return sum(bool(sink.write(msgspec.json.encode(row) + b"\n")) for row in rows)
 
 

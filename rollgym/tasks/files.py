@@ -82,9 +82,9 @@ class TaskFiles:
 
     def _from_files(self) -> Iterator[tuple[str, Task]]:
         for path in self.paths:
-            index = -1
+            index, source = -1, stem(path)
             for index, row in enumerate(self.rows(path)):
-                yield row.place, self._task(row, index, stem(path))
+                yield row.place, self._task(row, index, source)
             if index < 0:
                 raise InputError(f"{path}: the file has no rows")
 
