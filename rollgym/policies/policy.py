@@ -1,6 +1,5 @@
 """What the engine asks of a model, and what it gets back."""
 
-import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rollgym.cancelling import gather_or_cancel
 from rollgym.errors import InputError, ServerError
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -139,12 +139,7 @@ class Policy(ABC):
             replace(request, ids=[*request.ids, *ids], candidates=candidates, **_ONE_RAW_TOKEN)
             for ids, candidates in branches
         )
-        asking = [asyncio.ensure_future(self.generate(one)) for one in asked]
-        try:
-            generations = await asyncio.gather(*asking)
-        finally:
-            for unfinished in asking:
-                unfinished.cancel()
+        generations = await gather_or_cancel(map(self.generate, asked))
         if not all(generation.ids for generation in generations):
             return None
         return list(map(_lookahead, generations))

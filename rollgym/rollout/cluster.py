@@ -7,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Container, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
+from rollgym.cancelling import cancel_all
 from rollgym.errors import InputError, RollgymError, Unavailable, first_line, require_extra
-from rollgym.rollout.cancelling import cancel_all
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.framing import PromptTooLong
 from rollgym.rollout.trajectory import Trajectory

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
+from rollgym.cancelling import cancel_all
 from rollgym.envs.env import Env
 from rollgym.envs.records import Limits
 from rollgym.envs.spec import EnvSpec, make_env
@@ -21,7 +22,6 @@ from rollgym.rollout import selection, step_search
 from rollgym.rollout.aborts import POLL_SECONDS, AbortRelay
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.calls import call_parser
-from rollgym.rollout.cancelling import cancel_all
 from rollgym.rollout.chat import ChatTemplate
 from rollgym.rollout.episode import STEP, Episode, Stage, derive_seed
 from rollgym.rollout.framing import Framing, PromptTooLong

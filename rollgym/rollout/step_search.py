@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rollgym.cancelling import gather_or_cancel
 from rollgym.errors import InputError, Unavailable
 from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.episode import STEP, derive_seed
 from rollgym.rollout.judging import Judge
 from rollgym.rollout.trajectory import Trajectory

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from rollgym.cancelling import gather_or_cancel
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import load, users_files
 from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.tasks.task import Task

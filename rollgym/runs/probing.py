@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rollgym.cancelling import gather_or_cancel
 from rollgym.envs.records import Reward
 from rollgym.envs.spec import EnvSpec, Pool
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import Unavailable
-from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.runs.sampling import Key, Sample
 from rollgym.tasks.task import Task
 

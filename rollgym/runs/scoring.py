@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
 from typing import Any
 
+from rollgym.cancelling import cancel_all
 from rollgym.envs.spec import EnvSpec, Pool
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError, Unavailable
-from rollgym.rollout.cancelling import cancel_all
 from rollgym.tasks.responses import Response, read_responses
 from rollgym.tasks.task import Task
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rollgym.cancelling import gather_or_cancel
 from rollgym.envs.background import block_on
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.cancelling import gather_or_cancel
 from rollgym.rollout.episode import derive_seed
 from rollgym.tasks.columns import QUESTION, pick
 from rollgym.tasks.task import Task
