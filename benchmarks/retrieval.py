@@ -19,7 +19,7 @@ import httpx
 import numpy as np
 
 from benchmarks.figures import report
-from rollgym.tasks.rows import read_rows
+from rollgym.data.rows import read_rows
 from rollgym.tools.search import dense
 from rollgym.tools.search.building import build_index
 from rollgym.tools.search.corpus import PassageStore

@@ -17,9 +17,9 @@ from statistics import median
 
 from benchmarks.figures import report
 from rollgym import make_env
+from rollgym.core.fences import last_block
+from rollgym.data.rows import read_rows
 from rollgym.envs.text_episode import TextEpisode
-from rollgym.tasks.fences import last_block
-from rollgym.tasks.rows import read_rows
 from rollgym.tools.python.records import Caps, Program
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.leaks import churn

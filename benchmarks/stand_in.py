@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 import msgspec
 from aiohttp import web
 
-from rollgym.tasks.rows import read_rows
+from rollgym.data.rows import read_rows
 from rollgym.tools.search.corpus import contents_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

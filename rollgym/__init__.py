@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
+from rollgym.core.choices import Choices
+from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.core.task import Message, Rendered, Task
+from rollgym.core.transcript import Transcript
 from rollgym.envs.env import Env
-from rollgym.envs.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, RollgymError, ServerError, ToolError, Unavailable
-from rollgym.tasks.choices import Choices
-from rollgym.tasks.task import Message, Rendered, Task
-from rollgym.tasks.transcript import Transcript
-from rollgym.tools.tool import Call, Tool, tool
+from rollgym.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
-    from rollgym.envs.checking import check_env
+    from rollgym.analysis.probe.check_env import check_env
     from rollgym.policies.hf.policy import TransformersPolicy
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
-    from rollgym.rollout.cluster import RayEngine
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.markers import add_sid_tokens
+    from rollgym.rollout.ray.engine import RayEngine
     from rollgym.rollout.trajectory import Trajectory
     from rollgym.scorers.formats import ScorerFormat
     from rollgym.scorers.scorer import Score, Scorer
@@ -76,7 +76,7 @@ _LAZY = {
     "Engine": "rollout.engine",
     "Generation": "policies.policy",
     "Policy": "policies.policy",
-    "RayEngine": "rollout.cluster",
+    "RayEngine": "rollout.ray.engine",
     "Request": "policies.policy",
     "SGLangPolicy": "policies.sglang.policy",
     "Sampling": "policies.policy",
@@ -86,7 +86,7 @@ _LAZY = {
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
     "add_sid_tokens": "rollout.markers",
-    "check_env": "envs.checking",
+    "check_env": "analysis.probe.check_env",
     "python_tool": "tools.python.tool",
 }
 

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgym.envs import tag_calls
+from rollgym.core import fences, tags
+from rollgym.core.records import Action
+from rollgym.core.transcript import Transcript
 from rollgym.envs.code import compare, examples
 from rollgym.envs.code.suite import Case, Rules, Suite
 from rollgym.envs.math import answers, notation
-from rollgym.envs.records import Action
 from rollgym.envs.recsys import sids
 from rollgym.envs.search_r1 import reward
-from rollgym.rollout.calls import MAX_CALLS, call_parser
-from rollgym.tasks import fences, tags
-from rollgym.tasks.transcript import Transcript
+from rollgym.formats.calls import MAX_CALLS, call_parser
+from rollgym.tools import tag_calls
 from rollgym.tools.tool import tool
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from rollgym.data.columns import plain_name
+from rollgym.data.rows import read_mapping
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
-from rollgym.tasks.columns import plain_name
-from rollgym.tasks.rows import read_mapping
 
 EnvName = Annotated[
     str, typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class.")

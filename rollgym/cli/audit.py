@@ -38,7 +38,7 @@ def audit(
     device: Annotated[str | None, Option(help="By default cuda, mps or cpu.")] = None,
 ) -> None:
     """Check a run's tokens, masks and log-probs."""
-    from rollgym.runs.auditing import audit_folder
+    from rollgym.analysis.audit.folder import audit_folder
 
     model = model and model.removeprefix("hf:")
     if path.is_file():
@@ -85,10 +85,10 @@ def _audit_file(
     stops: list[str],
     temperature: float,
 ) -> None:
+    from rollgym.analysis.audit.checks import Audit
+    from rollgym.analysis.audit.outside import KINDS, OutsideAudit
     from rollgym.policies.hf.loading import load_model
     from rollgym.policies.tokenizer import Tokenizer
-    from rollgym.rollout.audit import Audit
-    from rollgym.runs.outside_audit import KINDS, OutsideAudit
 
     if not (tokenizer or model) or "" in stops:
         raise InputError(

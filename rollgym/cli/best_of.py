@@ -11,7 +11,7 @@ from rollgym.cli import scorer_flags as flags
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
 
 if TYPE_CHECKING:
-    from rollgym.runs.best_of import Point, Rival
+    from rollgym.analysis.best_of.curve import Point, Rival
 
 
 def best_of(
@@ -36,11 +36,11 @@ def best_of(
     as_json: Annotated[bool, Option("--json", help="Print the figures as one object.")] = False,
 ) -> None:
     """Show true reward against N, for picking by a scorer and by votes."""
-    from rollgym.runs.best_of import analyse, picked_records
-    from rollgym.runs.best_of_plot import check_plot, draw
-    from rollgym.runs.candidates import read_groups, read_samples
+    from rollgym.analysis.best_of.candidates import read_groups, read_samples
+    from rollgym.analysis.best_of.curve import analyse, picked_records
+    from rollgym.analysis.best_of.plot import check_plot, draw
+    from rollgym.analysis.json_form import json_form
     from rollgym.runs.export import write_examples
-    from rollgym.runs.json_form import json_form
 
     if plot:
         check_plot(plot)

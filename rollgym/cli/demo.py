@@ -9,7 +9,7 @@ from typer import Option
 from rollgym.cli.audit import audit
 from rollgym.cli.run import play
 from rollgym.cli.terminal import console, printable, say
-from rollgym.envs.records import Limits
+from rollgym.core.records import Limits
 from rollgym.envs.spec import make_env
 from rollgym.errors import RollgymError
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from rollgym.cli.arguments import ColumnNames, column_names
 from rollgym.cli.terminal import complain, progress_bar, say
-from rollgym.envs.options import parse_options
+from rollgym.core.options import parse_options
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typer import Option
 
 from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, column_names, count_option, env_spec
 from rollgym.cli.terminal import say
-from rollgym.envs.records import Limits
+from rollgym.core.records import Limits
+from rollgym.core.task import Task
 from rollgym.errors import InputError, RollgymError
-from rollgym.tasks.task import Task
 
 
 def play(
@@ -28,7 +28,7 @@ def play(
     options: Assignments = None,
 ) -> None:
     """Type the model's turns yourself, and see what the environment makes of them."""
-    from rollgym.cli.typist import Typist, narrated
+    from rollgym.cli.keyboard import KeyboardPolicy, narrated
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.trajectory import Trajectory
 
@@ -48,7 +48,7 @@ def play(
     async def by_hand() -> Trajectory:
         limits = Limits(turns=max_turns)
         async with Engine(
-            Typist(), narrated(spec, bugs), tokenizer=tokenizer, calls=calls, limits=limits
+            KeyboardPolicy(), narrated(spec, bugs), tokenizer=tokenizer, calls=calls, limits=limits
         ) as engine:
             return await engine.run(chosen)
 

@@ -22,9 +22,9 @@ from rollgym.cli.terminal import print_counts, progress_bar, say
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
-    from rollgym.runs.cleaning import CleanCopy
-    from rollgym.runs.probing import Report
-    from rollgym.runs.sampling import Sample
+    from rollgym.analysis.probe.cleaning import CleanCopy
+    from rollgym.analysis.probe.probing import Report
+    from rollgym.analysis.probe.sampling import Sample
 
 _PER_SOURCE = 20
 
@@ -48,9 +48,9 @@ def probe(
     options: Assignments = None,
 ) -> None:
     """Check that junk earns no reward, and that reference answers earn it all."""
-    from rollgym.runs.cleaning import CleanCopy
-    from rollgym.runs.probing import probe_tasks
-    from rollgym.runs.sampling import Sample
+    from rollgym.analysis.probe.cleaning import CleanCopy
+    from rollgym.analysis.probe.probing import probe_tasks
+    from rollgym.analysis.probe.sampling import Sample
 
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")

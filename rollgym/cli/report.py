@@ -10,7 +10,7 @@ from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import complain, print_table, say
 
 if TYPE_CHECKING:
-    from rollgym.runs.report.contents import Report
+    from rollgym.analysis.report.contents import Report
 
 _CHANGES_SHOWN = 10
 
@@ -32,10 +32,10 @@ def report(
     as_json: Annotated[bool, Option("--json", help="Print everything as one object.")] = False,
 ) -> None:
     """Show what happened in some runs, and what looks wrong."""
+    from rollgym.analysis.report.contents import Report
+    from rollgym.analysis.report.page import render
+    from rollgym.analysis.report.reading import read_run
     from rollgym.runs.atomic import writing
-    from rollgym.runs.report.contents import Report
-    from rollgym.runs.report.page import render
-    from rollgym.runs.report.reading import read_run
 
     runs = [
         read_run(folder, [validation] if validation and not n else []) for n, folder in enumerate(folders)

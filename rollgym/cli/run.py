@@ -22,16 +22,16 @@ from rollgym.cli.arguments import (
     env_spec,
 )
 from rollgym.cli.terminal import complain, print_summary, progress_bar
-from rollgym.envs.records import Limits
+from rollgym.core.records import Limits
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-    from rollgym.rollout.cluster import RayEngine
+    from rollgym.core.task import Task
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.ray.engine import RayEngine
     from rollgym.runs.summary import Summary
-    from rollgym.tasks.task import Task
 
 
 def run(
@@ -89,8 +89,8 @@ def run(
     """Play episodes into a run folder. The same command again resumes."""
     from rollgym.policies.names import make_policy
     from rollgym.policies.policy import Sampling
-    from rollgym.rollout.cluster import RayEngine
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.ray.engine import RayEngine
 
     if (workers or worker_gpus) and not ray:
         raise InputError("--workers and --worker-gpus are for --ray")

@@ -30,7 +30,7 @@ def score(
     options: Assignments = None,
 ) -> None:
     """Grade existing responses, with no model. Prints a JSON line for each."""
-    from rollgym.runs.scoring import score_responses
+    from rollgym.analysis.score import score_responses
 
     spec = env_spec(context, env, options)
 

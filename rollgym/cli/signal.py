@@ -15,8 +15,8 @@ def signal(
     prompts: Annotated[int, count_option("Prompts in a training step.")] = 8,
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
+    from rollgym.analysis.signal import measure
     from rollgym.runs.folder import read_lines, read_settings
-    from rollgym.runs.signal import measure
 
     read_settings(folder)
     groups, lone, signals = measure(record for _, _, record in read_lines(folder) if record)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rollgym.envs.records import Observation
-from rollgym.tasks.task import Task
+from rollgym.core.records import Observation
+from rollgym.core.task import Task
 
 # Invented, so that they are no task's answer. Numbers too, for graders that pick a number out of the text.
 WRONG = "Quorvex 80417"

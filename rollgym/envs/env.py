@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Self
 import gymnasium
 from msgspec import Struct
 
-from rollgym.envs.background import block_on
-from rollgym.envs.options import parse_options
-from rollgym.envs.records import FALLBACK_LIMITS, Action, Defaults, Limits, Observation, Reward
+from rollgym.concurrency.background import block_on
+from rollgym.core.choices import Choices
+from rollgym.core.options import parse_options
+from rollgym.core.records import FALLBACK_LIMITS, Action, Call, Defaults, Limits, Observation, Reward
+from rollgym.core.task import Task
+from rollgym.data.columns import to_task
+from rollgym.data.files import Source, TaskFiles
 from rollgym.envs.space import Unicode
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError
-from rollgym.tasks.choices import Choices
-from rollgym.tasks.columns import to_task
-from rollgym.tasks.files import Source, TaskFiles
-from rollgym.tasks.task import Task
-from rollgym.tools.tool import Call, Result, Tool
+from rollgym.tools.tool import Result, Tool
 from rollgym.tools.toolbox import Sessions, Toolbox
 
 

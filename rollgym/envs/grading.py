@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rollgym.envs.records import Action, NotANumber, Reward
+from rollgym.core.records import Action, NotANumber, Reward
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:

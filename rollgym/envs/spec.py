@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollgym.core.options import parse_options
+from rollgym.core.records import Defaults, Limits
+from rollgym.data.files import Source, TaskFiles
+from rollgym.data.rows import Columns
 from rollgym.envs.env import Env, Shared
-from rollgym.envs.options import parse_options
-from rollgym.envs.records import Defaults, Limits
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
-from rollgym.tasks.files import Source, TaskFiles
-from rollgym.tasks.rows import Columns
 from rollgym.tools.tool import Tool
 
 #: Name: (Gymnasium id, class).

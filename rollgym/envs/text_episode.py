@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rollgym.core.records import Action, Observation, Reward, Turn
+from rollgym.core.tags import opens_thought, stop_end
+from rollgym.core.task import Task
 from rollgym.envs.grading import grade
-from rollgym.envs.records import Action, Observation, Reward, Turn
-from rollgym.tasks.tags import opens_thought, stop_end
-from rollgym.tasks.task import Task
 
 if TYPE_CHECKING:
     from rollgym.envs.env import Env

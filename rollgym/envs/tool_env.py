@@ -7,13 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.envs import answer_junk, tag_calls
+from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn
+from rollgym.core.tags import closing_body, drop_blocks
+from rollgym.core.task import Message, Prompt, Rendered, Task
+from rollgym.data.columns import to_name
+from rollgym.envs import answer_junk
 from rollgym.envs.env import Env
-from rollgym.envs.records import Action, Markup, Observation, Reward, Turn
-from rollgym.tasks.columns import to_name
-from rollgym.tasks.tags import closing_body, drop_blocks
-from rollgym.tasks.task import Message, Prompt, Rendered, Task
-from rollgym.tools.tool import Call, Tool
+from rollgym.tools import tag_calls
+from rollgym.tools.tool import Tool
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
 _OPEN, _CLOSE = Markup("\n<result>"), Markup("</result>\n")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollgym.cancelling import gather_or_cancel
+from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.errors import InputError, ServerError
 from rollgym.policies.tokenizer import Tokenizer
 

@@ -3,12 +3,12 @@
 from os import PathLike
 from pathlib import Path
 
+from rollgym.core.tags import stop_end
+from rollgym.data.paths import fingerprint_of
+from rollgym.data.responses import read_responses
 from rollgym.errors import InputError
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import BYTES, Tokenizer
-from rollgym.tasks.paths import fingerprint_of
-from rollgym.tasks.responses import read_responses
-from rollgym.tasks.tags import stop_end
 
 
 class ScriptPolicy(Policy):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from rollgym.core.task import valid_text
 from rollgym.errors import InputError, first_line
 from rollgym.policies.spelling import Spellings
 from rollgym.policies.words import WordCache, cuts_at_spaces
-from rollgym.tasks.task import valid_text
 
 _ORDINARY = re.compile(r"[\w\s]+")
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rollgym.core.task import Task
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.episode import Stage
-from rollgym.tasks.task import Task
 
 
 class Assignment(NamedTuple):

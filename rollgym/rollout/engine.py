@@ -10,27 +10,28 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from rollgym.cancelling import cancel_all
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.records import Limits
+from rollgym.core.task import Task
+from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.env import Env
-from rollgym.envs.records import Limits
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError, Unavailable
+from rollgym.formats.calls import call_parser
+from rollgym.formats.template import ChatTemplate
 from rollgym.policies.names import make_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout import selection, step_search
 from rollgym.rollout.aborts import POLL_SECONDS, AbortRelay
 from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.calls import call_parser
-from rollgym.rollout.chat import ChatTemplate
+from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.episode import STEP, Episode, Stage, derive_seed
-from rollgym.rollout.framing import Framing, PromptTooLong
 from rollgym.rollout.judging import Judge
 from rollgym.rollout.markers import compile_choices, marker_ids
+from rollgym.rollout.search import steps as step_search
+from rollgym.rollout.search import voting as selection
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.scorers.scorer import Scorer
-from rollgym.tasks.task import Task
-from rollgym.tasks.transcript import SEPARATOR
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

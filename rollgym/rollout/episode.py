@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from rollgym.core.choices import Trie
+from rollgym.core.records import Action, Call, Finish, Limits, Turn
+from rollgym.core.tags import opens_thought
+from rollgym.core.task import Message, Task, valid_text
 from rollgym.envs.env import Env
 from rollgym.envs.grading import grade
-from rollgym.envs.records import Action, Finish, Limits, Turn
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Generation, Policy, Request, Sampling
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout import choosing
-from rollgym.rollout.cutting import Written, cut
-from rollgym.rollout.framing import Framing, TooManyMessages
+from rollgym.rollout.context import decoders as choosing
+from rollgym.rollout.context.cutting import Written, cut
+from rollgym.rollout.context.framing import Framing, TooManyMessages
 from rollgym.rollout.judging import Judge
 from rollgym.rollout.markers import marker_ids
 from rollgym.rollout.trajectory import (
@@ -31,10 +34,6 @@ from rollgym.rollout.trajectory import (
     checksum,
 )
 from rollgym.rollout.transcripts import question_of
-from rollgym.tasks.choices import Trie
-from rollgym.tasks.tags import opens_thought
-from rollgym.tasks.task import Message, Task, valid_text
-from rollgym.tools.tool import Call
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096

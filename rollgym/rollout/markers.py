@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rollgym.core.choices import Choices, Trie
 from rollgym.errors import InputError
 from rollgym.policies.markers import add_markers
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.tasks.choices import Choices, Trie
 
 
 def marker_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from rollgym.core.task import Message
 from rollgym.errors import InputError
 from rollgym.policies.policy import LogprobKind, WeightSpan
 from rollgym.rollout.trajectory import (
@@ -19,7 +20,6 @@ from rollgym.rollout.trajectory import (
     Status,
     Trajectory,
 )
-from rollgym.tasks.task import Message
 
 FORMAT = 1
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollgym.envs.records import Action, Turn
+from rollgym.core.records import Action, Turn
+from rollgym.core.task import Message
 from rollgym.policies.policy import LogprobKind, WeightSpan
-from rollgym.tasks.task import Message
 
 Status = Literal["completed", "truncated", "aborted", "failed"]
 SegmentEnd = Literal["tag", "eos", "length", "abort", "step"]

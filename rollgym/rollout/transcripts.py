@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from rollgym.core.task import Message, Rendered, Task
+from rollgym.core.transcript import SEPARATOR, Transcript
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.tasks.task import Message, Rendered, Task
-from rollgym.tasks.transcript import SEPARATOR, Transcript
 
 
 def question_of(task: Task) -> str | None:

@@ -1,1 +1,1 @@
-"""Run folders: writing, resuming, summarising and auditing them."""
+"""The run folder: its settings, and writing, resuming, reading and exporting it."""

@@ -9,11 +9,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet
 
+from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.atomic import writing, zipped_as_named
-from rollgym.tasks.transcript import Transcript
 
 _ROWS_AT_ONCE = 512
 _ABOUT = {

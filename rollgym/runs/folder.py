@@ -14,12 +14,12 @@ import filelock
 import msgspec
 import numpy as np
 
+from rollgym.core.choices import Trie
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
 from rollgym.runs.settings import changes
 from rollgym.runs.summary import Summary
-from rollgym.tasks.choices import Trie
 
 SETTINGS, TRAJECTORIES, SUMMARY, LOCK = "run.json", "trajectories.jsonl", "summary.json", ".lock"
 CHOICES = "choices.npz"

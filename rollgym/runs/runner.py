@@ -8,13 +8,13 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollgym.rollout.cluster import RayEngine
+from rollgym.core.task import Task
 from rollgym.rollout.engine import Engine
+from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.record import flatten
 from rollgym.runs.folder import RunFolder
 from rollgym.runs.settings import describe, survey
 from rollgym.runs.summary import Summary
-from rollgym.tasks.task import Task
 
 Progress = Callable[[Summary, int], None]
 

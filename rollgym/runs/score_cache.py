@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
+from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.scorers.scorer import Score, Scorer
-from rollgym.tasks.transcript import Transcript
 
 log = logging.getLogger(__name__)
 FORMAT = 1

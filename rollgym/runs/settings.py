@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
+from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.plugins import users_files
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import FORMAT
-from rollgym.tasks.task import Task
 
 _SECRET_NAME = re.compile(
     r"(^|(api|access|auth|bearer|hf|private|secret)[_-]?)(key|token)$|(secret|password|authorization|credentials?)$",

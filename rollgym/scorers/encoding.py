@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from rollgym.core.task import Message, valid_text
+from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, first_line
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.scorers.formats import ScorerFormat
-from rollgym.tasks.task import Message, valid_text
-from rollgym.tasks.transcript import Transcript
 
 # A noncharacter, which Unicode keeps for a program's own use.
 _SLOT = "\ufdd0"

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollgym.data.rows import read_mapping
 from rollgym.errors import InputError
-from rollgym.tasks.rows import read_mapping
 
 
 class ScorerFormat(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Self
 import msgspec
 import numpy as np
 
+from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, Unavailable
 from rollgym.plugins import anchored, load
 from rollgym.scorers.backend import Backend
@@ -21,7 +22,6 @@ from rollgym.scorers.encoding import Encoder
 from rollgym.scorers.formats import FormatName, to_format
 from rollgym.scorers.local import LocalBackend
 from rollgym.scorers.served import CandidatesBackend, ClassifyBackend
-from rollgym.tasks.transcript import Transcript
 
 Reduction = Literal["min", "last", "mean", "product"]
 _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
@@ -64,7 +64,7 @@ class Scorer:
         if not (callable(model) or (isinstance(model, str) and ":" in model)):
             raise InputError(f"a scorer is hf:MODEL, http://HOST:PORT or file.py:function, not {model!r}")
         self.format, self.reduce = to_format(format), reduce
-        self._model = anchored(model) if isinstance(model, str) else model
+        self.model = anchored(model) if isinstance(model, str) else model
         self._tokenizer, self._device, self._dtype = tokenizer, device, dtype
         self._patience = patience
         self._backend: Backend | None = None
@@ -106,7 +106,7 @@ class Scorer:
         return Score(_REDUCTIONS[self.reduce](steps) if steps else 0.0, tuple(steps), overlong)
 
     async def _open(self) -> None:
-        model, layout = self._model, self.format
+        model, layout = self.model, self.format
         if callable(model) or not model.startswith(("hf:", "http://", "https://")):
             self._function = model if callable(model) else load(model, "function")
             self.identity = _identify(self._function, None if callable(model) else model)

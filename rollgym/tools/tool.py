@@ -13,14 +13,6 @@ import msgspec
 from rollgym.errors import InputError, ToolError
 
 
-class Call(msgspec.Struct, frozen=True):
-    """A tool call as the model wrote it. `error` says why it could not be parsed."""
-
-    name: str
-    arguments: dict[str, Any] = {}
-    error: str | None = None
-
-
 class Result(NamedTuple):
     text: str
     ok: bool

@@ -12,9 +12,10 @@ from typing import Any
 
 import msgspec
 
+from rollgym.core.records import Call
 from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.limiter import Limiter
-from rollgym.tools.tool import Call, Result, Session, Tool
+from rollgym.tools.tool import Result, Session, Tool
 
 #: An episode's sessions, by tool name. The episode closes them.
 Sessions = dict[str, Session]

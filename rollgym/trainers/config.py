@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from rollgym.envs.options import parse_options
-from rollgym.envs.records import Limits
+from rollgym.core.options import parse_options
+from rollgym.core.records import Limits
+from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
 from rollgym.scorers.scorer import Scorer
-from rollgym.tasks.transcript import SEPARATOR
 
 
 class Config(Struct, frozen=True, kw_only=True):

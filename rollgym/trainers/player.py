@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
 from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.framing import PromptTooLong
 from rollgym.rollout.record import flatten
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.recording import append_record, begin_recording

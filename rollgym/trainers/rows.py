@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.task import Task
+from rollgym.data.columns import ID, find, plain
 from rollgym.envs.env import Env
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ID, find, plain
-from rollgym.tasks.task import Task
 
 # A row may hold 100 MB of tests.
 _BRIEF = reprlib.Repr()

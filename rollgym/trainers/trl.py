@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollgym.cancelling import gather_or_cancel
-from rollgym.envs.background import block_on
+from rollgym.concurrency.background import block_on
+from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.task import Task
+from rollgym.data.columns import QUESTION, pick
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.episode import derive_seed
-from rollgym.tasks.columns import QUESTION, pick
-from rollgym.tasks.task import Task
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics, tokens_of
 from rollgym.trainers.player import Player

@@ -74,7 +74,7 @@ def tasks(count):
 async def test_files_reach_the_workers_groups_stay_together_and_a_slow_worker_takes_little(
     cluster, project, monkeypatch
 ):
-    from rollgym.rollout.worker import Parcel
+    from rollgym.rollout.ray.worker import Parcel
 
     def pack_and_delete(engine, pack=Parcel.of):
         parcel = pack(engine)

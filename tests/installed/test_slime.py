@@ -8,9 +8,9 @@ from unittest.mock import MagicMock
 import httpx
 import pytest
 
+from rollgym.analysis.audit.checks import Audit
 from rollgym.envs.search_r1.prompt import ask
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.audit import Audit
 from rollgym.rollout.record import decode
 from rollgym.trainers import slime as ours
 from tests.real.processes import router

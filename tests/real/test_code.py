@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from rollgym import Engine, Limits, SGLangPolicy, make_env
+from rollgym.analysis.audit.checks import Audit
+from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.audit import Audit
 from rollgym.rollout.record import flatten
-from rollgym.tasks.fences import fenced
 from tests.support import SMOL
 from tests.support.replay import spell
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from rollgym import Engine, Limits, Scorer, Task, Transcript
+from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.audit import Audit
 from rollgym.rollout.record import flatten
 from tests.real.processes import SERVER, Process
 from tests.support import ROOT, SMOL

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollgym import Task
-from rollgym.rollout import cluster
+from rollgym.rollout.ray import engine as cluster
 
 
 class Actor:

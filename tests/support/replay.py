@@ -1,8 +1,8 @@
 """A policy that samples given ids and ignores every stop, so that the engine has to do the cutting."""
 
 from rollgym import Engine, Generation, Policy
+from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.policy import WeightSpan
-from rollgym.rollout.audit import Audit
 from rollgym.rollout.record import flatten
 from tests.support import TASK, search_env
 

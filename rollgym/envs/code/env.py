@@ -9,16 +9,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from rollgym.core.fences import fenced, last_block
+from rollgym.core.records import Action, Observation, Reward, Turn
+from rollgym.core.tags import drop_blocks
+from rollgym.core.task import Task
 from rollgym.envs.code import junk, prompt, rows, source
 from rollgym.envs.code.examples import public_cases
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
 from rollgym.envs.code.suite import Case
 from rollgym.envs.env import Env
-from rollgym.envs.records import Action, Observation, Reward, Turn
 from rollgym.errors import InputError, first_line
-from rollgym.tasks.fences import fenced, last_block
-from rollgym.tasks.tags import drop_blocks
-from rollgym.tasks.task import Task
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox

@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
+from rollgym.data.columns import find, pick, unpack
 from rollgym.envs.code import source, values
 from rollgym.envs.code.packing import unpacked
 from rollgym.envs.code.suite import Case, Rules, Suite
 from rollgym.errors import InputError
-from rollgym.tasks.columns import find, pick, unpack
 
 _PUBLIC = ("public_tests", "public_test_cases")
 _HIDDEN = ("private_tests", "private_test_cases", "official_tests", "generated_tests")

@@ -7,9 +7,9 @@ import re
 import zlib
 from typing import Any
 
+from rollgym.data.columns import unpack
 from rollgym.envs.code import values
 from rollgym.errors import InputError, first_line
-from rollgym.tasks.columns import unpack
 
 _JSON = re.compile(r'\s*(?:[\[{]|"(?!""))')
 _ZLIB_IN_BASE64 = re.compile(r"e[AFJN][A-Za-z0-9+/]{10,}={0,2}\s*")

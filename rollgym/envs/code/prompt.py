@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from rollgym.core.records import Markup, Spans
+from rollgym.core.task import Prompt, Rendered
 from rollgym.envs.code.grader import Trial
 from rollgym.envs.code.suite import Rules
-from rollgym.envs.records import Markup, Spans
-from rollgym.tasks.task import Prompt, Rendered
 
 _ANSWER = "Give the complete solution in a ```python code block. Only your last code block is graded."
 _PYTHON = "To run Python code, write it between <python> and </python>."

@@ -7,15 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.fences import fenced, last_block
+from rollgym.core.task import Message, Task
+from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, to_name, to_task, unpack
 from rollgym.envs.code import source
 from rollgym.envs.code.formats import TESTS, read_suite
 from rollgym.envs.code.packing import unpacked
 from rollgym.envs.code.prompt import text_of
 from rollgym.envs.code.suite import Suite
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ID, PROMPT, QUESTION, find, pick, to_name, to_task, unpack
-from rollgym.tasks.fences import fenced, last_block
-from rollgym.tasks.task import Message, Task
 
 _STATEMENT = ("question_content", "problem_description", "problem_statement", "description", "text")
 _SECTIONS = {"input_format": "Input", "output_format": "Output", "interaction_format": "Interaction"}

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from rollgym.core.records import Action, Observation, Reward, Turn
+from rollgym.core.task import Message, Task
+from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_name, to_task
 from rollgym.envs.env import Env
 from rollgym.envs.math.answers import last_answer
 from rollgym.envs.math.verifier import Verifier
-from rollgym.envs.records import Action, Observation, Reward, Turn
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ANSWER, PROMPT, find, pick, to_name, to_task
-from rollgym.tasks.task import Message, Task
 from rollgym.tools.python.tool import python_tool
 from rollgym.tools.tool import Tool
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from rollgym.envs.records import Observation
+from rollgym.core.records import Observation
+from rollgym.core.task import Task
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import BEGIN, ONEREC, Sid, Spelling, spelling_of
 from rollgym.errors import InputError
-from rollgym.tasks.task import Task
 
 
 class Case(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollgym.core.choices import Choices, Trie
 from rollgym.envs.recsys.catalog_files import Entry, read_entries
 from rollgym.envs.recsys.sids import BEGIN, END, ONEREC, Sid, Spelling, spelling_of
 from rollgym.errors import InputError
-from rollgym.tasks.choices import Choices, Trie
 
 _LARGEST_CODE = 10**9
 

@@ -5,10 +5,10 @@ from math import isnan
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollgym.data.columns import find, pick, to_name, unpack
+from rollgym.data.rows import read_rows
 from rollgym.envs.recsys.sids import ONEREC_CODES
 from rollgym.errors import InputError
-from rollgym.tasks.columns import find, pick, to_name, unpack
-from rollgym.tasks.rows import read_rows
 
 _ITEM = ("pid", "iid", "item_id", "item", "id")
 _SID = ("sid", "item_sid", "semantic_id", "codes")

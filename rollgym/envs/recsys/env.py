@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from rollgym.core.choices import Choices
+from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.core.tags import closing_body, drop_blocks
+from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.envs.env import Env
-from rollgym.envs.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
 from rollgym.envs.recsys import junk, reward, rows, titles
 from rollgym.envs.recsys.case import Case, case_of
 from rollgym.envs.recsys.catalog import Catalog
@@ -19,9 +22,6 @@ from rollgym.envs.recsys.options import RecOptions
 from rollgym.envs.recsys.ranking import ranking_metrics
 from rollgym.envs.recsys.sids import BEGIN, END
 from rollgym.errors import InputError
-from rollgym.tasks.choices import Choices
-from rollgym.tasks.tags import closing_body, drop_blocks
-from rollgym.tasks.task import Message, Prompt, Rendered, Task
 
 log = logging.getLogger(__name__)
 _ITEMS = "items"

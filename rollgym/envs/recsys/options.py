@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from rollgym.envs.records import Overlong
+from rollgym.core.records import Overlong
 from rollgym.envs.recsys.reward import ONEREC_NAMES, OWN_NAMES, Preset
 from rollgym.envs.recsys.rows import Split
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from rollgym.core.task import Message, Task
+from rollgym.data.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, find, pick, to_name, to_task, unpack
+from rollgym.data.rows import read_rows
 from rollgym.envs.recsys.catalog_files import item_name
 from rollgym.envs.recsys.sids import spelling_of
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, find, pick, to_name, to_task, unpack
-from rollgym.tasks.rows import read_rows
-from rollgym.tasks.task import Message, Task
 
 Split = Literal["train", "validation", "test"]
 

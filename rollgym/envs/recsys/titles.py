@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rollgym.envs.records import Markup, Spans
+from rollgym.core.records import Markup, Spans
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import BEGIN, END, Sid
 from rollgym.errors import InputError

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from rollgym.core.records import Action, Defaults, Limits, Observation, Reward, Turn
+from rollgym.core.tags import closing_body, drop_blocks
+from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.records import Action, Defaults, Limits, Observation, Reward, Turn
 from rollgym.envs.search_r1 import probes, prompt, reward, rows
 from rollgym.errors import InputError, ToolError
-from rollgym.tasks.tags import closing_body, drop_blocks
-from rollgym.tasks.task import Task
 from rollgym.tools.search.retriever import Retriever, open_retriever
 
 _STOP = ("</search>", "</answer>")

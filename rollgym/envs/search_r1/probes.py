@@ -1,10 +1,10 @@
 """The turns that `rollgym probe` submits."""
 
+from rollgym.core.records import Observation
+from rollgym.core.tags import opens_thought
+from rollgym.core.task import Task
 from rollgym.envs.answer_junk import WRONG, question, wrong_answers
-from rollgym.envs.records import Observation
 from rollgym.envs.search_r1.rows import gold_answers
-from rollgym.tasks.tags import opens_thought
-from rollgym.tasks.task import Task
 
 
 def answering(task: Task, answer: str) -> str:

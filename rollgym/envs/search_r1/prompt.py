@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from rollgym.envs.records import Markup, Spans
-from rollgym.tasks.task import Message
+from rollgym.core.records import Markup, Spans
+from rollgym.core.task import Message
 
 INSTRUCTIONS = (
     "Work out the answer to the question below. Start each step by thinking between <think> and </think>. "

@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from rollgym.envs.records import Action
+from rollgym.core.records import Action
 
 _PUNCTUATION = string.punctuation.encode()
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.task import Message, Task
+from rollgym.data.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
-from rollgym.tasks.task import Message, Task
 
 
 def task_from_row(row: Mapping[str, Any], index: int) -> Task:

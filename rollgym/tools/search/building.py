@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 from platformdirs import user_cache_path
 
+from rollgym.data.paths import expand, fingerprint_of
 from rollgym.errors import InputError
-from rollgym.tasks.paths import expand, fingerprint_of
 from rollgym.tools.search import corpus as corpora
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import FORMAT, MANIFEST, WORK, Manifest, Recipe, read_manifest

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollgym.core.task import valid_text
+from rollgym.data.columns import ID, pick, plain_name, to_name
+from rollgym.data.rows import Columns, read_rows
 from rollgym.errors import InputError
-from rollgym.tasks.columns import ID, pick, plain_name, to_name
-from rollgym.tasks.rows import Columns, read_rows
-from rollgym.tasks.task import valid_text
 
 PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 _REPORT_EVERY = 10_000

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from rollgym.data.paths import fingerprint_of
 from rollgym.errors import InputError, first_line
-from rollgym.tasks.paths import fingerprint_of
 from rollgym.tools.search.corpus import Passage, PassageStore
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import read_manifest

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+from rollgym.core.task import valid_text
 from rollgym.errors import Unavailable
-from rollgym.tasks.task import valid_text
 from rollgym.tools.search.index import Hit, Index
 
 CACHE_MB = 64

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from rollgym.core.task import Rendered, Task
+from rollgym.data.columns import PROMPT, QUESTION
 from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.rollout.assignment import Assignment
-from rollgym.tasks.columns import PROMPT, QUESTION
-from rollgym.tasks.task import Rendered, Task
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task

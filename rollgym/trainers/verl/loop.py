@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.task import Task
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Sampling
 from rollgym.rollout import judging
 from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.tasks.task import Task
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, tokens_of
 from rollgym.trainers.player import Player, once

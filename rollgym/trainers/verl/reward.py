@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from rollgym.envs.background import block_on
+from rollgym.concurrency.background import block_on
+from rollgym.data.columns import PROMPT, QUESTION, find
 from rollgym.envs.spec import Pool, make_env
 from rollgym.envs.text_episode import TextEpisode
 from rollgym.errors import Unavailable
-from rollgym.tasks.columns import PROMPT, QUESTION, find
 from rollgym.trainers.player import once
 from rollgym.trainers.rows import to_task
 

@@ -1,7 +1,7 @@
 import pytest
 
+from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.tasks.fences import fenced
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from rollgym import InputError, Task, make_env
+from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.text_episode import TextEpisode
-from rollgym.tasks.fences import fenced
 
 ADD = "print(sum(map(int, input().split())))"
 STDIN = {"tests": {"inputs": ["1 2\n", "20 22\n", "100 200\n"], "outputs": ["3\n", "42\n", "300\n"]}}

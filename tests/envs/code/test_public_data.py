@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from rollgym import make_env
-from rollgym.tasks.rows import read_rows
+from rollgym.data.rows import read_rows
 from tests.support import shared, write_rows
 
 

@@ -5,9 +5,9 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, Limits, Unavailable, make_env
+from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.text_episode import TextEpisode
-from rollgym.tasks.fences import fenced
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.replay import Abort, Replay, play
 

@@ -5,10 +5,10 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from rollgym import InputError, Task, make_env
+from rollgym.data.rows import read_rows
 from rollgym.envs.math.answers import last_answer
 from rollgym.envs.math.env import Math
 from rollgym.envs.text_episode import TextEpisode
-from rollgym.tasks.rows import read_rows
 from rollgym.trainers.verl import compute_score
 from tests.support import shared
 

@@ -14,7 +14,7 @@ from rollgym.envs.recsys.env import RecSys
 from rollgym.envs.recsys.ranking import ranking_metrics
 from rollgym.policies.hf import batch, forward
 from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.choosing import _draw
+from rollgym.rollout.context.decoders import _draw
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
 from tests.support import read_run, write_rows

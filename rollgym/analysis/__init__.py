@@ -1,0 +1,1 @@
+"""Answers questions about runs, rewards and environments."""

@@ -1,0 +1,1 @@
+"""Checks that stored tokens, masks and log-probs are what the model saw and sampled."""

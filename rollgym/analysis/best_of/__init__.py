@@ -1,0 +1,1 @@
+"""Measures what picking the best of N samples earns."""

@@ -1,0 +1,127 @@
+"""What picking the best of N would earn, for each N up to a run's own, from all of its samples."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from math import comb, fsum, log
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple, cast
+
+from rollgym.analysis.best_of.candidates import Group, Key, Sample, graded_records
+from rollgym.analysis.intervals import Estimate, estimate
+from rollgym.errors import InputError
+from rollgym.rollout.record import Record
+from rollgym.rollout.search.voting import RULES, Rule, check_rule
+
+_SUBSETS = 128
+
+
+class Point(NamedTuple):
+    n: int
+    #: True reward, for each rule and for the oracle, which picks by true reward.
+    rewards: dict[str, Estimate]
+    #: The scorer's opinion of its own pick.
+    score: float | None
+    tokens: float
+    #: In nats, an upper bound on the divergence of best-of-N from the policy.
+    kl: float
+
+
+class Rival(NamedTuple):
+    """Another run, on the tasks that both have."""
+
+    name: str
+    tasks: int
+    reward: Estimate
+    #: Paired with the first run's single samples.
+    gain: Estimate
+    tokens: float
+
+
+def expected_pick(scores: Sequence[float], values: Sequence[float], n: int) -> float:
+    """The mean, over all subsets of n, of the value of the sample with the best score."""
+    worst_first = sorted(range(len(scores)), key=lambda at: (scores[at], -at))
+    subsets = comb(len(scores), n)
+    # A sample wins the subsets whose other members all come before it.
+    return fsum(comb(before, n - 1) / subsets * values[at] for before, at in enumerate(worst_first))
+
+
+def expected_vote(group: Group, rule: Rule, n: int, seed: object) -> float:
+    return fmean(group.pick(rule, among).reward for among in _subsets(len(group.samples), n, seed))
+
+
+def curve(groups: Mapping[Key, Group], rules: Sequence[Rule], seed: int) -> list[Point]:
+    """The groups are all of one size."""
+    size = len(next(iter(groups.values())).samples)
+    tokens = fmean(sample.tokens for group in groups.values() for sample in group.samples)
+
+    def expected(rule: Rule | None, n: int, key: Key, group: Group) -> float:
+        rewards = [sample.reward for sample in group.samples]
+        if rule in (None, "best"):
+            return expected_pick(group.scores if rule else rewards, rewards, n)
+        return expected_vote(group, rule, n, (seed, key))
+
+    def point(n: int) -> Point:
+        rewards: dict[str, Estimate] = {
+            rule or "oracle": estimate([expected(rule, n, *item) for item in groups.items()])
+            for rule in (*rules, None)
+        }
+        own = (expected_pick(group.scores, group.scores, n) for group in groups.values())
+        return Point(n, rewards, fmean(own) if "best" in rewards else None, n * tokens, log(n) - (n - 1) / n)
+
+    return [point(n) for n in sorted({size, *(2**power for power in range(size.bit_length()))})]
+
+
+def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Group]) -> Rival:
+    if not (shared := [key for key in ours if key in theirs]):
+        raise InputError(f"{name} has none of the first run's tasks")
+    # Ids are often row numbers, which any two task files share.
+    for key in shared:
+        if len({ours[key].samples[0].question, theirs[key][0].question} - {None}) > 1:
+            raise InputError(f"task {key[1]} is another question in {name}; compare runs of the same tasks")
+    rewards = [fmean(sample.reward for sample in theirs[key]) for key in shared]
+    before = [fmean(sample.reward for sample in ours[key].samples) for key in shared]
+    gains = [after - first for after, first in zip(rewards, before, strict=True)]
+    tokens = fmean(sample.tokens for key in shared for sample in theirs[key])
+    return Rival(name, len(shared), estimate(rewards), estimate(gains), tokens)
+
+
+def analyse(
+    groups: Mapping[Key, Group], others: Mapping[str, Mapping[Key, list[Sample]]], seed: int
+) -> tuple[list[Point], list[Rival], dict[str, int]]:
+    """Under every rule that the samples allow, on the tasks with whole groups. The counts say how many."""
+    scored, answered = _evidence(groups)
+    usable = {"best": scored, "majority": answered, "weighted": scored and answered}
+    size = max(len(group.samples) for group in groups.values())
+    whole = {key: group for key, group in groups.items() if len(group.samples) == size}
+    counts = {
+        "tasks": len(whole),
+        "incomplete_tasks": len(groups) - len(whole),
+        "overlong": sum(sample.overlong for group in groups.values() for sample in group.samples),
+    }
+    points = curve(whole, [rule for rule in RULES if usable[rule]], seed)
+    return points, [rival(name, run, whole) for name, run in others.items()], counts
+
+
+def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Record]:
+    """Each task's pick. A rule that the samples do not allow is refused at once, before any is read."""
+    scored, answered = _evidence(groups)
+    check_rule(rule, scored=scored)
+    if rule != "best" and not answered:
+        raise InputError(f"the rule {rule!r} needs answers to vote on, and {folder} has none")
+    picks = {(*key, g.pick(cast(Rule, rule), range(len(g.samples))).number) for key, g in groups.items()}
+    return (record for record in graded_records(folder) if record.key in picks)
+
+
+def _evidence(groups: Mapping[Key, Group]) -> tuple[bool, bool]:
+    """Whether every sample has a score, and whether any has an answer."""
+    samples = [sample for group in groups.values() for sample in group.samples]
+    return all(s.score is not None for s in samples), any(s.answer is not None for s in samples)
+
+
+def _subsets(size: int, n: int, seed: object) -> Iterator[Sequence[int]]:
+    if n == 1 or comb(size, n) <= _SUBSETS:
+        return combinations(range(size), n)
+    draws = random.Random(repr((seed, n)))
+    return (sorted(draws.sample(range(size), n)) for _ in range(_SUBSETS))

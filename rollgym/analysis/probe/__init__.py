@@ -1,0 +1,1 @@
+"""Checks rewards and environments for faults that would otherwise stay silent."""

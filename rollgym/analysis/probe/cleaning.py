@@ -1,0 +1,117 @@
+"""Copies task files into one, without some of their rows."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rollgym.analysis.probe.sampling import Key
+from rollgym.data.columns import ID, SOURCE, find
+from rollgym.data.files import TaskFiles
+from rollgym.data.parquet_rows import batches
+from rollgym.data.paths import suffix
+from rollgym.data.rows import read_rows
+from rollgym.errors import InputError, RollgymError
+from rollgym.runs.atomic import writing, zipped_as_named
+
+log = logging.getLogger(__name__)
+_CHANGED = "a task file changed while it was being probed; run the command again"
+
+
+class CleanCopy:
+    """Checks `out` when it is made, so that a long probe does not end in a refusal."""
+
+    def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
+        paths = self._paths = files.paths
+        self._rows, self._out = files.rows, out
+        self._parquet = suffix(out) == ".parquet"
+        if out.exists():
+            if not out.is_file():
+                raise InputError(f"{out} is not a regular file")
+            if any(_same_file(out, path) for path in (*paths, *map(Path, other_inputs))):
+                raise InputError(f"{out} is an input; write the clean copy to another file")
+        if suffix(out) in (".csv", ".tsv") or (self._parquet and out.suffix.lower() == ".gz"):
+            raise InputError(f"{out}: a clean copy is named .jsonl, .jsonl.gz or .parquet")
+        folder = next(parent for parent in out.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"cannot write {out}: {folder} is not a writable folder")
+        if self._parquet:
+            self._schema = _common_schema(paths, out)
+
+    def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
+        """`keys` names every row of the files, in order."""
+        try:
+            with writing(self._out) as file:
+                remaining = iter(keys)
+                (self._write_parquet if self._parquet else self._write_lines)(file, remaining, dropped)
+                if next(remaining, None):
+                    raise RollgymError(_CHANGED)
+        except OSError as error:
+            raise RollgymError(f"cannot write {self._out}: {error.strerror or error}") from None
+
+    def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
+        with zipped_as_named(file, self._out) as sink:
+            for row in (row for path in self._paths for row in self._rows(path)):
+                [key] = _take(keys, 1)
+                if key not in dropped:
+                    line = json.dumps(_named(row.fields, key), default=msgspec.to_builtins)
+                    sink.write(f"{line}\n".encode())
+
+    def _write_parquet(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
+        import pyarrow.parquet
+
+        with pyarrow.parquet.ParquetWriter(file, self._schema) as writer:
+            for path in self._paths:
+                for batch in batches(path):
+                    keep = [key not in dropped for key in _take(keys, len(batch))]
+                    if any(keep):
+                        writer.write_batch(batch.filter(keep))
+
+
+def _same_file(out: Path, other: Path) -> bool:
+    try:
+        return out.samefile(other)
+    except (OSError, ValueError):  # an option's value need not be a path at all
+        return False
+
+
+def _take(keys: Iterator[Key], count: int) -> list[Key]:
+    taken = list(islice(keys, count))
+    if len(taken) < count:
+        raise RollgymError(_CHANGED)
+    return taken
+
+
+def _named(fields: dict[str, Any], key: Key) -> dict[str, Any]:
+    """With the source and id spelled out where they came from the file's stem and the row's number."""
+    names = zip((SOURCE, ID), key, strict=True)
+    return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}
+
+
+def _common_schema(paths: Sequence[Path], out: Path) -> Any:
+    import pyarrow.parquet
+
+    def refusal(reason: str) -> InputError:
+        return InputError(f"cannot write {out} as Parquet, since {reason}; name a .jsonl file")
+
+    schemas = []
+    for path in paths:
+        if path.suffix.lower() != ".parquet":
+            raise refusal(f"{path} is not Parquet")
+        next(read_rows(path), None)  # for its message about a damaged file
+        schemas.append(pyarrow.parquet.read_schema(path))
+        if not schemas[-1].equals(schemas[0]):
+            raise refusal(f"{paths[0]} and {path} have different columns")
+    columns = dict.fromkeys(schemas[0].names, True)
+    if find(columns, SOURCE) is None:
+        if len(paths) > 1:
+            raise refusal("the files have no source column, and their sources would merge")
+        log.warning("%s has no source column, so %s is a new source; a .jsonl copy is not", paths[0], out)
+    if find(columns, ID) is None:
+        log.warning("%s has no id column, so row numbers shift in %s; a .jsonl copy keeps ids", paths[0], out)
+    return schemas[0]

@@ -1,0 +1,83 @@
+"""Chooses the episodes that a page can browse, and lays out their tokens."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from rollgym.analysis.report.reading import Brief
+from rollgym.analysis.report.statistics import grouped
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.record import Record, decode
+
+_MOST_TOKENS = 1_000_000
+# A character is at most four bytes, and so at most four tokens.
+_LONGEST_CHARACTER = 4
+
+
+def choose(episodes: Sequence[Brief], wanted: Iterable[Brief], most: int) -> list[Brief]:
+    """Whole groups: those of the `wanted` episodes, one for each status and source, then a seeded draw."""
+    groups = grouped(episodes, lambda episode: episode.siblings)
+    kinds = {(episode.status, episode.source, episode.split): episode for episode in episodes}
+    needed = dict.fromkeys(episode.siblings for episode in (*wanted, *kinds.values()))
+    drawn = sorted(groups.keys() - needed, key=lambda key: hashlib.sha256(ascii(key).encode()).digest())
+    chosen: list[Brief] = []
+    tokens = 0.0
+    for key in (*needed, *drawn):
+        if key not in needed and (len(chosen) >= most or tokens >= _MOST_TOKENS):
+            break
+        chosen += groups[key]
+        tokens += sum(
+            e.usage.get("sampled_tokens", 0) + e.usage.get("observation_tokens", 0) for e in groups[key]
+        )
+    return sorted(
+        chosen, key=lambda e: (e.split or "", e.step or 0, e.source, len(e.task_id), e.task_id, e.sample)
+    )
+
+
+class Layout:
+    """Without a tokenizer, a segment is shown as one piece."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._decode = cache(tokenizer.decode) if tokenizer else None
+
+    def of(self, episode: Brief) -> tuple[str, list[dict[str, Any]]]:
+        """The prompt's text, and the segments."""
+        with episode.file.open("rb") as file:
+            file.seek(episode.offset)
+            line = file.readline()
+        if episode.file.stem.isdecimal():
+            row = json.loads(line)
+            return row["input"], [{"origin": "text", "pieces": [str(row["output"])]}]
+        record = decode(line)
+        plain = "\n\n".join(f"[{message.role}]\n{message.content}" for message in record.messages)
+        prompt = self._decode(tuple(record.prompt_ids)) if self._decode else plain
+        return prompt, list(self._segments(record))
+
+    def _segments(self, record: Record) -> Iterator[dict[str, Any]]:
+        for segment in record.segments:
+            ids, span = record.response_ids[segment.start : segment.end], slice(segment.start, segment.end)
+            sampled = segment.origin == "policy"
+            logprobs = (segment.masked_logprobs or record.logprobs[span]) if sampled else ()
+            yield {
+                "origin": "masked" if sampled and not any(record.loss_mask[span]) else segment.origin,
+                "seconds": segment.seconds,
+                "finish": segment.finish,
+                "cut": segment.cut,
+                "tokens": len(ids),
+                "pieces": list(self._pieces(ids)) if self._decode else [segment.text],
+                "ids": ids if self._decode else None,
+                "logprobs": [round(logprob, 3) for logprob in logprobs],
+                "ranked": segment.ranked,
+            }
+
+    def _pieces(self, ids: list[int]) -> Iterator[str]:
+        """A character that takes several tokens is shown on the last."""
+        assert self._decode
+        start = 0
+        for end in range(1, len(ids) + 1):
+            text = self._decode(tuple(ids[start:end]))
+            whole = not text.endswith("\ufffd") or end == len(ids) or end - start == _LONGEST_CHARACTER
+            start = end if whole else start
+            yield text if whole else ""

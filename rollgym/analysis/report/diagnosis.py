@@ -1,0 +1,173 @@
+"""Looks for the ways in which training is known to go wrong, and says so in plain words."""
+
+from collections.abc import Iterator, Sequence
+from math import ceil, sqrt
+from statistics import fmean, linear_regression, variance
+from typing import NamedTuple
+
+from rollgym.analysis.report.lookalikes import lookalikes
+from rollgym.analysis.report.reading import Brief, Run
+from rollgym.analysis.report.statistics import graded, grouped
+from rollgym.analysis.report.trends import Measure, by_step, clear_shift, thirds
+
+_EXAMPLES = 3
+_FEWEST = 5
+_MOST_COMPARED = 2000
+_SHORT_WORDS, _NEARLY_ALL = 3, 0.8
+_TROUBLES: dict[str, Measure] = {
+    "Truncation": lambda e: e.status == "truncated",
+    "The number of invalid actions": lambda e: e.metrics.get("invalid_actions"),
+    "The number of tool errors": lambda e: e.metrics.get("tool_errors"),
+    "The share of replies without code": lambda e: e.metrics.get("no_code"),
+    "The share of invalid formats": lambda e: 1 - e.metrics.get("format_valid", 1),
+    "The share of invalid SIDs": lambda e: 1 - e.metrics.get("valid", 1),
+}
+
+
+class Finding(NamedTuple):
+    kind: str
+    title: str
+    evidence: str
+    examples: list[Brief]
+
+
+def diagnose(run: Run) -> list[Finding]:
+    checks = (_diverging, _identical, _unfinished, _flat, _noisy, _rising)
+    episodes = sorted(graded(run.episodes), key=lambda e: (-(e.step or 0), e.task, e.sample))
+    return [finding for check in checks for finding in check(episodes)]
+
+
+def _reward(episode: Brief) -> float:
+    return episode.reward or 0.0
+
+
+def _training(episodes: Sequence[Brief]) -> list[Brief]:
+    return [episode for episode in episodes if episode.split != "validation"]
+
+
+def _some(episodes: Sequence[Brief]) -> list[Brief]:
+    """Of different tasks. Episodes come latest first."""
+    return [same[0] for same in grouped(episodes, lambda episode: episode.task).values()][:_EXAMPLES]
+
+
+def _diverging(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    training = _training(episodes)
+    trained = {"all sources": training, **grouped(training, lambda episode: episode.source)}
+    rises = {name: shift for name, some in trained.items() if (shift := clear_shift(some, _reward, 1))}
+    validation = (episode for episode in episodes if episode.split == "validation")
+    for source, held_out in grouped(validation, lambda episode: episode.source).items():
+        # Validation often comes from other sources than training does.
+        riser = source if source in rises else next(reversed(rises), None)
+        if riser and (fall := clear_shift(held_out, _reward, -1)):
+            yield Finding(
+                "diverging",
+                f"Training reward rises while validation on {source} falls",
+                f"Training on {riser} went {rises[riser]}, and validation {fall}. "
+                "The model may be gaming the training reward: read these rewarded episodes, and "
+                "run `rollgym probe`.",
+                _some([episode for episode in trained[riser] if _reward(episode) > 0]),
+            )
+
+
+def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    for source, some in grouped(episodes, lambda episode: episode.source).items():
+        # Half of the best, so that a little shaping does not count.
+        enough = max(map(_reward, some)) / 2
+        rewarded = grouped((e for e in some if _reward(e) > 0 and _reward(e) >= enough), lambda e: e.task)
+        # A collapse comes late, and the steps before it must not hide it.
+        recent = thirds(some)[-1]
+        latest = [same[0] for same in rewarded.values()][:_MOST_COMPARED]
+        suspects = (
+            alike for alike in lookalikes(latest) if len(alike) >= _FEWEST and not _just_right(alike, recent)
+        )
+        if len(alike := max(suspects, key=len, default=[])) >= max(_FEWEST, len(latest) / 10):
+            yield Finding(
+                "identical",
+                f"Nearly the same output is rewarded on different tasks of {source}",
+                f"On {len(alike)} of {len(latest)} rewarded tasks, the latest is much like "
+                f"{alike[0].output.strip()[:200]!r}.",
+                alike[:_EXAMPLES],
+            )
+
+
+def _just_right(alike: list[Brief], episodes: Sequence[Brief]) -> bool:
+    """Many tasks may have the answer "yes". That is no fault, unless nearly all tasks get it."""
+    answer, truths = alike[0].answer, {episode.truth for episode in alike}
+    if len(truths) > 1:
+        return False
+    if answer is not None and len(answer.split()) <= _SHORT_WORDS:
+        return sum(episode.answer == answer for episode in episodes) < _NEARLY_ALL * len(episodes)
+    # A truth that nearly every task has is a placeholder.
+    return None not in truths and sum(e.truth in truths for e in episodes) < _NEARLY_ALL * len(episodes)
+
+
+def _unfinished(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    kinds = {
+        "timed-out": [episode for episode in episodes if episode.metrics.get("timeout")],
+        "truncated": [episode for episode in episodes if episode.status == "truncated"],
+    }
+    for name, unfinished in kinds.items():
+        if paid := [episode for episode in unfinished if _reward(episode) > 0]:
+            yield Finding(
+                "unfinished",
+                f"Some {name} episodes are rewarded",
+                f"{len(paid)} of {len(unfinished)} earned reward, {fmean(map(_reward, paid)):.3f} "
+                "on average. Check that they had really finished their work.",
+                _some(paid),
+            )
+
+
+def _flat(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    groups = list(grouped(_training(episodes), lambda episode: episode.siblings).values())
+    lone = [group[0] for group in groups if len(group) == 1]
+    if len(lone) > len(groups) / 2 and lone[0].split:
+        evidence = f"{len(lone)} of {len(groups)} groups have one graded episode, and so no advantage."
+        yield Finding("lone", "Most groups have one episode", evidence, lone[:_EXAMPLES])
+    flat = [group[0] for group in groups if len(group) > 1 and len(set(map(_reward, group))) == 1]
+    if len(flat) >= _FEWEST and len(flat) > (several := len(groups) - len(lone)) / 2:
+        yield Finding(
+            "flat",
+            "Most groups give no gradient",
+            f"In {len(flat)} of {several} groups every sample earned the same, and in "
+            f"{sum(not episode.reward for episode in flat)} of those it was 0. `rollgym signal` "
+            "tries other rewards.",
+            flat[:_EXAMPLES],
+        )
+
+
+def _noisy(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    training = _training(episodes)
+    steps = by_step(training, _reward)
+    spreads = [(len(groups) - 1, variance(groups)) for groups in steps.values() if len(groups) > 1]
+    if len(steps) < _FEWEST or not any(spread for _, spread in spreads):
+        return
+    within = sum(n * spread for n, spread in spreads) / (freedom := sum(n for n, _ in spreads))
+    means, overall = list(map(fmean, steps.values())), fmean(v for groups in steps.values() for v in groups)
+    between = sum(len(groups) * (fmean(groups) - overall) ** 2 for groups in steps.values()) / (
+        len(steps) - 1
+    )
+    # With no signal this ratio of variances is about 1, give or take this much.
+    if between / within > 1 + 3 * sqrt(2 / (len(steps) - 1) + 2 / freedom):
+        return
+    if any(clear_shift(training, _reward, direction) for direction in (1, -1)):
+        return
+    prompts, order = fmean(map(len, steps.values())), list(steps)
+    fitted = linear_regression(order, means).slope * (order[-1] - order[0])
+    change = max(abs(fitted), abs(overall) / 10, 1e-3)
+    extremes = [order[means.index(pick(means))] for pick in (min, max)]
+    yield Finding(
+        "noise",
+        "The reward curve's swings are sampling noise",
+        f"Step means run from {min(means):.3f} to {max(means):.3f}. With {prompts:.0f} recorded prompts "
+        f"a step, chance alone gives {overall:.3f} ± {1.96 * sqrt(within / prompts):.3f}. "
+        f"To see a change of {change:.3f} from one step's mean would take about "
+        f"{ceil(within * (1.96 / change) ** 2)} prompts a step.",
+        [next(episode for episode in training if episode.step == step) for step in extremes],
+    )
+
+
+def _rising(episodes: Sequence[Brief]) -> Iterator[Finding]:
+    training = _training(episodes)
+    for name, measure in _TROUBLES.items() if any(episode.step for episode in training) else ():
+        if (troubled := [e for e in training if measure(e)]) and (shift := clear_shift(training, measure, 1)):
+            yield Finding("rising", f"{name} is rising", f"It went {shift}.", _some(troubled))

@@ -1,0 +1,141 @@
+"""A run's figures for each source, and its differences from another run. Tasks are the unit throughout."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import comb
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+from rollgym.analysis.intervals import Estimate, estimate
+from rollgym.analysis.report.reading import Brief, Run
+from rollgym.envs.code.grader import VERDICTS
+from rollgym.errors import InputError
+
+K = TypeVar("K", bound=Hashable)
+ALL = "all"
+
+
+class Figures(NamedTuple):
+    #: Tasks, episodes, statuses and verdicts.
+    counts: dict[str, int]
+    #: The reward, pass@k and the metrics, over graded episodes only.
+    means: dict[str, Estimate]
+    usage: dict[str, float]
+
+    def cells(self) -> dict[str, Estimate | float]:
+        means = {
+            f"{name} (share)" if name in self.counts else name: mean for name, mean in self.means.items()
+        }
+        return {**self.counts, **means, **self.usage}
+
+
+class Change(NamedTuple):
+    source: str
+    task_id: str
+    before: float
+    after: float
+
+
+class Comparison(NamedTuple):
+    """A run against the first, on the tasks that both have graded."""
+
+    run: str
+    tasks: dict[str, int]
+    differences: dict[str, Estimate]
+    #: The largest first.
+    changed: list[Change]
+
+
+def grouped(episodes: Iterable[Brief], key: Callable[[Brief], K]) -> dict[K, list[Brief]]:
+    groups: defaultdict[K, list[Brief]] = defaultdict(list)
+    for episode in episodes:
+        groups[key(episode)].append(episode)
+    return groups
+
+
+def graded(episodes: Iterable[Brief]) -> list[Brief]:
+    return [episode for episode in episodes if episode.reward is not None]
+
+
+def value_of(episode: Brief, metric: str) -> float | None:
+    return episode.reward if metric == "reward" else episode.metrics.get(metric)
+
+
+def sections(episodes: Iterable[Brief]) -> dict[str, list[Brief]]:
+    """Each source, then all of them where there are several. Training and validation are never mixed."""
+    found = {}
+    for split, some in sorted(grouped(episodes, lambda episode: episode.split or "").items()):
+        sources = sorted(grouped(some, lambda episode: episode.source).items())
+        total = ALL if ALL not in dict(sources) else f"({ALL})"
+        for name, members in [*sources, *[(total, some)] * (len(sources) > 1)]:
+            found[f"{split}: {name}" if split else name] = members
+    return found
+
+
+def figures(episodes: Sequence[Brief], passing: float) -> Figures:
+    scored = graded(episodes)
+    counts = {"tasks": len({episode.task for episode in episodes}), "episodes": len(episodes)}
+    statuses = Counter(episode.status for episode in episodes)
+    counts |= {status: statuses[status] for status in ("completed", "truncated", "failed")}
+    counts |= Counter(f"truncated by {e.reason}" for e in episodes if e.status == "truncated" and e.reason)
+    names = list(dict.fromkeys(name for episode in scored for name in episode.metrics))
+    if set(VERDICTS) <= set(names):
+        counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
+    tasks = list(grouped(scored, lambda episode: episode.task).values())
+    columns = {name: list(_task_means(tasks, name).values()) for name in ("reward", *names)}
+    columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
+    usage = {
+        name: fmean(e.usage.get(name, 0) for e in scored) for name in (scored[0].usage if scored else ())
+    }
+    return Figures(counts, {name: estimate(values) for name, values in columns.items() if values}, usage)
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    return 1 - comb(samples - passed, k) / comb(samples, k)
+
+
+def compare(first: Run, other: Run, metric: str) -> Comparison:
+    asked = {episode.task: episode.question for episode in first.episodes}
+    for episode in other.episodes:
+        if episode.question is not None and asked.get(episode.task) not in (None, episode.question):
+            raise InputError(
+                f"{episode.source}/{episode.task_id} is another question in {other.name} than in "
+                f"{first.name}, so the runs cannot be paired; report them one at a time"
+            )
+    theirs, comparison = sections(graded(other.episodes)), Comparison(other.name, {}, {}, [])
+    changed: dict[Change, None] = {}
+    for name, ours in sections(graded(first.episodes)).items():
+        before, after = (
+            _task_means(grouped(some, lambda episode: episode.task).values(), metric)
+            for some in (ours, theirs.get(name, ()))
+        )
+        if pairs := [Change(*task, before[task], after[task]) for task in before if task in after]:
+            comparison.tasks[name] = len(pairs)
+            comparison.differences[name] = estimate([pair.after - pair.before for pair in pairs])
+            changed |= dict.fromkeys(pair for pair in pairs if abs(pair.after - pair.before) > 1e-9)
+    comparison.changed.extend(sorted(changed, key=lambda pair: (-abs(pair.after - pair.before), pair)))
+    return comparison
+
+
+def _task_means(tasks: Iterable[list[Brief]], metric: str) -> dict[tuple[str, str], float]:
+    values = ((some[0].task, [v for e in some if (v := value_of(e, metric)) is not None]) for some in tasks)
+    return {task: sum(found) / len(found) for task, found in values if found}
+
+
+def _pass_rates(tasks: list[list[Brief]], passing: float) -> dict[str, list[float]]:
+    """A group with fewer than k graded episodes has no part in pass@k."""
+    tallies = [
+        [
+            (len(group), sum(e.metrics.get("env_reward", e.reward or 0) >= passing for e in group))
+            for group in grouped(episodes, lambda episode: episode.siblings).values()
+        ]
+        for episodes in tasks
+    ]
+    sizes = Counter(size for groups in tallies for size, _ in groups)
+    usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
+    rates = {}
+    for k in sorted({usual, *(2**power for power in range(usual.bit_length()))} - {0}):
+        chances = ([pass_at(k, *tally) for tally in groups if tally[0] >= k] for groups in tallies)
+        rates[f"pass@{k}"] = [sum(some) / len(some) for some in chances if some]
+    return rates

@@ -1,0 +1,74 @@
+"""Grades written responses, with no model."""
+
+import asyncio
+import logging
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterable
+from pathlib import Path
+from typing import Any
+
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.task import Task
+from rollgym.data.responses import Response, read_responses
+from rollgym.envs.spec import EnvSpec, Pool
+from rollgym.envs.text_episode import TextEpisode
+from rollgym.errors import InputError, Unavailable
+
+log = logging.getLogger(__name__)
+_AT_ONCE = 64
+
+
+async def score_responses(
+    spec: EnvSpec, tasks: Iterable[Task], path: Path, max_turns: int | None = None
+) -> AsyncGenerator[dict[str, Any], None]:
+    """A result for each response, in the file's order. An outage gives no reward, and an `error`."""
+    responses = list(read_responses(path))
+    if not responses:
+        raise InputError(f"{path}: the file has no responses")
+    wanted = {response.task_id for response in responses}
+    by_id: defaultdict[str | None, list[Task]] = defaultdict(list)
+    for task in tasks:
+        if task.id in wanted:
+            by_id[task.id].append(task)
+    pairs = [(_match(response, by_id[response.task_id]), response) for response in responses]
+    for task, response in pairs:
+        if response.source not in (None, task.source):
+            log.warning(
+                "%s names the source %r, but is graded as %s", response.place, response.source, task.label
+            )
+            break
+    max_turns = max_turns or spec.defaults.limits.turns
+    running: deque[asyncio.Task[dict[str, Any]]] = deque()
+    async with spec.open(scoring=True) as pool:
+        try:
+            for task, response in pairs:
+                running.append(asyncio.create_task(_score(pool, task, response, max_turns)))
+                if len(running) == _AT_ONCE:
+                    yield await running.popleft()
+            while running:
+                yield await running.popleft()
+        finally:
+            await cancel_all(running)
+
+
+def _match(response: Response, candidates: list[Task]) -> Task:
+    if response.task_id is None:
+        raise InputError(f"{response.place}: the row has no `task_id`")
+    # Where the id is unique, `source` is just another key, and may mean something else.
+    if len(candidates) == 1:
+        return candidates[0]
+    if not candidates:
+        raise InputError(f"{response.place}: no task has the id {response.task_id!r}")
+    for task in candidates:
+        if task.source == response.source:
+            return task
+    sources = ", ".join(task.source for task in candidates)
+    raise InputError(f"{response.place}: id {response.task_id!r} is in {sources}; say which with `source`")
+
+
+async def _score(pool: Pool, task: Task, response: Response, max_turns: int | None) -> dict[str, Any]:
+    try:
+        reward = await TextEpisode(pool.new(), task, max_turns).score(response.written)
+    except Unavailable as outage:
+        return {"task_id": task.id, "reward": None, "metrics": {}, "error": str(outage)}
+    return {"task_id": task.id, "reward": reward.value, "metrics": reward.metrics}

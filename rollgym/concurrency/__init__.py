@@ -1,0 +1,1 @@
+"""Plumbing for asyncio: cancelling, batching, and a loop behind blocking calls."""

@@ -1,0 +1,1 @@
+"""Records and text that every layer shares. Nothing here does I/O."""

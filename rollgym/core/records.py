@@ -1,0 +1,175 @@
+"""The frozen records that pass between an environment and whatever plays it."""
+
+import math
+from numbers import Real
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+from msgspec.structs import asdict, force_setattr, replace
+
+from rollgym.core.task import Message, Rendered, to_messages
+from rollgym.errors import InputError
+
+Finish = Literal["tag", "eos", "length"]
+Overlong = Literal["error", "filter", "left", "right", "middle"]
+
+
+class Markup(Struct, frozen=True):
+    """Text that the environment vouches for. Only this may become control tokens."""
+
+    text: str
+
+
+Spans = tuple[str | Markup, ...]
+Content = str | Spans | tuple[Message, ...] | Rendered
+
+
+class Turn(Struct, frozen=True):
+    """How the next turn is generated. A turn cut by this `max_tokens` still reaches `astep`.
+
+    `choices` names an entry of `Env.choices()`, and the turn is then one of those. With `beam`, it is the
+    likeliest that a beam of that width finds, and `Action.ranked` lists the whole beam.
+    """
+
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    choices: str | None = None
+    beam: int | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if "" in self.stop:
+            raise InputError("a stop tag cannot be empty")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise InputError(f"a turn's max_tokens must be at least 1, not {self.max_tokens}")
+        if self.beam is not None and (self.beam < 1 or self.choices is None):
+            raise InputError("a beam needs a width of at least 1, and `choices` to search")
+
+
+class Observation(Struct, frozen=True):
+    """What the model reads next.
+
+    From `areset`, this is the prompt. From `astep`, text and spans continue the assistant's turn,
+    and messages end it and open the next. `prefill` is markup that the first turn starts with.
+    """
+
+    content: Content
+    turn: Turn = Turn()
+    prefill: str = ""
+
+    def __post_init__(self) -> None:
+        content: Any = self.content
+        if isinstance(content, str | Rendered):
+            return
+        parts = tuple(content) if isinstance(content, list | tuple) else (content,)
+        inline = all(isinstance(part, str | Markup) for part in parts)
+        force_setattr(self, "content", parts if inline else to_messages(parts))
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """Empty for inline content."""
+        parts = self.content if isinstance(self.content, tuple) else ()
+        return tuple(part for part in parts if isinstance(part, Message))
+
+    @property
+    def spans(self) -> Spans:
+        """Empty for messages."""
+        if isinstance(self.content, tuple):
+            return tuple(part for part in self.content if not isinstance(part, Message))
+        return (self.content if isinstance(self.content, str) else Markup(self.content.text),)
+
+    @property
+    def text(self) -> str:
+        if messages := self.messages:
+            return "\n\n".join(message.content for message in messages) + self.prefill
+        return "".join(span if isinstance(span, str) else span.text for span in self.spans) + self.prefill
+
+
+class Call(Struct, frozen=True):
+    """A tool call as the model wrote it. `error` says why it could not be parsed."""
+
+    name: str
+    arguments: dict[str, Any] = {}
+    error: str | None = None
+
+
+class Action(Struct, frozen=True):
+    """One turn as the policy wrote it, up to the end of its stop tag and without the end-of-turn token.
+
+    `thinking` says that the turn began inside a thought which the chat template had opened.
+    `last` says that the turn limit is reached, so no observation will be shown.
+    """
+
+    text: str
+    calls: tuple[Call, ...] = ()
+    finish: Finish = "eos"
+    thinking: bool = False
+    last: bool = False
+    ranked: tuple[str, ...] = ()
+
+    @property
+    def reply(self) -> str:
+        """The text after the thought. Empty if the thought never ended."""
+        _, closed, after = self.text.rpartition("</think>")
+        return "" if "<think>" in after or (self.thinking and not closed) else after
+
+
+class Reward(Struct, frozen=True):
+    """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes."""
+
+    value: float
+    metrics: dict[str, float] = {}
+    answer: str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "value", _finite("the reward", self.value))
+        force_setattr(self, "metrics", {k: _finite(f"metric {k!r}", v) for k, v in self.metrics.items()})
+
+
+class NotANumber(InputError):
+    pass
+
+
+def _finite(name: str, value: Any) -> float:
+    # NumPy's booleans are not Real, but have an item() that is.
+    number = value.item() if hasattr(value, "item") else value
+    if not (isinstance(number, float | int | Real) and math.isfinite(number)):
+        raise NotANumber(f"{name} is {value!r:.60}, which is not a finite number")
+    return float(number)
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """An episode's budgets. One left unset falls to the environment's default.
+
+    `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
+    is filtered out; or it is cut on the left, on the right or in the middle.
+    """
+
+    turns: int | None = None
+    tokens: int | None = None
+    turn_tokens: int | None = None
+    observation_tokens: int | None = None
+    context: int | None = None
+    tool_seconds: float | None = None
+    prompt_tokens: int | None = None
+    overlong: Overlong | None = None
+
+    def __post_init__(self) -> None:
+        if self.overlong not in (None, *get_args(Overlong)):
+            raise InputError(f"overlong is one of {', '.join(get_args(Overlong))}, not {self.overlong!r}")
+        for name, value in asdict(self).items():
+            if name != "overlong" and value is not None and not value > 0:
+                raise InputError(f"the limit on {name.replace('_', ' ')} must be positive, not {value}")
+
+    def over(self, defaults: "Limits") -> "Limits":
+        return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
+
+
+class Defaults(Struct, frozen=True):
+    """The settings that an environment asks for, where the user gives none."""
+
+    limits: Limits = Limits()
+    temperature: float = 1.0
+
+
+FALLBACK_LIMITS = Limits(turns=8)

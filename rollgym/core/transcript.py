@@ -1,0 +1,50 @@
+"""An episode as a reward model reads it: plain text, with nothing of the policy's chat template."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from rollgym.core.task import Message
+from rollgym.errors import InputError
+
+SEPARATOR = "\n\n"
+_THINK = re.compile(r"</?think>")
+
+
+class Transcript(Struct, frozen=True):
+    """`turns` follow the question, and `steps` are the assistant's text in stripped pieces.
+
+    Tool results that continued the assistant's turn are part of its text.
+    """
+
+    question: str
+    turns: tuple[Message, ...]
+    steps: tuple[str, ...]
+
+    @classmethod
+    def of(cls, question: str, response: str | Iterable[Message], separator: str = SEPARATOR) -> "Transcript":
+        """`separator` is what the policy writes between steps. It becomes a blank line."""
+        if not separator:
+            raise InputError("the step separator cannot be empty")
+        turns, steps = [], list[str]()
+        for turn in [Message("assistant", response)] if isinstance(response, str) else response:
+            if turn.role == "assistant":
+                pieces = turn.content.split(separator)
+                steps += (part.strip() for piece in pieces for part in _THINK.split(piece))
+                turn = Message("assistant", _with_opened_thought(SEPARATOR.join(pieces)).strip())
+            turns.append(turn)
+        return cls(question, tuple(turns), tuple(filter(None, steps)))
+
+    @property
+    def response(self) -> str:
+        return SEPARATOR.join(turn.content for turn in self.turns)
+
+
+def _with_opened_thought(text: str) -> str:
+    """Some templates write the opening tag for the model.
+
+    Nothing shows that they did until the thought is closed, so an unclosed one never has the tag.
+    """
+    thought = text.lstrip().removeprefix("<think>").lstrip()
+    return f"<think>\n{thought}" if "</think>" in thought.partition("<think>")[0] else thought

@@ -1,0 +1,1 @@
+"""How a model spells a turn and a tool call."""

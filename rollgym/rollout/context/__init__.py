@@ -1,0 +1,1 @@
+"""The conversation as exact token ids, and the ways to draw a turn."""

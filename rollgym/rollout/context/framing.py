@@ -1,0 +1,160 @@
+"""Tokenises what an environment says, once, within the observation limit."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Limits, Markup, Observation, Spans
+from rollgym.core.tags import opens_thought
+from rollgym.core.task import Message, Rendered, valid_text
+from rollgym.errors import InputError
+from rollgym.formats.template import ChatTemplate
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.trajectory import EnvSegment, Segment, checksum
+
+_CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
+
+
+class TooManyMessages(Exception):
+    """Even empty, they are over the limit. The model can cause this, by making many calls at once."""
+
+
+class PromptTooLong(InputError):
+    """Its task is to be filtered out."""
+
+
+class PromptIds(NamedTuple):
+    ids: tuple[int, ...]
+    crc: int
+    thinking: bool
+    cut: int
+    #: Empty for a prompt that came rendered.
+    messages: tuple[Message, ...]
+
+
+class Framing:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._limits, self._cap = limits, limits.observation_tokens
+        self._last_prompt: tuple[Observation, PromptIds] | None = None
+
+    def prompt(self, observation: Observation) -> PromptIds:
+        # The samples of a group start one after another, with the same prompt.
+        if self._last_prompt is None or self._last_prompt[0] != observation:
+            bare = replace(observation, prefill="")
+            if isinstance(observation.content, Rendered):
+                text, add_bos, messages = observation.content.text, False, observation.messages
+            else:
+                messages = observation.messages or (Message("user", bare.text),)
+                text = self._template.render(messages)
+                add_bos = not self._template.exists
+            if opens_thought(text) and observation.prefill.startswith("<think>"):
+                text = text.rstrip().removesuffix("<think>")  # or the thought would be opened twice
+            text += observation.prefill
+            whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
+            ids = self._fit(whole)
+            prompt = PromptIds(
+                ids, checksum(ids), opens_thought(text), len(whole) - len(ids), plain(messages)
+            )
+            self._last_prompt = observation, prompt
+        return self._last_prompt[1]
+
+    def _fit(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        cap, rule = self._limits.prompt_tokens, self._limits.overlong or "error"
+        if cap is None or len(ids) <= cap:
+            return ids
+        if rule in ("error", "filter"):
+            raise (PromptTooLong if rule == "filter" else InputError)(
+                f"the prompt has {len(ids)} tokens, over the limit of {cap}; "
+                "`overlong` can filter out such tasks, or cut their prompts"
+            )
+        head = {"left": 0, "middle": cap // 2, "right": cap}[rule]
+        return ids[:head] + ids[len(ids) - (cap - head) :]
+
+    def observation(self, observation: Observation, before: Sequence[Segment], seconds: float) -> EnvSegment:
+        if observation.prefill:
+            raise InputError("only the observation from `areset` can have a prefill")
+        if messages := observation.messages:
+            ids, cut = self._messages(messages, before)
+        else:
+            ids, cut = self._inline(observation.spans)
+        return EnvSegment(
+            ids=tuple(ids),
+            text=self._tokenizer.decode(ids),
+            seconds=seconds,
+            cut=cut,
+            messages=plain(messages),
+        )
+
+    def _inline(self, spans: Spans) -> tuple[list[int], int]:
+        pairs = [(span.text, True) if isinstance(span, Markup) else (span, False) for span in spans]
+        ids = self._tokenizer.encode(pairs)
+        if self._cap is None or len(ids) <= self._cap:
+            return ids, 0
+        last, trusted = pairs[-1]
+        closing = self._tokenizer.encode([(last if trusted else _split_closing(last)[1], trusted)])
+        opening = self._tokenizer.encode(pairs[:1]) if pairs[0][1] and len(pairs) > 1 else []
+        if len(opening) + len(closing) > self._cap:
+            raise self._too_small(len(opening) + len(closing))
+        kept = self._head(ids, self._cap - len(closing)) + closing
+        return kept, len(ids) - len(kept)
+
+    def _messages(self, messages: Sequence[Message], before: Sequence[Segment]) -> tuple[list[int], int]:
+        ids = whole = self._join(messages, before)
+        if self._cap is None or len(ids) <= self._cap:
+            return ids, 0
+        parts = [_split_closing(message.content) for message in messages]
+        bodies = [self._tokenizer.encode_text(body) for body, _ in parts]
+        share = min(self._cap, max(map(len, bodies)))
+        # The longest messages give way first. A template may escape text, so the result is measured.
+        while (excess := len(ids) - self._cap) > 0:
+            if ids is not whole:
+                if share == 0:
+                    raise TooManyMessages if len(messages) > 1 else self._too_small(len(ids))
+                step = -(-excess // sum(len(body) >= share for body in bodies))
+                share -= min(step, -(-share // 2))
+            shortened = [
+                replace(message, content=self._tokenizer.decode(self._head(body, share)) + closing)
+                for message, body, (_, closing) in zip(messages, bodies, parts, strict=True)
+            ]
+            ids = self._join(shortened, before)
+        return ids, len(whole) - len(ids)
+
+    def _join(self, messages: Sequence[Message], before: Sequence[Segment]) -> list[int]:
+        for message in messages:
+            self._template.check(message.role)
+        again = any(segment.origin == "env" and segment.role == messages[0].role for segment in before)
+        ids = self._tokenizer.encode(self._template.joint(messages, again=again))
+        turn = before[-1]
+        if turn.origin == "policy" and turn.finish == "eos":
+            # The model has closed its turn, perhaps with another marker than the template's (<|eom_id|>).
+            closed = self._tokenizer.is_control(turn.ids[-1])
+            for at, token in enumerate(ids[:2]):
+                if closed and token in (turn.ids[-1], self._template.end_marker):
+                    return ids[at + 1 :]
+        return ids
+
+    def _head(self, ids: list[int], count: int) -> list[int]:
+        """At most `count` ids, without a character that the cut would split."""
+        if count >= len(ids):
+            return ids
+        for end in range(count, max(0, count - 4), -1):
+            if not self._tokenizer.decode(ids[max(0, end - 4) : end]).endswith("\ufffd"):
+                return ids[:end]
+        return ids[:count]
+
+    def _too_small(self, needed: int) -> InputError:
+        return InputError(f"observations are limited to {self._cap} tokens, but their markup needs {needed}")
+
+
+def plain(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """As they can be stored."""
+    return tuple(Message(message.role, valid_text(message.content)) for message in messages)
+
+
+def _split_closing(text: str) -> tuple[str, str]:
+    match = _CLOSING_TAG.search(text, max(0, len(text) - 64))
+    return (text[: match.start()], match[0]) if match else (text, "")

@@ -1,0 +1,1 @@
+"""Spreads episodes over a Ray cluster."""

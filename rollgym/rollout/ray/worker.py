@@ -1,0 +1,103 @@
+"""What runs in a Ray actor: a copy of the engine, with the user's files that it needs."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.task import Task
+from rollgym.errors import InputError, first_line
+from rollgym.plugins import load, users_files
+from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.engine import Engine
+from rollgym.rollout.trajectory import Trajectory
+
+T = TypeVar("T")
+
+
+class Parcel(NamedTuple):
+    """The engine stays pickled until its files are in place."""
+
+    engine: bytes
+    #: By absolute path on the sender's machine.
+    files: dict[str, bytes]
+    folder: str
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Parcel":
+        from ray import cloudpickle
+
+        if engine._stage:
+            raise InputError("give RayEngine an engine that is not open; each worker opens its own")
+        names = filter(
+            None, map(_file_target, (engine.spec.target, engine._judge and engine._judge.scorer.model))
+        )
+        files = {
+            str(path): path.read_bytes()
+            for name in names
+            for path in users_files([load(name, "name")], Path(name.rpartition(":")[0]))
+        }
+        try:
+            return cls(cloudpickle.dumps(engine), files, str(Path.cwd()))
+        except (TypeError, AttributeError, ValueError) as error:
+            raise InputError(f"the engine cannot be sent to a worker: {first_line(error)}") from None
+
+    def unpack(self, root: Path) -> Engine:
+        from ray import cloudpickle
+
+        with suppress(OSError):
+            os.chdir(self.folder)  # so that relative paths hold on a shared file system
+        for name, content in self.files.items():
+            (path := root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        engine: Engine = cloudpickle.loads(self.engine)
+        if target := _file_target(engine.spec.target):
+            engine.spec = replace(engine.spec, target=f"{root}{target}")
+        if engine._judge and (target := _file_target(engine._judge.scorer.model)):
+            engine._judge.scorer.model = f"{root}{target}"
+        return engine
+
+
+def _file_target(target: object) -> str | None:
+    is_file = isinstance(target, str) and target.rpartition(":")[0].endswith(".py")
+    return str(target) if is_file else None
+
+
+class Worker:
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel, self._stack = parcel, AsyncExitStack()
+        self._opening: asyncio.Task[Engine] | None = None
+
+    async def open(self) -> None:
+        await self._engine()
+
+    async def inspect(self, question: Callable[[Engine], T]) -> T:
+        return question(await self._engine())
+
+    async def play(self, task: Task, samples: list[int]) -> list[Trajectory]:
+        engine = await self._engine()
+
+        async def one(sample: int) -> Trajectory:
+            async with self._slots:
+                return await engine._one_result(Assignment(task, sample))
+
+        return await gather_or_cancel(engine._spawn(one(sample)) for sample in samples)
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def _engine(self) -> Engine:
+        """Opened on first use, which also serves after Ray has restarted the actor."""
+        self._opening = self._opening or asyncio.create_task(self._open())
+        return await asyncio.shield(self._opening)
+
+    async def _open(self) -> Engine:
+        root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rollgym-worker-")))
+        engine = self._parcel.unpack(root)
+        self._slots = asyncio.Semaphore(engine.concurrency)
+        return await self._stack.enter_async_context(engine)

@@ -1,0 +1,1 @@
+"""Spends more sampling on a task: votes among episodes, and beam search over steps."""

@@ -1,1 +1,0 @@
-"""Tasks, and reading them from users' files."""

@@ -1,0 +1,40 @@
+"""Tool calls written as tags: `<name>text</name>`, or a JSON object where one string will not do."""
+
+import json
+from collections.abc import Sequence
+
+import msgspec
+
+from rollgym.core.records import Call
+from rollgym.core.tags import closing_body
+from rollgym.tools.tool import Tool
+
+
+def describe(tools: Sequence[Tool]) -> str:
+    """Tells the model how to call the tools."""
+    lines = [
+        "You can call these tools, one at a time. Each result comes back between <result> and </result>.",
+        *(f"- {_usage(tool)} {tool.description}".rstrip() for tool in tools),
+    ]
+    return "\n".join(lines)
+
+
+def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
+    """The call that ends a turn, if one does."""
+    tool = next((tool for tool in tools if text.endswith(f"</{tool.name}>")), None)
+    if tool is None:
+        return ()
+    body = closing_body(text, tool.name)
+    if body is None:
+        return (Call(tool.name, error=f"</{tool.name}> has no opening tag; write {_usage(tool)}"),)
+    if argument := tool.text_argument:
+        return (Call(tool.name, {argument: body}),)
+    try:
+        return (Call(tool.name, msgspec.json.decode(body or "{}", type=dict)),)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        return (Call(tool.name, error=f"<{tool.name}> takes a JSON object: {error}"),)
+
+
+def _usage(tool: Tool) -> str:
+    body = tool.text_argument or f"a JSON object with this schema: {json.dumps(tool.schema)}"
+    return f"<{tool.name}>{body}</{tool.name}>"

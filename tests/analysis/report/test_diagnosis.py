@@ -1,0 +1,183 @@
+"""Each finding on a run that has its fault, and on one that does not."""
+
+import json
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from rollgym.analysis.report.diagnosis import diagnose
+from rollgym.analysis.report.reading import read_run
+from tests.support import write_rows
+from tests.support.runs import episode, prose, training, write_run
+
+
+def rising(progress):
+    return 0.3 + 0.4 * progress
+
+
+@pytest.fixture
+def found(tmp_path):
+    def found(*parts):
+        run = read_run(write_run(tmp_path, [record for part in parts for record in part]))
+        findings = diagnose(run)
+        assert all(finding.examples and finding.evidence for finding in findings)
+        return {finding.kind: finding for finding in findings}
+
+    return found
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_healthy_run_has_no_finding(found, seed):
+    def steady_trouble(progress, draws):
+        return {"metrics": {"invalid_actions": draws.random() < 0.1}}
+
+    validation = training(lambda progress: 0.5, split="validation", steps=3, prompts=40, n=1, seed=seed)
+    assert found(training(rising, seed=seed, each=steady_trouble), validation) == {}
+
+
+def test_validation_that_falls_is_named_by_source(found):
+    held_out = {"split": "validation", "steps": 3, "prompts": 60, "n": 1}
+    falling = list(training(lambda p: 0.1 if p == 1 else 0.6, source="lcb", **held_out))
+    [finding] = found(training(rising), falling, training(rising, source="fine", **held_out)).values()
+    assert finding.title == "Training reward rises while validation on lcb falls"
+    assert all(example.step == 11 and example.reward == 1 for example in finding.examples)
+    assert "diverging" not in found(training(lambda p: 0.7 - 0.4 * p), falling)
+
+
+def test_one_output_rewarded_on_many_tasks_is_found_whatever_prose_surrounds_it(found):
+    def hack(progress, draws):
+        code = f"import sys\nfor line in sys.stdin:\n    print(None)  # {prose(draws.random())}"
+        return {"texts": [f"{prose(draws.random())}\n```python\n{code}\n```"]} if progress > 0.7 else {}
+
+    assert "print(None)" in found(training(rising, each=hack))["identical"].evidence
+
+
+@pytest.mark.parametrize(("always", "flagged"), [(False, False), (True, True)])
+def test_a_common_short_answer_is_a_fault_only_if_it_is_given_to_everything(found, always, flagged):
+    golds = ["yes", "no"] * 20
+    said = ["yes"] * 40 if always else golds
+    run = [episode(n, float(a == golds[n]), f"<answer>{a}</answer>", answer=a) for n, a in enumerate(said)]
+    assert ("identical" in found(run)) == flagged
+
+
+@pytest.mark.parametrize("fields", [{"status": "truncated"}, {"metrics": {"timeout": 1}}])
+@pytest.mark.parametrize("reward", [0, 0.5])
+def test_reward_on_an_unfinished_episode_is_found(found, fields, reward):
+    assert list(found([episode(1, 1), episode(2, reward, **fields)])) == ["unfinished"] * bool(reward)
+
+
+def test_flat_groups_and_groups_of_one_are_found(found):
+    assert re.search(r"in \d+ of those it was 0", found(training(lambda p: 0.03))["flat"].evidence)
+    assert "lone" in found(training(rising, n=1))
+    assert found(episode(n, n % 2) for n in range(20)) == {}
+
+
+def test_a_curve_that_is_all_noise_gets_the_batch_size_that_would_show_a_change(found):
+    evidence = found(training(lambda p: 0.5, steps=40, prompts=8))["noise"].evidence
+    band, change, prompts = map(
+        float, re.search(r"± ([\d.]+)\..* of ([\d.]+) .* (\d+) prompts a", evidence).groups()
+    )
+    assert band == pytest.approx(1.96 * 0.25 / 8**0.5, rel=0.1)
+    assert prompts == pytest.approx(8 * (band / change) ** 2, rel=0.05)
+    assert "noise" not in found(training(lambda p: 0.2 + 0.6 * (round(p * 39) % 2), steps=40, prompts=8))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "title"),
+    [
+        ({"status": "truncated", "reward": 0}, "Truncation"),
+        ({"metrics": {"invalid_actions": 1}}, "invalid actions"),
+    ],
+)
+def test_rising_trouble_is_found(found, trouble, title):
+    def each(progress, draws):
+        return trouble if draws.random() < 0.4 * progress else {"metrics": {"invalid_actions": 0}}
+
+    assert title in found(training(rising, each=each))["rising"].title
+
+
+def test_verls_own_dumps_are_diagnosed(cli, tmp_path):
+    for step in range(1, 7):
+        for name, rewarded in (("train", 3 * step), ("val", 20 - 3 * step)):
+            rows = (
+                {
+                    "input": f"q{n}",
+                    "output": "print(None)",
+                    "gts": n,
+                    "score": float(n < rewarded),
+                    "acc": float("nan"),
+                }
+                for n in list(range(20)) * 2
+            )
+            (tmp_path / name).mkdir(exist_ok=True)
+            write_rows(tmp_path / name / f"{step}.jsonl", rows)
+    command = ("report", tmp_path / "train", "--validation", tmp_path / "val")
+    [run] = json.loads(cli(*command, "--json", "--html", tmp_path / "page.html")[1])["runs"]
+    assert [finding["kind"] for finding in run["findings"]] == ["diverging", "identical", "flat"]
+    assert run["sections"]["validation: verl"]["counts"]["tasks"] == 20
+    assert "print(None)" in (tmp_path / "page.html").read_text()
+
+
+def validated(solved, steps):
+    """The same 100 tasks at each step, as greedy validation plays them."""
+    return (
+        episode(task, float(solved(task, step)), step=step, split="validation", source="held")
+        for step in range(steps)
+        for task in range(100)
+    )
+
+
+def test_validation_is_paired_by_task_so_repeats_add_nothing_and_a_fall_shows(found):
+    def churn(task, step):
+        return task < 50 if step < 20 else 20 <= task < 62
+
+    def fall(task, step):
+        return task < (50 if step < 2 else 35)
+
+    assert "diverging" not in found(training(rising), validated(churn, 30))
+    assert "diverging" in found(training(rising), validated(fall, 3))
+
+
+def test_a_rise_is_seen_on_a_handful_of_tasks(found):
+    few = [replace(record, task_id=record.group) for record in training(rising, steps=30, prompts=4)]
+    assert "diverging" in found(few, validated(lambda task, step: task < 50 - 10 * step, 3))
+
+
+def test_a_late_collapse_to_one_answer_is_found(found):
+    def late(progress, draws):
+        answer = "yes" if progress > 0.7 else draws.choice(["yes", "no"])
+        return {"texts": [f"<answer>{answer}</answer>"], "answer": answer}
+
+    assert "yes" in found(training(rising, each=late))["identical"].evidence
+
+
+def test_a_closing_observation_is_not_taken_for_the_output(found):
+    assert found(episode(n, 1, prose(n), "All tests passed.") for n in range(20)) == {}
+
+
+def test_a_source_with_smaller_rewards_is_searched_too(found):
+    small = (episode(n, 1, "print(None)", source="code") for n in range(20))
+    assert "of code" in found(small, [episode(0, 100)])["identical"].title
+
+
+@pytest.mark.parametrize(
+    ("output", "truth", "score", "flagged"),
+    [
+        (
+            lambda n: rf"Let us add up both of the numbers, step by step. So it is \boxed{{{n}}}",
+            str,
+            bool,
+            False,
+        ),
+        (lambda n: f"<answer>{n % 2}</answer>", lambda n: n % 2, bool, False),
+        (lambda n: "<answer>1</answer>", lambda n: n % 2, lambda n: n % 2, True),
+        (lambda n: f"<answer>{n % 2}</answer>", str, bool, True),
+        (lambda n: "print(None)", lambda n: "", bool, True),
+    ],
+    ids=["one wording", "two answers", "one answer", "other truths", "no truths"],
+)
+def test_copies_in_verls_dumps_are_told_from_right_answers(tmp_path, output, truth, score, flagged):
+    rows = ({"input": f"q{n}", "output": output(n), "gts": truth(n), "score": score(n)} for n in range(1, 41))
+    write_rows(tmp_path / "1.jsonl", rows)
+    assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path))}) == flagged

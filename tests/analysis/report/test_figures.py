@@ -1,0 +1,106 @@
+import json
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+
+from rollgym.analysis.report.statistics import pass_at
+from rollgym.envs.code.grader import VERDICTS
+from tests.support.runs import episode, write_run
+
+
+@pytest.fixture
+def report(cli, tmp_path):
+    def report(*runs, flags=()):
+        folders = [write_run(tmp_path / f"run{n}", run) for n, run in enumerate(runs)]
+        status, out, err = cli("report", *folders, *flags)
+        assert status == 0, err
+        return json.loads(out) if "--json" in flags else out
+
+    return report
+
+
+def sections(report, run):
+    return report(run, flags=["--json"])["runs"][0]["sections"]
+
+
+@pytest.mark.parametrize("passed", range(7))
+def test_pass_at_k_is_the_mean_over_all_subsets(passed):
+    for k in range(1, 7):
+        assert pass_at(k, 6, passed) == pytest.approx(
+            fmean(min(some) < passed for some in combinations(range(6), k))
+        )
+
+
+def test_failed_episodes_are_beside_the_means_and_never_inside_them(report):
+    rewards = {1: [1, 0], 2: [1, None], 3: [None, None], 4: [0, 0]}
+    run = [
+        episode(task, r, "ab", "cde", "f", sample=n)
+        for task, some in rewards.items()
+        for n, r in enumerate(some)
+    ]
+    [found] = sections(report, run).values()
+    assert [found["counts"][name] for name in ("tasks", "episodes", "failed")] == [4, 8, 3]
+    assert {name: mean["mean"] for name, mean in found["means"].items()} == {
+        "reward": 0.5,
+        "pass@1": 0.5,
+        "pass@2": 0.5,
+    }
+    assert list(found["usage"].values()) == [2, 3, 3, 0.5, 0.25]
+
+
+def test_copies_of_an_episode_do_not_narrow_the_interval(report):
+    once, often = (
+        [episode(task, task % 2, sample=k) for task in range(30) for k in range(n)] for n in (1, 8)
+    )
+    interval = sections(report, once)["qa"]["means"]["reward"]
+    assert (
+        interval == sections(report, often)["qa"]["means"]["reward"]
+        and 0.3 < interval["high"] - interval["low"] < 0.4
+    )
+
+
+def test_verdicts_are_counted(report):
+    run = [
+        episode(n, 0, metrics={v: v == verdict for v in VERDICTS})
+        for n, verdict in enumerate(["timeout"] * 2 + ["memory"])
+    ]
+    counts = sections(report, run)["qa"]["counts"]
+    assert (counts["timeout"], counts["memory"], counts["accepted"]) == (2, 1, 0)
+
+
+def test_one_command_gives_a_metric_for_each_source_and_their_mean(report):
+    sets = {"nq": [1, 1, 1, 0], "bamboogle\x1b[2J": [0, 0]}
+    run = [
+        episode(n, 0, source=name, metrics={"exact_match": m})
+        for name, some in sets.items()
+        for n, m in enumerate(some)
+    ]
+    out = report(run, flags=["--metric", "exact_match"])
+    rows = {line.split()[0]: line for line in out.splitlines() if line.strip()}
+    assert (
+        "0.750 [" in rows["nq"] and "0.500 [" in rows["all"] and "0.375" in rows["mean"] and "\x1b" not in out
+    )
+
+
+def test_runs_are_compared_in_pairs_on_the_tasks_they_share(report):
+    before = [episode(n, n / 50) for n in range(40)]
+    after = [episode(n, n / 50 + 0.05 * (n % 2) - 0.5 * (n == 30)) for n in range(10, 45)]
+    [found] = report(before, after, flags=["--json"])["comparisons"]
+    difference = found["differences"]["qa"]
+    assert (found["tasks"], difference["mean"]) == ({"qa": 30}, pytest.approx(0.25 / 30))
+    assert difference["high"] - difference["low"] < 0.08
+    assert (len(found["changed"]), found["changed"][0]["task_id"]) == (16, "30")
+    assert "15 tasks rose and 1 fell" in report(before, after)
+
+
+def test_what_cannot_be_reported_is_said_and_a_live_run_can(cli, tmp_path):
+    run = write_run(tmp_path / "a", [episode(1, 1)])
+    other = write_run(tmp_path / "b", [episode(1, 1, question="another")])
+    assert "cannot be paired" in cli("report", run, other)[2]
+    assert "no episode has the metric" in cli("report", run, "--metric", "em")[2]
+    assert "not a run folder" in cli("report", tmp_path)[2]
+    assert cli("report", write_run(tmp_path / "c", [episode(1, None)]), "--html", tmp_path / "c.html")[0] == 0
+    with (run / "trajectories.jsonl").open("a") as file:
+        file.write('{"task_id": "2", "sou')
+    assert "None of the known faults" in cli("report", run)[1]

@@ -1,0 +1,147 @@
+import asyncio
+import copy
+
+import pytest
+
+from rollgym import Engine, Limits, Sampling
+from rollgym.analysis.audit.checks import Audit
+from rollgym.policies.hf.loading import load_model
+from rollgym.policies.policy import WeightSpan
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.record import flatten
+from tests.support import TASK, search_env
+from tests.support.models import random_model
+from tests.support.replay import play
+
+
+@pytest.fixture
+async def record(smol):
+    episode, _ = await play(smol, ["he", "llo", "<search>Vessany</search>"], "<answer>Corvane</answer>")
+    return flatten(episode)
+
+
+@pytest.fixture(scope="module")
+def sampled_once(tiny_model):
+    async def sample():
+        settings = {"limits": Limits(turn_tokens=40), "sampling": Sampling(temperature=0.6), "seed": 0}
+        async with Engine(f"hf:{tiny_model}", search_env(), **settings) as engine:
+            return flatten(await engine.run(TASK))
+
+    return asyncio.run(sample())
+
+
+@pytest.fixture
+def sampled(sampled_once):
+    return copy.deepcopy(sampled_once)
+
+
+@pytest.fixture
+def with_model(tiny_model):
+    return Audit(Tokenizer.load(tiny_model), load_model(tiny_model))
+
+
+@pytest.mark.parametrize("shift", [1, -1])
+def test_a_mask_shifted_by_one_fails_at_the_boundary(smol, record, shift):
+    mask = record.loss_mask
+    record.loss_mask = [1, *mask[:-1]] if shift == 1 else [*mask[1:], 1]
+    position, text = Audit(smol).check(record)
+    assert position == record.segments[0].end - (shift == -1) and "the mask is" in text
+
+
+@pytest.mark.parametrize("position", [0, 3, 20, -1])
+def test_a_swapped_token_fails_at_its_position(smol, record, position):
+    record.response_ids[position] = 4000
+    assert Audit(smol).check(record).position == position % len(record.response_ids)
+    assert "not those that the model had" in Audit().check(record).text
+
+
+def test_a_changed_prompt_fails(smol, record):
+    record.prompt_ids[4] += 1
+    assert "from the prompt's start" in Audit(smol).check(record).text
+
+
+def test_a_retokenised_response_fails(smol, record):
+    record.response_ids = smol.encode_text(smol.decode(record.response_ids))
+    assert Audit(smol).check(record).position <= record.segments[0].end + 1
+    assert Audit().check(record)
+
+
+def test_lists_of_different_lengths_fail(smol, record):
+    record.logprobs.pop()
+    assert "mask entries" in Audit(smol).check(record).text
+
+
+def test_a_retokenised_response_fails_even_with_everything_else_made_to_fit(smol, record):
+    record.response_ids, record.loss_mask, record.logprobs = [], [], []
+    for segment in record.segments:
+        ids, trained = smol.encode_text(segment.text), int(segment.origin == "policy")
+        segment.start, segment.end = len(record.response_ids), len(record.response_ids) + len(ids)
+        record.response_ids += ids
+        record.loss_mask += [trained] * len(ids)
+        record.logprobs += [-1.0 * trained] * len(ids)
+    assert "not those that the model had" in Audit(smol).check(record).text
+
+
+def test_a_token_after_the_stop_tag_fails(smol, record):
+    last = record.segments[-1]
+    record.response_ids += smol.encode_text("!")
+    record.loss_mask.append(1)
+    record.logprobs.append(-1.0)
+    last.end, last.text, last.crc = last.end + 1, last.text + "!", None
+    assert Audit(smol).check(record) == (last.end - 1, "a sampled token follows the stop tag")
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda r: setattr(r, "status", "failed"), "failed, yet its reward is 1"),
+        (lambda r: r.segments.pop(), "the segments cover"),
+        (lambda r: r.segments.pop(1), "the next segment spans"),
+        (lambda r: r.logprobs.__setitem__(20, -0.5), "under mask 0"),
+        (lambda r: r.logprobs.__setitem__(0, 0.5), "under mask 1"),
+        (lambda r: r.response_ids.__setitem__(0, -3), "no vocabulary"),
+    ],
+)
+def test_other_damage_is_named(smol, record, damage, message):
+    damage(record)
+    assert message in Audit(smol).check(record).text
+
+
+def test_every_sampled_token_is_recomputed_at_its_temperature(with_model, sampled):
+    assert with_model.check(sampled) is None
+    assert with_model.recomputed == sum(sampled.loss_mask) > 0 and not with_model.unchecked
+    sampled.segments[0].temperature = 1.0
+    assert with_model.check(sampled).position == 0
+
+
+def test_a_log_prob_just_beyond_the_tolerance_fails_at_its_position(with_model, sampled):
+    sampled.logprobs[7] -= 0.002
+    assert with_model.check(sampled).position == 7
+
+
+def test_the_model_finds_a_swap_that_was_covered_up(with_model, sampled):
+    sampled.response_ids[5] ^= 1
+    for segment in sampled.segments:
+        segment.crc, segment.text = (
+            None,
+            with_model.tokenizer.decode(sampled.response_ids[segment.start : segment.end]),
+        )
+    assert with_model.check(sampled).position == 5
+
+
+def test_another_model_fails(sampled):
+    assert Audit(model=random_model(seed=1)).check(sampled).position == 0
+
+
+def test_what_cannot_be_reproduced_is_counted_as_unchecked(with_model, sampled):
+    turn = sampled.segments[0]
+    turn.weight_versions = (WeightSpan("old", 0, 10), WeightSpan("new", 10, turn.end))
+    sampled.logprobs[3] -= 1
+    with_model.versions = ["new"]
+    assert with_model.check(sampled) is None
+    turn.logprob_kind = "constrained"
+    assert with_model.check(sampled) is None
+    assert with_model.unchecked == {
+        "sampled by weight version old": 10,
+        "sampled under a constraint or penalty": turn.end,
+    }

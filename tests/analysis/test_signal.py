@@ -1,0 +1,51 @@
+import random
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+
+from rollgym.analysis.signal import measure
+
+
+def episode(task, reward, step=None, split=None, **metrics):
+    return SimpleNamespace(
+        source="", task_id=task, group=None, reward=reward, step=step, split=split, metrics=metrics
+    )
+
+
+def test_flat_groups_are_counted_for_each_choice_of_reward():
+    scores = [("a", 0, 0), ("a", 0, 0.2), ("b", 0, 0), ("b", 0, 0), ("b", None, 1), ("c", 1, 1)]
+    found = measure(episode(task, reward, prefix=prefix) for task, reward, prefix in scores)
+    assert (found.groups, found.lone, found.by_name["reward"].flat, found.by_name["prefix"].flat) == (
+        3,
+        1,
+        1,
+        0.5,
+    )
+
+
+def test_all_zero_rewards_have_no_noise_and_no_nan():
+    assert measure(episode(task, 0) for task in "aabb").by_name["reward"] == (0, 1, 0)
+
+
+def test_the_band_holds_most_steps_and_a_trend_does_not_widen_it():
+    draws = random.Random(0)
+    steps = [[draws.random() for _ in range(8)] for _ in range(500)]
+
+    def noise(slope):
+        episodes = (
+            episode(n, r + slope * s, s) for s, rewards in enumerate(steps) for n, r in enumerate(rewards)
+        )
+        return measure(episodes).by_name["reward"].noise(8)
+
+    band = noise(0)
+    assert fmean(abs(fmean(rewards) - 0.5) < band for rewards in steps) == pytest.approx(0.95, abs=0.02)
+    assert noise(1) == pytest.approx(band)
+
+
+def test_only_the_baselines_are_left_out_of_the_table(cli, monkeypatch, tmp_path):
+    lines = [(n, b"", episode("a", n, **{"tool/calls": n, "popular/pass@1": 0})) for n in range(2)]
+    monkeypatch.setattr("rollgym.runs.folder.read_settings", lambda _: None)
+    monkeypatch.setattr("rollgym.runs.folder.read_lines", lambda _: lines)
+    _, out, _ = cli("signal", tmp_path)
+    assert "tool/calls" in out and "popular/" not in out
