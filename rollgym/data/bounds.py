@@ -7,6 +7,8 @@ from rollgym.errors import InputError
 
 ROW_CHARACTERS = 512 << 20
 DEPTH = 100
+#: Of a file that is read whole, such as settings.
+SMALL_FILE_CHARACTERS = 1 << 20
 
 
 def too_large() -> InputError:

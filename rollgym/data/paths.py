@@ -1,16 +1,17 @@
 """Finds the data files that a path stands for, and opens them as text."""
 
-import codecs
 import glob
 import gzip
 import hashlib
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -71,5 +72,14 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
 
 
 def as_text(data: io.BufferedReader | gzip.GzipFile) -> IO[str]:
-    wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(data, encoding="utf-16" if wide else "utf-8-sig", newline="")
+    """The one place where a user's bytes become text: UTF-8, UTF-16 or UTF-32, with line ends as they are."""
+    return io.TextIOWrapper(data, encoding=json.detect_encoding(data.peek(4)), newline="")
+
+
+def read_text(path: Path) -> str:
+    """The whole of a small file, such as settings or a checker's source."""
+    with open_bytes(path.expanduser()) as data:
+        text = as_text(data).read(bounds.SMALL_FILE_CHARACTERS + 1)
+    if len(text) > bounds.SMALL_FILE_CHARACTERS:
+        raise InputError(f"{path} is over the limit of {bounds.SMALL_FILE_CHARACTERS:,} characters")
+    return text

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 from rollgym.data import bounds
 from rollgym.data.columns import KNOWN, plain_name, renamed
 from rollgym.data.json_rows import JsonRows
-from rollgym.data.paths import as_text, expand, open_bytes, suffix
+from rollgym.data.paths import as_text, expand, open_bytes, read_text, suffix
 from rollgym.data.table_rows import TableRows
 from rollgym.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 #: For each of our names, the user's column to read it from.
 Columns = Mapping[str, str]
-_SETTINGS_CHARACTERS = 1 << 20
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
@@ -59,11 +58,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     """Settings, as YAML or JSON."""
     import yaml
 
-    with open_bytes(path.expanduser()) as data:
-        text = as_text(data).read(_SETTINGS_CHARACTERS + 1)
+    text = read_text(path)
     try:
-        if len(text) > _SETTINGS_CHARACTERS:
-            raise ValueError(f"it is over the limit of {_SETTINGS_CHARACTERS:,} characters for settings")
         value = None
         with suppress(ValueError):
             value = json.loads(text)  # YAML refuses JSON that is indented with tabs

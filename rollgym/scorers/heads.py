@@ -5,19 +5,18 @@ from typing import Any
 import torch
 import transformers
 
+from rollgym.devices import choose_device, torch_dtype
 from rollgym.errors import InputError, first_line
-from rollgym.policies.hf.loading import choose_device
 from rollgym.scorers.formats import ScorerFormat
 
 
 def load_head(name: str, layout: ScorerFormat, device: str | None, dtype: str) -> Any:
-    device = choose_device(device, dtype)
+    precision = torch_dtype(dtype)
+    device = choose_device(device)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = _model_class(config, layout)
-        model, report = kind.from_pretrained(
-            name, config=config, dtype=getattr(torch, dtype), output_loading_info=True
-        )
+        model, report = kind.from_pretrained(name, config=config, dtype=precision, output_loading_info=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot load the scorer {name!r}: {first_line(error)}") from None
     # transformers would fill them at random, and the scores would look real.

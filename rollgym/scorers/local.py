@@ -1,8 +1,11 @@
 """Runs a reward model in this process, on batches of whatever is waiting."""
 
 import asyncio
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
+from rollgym.concurrency.batching import Batcher
 from rollgym.errors import Unavailable, require_extra
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
 from rollgym.scorers.encoding import Input
@@ -10,18 +13,24 @@ from rollgym.scorers.formats import ScorerFormat
 
 _BATCH_TOKENS = 4096
 _BATCH_ROWS = 32
+#: For each position that is read, the candidates' logits or the head's outputs.
+Logits = list[list[float]]
 
 
-class _Waiting(NamedTuple):
+@dataclass(eq=False)
+class _Job:
     given: Input
-    outcome: asyncio.Future[list[list[float]]]
+    candidates: tuple[int, ...]
 
 
 class LocalBackend(Backend):
     def __init__(self, name: str, layout: ScorerFormat, device: str | None, dtype: str) -> None:
-        self._name, self._format, self._device, self._dtype = name, layout, device, dtype
-        self._waiting: list[_Waiting] = []
-        self._driver: asyncio.Task[None] | None = None
+        self._name = name
+        self._format = layout
+        self._device = device
+        self._dtype = dtype
+        self._model: Any = None
+        self._batcher: Batcher[_Job, Logits] = Batcher("scorer", _next_batch, self._run)
 
     async def start(self, tokenizer: Any) -> Model:
         require_extra("local", "torch", "A scorer in this process")
@@ -36,47 +45,53 @@ class LocalBackend(Backend):
             context = min(context or source.model_max_length, source.model_max_length)
         return Model(self._name, source, context, labels_of(config))
 
-    async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
-        self._waiting.append(waiting := _Waiting(given, asyncio.get_running_loop().create_future()))
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive(candidates))
-        return await waiting.outcome
+    async def read(self, given: Input, candidates: tuple[int, ...]) -> Logits:
+        return await self._batcher.submit(_Job(given, candidates))
 
     async def aclose(self) -> None:
-        if self._driver:
-            self._driver.cancel()
-        vars(self).pop("_model", None)
+        await self._batcher.aclose()
+        self._model = None
 
-    async def _drive(self, candidates: tuple[int, ...]) -> None:
-        while self._waiting:
-            # Shortest first, so that little is padding. Those who come meanwhile wait for the next round.
-            queue, self._waiting = sorted(self._waiting, key=lambda waiting: len(waiting.given.ids)), []
-            while queue := [waiting for waiting in queue if not waiting.outcome.done()]:
-                fits = (n * len(w.given.ids) <= _BATCH_TOKENS for n, w in enumerate(queue[:_BATCH_ROWS], 1))
-                await self._settle(queue[: max(1, sum(fits))], candidates)
-
-    async def _settle(self, batch: list[_Waiting], candidates: tuple[int, ...]) -> None:
+    def _run(self, batch: list[_Job]) -> list[Logits]:
         import torch
 
-        results: list[Any]
         try:
-            results = await asyncio.to_thread(self._forward, [waiting.given for waiting in batch], candidates)
+            # Candidates come from the format, so all jobs have the same.
+            return self._forward([job.given for job in batch], batch[0].candidates)
         except torch.OutOfMemoryError as error:
-            results = [Unavailable(f"the scorer's device is out of memory ({error})")] * len(batch)
-        except Exception as error:
-            results = [error] * len(batch)
-        for (_, outcome), result in zip(batch, results, strict=True):
-            if outcome.done():
-                continue
-            if isinstance(result, Exception):
-                outcome.set_exception(result)
-            else:
-                outcome.set_result(result)
+            raise Unavailable(f"the scorer's device is out of memory ({error})") from None
 
-    def _forward(self, batch: list[Input], candidates: tuple[int, ...]) -> list[list[list[float]]]:
+    def _forward(self, batch: list[Input], candidates: tuple[int, ...]) -> list[Logits]:
         import torch
 
-        model, width = self._model, max(len(given.ids) for given in batch)
+        inputs = self._padded_inputs(batch)
+        width = inputs["input_ids"].shape[1]
+        positions = sorted({position for given in batch for position in given.positions})
+        if candidates:
+            # A whole vocabulary's logits at every position would fill the device.
+            inputs["logits_to_keep"] = torch.tensor(positions, device=self._model.device)
+            inputs["use_cache"] = False
+        with torch.inference_mode():
+            logits = self._model(**inputs).logits
+        if candidates:
+            logits = logits[..., list(candidates)]
+        logits = logits.float().cpu()
+
+        if logits.ndim == 2:  # one score for the whole sequence
+            return [[row] for row in logits.tolist()]
+        if logits.shape[1] == width:  # a token classifier, or a model that keeps every position anyway
+            positions = list(range(width))
+        column_of = {position: column for column, position in enumerate(positions)}
+        return [
+            row[[column_of[position] for position in given.positions]].tolist()
+            for row, given in zip(logits, batch, strict=True)
+        ]
+
+    def _padded_inputs(self, batch: list[Input]) -> dict[str, Any]:
+        import torch
+
+        model = self._model
+        width = max(len(given.ids) for given in batch)
         if hasattr(model, "score"):
             # A decoder's classifier reads the last token that is not padding, so no real token may be that.
             used = {token for given in batch for token in given.ids}
@@ -91,17 +106,18 @@ class LocalBackend(Backend):
         }
         if batch[0].types:
             inputs["token_type_ids"] = padded([given.types or [] for given in batch])
-        places = list(range(width))
-        if candidates:
-            places = sorted({at for given in batch for at in given.positions})
-            inputs |= {"logits_to_keep": torch.tensor(places, device=model.device), "use_cache": False}
-        with torch.inference_mode():
-            logits = model(**inputs).logits
-        logits = (logits[..., list(candidates)] if candidates else logits).float().cpu()
-        if logits.ndim == 2:
-            return [[row] for row in logits.tolist()]
-        column = {at: at if logits.shape[1] == width else n for n, at in enumerate(places)}
-        return [
-            row[[column[at] for at in given.positions]].tolist()
-            for row, given in zip(logits, batch, strict=True)
-        ]
+        return inputs
+
+
+def _next_batch(waiting: Iterator[_Job]) -> list[_Job]:
+    """Jobs of like length, so that little is padding. The oldest is among them, so that none starves."""
+    jobs = list(waiting)
+    batch: list[_Job] = []
+    for job in sorted(jobs, key=lambda job: len(job.given.ids)):
+        padded_tokens = (len(batch) + 1) * len(job.given.ids)
+        if len(batch) == _BATCH_ROWS or padded_tokens > _BATCH_TOKENS:
+            if jobs[0] in batch:
+                break
+            batch = []
+        batch.append(job)
+    return batch

@@ -13,6 +13,7 @@ from rollgym.core.fences import fenced, last_block
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Task
+from rollgym.data.paths import read_text
 from rollgym.envs.code import junk, prompt, rows, source
 from rollgym.envs.code.examples import public_cases
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
@@ -143,6 +144,6 @@ class Code(Env):
 
 def _read_checker(path: str) -> str:
     try:
-        return source.valid_checker(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, InputError) as error:
+        return source.valid_checker(read_text(Path(path)))
+    except InputError as error:
         raise InputError(f"checker {path}: {first_line(error)}") from None

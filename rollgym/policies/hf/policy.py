@@ -1,13 +1,14 @@
 """The `hf:` policy: hands requests to a thread that runs them as one batch."""
 
 import asyncio
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from rollgym.concurrency.batching import Batcher
 from rollgym.errors import InputError, require_extra
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.policy import Branch, Generation, Lookahead, Policy, Request, WeightSpan
@@ -33,20 +34,22 @@ class TransformersPolicy(Policy):
     ) -> None:
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
-        self._source, self._device, self._dtype = model, device, dtype
+        self._source = model
+        self._device = device
+        self._dtype = dtype
         self._name: str = model if isinstance(model, str) else model.name_or_path
         self.model = self._name if dtype == "float32" else f"{self._name} in {dtype}"
         self.concurrency = batch_size
         #: A label for the weights, which whoever trains the model keeps up to date.
         self.weight_version: str | None = None
-        self._jobs: dict[Job, asyncio.Future[Generation]] = {}
-        self._thread: ThreadPoolExecutor | None = None
-        self._driver: asyncio.Task[None] | None = None
+        self._batcher: Batcher[Job, Generation] = Batcher("model", self._oldest, self._step)
+        self._loaded = False
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         require_extra("local", "torch", "The hf: policy")
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollgym-model")
-        return await asyncio.wrap_future(self._thread.submit(self._load, tokenizer))
+        tokenizer = await asyncio.wrap_future(self._batcher.call(partial(self._load, tokenizer)))
+        self._loaded = True
+        return tokenizer
 
     def _load(self, given: Tokenizer | None) -> Tokenizer:
         from rollgym.policies.hf.batch import Batch
@@ -80,10 +83,11 @@ class TransformersPolicy(Policy):
 
         if not self._batch.can_branch:
             # Several at once cannot all go on from the episode's one cache.
-            return await super().next_logprobs(
-                replace(request, key="") if branches[1:] else request, branches
-            )
-        replace(request, ids=[max(max(branch.candidates) for branch in branches)]).check_ids(self._id_limit)
+            if len(branches) > 1:
+                request = replace(request, key="")
+            return await super().next_logprobs(request, branches)
+        largest_candidate = max(max(branch.candidates) for branch in branches)
+        replace(request, ids=[largest_candidate]).check_ids(self._id_limit)
         found: list[Lookahead] = []
         for start in range(0, len(branches), _BRANCHES):
             job = Job(request, branches[start : start + _BRANCHES])
@@ -94,48 +98,29 @@ class TransformersPolicy(Policy):
 
     async def _run(self, job: "Job") -> Generation:
         job.request.check_ids(self._id_limit)
-        future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
-        self._jobs[job] = future
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
-        try:
-            return await future
-        finally:
-            del self._jobs[job]
+        return await self._batcher.submit(job)
 
     def abort(self, key: str) -> None:
-        for job in self._jobs:
-            job.aborted |= job.request.key == key
+        for job in self._batcher:
+            if job.request.key == key:
+                job.aborted = True
 
     def release(self, key: str) -> None:
-        if self._thread:
-            self._thread.submit(self._batch.forget, key)
+        if self._loaded:
+            self._batcher.call(partial(self._batch.forget, key))
 
     async def aclose(self) -> None:
-        if self._driver:
-            self._driver.cancel()
-        if thread := self._thread:
-            self._thread = None
-            await asyncio.to_thread(thread.shutdown)
-        vars(self).pop("_batch", None)
+        self._loaded = False
+        await self._batcher.aclose()
+        vars(self).pop("_batch", None)  # it holds the weights
 
-    async def _drive(self) -> None:
-        loop = asyncio.get_running_loop()
-        while running := dict(
-            islice(((j, f) for j, f in self._jobs.items() if not f.done()), self.concurrency)
-        ):
-            try:
-                await loop.run_in_executor(self._thread, self._batch.step, list(running))
-            except Exception as error:
-                for job in running:
-                    job.outcome = error
-            for job, future in running.items():
-                if job.outcome is None or future.done():
-                    continue
-                if isinstance(job.outcome, Exception):
-                    future.set_exception(job.outcome)
-                else:
-                    future.set_result(job.outcome)
+    def _oldest(self, waiting: Iterator["Job"]) -> list["Job"]:
+        return list(islice(waiting, self.concurrency))
+
+    def _step(self, jobs: list["Job"]) -> list[Generation | Exception | None]:
+        """One pass of the model. A job without an outcome yet stays for the next."""
+        self._batch.step(jobs)
+        return [job.outcome for job in jobs]
 
 
 def _is_own(tokenizer: Tokenizer, model: str) -> bool:

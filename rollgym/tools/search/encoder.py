@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollgym.devices import choose_device
 from rollgym.errors import InputError, first_line, require_extra
 
 
@@ -26,7 +27,7 @@ class Encoder:
         from transformers import AutoModel, AutoTokenizer
 
         self.encoding = encoding
-        self._device = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        self._device = choose_device()
         self._batch = 16 if self._device == "cpu" else 128
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(encoding.model, trust_remote_code=False)
@@ -56,7 +57,8 @@ class Encoder:
             "max_length": self._max_tokens,
         }
         batch = self._tokenizer(texts, return_tensors="pt", **settings).to(self._device)
-        states, mask = self._model(**batch).last_hidden_state, batch["attention_mask"][..., None]
-        return (
-            states[:, 0] if self.encoding.pooling == "cls" else (states * mask).sum(1) / mask.sum(1)
-        ).cpu()
+        states = self._model(**batch).last_hidden_state
+        if self.encoding.pooling == "cls":
+            return states[:, 0].cpu()
+        mask = batch["attention_mask"][..., None]
+        return ((states * mask).sum(1) / mask.sum(1)).cpu()
