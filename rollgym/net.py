@@ -3,32 +3,41 @@
 import asyncio
 import logging
 import random
+import ssl
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import aiohttp
-import httpx
 import msgspec
-from httpx_aiohttp import AiohttpTransport
+from yarl import URL
 
-from rollgym.errors import InputError, Unavailable, first_line
+from rollgym.errors import InputError, ServerError, Unavailable, first_line
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+MAX_REPLY_BYTES = 64 * 2**20
 _WANTED_FILES = 65_536
 _SPARE_FILES = 64
 # SGLang drops a connection after 5 idle seconds; letting go first avoids most stale ones.
 _KEEP_ALIVE = 4.0
 _CONNECT_TIMEOUT = 30.0
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+_LEAST_TRIES = 3
+_SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 class Transient(Exception):
-    """This attempt failed, and another may succeed."""
+    """This attempt failed, and another may succeed. The server may have asked for a wait, in seconds."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class Unreachable(Transient):
@@ -40,71 +49,86 @@ class Reply(NamedTuple):
     body: bytes
 
 
-def parse_url(text: str) -> httpx.URL:
+def parse_url(text: str) -> URL:
     try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL as error:
+        url = URL(text)
+        host = url.host
+    except ValueError as error:
         raise InputError(f"not a valid URL: {error}") from None
-    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+    if url.scheme not in ("http", "https") or not host:
         raise InputError(f"{shown(url)!r} is not an address like http://127.0.0.1:30000")
     return url
 
 
-def shown(url: httpx.URL) -> str:
+def shown(url: URL) -> str:
     """The address without the parts that may hold a secret."""
-    return str(url.copy_with(userinfo=b"", query=None))
+    if url.absolute:
+        url = url.with_user(None)
+    return str(url.with_query(None))
 
 
 class HttpClient:
-    """At most `concurrency` requests at once, or as many as the open-file limit allows."""
+    """Sends at most `concurrency` requests at once, or as many as the open-file limit allows.
 
-    def __init__(self, *, timeout: float, concurrency: int | None = None, api_key: str | None = None) -> None:
+    A request has `timeout` seconds from when it is sent until the last byte of its reply.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: float,
+        concurrency: int | None = None,
+        api_key: str | None = None,
+        max_reply_bytes: int = MAX_REPLY_BYTES,
+    ) -> None:
         # Half of the descriptors, since an episode talks to a model server and to a tool's.
         sockets = max(1, (raise_file_limit() - _SPARE_FILES) // 2)
         self._slots = asyncio.Semaphore(min(concurrency or sockets, sockets))
         self._timeout = timeout
+        self._max_reply_bytes = max_reply_bytes
         self._api_key = api_key
-        self._headers = [(b"content-type", b"application/json")]
+        self._headers = {"Content-Type": "application/json"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise InputError("the API key holds a line break or another character that no header can")
-            self._headers.append((b"authorization", f"Bearer {api_key}".encode()))
-        # Requests go straight to the transport: AsyncClient's cookie, redirect and URL-merging
-        # layers cost as much CPU again, and nothing here needs them.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE)
-        self._transport = AiohttpTransport(limits=limits)
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._session: aiohttp.ClientSession | None = None
 
     async def send(
         self,
-        url: httpx.URL,
+        url: URL,
         body: object = None,
         *,
-        headers: tuple[tuple[bytes, bytes], ...] = (),
+        headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Reply:
-        """GET, or POST `body` as JSON. Raises `Transient` for a lost connection, 408, 429 or 5xx."""
+        """GET, or POST `body` as JSON. Raises `Transient` for no whole reply in time, 408, 429 or 5xx."""
+        if self._api_key and url.raw_user:
+            raise InputError(f"{shown(url)} has both a user name and an API key; give only one")
+        timeout = timeout or self._timeout
+        session = self._session or self._open()
         async with self._slots:
-            request = httpx.Request(
-                "GET" if body is None else "POST",
-                url,
-                headers=[*self._headers, *headers],
-                content=None if body is None else msgspec.json.encode(body),
-                extensions={"timeout": {"connect": _CONNECT_TIMEOUT, "read": timeout or self._timeout}},
-            )
             try:
-                response = await self._transport.handle_async_request(request)
-                try:
-                    reply = Reply(response.status_code, await response.aread())
-                finally:
-                    await response.aclose()
-            except (httpx.RequestError, aiohttp.ClientError, OSError) as error:
+                async with session.request(
+                    "GET" if body is None else "POST",
+                    url,
+                    data=None if body is None else msgspec.json.encode(body),
+                    headers=headers,
+                    timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_TIMEOUT),
+                    allow_redirects=False,
+                    ssl=_tls_context() if url.scheme == "https" else True,
+                ) as response:
+                    reply = Reply(response.status, await self._read(url, response))
+            except (aiohttp.ClientError, OSError) as error:
+                if type(error) is TimeoutError:
+                    raise Unreachable(f"{shown(url)}: no whole reply within {timeout:g} s") from None
                 cause = first_line(error).replace(str(url), shown(url))
                 raise Unreachable(f"{shown(url)}: {cause}") from None
         if reply.status in (408, 429) or reply.status >= 500:
-            raise Transient(self.explain(url, reply))
+            raise Transient(self.explain(url, reply), _seconds_until(response.headers.get("Retry-After", "")))
         return reply
 
-    def explain(self, url: httpx.URL, reply: Reply) -> str:
+    def explain(self, url: URL, reply: Reply) -> str:
         """An error reply in words."""
         text = reply.body.decode(errors="replace")
         with suppress(msgspec.DecodeError, UnicodeError):
@@ -116,13 +140,54 @@ class HttpClient:
         return f"{shown(url)} answered {reply.status}: {' '.join(text.split())[:400]}"
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+    def _open(self) -> aiohttp.ClientSession:
+        """A session needs a running loop, so it is made at the first request."""
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
+            headers=self._headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding"),
+        )
+        return self._session
+
+    async def _read(self, url: URL, response: aiohttp.ClientResponse) -> bytes:
+        chunks, size = [], 0
+        while chunk := await response.content.readany():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > self._max_reply_bytes:
+                limit = self._max_reply_bytes / 2**20
+                raise ServerError(f"{shown(url)} sent a reply of more than {limit:g} MiB, which is the limit")
+        return b"".join(chunks)
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Trusts SSL_CERT_FILE or certifi's authorities, since some builds of Python come with none."""
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
+def _seconds_until(retry_after: str) -> float:
+    """Reads a Retry-After header, which holds seconds or a date. Anything else asks for no wait."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(retry_after):
+            return max(0.0, mktime_tz(date) - time.time())
+    return 0.0
 
 
 class Retrier:
     """Repeats an attempt with jittered backoff until it has failed for `patience` seconds.
 
     The clock of an outage is shared, so requests that come late to it give up after a few tries.
+    A wait that the server asks for is added to the backoff, as far as the patience reaches.
     """
 
     def __init__(self, patience: float, *, quiet: bool = False) -> None:
@@ -130,30 +195,35 @@ class Retrier:
         self._failing_since: float | None = None
         self._warned_at = float("inf" if quiet else "-inf")
 
-    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        tries, since = 0, float("inf")
+    async def run(
+        self, attempt: Callable[[], Awaitable[T]], sleep: Callable[[float], Awaitable[None]] = asyncio.sleep
+    ) -> T:
+        tries, first_failure = 0, float("inf")
         while True:
             try:
                 result = await attempt()
             except Transient as error:
                 now = time.monotonic()
                 tries += 1
-                since = min(since, now)
+                first_failure = min(first_failure, now)
                 self._failing_since = self._failing_since or now
-                if tries >= 3 and now - min(since, self._failing_since) >= self._patience:
+                patience_left = max(0.0, min(first_failure, self._failing_since) + self._patience - now)
+                if tries >= _LEAST_TRIES and not patience_left:
                     raise Unavailable(f"{error} (gave up after {tries} tries)") from None
-                if now - self._warned_at > 10:
+                if now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
                     self._warned_at = now
                     log.warning("%s; trying again", error)
+                delay = min(error.retry_after, patience_left) + _backoff(tries)
             else:
                 self._failing_since = None
                 return result
-            await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(tries - 1, 16), _LONGEST_DELAY) * _jitter())
+            await sleep(delay)
 
 
-def _jitter() -> float:
+def _backoff(tries: int) -> float:
+    longest: float = min(_FIRST_DELAY * 2 ** min(tries - 1, 16), _LONGEST_DELAY)
     # Not the module's generator: retries must not move a sequence that the user has seeded.
-    return random.SystemRandom().uniform(0.5, 1.0)
+    return random.SystemRandom().uniform(longest / 2, longest)
 
 
 def raise_file_limit() -> int:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -16,11 +16,34 @@ from rollgym.policies.tokenizer import Tokenizer
 #: constrained: after a mask or penalty too. none: no model was run.
 LogprobKind = Literal["raw", "tempered", "constrained", "none"]
 
+_SEVERAL_REPLIES = "a request has one reply, so ask for a group of episodes"
+#: SGLang's sampling parameters that no `extra` may set, each with what to do in its place.
+_RESERVED = {
+    "temperature": "use Sampling(temperature=...)",
+    "top_p": "use Sampling(top_p=...)",
+    "top_k": "use Sampling(top_k=...)",
+    "max_new_tokens": "use Limits(turn_tokens=...)",
+    "sampling_seed": "give the engine a seed",
+    "n": _SEVERAL_REPLIES,
+    "beam_width": _SEVERAL_REPLIES,
+    "stop_strs": "use `stop`",
+    "stop_regex_strs": "use `stop_regex`",
+    **dict.fromkeys(("stop_str_max_len", "stop_regex_max_len", "is_normalized"), "the server sets it"),
+}
+
+
+def check_extra_parameters(names: Iterable[str]) -> None:
+    """Refuses a parameter that would make what is sampled differ from what is recorded."""
+    for name in names:
+        if name in _RESERVED:
+            raise InputError(f"`extra` cannot set {name}, which the engine controls: {_RESERVED[name]}")
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """A temperature left unset is the environment's default. Zero is greedy.
 
-    `extra` holds further sampling parameters for an SGLang server, under its own names.
+    `extra` holds further sampling parameters for an SGLang server, under its own names. Those that the
+    engine controls, such as `temperature` and `max_new_tokens`, are refused there.
     """
 
     temperature: float | None = None
@@ -35,6 +58,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if self.top_k is not None and self.top_k < 1:
             raise InputError(f"top_k must be at least 1, or unset, not {self.top_k}")
+        check_extra_parameters(self.extra)
 
     @property
     def effective_temperature(self) -> float:
@@ -47,6 +71,7 @@ class Request(Struct, frozen=True):
     """Continue `ids`. `key` is the same for all of an episode's requests, and no other's.
 
     With `candidates`, the generation's `per_token["candidates"]` holds their log-probs at each position.
+    `seed_required` says that the user gave the seed. Otherwise a policy may leave it out.
     """
 
     ids: list[int]
@@ -58,6 +83,7 @@ class Request(Struct, frozen=True):
     task: tuple[str, str] = ("", "")
     turn: int = 0
     candidates: tuple[int, ...] = ()
+    seed_required: bool = False
 
     def check_ids(self, limit: int) -> None:
         """An id beyond the embedding would take down an SGLang server, or a CUDA context."""

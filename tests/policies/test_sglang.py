@@ -331,3 +331,40 @@ async def test_repeated_aborts_do_not_pile_up(smol):
             policy.abort(REQUEST.key)
         await generating
     assert server.abort_calls == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["temperature", "top_p", "top_k", "max_new_tokens", "sampling_seed", "n", "beam_width", "stop_strs"],
+)
+def test_extra_cannot_set_what_the_engine_controls(name):
+    with pytest.raises(InputError, match=f"cannot set {name},"):
+        Sampling(extra={name: 2})
+    with pytest.raises(InputError, match=f"cannot set {name},"):
+        SGLangPolicy("http://127.0.0.1:1", extra={"sampling_params": {name: 2}})
+
+
+@pytest.mark.parametrize("name", ["input_ids", "text", "input_embeds", "session_params"])
+def test_extra_cannot_give_the_model_another_context(name):
+    with pytest.raises(InputError, match=f"cannot set {name},"):
+        SGLangPolicy("http://127.0.0.1:1", extra={name: [1]})
+
+
+async def test_extra_passes_stops_and_custom_parameters_but_never_a_temperature(smol):
+    extra = {"stop": ["END"], "stop_token_ids": [7], "custom_params": {"a": 1}}
+    sampling = Sampling(temperature=0.5, extra=extra)
+    extra["temperature"] = 2.0
+    server = FakeSGLang(smol, lambda body: IDS)
+    await generate(smol, server, Request([5], 9, sampling))
+    assert (extra | {"temperature": 0.5}).items() <= server.bodies[0]["sampling_params"].items()
+
+
+async def test_an_abort_ends_a_wait_that_the_server_asked_for(smol, caplog):
+    def busy(request, reply):
+        return web.Response(status=429, headers={"Retry-After": "3600"})
+
+    async with connected(smol, FakeSGLang(smol, list, fault=busy), patience=3600) as policy:
+        generating = asyncio.create_task(policy.generate(REQUEST))
+        await until(lambda: "trying again" in caplog.text)
+        policy.abort(REQUEST.key)
+        assert (await asyncio.wait_for(generating, 30)).finish == "abort"

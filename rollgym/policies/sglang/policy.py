@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import httpx
+from yarl import URL
 
 from rollgym.errors import InputError, RollgymError, ServerError
-from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
-from rollgym.policies.policy import Generation, LogprobKind, Policy, Request
+from rollgym.net import MAX_REPLY_BYTES, HttpClient, Retrier, Transient, parse_url, shown
+from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, check_extra_parameters
 from rollgym.policies.sglang import vocabulary, wire
 from rollgym.policies.sglang.server import MARGIN, NO_TOKENIZER, Server, discover, route, window_for, workers
 from rollgym.policies.tokenizer import Tokenizer
@@ -22,8 +22,10 @@ PATIENCE = 60.0
 _AVOID_SECONDS = 5.0
 _ABORT_TIMEOUT = 5.0
 _LISTING_SECONDS = 5.0
-_OURS = ("input_ids", "text", "rid", "stream", "return_logprob", "n", "stop", "sampling_seed")
-_FROM_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
+#: The limit on a reply where `extra` may ask for bulky data, such as every token's routed experts.
+_BULKY_REPLY_BYTES = 2**30
+#: Fields that the policy sets, and those that would give the model another context than the recorded ids.
+_OURS = ("input_ids", "rid", "stream", "return_logprob", "stop", "text", "input_embeds", "session_params")
 
 
 @dataclass(slots=True)
@@ -34,6 +36,19 @@ class _Flight:
     failures: int = 0
     aborted: bool = False
     aborting: asyncio.Task[None] | None = None
+    _woken: asyncio.Event | None = None
+
+    def mark_aborted(self) -> None:
+        self.aborted = True
+        if self._woken:
+            self._woken.set()
+
+    async def sleep(self, seconds: float) -> None:
+        """Waits between two attempts, or until the generation is aborted."""
+        if not self.aborted:
+            self._woken = asyncio.Event()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), seconds)
 
 
 class SGLangPolicy(Policy):
@@ -61,13 +76,17 @@ class SGLangPolicy(Policy):
             raise InputError("no server address was given")
         self.concurrency = 512 * len(self._urls)
         self._new_client = partial(
-            HttpClient, timeout=timeout, api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip()
+            HttpClient,
+            timeout=timeout,
+            api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip(),
+            max_reply_bytes=_BULKY_REPLY_BYTES if extra else MAX_REPLY_BYTES,
         )
         self._dropped = frozenset() if router_forwards else wire.ROUTER_DROPS
         self._retrier = Retrier(patience)
         self._extra = dict(extra or {})
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
-        if taken := self._extra_names.intersection(_OURS + _FROM_SAMPLING):
+        check_extra_parameters(sorted(self._extra_names))
+        if taken := self._extra_names.intersection(_OURS):
             raise InputError(f"`extra` cannot set {', '.join(sorted(taken))}, which the engine controls")
         self._clients: tuple[HttpClient, ...] = ()
         self._homes: dict[str, Server] = {}
@@ -110,7 +129,7 @@ class SGLangPolicy(Policy):
         request.check_ids(self._id_limit)
         flight = self._flights[request.key] = _Flight()
         try:
-            return await self._retrier.run(partial(self._attempt, request, flight))
+            return await self._retrier.run(partial(self._attempt, request, flight), flight.sleep)
         finally:
             self._flights.pop(request.key, None)
 
@@ -156,7 +175,7 @@ class SGLangPolicy(Policy):
 
     async def _post(self, server: Server, body: dict[str, Any], request: Request) -> Generation:
         url = server.generate_url
-        reply = await self._http.send(url, body, headers=((b"x-smg-routing-key", request.key.encode()),))
+        reply = await self._http.send(url, body, headers={"X-SMG-Routing-Key": request.key})
         if reply.status != 200:
             message = self._http.explain(url, reply)
             if stated := wire.CONTEXT_LENGTH.search(message):
@@ -195,7 +214,7 @@ class SGLangPolicy(Policy):
         return self._homes[key]
 
     def _abort(self, flight: _Flight) -> None:
-        flight.aborted = True
+        flight.mark_aborted()
         if flight.sent and (flight.aborting is None or flight.aborting.done()):
             task = flight.aborting = asyncio.create_task(self._send_abort(*flight.sent))
             self._aborts.add(task)
@@ -212,7 +231,7 @@ class SGLangPolicy(Policy):
             )
             await asyncio.gather(*sends, return_exceptions=True)
 
-    async def _workers(self, router: Server) -> list[httpx.URL]:
+    async def _workers(self, router: Server) -> list[URL]:
         async with self._listing:
             if time.monotonic() - router.workers[1] > _LISTING_SECONDS:
                 router.workers = await workers(self._control, router.url), time.monotonic()

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
 import msgspec
+from yarl import URL
 
 from rollgym.errors import InputError, Unavailable
 from rollgym.net import HttpClient, Retrier, parse_url, shown
@@ -25,7 +25,7 @@ NO_TOKENIZER = (
 class Server:
     """A worker or a router. What it would not tell stays None."""
 
-    url: httpx.URL
+    url: URL
     model: str | None = None
     tokenizer: str | None = None
     version: tuple[int, ...] | None = None
@@ -34,10 +34,10 @@ class Server:
     deterministic: bool | None = None
     is_router: bool = False
     #: A router's workers, and when they were listed.
-    workers: tuple[list[httpx.URL], float] = ([], float("-inf"))
+    workers: tuple[list[URL], float] = ([], float("-inf"))
     episodes: int = 0
     avoid_until: float = 0.0
-    generate_url: httpx.URL = field(init=False)
+    generate_url: URL = field(init=False)
 
     def __post_init__(self) -> None:
         self.generate_url = route(self.url, "generate")
@@ -46,11 +46,11 @@ class Server:
         return self.version is not None and self.version < version
 
 
-def route(base: httpx.URL, path: str) -> httpx.URL:
-    return base.copy_with(path=f"{base.path.rstrip('/').removesuffix('/generate')}/{path}")
+def route(base: URL, path: str) -> URL:
+    return base.with_path(f"{base.path.rstrip('/').removesuffix('/generate')}/{path}", keep_query=True)
 
 
-async def ask(http: HttpClient, base: httpx.URL, *paths: str, body: object = None) -> dict[str, Any]:
+async def ask(http: HttpClient, base: URL, *paths: str, body: object = None) -> dict[str, Any]:
     """The JSON object at the first of `paths` that this server has, else an empty one."""
     for url in (route(base, path) for path in paths):
         try:
@@ -67,13 +67,13 @@ async def ask(http: HttpClient, base: httpx.URL, *paths: str, body: object = Non
     return {}
 
 
-async def workers(http: HttpClient, router: httpx.URL) -> list[httpx.URL]:
+async def workers(http: HttpClient, router: URL) -> list[URL]:
     listed = (await ask(http, router, "workers")).get("workers", [])
     # A data-parallel worker is listed once for each rank, as url@rank.
     return [parse_url(url) for url in dict.fromkeys(re.sub(r"@\d+$", "", w["url"]) for w in listed)]
 
 
-async def discover(http: HttpClient, url: httpx.URL) -> Server:
+async def discover(http: HttpClient, url: URL) -> Server:
     # The get_ names come first because old servers and the router have no others.
     model = await ask(http, url, "get_model_info", "model_info")
     info = await ask(http, url, "get_server_info", "server_info")
@@ -96,7 +96,7 @@ async def discover(http: HttpClient, url: httpx.URL) -> Server:
     )
 
 
-async def _first_worker_info(http: HttpClient, router: httpx.URL) -> dict[str, Any]:
+async def _first_worker_info(http: HttpClient, router: URL) -> dict[str, Any]:
     for worker in (await workers(http, router))[:3]:
         try:
             return await ask(http, worker, "get_server_info", "server_info")
@@ -105,7 +105,7 @@ async def _first_worker_info(http: HttpClient, router: httpx.URL) -> dict[str, A
     return {}
 
 
-async def _window(http: HttpClient, url: httpx.URL, info: dict[str, Any]) -> tuple[int, int] | None:
+async def _window(http: HttpClient, url: URL, info: dict[str, Any]) -> tuple[int, int] | None:
     # The scheduler's own figure is best: it also accounts for a KV pool smaller than the context.
     limit = info.get("max_req_input_len")
     if limit is None:

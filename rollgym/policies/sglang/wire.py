@@ -34,7 +34,7 @@ ROUTER_DROPS = frozenset(
 #: Fields that change the distribution which the log-probs describe.
 RESHAPING = frozenset(
     {"repetition_penalty", "frequency_penalty", "presence_penalty", "min_new_tokens", "logit_bias"}
-    | {"regex", "ebnf", "json_schema", "structural_tag", "custom_logit_processor"}
+    | {"regex", "ebnf", "json_schema", "structural_tag", "custom_logit_processor", "watermark"}
 )
 _PER_TOKEN = (
     "output_top_logprobs",
@@ -72,14 +72,14 @@ def request_body(
     request: Request, stops: list[str], extra: Mapping[str, Any], *, seeds: bool
 ) -> dict[str, Any]:
     sampling = request.sampling
-    parameters = _NEUTRAL | {
+    controlled = {
         "max_new_tokens": request.max_tokens,
         "temperature": sampling.effective_temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,
     }
     body: dict[str, Any] = {**extra, "input_ids": request.ids, "return_logprob": True}
-    body["sampling_params"] = parameters | extra.get("sampling_params", {}) | sampling.extra
+    body["sampling_params"] = _NEUTRAL | extra.get("sampling_params", {}) | sampling.extra | controlled
     own = sampling.extra.get("stop") or []
     # The caller's stops go first: unlike ours, they are not checked again afterwards.
     if stops := [*([own] if isinstance(own, str) else own), *stops][:MAX_STOPS]:

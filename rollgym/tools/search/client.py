@@ -24,7 +24,7 @@ class _Found(msgspec.Struct):
 class RetrieveClient:
     def __init__(self, url: str, *, concurrency: int, patience: float, rate: float | None) -> None:
         address = parse_url(url)
-        self._url = address.copy_with(path="/retrieve") if address.path == "/" else address
+        self._url = address.with_path("/retrieve", keep_query=True) if address.path == "/" else address
         self._http = HttpClient(timeout=_TIMEOUT, concurrency=concurrency)
         self._retrier, self._limiter = Retrier(patience), Limiter(concurrency, rate)
         #: SkyRL's server takes one `query` in place of `queries`. None until a request has succeeded.
