@@ -35,7 +35,7 @@ def report(
     from rollgym.analysis.report.contents import Report
     from rollgym.analysis.report.page import render
     from rollgym.analysis.report.reading import read_run
-    from rollgym.runs.atomic import writing
+    from rollgym.runs.output import open_output
 
     runs = [
         read_run(folder, [validation] if validation and not n else []) for n, folder in enumerate(folders)
@@ -46,7 +46,7 @@ def report(
     else:
         _print(found, brief=metric is not None)
     if html:
-        with writing(html) as file:
+        with open_output(html) as file:
             file.write(render(found, browse).encode(errors="replace"))
         complain(f"wrote {html}")
 

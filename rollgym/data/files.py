@@ -1,7 +1,5 @@
 """Tasks from files or from rows in memory, read lazily and as often as needed."""
 
-import hashlib
-import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
@@ -11,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.draws import draw
 from rollgym.core.task import Task
 from rollgym.data.columns import plain, renamed
 from rollgym.data.paths import expand, stem
@@ -65,12 +64,7 @@ class TaskFiles:
 
     @cached_property
     def _drawn(self) -> set[tuple[str, str]]:
-        """By a hash of the key, so that a smaller subset lies within a larger one, in any order of rows."""
-
-        def rank(key: tuple[str, str]) -> bytes:
-            return hashlib.blake2b(repr((self._seed, key)).encode(), digest_size=8).digest()
-
-        return set(heapq.nsmallest(self._subset or 0, (task.key for task in self._all()), key=rank))
+        return set(draw((task.key for task in self._all()), self._subset or 0, self._seed))
 
     def _all(self) -> Iterator[Task]:
         seen: dict[str, set[str]] = {}

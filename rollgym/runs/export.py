@@ -13,7 +13,7 @@ from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.transcripts import turns_of
-from rollgym.runs.atomic import writing, zipped_as_named
+from rollgym.runs.output import gzip_if_named, open_output
 
 _ROWS_AT_ONCE = 512
 _ABOUT = {
@@ -39,7 +39,7 @@ def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]
     if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
     rows = (_row(record, forms) for record in records)
-    with writing(path) as file:
+    with open_output(path) as file:
         count = _parquet(rows, file, forms) if name.endswith(".parquet") else _lines(rows, file, path)
         if not count:
             raise InputError("no episode passes the filters, so nothing was written")
@@ -66,7 +66,7 @@ def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
 
 
 def _lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
-    with zipped_as_named(file, path) as sink:
+    with gzip_if_named(file, path) as sink:
         return sum(bool(sink.write(msgspec.json.encode(row) + b"\n")) for row in rows)
 
 

@@ -1,6 +1,5 @@
 """The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
 
-import io
 import json
 import os
 import time
@@ -15,13 +14,18 @@ import msgspec
 import numpy as np
 
 from rollgym.core.choices import Trie
+from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
+from rollgym.runs.json_lines import BadLine, Line, mend_last_line, read_json_lines
 from rollgym.runs.settings import changes
 from rollgym.runs.summary import Summary
 
-SETTINGS, TRAJECTORIES, SUMMARY, LOCK = "run.json", "trajectories.jsonl", "summary.json", ".lock"
+SETTINGS = "run.json"
+TRAJECTORIES = "trajectories.jsonl"
+SUMMARY = "summary.json"
+LOCK = ".lock"
 CHOICES = "choices.npz"
 _SYNC_SECONDS = 30.0
 
@@ -50,25 +54,15 @@ def read_choices(folder: Path) -> dict[str, Trie]:
         raise InputError(f"{folder / CHOICES} is damaged: {error}") from None
 
 
-class BadLine(InputError):
-    pass
+def read_lines(folder: Path) -> Iterator[Line[Record]]:
+    """Each episode with its place in the file. The record is None for a torn last line."""
+    return read_json_lines(folder / TRAJECTORIES, record.decode)
 
 
-def read_lines(folder: Path) -> Iterator[tuple[int, bytes, Record | None]]:
-    """Each episode's line number, bytes and record. The record is None for a torn last line."""
-    path = folder / TRAJECTORIES
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            try:
-                yield number, line, record.decode(line)
-            except InputError as error:
-                if line.endswith(b"\n"):
-                    raise BadLine(f"{path}, line {number}: {error}") from None
-                yield number, line, None
+def read_records(folder: Path) -> Iterator[Record]:
+    """The episodes that are whole. A folder that holds no run is refused at once."""
+    read_settings(folder)
+    return (episode for _, _, episode in read_lines(folder) if episode is not None)
 
 
 class RunFolder:
@@ -116,8 +110,8 @@ class RunFolder:
             raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
         if tries and not (self.path / CHOICES).exists():
             tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
-            np.savez(packed := io.BytesIO(), **tables)
-            self._replace(CHOICES, [packed.getvalue()])
+            with atomic_write(self.path / CHOICES, locked=True) as file:
+                np.savez(file, **tables)
 
     def append(self, episode: Record) -> None:
         line = memoryview(msgspec.json.encode(episode) + b"\n")
@@ -135,34 +129,30 @@ class RunFolder:
 
     def _recover(self) -> None:
         """Keep each finished episode once, and take out the rest to be played again."""
+        path = self.path / TRAJECTORIES
         redo: set[int] = set()
-        tail = b"\n"
         try:
-            for number, line, episode in read_lines(self.path):
-                if episode is None or episode.reward is None or episode.key in self.done:
+            for number, _, episode in read_lines(self.path):
+                if episode is None:
+                    continue
+                if episode.reward is None or episode.key in self.done:
                     redo.add(number)
                 else:
                     self.done.add(episode.key)
                     self.summary.add(episode)
-                    tail = line
         except BadLine as error:
             raise InputError(f"{error}. Delete that line to have its episode played again.") from None
         (self.path / SUMMARY).unlink(missing_ok=True)
-        if redo or not tail.endswith(b"\n"):
-            with (self.path / TRAJECTORIES).open("rb") as file:
-                kept = (line.rstrip() + b"\n" for n, line in enumerate(file, 1) if n not in redo)
+        with path.open("a+b") as file:
+            mend_last_line(file, record.decode)
+        if redo:
+            with path.open("rb") as file:
+                kept = (line for number, line in enumerate(file, 1) if number not in redo)
                 self._replace(TRAJECTORIES, kept)
 
     def _replace(self, name: str, chunks: Iterable[bytes]) -> None:
-        draft = self.path / f".{name}.new"
-        try:
-            with draft.open("wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(self.path / name, locked=True) as file:
+            file.writelines(chunks)
 
     def _sync(self) -> None:
         os.fsync(self._file.fileno())

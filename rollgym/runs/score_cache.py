@@ -3,13 +3,13 @@
 import hashlib
 import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
+from rollgym.runs.json_lines import read_json_lines
 from rollgym.scorers.scorer import Score, Scorer
 
 log = logging.getLogger(__name__)
@@ -34,14 +34,13 @@ class ScoreCache:
         self._known: dict[str, _Line] = {}
         #: How many transcripts were not in the cache.
         self.scored = 0
-        for text in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(msgspec.DecodeError, UnicodeError):  # a torn line is scored again
-                line = msgspec.json.decode(text, type=_Line)
-                if line.format != FORMAT:
-                    raise InputError(
-                        f"{self._path} has format {line.format}, and this rollgym reads {FORMAT}"
-                    )
-                self._known[line.transcript] = line
+        # A torn line is scored again.
+        for _, _, line in read_json_lines(self._path, msgspec.json.Decoder(_Line).decode, torn_anywhere=True):
+            if line is None:
+                continue
+            if line.format != FORMAT:
+                raise InputError(f"{self._path} has format {line.format}, and this rollgym reads {FORMAT}")
+            self._known[line.transcript] = line
 
     async def score(self, transcript: Transcript) -> Score:
         key = _digest(ascii(transcript).encode())

@@ -8,7 +8,8 @@ from rollgym.analysis.audit.checks import Audit, Problem
 from rollgym.errors import InputError
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.runs.folder import TRAJECTORIES, BadLine, read_choices, read_lines, read_settings
+from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_settings
+from rollgym.runs.json_lines import BadLine
 
 
 @dataclass

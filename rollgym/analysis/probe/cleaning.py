@@ -17,7 +17,7 @@ from rollgym.data.parquet_rows import batches
 from rollgym.data.paths import suffix
 from rollgym.data.rows import read_rows
 from rollgym.errors import InputError, RollgymError
-from rollgym.runs.atomic import writing, zipped_as_named
+from rollgym.runs.output import gzip_if_named, open_output
 
 log = logging.getLogger(__name__)
 _CHANGED = "a task file changed while it was being probed; run the command again"
@@ -46,7 +46,7 @@ class CleanCopy:
     def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
         """`keys` names every row of the files, in order."""
         try:
-            with writing(self._out) as file:
+            with open_output(self._out) as file:
                 remaining = iter(keys)
                 (self._write_parquet if self._parquet else self._write_lines)(file, remaining, dropped)
                 if next(remaining, None):
@@ -55,7 +55,7 @@ class CleanCopy:
             raise RollgymError(f"cannot write {self._out}: {error.strerror or error}") from None
 
     def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
-        with zipped_as_named(file, self._out) as sink:
+        with gzip_if_named(file, self._out) as sink:
             for row in (row for path in self._paths for row in self._rows(path)):
                 [key] = _take(keys, 1)
                 if key not in dropped:

@@ -1,6 +1,5 @@
 """Chooses the episodes that a page can browse, and lays out their tokens."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -8,6 +7,7 @@ from typing import Any
 
 from rollgym.analysis.report.reading import Brief
 from rollgym.analysis.report.statistics import grouped
+from rollgym.core.draws import draw
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, decode
 
@@ -21,7 +21,7 @@ def choose(episodes: Sequence[Brief], wanted: Iterable[Brief], most: int) -> lis
     groups = grouped(episodes, lambda episode: episode.siblings)
     kinds = {(episode.status, episode.source, episode.split): episode for episode in episodes}
     needed = dict.fromkeys(episode.siblings for episode in (*wanted, *kinds.values()))
-    drawn = sorted(groups.keys() - needed, key=lambda key: hashlib.sha256(ascii(key).encode()).digest())
+    drawn = draw(groups.keys() - needed, len(groups))
     chosen: list[Brief] = []
     tokens = 0.0
     for key in (*needed, *drawn):

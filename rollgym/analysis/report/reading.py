@@ -14,6 +14,7 @@ from rollgym.errors import InputError
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.trajectory import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
+from rollgym.runs.json_lines import read_json_lines
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
@@ -107,18 +108,18 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
 
 
 def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, Any]]:
-    if not path.exists():
-        return
-    offset = 0
-    with path.open("rb", buffering=1 << 20) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if not line.isspace():
-                    yield offset, decode(line)
-            except (ValueError, msgspec.DecodeError) as error:
-                if line.endswith(b"\n"):  # else it is still being written
-                    raise InputError(f"{path}, line {number}: not an episode: {error}") from None
-            offset += len(line)
+    """Each whole line's offset and content."""
+
+    def decode_episode(data: bytes) -> tuple[Any]:
+        try:
+            # In a tuple, so that a line that says `null` is not taken for a torn one.
+            return (decode(data),)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InputError(f"not an episode: {error}") from None
+
+    for _, offset, decoded in read_json_lines(path, decode_episode):
+        if decoded is not None:
+            yield offset, decoded[0]
 
 
 def _recorded(path: Path) -> Iterator[Brief]:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 from platformdirs import user_cache_path
 
+from rollgym.data.atomic import atomic_write
 from rollgym.data.paths import expand, fingerprint_of
 from rollgym.errors import InputError
 from rollgym.tools.search import corpus as corpora
@@ -114,11 +115,11 @@ class _Build:
             fingerprint=self._fingerprint,
             corpus=str(in_place) if in_place else None,
         )
-        (self._work / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
         for path in (path for path in out.rglob("*") if path.is_file()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        (self._work / MANIFEST).replace(out / MANIFEST)
+        with atomic_write(out / MANIFEST, locked=True) as draft:
+            draft.write(msgspec.json.format(msgspec.json.encode(manifest)))
 
     def _claim(self) -> None:
         """Work is kept for the same corpus and encoding, even if the kind of FAISS index has changed."""

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from rollgym.core.task import valid_text
+from rollgym.data.atomic import atomic_write
 from rollgym.data.columns import ID, pick, plain_name, to_name
 from rollgym.data.rows import Columns, read_rows
 from rollgym.errors import InputError
@@ -81,11 +82,8 @@ def locate_passages(corpus: Path, folder: Path, progress: Callable[[int], None])
 
 def save_array(path: Path, values: Any) -> None:
     """The file appears only when it is whole."""
-    with path.with_suffix(".new").open("wb") as file:
+    with atomic_write(path, locked=True) as file:
         np.save(file, np.asarray(values))
-        file.flush()
-        os.fsync(file.fileno())
-    path.with_suffix(".new").replace(path)
 
 
 class PassageStore:
