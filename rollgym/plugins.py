@@ -4,8 +4,8 @@ import ast
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
@@ -13,14 +13,17 @@ from typing import Any
 
 from rollgym.errors import InputError
 
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
 
 def anchored(target: str) -> str:
-    """With a file's path made absolute, so that it holds in any process."""
+    """Make a file target's path absolute, so that it holds in any process."""
     place, _, name = target.rpartition(":")
     return f"{Path(place).expanduser().absolute()}:{name}" if place.endswith(".py") else target
 
 
 def load(target: str, kind: str) -> Any:
+    """Import what `target` names. `kind` says what was wanted, for the error if it is missing."""
     place, _, name = target.rpartition(":")
     module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     if not hasattr(module, name):
@@ -58,39 +61,103 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def fingerprint(files: Iterable[Path]) -> str:
+    """A digest of source files' content. Their paths have no part in it, so a project can move."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
 def users_files(parts: Iterable[Any], entry: Path | None = None) -> list[Path]:
-    """The files that define some classes or functions, or `entry`, and what they import from beside them."""
+    """The files that define some classes or functions, and the modules beside them that they have loaded.
+
+    An `entry` file is added with everything beside it that it could load. Stored fingerprints depend on
+    the order of the rest.
+    """
+    starts = [located for part in parts for located in _locate(part)]
+    if entry:
+        starts[:0] = [(module, entry) for module in list(sys.modules.values()) if _file_of(module) == entry]
     found: dict[Path, None] = {}
-    entered = [
-        (module, entry) for module in list(sys.modules.values()) if entry and _file_of(module) == entry
-    ]
-    for module, path in [*entered, *(located for part in parts for located in _locate(part))]:
-        _collect(module, path, path.parent, found)
+    for module, path in starts:
+        _collect_loaded(module, path, path.parent, found)
+    if entry:
+        found |= dict.fromkeys(helper_files([entry]))
     return list(found)
 
 
-def _collect(module: ModuleType, path: Path, root: Path, found: dict[Path, None]) -> None:
+def helper_files(files: Sequence[Path]) -> list[Path]:
+    """The user's own files that `files` import from beside them, directly or through one another.
+
+    It goes by the source alone, so an import inside a function counts before the function has run.
+    """
+    given = list(dict.fromkeys(path.absolute() for path in files))
+    found = list(given)
+    script_folders = [path.parent for path in given if not _is_library(path)]
+    for path in found:  # which grows as it is read
+        if _is_library(path):
+            continue
+        for statement in _import_statements(path):
+            for candidate in _possible_files(statement, path, script_folders):
+                if candidate not in found and candidate.is_file() and not _is_library(candidate):
+                    found.append(candidate)
+    return found[len(given) :]
+
+
+def _possible_files(
+    statement: ast.Import | ast.ImportFrom, importer: Path, script_folders: list[Path]
+) -> Iterator[Path]:
+    """Where the modules that a statement names would be, if they were the user's own."""
+    names, level = [alias.name.split(".") for alias in statement.names], 0
+    if isinstance(statement, ast.ImportFrom):
+        package = statement.module.split(".") if statement.module else []
+        names, level = [package + name for name in names], statement.level
+    for parts in names:
+        if level:
+            folders = list(importer.parents[level - 1 : level])
+        else:
+            # A module may import its siblings through the name of the package that holds it.
+            folders = script_folders + [above.parent for above in importer.parents if above.name == parts[0]]
+        for folder in folders:
+            for length in range(1, len(parts) + 1):
+                module = folder.joinpath(*parts[:length])
+                yield module / "__init__.py"
+                yield module.with_suffix(".py")
+
+
+def _is_library(path: Path) -> bool:
+    homes = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
+    return not _LIBRARY_FOLDERS.isdisjoint(path.parts) or any(map(path.is_relative_to, homes))
+
+
+def _collect_loaded(module: ModuleType, path: Path, root: Path, found: dict[Path, None]) -> None:
     if path in found:
         return
     found[path] = None
     # `from prices import TABLE` leaves no trace of its module in the value.
-    imported = [sys.modules.get(name) for name in _imports(path)]
+    imported = [sys.modules.get(name) for name in _imported_names(path)]
     for value in [*vars(module).values(), *filter(None, imported)]:
         for other, file in _locate(value):
             # A project's folder often holds its virtual environment too.
             if file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts:
-                _collect(other, file, root, found)
+                _collect_loaded(other, file, root, found)
 
 
-def _imports(path: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                yield from (part for name in names for part in accumulate(name.split("."), "{}.{}".format))
+def _imported_names(path: Path) -> Iterator[str]:
+    """The modules that a file imports, each after the packages that hold it."""
+    for statement in _import_statements(path):
+        for alias in statement.names:
+            name = getattr(statement, "module", None) or alias.name
+            yield from accumulate(name.split("."), "{}.{}".format)
+
+
+def _import_statements(path: Path) -> list[ast.Import | ast.ImportFrom]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def _locate(value: Any) -> Iterator[tuple[ModuleType, Path]]:
+    """The module that defines a value, with its source file, unless it has none or is part of rollgym."""
     module = (
         value if isinstance(value, ModuleType) else sys.modules.get(str(getattr(value, "__module__", "")))
     )

@@ -18,7 +18,15 @@ class Estimate(NamedTuple):
     high: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f}" + ("" if self.low is None else f" [{self.low:.3f}, {self.high:.3f}]")
+        if self.low is None:
+            return f"{self.mean:.3f}"
+        return f"{self.mean:.3f} [{self.low:.3f}, {self.high:.3f}]"
+
+
+def doublings(size: int) -> list[int]:
+    """The sample counts to report for groups of `size`: 1, 2, 4 and so on, and `size` itself."""
+    powers = {2**power for power in range(size.bit_length())}
+    return sorted(powers | {size}) if size else []
 
 
 def estimate(by_task: Sequence[float]) -> Estimate:

@@ -11,7 +11,7 @@ from rollgym.cli import scorer_flags as flags
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
 
 if TYPE_CHECKING:
-    from rollgym.analysis.best_of.curve import Point, Rival
+    from rollgym.analysis.best_of.curve import OtherRun, Point
 
 
 def best_of(
@@ -36,7 +36,7 @@ def best_of(
     as_json: Annotated[bool, Option("--json", help="Print the figures as one object.")] = False,
 ) -> None:
     """Show true reward against N, for picking by a scorer and by votes."""
-    from rollgym.analysis.best_of.candidates import read_groups, read_samples
+    from rollgym.analysis.best_of.candidates import read_candidates, read_groups
     from rollgym.analysis.best_of.curve import analyse, picked_records
     from rollgym.analysis.best_of.plot import check_plot, draw
     from rollgym.analysis.json_form import json_form
@@ -45,36 +45,49 @@ def best_of(
     if plot:
         check_plot(plot)
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
-    judge = flags.make_scorer(scorer, scorer_format, **settings)
-    theirs = {str(other): asyncio.run(read_samples(other)) for other in others or ()}
+    reward_model = flags.make_scorer(scorer, scorer_format, **settings)
+    theirs = {str(other): asyncio.run(read_candidates(other)) for other in others or ()}
     separator = flags.unescaped(step_separator)
     with progress_bar("scored") as update:
-        groups, fresh = asyncio.run(read_groups(folder, judge, separator, env, lambda n: update(n, None, 0)))
-    if judge:
+        groups, fresh = asyncio.run(
+            read_groups(folder, reward_model, separator, env, lambda n: update(n, None, 0))
+        )
+    if reward_model:
         complain(f"scored {fresh} transcripts that were not in the cache")
     picked = picked_records(folder, groups, rule) if winners else ()
-    points, rivals, counts = analyse(groups, theirs, seed)
+    points, other_runs, counts = analyse(groups, theirs, seed)
     if as_json:
-        print(json.dumps({**counts, "points": json_form(points), "others": json_form(rivals)}))
+        print(json.dumps({**counts, "points": json_form(points), "others": json_form(other_runs)}))
     else:
-        _print(points, rivals, counts)
+        _print(points, other_runs, counts)
     if plot:
-        draw(points, rivals, plot)
+        draw(points, other_runs, plot)
     if winners:
         count = write_examples(picked, winners, ("ids", "messages"))
         complain(f"wrote {count} winners to {winners}")
 
 
-def _print(points: "list[Point]", rivals: "list[Rival]", counts: dict[str, int]) -> None:
+def _print(points: "list[Point]", other_runs: "list[OtherRun]", counts: dict[str, int]) -> None:
     print_counts("N", [(str(point.n), point.rewards) for point in points])
-    costs = [{"scorer's_score": p.score, "tokens": round(p.tokens), "KL_bound": p.kl} for p in points]
-    print_counts("N", [(str(point.n), cost) for point, cost in zip(points, costs, strict=True)])
-    if rivals:
-        columns = [
-            {"tasks": r.tasks, "reward": r.reward, "gain_over N=1": r.gain, "tokens": round(r.tokens)}
-            for r in rivals
+    costs = [
+        (str(point.n), {"scorer's_score": point.score, "tokens": round(point.tokens), "KL_bound": point.kl})
+        for point in points
+    ]
+    print_counts("N", costs)
+    if other_runs:
+        rows = [
+            (
+                run.name,
+                {
+                    "tasks": run.tasks,
+                    "reward": run.reward,
+                    "gain_over N=1": run.gain,
+                    "tokens": round(run.tokens),
+                },
+            )
+            for run in other_runs
         ]
-        print_counts("other run", [(r.name, row) for r, row in zip(rivals, columns, strict=True)])
+        print_counts("other run", rows)
     say(f"True reward over {counts['tasks']} tasks, with 95% intervals.")
     if counts["incomplete_tasks"]:
         say(f"Left out: {counts['incomplete_tasks']} tasks with failed or missing episodes.", "yellow")

@@ -18,8 +18,8 @@ from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
+from rollgym.runs.changes import changes, upgraded
 from rollgym.runs.json_lines import BadLine, Line, mend_last_line, read_json_lines
-from rollgym.runs.settings import changes
 from rollgym.runs.summary import Summary
 
 SETTINGS = "run.json"
@@ -66,7 +66,10 @@ def read_records(folder: Path) -> Iterator[Record]:
 
 
 class RunFolder:
-    """Open for writing, by this process alone. `done` holds the episodes that need not be played again."""
+    """A run folder, open for writing by this process alone.
+
+    `done` holds the keys of the episodes that need not be played again.
+    """
 
     def __init__(self, path: Path, *, wait: float = 0) -> None:
         self.path, self._wait = path, wait
@@ -105,9 +108,8 @@ class RunFolder:
         """Write the settings, or check them against those that are there."""
         if not (self.path / SETTINGS).exists():
             self._replace(SETTINGS, [_pretty(description)])
-        elif changed := changes(read_settings(self.path), description):
-            listing = "".join(f"\n  {change}" for change in changed)
-            raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
+        else:
+            self._check_settings(description)
         if tries and not (self.path / CHOICES).exists():
             tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
             with atomic_write(self.path / CHOICES, locked=True) as file:
@@ -126,6 +128,15 @@ class RunFolder:
         with self._writing():
             self._sync()
             self._replace(SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict())])
+
+    def _check_settings(self, description: dict[str, Any]) -> None:
+        stored = read_settings(self.path)
+        current = upgraded(stored, description)
+        if changed := changes(current, description):
+            listing = "".join(f"\n  {change}" for change in changed)
+            raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
+        if current != stored:
+            self._replace(SETTINGS, [_pretty(current)])
 
     def _recover(self) -> None:
         """Keep each finished episode once, and take out the rest to be played again."""

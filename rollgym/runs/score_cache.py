@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.scorers.scorer import Score, Scorer
+from rollgym.scorers.scorer import HELPERS, Score, Scorer
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -28,9 +29,7 @@ class ScoreCache:
 
     def __init__(self, folder: Path, scorer: Scorer) -> None:
         self._scorer, self._writable = scorer, True
-        self._path = (
-            folder / "scores" / f"{_digest(json.dumps(scorer.identity, sort_keys=True).encode())}.jsonl"
-        )
+        self._path = _find_file(folder, scorer.identity)
         self._known: dict[str, _Line] = {}
         #: How many transcripts were not in the cache.
         self.scored = 0
@@ -62,6 +61,25 @@ class ScoreCache:
         except OSError as error:
             self._writable = False
             log.warning("scores are not being cached in %s: %s", self._path.parent, error.strerror)
+
+
+def _find_file(folder: Path, identity: dict[str, Any]) -> Path:
+    """The scorer's file. One from release 0.1, whose name leaves out the scorer's helpers, is taken over."""
+
+    def path_of(identity: dict[str, Any]) -> Path:
+        return folder / "scores" / f"{_digest(json.dumps(identity, sort_keys=True).encode())}.jsonl"
+
+    path = path_of(identity)
+    older = path_of({key: value for key, value in identity.items() if key != HELPERS})
+    if path.exists() or not older.exists():
+        return path
+    log.warning("%s predates checks of a scorer's helper modules; delete scores/ if they changed", older)
+    try:
+        # Under its old name it would go on answering after a helper is edited.
+        older.rename(path)
+    except OSError:
+        return path if path.exists() else older
+    return path
 
 
 def _digest(data: bytes) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ import msgspec
 
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.plugins import users_files
+from rollgym.plugins import fingerprint, users_files
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import FORMAT
+from rollgym.scorers.scorer import HELPERS
 
 _SECRET_NAME = re.compile(
     r"(^|(api|access|auth|bearer|hf|private|secret)[_-]?)(key|token)$|(secret|password|authorization|credentials?)$",
@@ -41,7 +42,10 @@ def survey(tasks: Iterable[Task]) -> TaskSet:
 
 
 def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, Any]:
-    """During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose."""
+    """The content of run.json for an open engine.
+
+    During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose.
+    """
     spec, tokenizer = engine.spec, engine.tokenizer
     tries, judge = engine._open_stage.tries.values(), engine._open_stage.judge
     settings = {
@@ -57,6 +61,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "template_args": _plain(engine.template_args),
         "scorer": judge
         and {
+            HELPERS: None,  # so that having none differs from not having recorded them
             **judge.scorer.identity,
             "reduce": judge.scorer.reduce,
             "weight": judge.weight,
@@ -69,44 +74,39 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "tasks": tasks and tasks.fingerprint,
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
-        "environment_code": _digest(code) if (code := _users_code(spec.env_class)) else None,
+        "environment_code": _environment_code(spec.env_class),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {
         "format": FORMAT,
         "settings": _plain(settings),
+        "default_options": _options_at_default(spec.options),
         "fingerprints": fingerprints,
         "tokenizer": str(Path(tokenizer.name).absolute()) if _is_folder(tokenizer.name) else tokenizer.name,
         "versions": versions | {"python": platform.python_version()},
     }
 
 
-def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """What would make new episodes incomparable with the stored ones."""
-    found = list(_differences(stored.get("settings"), wanted["settings"], ""))
-    before = stored.get("fingerprints", {})
-    for name, fingerprint in wanted["fingerprints"].items():
-        if before.get(name, fingerprint) != fingerprint:
-            found.append(f"the {name.replace('_', ' ')} changed")
-    return found
+def has_scorer(description: dict[str, Any]) -> bool:
+    """Whether a scorer had a share in the run's rewards, and so wrote its metrics."""
+    return bool(description.get("settings", {}).get("scorer"))
 
 
-def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict) and name != "template_args":
-        # A setting that only one side has came with another release, at a default that changes nothing.
-        for key in (key for key in new if key in old):
-            inner = f"{name}.{key}" if name else key
-            free_form = name == "options" and old[key] != new[key]
-            yield from (
-                [_was(inner, old[key], new[key])] if free_form else _differences(old[key], new[key], inner)
-            )
-    elif old != new:
-        yield _was(name, old, new)
+def has_step_search(description: dict[str, Any]) -> bool:
+    return bool(description.get("settings", {}).get("step_search"))
 
 
-def _was(name: str, old: Any, new: Any) -> str:
-    return f"{name} was {json.dumps(old)} and is now {json.dumps(new)}"
+def _options_at_default(options: Any) -> list[str]:
+    """Their names. These may be missing from a run that another release began."""
+    info: Any = msgspec.inspect.type_info(type(options))
+    names = []
+    for field in info.fields:
+        has_factory = field.default_factory is not msgspec.NODEFAULT
+        default = field.default_factory() if has_factory else field.default
+        if getattr(options, field.name) == default:
+            names.append(field.encode_name)
+    return names
 
 
 def _plain(value: Any) -> Any:
@@ -116,11 +116,12 @@ def _plain(value: Any) -> Any:
 
 
 def _hide(value: Any) -> Any:
+    """Replace what looks like a secret: options with such a name, and logins and queries in URLs."""
     match value:
         case dict():
             return {
-                k: _HIDDEN if isinstance(v, str) and _SECRET_NAME.search(k) else _hide(v)
-                for k, v in value.items()
+                key: _HIDDEN if isinstance(item, str) and _SECRET_NAME.search(key) else _hide(item)
+                for key, item in value.items()
             }
         case list():
             return list(map(_hide, value))
@@ -129,12 +130,14 @@ def _hide(value: Any) -> Any:
     return value
 
 
-def _users_code(kind: type[Env]) -> bytes:
+def _environment_code(kind: type[Env]) -> str | None:
+    """The fingerprint of the user's part of an environment. A built-in has none."""
     parts = [
         *(base for base in kind.__mro__ if issubclass(base, Env)),
         *(tool.function for tool in kind.tools),
     ]
-    return b"".join(path.read_bytes() for path in users_files(parts))
+    files = users_files(parts)
+    return fingerprint(files) if files else None
 
 
 def _digest(data: bytes) -> str:

@@ -1,7 +1,6 @@
 """A reward model with its format, or a function, behind one coroutine."""
 
 import asyncio
-import hashlib
 import inspect
 import math
 import sys
@@ -16,7 +15,7 @@ import numpy as np
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, Unavailable
-from rollgym.plugins import anchored, load
+from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.backend import Backend
 from rollgym.scorers.encoding import Encoder
 from rollgym.scorers.formats import FormatName, to_format
@@ -31,6 +30,8 @@ _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "product": math.prod,
 }
 _UNKNOWN_CONTEXT = 4096
+#: The part of a function's identity that covers the modules it imports. Release 0.1 did not store it.
+HELPERS = "helpers"
 
 
 class Score(NamedTuple):
@@ -74,7 +75,7 @@ class Scorer:
         self.identity: dict[str, Any] = {}
 
     async def __aenter__(self) -> Self:
-        """May be entered again while open, so that engines can share it."""
+        """Load the scorer. It may be entered again while open, so that engines can share it."""
         if not self._users:
             try:
                 await self._open()
@@ -95,14 +96,16 @@ class Scorer:
         if self._backend is None:
             raise RuntimeError("the scorer is not open; use it in `async with`")
         inputs, overlong = self._encoder.encode(transcript)
-        found = [await self._backend.read(given, self._encoder.candidates) for given in inputs]
-        steps = [self._read(outputs) for rows in found for outputs in rows]
+        steps: list[float] = []
+        for given in inputs:
+            positions = await self._backend.read(given, self._encoder.candidates)
+            steps += map(self._step_score, positions)
         if not all(map(math.isfinite, steps)):
             raise Unavailable("the scorer's model produced NaN")
         return self.reduced(steps, overlong)
 
     def reduced(self, steps: Sequence[float], overlong: bool = False) -> Score:
-        """A response without steps scores 0."""
+        """Reduce step scores to one score. A response without steps scores 0."""
         return Score(_REDUCTIONS[self.reduce](steps) if steps else 0.0, tuple(steps), overlong)
 
     async def _open(self) -> None:
@@ -113,10 +116,10 @@ class Scorer:
             return
         if model.startswith("hf:"):
             self._backend = LocalBackend(model.removeprefix("hf:"), layout, self._device, self._dtype)
+        elif layout.candidates:
+            self._backend = CandidatesBackend(model, self._patience)
         else:
-            self._backend = (CandidatesBackend if layout.candidates else ClassifyBackend)(
-                model, self._patience
-            )
+            self._backend = ClassifyBackend(model, self._patience)
         about = await self._backend.start(self._tokenizer)
         limit = min(filter(None, (layout.max_tokens, about.max_tokens)), default=_UNKNOWN_CONTEXT)
         self._encoder = Encoder(about.tokenizer, layout, limit)
@@ -134,21 +137,26 @@ class Scorer:
         if backend:
             await backend.aclose()
 
-    def _read(self, outputs: Sequence[float]) -> float:
+    def _step_score(self, outputs: Sequence[float]) -> float:
+        """A single output as it is, or else the label's share of a softmax."""
         if len(outputs) == 1:
             return outputs[0]
         shares = np.exp(np.subtract(outputs, max(outputs)))
         return float(shares[self._label] / shares.sum())
 
     async def _call(self, function: Callable[[Transcript], Any], transcript: Transcript) -> list[float]:
-        asynchronous = inspect.iscoroutinefunction(function)
-        value = function(transcript) if asynchronous else await asyncio.to_thread(function, transcript)
-        value = await value if inspect.isawaitable(value) else value
-        value = value.tolist() if hasattr(value, "tolist") else value
-        each = isinstance(value, list | tuple)
-        if each and len(value) != len(transcript.steps):
+        if inspect.iscoroutinefunction(function):
+            value = function(transcript)
+        else:
+            value = await asyncio.to_thread(function, transcript)
+        if inspect.isawaitable(value):
+            value = await value
+        if hasattr(value, "tolist"):  # an array or a tensor
+            value = value.tolist()
+        per_step = isinstance(value, list | tuple)
+        if per_step and len(value) != len(transcript.steps):
             raise InputError(f"the scorer gave {len(value)} scores for {len(transcript.steps)} steps")
-        steps = list(value) if each else [value]
+        steps = list(value) if per_step else [value]
         if not all(isinstance(step, int | float) and math.isfinite(step) for step in steps):
             raise InputError(f"the scorer gave {value!r:.60}, which is not a finite number or a list of them")
         return list(map(float, steps))
@@ -157,7 +165,7 @@ class Scorer:
 def _label_index(label: int | str | None, labels: list[str] | None) -> int:
     if label is None:
         return -1
-    if isinstance(label, int) and 0 <= label < (len(labels) if labels else label + 1):
+    if isinstance(label, int) and label >= 0 and (not labels or label < len(labels)):
         return label
     if labels and label in labels:
         return labels.index(str(label))
@@ -165,15 +173,26 @@ def _label_index(label: int | str | None, labels: list[str] | None) -> int:
 
 
 def _identify(function: Any, target: str | None) -> dict[str, Any]:
-    """By whole files, since it may use what stands beside it.
+    """Identify a function by its name, the whole files that hold it, and the helpers that those import.
 
     Lambdas, partials and instances have no name of their own, so the `target` that named one counts.
     """
     place, _, name = (target or "").rpartition(":")
-    digest = hashlib.sha256()
-    homes: list[Any] = [place if place.endswith(".py") else sys.modules.get(place), function]
-    for home in homes:
-        with suppress(OSError, TypeError):
-            digest.update(Path(home if isinstance(home, str) else inspect.getfile(home)).read_bytes())
-    name = name or getattr(function, "__qualname__", type(function).__qualname__)
-    return {"function": name, "code": digest.hexdigest()[:16]}
+    files = [Path(place)] if place.endswith(".py") else _source_files(sys.modules.get(place))
+    files += _source_files(function)
+    identity = {
+        "function": name or getattr(function, "__qualname__", type(function).__qualname__),
+        "code": fingerprint(files),
+    }
+    # A key of its own, so that the rest still matches what was stored without it.
+    if helpers := helper_files(files):
+        identity[HELPERS] = fingerprint(helpers)
+    return identity
+
+
+def _source_files(value: Any) -> list[Path]:
+    """The file of a module or function, if it has one."""
+    with suppress(OSError, TypeError):
+        if (path := Path(inspect.getfile(value))).is_file():
+            return [path]
+    return []

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollgym import Engine, make_env
-from rollgym.analysis.best_of.candidates import Group, Sample
+from rollgym.analysis.best_of.candidates import Candidate, Group
 from rollgym.analysis.best_of.curve import expected_pick, expected_vote
 from rollgym.analysis.intervals import estimate
 from rollgym.envs.math.answers import last_answer
@@ -18,6 +18,7 @@ from rollgym.rollout.search.voting import classify, pick, vote_weights
 from rollgym.runs.runner import run_to_folder
 from tests.support import read_run, shared, write_rows
 from tests.support.replay import Replay
+from tests.support.runs import episode, write_run
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1)), min_size=1, max_size=7))
@@ -30,7 +31,9 @@ def test_the_estimator_equals_brute_force_over_all_subsets(samples):
 
 def test_resampled_votes_are_seeded_and_near_the_exact_mean():
     classes = [0] * 7 + [1] * 5 + [None, 2]
-    group = Group([Sample(n, c == 0, 1, "", 1) for n, c in enumerate(classes)], [1] * 14, [1] * 14, classes)
+    group = Group(
+        [Candidate(n, c == 0, 1, "", 1) for n, c in enumerate(classes)], [1] * 14, [1] * 14, classes
+    )
     exact = fmean(group.pick("majority", among).reward for among in combinations(range(14), 5))
     assert expected_vote(group, "majority", 5, 0) == expected_vote(group, "majority", 5, 0)
     assert fmean(expected_vote(group, "majority", 5, seed) for seed in range(20)) == pytest.approx(
@@ -160,3 +163,23 @@ def test_other_questions_under_the_same_ids_are_not_paired(cli, make_run):
 def test_a_vote_without_any_answers_writes_no_winners(cli, make_run, tmp_path):
     _, _, err = cli("best-of", make_run("run", ["x"]), "--rule", "majority", "--winners", tmp_path / "sft")
     assert "needs answers" in err and not (tmp_path / "sft").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reward", "score", "tokens"),
+    [
+        ({}, 1, None, 2),
+        ({"scorer": {"function": "f"}}, 0.25, 0.5, 2),
+        ({"step_search": {"width": 2}}, 1, None, 90),
+    ],
+)
+def test_the_settings_say_which_metrics_are_the_engines(cli, tmp_path, settings, reward, score, tokens):
+    metrics = {"env_reward": 0.25, "scorer": 0.5, "scorer_overlong": 1, "search_tokens": 90}
+    run = write_run(tmp_path / "run", [episode("a", 1.0, "ab", metrics=metrics)])
+    (run / "run.json").write_text(json.dumps({"format": 1, "settings": settings}))
+    found = json.loads(cli("best-of", run, run, "--json")[1])
+    [point], [other] = found["points"], found["others"]
+    assert (point["rewards"]["oracle"]["mean"], point["score"], point["tokens"]) == (reward, score, tokens)
+    assert (other["reward"]["mean"], other["tokens"], found["overlong"]) == (reward, tokens, bool(score))
+    [report] = json.loads(cli("report", run, "--json")[1])["runs"]
+    assert report["sections"]["qa"]["means"]["pass@1"]["mean"] == (reward == 1)

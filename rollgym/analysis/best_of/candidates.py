@@ -6,22 +6,26 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, restore
 from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_weights
 from rollgym.rollout.transcripts import transcript_of
-from rollgym.runs.folder import read_lines, read_settings
+from rollgym.runs.folder import read_records, read_settings
 from rollgym.runs.score_cache import ScoreCache
+from rollgym.runs.settings import has_scorer, has_step_search
 from rollgym.scorers.scorer import Scorer
 
 Key = tuple[str, str]
 _AT_ONCE = 256
 
 
-class Sample(NamedTuple):
+class Candidate(NamedTuple):
+    """What choosing needs to know of one graded episode."""
+
+    #: Its sample number within the task.
     number: int
     #: The environment's own, without any scorer's share.
     reward: float
@@ -36,52 +40,60 @@ class Sample(NamedTuple):
 class Group(NamedTuple):
     """A task's graded samples, in order."""
 
-    samples: list[Sample]
+    samples: list[Candidate]
     scores: Sequence[float]
     weights: Sequence[float]
     classes: Classes
 
-    def pick(self, rule: Rule, among: Sequence[int]) -> Sample:
+    def pick(self, rule: Rule, among: Sequence[int]) -> Candidate:
         return self.samples[pick(rule, among, self.scores, self.weights, self.classes)]
 
 
 def graded_records(folder: Path) -> Iterator[Record]:
-    read_settings(folder)
-    for _, _, record in read_lines(folder):
-        if record and record.split:
+    for record in read_records(folder):
+        if record.split:
             raise InputError(f"{folder} was recorded in training, so its samples come from many policies")
-        if record and record.reward is not None:
+        if record.reward is not None:
             yield record
 
 
-def to_sample(record: Record) -> Sample:
-    metrics = record.metrics
-    return Sample(
-        record.sample,
-        metrics.get("env_reward", record.reward or 0.0),
-        metrics.get("search_tokens", sum(record.loss_mask)),
-        record.answer,
-        metrics.get("scorer"),
-        bool(metrics.get("scorer_overlong")),
-        None if record.question is None else hash(record.question),
+def to_candidate(record: Record, description: dict[str, Any]) -> Candidate:
+    """Read an episode of the run whose run.json is `description`.
+
+    The settings say which metrics are a scorer's or a search's, since an environment may use any name.
+    """
+    from_scorer = record.metrics if has_scorer(description) else {}
+    from_search = record.metrics if has_step_search(description) else {}
+    return Candidate(
+        number=record.sample,
+        reward=from_scorer.get("env_reward", record.reward or 0.0),
+        tokens=from_search.get("search_tokens", sum(record.loss_mask)),
+        answer=record.answer,
+        score=from_scorer.get("scorer"),
+        overlong=bool(from_scorer.get("scorer_overlong")),
+        question=None if record.question is None else hash(record.question),
     )
 
 
-async def read_samples(
+async def read_candidates(
     folder: Path,
     cache: ScoreCache | None = None,
     separator: str = "",
     progress: Callable[[int], None] | None = None,
-) -> dict[Key, list[Sample]]:
-    """Without a `cache`, a sample has the score that it was given in the run, if any."""
+) -> dict[Key, list[Candidate]]:
+    """Read each task's graded samples, and score them through `cache`.
 
-    async def scored(record: Record) -> Sample:
+    Without a `cache`, a sample has the score that it was given in the run, if any.
+    """
+    description = read_settings(folder)
+
+    async def scored(record: Record) -> Candidate:
         if cache is None:
-            return to_sample(record)
+            return to_candidate(record, description)
         score = await cache.score(transcript_of(restore(record), separator))
-        return to_sample(record)._replace(score=score.value, overlong=score.overlong)
+        return to_candidate(record, description)._replace(score=score.value, overlong=score.overlong)
 
-    groups: defaultdict[Key, list[Sample]] = defaultdict(list)
+    groups: defaultdict[Key, list[Candidate]] = defaultdict(list)
     records, done = graded_records(folder), 0
     while batch := list(islice(records, _AT_ONCE)):
         for record, sample in zip(batch, await asyncio.gather(*map(scored, batch)), strict=True):
@@ -94,25 +106,30 @@ async def read_samples(
     return {key: sorted(groups[key], key=lambda sample: sample.number) for key in sorted(groups)}
 
 
-async def to_group(samples: list[Sample], same: Callable[[str, str], Awaitable[bool]]) -> Group:
+async def to_group(samples: list[Candidate], same: Callable[[str, str], Awaitable[bool]]) -> Group:
     scores = [sample.score or 0.0 for sample in samples]
-    return Group(samples, scores, vote_weights(scores), await classify([s.answer for s in samples], same))
+    classes = await classify([sample.answer for sample in samples], same)
+    return Group(samples, scores, vote_weights(scores), classes)
 
 
 async def read_groups(
     folder: Path, scorer: Scorer | None, separator: str, env: str | None, progress: Callable[[int], None]
 ) -> tuple[dict[Key, Group], int]:
-    """With the number of transcripts that were not in the cache. `env` says which answers are the same."""
+    """Read a run as groups, and count the transcripts that were not in the cache.
+
+    `env` names the environment that says which answers are the same.
+    """
 
     async def same_text(first: str, second: str) -> bool:
         return first == second
 
     # A run folder may come from anyone, so it never chooses code to load.
-    env = env or ("math" if read_settings(folder).get("settings", {}).get("env") == "math" else None)
+    if not env and read_settings(folder).get("settings", {}).get("env") == "math":
+        env = "math"
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
         cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
-        samples = await read_samples(folder, cache, separator, progress)
+        samples = await read_candidates(folder, cache, separator, progress)
         same = pool.new().same_answer if pool else same_text
         groups = {key: await to_group(group, same) for key, group in samples.items()}
         return groups, cache.scored if cache else 0

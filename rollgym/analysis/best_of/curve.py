@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from rollgym.analysis.best_of.candidates import Group, Key, Sample, graded_records
-from rollgym.analysis.intervals import Estimate, estimate
+from rollgym.analysis.best_of.candidates import Candidate, Group, Key, graded_records
+from rollgym.analysis.intervals import Estimate, doublings, estimate
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record
 from rollgym.rollout.search.voting import RULES, Rule, check_rule
@@ -28,7 +28,7 @@ class Point(NamedTuple):
     kl: float
 
 
-class Rival(NamedTuple):
+class OtherRun(NamedTuple):
     """Another run, on the tasks that both have."""
 
     name: str
@@ -52,28 +52,33 @@ def expected_vote(group: Group, rule: Rule, n: int, seed: object) -> float:
 
 
 def curve(groups: Mapping[Key, Group], rules: Sequence[Rule], seed: int) -> list[Point]:
-    """The groups are all of one size."""
+    """A point for each power of two below the groups' size, and one for that size, which all share."""
     size = len(next(iter(groups.values())).samples)
     tokens = fmean(sample.tokens for group in groups.values() for sample in group.samples)
 
     def expected(rule: Rule | None, n: int, key: Key, group: Group) -> float:
+        """The group's true reward under a rule. None is the oracle."""
         rewards = [sample.reward for sample in group.samples]
-        if rule in (None, "best"):
-            return expected_pick(group.scores if rule else rewards, rewards, n)
+        if rule is None:
+            return expected_pick(rewards, rewards, n)
+        if rule == "best":
+            return expected_pick(group.scores, rewards, n)
         return expected_vote(group, rule, n, (seed, key))
 
     def point(n: int) -> Point:
         rewards: dict[str, Estimate] = {
-            rule or "oracle": estimate([expected(rule, n, *item) for item in groups.items()])
+            rule or "oracle": estimate([expected(rule, n, key, group) for key, group in groups.items()])
             for rule in (*rules, None)
         }
-        own = (expected_pick(group.scores, group.scores, n) for group in groups.values())
-        return Point(n, rewards, fmean(own) if "best" in rewards else None, n * tokens, log(n) - (n - 1) / n)
+        score = None
+        if "best" in rules:
+            score = fmean(expected_pick(group.scores, group.scores, n) for group in groups.values())
+        return Point(n, rewards, score, tokens=n * tokens, kl=log(n) - (n - 1) / n)
 
-    return [point(n) for n in sorted({size, *(2**power for power in range(size.bit_length()))})]
+    return [point(n) for n in doublings(size)]
 
 
-def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Group]) -> Rival:
+def compare_run(name: str, theirs: Mapping[Key, list[Candidate]], ours: Mapping[Key, Group]) -> OtherRun:
     if not (shared := [key for key in ours if key in theirs]):
         raise InputError(f"{name} has none of the first run's tasks")
     # Ids are often row numbers, which any two task files share.
@@ -84,13 +89,16 @@ def rival(name: str, theirs: Mapping[Key, list[Sample]], ours: Mapping[Key, Grou
     before = [fmean(sample.reward for sample in ours[key].samples) for key in shared]
     gains = [after - first for after, first in zip(rewards, before, strict=True)]
     tokens = fmean(sample.tokens for key in shared for sample in theirs[key])
-    return Rival(name, len(shared), estimate(rewards), estimate(gains), tokens)
+    return OtherRun(name, len(shared), estimate(rewards), estimate(gains), tokens)
 
 
 def analyse(
-    groups: Mapping[Key, Group], others: Mapping[str, Mapping[Key, list[Sample]]], seed: int
-) -> tuple[list[Point], list[Rival], dict[str, int]]:
-    """Under every rule that the samples allow, on the tasks with whole groups. The counts say how many."""
+    groups: Mapping[Key, Group], others: Mapping[str, Mapping[Key, list[Candidate]]], seed: int
+) -> tuple[list[Point], list[OtherRun], dict[str, int]]:
+    """Compute the curve under every rule that the samples allow, and compare the other runs with it.
+
+    Only tasks with whole groups take part. The counts say how many those are.
+    """
     scored, answered = _evidence(groups)
     usable = {"best": scored, "majority": answered, "weighted": scored and answered}
     size = max(len(group.samples) for group in groups.values())
@@ -101,7 +109,7 @@ def analyse(
         "overlong": sum(sample.overlong for group in groups.values() for sample in group.samples),
     }
     points = curve(whole, [rule for rule in RULES if usable[rule]], seed)
-    return points, [rival(name, run, whole) for name, run in others.items()], counts
+    return points, [compare_run(name, run, whole) for name, run in others.items()], counts
 
 
 def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Record]:
@@ -110,14 +118,19 @@ def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iter
     check_rule(rule, scored=scored)
     if rule != "best" and not answered:
         raise InputError(f"the rule {rule!r} needs answers to vote on, and {folder} has none")
-    picks = {(*key, g.pick(cast(Rule, rule), range(len(g.samples))).number) for key, g in groups.items()}
+    picks = set()
+    for (source, task_id), group in groups.items():
+        winner = group.pick(cast(Rule, rule), range(len(group.samples)))
+        picks.add((source, task_id, winner.number))
     return (record for record in graded_records(folder) if record.key in picks)
 
 
 def _evidence(groups: Mapping[Key, Group]) -> tuple[bool, bool]:
     """Whether every sample has a score, and whether any has an answer."""
     samples = [sample for group in groups.values() for sample in group.samples]
-    return all(s.score is not None for s in samples), any(s.answer is not None for s in samples)
+    scored = all(sample.score is not None for sample in samples)
+    answered = any(sample.answer is not None for sample in samples)
+    return scored, answered
 
 
 def _subsets(size: int, n: int, seed: object) -> Iterator[Sequence[int]]:

@@ -15,6 +15,7 @@ from rollgym.rollout.record import FORMAT
 from rollgym.rollout.trajectory import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
 from rollgym.runs.json_lines import read_json_lines
+from rollgym.runs.settings import has_scorer
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
@@ -28,6 +29,8 @@ class Brief(msgspec.Struct, gc=False, kw_only=True):
     status: str
     reason: str | None = None
     reward: float | None
+    #: The environment's own reward, if a scorer had a share in `reward`.
+    env_reward: float | None = None
     metrics: dict[str, float]
     step: int | None = None
     group: str | None = None
@@ -98,7 +101,8 @@ class _Line(msgspec.Struct):
 def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """`validation` lists folders of verl's validation dumps, to go with its training dumps in `folder`."""
     if (folder / SETTINGS).exists() or not _dumps(folder):
-        settings, episodes = read_settings(folder), list(_recorded(folder / TRAJECTORIES))
+        settings = read_settings(folder)
+        episodes = list(_recorded(folder / TRAJECTORIES, scored=has_scorer(settings)))
     else:
         settings, episodes = {}, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
@@ -122,7 +126,7 @@ def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, An
             yield offset, decoded[0]
 
 
-def _recorded(path: Path) -> Iterator[Brief]:
+def _recorded(path: Path, *, scored: bool) -> Iterator[Brief]:
     for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
@@ -130,6 +134,7 @@ def _recorded(path: Path) -> Iterator[Brief]:
         del usage[CUT]  # only the run's summary shows it
         yield Brief(
             **{name: getattr(line, name) for name in _KEPT},
+            env_reward=line.metrics.get("env_reward") if scored else None,
             usage=usage,
             output=_output(_last_turn(line.segments)) if (line.reward or 0) > 0 else "",
             question=None if line.question is None else hash(line.question),
@@ -188,6 +193,7 @@ def _dumped(folder: Path, split: str) -> Iterator[Brief]:
                 if numbers.get("truncated")
                 else "completed",
                 reward=reward,
+                env_reward=numbers.get("env_reward"),  # a dump has no settings to say otherwise
                 metrics={
                     k: v
                     for k, v in numbers.items()

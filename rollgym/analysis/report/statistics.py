@@ -6,7 +6,7 @@ from math import comb
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from rollgym.analysis.intervals import Estimate, estimate
+from rollgym.analysis.intervals import Estimate, doublings, estimate
 from rollgym.analysis.report.reading import Brief, Run
 from rollgym.envs.code.grader import VERDICTS
 from rollgym.errors import InputError
@@ -124,18 +124,21 @@ def _task_means(tasks: Iterable[list[Brief]], metric: str) -> dict[tuple[str, st
 
 
 def _pass_rates(tasks: list[list[Brief]], passing: float) -> dict[str, list[float]]:
-    """A group with fewer than k graded episodes has no part in pass@k."""
-    tallies = [
-        [
-            (len(group), sum(e.metrics.get("env_reward", e.reward or 0) >= passing for e in group))
-            for group in grouped(episodes, lambda episode: episode.siblings).values()
-        ]
-        for episodes in tasks
-    ]
-    sizes = Counter(size for groups in tallies for size, _ in groups)
-    usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
-    rates = {}
-    for k in sorted({usual, *(2**power for power in range(usual.bit_length()))} - {0}):
-        chances = ([pass_at(k, *tally) for tally in groups if tally[0] >= k] for groups in tallies)
-        rates[f"pass@{k}"] = [sum(some) / len(some) for some in chances if some]
+    """Each task's pass@k, for several k. A group with fewer than k graded episodes has no part in it."""
+
+    def passed(episode: Brief) -> bool:
+        reward = episode.reward if episode.env_reward is None else episode.env_reward
+        return (reward or 0) >= passing
+
+    # For each task, the size of each of its groups and how many of the group passed.
+    tallies = []
+    for episodes in tasks:
+        groups = grouped(episodes, lambda episode: episode.siblings).values()
+        tallies.append([(len(group), sum(map(passed, group))) for group in groups])
+    sizes = Counter(size for task in tallies for size, _ in task)
+    usual_size = max(sizes, key=lambda size: (sizes[size], size), default=0)
+    rates: dict[str, list[float]] = {}
+    for k in doublings(usual_size):
+        by_task = ([pass_at(k, size, passes) for size, passes in task if size >= k] for task in tallies)
+        rates[f"pass@{k}"] = [sum(chances) / len(chances) for chances in by_task if chances]
     return rates

@@ -1,0 +1,80 @@
+"""Compares a stored run.json with that of the run which wants to resume it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from rollgym.policies.policy import Sampling
+from rollgym.scorers.formats import ScorerFormat
+from rollgym.scorers.scorer import HELPERS
+
+# The settings that are compared key by key. Any other is one value, even if it is a mapping.
+_SECTIONS = {"", "options", "limits", "sampling", "scorer", "scorer.format", "step_search"}
+# What a key stands for where one side lacks it, having been written by another release. By default, null.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sampling": msgspec.to_builtins(Sampling()),
+    "scorer.format": msgspec.to_builtins(ScorerFormat()),
+}
+
+
+def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Name each difference that would make new episodes incomparable with the stored ones."""
+    found = list(_differences(_settings(stored, wanted), _settings(wanted, stored), ""))
+    before = stored.get("fingerprints", {})
+    for name, fingerprint in wanted["fingerprints"].items():
+        if before.get(name, fingerprint) != fingerprint:
+            found.append(f"the {name.replace('_', ' ')} changed")
+    return found
+
+
+def upgraded(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Give a run from release 0.1 the fingerprint of its scorer's helper modules, which it lacks.
+
+    They are taken to be as they are now, and any later edit is a change.
+    """
+    old, new = stored.get("settings", {}).get("scorer"), wanted["settings"].get("scorer")
+    if old and new and new.get(HELPERS) and HELPERS not in old and old.get("code") == new["code"]:
+        return stored | {"settings": stored["settings"] | {"scorer": old | {HELPERS: new[HELPERS]}}}
+    return stored
+
+
+def _settings(description: dict[str, Any], other: dict[str, Any]) -> Any:
+    """The settings, with the options that only the other side has and leaves at their defaults."""
+    settings = description.get("settings")
+    if not settings or "options" not in settings:
+        return settings
+    theirs = other.get("settings", {}).get("options", {})
+    defaults = {name: theirs[name] for name in other.get("default_options", ()) if name in theirs}
+    return settings | {"options": defaults | settings["options"]}
+
+
+def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
+    if not (name in _SECTIONS and isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield f"{name} was {json.dumps(old)} and is now {json.dumps(new)}"
+    elif name == "scorer" and _scorer_kind(old) != _scorer_kind(new):
+        yield f"the scorer was {_scorer_name(old)} and is now {_scorer_name(new)}"
+    else:
+        for key in new | old:
+            default = _DEFAULTS.get(name, {}).get(key)
+            inner = f"{name}.{key}" if name else key
+            if name == "options" and (key in old) != (key in new):
+                # An option's null may be a choice, so it is not the same as a missing one.
+                yield f"{inner} was {_shown(old, key)} and is now {_shown(new, key)}"
+            else:
+                yield from _differences(old.get(key, default), new.get(key, default), inner)
+
+
+def _shown(options: dict[str, Any], key: str) -> str:
+    return json.dumps(options[key]) if key in options else "unset"
+
+
+def _scorer_kind(scorer: dict[str, Any]) -> str:
+    return "function" if "function" in scorer else "model"
+
+
+def _scorer_name(scorer: dict[str, Any]) -> str:
+    kind = _scorer_kind(scorer)
+    return f"the {kind} {scorer.get(kind)}"
