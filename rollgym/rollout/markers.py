@@ -40,10 +40,10 @@ def add_sid_tokens(tokenizer: Any, catalog: str | PathLike[str] | None = None, m
     A `model` gets embeddings for them, which need training.
     """
     from rollgym.envs.recsys.catalog import Catalog
-    from rollgym.envs.recsys.sids import BEGIN, END, ONEREC, ONEREC_CODES
+    from rollgym.envs.recsys.sids import ONEREC, ONEREC_CODES
 
     if catalog is None:
         markers = [ONEREC.token(level, n) for level in range(ONEREC.levels) for n in range(ONEREC_CODES)]
-    else:
-        markers = list(Catalog.read(Path(catalog)).choices.markers)
-    return add_markers(tokenizer, [*markers, BEGIN, END], model)
+        return add_markers(tokenizer, [*markers, *ONEREC.delimiters], model)
+    items = Catalog.read(Path(catalog))
+    return add_markers(tokenizer, [*items.choices.markers, *items.spelling.delimiters], model)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from rollgym.core.records import Observation
 from rollgym.core.task import Task
 from rollgym.envs.recsys.catalog import Catalog
-from rollgym.envs.recsys.sids import BEGIN, ONEREC, Sid, Spelling, spelling_of
+from rollgym.envs.recsys.sids import NO_DELIMITERS, Delimiters, Sid, Spelling, delimiters_in, spelling_of
 from rollgym.errors import InputError
 
 
 class Case(NamedTuple):
     spelling: Spelling
-    #: Whether SIDs stand between begin and end markers.
-    marked: bool
+    #: Empty texts where SIDs stand bare.
+    delimiters: Delimiters
     targets: list[Sid]
     history: list[Sid]
     #: Empty without a catalogue, unless the row lists them.
@@ -56,6 +56,9 @@ def case_of(task: Task, catalog: Catalog | None, marked: bool | None, *, whole_a
     history = spelling.find(prompt) or (sids_of(history_items) if isinstance(task.prompt, str) else [])
     if not history and isinstance(task.prompt, str) and "history_items" in task.extra:
         raise InputError(f"task {task.label} has no SID spelled {spelling} in its history {prompt!r:.80}")
+    delimiters = delimiters_in(answer) or delimiters_in(prompt)
     if marked is None:
-        marked = BEGIN in answer or BEGIN in prompt or (not answer and spelling.stem == ONEREC.stem)
-    return Case(spelling, marked, targets, history, target_items or items_of(targets), history_items)
+        # A row of item ids shows no SID, and of the catalogues only MiniOneRec's `<a_1>` goes bare.
+        marked = delimiters is not None or (not answer and spelling.stem != "")
+    delimiters = (delimiters or spelling.delimiters) if marked else NO_DELIMITERS
+    return Case(spelling, delimiters, targets, history, target_items or items_of(targets), history_items)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from rollgym.core.choices import Choices, Trie
 from rollgym.envs.recsys.catalog_files import Entry, read_entries
-from rollgym.envs.recsys.sids import BEGIN, END, ONEREC, Sid, Spelling, spelling_of
+from rollgym.envs.recsys.sids import ONEREC, Sid, Spelling, delimiters_in, spelling_of
 from rollgym.errors import InputError
 
 _LARGEST_CODE = 10**9
+_ANY_SPELLING = "<a_1><b_2>…, <s_a_1><s_b_2>…, <item_a_1><item_b_2>… or a list of codes"
 
 
 class Catalog:
@@ -31,7 +32,7 @@ class Catalog:
                 reader = reader or _CodeReader(sid)
                 codes.extend(reader.codes(sid))
             except (ValueError, TypeError, KeyError):
-                expected = reader.spelling if reader else "<a_1><b_2>…, <s_a_1><s_b_2>… or a list of codes"
+                expected = reader.spelling if reader else _ANY_SPELLING
                 raise InputError(f"item {item} has the SID {sid!r:.80}; expected {expected}") from None
             self._items.append(item)
             popularity.append(count if counts is None else counts.get(item, 0))
@@ -121,7 +122,9 @@ class _CodeReader:
             if len(sid) != self.spelling.levels or not 0 <= min(sid) <= max(sid) < _LARGEST_CODE:
                 raise ValueError
             return sid
-        match = self.spelling.pattern.fullmatch("".join(sid).strip().removeprefix(BEGIN).removesuffix(END))
+        text = "".join(sid).strip()
+        begin, end = delimiters_in(text) or self.spelling.delimiters
+        match = self.spelling.pattern.fullmatch(text.removeprefix(begin).removesuffix(end))
         if match is None or "_0" in match[0].replace("_0>", ""):
             raise ValueError
         if max(codes := list(map(int, match.groups()))) >= _LARGEST_CODE:

@@ -20,7 +20,6 @@ from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.catalog_files import read_titles
 from rollgym.envs.recsys.options import RecOptions
 from rollgym.envs.recsys.ranking import ranking_metrics
-from rollgym.envs.recsys.sids import BEGIN, END
 from rollgym.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -69,14 +68,14 @@ class RecSys(Env):
         if task is None:
             return self._catalog.choices.markers if self._catalog else ()
         case = self._case
-        return [*case.spelling.tokens(case.targets[0]), *([BEGIN] if case.marked else [])]
+        return [*case.spelling.tokens(case.targets[0]), *filter(None, [case.delimiters.begin])]
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         await self.arestore(task, {"thought_turns": 0, "answering": not self.options.thinks})
         if self.options.thinks:
             return Observation(self._prompt(task), self._thought_turn)
         empty_thought = "<think>\n</think>" * self.options.force_prefix
-        return Observation(self._prompt(task), self._sid_turn, empty_thought + BEGIN * self._case.marked)
+        return Observation(self._prompt(task), self._sid_turn, empty_thought + self._case.delimiters.begin)
 
     async def astep(self, action: Action) -> Observation | None:
         if self._answering or (action.finish == "eos" and not self._limited):
@@ -86,11 +85,11 @@ class RecSys(Env):
         if tools and (tag := next((t for t in titles.TAGS if action.text.endswith(f"</{t}>")), None)):
             body = closing_body(action.text, tag) or ""
             return Observation(
-                await asyncio.to_thread(tools.answer, tag, body, self._case.marked), self._thought_turn
+                await asyncio.to_thread(tools.answer, tag, body, self._case.delimiters), self._thought_turn
             )
         self._answering = True
         closing = "" if action.text.endswith("</think>") else "</think>"
-        return Observation((Markup(f"{closing}\n{BEGIN * self._case.marked}"),), self._sid_turn)
+        return Observation((Markup(f"{closing}\n{self._case.delimiters.begin}"),), self._sid_turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         options: RecOptions = self.options
@@ -146,7 +145,7 @@ class RecSys(Env):
             # Only the rows' bare histories are worded. Any other text is a prompt of the user's own.
             if "history_items" in task.extra:
                 recent = map(case.spelling.write, case.history[-options.history :])
-                listing = "".join(f"{BEGIN}{sid}{END}" if case.marked else sid for sid in recent)
+                listing = "".join(map(case.delimiters.around, recent))
                 prompt = options.template.replace("{history}", listing)
             prompt = (Message("user", prompt),)
         first = next((message for message in prompt if message.role == "user"), None)

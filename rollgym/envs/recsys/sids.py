@@ -8,12 +8,31 @@ from typing import NamedTuple
 #: A code for each level, as written. `<a_01>` is not `<a_1>`: it is no token, and names no item.
 Sid = tuple[str, ...]
 
-BEGIN, END = "<|sid_begin|>", "<|sid_end|>"
-_FIRST = re.compile(r"<(s_)?a_\d+>")
+_FIRST = re.compile(r"<(s_|item_)?a_\d+>")
+
+
+class Delimiters(NamedTuple):
+    """The tokens that stand before and after a SID."""
+
+    begin: str
+    end: str
+
+    def around(self, sid: str) -> str:
+        return f"{self.begin}{sid}{self.end}"
+
+
+NO_DELIMITERS = Delimiters("", "")
+#: OpenOneRec's code has the first pair, and its paper the second.
+SID_DELIMITERS = Delimiters("<|sid_begin|>", "<|sid_end|>")
+ITEM_DELIMITERS = Delimiters("<|item_begin|>", "<|item_end|>")
+
+
+def delimiters_in(text: str) -> Delimiters | None:
+    return next((pair for pair in (SID_DELIMITERS, ITEM_DELIMITERS) if pair.begin in text), None)
 
 
 class Spelling(NamedTuple):
-    #: "s_" for `<s_a_1>`, "" for `<a_1>`.
+    #: "s_" for `<s_a_1>`, "item_" for `<item_a_1>`, "" for `<a_1>`.
     stem: str
     levels: int
 
@@ -33,6 +52,11 @@ class Spelling(NamedTuple):
         """Whether the text has a token for a level beyond the last."""
         beyond = ascii_lowercase[self.levels : self.levels + 1]
         return bool(beyond and re.search(rf"<{self.stem}{beyond}_\d+>", text))
+
+    @property
+    def delimiters(self) -> Delimiters:
+        """The pair that usually goes with this spelling."""
+        return ITEM_DELIMITERS if self.stem == "item_" else SID_DELIMITERS
 
     @property
     def pattern(self) -> re.Pattern[str]:

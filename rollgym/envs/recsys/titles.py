@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rollgym.core.records import Markup, Spans
 from rollgym.envs.recsys.catalog import Catalog
-from rollgym.envs.recsys.sids import BEGIN, END, Sid
+from rollgym.envs.recsys.sids import Delimiters
 from rollgym.errors import InputError
 from rollgym.tools.search.bm25 import Bm25
 
@@ -26,7 +26,7 @@ class Titles:
         self._items = list(self._titles)
         self._index = Bm25.of(self._titles.values())
 
-    def answer(self, tag: str, body: str, marked: bool) -> Spans:
+    def answer(self, tag: str, body: str, delimiters: Delimiters) -> Spans:
         """SIDs come from the catalogue, so they may be tokens. Titles stay text."""
         catalog = self._catalog
         if tag == "search":
@@ -37,9 +37,6 @@ class Titles:
         spans: list[str | Markup] = []
         for item in items:
             title = self._titles.get(item, "(no title)")[:_TITLE_CHARACTERS]
-            spans += [Markup(self._write(catalog.sid_of(item) or (), marked)), f" {title}\n"]
+            sid = catalog.spelling.write(catalog.sid_of(item) or ())
+            spans += [Markup(delimiters.around(sid)), f" {title}\n"]
         return Markup("\n<result>\n"), *(spans or ["No such item.\n"]), Markup("</result>\n")
-
-    def _write(self, sid: Sid, marked: bool) -> str:
-        written = self._catalog.spelling.write(sid)
-        return f"{BEGIN}{written}{END}" if marked else written

@@ -184,3 +184,20 @@ async def test_the_answer_is_the_first_sid_after_the_thought(reply, answer):
     async with make_env("recsys").open(scoring=True) as pool:
         reward = await TextEpisode(pool.new(), TASK, None).score(f"<think>{GOLD}</think>{reply}")
     assert reward.answer == answer
+
+
+@pytest.mark.parametrize("pair", ["item", "sid"])
+async def test_sids_spelled_as_in_the_paper_play_with_the_rows_own_delimiters(catalog, tmp_path, pair):
+    def respelled(text):
+        return text.replace("<s_", "<item_").replace("<|sid_", f"<|{pair}_")
+
+    (path := tmp_path / "index.json").write_text(respelled(catalog.read_text()))
+    tokenizer = sid_tokenizer(path)
+    assert tokenizer.single_id("<|item_begin|>") is not None
+    tokenizer.source.add_tokens(["<|sid_begin|>"])
+    tokenizer = type(tokenizer)(tokenizer.source)
+    task = RecSys.task_from_row(json.loads(respelled(json.dumps(onerec_row()))), 0)
+    env = make_env("recsys", catalog=path)
+    for written, reward in [(GOLD, 1), (sid(9, 9, 3), 0)]:
+        episode, _ = await play(tokenizer, "<think>hm</think>", respelled(written), env=env, task=task)
+        assert (episode.segments[1].text, episode.reward) == (f"\n<|{pair}_begin|>", reward)
