@@ -1,14 +1,17 @@
 """rollgym audit"""
 
-from itertools import count
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from rollgym.cli.terminal import progress_bar, say
 from rollgym.errors import InputError
+
+if TYPE_CHECKING:
+    from rollgym.analysis.audit.result import AuditResult
 
 _STOPS = ("</search>", "</answer>")
 
@@ -39,80 +42,69 @@ def audit(
 ) -> None:
     """Check a run's tokens, masks and log-probs."""
     from rollgym.analysis.audit.folder import audit_folder
+    from rollgym.analysis.audit.outside import audit_file
 
-    model = model and model.removeprefix("hf:")
-    if path.is_file():
-        if weight_version:
-            raise InputError("--weight-version is for a run folder; a file records none")
-        return _audit_file(
-            path, model, tokenizer, device, tolerance, stop or list(_STOPS), temperature or 1.0
-        )
-    if stop or temperature is not None:
+    is_file = path.is_file()
+    if is_file and weight_version:
+        raise InputError("--weight-version is for a run folder; a file records none")
+    if not is_file and (stop or temperature is not None):
         raise InputError("--stop and --temperature are for a file; a run folder has recorded both")
-    done = count(1)
+    stops = stop or list(_STOPS)
+    if is_file:
+        run_audit = partial(audit_file, stops=stops, temperature=temperature or 1.0)
+    else:
+        run_audit = partial(audit_folder, versions=weight_version or ())
+    model = model and model.removeprefix("hf:")
     with progress_bar("audited") as update:
-        verdict = audit_folder(
+        result = run_audit(
             path,
             model=model,
             tokenizer=tokenizer,
             device=device,
             tolerance=tolerance,
-            versions=weight_version or (),
-            on_episode=lambda: update(next(done), None, 0),
+            progress=lambda episodes: update(episodes, None, 0),
         )
-    if verdict.failure:
-        say(f"audit failed: {verdict.failure}", "bold red")
+    if is_file:
+        _print_for_file(result, stops, had_model=bool(model))
+    else:
+        _print_for_folder(result)
+    if result.failed:
         raise typer.Exit(1)
-    result = verdict.audit
-    structure = "masks, checksums, text and stop tags" if result.tokenizer else "masks and checksums"
+
+
+def _print_for_folder(result: "AuditResult") -> None:
+    if result.failed:
+        [tally] = result.faults.values()
+        say(f"audit failed: {tally.first}", "bold red")
+        return
+    structure = "masks, checksums, text and stop tags" if result.text_checked else "masks and checksums"
     say(f"audit passed: {result.episodes} episodes, {result.sampled} sampled tokens", "bold green")
     say(f"  structure: {structure} agree")
     if result.recomputed:
         say(f"  log-probs: {result.recomputed} recomputed, largest difference {result.largest_error:.1e}")
     for reason, tokens in result.unchecked.items():
         say(f"  unchecked: the log-probs of {tokens} tokens ({reason})", "yellow")
-    for note in verdict.notes:
+    for note in result.notes:
         say(f"  {note}", "yellow")
-    return None
 
 
-def _audit_file(
-    path: Path,
-    model: str | None,
-    tokenizer: str | None,
-    device: str | None,
-    tolerance: float,
-    stops: list[str],
-    temperature: float,
-) -> None:
-    from rollgym.analysis.audit.checks import Audit
-    from rollgym.analysis.audit.outside import KINDS, OutsideAudit
-    from rollgym.policies.hf.loading import load_model
-    from rollgym.policies.tokenizer import Tokenizer
-
-    if not (tokenizer or model) or "" in stops:
-        raise InputError(
-            "to find stop tags in a file's ids, name its --tokenizer or --model, and no empty tag"
-        )
-    checks = Audit(Tokenizer.load(tokenizer or model), model and load_model(model, device), tolerance)
-    outside = OutsideAudit(checks, stops, temperature)
-    with progress_bar("audited") as update:
-        for _ in outside.check_file(path):
-            update(outside.episodes, None, 0)
-    outcome, style = ("failed", "bold red") if outside.failed else ("passed", "bold green")
-    say(f"audit {outcome}: {outside.episodes} episodes, {outside.trained} trained tokens", style)
-    for kind, tally in outside.found.items():
-        say(f"  in {tally.episodes} episodes, {KINDS[kind]}\n    first: {tally.first}", "yellow")
-    say(f"  {outside.after_stop} trained tokens follow {' or '.join(stops)}")
-    if outside.largest_drift:
+def _print_for_file(result: "AuditResult", stops: list[str], *, had_model: bool) -> None:
+    outcome, style = ("failed", "bold red") if result.failed else ("passed", "bold green")
+    say(f"audit {outcome}: {result.episodes} episodes, {result.sampled} trained tokens", style)
+    for fault, tally in result.faults.items():
+        say(f"  in {tally.episodes} episodes, {fault.value}\n    first: {tally.first}", "yellow")
+    say(f"  {result.after_stop} trained tokens follow {' or '.join(stops)}")
+    if result.largest_drift:
         say(
-            f"  log-probs: the largest difference is {outside.largest_drift:.2g}. "
+            f"  log-probs: the largest difference is {result.largest_drift:.2g}. "
             "If they were sampled in half precision, raise --tolerance."
         )
-    elif checks.recomputed:
-        say(f"  log-probs: {checks.recomputed} agree, within {checks.largest_error:.1e}")
-    if not model or outside.unchecked:
-        why = f"{outside.unchecked} episodes lack log-probs or a prompt" if model else "that needs --model"
-        say(f"  unchecked: drift, since {why}", "yellow")
-    if outside.failed:
-        raise typer.Exit(1)
+    elif result.recomputed:
+        say(f"  log-probs: {result.recomputed} agree, within {result.largest_error:.1e}")
+    if not had_model:
+        say("  unchecked: drift, since that needs --model", "yellow")
+    elif result.unchecked_episodes:
+        say(
+            f"  unchecked: drift, since {result.unchecked_episodes} episodes lack log-probs or a prompt",
+            "yellow",
+        )

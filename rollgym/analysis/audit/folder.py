@@ -1,22 +1,16 @@
-"""Audits a run folder."""
+"""Reads a run folder, and audits its episodes."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollgym.analysis.audit.checks import Audit, Problem
+from rollgym.analysis.audit.checks import Audit
+from rollgym.analysis.audit.result import AuditResult, Fault, Problem
 from rollgym.errors import InputError
 from rollgym.policies.hf.loading import load_model
-from rollgym.policies.tokenizer import Tokenizer
-from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_settings
+from rollgym.rollout.record import Record
+from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_records
 from rollgym.runs.json_lines import BadLine
-
-
-@dataclass
-class Verdict:
-    audit: Audit
-    failure: str | None = None
-    notes: list[str] = field(default_factory=list)
+from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 
 def audit_folder(
@@ -27,62 +21,52 @@ def audit_folder(
     device: str | None = None,
     tolerance: float = 1e-3,
     versions: Collection[str] = (),
-    on_episode: Callable[[], None] = lambda: None,
-) -> Verdict:
-    """Stops at the first bad episode."""
-    if not tolerance >= 0:
-        raise InputError(f"the tolerance must be 0 or more, not {tolerance}")
-    verdict = Verdict(audit := Audit(tolerance=tolerance, tries=read_choices(folder)))
-    audit.tokenizer = find_tokenizer(folder, tokenizer, model, verdict.notes)
+    progress: Callable[[int], None] = lambda episodes: None,
+) -> AuditResult:
+    """Audit a run's episodes as far as the first bad one."""
+    audit = Audit(tolerance=tolerance, tries=read_choices(folder))
+    result = audit.result
+    try:
+        audit.tokenizer = load_run_tokenizer(folder, tokenizer, fallback=model)
+    except NoTokenizer as why:
+        result.notes.append(f"unchecked: text and stop tags, since {why}; name a copy with --tokenizer")
     try:
         if model:
-            audit.versions = _versions_to_check(folder, versions, verdict.notes)
+            audit.versions = _versions_to_check(folder, versions, result.notes)
             audit.model = load_model(model, device)
-        seen = set()
-        for number, _, record in read_lines(folder):
-            if record is None:
-                verdict.notes.append(f"unchecked: line {number}, which is only partly written")
-                continue
-            problem = (
-                Problem(None, "the episode is stored twice") if record.key in seen else audit.check(record)
-            )
-            if not record.split:  # training comes back to its tasks
-                seen.add(record.key)
-            if problem:
-                place = "" if problem.position is None else f", position {problem.position}"
-                name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
-                name += f", step {record.step}" if record.split else ""
-                verdict.failure = f"{name} (line {number}){place}: {problem.text}"
-                return verdict
-            on_episode()
+        failure = _first_failure(folder, audit, progress)
     except BadLine as error:
-        verdict.failure = str(error)
-        return verdict
-    if not audit.episodes:
+        failure = str(error)
+    if failure:
+        result.add_fault(Fault.BAD_RECORD, failure)
+    elif not result.episodes:
         raise InputError(f"{folder / TRAJECTORIES} holds no episodes")
-    return verdict
+    return result
 
 
-def find_tokenizer(folder: Path, given: str | None, model: str | None, notes: list[str]) -> Tokenizer | None:
-    stored = read_settings(folder)
-    fingerprint = stored.get("fingerprints", {}).get("tokenizer")
-    why = "the run names no tokenizer"
-    for name in [given] if given else filter(None, (stored.get("tokenizer"), model)):
-        try:
-            tokenizer = Tokenizer.load(name)
-            if fingerprint in (None, tokenizer.fingerprint):
-                return tokenizer
-            raise InputError(f"the tokenizer {name!r} is not the one that the run used")
-        except InputError as error:
-            if given:
-                raise
-            why = str(error)
-    notes.append(f"unchecked: text and stop tags, since {why}; name a copy with --tokenizer")
+def _first_failure(folder: Path, audit: Audit, progress: Callable[[int], None]) -> str | None:
+    seen = set()
+    for number, _, record in read_lines(folder):
+        if record is None:
+            audit.result.notes.append(f"unchecked: line {number}, which is only partly written")
+            continue
+        problem = Problem(None, "the episode is stored twice") if record.key in seen else audit.check(record)
+        if problem:
+            return problem.describe(f"{_name(record)} (line {number})")
+        if not record.split:  # training comes back to its tasks
+            seen.add(record.key)
+        progress(audit.result.episodes)
     return None
 
 
+def _name(record: Record) -> str:
+    name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
+    return f"{name}, step {record.step}" if record.split else name
+
+
 def _versions_to_check(folder: Path, given: Collection[str], notes: list[str]) -> Collection[str] | None:
-    segments = (segment for _, _, record in read_lines(folder) if record for segment in record.segments)
+    """The weight versions that the model stands for. None is all of them."""
+    segments = (segment for record in read_records(folder) for segment in record.segments)
     present = sorted({span.version for segment in segments for span in segment.weight_versions or ()})
     if unknown := sorted(set(given).difference(present)):
         raise InputError(

@@ -64,6 +64,5 @@ def _vector(value: Any, archive: zipfile.ZipFile, root: str) -> Any:
     (_, storage, key, *_), offset, shape, strides, *_ = value.arguments
     if len(shape) != 1 or (kind := _STORAGES.get(storage.__name__.removesuffix("Storage"))) is None:
         return value
-    return np.frombuffer(archive.read(f"{root}data/{key}"), kind)[offset :: strides[0] or 1][
-        : shape[0]
-    ].tolist()
+    stored = np.frombuffer(archive.read(f"{root}data/{key}"), kind)
+    return stored[offset :: strides[0] or 1][: shape[0]].tolist()

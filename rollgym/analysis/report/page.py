@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
-from rollgym.analysis.audit.folder import find_tokenizer
 from rollgym.analysis.report.browsing import Layout, choose
 from rollgym.analysis.report.contents import Report
 from rollgym.analysis.report.reading import Brief, Run
 from rollgym.analysis.report.statistics import sections
 from rollgym.analysis.report.trends import by_step
+from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 _CHANGES_SHOWN = 50
 
@@ -54,8 +54,10 @@ class _Viewer:
         self._places: dict[int, int] = {}
 
     def add(self, run: Run, chosen: list[Brief]) -> None:
-        tokenizer = find_tokenizer(run.folder, None, None, []) if run.settings else None
-        if run.settings and tokenizer is None:
+        try:
+            tokenizer = load_run_tokenizer(run.folder) if run.settings else None
+        except NoTokenizer:
+            tokenizer = None
             self.notes.append(
                 f"The tokenizer of {run.name} could not be loaded, so its tokens are not told apart."
             )

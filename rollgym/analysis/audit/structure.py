@@ -1,0 +1,82 @@
+"""The checks of an episode that need neither a tokenizer nor a model."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from rollgym.analysis.audit.result import Problem
+from rollgym.core.choices import Trie
+from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import checksum
+
+# Rounding can put a certain token's log-prob just above zero.
+_HIGHEST_LOGPROB = 1e-5
+
+
+def is_logprob(value: float) -> bool:
+    """Whether a token that was sampled can have this log-prob."""
+    return -math.inf < value <= _HIGHEST_LOGPROB
+
+
+def check_outcome(record: Record) -> Iterator[Problem]:
+    if (record.reward is None) != (record.status in ("failed", "aborted")):
+        yield Problem(None, f"the episode is {record.status}, yet its reward is {record.reward}")
+    if record.response_ids and not record.prompt_ids:
+        yield Problem(None, "the prompt is empty")
+    ids = record.prompt_ids + record.response_ids
+    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+        yield Problem(None, f"its ids run from {min(ids)} to {max(ids)}, which no vocabulary does")
+
+
+def check_layout(record: Record) -> Iterator[Problem]:
+    """The ids, mask and log-probs are of one length, and the segments cover them without gaps."""
+    ids, masks, logprobs = len(record.response_ids), len(record.loss_mask), len(record.logprobs)
+    if not ids == masks == logprobs:
+        yield Problem(
+            min(ids, masks, logprobs), f"{ids} ids have {masks} mask entries and {logprobs} log-probs"
+        )
+    at = 0
+    for segment in record.segments:
+        if segment.start != at or not at <= segment.end <= ids:
+            yield Problem(at, f"the next segment spans {segment.start} to {segment.end} of {ids} ids")
+        if segment.masked_logprobs is not None and len(segment.masked_logprobs) != segment.end - at:
+            yield Problem(at, "the segment's masked log-probs are not as many as its ids")
+        at = segment.end
+    if at != ids:
+        yield Problem(at, f"the segments cover {at} of {ids} ids")
+    if record.segments and record.segments[-1].origin == "env":
+        yield Problem(record.segments[-1].start, "the episode ends on an observation")
+
+
+def check_mask(record: Record) -> Iterator[Problem]:
+    """Only the policy's tokens are trained on, and only those have log-probs."""
+    for segment in record.segments:
+        trained = segment.origin == "policy" and segment.masked_logprobs is None
+        for position in range(segment.start, segment.end):
+            mask, logprob = record.loss_mask[position], record.logprobs[position]
+            if mask != trained:
+                yield Problem(position, f"the mask is {mask} on a token from the {segment.origin}")
+            valid = is_logprob(logprob) if trained else logprob == 0
+            if not valid:
+                yield Problem(position, f"the log-prob is {logprob} under mask {mask}")
+
+
+def check_choices(record: Record, tries: Mapping[str, Trie]) -> Iterator[Problem]:
+    """Each constrained turn spells one of its choices."""
+    for segment in record.segments:
+        if trie := tries.get(segment.choices or ""):
+            ids = record.response_ids[segment.start : segment.end]
+            for at, token in enumerate(ids):
+                if token not in trie.following(ids[:at]):
+                    yield Problem(segment.start + at, f"id {token} is not among the turn's choices")
+
+
+def check_checksums(record: Record) -> Iterator[Problem]:
+    """No id has changed since the model had it."""
+    crc, verified = checksum(record.prompt_ids), 0
+    for segment in record.segments:
+        crc = checksum(record.response_ids[segment.start : segment.end], crc)
+        if segment.crc not in (None, crc):
+            start = "here" if verified else "the prompt's start"
+            yield Problem(verified, f"the ids from {start} to {segment.end} are not those that the model had")
+        if segment.crc is not None:
+            verified = segment.end
