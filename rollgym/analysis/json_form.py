@@ -4,8 +4,11 @@ from typing import Any
 
 
 def json_form(value: Any) -> Any:
-    """Named tuples as JSON objects."""
-    value = value._asdict() if hasattr(value, "_asdict") else value
+    """Turn named tuples into dicts, at any depth, so that JSON keeps their fields' names."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
         return {key: json_form(item) for key, item in value.items()}
-    return list(map(json_form, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [json_form(item) for item in value]
+    return value

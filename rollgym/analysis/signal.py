@@ -25,12 +25,16 @@ class Signal(NamedTuple):
 
 class Signals(NamedTuple):
     groups: int
+    #: How many of the groups have only one episode.
     lone: int
     by_name: dict[str, Signal]
 
 
 def measure(records: Iterable[Record]) -> Signals:
-    """For the reward and each metric. Failed and validation episodes are left out, as from a gradient."""
+    """Measure the signal of the reward and of each metric.
+
+    Failed and validation episodes are left out, as they are from a gradient.
+    """
     columns: defaultdict[str, defaultdict[tuple[object, ...], list[float]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -50,7 +54,12 @@ def _signal(groups: dict[tuple[object, ...], list[float]]) -> Signal:
         steps[step].append(fmean(values))
     means = [mean for some in steps.values() for mean in some]
     # A trend across steps is not noise. But a sparse recording may hold only one group of each step.
-    within = [some for some in steps.values() if len(some) > 1] or [means] * (len(means) > 1)
-    freedom = sum(len(some) - 1 for some in within)
-    spread = sqrt(sum((len(some) - 1) * stdev(some) ** 2 for some in within) / freedom) if freedom else None
-    return Signal(fmean(means), fmean(flat) if flat else None, spread)
+    within = [some for some in steps.values() if len(some) > 1] or [means]
+    return Signal(fmean(means), fmean(flat) if flat else None, _pooled_deviation(within))
+
+
+def _pooled_deviation(samples: list[list[float]]) -> float | None:
+    freedom = sum(len(sample) - 1 for sample in samples)
+    if not freedom:
+        return None
+    return sqrt(sum((len(sample) - 1) * stdev(sample) ** 2 for sample in samples) / freedom)

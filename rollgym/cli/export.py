@@ -3,11 +3,14 @@
 from enum import StrEnum
 from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from rollgym.cli.terminal import say
+
+if TYPE_CHECKING:
+    from rollgym.rollout.record import Record
 
 
 class Form(StrEnum):
@@ -39,16 +42,19 @@ def export(
 ) -> None:
     """Write a run's episodes as a data set."""
     from rollgym.runs.export import write_examples
-    from rollgym.runs.folder import read_lines, read_settings
+    from rollgym.runs.folder import read_records
 
-    read_settings(folder)
     statuses = status or [Status.completed, Status.truncated]
-    low, high = -inf if min_reward is None else min_reward, inf if max_reward is None else max_reward
+    low = -inf if min_reward is None else min_reward
+    high = inf if max_reward is None else max_reward
 
-    def wanted(reward: float | None) -> bool:
-        return (low, high) == (-inf, inf) if reward is None else low <= reward <= high
+    def wanted(record: "Record") -> bool:
+        # Validation episodes must not slip into a set to train on.
+        if (record.split or Split.train) != split or record.status not in statuses:
+            return False
+        if record.reward is None:
+            return (low, high) == (-inf, inf)
+        return low <= record.reward <= high
 
-    # Validation episodes must not slip into a set to train on.
-    records = (r for _, _, r in read_lines(folder) if r and (r.split or Split.train) == split)
-    records = (r for r in records if r.status in statuses and wanted(r.reward))
-    say(f"wrote {write_examples(records, out, forms or [Form.ids])} episodes to {out}")
+    count = write_examples(filter(wanted, read_records(folder)), out, forms or [Form.ids])
+    say(f"wrote {count} episodes to {out}")

@@ -11,6 +11,7 @@ from rollgym.cli.terminal import complain, print_table, say
 
 if TYPE_CHECKING:
     from rollgym.analysis.report.contents import Report
+    from rollgym.analysis.report.statistics import Comparison
 
 _CHANGES_SHOWN = 10
 
@@ -37,45 +38,48 @@ def report(
     from rollgym.analysis.report.reading import read_run
     from rollgym.runs.output import open_output
 
-    runs = [
-        read_run(folder, [validation] if validation and not n else []) for n, folder in enumerate(folders)
-    ]
-    found = Report.of(runs, metric or "reward", passing)
+    first, *others = folders
+    runs = [read_run(first, [validation] if validation else []), *map(read_run, others)]
+    contents = Report.of(runs, metric or "reward", passing)
     if as_json:
-        print(json.dumps(found.to_dict()))
+        print(json.dumps(contents.to_dict()))
     else:
-        _print(found, brief=metric is not None)
+        _print(contents, brief=metric is not None)
     if html:
         with open_output(html) as file:
-            file.write(render(found, browse).encode(errors="replace"))
+            file.write(render(contents, browse).encode(errors="replace"))
         complain(f"wrote {html}")
 
 
-def _print(found: "Report", *, brief: bool) -> None:
-    details = found.details()
-    for table in (
-        *(() if brief else details),
-        *[found.overview()] * (brief or len(details) > 1),
-        *found.differences(),
-    ):
+def _print(contents: "Report", *, brief: bool) -> None:
+    details = contents.details()
+    tables = [] if brief else list(details)
+    if brief or len(details) > 1:
+        tables.append(contents.overview())
+    for table in tables + contents.differences():
         print_table(*table)
-    failed = sum(episode.status == "failed" for run in found.runs for episode in run.episodes)
+    failed = sum(episode.status == "failed" for run in contents.runs for episode in run.episodes)
     say(f"Means have 95% intervals over tasks. {failed} failed episodes are in none of them.")
-    for run, _, differences, changed in found.comparisons:
-        better = sum(change.after > change.before for change in changed)
-        say(
-            f"\n{run}: {better} tasks rose and {len(changed) - better} fell"
-            if differences
-            else f"\n{run}: no task in common"
-        )
-        for source, task_id, before, after in changed[:_CHANGES_SHOWN]:
-            say(f"  {source}/{task_id}: {before:.3f} to {after:.3f}")
-        if len(changed) > _CHANGES_SHOWN:
-            say("  --json lists them all")
-    for each, findings in zip(found.runs, found.findings, strict=True):
+    for comparison in contents.comparisons:
+        _print_changes(comparison)
+    for run, findings in zip(contents.runs, contents.findings, strict=True):
         if not findings and not brief:
-            say(f"None of the known faults shows in {each.name}.")
+            say(f"None of the known faults shows in {run.name}.")
+        prefix = f"{run.name}: " if len(contents.runs) > 1 else ""
         for finding in findings:
-            say(f"\n{f'{each.name}: ' * (len(found.runs) > 1)}{finding.title}", "bold yellow")
+            say(f"\n{prefix}{finding.title}", "bold yellow")
             say(f"  {finding.evidence}")
             say(f"  For example: {'; '.join(episode.label for episode in finding.examples)}")
+
+
+def _print_changes(comparison: "Comparison") -> None:
+    if not comparison.differences:
+        say(f"\n{comparison.run}: no task in common")
+        return
+    changed = comparison.changed
+    rose = sum(change.difference > 0 for change in changed)
+    say(f"\n{comparison.run}: {rose} tasks rose and {len(changed) - rose} fell")
+    for source, task_id, before, after in changed[:_CHANGES_SHOWN]:
+        say(f"  {source}/{task_id}: {before:.3f} to {after:.3f}")
+    if len(changed) > _CHANGES_SHOWN:
+        say("  --json lists them all")

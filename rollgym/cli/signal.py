@@ -16,24 +16,21 @@ def signal(
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
     from rollgym.analysis.signal import measure
-    from rollgym.runs.folder import read_lines, read_settings
+    from rollgym.runs.folder import read_records
 
-    read_settings(folder)
-    groups, lone, signals = measure(record for _, _, record in read_lines(folder) if record)
+    groups, lone, signals = measure(read_records(folder))
     if not groups:
         raise InputError(f"{folder} holds no graded episodes outside validation")
-    rows = [
-        (
-            name,
-            {
-                "mean": found.mean,
-                "flat_groups": found.flat,
-                f"noise at_{prompts} prompts": found.noise(prompts),
-            },
-        )
-        for name, found in signals.items()
-        if not name.startswith(("repeat/", "popular/"))  # a baseline is the same for every sample
-    ]
+    rows = []
+    for name, found in signals.items():
+        if name.startswith(("repeat/", "popular/")):  # a baseline is the same for every sample
+            continue
+        cells = {
+            "mean": found.mean,
+            "flat_groups": found.flat,
+            f"noise at_{prompts} prompts": found.noise(prompts),
+        }
+        rows.append((name, cells))
     print_counts("as the reward", rows)
     reward = signals["reward"]
     if lone:

@@ -16,8 +16,9 @@ from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.output import gzip_if_named, open_output
 
 _ROWS_AT_ONCE = 512
-_ABOUT = {
-    **dict.fromkeys(("task_id", "source"), pa.string()),
+_COMMON_COLUMNS = {
+    "task_id": pa.string(),
+    "source": pa.string(),
     "sample": pa.int64(),
     "status": pa.string(),
     "reward": pa.float64(),
@@ -34,24 +35,32 @@ _COLUMNS = {
 
 
 def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]) -> int:
-    """`forms` holds "ids", "messages" or both. Returns the number of rows, and writes no empty file."""
+    """Write a row for each episode, and return how many there are. No empty file is written.
+
+    `forms` holds "ids", "messages" or both.
+    """
     name = path.name.lower()
     if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
     rows = (_row(record, forms) for record in records)
     with open_output(path) as file:
-        count = _parquet(rows, file, forms) if name.endswith(".parquet") else _lines(rows, file, path)
+        if name.endswith(".parquet"):
+            count = _write_parquet(rows, file, forms)
+        else:
+            count = _write_lines(rows, file, path)
         if not count:
             raise InputError("no episode passes the filters, so nothing was written")
     return count
 
 
 def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
-    row = {name: getattr(record, name) for name in _ABOUT}
+    row = {name: getattr(record, name) for name in _COMMON_COLUMNS}
     if "ids" in forms:
-        before = len(record.prompt_ids)
-        row["input_ids"], row["prompt_length"] = record.prompt_ids + record.response_ids, before
-        row["loss_mask"], row["logprobs"] = [0] * before + record.loss_mask, [0.0] * before + record.logprobs
+        prompt_length = len(record.prompt_ids)
+        row["input_ids"] = record.prompt_ids + record.response_ids
+        row["prompt_length"] = prompt_length
+        row["loss_mask"] = [0] * prompt_length + record.loss_mask
+        row["logprobs"] = [0.0] * prompt_length + record.logprobs
     if "messages" in forms:
         if record.prompt_ids and not record.messages:
             raise InputError(
@@ -65,17 +74,24 @@ def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
     return row
 
 
-def _lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
+def _write_lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
+    count = 0
     with gzip_if_named(file, path) as sink:
-        return sum(bool(sink.write(msgspec.json.encode(row) + b"\n")) for row in rows)
+        for row in rows:
+            sink.write(msgspec.json.encode(row) + b"\n")
+            count += 1
+    return count
 
 
-def _parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Collection[str]) -> int:
-    batch, count = list(islice(rows, _ROWS_AT_ONCE)), 0
-    columns = _ABOUT | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
-    columns |= {"ranked": pa.list_(pa.string())} if any("ranked" in row for row in batch) else {}
+def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Collection[str]) -> int:
+    batch = list(islice(rows, _ROWS_AT_ONCE))
+    columns = _COMMON_COLUMNS | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
+    if any("ranked" in row for row in batch):
+        columns["ranked"] = pa.list_(pa.string())
+    count = 0
     with pyarrow.parquet.ParquetWriter(file, pa.schema(columns)) as writer:
         while batch:
             writer.write_table(pa.Table.from_pylist(batch, writer.schema))
-            batch, count = list(islice(rows, _ROWS_AT_ONCE)), count + len(batch)
+            count += len(batch)
+            batch = list(islice(rows, _ROWS_AT_ONCE))
     return count

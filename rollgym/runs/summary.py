@@ -8,6 +8,8 @@ from rollgym.runs.usage import usage_of
 
 
 class _Tally:
+    """Counts and means of some episodes. A value's key is its group in summary.json and its name."""
+
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
         self._tasks: set[tuple[str, str]] = set()

@@ -28,7 +28,8 @@ def usage_of(segments: Iterable[_Segment]) -> dict[str, float]:
     usage = dict.fromkeys(_NAMES, 0.0)
     for segment in segments:
         sampled = segment.origin == "policy"
-        usage["turns"] += sampled and segment.finish not in MID_TURN
+        if sampled and segment.finish not in MID_TURN:
+            usage["turns"] += 1
         usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
         usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0
         usage[CUT] += segment.cut

@@ -24,7 +24,10 @@ _CHANGED = "a task file changed while it was being probed; run the command again
 
 
 class CleanCopy:
-    """Checks `out` when it is made, so that a long probe does not end in a refusal."""
+    """A copy of task files without some of their rows, to be written to `out`.
+
+    It checks `out` when it is made, so that a long probe does not end in a refusal.
+    """
 
     def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
         paths = self._paths = files.paths
@@ -44,11 +47,12 @@ class CleanCopy:
             self._schema = _common_schema(paths, out)
 
     def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
-        """`keys` names every row of the files, in order."""
+        """Copy all but the `dropped` rows. `keys` names every row of the files, in order."""
         try:
             with open_output(self._out) as file:
                 remaining = iter(keys)
-                (self._write_parquet if self._parquet else self._write_lines)(file, remaining, dropped)
+                write_rows = self._write_parquet if self._parquet else self._write_lines
+                write_rows(file, remaining, dropped)
                 if next(remaining, None):
                     raise RollgymError(_CHANGED)
         except OSError as error:
@@ -88,7 +92,7 @@ def _take(keys: Iterator[Key], count: int) -> list[Key]:
 
 
 def _named(fields: dict[str, Any], key: Key) -> dict[str, Any]:
-    """With the source and id spelled out where they came from the file's stem and the row's number."""
+    """Add the row's source and id, where they came from the file's stem and the row's number."""
     names = zip((SOURCE, ID), key, strict=True)
     return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}
 

@@ -11,7 +11,10 @@ Key = tuple[str, str]
 
 
 class Sample:
-    """Reads `tasks` once to choose, which also finds a bad row early, and again when it is iterated."""
+    """Up to `per_source` tasks of each source, or all of them.
+
+    It reads `tasks` once to choose, which also finds a bad row early, and again when it is iterated.
+    """
 
     def __init__(self, tasks: Iterable[Task], per_source: int | None, seed: int) -> None:
         self._tasks = tasks

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from rollgym.analysis.report.reading import Brief
+from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.analysis.report.statistics import grouped
 from rollgym.core.draws import draw
 from rollgym.policies.tokenizer import Tokenizer
@@ -16,38 +16,51 @@ _MOST_TOKENS = 1_000_000
 _LONGEST_CHARACTER = 4
 
 
-def choose(episodes: Sequence[Brief], wanted: Iterable[Brief], most: int) -> list[Brief]:
-    """Whole groups: those of the `wanted` episodes, one for each status and source, then a seeded draw."""
-    groups = grouped(episodes, lambda episode: episode.siblings)
+def choose(
+    episodes: Sequence[EpisodeSummary], wanted: Iterable[EpisodeSummary], most: int
+) -> list[EpisodeSummary]:
+    """Choose about `most` episodes, in whole groups.
+
+    First come the groups of the `wanted` episodes and one for each status and source, then a seeded draw.
+    """
+    groups = grouped(episodes, lambda episode: episode.group_key)
     kinds = {(episode.status, episode.source, episode.split): episode for episode in episodes}
-    needed = dict.fromkeys(episode.siblings for episode in (*wanted, *kinds.values()))
+    needed = dict.fromkeys(episode.group_key for episode in (*wanted, *kinds.values()))
     drawn = draw(groups.keys() - needed, len(groups))
-    chosen: list[Brief] = []
+    chosen: list[EpisodeSummary] = []
     tokens = 0.0
     for key in (*needed, *drawn):
         if key not in needed and (len(chosen) >= most or tokens >= _MOST_TOKENS):
             break
         chosen += groups[key]
-        tokens += sum(
-            e.usage.get("sampled_tokens", 0) + e.usage.get("observation_tokens", 0) for e in groups[key]
-        )
-    return sorted(
-        chosen, key=lambda e: (e.split or "", e.step or 0, e.source, len(e.task_id), e.task_id, e.sample)
-    )
+        tokens += sum(map(_response_tokens, groups[key]))
+    return sorted(chosen, key=_display_order)
+
+
+def _response_tokens(episode: EpisodeSummary) -> float:
+    return episode.usage.get("sampled_tokens", 0) + episode.usage.get("observation_tokens", 0)
+
+
+def _display_order(episode: EpisodeSummary) -> tuple[str, int, str, int, str, int]:
+    task_id = episode.task_id  # shorter ones first, so that task 9 comes before task 10
+    return episode.split or "", episode.step or 0, episode.source, len(task_id), task_id, episode.sample
 
 
 class Layout:
-    """Without a tokenizer, a segment is shown as one piece."""
+    """Splits episodes into the pieces of text that the page shows.
+
+    A piece is a token, or without a tokenizer a whole segment.
+    """
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._decode = cache(tokenizer.decode) if tokenizer else None
 
-    def of(self, episode: Brief) -> tuple[str, list[dict[str, Any]]]:
+    def of(self, episode: EpisodeSummary) -> tuple[str, list[dict[str, Any]]]:
         """The prompt's text, and the segments."""
         with episode.file.open("rb") as file:
             file.seek(episode.offset)
             line = file.readline()
-        if episode.file.stem.isdecimal():
+        if episode.file.stem.isdecimal():  # a dump of verl's, which has only text
             row = json.loads(line)
             return row["input"], [{"origin": "text", "pieces": [str(row["output"])]}]
         record = decode(line)
@@ -73,11 +86,12 @@ class Layout:
             }
 
     def _pieces(self, ids: list[int]) -> Iterator[str]:
-        """A character that takes several tokens is shown on the last."""
+        """Each token's text. A character that takes several tokens is shown on the last."""
         assert self._decode
         start = 0
         for end in range(1, len(ids) + 1):
             text = self._decode(tuple(ids[start:end]))
             whole = not text.endswith("\ufffd") or end == len(ids) or end - start == _LONGEST_CHARACTER
-            start = end if whole else start
+            if whole:
+                start = end
             yield text if whole else ""

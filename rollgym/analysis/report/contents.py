@@ -29,7 +29,8 @@ class Report(NamedTuple):
         found = [
             {name: figures(some, passing) for name, some in sections(run.episodes).items()} for run in runs
         ]
-        known = dict.fromkeys(["reward", *(name for run in runs for e in run.episodes for name in e.metrics)])
+        metrics = (name for run in runs for episode in run.episodes for name in episode.metrics)
+        known = dict.fromkeys(["reward", *metrics])
         if metric not in known:
             raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(known)}")
         comparisons = [compare(runs[0], other, metric) for other in runs[1:]]
@@ -42,18 +43,22 @@ class Report(NamedTuple):
             for name in self._sections
         ]
         averages = [self._average(run, found) for run, found in zip(self.runs, self.figures, strict=True)]
-        rows += [("mean of sources", [*averages])] if any(average is not None for average in averages) else []
+        if any(average is not None for average in averages):
+            rows.append(("mean of sources", [*averages]))
         return self.metric, self._names, rows
 
     def details(self) -> list[Table]:
+        """Every figure, with a table for each section."""
         tables = []
         for section in self._sections:
             columns = [run[section].cells() if section in run else {} for run in self.figures]
             names = dict.fromkeys(name for column in columns for name in column)
-            tables.append((section, self._names, [(n, [column.get(n) for column in columns]) for n in names]))
+            rows = [(name, [column.get(name) for column in columns]) for name in names]
+            tables.append((section, self._names, rows))
         return tables
 
     def differences(self) -> list[Table]:
+        """Each later run minus the first, on the tasks that both have."""
         return [
             (
                 f"{found.run} minus {self.runs[0].name}",
@@ -70,7 +75,7 @@ class Report(NamedTuple):
                 {
                     "run": run.name,
                     "sections": json_form(sections),
-                    "findings": [f._asdict() | {"examples": [e.label for e in f.examples]} for f in findings],
+                    "findings": [finding.to_dict() for finding in findings],
                 }
                 for run, sections, findings in runs
             ],
@@ -86,6 +91,7 @@ class Report(NamedTuple):
         return list(dict.fromkeys(name for run in self.figures for name in run))
 
     def _average(self, run: Run, found: dict[str, Figures]) -> float | None:
+        """The mean of the sources' means, if there are several and each has the metric."""
         sources = {episode.source for episode in run.episodes}
         means = [
             found[name].means[self.metric].mean

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from math import ceil, sqrt
 from statistics import fmean, linear_regression, variance
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollgym.analysis.report.lookalikes import lookalikes
-from rollgym.analysis.report.reading import Brief, Run
+from rollgym.analysis.report.near_duplicates import cluster_near_duplicates
+from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import graded, grouped
 from rollgym.analysis.report.trends import Measure, by_step, clear_shift, thirds
 
@@ -28,48 +28,52 @@ class Finding(NamedTuple):
     kind: str
     title: str
     evidence: str
-    examples: list[Brief]
+    examples: list[EpisodeSummary]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"examples": [episode.label for episode in self.examples]}
 
 
 def diagnose(run: Run) -> list[Finding]:
     checks = (_diverging, _identical, _unfinished, _flat, _noisy, _rising)
+    # Latest first, so that examples show the model as it is now.
     episodes = sorted(graded(run.episodes), key=lambda e: (-(e.step or 0), e.task, e.sample))
     return [finding for check in checks for finding in check(episodes)]
 
 
-def _reward(episode: Brief) -> float:
+def _reward(episode: EpisodeSummary) -> float:
     return episode.reward or 0.0
 
 
-def _training(episodes: Sequence[Brief]) -> list[Brief]:
+def _training(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
     return [episode for episode in episodes if episode.split != "validation"]
 
 
-def _some(episodes: Sequence[Brief]) -> list[Brief]:
-    """Of different tasks. Episodes come latest first."""
+def _examples(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
+    """The first few episodes that are of different tasks."""
     return [same[0] for same in grouped(episodes, lambda episode: episode.task).values()][:_EXAMPLES]
 
 
-def _diverging(episodes: Sequence[Brief]) -> Iterator[Finding]:
+def _diverging(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     training = _training(episodes)
     trained = {"all sources": training, **grouped(training, lambda episode: episode.source)}
     rises = {name: shift for name, some in trained.items() if (shift := clear_shift(some, _reward, 1))}
     validation = (episode for episode in episodes if episode.split == "validation")
     for source, held_out in grouped(validation, lambda episode: episode.source).items():
         # Validation often comes from other sources than training does.
-        riser = source if source in rises else next(reversed(rises), None)
-        if riser and (fall := clear_shift(held_out, _reward, -1)):
+        rising_source = source if source in rises else next(reversed(rises), None)
+        if rising_source and (fall := clear_shift(held_out, _reward, -1)):
             yield Finding(
                 "diverging",
                 f"Training reward rises while validation on {source} falls",
-                f"Training on {riser} went {rises[riser]}, and validation {fall}. "
+                f"Training on {rising_source} went {rises[rising_source]}, and validation {fall}. "
                 "The model may be gaming the training reward: read these rewarded episodes, and "
                 "run `rollgym probe`.",
-                _some([episode for episode in trained[riser] if _reward(episode) > 0]),
+                _examples([episode for episode in trained[rising_source] if _reward(episode) > 0]),
             )
 
 
-def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
+def _identical(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     for source, some in grouped(episodes, lambda episode: episode.source).items():
         # Half of the best, so that a little shaping does not count.
         enough = max(map(_reward, some)) / 2
@@ -78,9 +82,12 @@ def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
         recent = thirds(some)[-1]
         latest = [same[0] for same in rewarded.values()][:_MOST_COMPARED]
         suspects = (
-            alike for alike in lookalikes(latest) if len(alike) >= _FEWEST and not _just_right(alike, recent)
+            alike
+            for alike in cluster_near_duplicates(latest)
+            if len(alike) >= _FEWEST and not _is_common_answer(alike, recent)
         )
-        if len(alike := max(suspects, key=len, default=[])) >= max(_FEWEST, len(latest) / 10):
+        alike = max(suspects, key=len, default=[])
+        if len(alike) >= max(_FEWEST, len(latest) / 10):
             yield Finding(
                 "identical",
                 f"Nearly the same output is rewarded on different tasks of {source}",
@@ -90,8 +97,11 @@ def _identical(episodes: Sequence[Brief]) -> Iterator[Finding]:
             )
 
 
-def _just_right(alike: list[Brief], episodes: Sequence[Brief]) -> bool:
-    """Many tasks may have the answer "yes". That is no fault, unless nearly all tasks get it."""
+def _is_common_answer(alike: list[EpisodeSummary], episodes: Sequence[EpisodeSummary]) -> bool:
+    """Whether outputs are alike only because their tasks have the same answer.
+
+    Many tasks may have the answer "yes". That is no fault, unless nearly all tasks get it.
+    """
     answer, truths = alike[0].answer, {episode.truth for episode in alike}
     if len(truths) > 1:
         return False
@@ -101,7 +111,7 @@ def _just_right(alike: list[Brief], episodes: Sequence[Brief]) -> bool:
     return None not in truths and sum(e.truth in truths for e in episodes) < _NEARLY_ALL * len(episodes)
 
 
-def _unfinished(episodes: Sequence[Brief]) -> Iterator[Finding]:
+def _unfinished(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     kinds = {
         "timed-out": [episode for episode in episodes if episode.metrics.get("timeout")],
         "truncated": [episode for episode in episodes if episode.status == "truncated"],
@@ -113,18 +123,19 @@ def _unfinished(episodes: Sequence[Brief]) -> Iterator[Finding]:
                 f"Some {name} episodes are rewarded",
                 f"{len(paid)} of {len(unfinished)} earned reward, {fmean(map(_reward, paid)):.3f} "
                 "on average. Check that they had really finished their work.",
-                _some(paid),
+                _examples(paid),
             )
 
 
-def _flat(episodes: Sequence[Brief]) -> Iterator[Finding]:
-    groups = list(grouped(_training(episodes), lambda episode: episode.siblings).values())
+def _flat(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
+    groups = list(grouped(_training(episodes), lambda episode: episode.group_key).values())
     lone = [group[0] for group in groups if len(group) == 1]
     if len(lone) > len(groups) / 2 and lone[0].split:
         evidence = f"{len(lone)} of {len(groups)} groups have one graded episode, and so no advantage."
         yield Finding("lone", "Most groups have one episode", evidence, lone[:_EXAMPLES])
     flat = [group[0] for group in groups if len(group) > 1 and len(set(map(_reward, group))) == 1]
-    if len(flat) >= _FEWEST and len(flat) > (several := len(groups) - len(lone)) / 2:
+    several = len(groups) - len(lone)
+    if len(flat) >= _FEWEST and len(flat) > several / 2:
         yield Finding(
             "flat",
             "Most groups give no gradient",
@@ -135,17 +146,19 @@ def _flat(episodes: Sequence[Brief]) -> Iterator[Finding]:
         )
 
 
-def _noisy(episodes: Sequence[Brief]) -> Iterator[Finding]:
+def _noisy(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     training = _training(episodes)
     steps = by_step(training, _reward)
-    spreads = [(len(groups) - 1, variance(groups)) for groups in steps.values() if len(groups) > 1]
-    if len(steps) < _FEWEST or not any(spread for _, spread in spreads):
+    # A one-way analysis of variance: group means within a step, against the steps' means.
+    variances = [(len(groups) - 1, variance(groups)) for groups in steps.values() if len(groups) > 1]
+    if len(steps) < _FEWEST or not any(value for _, value in variances):
         return
-    within = sum(n * spread for n, spread in spreads) / (freedom := sum(n for n, _ in spreads))
-    means, overall = list(map(fmean, steps.values())), fmean(v for groups in steps.values() for v in groups)
-    between = sum(len(groups) * (fmean(groups) - overall) ** 2 for groups in steps.values()) / (
-        len(steps) - 1
-    )
+    freedom = sum(degrees for degrees, _ in variances)
+    within = sum(degrees * value for degrees, value in variances) / freedom
+    means = [fmean(groups) for groups in steps.values()]
+    overall = fmean(mean for groups in steps.values() for mean in groups)
+    squares = sum(len(groups) * (fmean(groups) - overall) ** 2 for groups in steps.values())
+    between = squares / (len(steps) - 1)
     # With no signal this ratio of variances is about 1, give or take this much.
     if between / within > 1 + 3 * sqrt(2 / (len(steps) - 1) + 2 / freedom):
         return
@@ -166,8 +179,11 @@ def _noisy(episodes: Sequence[Brief]) -> Iterator[Finding]:
     )
 
 
-def _rising(episodes: Sequence[Brief]) -> Iterator[Finding]:
+def _rising(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     training = _training(episodes)
-    for name, measure in _TROUBLES.items() if any(episode.step for episode in training) else ():
-        if (troubled := [e for e in training if measure(e)]) and (shift := clear_shift(training, measure, 1)):
-            yield Finding("rising", f"{name} is rising", f"It went {shift}.", _some(troubled))
+    if not any(episode.step for episode in training):
+        return
+    for name, measure in _TROUBLES.items():
+        troubled = [episode for episode in training if measure(episode)]
+        if troubled and (shift := clear_shift(training, measure, 1)):
+            yield Finding("rising", f"{name} is rising", f"It went {shift}.", _examples(troubled))

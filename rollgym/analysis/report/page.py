@@ -10,20 +10,22 @@ import jinja2
 
 from rollgym.analysis.report.browsing import Layout, choose
 from rollgym.analysis.report.contents import Report
-from rollgym.analysis.report.reading import Brief, Run
+from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import sections
 from rollgym.analysis.report.trends import by_step
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 _CHANGES_SHOWN = 50
+_SHOWN = ("source", "task_id", "sample", "status", "reason", "reward", "metrics", "step", "split")
 
 
 def render(report: Report, most: int) -> str:
-    """`most` is about how many episodes can be browsed, over all the runs."""
+    """Make the page. `most` is about how many episodes can be browsed, over all the runs."""
     assets = files(__package__)
     script, style = ((assets / name).read_text("utf-8") for name in ("viewer.js", "page.css"))
     viewer = _Viewer()
-    changed = {change[:2] for found in report.comparisons for change in found.changed[:_CHANGES_SHOWN]}
+    changes = (change for comparison in report.comparisons for change in comparison.changed[:_CHANGES_SHOWN])
+    changed = {(change.source, change.task_id) for change in changes}
     for run, findings in zip(report.runs, report.findings, strict=True):
         latest = {episode.task: episode for episode in run.episodes if episode.task in changed}
         wanted = [*(episode for finding in findings for episode in finding.examples), *latest.values()]
@@ -47,13 +49,15 @@ def render(report: Report, most: int) -> str:
 
 
 class _Viewer:
+    """The data of the page's episode viewer. A prompt that several episodes share is stored once."""
+
     def __init__(self) -> None:
         self.episodes: list[dict[str, Any]] = []
         self.prompts: dict[str, int] = {}
         self.notes: list[str] = []
         self._places: dict[int, int] = {}
 
-    def add(self, run: Run, chosen: list[Brief]) -> None:
+    def add(self, run: Run, chosen: list[EpisodeSummary]) -> None:
         try:
             tokenizer = load_run_tokenizer(run.folder) if run.settings else None
         except NoTokenizer:
@@ -70,17 +74,14 @@ class _Viewer:
                 | {
                     "run": run.name,
                     # A task's episodes from several runs stand side by side too.
-                    "group": ascii(episode.siblings),
+                    "group": ascii(episode.group_key),
                     "prompt": self.prompts.setdefault(prompt, len(self.prompts)),
                     "segments": segments,
                 }
             )
 
-    def place(self, episode: Brief) -> int:
+    def place(self, episode: EpisodeSummary) -> int:
         return self._places[id(episode)]
-
-
-_SHOWN = ("source", "task_id", "sample", "status", "reason", "reward", "metrics", "step", "split")
 
 
 def _curves(report: Report) -> list[dict[str, Any]]:
@@ -88,11 +89,13 @@ def _curves(report: Report) -> list[dict[str, Any]]:
     for run in report.runs:
         for name, episodes in sections(e for e in run.episodes if e.step is not None).items():
             points = [(step, fmean(groups)) for step, groups in by_step(episodes, lambda e: e.reward).items()]
-            curves += [{"name": f"{run.name} {name}" if report.runs[1:] else name, "points": points}] * bool(
-                points
-            )
+            if points:
+                label = f"{run.name} {name}" if len(report.runs) > 1 else name
+                curves.append({"name": label, "points": points})
     return curves
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,8 +1,9 @@
-"""Reads a run folder or verl's rollout dumps into brief records, without their token ids."""
+"""Reads a run folder or verl's rollout dumps into summaries of episodes, without their token ids."""
 
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,10 +20,27 @@ from rollgym.runs.settings import has_scorer
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
+_COPIED = (
+    "source",
+    "task_id",
+    "sample",
+    "status",
+    "reason",
+    "reward",
+    "metrics",
+    "answer",
+    "step",
+    "group",
+    "split",
+)
+# The numbers in a row of verl's that are no metrics.
+_NOT_METRICS = ("score", "reward", "step", "gts", "truncated", "failed")
 _STATED = re.compile(r"<answer>([^<]*)</answer>|\\boxed\{(.*)\}|#### *(\S+)")
 
 
-class Brief(msgspec.Struct, gc=False, kw_only=True):
+class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
+    """What a report needs of an episode. The rest stays on disk, at `file` and `offset`."""
+
     source: str
     task_id: str
     sample: int
@@ -52,8 +70,8 @@ class Brief(msgspec.Struct, gc=False, kw_only=True):
         return self.source, self.task_id
 
     @property
-    def siblings(self) -> tuple[object, ...]:
-        """The same for the episodes of one group."""
+    def group_key(self) -> tuple[object, ...]:
+        """A key that the episodes of one group share."""
         return self.split, self.step, self.group, self.source, self.task_id
 
     @property
@@ -67,7 +85,7 @@ class Run(NamedTuple):
     folder: Path
     #: Empty for verl's dumps.
     settings: dict[str, Any]
-    episodes: list[Brief]
+    episodes: list[EpisodeSummary]
 
 
 class _Segment(msgspec.Struct, gc=False):
@@ -99,7 +117,10 @@ class _Line(msgspec.Struct):
 
 
 def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
-    """`validation` lists folders of verl's validation dumps, to go with its training dumps in `folder`."""
+    """Read a run folder, or a folder of verl's training dumps.
+
+    `validation` lists folders of verl's validation dumps, to go with them.
+    """
     if (folder / SETTINGS).exists() or not _dumps(folder):
         settings = read_settings(folder)
         episodes = list(_recorded(folder / TRAJECTORIES, scored=has_scorer(settings)))
@@ -126,14 +147,14 @@ def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, An
             yield offset, decoded[0]
 
 
-def _recorded(path: Path, *, scored: bool) -> Iterator[Brief]:
+def _recorded(path: Path, *, scored: bool) -> Iterator[EpisodeSummary]:
     for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
         usage = usage_of(line.segments)
         del usage[CUT]  # only the run's summary shows it
-        yield Brief(
-            **{name: getattr(line, name) for name in _KEPT},
+        yield EpisodeSummary(
+            **{name: getattr(line, name) for name in _COPIED},
             env_reward=line.metrics.get("env_reward") if scored else None,
             usage=usage,
             output=_output(_last_turn(line.segments)) if (line.reward or 0) > 0 else "",
@@ -143,87 +164,82 @@ def _recorded(path: Path, *, scored: bool) -> Iterator[Brief]:
         )
 
 
-_KEPT = (
-    "source",
-    "task_id",
-    "sample",
-    "status",
-    "reason",
-    "reward",
-    "metrics",
-    "answer",
-    "step",
-    "group",
-    "split",
-)
-
-
 def _dumps(folder: Path) -> list[Path]:
-    return sorted(
-        (path for path in folder.glob("*.jsonl") if path.stem.isdecimal()), key=lambda p: int(p.stem)
-    )
+    """verl's files, which are named for their steps, in order."""
+    paths = (path for path in folder.glob("*.jsonl") if path.stem.isdecimal())
+    return sorted(paths, key=lambda path: int(path.stem))
 
 
-def _dumped(folder: Path, split: str) -> Iterator[Brief]:
-    """verl writes a file for each step, and names neither tasks nor groups. Both go by the prompt."""
+def _dumped(folder: Path, split: str) -> Iterator[EpisodeSummary]:
     if not (paths := _dumps(folder)):
         raise InputError(f"{folder} has no files named for steps, as verl's dumps are")
     for path in paths:
-        samples: dict[str, int] = {}
-        for offset, row in _lines(path, json.loads):  # which, unlike msgspec, takes NaN
-            if not (
-                isinstance(row, dict)
-                and isinstance(row.get("input"), str)
-                and "output" in row
-                and "score" in row
-            ):
-                raise InputError(f"{path}: a row of verl's has `input`, `output` and `score`")
-            task_id = hashlib.sha256(ascii(row["input"]).encode()).hexdigest()[:12]
-            samples[task_id] = samples.get(task_id, -1) + 1
-            numbers = {k: float(v) for k, v in row.items() if isinstance(v, int | float) and abs(v) < 1e300}
-            reward = None if numbers.pop("failed", 0) else numbers.get("score")
-            output = _output(str(row["output"]))
-            yield Brief(
-                source=str(row.get("data_source", "verl")),
-                task_id=task_id,
-                sample=samples[task_id],
-                status="failed"
-                if reward is None
-                else "truncated"
-                if numbers.get("truncated")
-                else "completed",
-                reward=reward,
-                env_reward=numbers.get("env_reward"),  # a dump has no settings to say otherwise
-                metrics={
-                    k: v
-                    for k, v in numbers.items()
-                    if k not in ("score", "reward", "step", "gts", "truncated")
-                },
-                step=int(path.stem),
-                split=split,
-                output=output if (reward or 0) > 0 else "",
-                answer=_stated(output),
-                truth=None if row.get("gts") is None else hash(repr(row["gts"])),
-                file=path,
-                offset=offset,
-            )
+        yield from _dumped_step(path, split)
+
+
+def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
+    """Read one step's dump. verl names neither tasks nor groups, so both go by the prompt."""
+    samples: Counter[str] = Counter()
+    for offset, row in _lines(path, json.loads):  # which, unlike msgspec, takes NaN
+        has_prompt = isinstance(row, dict) and isinstance(row.get("input"), str)
+        if not (has_prompt and "output" in row and "score" in row):
+            raise InputError(f"{path}: a row of verl's has `input`, `output` and `score`")
+        task_id = hashlib.sha256(ascii(row["input"]).encode()).hexdigest()[:12]
+        numbers = {name: float(value) for name, value in row.items() if _is_finite_number(value)}
+        reward = None if numbers.get("failed") else numbers.get("score")
+        if reward is None:
+            status = "failed"
+        elif numbers.get("truncated"):
+            status = "truncated"
+        else:
+            status = "completed"
+        output = _output(str(row["output"]))
+        yield EpisodeSummary(
+            source=str(row.get("data_source", "verl")),
+            task_id=task_id,
+            sample=samples[task_id],
+            status=status,
+            reward=reward,
+            env_reward=numbers.get("env_reward"),  # a dump has no settings to say otherwise
+            metrics={name: value for name, value in numbers.items() if name not in _NOT_METRICS},
+            step=int(path.stem),
+            split=split,
+            output=output if (reward or 0) > 0 else "",
+            answer=_stated_answer(output),
+            truth=None if row.get("gts") is None else hash(repr(row["gts"])),
+            file=path,
+            offset=offset,
+        )
+        samples[task_id] += 1
+
+
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300
 
 
 def _last_turn(segments: list[_Segment]) -> str:
-    """An episode may end on an observation, and a resumed turn has several segments."""
-    text, open_turn = "", False
+    """The text of the policy's last turn, which has several segments if it was resumed."""
+    text, turn_is_open = "", False
     for segment in segments:
         if segment.origin == "policy":
-            text = text * open_turn + segment.text[: len(segment.text) - segment.trim]
-            open_turn = segment.finish in MID_TURN
+            if not turn_is_open:
+                text = ""
+            text += segment.text[: len(segment.text) - segment.trim]
+            turn_is_open = segment.finish in MID_TURN
     return text
 
 
-def _stated(output: str) -> str | None:
-    """verl's dumps hold no answers, and replies that differ only in theirs must not pass for copies."""
-    return "".join(found[-1]).strip() if (found := _STATED.findall(output)) else None
+def _stated_answer(output: str) -> str | None:
+    """The last answer that a reply states.
+
+    verl's dumps hold no answers, and replies that differ only in theirs must not pass for copies.
+    """
+    found = _STATED.findall(output)
+    return "".join(found[-1]).strip() if found else None
 
 
 def _output(text: str) -> str:
+    """The end of a reply's last block of code, or of what follows its thought."""
     reply = text.rpartition("</think>")[2]
-    return (("```" in reply and last_block(reply)) or reply)[-_OUTPUT_CHARACTERS:]
+    code = last_block(reply) if "```" in reply else None
+    return (code or reply)[-_OUTPUT_CHARACTERS:]

@@ -7,17 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
-from rollgym.analysis.report.reading import Brief
+from rollgym.analysis.report.reading import EpisodeSummary
 
 _WORD = re.compile(r"\w+|[^\w\s]")
 _COMMENT = re.compile(r"(?<!#)# .*")
 _SIMILAR = 0.7
-_KEYS, _RIVALS = 4, 16
+# An output is filed under this many of its hashes, and each bucket keeps about this many clusters.
+_KEYS = 4
+_BUCKET_SIZE = 16
 
 
-def lookalikes(episodes: Iterable[Brief]) -> list[list[Brief]]:
-    """Two outputs are alike if they share most of their pairs of adjacent words, and give the same answer."""
-    clusters: list[tuple[set[int], list[Brief]]] = []
+def cluster_near_duplicates(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
+    """Cluster episodes whose outputs are alike.
+
+    Two outputs are alike if they share most of their pairs of adjacent words, and give the same answer.
+    """
+    clusters: list[tuple[set[int], list[EpisodeSummary]]] = []
     # Sets that overlap much are likely to share one of their smallest hashes.
     buckets: defaultdict[tuple[str | None, int], list[int]] = defaultdict(list)
     for episode in episodes:
@@ -30,6 +35,6 @@ def lookalikes(episodes: Iterable[Brief]) -> list[list[Brief]]:
                 break
         else:
             for bucket in near:
-                bucket[:] = [*bucket[-_RIVALS:], len(clusters)]
+                bucket[:] = [*bucket[-_BUCKET_SIZE:], len(clusters)]
             clusters.append((pairs, [episode]))
     return [members for _, members in clusters]
