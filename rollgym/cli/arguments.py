@@ -1,14 +1,13 @@
 """Arguments that several commands share, and reading them from a YAML file."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rollgym.data.columns import plain_name
-from rollgym.data.rows import read_mapping
+from rollgym.data.repeated_keys import RepeatedKey, check_unique, load_json
+from rollgym.data.settings import read_mapping
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
 
@@ -25,6 +24,9 @@ ColumnNames = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="OURS=YOURS", help="Such as question=Frage. Repeatable."),
 ]
+SkipBlankAnswers = Annotated[
+    bool, typer.Option("--skip-blank-answers", help="Leave out rows without an answer, and count them.")
+]
 
 #: Keys of the file that hold a mapping, and the repeatable flag that each stands for.
 _MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg", "columns": "--column"}
@@ -38,11 +40,16 @@ def load_config(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's values the flags' defaults, so that a flag overrides the file."""
     if path is None:
         return None
-    config = read_mapping(path)
+    typed, spelled = read_mapping(path), read_mapping(path, typed=False)
     flags = {flag.lstrip("-").replace("-", "_"): p for p in context.command.params for flag in p.opts}
     known = sorted((flags.keys() | _MAPPINGS.keys()) - {"env", "config", "template_arg", "column"})
+    try:
+        check_unique(map(plain_name, spelled))
+    except RepeatedKey as error:
+        raise InputError(f"{path}: {error}") from None
+
     context.default_map = {}
-    for key, value in config.items():
+    for key, value in spelled.items():
         name = plain_name(key)
         if name not in known:
             raise InputError(f"{path}: no setting {key!r}. The settings: {', '.join(known)}")
@@ -51,11 +58,13 @@ def load_config(context: typer.Context, path: Path | None) -> Path | None:
         if name in _MAPPINGS:
             if not isinstance(value, dict):
                 raise InputError(f"{path}: `{key}` must be a mapping, not {value!r:.60}")
-            context.meta.setdefault(_MAPPINGS[name], {}).update(value)
+            # A column may be called No or 1.10.
+            context.meta.setdefault(_MAPPINGS[name], {}).update(value if name == "columns" else typed[key])
             continue
+        flag = flags[name]
         # As text, a value gets the same checks as on the command line.
         items = list(map(str, value if isinstance(value, list) else [value]))
-        context.default_map[str(flags[name].name)] = items if flags[name].multiple else ",".join(items)
+        context.default_map[str(flag.name)] = items if flag.multiple else ",".join(items)
     return path
 
 
@@ -75,11 +84,21 @@ def assignments(context: typer.Context, flag: str, given: list[str] | None, *, t
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"{flag} takes KEY=VALUE, not {assignment!r}")
-        values[key] = text
-        if typed or text.startswith(("[", "{")):
-            with suppress(ValueError):
-                values[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        is_json = typed or text.startswith(("[", "{"))
+        try:
+            values[key] = _json_or_text(text) if is_json else text
+        except RepeatedKey as error:
+            raise InputError(f"{flag} {key}: {error}") from None
     return values
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return load_json(text.lower() if text in ("True", "False") else text)
+    except RepeatedKey:
+        raise
+    except ValueError:
+        return text
 
 
 def env_spec(context: typer.Context, name: str, given: list[str] | None) -> EnvSpec:
@@ -87,7 +106,5 @@ def env_spec(context: typer.Context, name: str, given: list[str] | None) -> EnvS
 
 
 def column_names(context: typer.Context, given: list[str] | None) -> dict[str, str]:
-    return {
-        str(ours): str(theirs)
-        for ours, theirs in assignments(context, "--column", given, typed=False).items()
-    }
+    names = assignments(context, "--column", given, typed=False)
+    return {str(ours): str(theirs) for ours, theirs in names.items()}

@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rollgym.cli.arguments import Assignments, ColumnNames, EnvName, column_names, count_option, env_spec
+from rollgym.cli.arguments import (
+    Assignments,
+    ColumnNames,
+    EnvName,
+    SkipBlankAnswers,
+    column_names,
+    count_option,
+    env_spec,
+)
 from rollgym.cli.terminal import say
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
@@ -25,6 +33,7 @@ def play(
     calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
     max_turns: Annotated[int | None, count_option("By default 8.")] = None,
     columns: ColumnNames = None,
+    skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
 ) -> None:
     """Type the model's turns yourself, and see what the environment makes of them."""
@@ -39,7 +48,9 @@ def play(
     if tasks is None:
         chosen = spec.env_class.task_from_row({"question": question, "answer": answer}, 0)
     else:
-        listed = spec.read_tasks(tasks, columns=column_names(context, columns))
+        listed = spec.read_tasks(
+            tasks, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
+        )
         chosen = next((t for t in listed if task in (None, t.id, t.label)), None)
     if chosen is None:
         raise InputError(f"{tasks} has no task {task!r}")

@@ -13,6 +13,7 @@ from rollgym.cli.arguments import (
     Assignments,
     ColumnNames,
     EnvName,
+    SkipBlankAnswers,
     TaskPaths,
     column_names,
     count_option,
@@ -45,6 +46,7 @@ def probe(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     columns: ColumnNames = None,
+    skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
 ) -> None:
     """Check that junk earns no reward, and that reference answers earn it all."""
@@ -55,7 +57,9 @@ def probe(
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
     spec = env_spec(context, env, options)
-    files = spec.read_tasks(tasks, columns=column_names(context, columns))
+    files = spec.read_tasks(
+        tasks, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
+    )
     others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
     copy = CleanCopy(files, clean, others) if clean else None
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)

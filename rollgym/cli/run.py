@@ -15,6 +15,7 @@ from rollgym.cli.arguments import (
     ColumnNames,
     Config,
     EnvName,
+    SkipBlankAnswers,
     TaskPaths,
     assignments,
     column_names,
@@ -83,6 +84,7 @@ def run(
     workers: Annotated[int | None, count_option("Ray actors. By default one a node, and at least 2.")] = None,
     worker_gpus: Annotated[float, Option(min=0, help="GPUs for each actor, for hf: or an encoder.")] = 0,
     columns: ColumnNames = None,
+    skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
     config: Config = None,
 ) -> None:
@@ -133,7 +135,12 @@ def run(
     summary = play(
         player,
         spec.read_tasks(
-            tasks, columns=column_names(context, columns), limit=limit, subset=subset, seed=seed or 0
+            tasks,
+            columns=column_names(context, columns),
+            skip_blank_answers=skip_blank_answers,
+            limit=limit,
+            subset=subset,
+            seed=seed or 0,
         ),
         n,
         out,

@@ -12,6 +12,7 @@ from rollgym.cli.arguments import (
     Assignments,
     ColumnNames,
     EnvName,
+    SkipBlankAnswers,
     TaskPaths,
     column_names,
     count_option,
@@ -27,20 +28,20 @@ def score(
     responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
     max_turns: Annotated[int | None, count_option("Ignore later turns.")] = None,
     columns: ColumnNames = None,
+    skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
 ) -> None:
     """Grade existing responses, with no model. Prints a JSON line for each."""
     from rollgym.analysis.score import score_responses
 
     spec = env_spec(context, env, options)
+    listed = spec.read_tasks(
+        tasks, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
+    )
 
     async def print_scores() -> int:
         failed = 0
-        async with aclosing(
-            score_responses(
-                spec, spec.read_tasks(tasks, columns=column_names(context, columns)), responses, max_turns
-            )
-        ) as results:
+        async with aclosing(score_responses(spec, listed, responses, max_turns)) as results:
             async for result in results:
                 print(json.dumps(result), flush=True)
                 failed += result["reward"] is None

@@ -25,6 +25,8 @@ def serve(
     max_top_k: Annotated[int, count_option("The largest topk.")] = 100,
     max_queries: Annotated[int, count_option("In one request.")] = 8192,
     max_body_mb: Annotated[int, count_option("In one request.")] = 16,
+    max_passages: Annotated[int, count_option("A request's queries times its topk.")] = 100_000,
+    max_reply_mb: Annotated[int, count_option("In one reply.")] = 128,
     queue: Annotated[int, count_option("Distinct queries that may wait. Beyond that, 503.")] = 16384,
     cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
 ) -> None:
@@ -43,8 +45,14 @@ def serve(
     elif corpus or model or index.suffix in (".index", ".faiss"):
         raise InputError("a FAISS file is served with --corpus and --model, and nothing else is")
     opened = Index(index_for(index, stage), search)
-    # A request that could never fit the queue must not be told to try again.
-    limits = ServerLimits(body_bytes=max_body_mb << 20, queries=min(max_queries, queue), top_k=max_top_k)
+    limits = ServerLimits(
+        body_bytes=max_body_mb << 20,
+        # A request that could never fit the queue must not be told to try again.
+        queries=min(max_queries, queue),
+        top_k=max_top_k,
+        passages=max_passages,
+        reply_bytes=max_reply_mb << 20,
+    )
 
     async def until_stopped() -> None:
         stopped = asyncio.Event()

@@ -1,5 +1,7 @@
 """Tasks from files or from rows in memory, read lazily and as often as needed."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
@@ -11,11 +13,13 @@ from msgspec.structs import replace
 
 from rollgym.core.draws import draw
 from rollgym.core.task import Task
-from rollgym.data.columns import plain, renamed
-from rollgym.data.paths import expand, stem
+from rollgym.data.columns import golds_in, has_answer, has_answer_column, plain, renamed
+from rollgym.data.decimal_commas import with_decimal_point
+from rollgym.data.paths import expand, is_saved_dataset, stem
 from rollgym.data.rows import Columns, Row, read_rows
 from rollgym.errors import InputError
 
+log = logging.getLogger(__name__)
 Fields = Mapping[str, Any]
 #: Files, folders or globs; or dicts or tasks, in a list, a generator, a `datasets.Dataset` or a DataFrame.
 Source = str | PathLike[str] | Iterable[Any]
@@ -34,9 +38,8 @@ class TaskFiles:
         limit: int | None = None,
         subset: int | None = None,
         seed: int = 0,
+        skip_blank_answers: bool = False,
     ) -> None:
-        self._parse, self._split, self._columns = parse, split, columns
-        self._limit, self._subset, self._seed = limit, subset, seed
         for name, count in (("limit", limit), ("subset", subset)):
             if count is not None and count < 1:
                 raise InputError(f"{name} must be at least 1, not {count}")
@@ -44,43 +47,100 @@ class TaskFiles:
             raise InputError(
                 f"tasks are rows, not a mapping of {', '.join(map(str, source))[:80]}; pick one part"
             )
-        items: Any = [source] if isinstance(source, str | PathLike) else source
-        items = items.to_dict("records") if hasattr(items, "iloc") else items
-        if isinstance(items, Iterator):
-            items = list(islice(items, None if subset else limit))  # it could be read only once
-        named = isinstance(next(iter(items), None), str | PathLike)
-        self.paths = [file for path in items for file in expand(Path(path))] if named else []
-        self._items = () if named else items
+        self._parse = parse
+        self._split = split
+        self._columns = columns or {}
+        self._limit = limit
+        self._subset = subset
+        self._seed = seed
+        self._skip_blank_answers = skip_blank_answers
+        #: The place of each skipped row, by its file and its number there.
+        self._skipped: dict[tuple[Path | None, int], str] = {}
+        self._reported = 0
+
+        items: Any = source
+        if isinstance(source, str | PathLike):
+            items = [source]
+        elif hasattr(source, "iloc"):
+            items = items.to_dict("records")
+        elif isinstance(source, Iterator):
+            items = self._kept(source)
+        are_paths = isinstance(next(iter(items), None), str | PathLike)
+        self.paths = [file for path in items for file in expand(Path(path))] if are_paths else []
+        self._items = () if are_paths else items
 
     def __iter__(self) -> Iterator[Task]:
         tasks = self._all()
         if self._subset:
             tasks = (task for task in tasks if task.key in self._drawn)
-        return islice(tasks, self._limit)
+        try:
+            yield from islice(tasks, self._limit)
+        except GeneratorExit:  # the caller has all the tasks that it wants
+            self._report_skipped()
+            raise
+        self._report_skipped()
+
+    @property
+    def skipped(self) -> int:
+        """How many of the rows read so far were skipped for a blank answer."""
+        return len(self._skipped)
+
+    def was_skipped(self, path: Path, number: int) -> bool:
+        """For a file's 0-based row, once the tasks have been read."""
+        return (path, number) in self._skipped
 
     def rows(self, path: Path) -> Iterator[Row]:
-        """One for each task."""
-        return (part for row in read_rows(path, self._columns) for part in self._parts(row))
+        """One for each task, once the tasks have been read."""
+        return (row for number, row in enumerate(self._rows(path)) if not self.was_skipped(path, number))
 
     @cached_property
     def _drawn(self) -> set[tuple[str, str]]:
         return set(draw((task.key for task in self._all()), self._subset or 0, self._seed))
 
+    def _kept(self, items: Iterator[Any]) -> list[Any]:
+        """What is needed of an iterator, which can be read only once and may have no end."""
+        if self._subset or self._limit is None:
+            return list(items)
+        kept, playable = [], 0
+        for number, item in enumerate(items, 1):
+            kept.append(item)
+            may_be_skipped = self._skip_blank_answers and isinstance(item, Mapping)
+            if not may_be_skipped or has_answer(self._row_of(item, number).fields):
+                playable += 1
+            if playable == self._limit:
+                break
+        return kept
+
     def _all(self) -> Iterator[Task]:
         seen: dict[str, set[str]] = {}
         for place, task in self._from_files() if self.paths else self._from_memory():
-            if task.id in (ids := seen.setdefault(task.source, set())):
+            ids = seen.setdefault(task.source, set())
+            if task.id in ids:
                 raise InputError(f"{place}: id {task.id!r} appears twice in source {task.source!r}")
             ids.add(task.id)
             yield task
+        if self._skipped and not seen:
+            raise InputError(
+                f"{self._first_skipped}: this and every other row has a blank answer. "
+                "If the answers are under a name of your own, give it with --column answer=NAME"
+            )
 
     def _from_files(self) -> Iterator[tuple[str, Task]]:
+        rows_read: Counter[Path] = Counter()
         for path in self.paths:
-            index, source = -1, stem(path)
-            for index, row in enumerate(self.rows(path)):
-                yield row.place, self._task(row, index, source)
-            if index < 0:
+            # A saved data set is one source, numbered through, however many files it was cut into.
+            is_shard = path.suffix == ".arrow" and is_saved_dataset(path.parent)
+            source = path.resolve().parent.name if is_shard else stem(path)
+            first = rows_read[path.parent] if is_shard else 0
+            number = -1
+            for number, row in enumerate(self._rows(path)):
+                if task := self._task(row, first + number, source):
+                    yield row.place, task
+                else:
+                    self._skipped[path, number] = row.place
+            if number < 0:
                 raise InputError(f"{path}: the file has no rows")
+            rows_read[path.parent] += number + 1
 
     def _from_memory(self) -> Iterator[tuple[str, Task]]:
         index = 0
@@ -88,20 +148,71 @@ class TaskFiles:
             if isinstance(item, Task):
                 yield f"row {number}", item
                 continue
-            with Row(f"row {number}", {}).blame():
-                if not isinstance(item, Mapping):
-                    raise InputError(f"a row is a dict or a Task, not {item!r:.60}")
-                fields = renamed(plain(dict(item)), self._columns or {})
-            for row in self._parts(Row(f"row {number}", fields)):
-                yield row.place, self._task(row, index, "rows")
+            for row in self._parts(self._row_of(item, number)):
+                if task := self._task(row, index, "rows"):
+                    yield row.place, task
+                else:
+                    self._skipped[None, index] = row.place
                 index += 1
+
+    def _row_of(self, item: Any, number: int) -> Row:
+        place = f"row {number}"
+        with Row(place, {}).blame():
+            if not isinstance(item, Mapping):
+                raise InputError(f"a row is a dict or a Task, not {item!r:.60}")
+            return Row(place, renamed(plain(dict(item)), self._columns))
+
+    def _rows(self, path: Path) -> Iterator[Row]:
+        for row in read_rows(path, self._columns):
+            yield from self._parts(row)
 
     def _parts(self, row: Row) -> Iterator[Row]:
         with row.blame():
-            for fields in self._split(row.fields):
+            whole = with_decimal_point(row.fields) if row.decimal_commas else row.fields
+            for fields in self._split(whole):
                 yield row if fields is row.fields else Row(row.place, dict(fields))
 
-    def _task(self, row: Row, index: int, source: str) -> Task:
+    def _task(self, row: Row, index: int, source: str) -> Task | None:
+        """None for a row that is skipped."""
         with row.blame():
-            task = self._parse(row.fields, index)
+            try:
+                task = self._parse(row.fields, index)
+            except InputError as error:
+                if not self._fails_for_its_answer(row.fields, index):
+                    raise
+                if self._skip_blank_answers:
+                    return None
+                raise InputError(f"{error}. To leave such rows out, pass --skip-blank-answers") from None
+            if self._skip_blank_answers and _is_without_answer(task, row.fields):
+                return None
         return task if task.source else replace(task, source=source)
+
+    def _fails_for_its_answer(self, fields: Fields, index: int) -> bool:
+        if has_answer(fields):
+            return False
+        if has_answer_column(fields):
+            return True
+        # JSON lines may leave the key out. But some rows never have one, such as code's with their tests.
+        try:
+            self._parse({**fields, "answer": "A"}, index)
+        except InputError:
+            return False
+        return True
+
+    @property
+    def _first_skipped(self) -> str:
+        return next(iter(self._skipped.values()))
+
+    def _report_skipped(self) -> None:
+        """Once, though the tasks are read several times."""
+        if self.skipped > self._reported:
+            self._reported = self.skipped
+            rows = "1 row" if self.skipped == 1 else f"{self.skipped} rows"
+            log.warning("skipped %s with a blank answer; the first is %s", rows, self._first_skipped)
+
+
+def _is_without_answer(task: Task, fields: Fields) -> bool:
+    """For an environment that would play it all the same. Some keep their gold elsewhere, as recsys may."""
+    if golds_in(task.answer) or has_answer(fields):
+        return False
+    return task.answer is None or has_answer_column(fields)

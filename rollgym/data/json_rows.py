@@ -2,51 +2,53 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
 from rollgym.data import bounds
+from rollgym.data.repeated_keys import unique_dict
 from rollgym.errors import InputError
 
 _CHUNK = 1 << 16
 _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise InputError(f"the key {key!r} appears twice, so one of its values would be lost")
-    return found
-
-
-# A catalogue is one object, whose keys are its rows. Checking every later value too would double the time.
-_FIRST, _LATER = json.JSONDecoder(object_pairs_hook=_without_repeats), json.JSONDecoder()
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_dict)
 
 
 class JsonRows:
     """Reads no further than the value that it is asked for. `place` is where that began."""
 
     def __init__(self, text: IO[str]) -> None:
-        self._text, self._buffer, self._at = text, "", 0
-        self._line, self._decoder = 1, _FIRST
+        self._text = text
+        self._buffer = ""
+        #: The position in the buffer, and its line in the file.
+        self._at = 0
+        self._line = 1
+        #: Whether the buffer should end with a whole line, as it should for JSON lines.
+        self._by_line = False
         self.place = "line 1"
 
     def __iter__(self) -> Iterator[Any]:
-        if self._peek() != "[":
-            while self._peek():
-                self.place = f"line {self._line}"
-                yield self._value()
-            return
+        return self._array_items() if self._peek() == "[" else self._values()
+
+    def _values(self) -> Iterator[Any]:
+        while self._peek():
+            self.place = f"line {self._line}"
+            yield self._value()
+            self._by_line = True
+
+    def _array_items(self) -> Iterator[Any]:
         self._at += 1
         number = 0
         while (next_up := self._peek()) != "]":
             number += 1
             self.place = f"item {number}"
-            if number > 1 and next_up != ",":
-                raise InputError(f"not valid JSON at line {self._line}: expected a comma or the array's end")
-            self._at += number > 1
-            self._peek()
+            if number > 1:
+                if next_up != ",":
+                    raise InputError(
+                        f"not valid JSON at line {self._line}: expected a comma or the array's end"
+                    )
+                self._at += 1
+                self._peek()
             yield self._value()
         self._at += 1
         if self._peek():
@@ -65,7 +67,7 @@ class JsonRows:
     def _value(self) -> Any:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
                 break
             except json.JSONDecodeError as error:
                 # No token holds a line break, so an error before one is no matter of a short buffer.
@@ -83,7 +85,6 @@ class JsonRows:
         brackets = sum(self._buffer.count(bracket, self._at, end) for bracket in "[{")
         if brackets > bounds.DEPTH and not isinstance(value, str) and bounds.is_too_deep(value):
             raise bounds.too_deep()
-        self._decoder = _LATER
         self._move_to(end)
         return value
 
@@ -101,7 +102,7 @@ class JsonRows:
             raise bounds.too_large()
         wanted = min(max(_CHUNK, 3 * self._unread), bounds.ROW_CHARACTERS + 1 - self._unread)
         more = self._text.read(wanted)
-        if more and self._decoder is _LATER and self.place.startswith("line"):
+        if more and self._by_line:
             more += self._text.readline(bounds.ROW_CHARACTERS + 1 - self._unread - len(more))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -14,7 +14,8 @@ from typing import IO
 from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+_DATASET_INFO = "dataset_info.json"
 
 
 def suffix(path: Path) -> str:
@@ -33,18 +34,56 @@ def expand(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        inside = (file for file in path.rglob("*") if suffix(file) in SUFFIXES and file.is_file())
-        found = [
-            file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+        found = list(_data_files(path))
         why = f"the folder has no {', '.join(SUFFIXES)} file"
     else:
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207  (the pattern may be absolute)
-        found = [match for match in matches if match.is_file()]
+        found = sorted(match for match in matches if match.is_file())
         why = "not a regular file" if path.exists() else "no such file"
     if not found:
         raise InputError(f"{path}: {why}")
-    return sorted(found)
+    return found
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `datasets` wrote the folder with `save_to_disk`."""
+    return (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
+    if is_saved_dataset(folder):
+        # The folder also holds the caches of `map` and `filter`, which are Arrow files too.
+        yield from (folder / name for name in _listed(folder / "state.json", "_data_files"))
+        return
+    if (folder / "dataset_dict.json").is_file():
+        splits = _listed(folder / "dataset_dict.json", "splits")
+        if len(splits) > 1:
+            raise InputError(
+                f"{folder} holds the splits {', '.join(splits)}; name one, as in {folder / splits[0]}"
+            )
+        for split in splits:
+            yield from _data_files(folder / split)
+        return
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be read: {first_line(error)}") from None
+    for child in children:
+        if child.name.startswith(".") or child.name == _DATASET_INFO:
+            continue
+        if child.is_dir() and not child.is_symlink():
+            yield from _data_files(child)
+        elif suffix(child) in SUFFIXES and child.is_file():
+            yield child
+
+
+def _listed(manifest: Path, key: str) -> list[str]:
+    """The names of a saved data set's files or splits."""
+    text = read_text(manifest)
+    try:
+        return [str(item["filename"] if isinstance(item, dict) else item) for item in json.loads(text)[key]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(f"{manifest} is damaged: it has no list of `{key}`") from None
 
 
 def fingerprint_of(path: Path) -> str:

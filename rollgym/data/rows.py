@@ -1,23 +1,22 @@
-"""The one reader of users' data: tasks, corpora, catalogues, responses and settings."""
+"""The one reader of users' data: tasks, corpora, catalogues and responses."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollgym.data import bounds
 from rollgym.data.columns import KNOWN, plain_name, renamed
 from rollgym.data.json_rows import JsonRows
-from rollgym.data.paths import as_text, expand, open_bytes, read_text, suffix
+from rollgym.data.paths import as_text, expand, open_bytes, suffix
 from rollgym.data.table_rows import TableRows
-from rollgym.errors import InputError, first_line
+from rollgym.errors import InputError
 
 log = logging.getLogger(__name__)
 #: For each of our names, the user's column to read it from.
 Columns = Mapping[str, str]
+_ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
@@ -28,6 +27,8 @@ _OTHER_FORMATS = {
 class Row(NamedTuple):
     place: str
     fields: dict[str, Any]
+    #: Whether it comes from a table with semicolons, where a number's comma is likely its point.
+    decimal_commas: bool = False
 
     @contextmanager
     def blame(self) -> Iterator[None]:
@@ -47,41 +48,25 @@ def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
                 for fields in reader:
                     if not isinstance(fields, dict):
                         raise InputError(f"a row is an object with named fields, not {fields!r:.60}")
-                    if titles := getattr(reader, "titles", 0):
-                        _note_titles(file, titles)
-                    yield Row(f"{file}, {reader.place}", renamed(fields, columns) if columns else fields)
+                    is_table = isinstance(reader, TableRows)
+                    if is_table and reader.titles:
+                        _note_titles(file, reader.titles)
+                    yield Row(
+                        f"{file}, {reader.place}",
+                        renamed(fields, columns) if columns else fields,
+                        decimal_commas=is_table and reader.delimiter == ";",
+                    )
             except InputError as error:
                 raise InputError(f"{file}, {reader.place}: {error}") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """Settings, as YAML or JSON."""
-    import yaml
-
-    text = read_text(path)
-    try:
-        value = None
-        with suppress(ValueError):
-            value = json.loads(text)  # YAML refuses JSON that is indented with tabs
-        value = value or yaml.safe_load(text) or {}
-    except RecursionError:
-        raise InputError(f"{path}: {bounds.too_deep()}") from None
-    except (ValueError, yaml.YAMLError) as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise InputError(
-            f"{path}{line}: not valid YAML: {getattr(error, 'problem', first_line(error))}"
-        ) from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} must be a mapping of names to values")
-    return value
-
-
 def _reader_for(path: Path, data: Any, columns: Columns) -> Any:
     start = data.peek(4)[:4]
-    if start == b"PAR1" or suffix(path) == ".parquet":
-        from rollgym.data.parquet_rows import ParquetRows
+    is_parquet = start == b"PAR1" or suffix(path) == ".parquet"
+    if is_parquet or suffix(path) in (".arrow", ".feather") or data.peek(8).startswith(_ARROW_STARTS):
+        from rollgym.data.arrow_rows import ArrowRows
 
-        return ParquetRows(data)
+        return ArrowRows(data, "Parquet" if is_parquet else "Arrow")
     if start in _OTHER_FORMATS:
         raise InputError(f"{path} is {_OTHER_FORMATS[start]}; save it as JSON lines, CSV or Parquet")
     if data.peek(262)[257:262] == b"ustar":

@@ -22,13 +22,17 @@ class TableRows:
 
     def __init__(self, text: IO[str], names: Collection[str]) -> None:
         """`names` are columns to know the header by."""
-        self._lines, self._names = bounds.bounded_lines(text), names
-        self.place, self.titles = "line 1", 0
+        self._lines = bounds.bounded_lines(text)
+        self._names = names
+        self.place = "line 1"
+        self.titles = 0
+        self.delimiter = ","
 
     def __iter__(self) -> Iterator[dict[str, str]]:
         csv.field_size_limit(max(csv.field_size_limit(), bounds.ROW_CHARACTERS))
         top = list(islice(self._lines, _TOP_LINES))
         start, delimiter = self._find_header(top)
+        self.delimiter = delimiter
         self.titles = sum(
             bool(line.strip(f"{delimiter} \r\n")) and not _HINT.fullmatch(line) for line in top[:start]
         )

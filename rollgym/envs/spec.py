@@ -83,16 +83,25 @@ class EnvSpec:
         limit: int | None = None,
         subset: int | None = None,
         seed: int = 0,
+        skip_blank_answers: bool = False,
     ) -> TaskFiles:
         """The tasks in some files, or in an iterable of dicts, as an iterable that reads them lazily.
 
         `columns` maps our names to yours, as in {"question": "Frage"}.
         `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
+        With `skip_blank_answers`, a row without an answer is left out, and counted in the result's `skipped`.
         """
         kind = self.env_class
         split = partial(kind.split_row, options=self.options)
         return TaskFiles(
-            source, kind.task_from_row, split, columns=columns, limit=limit, subset=subset, seed=seed
+            source,
+            kind.task_from_row,
+            split,
+            columns=columns,
+            limit=limit,
+            subset=subset,
+            seed=seed,
+            skip_blank_answers=skip_blank_answers,
         )
 
     @asynccontextmanager

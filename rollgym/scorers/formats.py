@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollgym.data.rows import read_mapping
+from rollgym.data.settings import read_mapping
 from rollgym.errors import InputError
 
 

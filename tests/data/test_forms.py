@@ -8,6 +8,7 @@ import json
 import datasets
 import pandas
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from hypothesis import given
@@ -15,7 +16,8 @@ from hypothesis import strategies as st
 
 from rollgym import InputError, make_env
 from rollgym.data import bounds, json_rows
-from rollgym.data.rows import read_mapping, read_rows
+from rollgym.data.rows import read_rows
+from rollgym.data.settings import read_mapping
 from rollgym.tools.search.building import build_index
 from rollgym.tools.search.index import Index
 from tests.support import write_rows
@@ -263,3 +265,90 @@ def test_parquet_that_pandas_saved_as_csv_keeps_its_lists(tmp_path):
 def test_a_number_is_spelled_without_an_exponent(given, gold):
     [task] = make_env("math").read_tasks([{"question": "q", "answer": given}])
     assert task.answer == [gold]
+
+
+def test_a_saved_data_set_is_one_source_without_its_caches(tmp_path):
+    rows = [{"question": f"q{n}", "answer": "a"} for n in range(4)]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "all/quiz", num_shards=2)
+    datasets.load_from_disk(tmp_path / "all/quiz").map(lambda row: {"answer": "b"})
+    assert list(tmp_path.glob("all/quiz/cache-*.arrow"))
+    for path in (tmp_path / "all/quiz", tmp_path / "all"):
+        found = [(task.label, task.prompt, task.answer) for task in SPEC.read_tasks(path)]
+        assert found == [(f"quiz/{n}", f"q{n}", ["a"]) for n in range(4)]
+
+
+def test_splits_are_not_mixed(tmp_path):
+    part = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict({"train": part}).save_to_disk(tmp_path / "one")
+    datasets.DatasetDict({"train": part, "test": part}).save_to_disk(tmp_path / "two")
+    assert read(tmp_path / "one") == read(tmp_path / "two/test") == EXPECTED
+    with pytest.raises(InputError, match=r"holds the splits train, test; name one, as in .*two/train"):
+        read(tmp_path / "two")
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_file, pyarrow.ipc.new_stream])
+def test_both_arrow_formats_are_read(tmp_path, writer):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    with writer(tmp_path / "t.arrow", rows.schema) as file:
+        file.write_table(rows, max_chunksize=1)
+    data = (tmp_path / "t.arrow").read_bytes()
+    (tmp_path / "unnamed.gz").write_bytes(gzip.compress(data))
+    assert read(tmp_path / "t.arrow") == read(tmp_path / "unnamed.gz") == EXPECTED
+    (tmp_path / "t.arrow").write_bytes(data[:-40])
+    with pytest.raises(InputError, match=r"t\.arrow"):
+        read(tmp_path / "t.arrow")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "place"),
+    [
+        ("t.jsonl", lines(ROWS) + '{"question": "q", "answer": 1, "answer": 2}', "line 3"),
+        ("t.json", json.dumps(ROWS)[:-1] + ', {"question": "q", "a": [{"x": 1, "x": 2}]}]', "item 3"),
+        ("t.tsv", 'question\tanswer\nq\t{"ground_truth": 1, "ground_truth": 2}', "line 2"),
+        ("t.tsv", "question\tanswer\nq\t{'ground_truth': 1, 'ground_truth': 2}", "line 2"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_repeated_key_is_refused_wherever_it_is(tmp_path, name, text, place):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{place}: the key .* appears twice"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "typed", "gold"),
+    [
+        (";", "2,5", "2.5"),
+        (";", "-0,125", "-0.125"),
+        (";", "1.234,5 kg", "1234.5 kg"),
+        (";", "2, 5", "2, 5"),
+        (";", "(2,5)", "(2,5)"),
+        (";", "1,2,5", "1,2,5"),
+        (";", "2.5", "2.5"),
+        (",", "2,5", "2,5"),
+    ],
+)
+def test_a_comma_in_a_number_is_its_point_in_a_table_with_semicolons(tmp_path, delimiter, typed, gold):
+    (tmp_path / "t.csv").write_text(table([{"question": "1,5?", "Wert": typed}], delimiter))
+    assert read(tmp_path / "t.csv", columns={"answer": "Wert"}) == [("0", "1,5?", [gold])]
+
+
+def test_unless_it_could_mark_thousands(tmp_path):
+    (tmp_path / "t.csv").write_text("question;answer\nq;1,250\n")
+    with pytest.raises(InputError, match=r"line 2: .*could be 1\.250 or 1250"):
+        read(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("title", "contents", "passage"),
+    [
+        ("Orrin", "A deep lake.", '"Orrin"\nA deep lake.'),
+        ("Orrin", '"Orrin"\nA deep lake.', '"Orrin"\nA deep lake.'),
+        ("Orrin", "Orrin\nA deep lake.", "Orrin\nA deep lake."),
+        ("", "Orrin\nA deep lake.", "Orrin\nA deep lake."),
+    ],
+)
+def test_a_title_beside_contents_is_in_the_passage_once(tmp_path, title, contents, passage):
+    (tmp_path / "c.csv").write_text(table([{"title": title, "contents": contents}]))
+    build_index(tmp_path / "c.csv", tmp_path / "i")
+    assert Index(tmp_path / "i").find(["Orrin"], 1)[0][0].document.contents == passage

@@ -63,8 +63,8 @@ async def test_one_cancelled_or_failed_search_leaves_the_others_alone():
 
 
 @asynccontextmanager
-async def served():
-    limits = ServerLimits(body_bytes=1000, queries=3, top_k=5)
+async def served(**more):
+    limits = ServerLimits(**{"body_bytes": 1000, "queries": 3, "top_k": 5} | more)
     async with (
         aclosing(Searcher(Watched(), queue=3)) as searcher,
         Service(searcher, limits, top_k=2).listen("127.0.0.1", 0) as port,
@@ -97,6 +97,7 @@ async def test_each_dialect_of_retrieve_gets_its_shape():
         ('{"queries": ["a"], "topk": -1}', 400, "topk"),
         ('{"queries": ["a"], "topk": 6}', 400, "limit of 5"),
         ('{"queries": ["a", "b", "c", "d"]}', 413, "limit of 3"),
+        ('{"queries": ["a"], "queries": ["b"]}', 400, "appears twice"),
         (" " * 1001, 413, "1000 bytes"),
     ],
     ids=lambda value: str(value)[:20],
@@ -105,6 +106,24 @@ async def test_a_bad_request_is_told_why(body, status, message):
     async with served() as (client, _):
         reply = await client.post("/retrieve", content=body)
     assert reply.status_code == status and message in reply.json()["error"]
+
+
+async def test_a_small_request_for_a_huge_reply_is_refused_before_any_search():
+    async with served(body_bytes=1 << 20, queries=8192, top_k=100) as (client, searcher):
+        reply = await client.post("/retrieve", json={"queries": ["lake"] * 8192, "topk": 100})
+        assert (reply.status_code, searcher.index.batches) == (413, [])
+        assert "limit of 100000 passages" in reply.json()["error"]
+        largest = await client.post("/retrieve", json={"queries": ["lake"] * 1000, "topk": 100})
+    assert len(largest.json()["result"]) == 1000
+
+
+async def test_a_reply_has_a_limit_in_bytes_too():
+    async with served() as (client, _):
+        one = await client.post("/retrieve", json={"query": "lake"})
+    async with served(reply_bytes=len(one.content)) as (client, _):
+        assert (await client.post("/retrieve", json={"query": "lake"})).content == one.content
+        two = await client.post("/retrieve", json={"queries": ["lake", "lake"]})
+    assert two.status_code == 413 and "--max-reply-mb" in two.json()["error"]
 
 
 async def test_a_body_that_cannot_be_read_is_the_clients_fault():

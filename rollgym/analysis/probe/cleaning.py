@@ -4,16 +4,16 @@ import json
 import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from rollgym.analysis.probe.sampling import Key
+from rollgym.data.arrow_rows import batches
 from rollgym.data.columns import ID, SOURCE, find
 from rollgym.data.files import TaskFiles
-from rollgym.data.parquet_rows import batches
 from rollgym.data.paths import suffix
 from rollgym.data.rows import read_rows
 from rollgym.errors import InputError, RollgymError
@@ -31,14 +31,16 @@ class CleanCopy:
 
     def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
         paths = self._paths = files.paths
-        self._rows, self._out = files.rows, out
+        self._files, self._out = files, out
         self._parquet = suffix(out) == ".parquet"
         if out.exists():
             if not out.is_file():
                 raise InputError(f"{out} is not a regular file")
             if any(_same_file(out, path) for path in (*paths, *map(Path, other_inputs))):
                 raise InputError(f"{out} is an input; write the clean copy to another file")
-        if suffix(out) in (".csv", ".tsv") or (self._parquet and out.suffix.lower() == ".gz"):
+        if suffix(out) in (".csv", ".tsv", ".arrow", ".feather") or (
+            self._parquet and out.suffix.lower() == ".gz"
+        ):
             raise InputError(f"{out}: a clean copy is named .jsonl, .jsonl.gz or .parquet")
         folder = next(parent for parent in out.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -60,7 +62,7 @@ class CleanCopy:
 
     def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
         with gzip_if_named(file, self._out) as sink:
-            for row in (row for path in self._paths for row in self._rows(path)):
+            for row in (row for path in self._paths for row in self._files.rows(path)):
                 [key] = _take(keys, 1)
                 if key not in dropped:
                     line = json.dumps(_named(row.fields, key), default=msgspec.to_builtins)
@@ -71,8 +73,10 @@ class CleanCopy:
 
         with pyarrow.parquet.ParquetWriter(file, self._schema) as writer:
             for path in self._paths:
+                numbers = count()
                 for batch in batches(path):
-                    keep = [key not in dropped for key in _take(keys, len(batch))]
+                    skipped = [self._files.was_skipped(path, n) for n in islice(numbers, len(batch))]
+                    keep = [not skip and _take(keys, 1)[0] not in dropped for skip in skipped]
                     if any(keep):
                         writer.write_batch(batch.filter(keep))
 

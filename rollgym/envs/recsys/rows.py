@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from rollgym.core.task import Message, Task
-from rollgym.data.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, find, pick, to_name, to_task, unpack
+from rollgym.data.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, bare_task, find, pick, to_name, unpack
 from rollgym.data.rows import read_rows
 from rollgym.envs.recsys.catalog_files import item_name
 from rollgym.envs.recsys.sids import spelling_of
@@ -56,11 +56,11 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
     items = [item for item in _names(pick(details, _TARGET_ITEMS)) if not (padded and item == "0")]
     history = _text(pick(row, _HISTORY_SIDS))
     if find(row, PROMPT + QUESTION):
-        task = to_task(row, index)
+        task = bare_task(row, index)
         if isinstance(task.prompt, str):
             task = replace(task, prompt=(Message("user", task.prompt),))
     elif history or history_items:
-        task = to_task({**row, "prompt": history or " ".join(history_items)}, index)
+        task = bare_task({**row, "prompt": history or " ".join(history_items)}, index)
     else:
         raise InputError(
             f"no prompt or history: expected a value under one of {', '.join(_COLUMNS)}; "

@@ -20,6 +20,8 @@ from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import FORMAT, MANIFEST, WORK, Manifest, Recipe, read_manifest
 
 SMALL_CORPUS_BYTES = 50_000_000
+# Raised when a corpus comes to give other passages, so that an index cached before then is not used.
+_READING = 2
 _LOCK = ".lock"
 #: Opens a stage by its name and total, and gives a function to call with how much is done.
 Stages = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
@@ -64,7 +66,8 @@ def cached_index(corpus: Path, recipe: Recipe | None = None, stages: Stages = _s
             f"{corpus} is over {SMALL_CORPUS_BYTES // 10**6} MB, too large to index on the way. "
             f"Run `rollgym index {corpus} --out DIR --method bm25` once, and use DIR."
         )
-    identity = [fingerprint_of(corpus), recipe and (_anywhere(recipe), str(corpus.resolve()))]
+    how = (_anywhere(recipe), str(corpus.resolve())) if recipe else _READING
+    identity = [fingerprint_of(corpus), how]
     digest = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:24]
     folder = Path(os.environ.get("ROLLGYM_CACHE") or user_cache_path("rollgym")) / f"index-{FORMAT}-{digest}"
     if not (folder / MANIFEST).exists():

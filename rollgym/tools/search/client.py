@@ -86,6 +86,8 @@ class RetrieveClient:
 
 def _passage(hit: dict[str, Any]) -> str:
     match hit.get("document", hit):
+        case {"title": str()} as fields:
+            return contents_of(fields)
         case str(contents) | {"contents": str(contents)}:
             return contents
         case dict(fields):

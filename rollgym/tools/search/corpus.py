@@ -13,6 +13,7 @@ import numpy as np
 from rollgym.core.task import valid_text
 from rollgym.data.atomic import atomic_write
 from rollgym.data.columns import ID, pick, plain_name, to_name
+from rollgym.data.repeated_keys import load_json
 from rollgym.data.rows import Columns, read_rows
 from rollgym.errors import InputError
 
@@ -27,13 +28,22 @@ class Passage(msgspec.Struct, frozen=True):
 
 
 def contents_of(fields: Mapping[str, Any]) -> str:
+    """A passage in Search-R1's layout, whose first line is its title."""
+    title = pick(fields, ("title",))
     if (contents := pick(fields, ("contents",))) is not None:
-        return str(contents)
-    title, text = pick(fields, ("title",)), pick(fields, ("text",))
+        first_line = str(contents).partition("\n")[0]
+        if title is None or _bare(first_line) == _bare(str(title)):
+            return str(contents)
+        return f'"{title}"\n{contents}'
+    text = pick(fields, ("text",))
     # An empty passage keeps its place, since an index's vectors go by position.
     if text is None and not {"contents", "text"} & set(map(plain_name, fields)):
         raise InputError(f"a passage needs `contents`, or `title` and `text`; found {', '.join(fields)}")
     return f'"{"" if title is None else title}"\n{"" if text is None else text}'
+
+
+def _bare(title: str) -> str:
+    return title.strip().strip('"')
 
 
 def to_passage(fields: Mapping[str, Any], position: int) -> Passage:
@@ -70,7 +80,7 @@ def locate_passages(corpus: Path, folder: Path, progress: Callable[[int], None])
         for number, line in enumerate(file, 1):
             if not line.isspace():
                 try:
-                    to_passage(_parse(line), 0)
+                    to_passage(_fields(load_json(line)), 0)
                 except ValueError as error:
                     raise InputError(f"{corpus}, line {number}: {error}") from None
                 offsets.append(at)
@@ -103,7 +113,7 @@ class PassageStore:
         """From one thread at a time."""
         start, end = self._offsets[position : position + 2].tolist()
         self._file.seek(start)
-        return to_passage(_parse(self._file.read(end - start)), position)
+        return to_passage(_fields(json.loads(self._file.read(end - start))), position)
 
     def texts(self, start: int, count: int) -> Iterator[str]:
         return (self[position].contents for position in range(start, min(start + count, len(self))))
@@ -112,8 +122,7 @@ class PassageStore:
         self._file.close()
 
 
-def _parse(line: bytes) -> dict[str, Any]:
-    fields = json.loads(line)
-    if not isinstance(fields, dict):
+def _fields(row: Any) -> dict[str, Any]:
+    if not isinstance(row, dict):
         raise InputError("a row is an object with named fields")
-    return fields
+    return row
