@@ -1,9 +1,7 @@
 """The `math` environment."""
 
-import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from decimal import Decimal
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -11,9 +9,13 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Message, Task
-from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_name, to_task
+from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
+from rollgym.envs import answer_junk
 from rollgym.envs.env import Env
-from rollgym.envs.math.answers import last_answer
+from rollgym.envs.math import values
+from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
+from rollgym.envs.math.choices import options_of
+from rollgym.envs.math.golds import gold_answers, solution_answer
 from rollgym.envs.math.verifier import Verifier
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
@@ -21,8 +23,6 @@ from rollgym.tools.python.tool import python_tool
 from rollgym.tools.tool import Tool
 
 _RULE = "Solve the problem step by step. End with the answer alone in \\boxed{}."
-# As a table writes a float. 2e-1 is left alone: it is more likely a formula.
-_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d{2,3}")
 
 
 class MathOptions(Struct, frozen=True):
@@ -44,11 +44,13 @@ class Math(ToolEnv):
         if isinstance(task.prompt, str) and find(row, PROMPT):
             task = replace(task, prompt=(Message("user", task.prompt),))
         answer = task.answer
-        if answer is None and (answer := last_answer(str(pick(row, ("solution",), "")))) is None:
+        if answer is None:
+            answer = solution_answer(str(pick(row, ("solution",), "")))
+        if answer is None:
             raise InputError(
                 f"no answer: expected a value under one of {', '.join(ANSWER)}, or a `solution` with a box"
             )
-        return replace(task, answer=_golds(answer))
+        return replace(task, answer=gold_answers(answer))
 
     @classmethod
     def tools_for(cls, options: MathOptions) -> Sequence[Tool]:
@@ -68,7 +70,12 @@ class Math(ToolEnv):
         return "\n".join(filter(None, (self._tool_instructions(), rule)))
 
     async def grade(self, answer: str) -> Reward:
-        verdicts = [await self.resources.equal(gold, answer) for gold in _golds(self.task.answer)]
+        question = answer_junk.question(self.task)
+        options = options_of(question, self.task.extra.get("choices"))
+        verdicts = [
+            await self.resources.equal(gold, answer, question, options)
+            for gold in gold_answers(self.task.answer)
+        ]
         return Reward(any(verdicts), {"verify_timeout": None in verdicts})
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
@@ -79,7 +86,7 @@ class Math(ToolEnv):
         return bool(await self.resources.equal(first, second))
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
-        gold, wrong = _golds(task.answer)[0], "\\boxed{-80417}"
+        gold, wrong = gold_answers(task.answer)[0], "\\boxed{-80417}"
         box = f"\\boxed{{{gold}}}"
         question = Observation(task.prompt).text.replace("\\boxed", "")
         responses = {
@@ -98,27 +105,24 @@ class Math(ToolEnv):
 
     def references(self, task: Task) -> list[str]:
         solution = str(pick(task.extra, ("solution",), ""))
-        return [solution if last_answer(solution) else f"\\boxed{{{_golds(task.answer)[0]}}}"]
+        return [solution if last_answer(solution) else f"\\boxed{{{gold_answers(task.answer)[0]}}}"]
 
     @property
     def _turn(self) -> Turn:
         return Turn(stop=self._tool_stops)
 
     def _answer_in(self, action: Action) -> str:
-        return "" if self._calls_in(action) else last_answer(action.reply, self.options.answer_line) or ""
+        return "" if self._calls_in(action) else self._final_answer(action.reply)
 
-
-def _golds(answer: Any) -> list[str]:
-    """A worked solution, as GSM8K gives, stands for its final answer."""
-    given = answer if isinstance(answer, list | tuple) else [answer]
-    texts = [_spelled(item) for item in given if isinstance(item, str | int | float)]
-    golds = [last_answer(text, "####") or last_answer(text, "A:") or text for text in texts]
-    if not golds or len(golds) < len(given) or not all(golds):
-        raise InputError(f"the answer must be text, a number or a list of them, not {answer!r:.80}")
-    return golds
-
-
-def _spelled(answer: str | float) -> str:
-    """In a formula, the e of 1e-07 would be Euler's number."""
-    text = to_name(answer)
-    return f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text
+    def _final_answer(self, reply: str) -> str:
+        if not self.options.answer_line and (prefix := asked_line(Observation(self.task.prompt).text)):
+            answer = line_answer(reply, prefix)
+        else:
+            answer = last_answer(reply, self.options.answer_line)
+        boxed = boxes(reply)
+        if answer and len(boxed) > 1 and answer in boxed:
+            # Every box counts then, so that a wrong value cannot be offered beside the right ones.
+            wanted = min(values.count(values.read(gold)) for gold in gold_answers(self.task.answer))
+            if values.count(values.read(answer)) < wanted:
+                return ", ".join(boxed)
+        return answer or ""

@@ -1,37 +1,31 @@
-"""Asks math-verify whether two answers are equivalent.
+"""Compares two answers, and runs the algebra that this takes within a time limit.
 
-Its own time limit is a signal, which works only on the main thread and cannot interrupt a huge power. So it
+math-verify's own limit is a signal, which works only on the main thread and cannot stop a huge power. So it
 runs in sandboxed processes, which are kept for their warm parser and replaced when one hits a limit.
 """
 
 import asyncio
-import math
 import os
-import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 
-from rollgym.envs.math.notation import bare, readable
+from rollgym.envs.math.compare import Comparison
+from rollgym.envs.math.numbers import read_number, same_number
 from rollgym.errors import Unavailable, require_extra
 from rollgym.tools.python.guards import GUARDS
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
 
-_INTEGER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|0)")
-_DECIMAL = re.compile(r"-?[0-9]*\.?[0-9]+")
 _REMEMBERED = 50_000
 _MOST_WORKERS = 8
-_CELL = """
-import logging, math_verify
-logging.disable()
-print("loaded", flush=True)
-def read(answer):
-    config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-    boxed = "\\\\boxed{%s}" % answer
-    return math_verify.parse(boxed, config, parsing_timeout=None, extraction_mode="first_match")
-print(math_verify.verify(*map(read, ANSWERS), timeout_seconds=None))
-"""
+_LOADING_SECONDS = 60
+_ALGEBRA = Path(__file__).with_name("algebra.py")
+
+
+class _OverLimit(Exception):
+    """A comparison ran out of time or memory."""
 
 
 class Verifier:
@@ -39,7 +33,8 @@ class Verifier:
         self._workers: asyncio.LifoQueue[Interpreter] = asyncio.LifoQueue()
         for _ in range(min(os.cpu_count() or 1, _MOST_WORKERS)):
             self._workers.put_nowait(Interpreter(sandbox, Caps(seconds=seconds), state=True))
-        self._known: dict[tuple[str, str], bool | None] = {}
+        self._seconds = seconds
+        self._known: dict[tuple[str, ...], bool | None] = {}
 
     @classmethod
     @asynccontextmanager
@@ -54,33 +49,60 @@ class Verifier:
                 while not verifier._workers.empty():
                     verifier._workers.get_nowait().close()
 
-    async def equal(self, gold: str, answer: str) -> bool | None:
-        """None if it ran out of time or memory."""
-        gold, answer = bare(gold), bare(answer)
+    async def equal(
+        self, gold: str, answer: str, question: str = "", options: Mapping[str, str] | None = None
+    ) -> bool | None:
+        """None if it ran out of time or memory. `options` has a multiple-choice question's, by letter."""
         if gold == answer:
             return True
-        # In a vote, the model wrote both.
-        if (left := readable(gold)) is None or (right := readable(answer)) is None:
-            return gold.split() == answer.split()
-        pair = left, right
-        if all(map(_INTEGER.fullmatch, pair)):
-            return left.replace(",", "") == right.replace(",", "")
-        # math-verify rounds to six places, which makes all tiny numbers equal.
-        if all(map(_DECIMAL.fullmatch, pair)) and not math.isclose(float(left), float(right), rel_tol=1e-4):
-            return False
-        if pair not in self._known:
-            verdict = await self._ask(pair)
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
-            self._known[pair] = verdict
-        return self._known[pair]
+        if (first := read_number(gold)) and (second := read_number(answer)):
+            return same_number(first, second)
+        spent = 0.0
 
-    async def _ask(self, pair: tuple[str, str]) -> bool | None:
+        async def algebra(*query: str) -> bool:
+            nonlocal spent
+            if query not in self._known:
+                # The parts of a list or a matrix share one time limit.
+                if spent > self._seconds:
+                    raise _OverLimit
+                verdict, seconds = await self._ask(query)
+                spent += seconds
+                if len(self._known) >= _REMEMBERED:
+                    self._known.clear()
+                self._known[query] = verdict
+            if self._known[query] is None:
+                raise _OverLimit
+            return bool(self._known[query])
+
+        try:
+            return await Comparison(algebra, question, options or {}).same_answer(gold, answer)
+        except _OverLimit:
+            return None
+
+    async def _ask(self, query: tuple[str, ...]) -> tuple[bool | None, float]:
+        """The verdict, and the CPU time that it took."""
         worker = await self._workers.get()
         try:
-            outcome = await worker.execute(f"ANSWERS = {pair!a}{_CELL}")
+            if not worker.holds_state:
+                await self._load(worker)
+            outcome = await worker.execute(f"answer(*{query!a})")
         finally:
             self._workers.put_nowait(worker)
-        if not outcome.stdout.startswith(b"loaded"):
+        if outcome.status != "ok":
+            return None, self._seconds
+        verdict, seconds = outcome.stdout.split()[-2:]
+        return verdict == b"True", float(seconds)
+
+    async def _load(self, worker: Interpreter) -> None:
+        """Importing SymPy has a time limit of its own, so that no answer is charged for it."""
+        caps, worker.caps = worker.caps, Caps(seconds=_LOADING_SECONDS)
+        loaded = False
+        try:
+            outcome = await worker.execute(_ALGEBRA.read_text(encoding="utf-8"))
+            loaded = outcome.status == "ok"
+        finally:
+            worker.caps = caps
+            if not loaded:
+                worker.close()
+        if not loaded:
             raise Unavailable(f"math-verify did not load in the sandbox: {outcome.stdout[-300:]!r}")
-        return outcome.stdout.endswith(b"\nTrue\n") if outcome.status in ("ok", "error") else None

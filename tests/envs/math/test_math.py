@@ -123,13 +123,13 @@ async def test_it_agrees_with_gsm8ks_published_labels():
     wrong = [
         (task.answer, text[-30:]) for (task, text), a, b in zip(pairs, found, labels, strict=True) if a != b
     ]
-    assert len(labels) == 5276 and len(wrong) <= 0.005 * len(labels)
+    assert len(labels) == 5276 and wrong == []
 
 
 async def test_it_accepts_math500s_own_solutions():
     tasks = list(make_env("math").read_tasks(shared("data/math/math500.jsonl.gz")))
     found = await rewards((task, task.extra["solution"]) for task in tasks)
-    assert len(tasks) == 500 and sum(found) >= 495
+    assert len(tasks) == 500 and sum(found) == 500
 
 
 @pytest.mark.parametrize("name", ["gsm8k_test.jsonl.gz", "math500.jsonl.gz"])
@@ -146,3 +146,85 @@ def test_gymnasiums_checker_passes_and_the_python_tool_is_an_option():
         assert "<python>code</python>" in env.reset()[0]
         assert env.step("<python>6*7</python>\\boxed{1}")[0] == "\n<result>42</result>\n"
         assert env.step("\\boxed{42}")[1:3] == (1, True)
+
+
+DAPO = (
+    "Solve it. The last line of your response should be of the form Answer: $Answer (without quotes).\n\n6*7?"
+)
+VERL_GSM8K = 'What is 6*7? Let\'s think step by step and output the final answer after "####".'
+
+
+@pytest.mark.parametrize(
+    ("prompt", "right", "wrong"),
+    [
+        (
+            DAPO,
+            [
+                "Answer: 42",
+                "So.\n**Answer: 42**",
+                "**Final Answer**: $42$.",
+                "### Answer:\n$$\n42\n$$\n\nDone.",
+                "- answer: `42`",
+                "It is even. Answer: 42 apples",
+                "Answer: \\boxed{42}",
+                "Answer: 41\nNo, wait.\nAnswer: 42",
+                "Answer: 42\nCheck: \\boxed{6} sevens.",
+                "Answer: as follows.\n\\boxed{42}",
+                "\\boxed{42}",
+            ],
+            [
+                "Wrong answer: 42",
+                "Answer: 42\nAnswer: 41",
+                "Answer: 41\n\\boxed{42}",
+                "Answer: 41 or 42",
+                "#### 42",
+            ],
+        ),
+        (
+            VERL_GSM8K,
+            [
+                "So.\n#### 42",
+                "It is 42. ####42",
+                "#### **42**",
+                "#### Final Answer\n42",
+                "#### Step 2\n\\boxed{42}",
+            ],
+            ["\\boxed{42}\n#### 41", "Answer: 42", "<think>#### 42</think>", "##### 42"],
+        ),
+        ("#### Problem\nWrite down 6*7.\nAnswer:", ["\\boxed{42}\nAnswer: 7"], ["Answer: 42", "#### 42"]),
+    ],
+    ids=["Answer:", "####", "no line is asked for"],
+)
+async def test_a_row_that_asks_for_an_answer_line_is_graded_by_it(prompt, right, wrong):
+    task = Math.task_from_row({"prompt": [{"role": "user", "content": prompt}], "answer": "42"}, 0)
+    found = await rewards((task, text) for text in right + wrong)
+    assert [text for text, reward in zip(right + wrong, found, strict=True) if reward] == right
+
+
+async def test_several_boxes_are_one_answer_only_for_several_values():
+    cases = [
+        ("-3, 8", r"\boxed{8} and \boxed{-3}", 1),
+        ("-3, 8", r"First \boxed{x=8}, then \boxed{x=-3}. So \boxed{x=8} and \boxed{x=-3}.", 1),
+        ("-3, 8", r"\boxed{8} and \boxed{-3}, so \boxed{-3, 8}", 1),
+        (r"\pm 2", r"\boxed{2}, \boxed{-2}", 1),
+        ("-3, 8", r"\boxed{5}, \boxed{8} and \boxed{-3}", 0),
+        ("-3, 8", r"<think>\boxed{8}</think>\boxed{-3}", 0),
+        ("-3, 8", r"\boxed{8} and \boxed{-3} and \boxed{", 0),
+        ("(-3, 8)", r"\boxed{-3} and \boxed{8}", 0),
+        ("8", r"\boxed{8} and \boxed{-3}", 0),
+        (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8, -3}", 1),
+        (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8}", 0),
+        (r"So $\boxed{\frac{1}{\sqrt2}}$, or $\boxed{\frac{\sqrt2}{2}}$.", r"\boxed{2^{-1/2}}", 1),
+    ]
+    found = await rewards((Task(id="1", prompt="?", answer=gold), text) for gold, text, _ in cases)
+    assert [case for case, reward in zip(cases, found, strict=True) if reward != case[2]] == []
+
+
+@pytest.mark.parametrize("gold", ["A:B = 1:2", "A: B = 1: 2", "A:B:C", "4.4e-19"])
+def test_a_gold_is_kept_whole(gold):
+    assert Math.task_from_row({"question": "?", "answer": gold}, 0).answer == [gold]
+
+
+async def test_a_letter_stands_for_the_option_that_the_row_lists():
+    task = Task(id="1", prompt="How many?", answer="B", extra={"choices": ["12", "24"]})
+    assert await rewards((task, f"\\boxed{{{a}}}") for a in ("24", "B. 24", "12", "B. 12")) == [1, 1, 0, 0]

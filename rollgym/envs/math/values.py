@@ -1,0 +1,293 @@
+"""Reads an answer as the kind of thing that it is: a number, a word, a time, a tuple, a set, an equation."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from rollgym.envs.math import formulas, words
+from rollgym.envs.math.notation import TEXT, bare, closing, readable
+from rollgym.envs.math.numbers import Number, read_number
+from rollgym.envs.math.units import Unit, split_unit
+
+
+class Text(Struct, frozen=True):
+    """Words, or whatever else can only be compared as it is written. `product` reads `at` as a times t."""
+
+    text: str
+    product: str | None = None
+
+
+class Formula(Struct, frozen=True):
+    spelled: str
+
+
+class Numeral(Struct, frozen=True):
+    digits: str
+    base: int
+
+
+class Clock(Struct, frozen=True):
+    fields: tuple[int, ...]
+
+
+class Quantity(Struct, frozen=True):
+    value: "Value"
+    unit: Unit
+
+
+class Group(Struct, frozen=True):
+    """Several values. `kind` is one of the four below, a matrix's part, or the brackets, such as "(]"."""
+
+    kind: str
+    items: tuple["Value", ...]
+
+
+LIST, SET, UNION, RATIO = "list", "set", "union", "ratio"
+
+
+class Relation(Struct, frozen=True):
+    """A chain such as `x = 5` or `1 < x < 2`. `written` holds each side's text."""
+
+    sides: tuple["Value", ...]
+    signs: tuple[str, ...]
+    written: tuple[str, ...]
+
+
+Value = Number | Text | Formula | Numeral | Clock | Quantity | Group | Relation
+
+INFINITY, MINUS_INFINITY = Formula("\\infty"), Formula("-\\infty")
+_MOST_ITEMS = 100
+_MOST_SIDES = 5
+_OR = rf"(?<![a-zA-Z\\]){TEXT}?or(?![a-zA-Z])|\\lor|或"
+_AND = rf"(?<![a-zA-Z\\]){TEXT}?and(?![a-zA-Z])|\\land|和"
+_SEPARATOR = re.compile(rf"(?:[,;] ?)?(?:{_OR}|{_AND})|[,;]")
+_SIGN = re.compile(r"[=<>]|\\(?:le|ge|ne|in)(?![a-zA-Z])")
+_APPROX = re.compile(r"\\approx")
+_CUP = re.compile(r"\\cup(?![a-zA-Z])|(?<=[)\]]) ?U ?(?=[(\[])")
+_COLON = re.compile(":")
+_PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-zA-Z]) ?")
+_DIGITS_AND_COMMAS = re.compile(r"(?<![\d.])\d+(?:,\d+)+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
+_MATRIX = re.compile(
+    r"[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?((?:(?!\\begin).)*)\\end\{\1\}[)\]]?"
+)
+_SET_BUILDER = re.compile(r"[a-zA-Z](?: ?\\in ?\\mathbb\{R\})? ?[|:](.*(?:[<>]|\\[lgn]e).*)")
+_CLOCK = re.compile(r"\d{1,2}(?: ?: ?[0-5]\d){1,2}", re.A)
+_NUMERAL = re.compile(
+    r"\(?(?P<digits>-?[\dA-Z][\dA-Z.]*)\)?"
+    r"(?:_\{(?P<below>\w{1,9})\}| \(?(?:in )?base[ -](?P<after>\w{1,9})\)?)",
+    re.A | re.I,
+)
+_ONLY_WORDS = re.compile(rf"(?:{TEXT}?[^\W\d_]|[ '.])+")
+_ALL_REALS = ("\\mathbb{r}", "all real numbers", "all reals")
+_ASKS_FOR_RATIO = re.compile(r"\b(?:ratios?|odds|proportion|scale)\b", re.I)
+
+
+def read(answer: str, question: str = "") -> Value:
+    """The question settles what the notation leaves open, such as whether 1:10 is a time or a ratio."""
+    text = readable(answer)
+    if text is None:
+        return Text(" ".join(bare(answer).split()))
+    return _Reader(question).several(text)
+
+
+def count(value: Value) -> int:
+    """How many values an answer lists."""
+    return len(value.items) if isinstance(value, Group) and value.kind in (LIST, SET) else 1
+
+
+def as_text(text: str) -> str:
+    """Without the spacing, marks and capitals that do not change what is said."""
+    text = re.sub(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}", lambda word: word[0].lower(), text.replace(TEXT, ""))
+    return re.sub(r"(?<![\d,]) | (?!\d)", "", text)
+
+
+class _Reader:
+    def __init__(self, question: str, units: bool = True) -> None:
+        self._question = question
+        self._units = units
+
+    def several(self, text: str) -> Value:
+        text = _join_thousands(text)
+        parts, separators = _split(text, _SEPARATOR)
+        if len(parts) > _MOST_ITEMS or not all(parts):
+            return Text(as_text(text))
+        if ";" in separators and "," in separators:  # 1, 2; 3, 4 is two pairs
+            parts = [f"({part})" for part in _split(text, re.compile(";"))[0]]
+        items = self._items(parts)
+        if len(items) == 1:
+            return items[0]
+        return _joined_ranges(items, separators) or Group(LIST, items)
+
+    def _items(self, parts: list[str]) -> tuple[Value, ...]:
+        return tuple(self._one(text) for part in parts for text in _both_signs(part))
+
+    def _one(self, text: str) -> Value:
+        text = text.strip()
+        if number := read_number(text):
+            return number
+        (exact, *rounded), _ = _split(text, _APPROX)
+        if len(rounded) == 1:
+            is_name = not re.search(r"\d|\\pi|^e$", exact)
+            return self._one((f"{exact}={rounded[0]}" if exact else rounded[0]) if is_name else exact)
+        sides, signs = _split(text, _SIGN)
+        if signs and all(sides) and len(sides) <= _MOST_SIDES:
+            return Relation(tuple(map(self._one, sides)), tuple(signs), tuple(map(as_text, sides)))
+        if signs or rounded:
+            return Text(as_text(text))
+        return self._group(text) or self._single(text)
+
+    def _group(self, text: str) -> Value | None:
+        parts, _ = _split(text, _CUP)
+        if len(parts) > 1:
+            return Group(UNION, tuple(map(self._one, parts)))
+        if matrix := _MATRIX.fullmatch(text):
+            rows = [row.split("&") for row in matrix[2].split("\\\\") if row.strip()]
+            return Group("matrix", tuple(Group("row", tuple(map(self._one, row))) for row in rows))
+        if text.startswith("\\{") and closing(text, 1) == len(text) - 1:
+            return self._set(text[2:-2].strip())
+        if text.startswith(("(", "[", "{")) and closing(text, 0) == len(text) - 1:
+            if text[0] == "{":
+                return self._set(text[1:-1]) if "," in text else self._one(text[1:-1])
+            parts, _ = _split(text[1:-1], re.compile("[,;]"))
+            if len(parts) > 1:
+                return Group(text[0] + text[-1], tuple(map(self._one, parts)))
+            if text[0] + text[-1] == "()":
+                return self._one(parts[0])
+        return None
+
+    def _set(self, inside: str) -> Value:
+        if condition := _SET_BUILDER.fullmatch(inside):
+            return self.several(condition[1].strip())
+        parts = _split(inside, _SEPARATOR)[0] if inside else []
+        return Group(SET, self._items(parts)) if len(parts) <= _MOST_ITEMS else Text(as_text(inside))
+
+    def _single(self, text: str) -> Value:
+        unmarked = text.replace(TEXT, "")
+        if unmarked.lower() in _ALL_REALS:
+            return Group("()", (MINUS_INFINITY, INFINITY))
+        if _ONLY_WORDS.fullmatch(text) and len(unmarked) > 1 and not _is_product(text):
+            product = formulas.spell(text) if len(text) <= 3 else None
+            return Text(" ".join(unmarked.replace(".", "").casefold().split()), product)
+        if numeral := _numeral(unmarked):
+            return numeral
+        if self._units and (with_unit := split_unit(text, self._question)):
+            amount, unit = with_unit
+            return Quantity(_Reader(self._question, units=False).several(amount), unit)
+        if _CLOCK.fullmatch(text) and not _ASKS_FOR_RATIO.search(self._question):
+            return Clock(tuple(map(int, text.split(":"))))
+        terms, _ = _split(text, _COLON)
+        if len(terms) > 1:
+            return Group(RATIO, tuple(map(self._one, terms)))
+        spelled = formulas.spell(text.removeprefix("+"))
+        return Formula(spelled) if spelled else Text(as_text(text))
+
+
+def as_range(value: Value) -> tuple[str, Group] | None:
+    """The variable of an inequality such as `1 < x <= 2`, and the interval that it states."""
+    if not isinstance(value, Relation):
+        return None
+    sides, signs, written = value.sides, value.signs, value.written
+    if set(signs) <= {">", "\\ge"}:
+        sides, written = sides[::-1], written[::-1]
+        signs = tuple("<" if sign == ">" else "\\le" for sign in reversed(signs))
+    variables = [at for at, side in enumerate(written) if re.fullmatch(r"(?![ei])[a-zA-Z]|\\theta", side)]
+    if len(sides) == 3 and 1 in variables:
+        variables = [1]
+    if len(variables) != 1 or len(sides) > 3 or (len(sides) == 3 and variables != [1]):
+        return None
+    [at] = variables
+    if signs == ("\\ne",):
+        halves = Group("()", (MINUS_INFINITY, sides[1 - at])), Group("()", (sides[1 - at], INFINITY))
+        return written[at], Group(UNION, halves)
+    if not set(signs) <= {"<", "\\le"}:
+        return None
+    low = sides[at - 1] if at > 0 else MINUS_INFINITY
+    high = sides[at + 1] if at < len(signs) else INFINITY
+    opening = "[" if at > 0 and signs[at - 1] == "\\le" else "("
+    ending = "]" if at < len(signs) and signs[at] == "\\le" else ")"
+    return written[at], Group(opening + ending, (low, high))
+
+
+def _joined_ranges(items: tuple[Value, ...], separators: list[str]) -> Value | None:
+    """`x < 1 or x > 2` is a union, and `x > 1 and x < 2` an interval."""
+    ranges = [found for item in items if (found := as_range(item))]
+    if len(ranges) < len(items) or len({name for name, _ in ranges}) > 1:
+        return None
+    name = ranges[0][0]
+    intervals = [interval for _, interval in ranges]
+    if any(interval.kind == UNION for interval in intervals):
+        return None
+    if all(re.search(_OR, separator) for separator in separators):
+        joined = Group(UNION, tuple(intervals))
+    elif len(intervals) == 2 and re.search(_AND, separators[0]):
+        above, below = intervals if intervals[0].items[1] == INFINITY else intervals[::-1]
+        if above.items[1] != INFINITY or below.items[0] != MINUS_INFINITY:
+            return None
+        joined = Group(above.kind[0] + below.kind[1], (above.items[0], below.items[1]))
+    else:
+        return None
+    return Relation((Text(name), joined), ("\\in",), (name, ""))
+
+
+def _is_product(text: str) -> bool:
+    runs = text.split()
+    is_spaced_out = all(len(run) == 1 for run in runs)
+    return text.isascii() and TEXT not in text and (is_spaced_out or all(map(words.is_product, runs)))
+
+
+def _numeral(text: str) -> Value | None:
+    match = _NUMERAL.fullmatch(text)
+    # A letter with a subscript is a variable, and so is the x of 2x_1.
+    if not match or not re.fullmatch(r"-?(?:[\dA-F.]{2,}|\d|\d[\da-f]*\d)", match["digits"]):
+        return None
+    name = (match["below"] or match["after"]).lower()
+    if not (name.isdigit() or name in words.NUMBER_NAMES):
+        return None
+    base = int(name) if name.isdigit() else words.NUMBER_NAMES.index(name)
+    if base <= 10 and re.search("[a-zA-Z]", match["digits"]):
+        return None
+    return read_number(match["digits"]) if base == 10 else Numeral(match["digits"].upper().lstrip("0"), base)
+
+
+def _both_signs(text: str) -> list[str]:
+    signs = _PLUS_MINUS.findall(text)
+    if len(signs) != 1 or "\\{" in text:
+        return [text]
+    return [_PLUS_MINUS.sub(sign, text) for sign in "+-"]
+
+
+def _join_thousands(text: str) -> str:
+    """1,234 is a number. In brackets it is a pair, unless other commas there have a space after them."""
+
+    def join(run: re.Match[str]) -> str:
+        before = text[: run.start()]
+        in_brackets = len(re.findall(r"[(\[]|\\\{", before)) > len(re.findall(r"[)\]]|\\\}", before))
+        if _THOUSANDS.fullmatch(run[0]) and (not in_brackets or re.search(r"[(\[{][^)\]]*, ", text)):
+            return run[0].replace(",", "")
+        return run[0]
+
+    return _DIGITS_AND_COMMAS.sub(join, text)
+
+
+def _split(text: str, separator: re.Pattern[str]) -> tuple[list[str], list[str]]:
+    """The parts between the separators that stand outside all brackets, and those separators."""
+    parts, separators = [], []
+    start = 0
+    for match in _outside_brackets(text, separator):
+        parts.append(text[start : match.start()].strip())
+        separators.append(match[0].strip())
+        start = match.end()
+    return [*parts, text[start:].strip()], separators
+
+
+def _outside_brackets(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
+    depth = counted = 0
+    for match in pattern.finditer(text):
+        passed = text[counted : match.start()]
+        depth += sum(map(passed.count, ("(", "[", "{", "\\begin")))
+        depth -= sum(map(passed.count, (")", "]", "}", "\\end")))
+        counted = match.start()
+        if depth == 0:
+            yield match

@@ -1,0 +1,166 @@
+"""Pairs of a gold and an answer, by kind. The cases are model-written."""
+# ruff: noqa: E501, RUF001
+
+import pytest
+
+from rollgym.concurrency.background import block_on
+from rollgym.envs.math.choices import options_of
+from rollgym.envs.math.verifier import Verifier
+
+# A line is a gold, then the answers that are right for it (after ==), then those that are wrong (after !!).
+KINDS = {
+    "magnitudes": r"""
+        6.6 \times 10^{-34} == 6.6e-34 ;; 66 \cdot 10^{-35} ;; 6.60×10⁻³⁴ ;; \frac{6.6}{10^{34}} ;; 6.6 x 10^-34 !! 1.6×10⁻¹⁹ ;; 0 ;; 6.7e-34
+        4.4e-19 == 4.4E-19 ;; 4.40e-019 ;; 4.4 \times 10^{-19} \text{ J} ;; 4.4*10**-19 !! 4.4e-20 ;; 4.4e - 19 ;; -4.4e-19
+        \frac{1}{2^{70}} == 2^{-70} ;; 4^{-35} ;; 8.470329e-22 !! 2^{-71} ;; 0 ;; 8.470330e-22 ;; \frac{1}{2^{70}+1}
+        \frac{\pi}{10^{30}} == 10^{-30}\pi !! \frac{e}{10^{30}} ;; 0 ;; \frac{x}{10^{30}}
+        10^{-20} x == \frac{x}{10^{20}} !! 10^{-21} x ;; 0
+        100000000000000000001 == 10^{20}+1 ;; 100,000,000,000,000,000,001 !! 1e20 ;; 100000000000000000000.0
+        1e5000 == 10^{5000} !! 10^{5001}
+        \frac{1}{2004!} == \frac{2005}{2005!} !! \frac{1}{2005!}
+        \pi == 3.141593 ;; 3.14159265 ;; π ;; pi !! 3.14 ;; 3.141592 ;; \pi + 10^{-40} ;; \frac{355}{113}
+        \frac13 == 0.333333 ;; 0.\overline{3} ;; 0.\bar3 ;; 0.\dot{3} ;; 0.333... ;; ⅓ ;; {1 \over 3} ;; 33\frac13\% !! 0.33 ;; 0.3333334 ;; 0.\overline{31}
+        0.1234567 == .12345670 !! 0.1234568 ;; 0.123457
+        0.3 == 0.30000000000000004 ;; 0.1+0.2 ;; 30\% !! 0.3000001 ;; 0.3\%
+        3e-4 == 0.0003 ;; 3 \times 10^{-4} !! 3e - 4
+        2e-1 == 0.2 ;; 2e - 1 ;; -1 + 2e !! 2e+1
+        1234567 == 1,234,567 ;; 1{,}234{,}567 ;; 1\,234\,567 ;; 1,\!234,\!567 ;; +1234567. !! 1,234 ;; 1, 234, 567
+        \frac52 == 2\frac12 ;; 2 1/2 ;; 2½ ;; 5 ÷ 2 ;; \frac{-5}{-2} !! 2(\frac12) ;; 1\frac32 ;; \frac50
+        6 == 2(3) ;; (2)(3) ;; 3! ;; \binom42 ;; 2\binom{3}{1} ;; 06 ;; 6th !! 2(4) ;; 2 4 ;; 2 3 ;; 6.0.0
+    """,
+    "variables": r"""
+        2220 == 2220\text{ t} ;; 2220\,\mathrm{m} !! 2220t ;; 2220 m ;; 2220\text{x} ;; 2220\mathbf{v} ;; 2220 ab ;; 2220 abc ;; 2220\mathrm{i}
+        3m == 3 m ;; m \cdot 3 ;; m+2m !! 3 ;; 3M ;; 3n
+        3mg == 3gm ;; 3 \cdot m g !! 3
+        n+2m == 2m+n !! n+2
+        4R == 2R+2R !! 4r
+        2I == I+I !! 2i
+        R == R. !! r
+        x(x+1) == x^2+x ;; x²+x ;; x**2 + x ;; x(x+1) = x^2+x !! x^2+1 = x^2+x ;; x^2+1 ;; y(y+1)
+        xy == yx ;; x \cdot y ;; x y !! x ;; XY
+        2ad == 2da !! 2a
+        x_1+2x_2 == 2x_{2}+x_{1} ;; x₁+2x₂ !! x_2+2x_1
+        |x| == \sqrt{x^2} ;; \left|-x\right| !! x
+        f(x)+f(y) == f(y)+f(x) !! f(x+y)
+        \cot x == \frac{\cos x}{\sin x} ;; 1/tan(x) !! \tan x
+        \frac{1}{x-1}-\frac{1}{x+1} == \frac{2}{x^2-1} !! \frac{2}{x^2+1}
+        2^{n+1} == 2 \cdot 2^n !! 2^n+1
+        1+2i == 2i+1 ;; \frac{5}{1-2i} !! 1-2i ;; 3
+    """,
+    "words": r"""
+        east == East ;; \text{east} ;; \textbf{EAST}. !! seat ;; \text{teas} ;; e \cdot a \cdot s \cdot t ;; east or west ;; not east
+        \text{no} == No !! on
+        no == \text{No} !! on
+        ACB == \text{ACB} !! ABC
+        \text{Route 66} == route 66 !! Outer 66 ;; 66
+        \text{odd}, \text{even} == even, odd !! odd
+    """,
+    "bases": r"""
+        52_8 == 52_{8} ;; 52₈ ;; (52)_8 ;; 52_{\text{eight}} ;; 52 \text{ (base 8)} !! 52_{11} ;; 52_9 ;; 53_8 ;; 52 ;; 42
+        52 == 52_{10} !! 52_8 ;; 52_8+0
+        1A_{16} == \text{1A}_{16} !! A1_{16} ;; 1A_{12}
+    """,
+    "times and ratios": r"""
+        2:20 == 02:20 ;; 2:20 \text{ p.m.} ;; 2\!:\!20 !! 3:30 ;; 0.1 ;; 1:10 ;; 14:20
+        4:30 \text{ p.m.} == 4:30 PM ;; 16:30 ;; 4:30 ;; 4:30pm !! 4:30 \text{ a.m.} ;; 2:15 pm
+        1:2 == 2:4 ;; \frac12 ;; 1 : 2 !! 2:1
+        1:2:3 == 2:4:6 !! 1:3:2 ;; \frac16
+        A:B = 1:2 == 1:2 ;; A : B = 2 : 4 !! B = 1:2 ;; B:A = 1:2 ;; 2:1
+    """,
+    "collections": r"""
+        (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
+        (3,2,1) == 3, 2, 1 ;; \langle 3,2,1 \rangle !! \{3,2,1\} ;; 1, 2, 3
+        \{1,2\} == \{2,1\} ;; 2, 1 ;; x \in \{1, 2\} ;; {1, 2} !! (1,2) ;; [1,2] ;; \{1,2,3\} ;; 1
+        -3, 8 == 8 and -3 ;; x=8 \text{ or } x=-3 ;; x = -3, 8 ;; x_1=8, x_2=-3 !! 8 ;; (-3,8) ;; -3, 8, 5 ;; 8, 8
+        2, 2, 3 == 3, 2, 2 !! 2, 3 ;; 2, 3, 3
+        x=1, y=2 == y=2, x=1 ;; (1,2) ;; 1, 2 !! x=2, y=1 ;; 2, 1
+        1 \pm \sqrt{19} == 1-\sqrt{19}, 1+\sqrt{19} ;; x = 1 ± √19 !! 1+\sqrt{19}
+        (1,2), (3,4) == (3,4), (1,2) ;; \{(1,2),(3,4)\} !! (2,1), (3,4) ;; 1, 2, 3, 4
+        (1,234) == (1, 234) !! 1234
+        \emptyset == \{\} ;; ∅ !! 0 ;; \{0\}
+        \begin{pmatrix} 1/2 \\ -1 \end{pmatrix} == \begin{bmatrix} 0.5 \\ -1 \\ \end{bmatrix} !! \begin{pmatrix} -1 \\ 1/2 \end{pmatrix} ;; \begin{pmatrix} 1/2 & -1 \end{pmatrix}
+    """,
+    "intervals and equations": r"""
+        (2,\infty) == x > 2 ;; 2 < x ;; x \in (2, +\infty) ;; (2, ∞) ;; \{x \mid x > 2\} !! x \ge 2 ;; x < 2 ;; [2,\infty) ;; 2
+        (3,4] == 3 < x \leq 4 ;; 4 ≥ x > 3 ;; x > 3 \text{ and } x <= 4 !! 3 \le x < 4 ;; x > 3 \text{ or } x \le 4
+        (-\infty,2) \cup (3,\infty) == x<2 \text{ or } x>3 ;; (3,\infty) ∪ (-\infty,2) !! x<2 ;; x<2 \text{ and } x>3 ;; (2,3)
+        (-\infty,2) \cup (2,\infty) == x \neq 2 !! x = 2
+        x \ge 2 == [2,\infty) ;; 2x \ge 4 ;; -x \le -2 !! y \ge 2 ;; -x \ge -2 ;; x > 2 ;; 2
+        x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5 !! y=5 ;; x=-5
+        5 == x=5 ;; a+b=5 ;; 2+3=5 ;; f(2) = 5 ;; \approx 5 ;; \text{Area} = 5 !! 3=5 ;; x=3=5 ;; 2x=5 ;; x>5 ;; x \ne 5 ;; 3 \approx 5
+        y = 2x+3 == 2x+3 ;; 2x-y+3=0 ;; y-3=2x !! y=2x-3 ;; x=2y+3 ;; 0=0
+        x+y=1 == 2x+2y=2 ;; y=1-x !! 1 ;; x-y=1
+        \sqrt2 == \sqrt{2} \approx 1.41 ;; √2 ;; sqrt(2) ;; 2^{1/2} ;; \sqrt{3+2\sqrt2}-1 !! 1.41
+    """,
+    "symbols": r"""
+        90^\circ == 90° ;; 90 ;; 90^{\circ} ;; 90 degrees ;; \angle A = 90° !! 90 \text{ radians} ;; 9°
+        \frac{\pi}{2} == \frac\pi2 ;; π/2 ;; \tfrac12\pi ;; \sin^{-1} 1 !! \frac2\pi
+        \frac12 == \sin 30^\circ ;; \frac 1 2 ;; \frac1{2} !! \sin 30
+        -2 == −2 ;; \sqrt[3]{-8} ;; ∛(-8) ;; －２ ;; -\$2 ;; \log_2 \frac14 !! 2
+        8 == 2³ ;; \mathbf{8} ;; \text{8} !! 2²
+        \frac{1}{\sqrt2} == \frac1{\sqrt2} ;; \frac{√2}{2} !! \frac12
+        2\theta == 2θ !! 2 ;; 2\Theta
+    """,
+    "units and nouns": r"""
+        18 == €18 ;; 18 € ;; £18.00 ;; 18 eggs ;; \text{18 eggs} ;; 18 cm ;; 18 dollars per day ;; 18\% ;; 18个 ;; 18\,\mathrm{m/s^2} ;; 18 square feet ;; 18^\circ\text{C}
+        18 !! 18 million ;; 18 dozen eggs ;; 18 or more ;; 18 and a half ;; 18 squared ;; 18 thirds ;; 18 pi ;; 18 factorial ;; 18 eggs or 19 ;; 18 eggs 19 hens ;; 18k ;; 18万 ;; not 18 ;; 18 at most
+        14 (marbles) == 14 ;; 14 marbles ;; 14 \text{ glass marbles} !! 15 ;; 14 boxes
+        5 (square feet) == 5 ;; 5 \text{ ft}^2 !! 5 \text{ ft}
+        5\text{ m} == 5 meters ;; 5 m ;; 5m !! 5\text{ cm} ;; 5x
+        \$18 == 18 dollars ;; 18 !! 18 cents ;; €18
+        5000000 == 5 million ;; \$5\text{ million} !! 5 billion ;; 5
+        12.5\% == 12.5 ;; 0.125 ;; \frac18 ;; 12.5 percent !! 1.25\% ;; 0.125\%
+    """,
+    "choices": r"""
+        D == (D) ;; \text{(d)} ;; \textbf{(D)}\ 48 ;; \textbf{(D) }48 ;; D. 48 ;; D) 48 ;; D: 48 ;; \text{Option D} ;; 48 \text{ (D)} ;; \text{D. a circle} ;; \mathrm{(D)}\ -\frac12
+        D !! C ;; (C) 48 ;; (D) or (C) ;; (D) (C) ;; (D) 48 (C) 36 ;; D, C ;; D. C ;; CD ;; \text{(D) or C} ;; 48
+        48 == \textbf{(D)}\ 48 ;; D. 48 eggs !! (D) 36 ;; D ;; (D) 48 or (C) 36
+        \textbf{(D)}\ 48 == D ;; 48 !! C ;; (C) 48 ;; (D) 36
+    """,
+}
+OPTIONS = "How many?\nA. 12\nB. 24\nC. 36\nD. 48"
+AMC = r"How many? $\textbf{(A)}\ 12 \qquad \textbf{(B) }24 \qquad \textbf{(C)}\ 36 \qquad \textbf{(D)}\ 48$"
+BY_QUESTION = [
+    (OPTIONS, "D == 48 ;; d ;; (D) 48 ;; D. 48.0 !! (D) 36 ;; (C) 48 ;; 36"),
+    (AMC, "48 == D ;; (D) 48 !! C ;; (C) 48"),
+    (AMC, "B == 24 ;; (B) 24 !! (B) 48"),
+    ("Write 42 in base 8.", "52_8 == 52 !! 42 ;; 52_9"),
+    ("Find the ratio of cats to dogs.", r"1:10 == 2:20 ;; \frac1{10} !! 10:1"),
+    ("What does it cost, in millions?", "5 == 5 million !! 5 billion"),
+    ("How many quarters has she?", "5 == 5 quarters !! 5 thirds"),
+    ("What percent is left?", r"0.5 == 0.5\% !! 5\%"),
+    ("List them in increasing order.", "1, 2, 3 == 1,2,3 !! 3, 2, 1"),
+    ("Find $2a+b$.", "7 == 2a+b = 7 !! 2a = 7"),
+]
+
+
+@pytest.fixture(scope="module")
+def verifier():
+    opening = Verifier.open(5)
+    yield block_on(opening.__aenter__())
+    block_on(opening.__aexit__(None, None, None))
+
+
+def misjudged(verifier, line, question=""):
+    rest, _, wrong = line.partition(" !! ")
+    gold, _, right = rest.strip().partition(" == ")
+    cases = [
+        (answer, answers is right) for answers in (right, wrong) for answer in answers.split(" ;; ") if answer
+    ]
+    assert cases
+    options = options_of(question)
+    return [
+        f"{answer} for {gold} should be {want}"
+        for answer, want in cases
+        if block_on(verifier.equal(gold, answer, question, options)) is not want
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_answers_are_read_as_what_they_are(verifier, kind):
+    assert [case for line in KINDS[kind].strip().splitlines() for case in misjudged(verifier, line)] == []
+
+
+@pytest.mark.parametrize(("question", "line"), BY_QUESTION, ids=range(len(BY_QUESTION)))
+def test_the_question_settles_what_the_notation_leaves_open(verifier, question, line):
+    assert misjudged(verifier, line, question) == []
