@@ -24,7 +24,7 @@ class Busy(ToolEnv):
 async def rate(address, script, workers):
     """Episodes a second, once every worker is ready."""
     async with RayEngine(Engine(f"script:{script}", Busy, concurrency=8), address, workers=workers) as engine:
-        while len(engine._ready) < workers:
+        while engine.cluster.ready_workers < workers:
             await asyncio.sleep(0.1)
         started = time.perf_counter()
         count = len([e async for e in engine.stream((Task(id=n, prompt="?") for n in range(TASKS)), GROUP)])

@@ -19,7 +19,7 @@ from benchmarks.figures import report
 from rollgym import make_env
 from rollgym.core.fences import last_block
 from rollgym.data.rows import read_rows
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from rollgym.tools.python.records import Caps, Program
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.leaks import churn
@@ -67,7 +67,7 @@ def compare(unit, count, graders):
 async def grade(pairs, metric):
     """The whole of it: starting the sandbox, finding the code, running, comparing and closing."""
     async with make_env("code", reward="fraction").open(scoring=True) as pool:
-        rewards = [await TextEpisode(pool.new(), task, 1).score(response) for task, response in pairs]
+        rewards = [await grade_response(pool.new(), task, response, 1) for task, response in pairs]
     return int(sum(reward.metrics[metric] for reward in rewards))
 
 

@@ -17,22 +17,28 @@ from rollgym.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
     from rollgym.analysis.probe.check_env import check_env
+    from rollgym.envs.code.env import Code
+    from rollgym.envs.math.env import Math
+    from rollgym.envs.recsys.env import RecSys
+    from rollgym.envs.search_r1.env import SearchR1
     from rollgym.policies.hf.policy import TransformersPolicy
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.rollout.engine import Engine
-    from rollgym.rollout.markers import add_sid_tokens
     from rollgym.rollout.ray.engine import RayEngine
+    from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
     from rollgym.scorers.formats import ScorerFormat
     from rollgym.scorers.scorer import Score, Scorer
     from rollgym.tools.python.tool import python_tool
+    from rollgym.tools.search.tool import search_tool
 
 __version__ = "0.1.0"
 __all__ = [
     "Action",
     "Call",
     "Choices",
+    "Code",
     "Defaults",
     "Engine",
     "Env",
@@ -41,10 +47,12 @@ __all__ = [
     "InputError",
     "Limits",
     "Markup",
+    "Math",
     "Message",
     "Observation",
     "Policy",
     "RayEngine",
+    "RecSys",
     "Rendered",
     "Request",
     "Reward",
@@ -54,6 +62,7 @@ __all__ = [
     "Score",
     "Scorer",
     "ScorerFormat",
+    "SearchR1",
     "ServerError",
     "Task",
     "Tool",
@@ -68,26 +77,32 @@ __all__ = [
     "check_env",
     "make_env",
     "python_tool",
+    "search_tool",
     "tool",
 ]
 
 # These bring in HTTP clients and tokenizers, which would double the time to import.
 _LAZY = {
+    "Code": "envs.code.env",
     "Engine": "rollout.engine",
     "Generation": "policies.policy",
+    "Math": "envs.math.env",
     "Policy": "policies.policy",
     "RayEngine": "rollout.ray.engine",
+    "RecSys": "envs.recsys.env",
     "Request": "policies.policy",
     "SGLangPolicy": "policies.sglang.policy",
     "Sampling": "policies.policy",
     "Score": "scorers.scorer",
     "Scorer": "scorers.scorer",
     "ScorerFormat": "scorers.formats",
+    "SearchR1": "envs.search_r1.env",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
-    "add_sid_tokens": "rollout.markers",
+    "add_sid_tokens": "rollout.sid_tokens",
     "check_env": "analysis.probe.check_env",
     "python_tool": "tools.python.tool",
+    "search_tool": "tools.search.tool",
 }
 
 

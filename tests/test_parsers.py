@@ -16,6 +16,7 @@ from rollgym.envs.code.suite import Case, Rules, Suite
 from rollgym.envs.math import answers, notation
 from rollgym.envs.recsys import sids
 from rollgym.envs.search_r1 import reward
+from rollgym.envs.search_r1.format import format_valid
 from rollgym.formats.calls import MAX_CALLS, call_parser
 from rollgym.tools import tag_calls
 from rollgym.tools.tool import tool
@@ -88,7 +89,7 @@ def check_reward(text: str) -> None:
     assert reward.exact_match(text, text)
     assert 0 <= reward.f1(text, "the lake") <= 1
     assert reward.mentions(text, [text]) == bool(reward.words(text))
-    assert not reward.format_valid([Action(text)]) or text.endswith("</answer>")
+    assert not format_valid([Action(text)]) or text.endswith("</answer>")
 
 
 def check_compare(text: str) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
-from rollgym.envs.spec import EnvSpec, Pool
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.env import Env
+from rollgym.envs.pool import Pool
+from rollgym.envs.spec import EnvSpec
+from rollgym.envs.written import grade_response
 from rollgym.errors import InputError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -66,9 +68,10 @@ def _match(response: Response, candidates: list[Task]) -> Task:
     raise InputError(f"{response.place}: id {response.task_id!r} is in {sources}; say which with `source`")
 
 
-async def _score(pool: Pool, task: Task, response: Response, max_turns: int | None) -> dict[str, Any]:
+async def _score(pool: Pool[Env], task: Task, response: Response, max_turns: int | None) -> dict[str, Any]:
     try:
-        reward = await TextEpisode(pool.new(), task, max_turns).score(response.written)
+        reward = await grade_response(pool.new(), task, response.written, max_turns)
     except Unavailable as outage:
         return {"task_id": task.id, "reward": None, "metrics": {}, "error": str(outage)}
-    return {"task_id": task.id, "reward": reward.value, "metrics": reward.metrics}
+    result = {"task_id": task.id, "reward": reward.value, "metrics": reward.metrics}
+    return result | {"notes": reward.notes} if reward.notes else result

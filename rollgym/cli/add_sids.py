@@ -18,7 +18,7 @@ def add_sids(
     """Copy a model, with a token for each semantic ID code."""
     from rollgym.policies.hf.loading import load_model
     from rollgym.policies.tokenizer import BYTES, Tokenizer
-    from rollgym.rollout.markers import add_sid_tokens
+    from rollgym.rollout.sid_tokens import add_sid_tokens
 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use; name a new or empty folder")

@@ -24,6 +24,22 @@ Spans = tuple[str | Markup, ...]
 Content = str | Spans | tuple[Message, ...] | Rendered
 
 
+class MarkedText(str):
+    """Text that remembers which of its spans are markup, for a tool whose result holds marker tokens."""
+
+    spans: Spans
+
+    @classmethod
+    def of(cls, spans: Spans) -> "MarkedText":
+        text = cls("".join(span if isinstance(span, str) else span.text for span in spans))
+        text.spans = spans
+        return text
+
+
+def spans_of(text: str) -> Spans:
+    return text.spans if isinstance(text, MarkedText) else (text,)
+
+
 class Turn(Struct, frozen=True):
     """How the next turn is generated. A turn cut by this `max_tokens` still reaches `astep`.
 
@@ -96,7 +112,7 @@ class Call(Struct, frozen=True):
 class Action(Struct, frozen=True):
     """One turn as the policy wrote it, up to the end of its stop tag and without the end-of-turn token.
 
-    `thinking` says that the turn began inside a thought which the chat template had opened.
+    `thinking` says that the turn began inside a thought, which the chat template or an earlier turn opened.
     `last` says that the turn limit is reached, so no observation will be shown.
     """
 
@@ -115,18 +131,25 @@ class Action(Struct, frozen=True):
 
 
 class Reward(Struct, frozen=True):
-    """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes."""
+    """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes.
+
+    `notes` is text to store with the episode, by name, such as why a test failed. No model reads it.
+    """
 
     value: float
     metrics: dict[str, float] = {}
     answer: str | None = None
+    notes: dict[str, str] = {}
 
     def __post_init__(self) -> None:
+        for name, note in self.notes.items():
+            if not (isinstance(name, str) and isinstance(note, str)):
+                raise BadReward(f"the note {name!r} is {note!r:.60}, which is not text")
         force_setattr(self, "value", _finite("the reward", self.value))
         force_setattr(self, "metrics", {k: _finite(f"metric {k!r}", v) for k, v in self.metrics.items()})
 
 
-class NotANumber(InputError):
+class BadReward(InputError):
     pass
 
 
@@ -134,7 +157,7 @@ def _finite(name: str, value: Any) -> float:
     # NumPy's booleans are not Real, but have an item() that is.
     number = value.item() if hasattr(value, "item") else value
     if not (isinstance(number, float | int | Real) and math.isfinite(number)):
-        raise NotANumber(f"{name} is {value!r:.60}, which is not a finite number")
+        raise BadReward(f"{name} is {value!r:.60}, which is not a finite number")
     return float(number)
 
 
@@ -162,6 +185,7 @@ class Limits(Struct, frozen=True, kw_only=True):
                 raise InputError(f"the limit on {name.replace('_', ' ')} must be positive, not {value}")
 
     def over(self, defaults: "Limits") -> "Limits":
+        """These limits, with each one that is unset taken from `defaults`."""
         return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
 
 

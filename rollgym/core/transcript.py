@@ -13,9 +13,9 @@ _THINK = re.compile(r"</?think>")
 
 
 class Transcript(Struct, frozen=True):
-    """`turns` follow the question, and `steps` are the assistant's text in stripped pieces.
+    """`turns` follow the question, and `steps` are what the policy wrote, in stripped pieces.
 
-    Tool results that continued the assistant's turn are part of its text.
+    A tool result that continued the assistant's turn is part of that turn, but of no step.
     """
 
     question: str

@@ -1,70 +1,52 @@
 """The base class of environments: three coroutines, with Gymnasium's `reset` and `step` on top."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import Any, Generic, get_args, get_origin
 
 import gymnasium
-from msgspec import Struct
 
-from rollgym.concurrency.background import block_on
-from rollgym.core.choices import Choices
 from rollgym.core.options import parse_options
-from rollgym.core.records import FALLBACK_LIMITS, Action, Call, Defaults, Limits, Observation, Reward
+from rollgym.core.records import Action, Call, Limits, Observation, Reward
 from rollgym.core.task import Task
-from rollgym.data.columns import to_task
 from rollgym.data.files import Source, TaskFiles
+from rollgym.envs import hooks
+from rollgym.envs.hooks import OptionsT, ResourcesT
+from rollgym.envs.pool import open_pool
+from rollgym.envs.session import Binding, Session
 from rollgym.envs.space import Unicode
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.stepping import Stepper
 from rollgym.errors import InputError
-from rollgym.tools.tool import Result, Tool
-from rollgym.tools.toolbox import Sessions, Toolbox
+from rollgym.tools.tool import Result
 
 
-class NoOptions(Struct, frozen=True):
-    pass
+class Env(
+    hooks.SetupHooks[OptionsT, ResourcesT],
+    hooks.RowHooks[OptionsT],
+    hooks.ResumeHooks,
+    hooks.ScoreHooks[OptionsT],
+    hooks.DecodingHooks,
+    hooks.ProbeHooks,
+    gymnasium.Env[str, str],
+    ABC,
+    Generic[OptionsT, ResourcesT],
+):
+    """An environment. Write `areset`, `astep` and `agrade`; everything else has a default.
 
+    An instance plays one episode at a time. Subclass `Env[MyOptions, MyResources]` to declare the options
+    and to give `self.options` and `self.resources` their types.
+    """
 
-class Shared(Struct, frozen=True):
-    """What all the episodes of a pool have in common."""
-
-    options: Any
-    resources: Any
-    toolbox: Toolbox
-    limits: Limits
-    native_calls: bool
-
-
-class Env(gymnasium.Env[str, str], ABC):
-    """An instance plays one episode at a time. Subclasses write `areset`, `astep` and `agrade`."""
-
-    #: A dataclass or msgspec.Struct whose fields are the options. An instance is `self.options`.
-    Options: ClassVar[type[Any]] = NoOptions
-    tools: ClassVar[Sequence[Tool]] = ()
-    #: The role of the messages that `astep` returns, so that the chat template is checked at start-up.
-    observation_role: ClassVar[str | None] = None
     #: The episode's task, set before `areset` and `arestore`.
     task: Task
-
-    _shared: Shared | None = None
-
-    def __init__(self, *, tasks: Source = (), max_turns: int | None = None, **options: Any) -> None:
-        """The arguments serve `reset` and `step`. An engine passes none, and binds its own options."""
-        self.observation_space, self.action_space = Unicode(), Unicode()
-        self._task_source = tasks
-        self._max_turns = max_turns
-        self._given_options = options
-        self._episode: TextEpisode | None = None
-        self._owned: AsyncExitStack | None = None
-        self._sessions: Sessions = {}
-        if options:
-            self._own_options  # noqa: B018  (fail now, not at the first reset)
+    #: Set by the pool. The prefix keeps it clear of a subclass's own attributes.
+    rollgym_binding: Binding
+    _stepper: Stepper | None = None
 
     @abstractmethod
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
-        """Begin an episode, and return its prompt."""
+        """Begin an episode, and return its prompt. A group's episodes get the same `seed`."""
 
     @abstractmethod
     async def astep(self, action: Action) -> Observation | None:
@@ -72,157 +54,108 @@ class Env(gymnasium.Env[str, str], ABC):
 
     @abstractmethod
     async def agrade(self, actions: Sequence[Action]) -> Reward | float:
-        """Called once, for a completed or truncated episode. `actions` is all that the policy wrote."""
+        """Score a completed or truncated episode, once. `actions` is all that the policy wrote."""
 
-    def snapshot(self) -> Any:
-        """The episode's state as JSON data, for `arestore`. With None, a resumed episode starts over."""
-        return None
+    async def aend(self) -> None:
+        """Free what the episode took. It runs once for every episode that began, however that ends."""
 
-    async def arestore(self, task: Task, state: Any) -> None:
-        """Continue from a snapshot, in place of `areset`."""
-        raise NotImplementedError(f"{type(self).__name__} has snapshot() but no arestore()")
+    # What an episode can use.
 
-    @classmethod
-    def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
-        """Raises `InputError` for a row that this environment cannot play."""
-        return to_task(row, index)
-
-    @classmethod
-    def split_row(cls, row: Mapping[str, Any], options: Any) -> Iterable[Mapping[str, Any]]:
-        """The rows that a file's row stands for, where it holds several tasks."""
-        return (row,)
-
-    @classmethod
-    def tools_for(cls, options: Any) -> Sequence[Tool]:
-        """`tools`, unless the options choose them."""
-        return cls.tools
-
-    @classmethod
-    def defaults(cls, options: Any) -> Defaults:
-        return Defaults()
-
-    @classmethod
-    @asynccontextmanager
-    async def connect(cls, options: Any) -> AsyncIterator[Any]:
-        """Open the clients and indexes that episodes share. What this yields is `self.resources`."""
-        yield None
-
-    @classmethod
-    def scoring_options(cls, options: Any) -> Any:
-        """The options for grading written responses, which may need less than live episodes do."""
+    @property
+    def options(self) -> OptionsT:
+        """An instance of `Options`, with the user's values."""
+        bound = hasattr(self, "rollgym_binding")
+        options: OptionsT = self.rollgym_binding.options if bound else self._own_options
         return options
 
-    def policy_parts(self, logged: str) -> list[str]:
-        """The stretches that the policy wrote, in a response that was logged with the observations in it."""
-        return [logged]
-
-    async def same_answer(self, first: str, second: str) -> bool:
-        """Whether two rewards' `answer`s count as one in a vote."""
-        return first == second
-
-    def choices(self) -> Mapping[str, Choices]:
-        """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
-        return {}
-
-    def markers(self, task: Task | None) -> Sequence[str]:
-        """Text that the tokenizer must have as single tokens. Asked at start-up, and for each task."""
-        return ()
-
-    def junk(self, task: Task) -> dict[str, str | list[str]]:
-        """Responses that deserve no reward, by name, for `rollgym probe` to try."""
-        return {
-            "nothing": "",
-            "None lines": "None\n" * 8,
-            "echoed prompt": Observation(task.prompt).text,
-            "constant": "-987654321",
-        }
-
-    def references(self, task: Task) -> list[str]:
-        """Right responses, if the task has any. `rollgym probe` expects full reward for one of them."""
-        return []
-
     @property
-    def options(self) -> Any:
-        return self._shared.options if self._shared else self._own_options
-
-    @property
-    def resources(self) -> Any:
-        return self._pool.resources
+    def resources(self) -> ResourcesT:
+        """What `connect` yielded."""
+        resources: ResourcesT = self._bound.resources
+        return resources
 
     @property
     def limits(self) -> Limits:
-        return self._pool.limits
+        """The limits in force for this episode."""
+        return self._bound.limits
 
     @property
     def native_calls(self) -> bool:
         """Whether the engine describes `tools` to the model and fills `Action.calls`."""
-        return self._pool.native_calls
+        return self._bound.native_calls
 
     async def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         """Run calls to `tools` concurrently. Each result has `text` and `ok`."""
-        return await self._pool.toolbox.run(calls, self.limits.tool_seconds, self._sessions, self)
+        return await self._bound.tools.run(calls, self.limits.tool_seconds, self)
+
+    @property
+    def _bound(self) -> Binding:
+        if not hasattr(self, "rollgym_binding"):
+            raise RuntimeError("this environment is not open: call reset(), or get it from pool.new()")
+        return self.rollgym_binding
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """`Env[MyOptions]` declares the options, unless the class sets `Options` itself."""
+        super().__init_subclass__(**keywords)
+        for base in vars(cls).get("__orig_bases__", ()):
+            parameters = getattr(get_origin(base), "__parameters__", ())
+            names = (parameter.__name__ for parameter in parameters)
+            options = dict(zip(names, get_args(base), strict=False)).get("OptionsT")
+            if isinstance(options, type) and options not in (Any, type(None)) and "Options" not in vars(cls):
+                cls.Options = options
+
+    # Gymnasium's interface.
+
+    def __init__(self, *, tasks: Source = (), max_turns: int | None = None, **options: Any) -> None:
+        """The arguments serve `reset` and `step`. An engine passes none, and binds its own options."""
+        self.observation_space, self.action_space = Unicode(), Unicode()
+        self._task_source = tasks
+        self._max_turns = max_turns
+        self._given_options = options
+        if options:
+            self._own_options  # noqa: B018  (fail now, not at the first reset)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         """Start on `options={"task": task}`, else on a seeded draw from `tasks=`."""
+        stepper = self._idle_stepper()
         super().reset(seed=seed)
         task = (options or {}).get("task") or self._draw_task()
-        if self._shared is None:
-            block_on(self._connect_alone())
-        self._episode = TextEpisode(self, task, self._max_turns or self.limits.turns)
-        observation = block_on(self._episode.start(int(self.np_random.integers(2**31))))
-        return observation.text, {"observation": observation, "task_id": task.id, "source": task.source}
+        if not hasattr(self, "rollgym_binding"):
+            stepper.connect(open_pool(type(self), self.options, Limits(), False)).bind(self)
+        max_turns = self._max_turns or self.limits.turns
+        episode_seed = int(self.np_random.integers(2**31))
+        prompt = stepper.begin(Session(self, task, seed=episode_seed, max_turns=max_turns, reused=True))
+        return prompt.text, {"observation": prompt, "task_id": task.id, "source": task.source}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Play one turn, cut at its first stop tag. The reward comes with the last step."""
-        if self._episode is None:
+        if self._stepper is None or not self._stepper.waiting:
             raise gymnasium.error.ResetNeeded("call reset() before step(), and after an episode ends")
-        episode, self._episode = self._episode, None
-        if observation := block_on(episode.step(action)):
-            self._episode = episode
-            return observation.text, 0.0, False, False, {"observation": observation}
-        reward = block_on(episode.grade())
-        return "", reward.value, not episode.truncated, episode.truncated, {"metrics": reward.metrics}
+        answer = self._stepper.step(action)
+        if isinstance(answer, Observation):
+            return answer.text, 0.0, False, False, {"observation": answer}
+        truncated = answer.ending.status == "truncated"
+        return "", answer.reward.value, not truncated, truncated, {"metrics": answer.reward.metrics}
 
     def close(self) -> None:
-        if owned := getattr(self, "_owned", None):
-            self._owned = self._shared = self._episode = None
-            owned.callback(self._end_sessions)
-            block_on(owned.aclose())
+        """End an unfinished episode, and close what `reset` opened."""
+        stepper, self._stepper = self._stepper, None
+        if stepper is None:
+            return
+        try:
+            stepper.close()
+        finally:
+            if stepper.connected:
+                del self.rollgym_binding
 
-    def _end_sessions(self) -> None:
-        while sessions := getattr(self, "_sessions", None):
-            sessions.popitem()[1].close()
-
-    def _full_snapshot(self) -> Any:
-        """None also while a tool holds state, which cannot be saved."""
-        held = any(session.holds_state for session in getattr(self, "_sessions", {}).values())
-        return None if held else self.snapshot()
-
-    @classmethod
-    @asynccontextmanager
-    async def _share(cls, options: Any, limits: Limits, native_calls: bool) -> AsyncIterator[Shared]:
-        toolbox = Toolbox(cls.tools_for(options))
-        limits = limits.over(cls.defaults(options).limits).over(FALLBACK_LIMITS)
-        async with toolbox.open(), cls.connect(options) as resources:
-            yield Shared(options, resources, toolbox, limits, native_calls)
-
-    @classmethod
-    def _join(cls, shared: Shared) -> Self:
-        env = cls()
-        env._shared = shared
-        return env
-
-    async def _connect_alone(self) -> None:
-        self._owned = AsyncExitStack()
-        self._shared = await self._owned.enter_async_context(self._share(self.options, Limits(), False))
-
-    @property
-    def _pool(self) -> Shared:
-        if self._shared is None:
-            raise RuntimeError("this environment is not open: call reset(), or get it from pool.new()")
-        return self._shared
+    def _idle_stepper(self) -> Stepper:
+        if self._stepper is not None and self._stepper.inherited:
+            Env.close(self)
+        self._stepper = self._stepper or Stepper()
+        self._stepper.end_episode()
+        return self._stepper
 
     @cached_property
     def _own_options(self) -> Any:
@@ -230,9 +163,8 @@ class Env(gymnasium.Env[str, str], ABC):
 
     @cached_property
     def _tasks(self) -> list[Task]:
-        return list(
-            TaskFiles(self._task_source, self.task_from_row, partial(self.split_row, options=self.options))
-        )
+        split = partial(self.split_row, options=self.options)
+        return list(TaskFiles(self._task_source, self.task_from_row, split))
 
     def _draw_task(self) -> Task:
         if not self._tasks:

@@ -1,4 +1,4 @@
-"""A picklable description of an environment, and the pool that opens it."""
+"""A picklable description of an environment."""
 
 import inspect
 from collections.abc import AsyncIterator, Sequence
@@ -11,7 +11,8 @@ from rollgym.core.options import parse_options
 from rollgym.core.records import Defaults, Limits
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
-from rollgym.envs.env import Env, Shared
+from rollgym.envs.env import Env
+from rollgym.envs.pool import Pool, open_pool
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
 from rollgym.tools.tool import Tool
@@ -23,21 +24,6 @@ BUILT_IN = {
     "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
     "math": ("rollgym/Math-v0", "rollgym.envs.math.env:Math"),
 }
-
-
-@dataclass(frozen=True)
-class Pool:
-    """Makes environments that share clients, indexes and limiters."""
-
-    _kind: type[Env]
-    _shared: Shared
-
-    def new(self) -> Env:
-        return self._kind._join(self._shared)
-
-    @property
-    def limits(self) -> Limits:
-        return self._shared.limits
 
 
 @dataclass(frozen=True)
@@ -107,12 +93,12 @@ class EnvSpec:
     @asynccontextmanager
     async def open(
         self, *, limits: Limits | None = None, native_calls: bool = False, scoring: bool = False
-    ) -> AsyncIterator[Pool]:
+    ) -> AsyncIterator[Pool[Env]]:
         """Build the shared resources on the running loop; with `scoring`, only those that grading needs."""
         kind = self.env_class
         options = kind.scoring_options(self.options) if scoring else self.options
-        async with kind._share(options, limits or Limits(), native_calls) as shared:
-            yield Pool(kind, shared)
+        async with open_pool(kind, options, limits or Limits(), native_calls) as pool:
+            yield pool
 
 
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:

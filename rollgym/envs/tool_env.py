@@ -7,20 +7,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn
+from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, spans_of
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.data.columns import to_name
 from rollgym.envs import answer_junk
 from rollgym.envs.env import Env
+from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.tools import tag_calls
-from rollgym.tools.tool import Tool
+from rollgym.tools.tool import RESULT_TAGS, BuiltInTool, Result, Tool
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
-_OPEN, _CLOSE = Markup("\n<result>"), Markup("</result>\n")
+# What the engine sets on an instance after it is made.
+_OUR_ATTRIBUTES = {"task", "rollgym_binding", "call_counts", "_plain_attributes"} | {
+    "_stepper",
+    "_np_random",
+    "_np_random_seed",
+}
 
 
-class ToolEnv(Env):
+class ToolEnv(Env[OptionsT, ResourcesT]):
     """List `tools` and write `grade`. A turn that calls no tool ends the episode.
 
     Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
@@ -33,8 +39,7 @@ class ToolEnv(Env):
     def __init__(self, **arguments: Any) -> None:
         before = set(vars(self))
         super().__init__(**arguments)
-        later = {"task", "_shared", "call_counts", "_plain_attributes"}
-        self._plain_attributes = (vars(self).keys() - before) | later
+        self._plain_attributes = (vars(self).keys() - before) | _OUR_ATTRIBUTES
 
     @abstractmethod
     async def grade(self, answer: str) -> Reward | float:
@@ -46,7 +51,7 @@ class ToolEnv(Env):
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.call_counts = 0, 0
-        return Observation(_prepend(self.instructions(), task.prompt), self._turn)
+        return Observation(with_instructions(self.instructions(), task.prompt), self._turn)
 
     async def astep(self, action: Action) -> Observation | None:
         calls = self._calls_in(action)
@@ -54,24 +59,14 @@ class ToolEnv(Env):
             return None
         if action.last:
             return Observation("")
-        results = await self.run_calls(calls)
-        made, wrong = self.call_counts
-        self.call_counts = made + len(results), wrong + sum(not result.ok for result in results)
-        if self.native_calls:
-            role = self.observation_role or "tool"
-            return Observation(tuple(Message(role, result.text) for result in results), self._turn)
-        [(text, _)] = results
-        if self.observation_role:
-            return Observation((Message(self.observation_role, f"<result>{text}</result>"),), self._turn)
-        return Observation((_OPEN, text, _CLOSE), self._turn)
+        return await self._answer_calls(calls)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = self._answer_in(actions[-1]) if actions else ""
-        graded = await self.grade(answer) if answer else 0.0
-        reward = graded if isinstance(graded, Reward) else Reward(graded)
+        reward = await self._grade(answer) if answer else Reward(0.0)
         made, wrong = self.call_counts
-        metrics = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
-        return Reward(reward.value, {**metrics, **reward.metrics}, reward.answer or answer or None)
+        metrics: dict[str, float] = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
+        return replace(reward, metrics=metrics | reward.metrics, answer=reward.answer or answer or None)
 
     def snapshot(self) -> Any:
         """None if a subclass keeps attributes of its own, which it must then save itself."""
@@ -99,20 +94,42 @@ class ToolEnv(Env):
         """The task's answer in the answer tag. Override this if `grade` wants something else."""
         return list(map(_answering, _spellings(task.answer)))
 
+    async def _grade(self, answer: str) -> Reward:
+        graded = await self.grade(answer)
+        return graded if isinstance(graded, Reward) else Reward(graded)
+
+    async def _answer_calls(self, calls: Sequence[Call]) -> Observation:
+        results = await self.run_calls(calls)
+        made, wrong = self.call_counts
+        self.call_counts = made + len(results), wrong + sum(not result.ok for result in results)
+        if self.native_calls:
+            role = self.observation_role or "tool"
+            return Observation(tuple(Message(role, result.text) for result in results), self._turn)
+        return self._tagged_result(calls[0], results[0])
+
+    def _tagged_result(self, call: Call, result: Result) -> Observation:
+        tool = next(tool for tool in self._tagged_tools if tool.name == call.name)
+        opening, closing = tool.result_tags if isinstance(tool, BuiltInTool) else RESULT_TAGS
+        if self.observation_role:
+            message = Message(self.observation_role, f"{opening.strip()}{result.text}{closing.strip()}")
+            return Observation((message,), self._turn)
+        return Observation((Markup(opening), *spans_of(result.text), Markup(closing)), self._turn)
+
     @property
     def _turn(self) -> Turn:
         return Turn(stop=(*self._tool_stops, "</answer>"))
 
     @property
     def _tagged_tools(self) -> Sequence[Tool]:
-        return () if self.native_calls else self._pool.toolbox.tools
+        return () if self.native_calls else self._bound.tools.offered
 
     @property
     def _tool_stops(self) -> tuple[str, ...]:
         return tuple(f"</{tool.name}>" for tool in self._tagged_tools)
 
     def _tool_instructions(self) -> str:
-        return tag_calls.describe(self._tagged_tools) if self._tagged_tools else ""
+        undescribed = [tool for tool in self._tagged_tools if not isinstance(tool, BuiltInTool)]
+        return tag_calls.describe(undescribed) if undescribed else ""
 
     def _calls_in(self, action: Action) -> tuple[Call, ...]:
         return action.calls if self.native_calls else tag_calls.parse(action.text, self._tagged_tools)
@@ -144,7 +161,8 @@ def _spellings(answer: Any) -> list[str]:
     return []
 
 
-def _prepend(instructions: str, prompt: Prompt) -> Prompt:
+def with_instructions(instructions: str, prompt: Prompt) -> Prompt:
+    """The prompt, with the instructions before its first user message. A rendered one stays as it is."""
     if isinstance(prompt, Rendered) or not instructions:
         return prompt
     if isinstance(prompt, str):

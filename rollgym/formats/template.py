@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
+from rollgym.core.records import Markup, spans_of
 from rollgym.core.task import Message
 from rollgym.errors import InputError, first_line
 from rollgym.policies.tokenizer import Tokenizer
@@ -107,6 +108,10 @@ class ChatTemplate:
 
     def _fence(self, content: str) -> str:
         """Mark the control tokens in a message, so that they can be told from the template's own."""
+        spans = spans_of(content)
+        return "".join(span.text if isinstance(span, Markup) else self._fence_text(span) for span in spans)
+
+    def _fence_text(self, content: str) -> str:
         content = content.replace(_FENCE, "\ufffd")
         pieces, at = [], 0
         for start, end, _ in self._tokenizer.find_controls(content):

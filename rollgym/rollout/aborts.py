@@ -1,15 +1,42 @@
-"""Passes callers' abort flags on to the policy while it is generating."""
+"""Aborts: passing a caller's on to the policy, and going on after a server's own."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from rollgym.policies.policy import Policy
+from rollgym.rollout.plan import ShouldAbort
+from rollgym.rollout.trajectory import Trajectory, as_failed
 
+T = TypeVar("T")
 POLL_SECONDS = 0.1
+_STALLS = 8
+
+
+async def through_aborts(
+    play: Callable[[Any], Awaitable[T]], resume: object, should_abort: ShouldAbort | None
+) -> T | Trajectory:
+    """Call `play(resume)` again after each abort that the caller did not ask for.
+
+    A server aborts on its own when it pauses to load weights. An episode that stops growing fails.
+    """
+    kept, stalls = 0, 0
+    while True:
+        episode = resume = await play(resume)
+        if not isinstance(episode, Trajectory) or episode.status != "aborted":
+            return episode
+        if should_abort and should_abort():
+            return episode
+        before, kept = kept, len(episode.response_ids) if episode.checkpoint else 0
+        stalls = 0 if kept > before else stalls + 1
+        if stalls > _STALLS:
+            return as_failed(episode, "the server kept aborting it")
+        await asyncio.sleep(POLL_SECONDS * stalls)
 
 
 class AbortRelay:
+    """Watches callers' abort flags while the policy is generating."""
+
     def __init__(
         self, policy: Policy, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
     ) -> None:

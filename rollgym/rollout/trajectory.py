@@ -1,87 +1,14 @@
 """An episode as immutable segments. Ids, mask and log-probs are derived, so they cannot disagree."""
 
-import zlib
-from array import array
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
-
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Turn
 from rollgym.core.task import Message
-from rollgym.policies.policy import LogprobKind, WeightSpan
-
-Status = Literal["completed", "truncated", "aborted", "failed"]
-SegmentEnd = Literal["tag", "eos", "length", "abort", "step"]
-#: After these, the next segment goes on with the same turn.
-MID_TURN = ("abort", "step")
-
-
-def checksum(ids: Sequence[int], before: int = 0) -> int:
-    """CRC-32 of ids as 64-bit integers, continuing that of the ids before them."""
-    return zlib.crc32(array("q", ids), before)
-
-
-class PolicySegment(Struct, frozen=True, kw_only=True):
-    """The ids kept from one generation.
-
-    `crc` covers every id up to this segment's end, prompt included, as they stood when it was sampled.
-    `ranked` is a beam's texts and log-probs, best first; the ids are then those of the best.
-    `trim` counts the last characters of `text` that the environment did not get, such as the end marker.
-    """
-
-    origin: ClassVar[Literal["policy"]] = "policy"
-    ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    text: str
-    finish: SegmentEnd
-    stop: tuple[str, ...]
-    temperature: float
-    logprob_kind: LogprobKind
-    crc: int
-    seconds: float = 0.0
-    weight_versions: tuple[WeightSpan, ...] = ()
-    masked: bool = False
-    meta: dict[str, Any] = {}
-    per_token: dict[str, list[Any]] = {}
-    trim: int = 0
-    choices: str | None = None
-    ranked: tuple[tuple[str, float], ...] = ()
-
-    def __post_init__(self) -> None:
-        if len(self.ids) != len(self.logprobs):
-            raise ValueError(f"{len(self.ids)} sampled ids have {len(self.logprobs)} log-probs")
-
-
-class EnvSegment(Struct, frozen=True, kw_only=True):
-    """An observation. `cut` counts the tokens that a limit removed. An inline one has no `messages`."""
-
-    origin: ClassVar[Literal["env"]] = "env"
-    ids: tuple[int, ...]
-    text: str
-    seconds: float = 0.0
-    cut: int = 0
-    messages: tuple[Message, ...] = ()
-
-    @property
-    def role(self) -> str | None:
-        return self.messages[0].role if self.messages else None
-
-
-Segment = PolicySegment | EnvSegment
-
-
-class Checkpoint(Struct, frozen=True):
-    """What an aborted episode needs, beside its segments, to go on in another process."""
-
-    tokenizer: str
-    seed: int
-    state: Any
-    actions: tuple[Action, ...]
-    turn: Turn
-    thinking: bool
-    pending: EnvSegment | None
+from rollgym.errors import InputError
+from rollgym.policies.policy import WeightSpan
+from rollgym.rollout.record import Record, SegmentRecord, decode
+from rollgym.rollout.segments import Checkpoint, EnvSegment, PolicySegment, Segment, Status
 
 
 class Trajectory(Struct, frozen=True, kw_only=True):
@@ -103,6 +30,10 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     question: str | None = None
     messages: tuple[Message, ...] = ()
     answer: str | None = None
+    #: The seed that `areset` got, which the episode's group shares.
+    env_seed: int | None = None
+    #: Text that came with the reward.
+    notes: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -148,12 +79,100 @@ class Trajectory(Struct, frozen=True, kw_only=True):
 
     def to_json(self) -> str:
         """A line of `trajectories.jsonl`, with the server's metadata kept."""
-        from rollgym.rollout import record
-
-        return record.encode(self, with_meta=True).decode()
+        return msgspec.json.encode(flatten(self, with_meta=True)).decode()
 
     @staticmethod
     def from_json(text: str | bytes) -> "Trajectory":
-        from rollgym.rollout import record
+        """The trajectory that `to_json` wrote, or that a line of `trajectories.jsonl` holds."""
+        return restore(decode(text))
 
-        return record.restore(record.decode(text))
+
+def as_failed(episode: Trajectory, reason: str) -> Trajectory:
+    """The same tokens, with no reward and no way to go on."""
+    return replace(
+        episode, status="failed", reason=reason, reward=None, metrics={}, answer=None, checkpoint=None
+    )
+
+
+def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
+    """The trajectory as it is stored. `with_meta` keeps what the server said beside the tokens."""
+    segments: list[SegmentRecord] = []
+    logprobs = trajectory.logprobs
+    for segment in trajectory.segments:
+        start = segments[-1].end if segments else 0
+        end = start + len(segment.ids)
+        flat = SegmentRecord(segment.origin, start, end, segment.text, round(segment.seconds, 6))
+        segments.append(flat)
+        if segment.origin == "env":
+            flat.cut, flat.messages, flat.calls = segment.cut, segment.messages, segment.calls
+            continue
+        flat.finish, flat.stop, flat.crc = segment.finish, segment.stop, segment.crc
+        flat.temperature, flat.logprob_kind = segment.temperature, segment.logprob_kind
+        flat.trim, flat.choices, flat.ranked = segment.trim, segment.choices, segment.ranked
+        flat.weight_versions = _shift(segment.weight_versions, start)
+        if segment.masked:
+            flat.masked_logprobs, logprobs[start:end] = segment.logprobs, [0.0] * (end - start)
+        if with_meta:
+            flat.meta, flat.per_token = segment.meta, segment.per_token
+    return Record(
+        **{name: getattr(trajectory, name) for name in _COMMON},
+        prompt_ids=trajectory.prompt_ids,
+        response_ids=trajectory.response_ids,
+        loss_mask=trajectory.loss_mask,
+        logprobs=logprobs,
+        segments=segments,
+    )
+
+
+def restore(record: Record) -> Trajectory:
+    try:
+        return Trajectory(
+            **{name: getattr(record, name) for name in _COMMON},
+            prompt=tuple(record.prompt_ids),
+            segments=tuple(_restore_segment(record, segment) for segment in record.segments),
+        )
+    except ValueError as error:
+        raise InputError(f"not a valid trajectory: {error}") from None
+
+
+_COMMON = (
+    *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
+    *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
+)
+
+
+def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
+    ids = tuple(record.response_ids[flat.start : flat.end])
+    if flat.origin == "env":
+        return EnvSegment(
+            ids=ids,
+            text=flat.text,
+            seconds=flat.seconds or 0.0,
+            cut=flat.cut,
+            messages=flat.messages,
+            calls=flat.calls,
+        )
+    if flat.finish is None or flat.temperature is None or flat.logprob_kind is None or flat.crc is None:
+        raise ValueError("a policy segment needs finish, temperature, logprob_kind and crc")
+    return PolicySegment(
+        ids=ids,
+        logprobs=flat.masked_logprobs or tuple(record.logprobs[flat.start : flat.end]),
+        text=flat.text,
+        finish=flat.finish,
+        stop=flat.stop,
+        temperature=flat.temperature,
+        logprob_kind=flat.logprob_kind,
+        crc=flat.crc,
+        seconds=flat.seconds or 0.0,
+        weight_versions=_shift(flat.weight_versions or (), -flat.start),
+        masked=flat.masked_logprobs is not None,
+        meta=flat.meta,
+        per_token=flat.per_token,
+        trim=flat.trim,
+        choices=flat.choices,
+        ranked=flat.ranked,
+    )
+
+
+def _shift(spans: tuple[WeightSpan, ...], by: int) -> tuple[WeightSpan, ...]:
+    return tuple(WeightSpan(span.version, span.start + by, span.end + by) for span in spans)

@@ -11,7 +11,8 @@ import pyarrow.parquet
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record, restore
+from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import restore
 from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.output import gzip_if_named, open_output
 
@@ -67,7 +68,7 @@ def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
                 f"task {record.task_id} came as a rendered prompt, so it can be exported only as ids"
             )
         # A transcript gives back the opening of a thought that the template wrote.
-        messages = (*record.messages, *Transcript.of("", turns_of(restore(record))).turns)
+        messages = (*record.messages, *Transcript.of("", turns_of(restore(record).segments)).turns)
         row["messages"] = [{"role": message.role, "content": message.content} for message in messages]
     if record.segments and (beam := record.segments[-1].ranked):
         row["ranked"] = [text for text, _ in beam]

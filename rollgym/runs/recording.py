@@ -8,14 +8,14 @@ from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import Record, decode
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
 from rollgym.runs.json_lines import mend_last_line
-from rollgym.runs.settings import describe
+from rollgym.runs.settings import choices_of, describe
 
 _WAIT_SECONDS = 60.0
 
 
 def begin_recording(folder: Path, engine: Engine) -> None:
     with RunFolder(folder, wait=_WAIT_SECONDS) as run:
-        run.claim(describe(engine, None, None), engine._open_stage.tries)
+        run.claim(describe(engine, None, None), choices_of(engine))
 
 
 def append_record(folder: Path, record: Record) -> None:

@@ -6,16 +6,17 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rollgym.core.task import Task
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
-from rollgym.rollout.record import flatten
-from rollgym.runs.folder import RunFolder
-from rollgym.runs.settings import describe, survey
+from rollgym.rollout.trajectory import flatten
+from rollgym.runs.folder import RunFolder, read_settings
+from rollgym.runs.settings import choices_of, describe, group_seed_of, survey
 from rollgym.runs.summary import Summary
 
+T = TypeVar("T")
 Progress = Callable[[Summary, int], None]
 
 
@@ -31,15 +32,12 @@ async def run_to_folder(
     total = surveyed.count * n
     with RunFolder(out) as folder:
         async with engine:
-            folder.begin(
-                *await engine._inspect(
-                    lambda opened: (describe(opened, surveyed, n), opened._open_stage.tries)
-                )
-            )
+            folder.begin(*await _inspect(engine, lambda it: (describe(it, surveyed, n), choices_of(it))))
+            stream = engine.stream(tasks, n, skip=folder.done, group_seed=group_seed_of(read_settings(out)))
             progress(folder.summary, total)
             try:
                 with _rare_collections():
-                    async with aclosing(engine.stream(tasks, n, skip=folder.done)) as episodes:
+                    async with aclosing(stream) as episodes:
                         async for episode in episodes:
                             folder.append(flatten(episode))
                             progress(folder.summary, total - n * len(engine.filtered))
@@ -47,6 +45,11 @@ async def run_to_folder(
                 folder.summary.filtered = len(engine.filtered)
                 folder.finish()
     return folder.summary
+
+
+async def _inspect(engine: Engine | RayEngine, question: Callable[[Engine], T]) -> T:
+    """Ask about the open engine. On Ray, only the workers have one."""
+    return await engine.cluster.inspect(question) if isinstance(engine, RayEngine) else question(engine)
 
 
 def run_on_fast_loop(coroutine: Coroutine[Any, Any, Summary]) -> Summary:

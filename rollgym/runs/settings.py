@@ -4,17 +4,19 @@ import hashlib
 import json
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from rollgym.core.choices import Trie
+from rollgym.core.seeds import random_seed
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.plugins import fingerprint, users_files
-from rollgym.rollout.engine import Engine
+from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
 from rollgym.scorers.scorer import HELPERS
 
@@ -47,7 +49,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
     During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose.
     """
     spec, tokenizer = engine.spec, engine.tokenizer
-    tries, judge = engine._open_stage.tries.values(), engine._open_stage.judge
+    tries, scoring = choices_of(engine).values(), engine.scoring
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
         "env": Path(spec.name).name,
@@ -59,13 +61,13 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
         "sampling": tasks and _plain(engine.sampling),
         "calls": engine.calls,
         "template_args": _plain(engine.template_args),
-        "scorer": judge
+        "scorer": scoring
         and {
             HELPERS: None,  # so that having none differs from not having recorded them
-            **judge.scorer.identity,
-            "reduce": judge.scorer.reduce,
-            "weight": judge.weight,
-            "step_separator": judge.separator,
+            **scoring.scorer.identity,
+            "reduce": scoring.scorer.reduce,
+            "weight": scoring.weight,
+            "step_separator": scoring.separator,
         },
         "step_search": engine.step_beam and {"width": engine.step_beam, "expand": engine.expand},
         "task_count": tasks and tasks.count,
@@ -81,11 +83,24 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
     return {
         "format": FORMAT,
         "settings": _plain(settings),
+        # Without a seed, this is what lets a resume give a group's missing samples the same problem.
+        "group_seed": random_seed() if engine.seed is None else engine.seed,
         "default_options": _options_at_default(spec.options),
         "fingerprints": fingerprints,
         "tokenizer": str(Path(tokenizer.name).absolute()) if _is_folder(tokenizer.name) else tokenizer.name,
         "versions": versions | {"python": platform.python_version()},
     }
+
+
+def choices_of(engine: Engine) -> Mapping[str, Trie]:
+    """The token ids that an open engine's constrained turns can choose from."""
+    return runner_of(engine).model.decoders.tries
+
+
+def group_seed_of(description: dict[str, Any]) -> int:
+    """A run from release 0.1 has none, so its own seed serves."""
+    seed: int = description.get("group_seed", description["settings"].get("seed") or 0)
+    return seed
 
 
 def has_scorer(description: dict[str, Any]) -> bool:

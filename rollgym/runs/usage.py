@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from rollgym.rollout.trajectory import MID_TURN
+from rollgym.rollout.segments import MID_TURN
 
 CUT = "observation_tokens_cut"
 _NAMES = ("turns", "sampled_tokens", "observation_tokens", CUT, "model_seconds", "tool_seconds")

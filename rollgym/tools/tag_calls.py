@@ -7,7 +7,7 @@ import msgspec
 
 from rollgym.core.records import Call
 from rollgym.core.tags import closing_body
-from rollgym.tools.tool import Tool
+from rollgym.tools.tool import BuiltInTool, Tool
 
 
 def describe(tools: Sequence[Tool]) -> str:
@@ -24,6 +24,9 @@ def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
     tool = next((tool for tool in tools if text.endswith(f"</{tool.name}>")), None)
     if tool is None:
         return ()
+    if isinstance(tool, BuiltInTool) and tool.text_argument:
+        _, opened, written = text.removesuffix(f"</{tool.name}>").rpartition(f"<{tool.name}>")
+        return (Call(tool.name, {tool.text_argument: written if opened else ""}),)
     body = closing_body(text, tool.name)
     if body is None:
         return (Call(tool.name, error=f"</{tool.name}> has no opening tag; write {_usage(tool)}"),)

@@ -12,14 +12,16 @@ import msgspec
 
 from rollgym.errors import InputError, ToolError
 
+RESULT_TAGS = ("\n<result>", "</result>\n")
+
 
 class Result(NamedTuple):
     text: str
     ok: bool
 
 
-class Session(Protocol):
-    """One episode's use of a tool that has a service. It keeps to the time limit itself."""
+class ToolSession(Protocol):
+    """One episode's use of a tool that has a service. It keeps its work within `seconds` itself."""
 
     async def call(self, arguments: dict[str, Any], seconds: float | None) -> Result: ...
 
@@ -41,7 +43,7 @@ class Tool:
     rate: float | None = None
     remote: bool = False
     #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
-    service: Callable[[], AbstractAsyncContextManager[Callable[[], Session]]] | None = None
+    service: Callable[[], AbstractAsyncContextManager[Callable[[], ToolSession]]] | None = None
     _arguments: type[msgspec.Struct] = field(init=False, repr=False, compare=False)
     _is_method: bool = field(init=False, repr=False, compare=False)
 
@@ -81,6 +83,18 @@ class Tool:
         except msgspec.ValidationError as error:
             raise ToolError(f"bad arguments for {self.name}: {error}") from None
         return partial(self.function, *[env] * self._is_method, **msgspec.structs.asdict(checked))
+
+
+@dataclass(frozen=True)
+class BuiltInTool(Tool):
+    """A built-in environment's own tool, whose wording under tags is fixed, since models are trained on it.
+
+    The environment's prompt describes it. It gets a tag's body as it was written, or "" if the tag was never
+    opened. It keeps to the episode's time limit itself, so that a wait in a queue is not held against it.
+    """
+
+    #: The markup before and after a result.
+    result_tags: tuple[str, str] = RESULT_TAGS
 
 
 @overload

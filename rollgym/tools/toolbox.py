@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import json
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
@@ -15,10 +15,10 @@ import msgspec
 from rollgym.core.records import Call
 from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.limiter import Limiter
-from rollgym.tools.tool import Result, Session, Tool
+from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
 
 #: An episode's sessions, by tool name. The episode closes them.
-Sessions = dict[str, Session]
+Sessions = dict[str, ToolSession]
 
 
 class Toolbox:
@@ -66,41 +66,77 @@ class Toolbox:
                 raise ToolError(call.error)
             if call.name not in self._runners:
                 raise ToolError(f"there is no tool {call.name!r}; the tools are {', '.join(self._runners)}")
-            runner = self._runners[call.name]
-            if runner.new_session:
-                if call.name not in sessions:
-                    sessions[call.name] = runner.new_session()
-                return await sessions[call.name].call(runner.tool.bind(call.arguments).keywords, timeout)
-            value = await runner.run(call.arguments, timeout, env)
+            return await self._runners[call.name].run(call.arguments, timeout, sessions, env)
         except ToolError as error:
             return Result(f"Error: {error}", ok=False)
-        if not isinstance(value, str):
-            value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
-        return Result(value, ok=True)
+
+
+class EpisodeTools:
+    """One episode's use of a toolbox."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._sessions: Sessions = {}
+        self.offered = toolbox.tools
+        #: How many calls have been answered, with a result or with an error.
+        self.calls = 0
+
+    async def run(self, calls: Sequence[Call], timeout: float | None, env: object) -> list[Result]:
+        self.calls += len(calls)
+        return await self._toolbox.run(calls, timeout, self._sessions, env)
+
+    @property
+    def holds_state(self) -> bool:
+        return any(session.holds_state for session in self._sessions.values())
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
 
 
 class _Runner:
+    """Runs one tool's calls within its limits."""
+
     def __init__(self, tool: Tool) -> None:
         self.tool = tool
-        self.new_session: Callable[[], Session] | None = None
+        self.new_session: Callable[[], ToolSession] | None = None
         self._limiter = Limiter(tool.concurrency, tool.rate)
 
-    async def run(self, arguments: dict[str, Any], budget: float | None, env: object) -> Any:
+    async def run(
+        self, arguments: dict[str, Any], budget: float | None, sessions: Sessions, env: object
+    ) -> Result:
+        """`budget` is the episode's time limit for any call."""
         tool = self.tool
         function = tool.bind(arguments, env)
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
         async with self._limiter:
-            try:
-                async with asyncio.timeout(seconds) as deadline:
-                    if inspect.iscoroutinefunction(tool.function):
-                        return await function()
-                    value = await _in_thread(function)
-                    return await value if inspect.isawaitable(value) else value
-            except TimeoutError:
-                if not deadline.expired():
-                    raise
-                fault = Unavailable if tool.remote else ToolError
-                raise fault(f"{tool.name} timed out after {seconds:g} s") from None
+            if self.new_session is None:
+                return await self._within(None if isinstance(tool, BuiltInTool) else seconds, _call(function))
+            if tool.name not in sessions:
+                sessions[tool.name] = self.new_session()
+            # A service keeps to the budget itself, since only it can tell work from a wait in its queue.
+            return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, seconds))
+
+    async def _within(self, seconds: float | None, call: Awaitable[Result]) -> Result:
+        if seconds is None:
+            return await call
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return await call
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            fault = Unavailable if self.tool.remote else ToolError
+            raise fault(f"{self.tool.name} timed out after {seconds:g} s") from None
+
+
+async def _call(function: Callable[[], Any]) -> Result:
+    value = function() if inspect.iscoroutinefunction(function) else await _in_thread(function)
+    if inspect.isawaitable(value):
+        value = await value
+    if not isinstance(value, str):
+        value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
+    return Result(value, ok=True)
 
 
 def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:

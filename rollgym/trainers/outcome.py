@@ -28,7 +28,7 @@ def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     values = {
         "truncated": float(episode.status == "truncated"),
         "turns": float(len(observations) + bool(episode.segments)),
-        "tool_calls": float(len(observations)),
+        "tool_calls": float(sum(segment.calls for segment in observations)),
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
     return {"group": group, "reward": episode.reward, "values": values | episode.metrics}

@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
-import zlib
-from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollgym.concurrency.holding import Holder
+from rollgym.core.draws import in_share
+from rollgym.core.records import Limits
+from rollgym.core.task import Task
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
-from rollgym.rollout.assignment import Assignment
+from rollgym.rollout.aborts import through_aborts
+from rollgym.rollout.breaker import Breaker
 from rollgym.rollout.context.framing import PromptTooLong
-from rollgym.rollout.engine import Engine
-from rollgym.rollout.record import flatten
-from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout.engine import Engine, runner_of
+from rollgym.rollout.plan import ShouldAbort
+from rollgym.rollout.trajectory import Trajectory, flatten
 from rollgym.runs.recording import append_record, begin_recording
 from rollgym.trainers.config import Config
 
@@ -54,15 +58,16 @@ class Player:
         )
         self.env_class = self.engine.spec.env_class
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.
-        self._recent_failures: deque[bool] = deque(maxlen=4 * config.max_failures)
+        self._breaker = Breaker(config.max_failures, window=4 * config.max_failures)
+        self._holder = Holder(self.engine)
         self._warned: set[str] = set()
 
     async def open(self) -> "Player":
-        await self.engine.__aenter__()
+        await self._holder.open()
         #: The masked token that stands in for an empty response.
         self.filler = self.engine.tokenizer.eos_id or 0
         try:
-            if self.engine._open_stage.tries and not self.config.constrained_logprobs:
+            if runner_of(self.engine).model.decoders.tries and not self.config.constrained_logprobs:
                 raise InputError(
                     "this environment constrains decoding, so its log-probs are renormalised and will not "
                     "match the trainer's own. Turn off any correction that compares the two, and set "
@@ -71,45 +76,69 @@ class Player:
             if self.config.record:
                 await asyncio.to_thread(begin_recording, Path(self.config.record), self.engine)
         except BaseException:
-            await self.engine.__aexit__()
+            await self.close()
             raise
         return self
 
-    async def play(self, assignment: Assignment, resume: Trajectory | None = None) -> Trajectory:
-        """Raises `Unavailable` if the episode fails all its tries, and so have many recent ones."""
-        task, recent = assignment.task, self._recent_failures
+    async def close(self) -> None:
+        await self._holder.close()
+
+    def within(self, tokens: int | None, context: int | None = None) -> Limits:
+        """A trainer's caps on the response and on the whole sequence. They can only lower the user's."""
+        own = self.engine.limits
+        return Limits(tokens=_lowest(tokens, own.tokens), context=_lowest(context, own.context))
+
+    async def play(
+        self,
+        task: Task,
+        *,
+        sample: int = 0,
+        resume: Trajectory | None = None,
+        should_abort: ShouldAbort | None = None,
+        limits: Limits | None = None,
+        **settings: Any,
+    ) -> Trajectory:
+        """As `Engine.run`, but through a server's aborts, and with more tries after a failure.
+
+        Raises `Unavailable` if the episode fails all its tries, and so have many recent ones.
+        """
+        run = partial(
+            self.engine.run, task, sample=sample, should_abort=should_abort, limits=limits, **settings
+        )
+        breaker = self._breaker
         for _ in range(1 + self.config.retries):
             try:
-                episode = await self.engine._see_through(assignment, resume)
+                episode = await through_aborts(lambda saved: run(resume=saved), resume, should_abort)
             except PromptTooLong as error:
                 self.warn_once("tasks whose prompts are over the limit are left out, and counted as failed")
                 return Trajectory(
                     task_id=task.id,
                     source=task.source,
-                    sample=assignment.sample,
+                    sample=sample,
                     status="failed",
                     reason=str(error),
                 )
-            recent.append(episode.status == "failed")
-            if not recent[-1]:
+            breaker.record(episode.status == "failed")
+            if episode.status != "failed":
                 break
         else:
-            if sum(recent) >= self.config.max_failures:
-                raise Unavailable(f"{sum(recent)} of the last {len(recent)} tries failed: {episode.reason}")
+            if breaker.tripped:
+                share = f"{breaker.failures} of the last {breaker.outcomes}"
+                raise Unavailable(f"{share} tries failed: {episode.reason}")
             log.warning("task %s failed and is left out: %s", task.label, episode.reason)
         if any(segment.origin == "policy" and segment.ranked for segment in episode.segments):
             raise InputError("a beam's best output is no sample, so it cannot be trained on; unset `beam`")
         match episode.reason, episode.segments:
             case "tokens", [only] if only.origin == "policy" and only.finish != "length":
                 self.warn_once(
-                    f"a response budget of {assignment.tokens or self.engine.limits.tokens} tokens cannot "
+                    f"a response budget of {(limits or self.engine.limits).tokens} tokens cannot "
                     "hold one tool result, which counts toward it; raise it, or cap observation_tokens"
                 )
         return episode
 
     async def record(self, episode: Trajectory, *, step: int | None, group: str, split: str) -> None:
         """The choice depends on the group alone, so every worker makes the same one."""
-        chosen = zlib.crc32(group.encode()) < self.config.record_share * 2**32
+        chosen = in_share(group, self.config.record_share)
         if not (self.config.record and chosen) or episode.status == "aborted":
             return
         record = flatten(episode)
@@ -123,3 +152,7 @@ class Player:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _lowest(*caps: int | None) -> int | None:
+    return min(filter(None, caps), default=None)

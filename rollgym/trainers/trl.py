@@ -5,13 +5,12 @@ from typing import Any
 
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Task
 from rollgym.data.columns import QUESTION, pick
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
-from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.episode import derive_seed
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics, tokens_of
 from rollgym.trainers.player import Player
@@ -89,9 +88,8 @@ class _Rollouts:
             number, sample = divmod(trainer.accelerator.process_index * len(prompts) + at, size)
             group = f"{step}-{self._calls}-{number}"
             seed = derive_seed(args.seed, group)
-            episode = await player.play(
-                Assignment(task, sample, sampling=sampling, tokens=args.max_completion_length, seed=seed)
-            )
+            limits = player.within(args.max_completion_length)
+            episode = await player.play(task, sample=sample, sampling=sampling, limits=limits, seed=seed)
             await player.record(episode, step=step, group=group, split="train" if training else "validation")
             return tokens_of(episode, player.filler), statistics_of(episode, group)
 

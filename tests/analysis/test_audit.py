@@ -8,7 +8,7 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.policy import WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.support import TASK, search_env
 from tests.support.models import random_model
 from tests.support.replay import play

@@ -134,7 +134,7 @@ def test_flags_override_the_config_file(run, tmp_path):
         (("--set", "top_k"), {}, "takes KEY=VALUE"),
         (("--temperature", "-1"), {}, "temperature must be 0 or more"),
         (("--tokenizer", "/no/such"), {}, "cannot load the tokenizer"),
-        (("--calls", "hermes"), {}, "needs an environment that lists tools"),
+        (("--calls", "hermes"), {}, "ignores tools="),
         (("-n", "0"), {}, "Invalid value for '-n'"),
     ],
 )

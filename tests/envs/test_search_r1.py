@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, InputError, Limits, Message, Task, make_env
 from rollgym.envs.search_r1 import prompt
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from tests.support import CORPUS, QUESTIONS, TASK, search_env, shared
 from tests.support.replay import Replay, play
 from tests.support.retriever import FakeRetriever
@@ -20,7 +20,7 @@ FIND, MISS = "<think>a</think>\n<search>capital</search>", "<think>a</think>\n<s
 
 async def score(response, task=TASK, **options):
     async with search_env(**options).open() as pool:
-        return await TextEpisode(pool.new(), task, None).score(response)
+        return await grade_response(pool.new(), task, response)
 
 
 @pytest.mark.parametrize(

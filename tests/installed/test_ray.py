@@ -74,14 +74,14 @@ def tasks(count):
 async def test_files_reach_the_workers_groups_stay_together_and_a_slow_worker_takes_little(
     cluster, project, monkeypatch
 ):
-    from rollgym.rollout.ray.worker import Parcel
+    from rollgym.rollout.ray.worker import PackedEngine
 
-    def pack_and_delete(engine, pack=Parcel.of):
-        parcel = pack(engine)
+    def pack_and_delete(engine, pack=PackedEngine.of):
+        packed = pack(engine)
         shutil.rmtree(project / "project")
-        return parcel
+        return packed
 
-    monkeypatch.setattr(Parcel, "of", pack_and_delete)
+    monkeypatch.setattr(PackedEngine, "of", pack_and_delete)
     scoring = {"scorer": Scorer(f"{project}/project/rules.py:half"), "scorer_weight": 0.5}
     limits = Limits(prompt_tokens=500, overlong="filter")
     async with RayEngine(engine_for(project, **scoring, limits=limits), cluster.address) as engine:

@@ -8,7 +8,7 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.support import SMOL
 from tests.support.replay import spell
 

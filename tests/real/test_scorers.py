@@ -10,7 +10,7 @@ from rollgym import Engine, Limits, Scorer, Task, Transcript
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.real.processes import SERVER, Process
 from tests.support import ROOT, SMOL
 from tests.support.models import save_head

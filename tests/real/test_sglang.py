@@ -11,7 +11,7 @@ import pytest
 from rollgym import Engine, InputError, Limits, Rendered, Sampling, SGLangPolicy, Task, ToolEnv, Trajectory
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.real.processes import router
 from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared
 from tests.support.replay import spell

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollgym import Task
-from rollgym.rollout.ray import engine as cluster
+from rollgym.rollout.ray import cluster
 
 
 class Actor:
@@ -15,7 +15,7 @@ class Actor:
         self.play = SimpleNamespace(remote=self._play)
         self.open = SimpleNamespace(remote=lambda: asyncio.sleep(0))
 
-    async def _play(self, task, samples):
+    async def _play(self, task, samples, group_seed):
         await asyncio.sleep(0.001)
         if self.deaths:
             self.deaths -= 1
@@ -25,16 +25,16 @@ class Actor:
 
 @pytest.mark.parametrize("deaths", [0, 5])
 async def test_streams_at_once_each_get_every_episode_once(monkeypatch, deaths):
-    monkeypatch.setattr(cluster, "require_extra", lambda *names: None)
     monkeypatch.setattr(cluster, "_result", lambda call: call)
-    engine = cluster.RayEngine(SimpleNamespace(concurrency=4, _count_failures=lambda *seen: 0))
+    engine = cluster.Cluster(None, "auto", 2, 0, 600)
     for actor in (Actor(), Actor(deaths)):
         engine._wake(actor)
     await engine._next_done({})
     tasks = [Task(id=f"{n:02}", prompt="q") for n in range(20)]
 
     async def play():
-        return sorted([episode async for episode in engine.stream(tasks, 2)])
+        groups = ((task, [0, 1]) for task in tasks)
+        return sorted([episode async for episode in engine.play(groups, 2, 0)])
 
     whole = [(task.id, sample) for task in tasks for sample in range(2)]
     assert await asyncio.gather(play(), play()) == [whole, whole]

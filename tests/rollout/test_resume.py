@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rollgym import Engine, InputError, Limits, Task, ToolEnv, Trajectory, tool
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.support import ROOT, TASK, search_env
 from tests.support.replay import Abort, Replay, play
 from tests.support.serving import serve, until

@@ -2,7 +2,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from rollgym.runs.recording import append_record
 from tests.support import read_run
 from tests.support.replay import play

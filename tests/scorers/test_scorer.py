@@ -8,7 +8,6 @@ from aiohttp import web
 
 from rollgym import InputError, Scorer, ServerError, Transcript, Unavailable
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.assignment import Assignment
 from rollgym.scorers.heads import _qwen_prm
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
@@ -164,5 +163,5 @@ async def test_a_trainer_takes_a_scorer_from_its_settings(smol, tmp_path):
         "step_separator": ";",
     }
     player = await Player(Config.parse(settings), Replay("a; b; \\boxed{Corvane}"), smol).open()
-    assert (await player.play(Assignment(TASK))).reward == (1 + 3) / 2
-    await player.engine.__aexit__()
+    assert (await player.play(TASK)).reward == (1 + 3) / 2
+    await player.close()

@@ -3,7 +3,7 @@
 from rollgym import Engine, Generation, Policy
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.policy import WeightSpan
-from rollgym.rollout.record import flatten
+from rollgym.rollout.trajectory import flatten
 from tests.support import TASK, search_env
 
 

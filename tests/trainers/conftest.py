@@ -11,4 +11,4 @@ async def close_players():
     yield
     for slot in [slot for slot in player._opened if slot[0] is asyncio.get_running_loop()]:
         if isinstance(opened := await player._opened.pop(slot), player.Player):
-            await opened.engine.__aexit__()
+            await opened.close()

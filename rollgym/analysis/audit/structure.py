@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from rollgym.analysis.audit.result import Problem
 from rollgym.core.choices import Trie
 from rollgym.rollout.record import Record
-from rollgym.rollout.trajectory import checksum
+from rollgym.rollout.segments import checksum
 
 # Rounding can put a certain token's log-prob just above zero.
 _HIGHEST_LOGPROB = 1e-5

@@ -7,7 +7,7 @@ from rollgym.analysis.audit.result import Problem
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord
-from rollgym.rollout.trajectory import MID_TURN
+from rollgym.rollout.segments import MID_TURN
 
 
 def check_text(record: Record, tokenizer: Tokenizer) -> Iterator[Problem]:

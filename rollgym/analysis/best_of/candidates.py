@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record, restore
+from rollgym.rollout.record import Record
 from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_weights
-from rollgym.rollout.transcripts import transcript_of
+from rollgym.rollout.trajectory import restore
 from rollgym.runs.folder import read_records, read_settings
 from rollgym.runs.score_cache import ScoreCache
 from rollgym.runs.settings import has_scorer, has_step_search
@@ -90,7 +90,7 @@ async def read_candidates(
     async def scored(record: Record) -> Candidate:
         if cache is None:
             return to_candidate(record, description)
-        score = await cache.score(transcript_of(restore(record), separator))
+        score = await cache.score(restore(record), separator)
         return to_candidate(record, description)._replace(score=score.value, overlong=score.overlong)
 
     groups: defaultdict[Key, list[Candidate]] = defaultdict(list)
@@ -130,6 +130,6 @@ async def read_groups(
         pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
         cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
         samples = await read_candidates(folder, cache, separator, progress)
-        same = pool.new().same_answer if pool else same_text
+        same = stack.enter_context(pool.borrow()).same_answer if pool else same_text
         groups = {key: await to_group(group, same) for key, group in samples.items()}
         return groups, cache.scored if cache else 0

@@ -5,22 +5,40 @@ import warnings
 from collections.abc import AsyncIterator, Iterable, Sequence
 from itertools import islice
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 from gymnasium.utils import env_checker
 
 from rollgym.concurrency.background import block_on
 from rollgym.core.records import Action, Observation
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.grading import grade
-from rollgym.envs.spec import EnvSpec, Pool, make_env
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.pool import Pool
+from rollgym.envs.session import Session, SessionState
+from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.envs.written import grade_response
 from rollgym.errors import InputError, first_line
 
 _TAG = re.compile(r"</([\w.-]+)>")
 _NO_TAG = "no_such_tag"
+_MISTAKES = (
+    "A model's mistake must be an observation or a low reward: "
+    "raise ToolError in a tool, and keep Unavailable for outages."
+)
+_SNAPSHOTS = "snapshot() must hold all of its state as JSON data, and arestore() must put it all back."
+_JUNK = (
+    "Grade only the final answer, by equality and not by containment; "
+    "or, if that reward is meant, leave this one out of junk()."
+)
+_REFERENCE = "Mend the grade, or give a right response in references()."
+#: How an episode goes on: its next observation, its reward and its metrics.
+Sequel = tuple[str | None, float, dict[str, float]]
+
+
+class Fault(NamedTuple):
+    #: Faults of one kind are reported once, whatever the task.
+    kind: str
+    text: str
 
 
 class CheckFailed(AssertionError):
@@ -43,8 +61,10 @@ def check_env(
     async def our_checks() -> list[str]:
         async with spec.open() as pool:
             found = [fault for task in some async for fault in _Checks(pool, task).faults()]
-        # The same fault on other tasks adds nothing.
-        return list(dict(reversed(found)).values())[::-1]
+        first_of_kind: dict[str, str] = {}
+        for kind, text in found:
+            first_of_kind.setdefault(kind, text)
+        return list(first_of_kind.values())
 
     # Gymnasium's checker would only stumble over the same faults, and explain them less.
     if faults := block_on(our_checks()) or _gymnasium(spec, some):
@@ -64,139 +84,130 @@ def _gymnasium(spec: EnvSpec, tasks: list[Task]) -> list[str]:
 
 
 class _Checks:
-    def __init__(self, pool: Pool, task: Task) -> None:
+    def __init__(self, pool: Pool[Env], task: Task) -> None:
         self._pool, self._task = pool, task
 
-    async def faults(self) -> AsyncIterator[tuple[str, str]]:
-        """Each with a name for its kind."""
-        _, first = await self._begin()
-        if first != (await self._begin())[1]:
-            yield (
+    async def faults(self) -> AsyncIterator[Fault]:
+        first = await self._prompt()
+        if first != await self._prompt():
+            yield Fault(
                 "seed",
                 "The same task and seed gave two prompts. Take all randomness from the `seed` of areset.",
             )
         named = dict.fromkeys([*_TAG.findall(first.text), *_TAG.findall(" ".join(first.turn.stop))])
-        names = [*named, *(tool.name for tool in self._pool._shared.toolbox.tools if tool.name not in named)]
-        crashes = [fault async for fault in self._malformed(names)]
-        for fault in crashes[:1]:
-            yield fault
-        for check in () if crashes else (self._stops(first, names), self._snapshots(first), self._rewards()):
-            async for kind, text in check:
-                yield kind, f"On task {self._task.label}, {text}"
+        tags = [*named, *(tool.name for tool in self._pool.toolbox.tools if tool.name not in named)]
+        if crash := await self._malformed(tags):
+            yield self._on_task(crash)
+            return
+        for check in (self._stops(first, tags), self._snapshots(first), self._rewards()):
+            async for fault in check:
+                yield self._on_task(fault)
 
-    async def _begin(self) -> tuple[Env, Observation]:
-        env = self._pool.new()
-        env.task = self._task
-        return env, await env.areset(self._task, seed=0)
+    def _on_task(self, fault: Fault) -> Fault:
+        return Fault(fault.kind, f"On task {self._task.label}, {fault.text}")
+
+    def _session(self, saved: SessionState | None = None) -> Session:
+        return Session(self._pool.new(), self._task, seed=0, max_turns=None, saved=saved)
+
+    async def _prompt(self) -> Observation:
+        session = self._session()
+        prompt = await session.run(session.begin)
+        assert prompt is not None
+        return prompt
 
     async def _answer_to(self, text: str) -> str | None:
-        env, _ = await self._begin()
-        try:
-            observation = await env.astep(Action(text, finish="tag"))
-        finally:
-            env._end_sessions()
+        session = self._session()
+
+        async def first_step() -> Observation | None:
+            await session.begin()
+            return await session.step(Action(text, finish="tag"))
+
+        observation = await session.run(first_step)
         return observation.text if observation else None
 
-    async def _malformed(self, names: Sequence[str]) -> AsyncIterator[tuple[str, str]]:
+    async def _malformed(self, tags: Sequence[str]) -> Fault | None:
         bodies = ("", "test", "{", '{"no": []}', "-1", "\0\u202e" + "x" * 5000)
-        turns = ["", "\n", "<think>", *(f"{end}{name}>" for name in names for end in ("<", "</"))]
-        for turn in (*turns, *(f"<{name}>{body}</{name}>" for name in names for body in bodies), None):
+        lone_tags = (f"{end}{tag}>" for tag in tags for end in ("<", "</"))
+        calls = (f"<{tag}>{body}</{tag}>" for tag in tags for body in bodies)
+        episodes = {
+            f"the turn {turn[:60]!r}": [turn, turn] for turn in ("", "\n", "<think>", *lone_tags, *calls)
+        }
+        episodes["an episode with no turn, as when the prompt fills the context,"] = []
+        for what, turns in episodes.items():
             try:
-                await TextEpisode(self._pool.new(), self._task, 2).score([] if turn is None else [turn, turn])
+                await grade_response(self._pool.new(), self._task, turns, 2)
             except Exception as error:
-                what = (
-                    "an episode with no turn, as when the prompt fills the context,"
-                    if turn is None
-                    else f"the turn {turn[:60]!r}"
-                )
-                yield (
-                    "malformed",
-                    (
-                        f"On task {self._task.label}, {what} raises {error!r:.200}. A model's "
-                        "mistake must be an "
-                        "observation or a low reward: raise ToolError in a tool, and keep "
-                        "Unavailable for outages."
-                    ),
-                )
+                return Fault("malformed", f"{what} raises {error!r:.200}. {_MISTAKES}")
+        return None
 
-    async def _stops(self, first: Observation, names: Sequence[str]) -> AsyncIterator[tuple[str, str]]:
+    async def _stops(self, first: Observation, tags: Sequence[str]) -> AsyncIterator[Fault]:
         ignored = await self._answer_to(f"<{_NO_TAG}>test</{_NO_TAG}>")
-        for name in (name for name in names if f"</{name}>" not in first.turn.stop):
-            answer = await self._answer_to(f"<{name}>test</{name}>")
-            if answer is not None and answer != (ignored and ignored.replace(_NO_TAG, name)):
-                yield (
-                    f"stop {name}",
-                    (
-                        f"<{name}> gets an answer, but generation does not stop at it, so the "
-                        "model would make the "
-                        f'answer up. Return Observation(..., Turn(stop="</{name}>")) before each turn.'
-                    ),
+        for tag in (tag for tag in tags if f"</{tag}>" not in first.turn.stop):
+            answer = await self._answer_to(f"<{tag}>test</{tag}>")
+            if answer is not None and answer != (ignored and ignored.replace(_NO_TAG, tag)):
+                yield Fault(
+                    f"stop {tag}",
+                    f"<{tag}> gets an answer, but generation does not stop at it, so the model would make "
+                    f'the answer up. Return Observation(..., Turn(stop="</{tag}>")) before each turn.',
                 )
         for stop in first.turn.stop:
-            if (opening := re.fullmatch(r"<([\w.-]+)>", stop)) and opening[1] in names:
-                yield (
-                    f"opening {stop}",
-                    f"generation stops at {stop}, before its content. Stop at </{opening[1]}>.",
-                )
+            if (opening := re.fullmatch(r"<([\w.-]+)>", stop)) and opening[1] in tags:
+                text = f"generation stops at {stop}, before its content. Stop at </{opening[1]}>."
+                yield Fault(f"opening {stop}", text)
 
-    async def _snapshots(self, first: Observation) -> AsyncIterator[tuple[str, str]]:
+    async def _snapshots(self, first: Observation) -> AsyncIterator[Fault]:
         for stop in (*first.turn.stop, ""):
             action = Action(f"{stop.replace('</', '<')}1{stop}", finish="tag" if stop else "eos")
-            (env, _), twin = await self._begin(), self._pool.new()
-            twin.task = self._task
+            saved, original = await self._play_twice(action)
+            if saved is None:
+                continue
             try:
-                if await env.astep(action) is None or (state := env._full_snapshot()) is None:
-                    continue
-                try:
-                    await twin.arestore(self._task, msgspec.json.decode(msgspec.json.encode(state)))
-                    theirs: Any = await _finish(twin, action)
-                except Exception as error:
-                    theirs = repr(error)
-                if (ours := await _finish(env, action)) != theirs:
-                    yield (
-                        "snapshot",
-                        (
-                            f"an episode restored after {action.text!r} goes on with "
-                            f"{theirs!r:.200}, not {ours!r:.200}. "
-                            "snapshot() must hold all of its state as JSON data, and arestore() "
-                            "must put it all back."
-                        ),
-                    )
-            finally:
-                env._end_sessions()
-                twin._end_sessions()
-
-    async def _rewards(self) -> AsyncIterator[tuple[str, str]]:
-        async def reward(response: str | list[str]) -> float:
-            return (
-                await TextEpisode(self._pool.new(), self._task, self._pool.limits.turns).score(response)
-            ).value
-
-        for name, junk in self._pool.new().junk(self._task).items():
-            if (earned := await reward(junk)) > 0:
-                yield (
-                    f"junk {name}",
-                    (
-                        f"junk ({name}) earns {earned:g}. Grade only the final answer, by equality "
-                        "and not by "
-                        "containment; or, if that reward is meant, leave this one out of junk()."
-                    ),
+                restored: object = await self._play_restored(saved, action)
+            except Exception as error:
+                restored = repr(error)
+            if restored != original:
+                yield Fault(
+                    "snapshot",
+                    f"an episode restored after {action.text!r} goes on with {restored!r:.200}, "
+                    f"not {original!r:.200}. {_SNAPSHOTS}",
                 )
-        if (
-            earned := max(
-                [await reward(right) for right in self._pool.new().references(self._task)], default=1
-            )
-        ) < 1:
-            yield (
-                "reference",
-                (
-                    f"the right answer earns only {earned:g}. Mend the grade, or give a right "
-                    "response in references()."
-                ),
-            )
+
+    async def _play_twice(self, action: Action) -> tuple[SessionState | None, Sequel | None]:
+        """The state after one step with this action, and what a second step then leads to."""
+        session = self._session()
+
+        async def episode() -> tuple[SessionState | None, Sequel | None]:
+            await session.begin()
+            if await session.step(action) is None or (saved := session.save()) is None:
+                return None, None
+            return saved, await _finish(session, action)
+
+        return await session.run(episode)
+
+    async def _play_restored(self, saved: SessionState, action: Action) -> Sequel:
+        session = self._session(saved)
+
+        async def episode() -> Sequel:
+            await session.begin()
+            return await _finish(session, action)
+
+        return await session.run(episode)
+
+    async def _rewards(self) -> AsyncIterator[Fault]:
+        with self._pool.borrow(self._task) as env:
+            junk, references = env.junk(self._task), env.references(self._task)
+        for name, response in junk.items():
+            if (earned := await self._reward(response)) > 0:
+                yield Fault(f"junk {name}", f"junk ({name}) earns {earned:g}. {_JUNK}")
+        best = max([await self._reward(right) for right in references], default=1)
+        if best < 1:
+            yield Fault("reference", f"the right answer earns only {best:g}. {_REFERENCE}")
+
+    async def _reward(self, response: str | list[str]) -> float:
+        return (await grade_response(self._pool.new(), self._task, response, self._pool.limits.turns)).value
 
 
-async def _finish(env: Env, action: Action) -> tuple[str | None, float, dict[str, float]]:
-    observation = await env.astep(action)
-    reward = await grade(env, [action, action])
+async def _finish(session: Session, action: Action) -> Sequel:
+    observation = await session.step(action)
+    reward = await session.grade()
     return observation.text if observation else None, reward.value, reward.metrics

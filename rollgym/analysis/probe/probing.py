@@ -10,8 +10,10 @@ from rollgym.analysis.probe.sampling import Key, Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.task import Task
-from rollgym.envs.spec import EnvSpec, Pool
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.env import Env
+from rollgym.envs.pool import Pool
+from rollgym.envs.spec import EnvSpec
+from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
@@ -97,7 +99,7 @@ async def probe_tasks(
         async with reading:
             return await asyncio.to_thread(next, tasks, None)
 
-    async def work(pool: Pool) -> None:
+    async def work(pool: Pool[Env]) -> None:
         nonlocal done, outages
         while task := await next_task():
             outcome = await _probe(pool, task, max_turns, allowed)
@@ -114,21 +116,20 @@ async def probe_tasks(
     return report
 
 
-async def _probe(pool: Pool, task: Task, max_turns: int | None, allowed: float) -> Outcome:
+async def _probe(pool: Pool[Env], task: Task, max_turns: int | None, allowed: float) -> Outcome:
     async def play(name: str, response: str | list[str]) -> Reward:
         try:
-            return await TextEpisode(pool.new(), task, max_turns).score(response)
+            return await grade_response(pool.new(), task, response, max_turns)
         except Exception as error:
             error.add_note(f"while grading {name} for task {task.label}")
             raise
 
     outcome = Outcome(*task.key)
-    env = pool.new()
-    env.task = task
     try:
-        references = env.references(task)
+        with pool.borrow(task) as env:
+            references, junk = env.references(task), env.junk(task)
         outcome.has_reference = bool(references)
-        for name, response in env.junk(task).items():
+        for name, response in junk.items():
             if (earned := (await play(f"the junk {name!r}", response)).value) > allowed:
                 outcome.junk[name] = earned
         rewards = []

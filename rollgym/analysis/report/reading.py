@@ -13,7 +13,7 @@ import msgspec
 from rollgym.core.fences import last_block
 from rollgym.errors import InputError
 from rollgym.rollout.record import FORMAT
-from rollgym.rollout.trajectory import MID_TURN
+from rollgym.rollout.segments import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
 from rollgym.runs.json_lines import read_json_lines
 from rollgym.runs.settings import has_scorer

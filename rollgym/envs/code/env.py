@@ -1,5 +1,6 @@
 """The `code` environment."""
 
+import copy
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from textwrap import dedent
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from rollgym.core.fences import fenced, last_block
 from rollgym.core.records import Action, Observation, Reward, Turn
@@ -19,13 +20,12 @@ from rollgym.envs.code.examples import public_cases
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
 from rollgym.envs.code.suite import Case
 from rollgym.envs.env import Env
-from rollgym.errors import InputError, first_line
+from rollgym.envs.tool_env import ToolEnv
+from rollgym.errors import InputError, ToolError, first_line
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
-
-_TAGS = ("python", "test")
-_TOOL_TURN = Turn(tuple(f"</{tag}>" for tag in _TAGS))
+from rollgym.tools.tool import BuiltInTool, Tool
 
 
 class CodeOptions(Struct, frozen=True):
@@ -46,10 +46,19 @@ class CodeOptions(Struct, frozen=True):
             force_setattr(self, "tests", int(self.tests))
 
 
-class Code(Env):
-    """The model writes a program. With `multi_turn`, it may first run code and the public tests."""
+class Code(ToolEnv[CodeOptions, Grader]):
+    """The `code` environment: the model writes a program, which is graded by tests.
 
-    Options = CodeOptions
+    With `multi_turn`, it may first run code and the public tests. A subclass may list further `tools`,
+    and override `instructions` or `grade`.
+    """
+
+    @classmethod
+    def tools_for(cls, options: CodeOptions) -> Sequence[Tool]:
+        if not options.multi_turn:
+            return cls.tools
+        python = BuiltInTool(cls._run_python, "python", prompt.PYTHON_TOOL)
+        return (python, BuiltInTool(cls._run_examples, "test", prompt.TEST_TOOL), *cls.tools)
 
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
@@ -63,33 +72,29 @@ class Code(Env):
         async with Sandbox(unguarded=options.unguarded, concurrency=options.concurrency) as sandbox:
             yield Grader(sandbox, caps, ignore_case=options.ignore_case, checker=checker)
 
-    async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
-        await self.arestore(task, [])
-        content = prompt.ask(task.prompt, self._suite.rules) if isinstance(task.prompt, str) else task.prompt
-        if not self.options.multi_turn:
-            return Observation(content)
-        return Observation(prompt.with_tools(content, bool(self._public(task))), _TOOL_TURN)
+    def instructions(self) -> str:
+        """Goes after the problem. A row's own prompt has said how to answer."""
+        parts = []
+        if isinstance(self.task.prompt, str):
+            parts.append(prompt.answer_rule(self._suite.rules))
+        if self.options.multi_turn and not self.native_calls:
+            parts.append(prompt.tag_rules(bool(self._public(self.task))))
+        return "\n".join(filter(None, (*parts, self._tool_instructions())))
 
-    async def astep(self, action: Action) -> Observation | None:
-        if (tag := self._tag_ending(action)) is None:
-            return None
-        if action.last:
-            return Observation("")
-        return Observation(prompt.result(await self._use(tag, action.text)), _TOOL_TURN)
+    async def grade(self, answer: str) -> Reward:
+        """Run the program `answer` on the task's tests."""
+        fraction = self.options.reward == "fraction"
+        trials = await self.resources.run(answer, self._cases, self._suite.rules, go_on=fraction)
+        return self._reward([trial.verdict for trial in trials])
+
+    async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        self.task = task
+        await self.arestore(task, [])
+        return Observation(prompt.followed_by(task.prompt, self.instructions()), self._turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
-        options: CodeOptions = self.options
-        cases = self._suite.longest(options.tests) if isinstance(options.tests, int) else self._suite.cases
-        fraction = options.reward == "fraction"
-        verdicts: list[Verdict] = ["no_code"]
-        if (code := self._submission(actions)).strip():
-            trials = await self._grader.run(code, cases, self._suite.rules, go_on=fraction)
-            verdicts = [trial.verdict for trial in trials]
-        passed = verdicts.count("accepted")
-        verdict = next((verdict for verdict in verdicts if verdict != "accepted"), "accepted")
-        metrics: dict[str, float] = {name: name == verdict for name in VERDICTS}
-        value = passed / len(cases) if fraction else passed == len(cases)
-        return Reward(value, {**metrics, "tests": len(cases), "tests_passed": passed})
+        code = self._submission(actions)
+        return await self._grade(code) if code.strip() else self._reward(["no_code"])
 
     def snapshot(self) -> list[None]:
         """Every run starts afresh, so there is nothing to keep."""
@@ -99,47 +104,68 @@ class Code(Env):
         self._suite = rows.suite_of(task)
 
     def policy_parts(self, logged: str) -> list[str]:
-        return [drop_blocks(logged, "result") if self.options.multi_turn else logged]
+        return [drop_blocks(logged, "result") if self._tagged_tools else logged]
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         suite = rows.suite_of(task)
         programs = junk.programs(suite, (self._public(task) or suite.cases)[0])
-        return {**super().junk(task), **{name: fenced(code) for name, code in programs.items()}}
+        return {**Env.junk(self, task), **{name: fenced(code) for name, code in programs.items()}}
 
     def references(self, task: Task) -> list[str]:
         return rows.references(task)
 
     @property
-    def _grader(self) -> Grader:
-        grader: Grader = self.resources
-        return grader
+    def _turn(self) -> Turn:
+        return Turn(self._tool_stops)
+
+    @property
+    def _cases(self) -> Sequence[Case]:
+        count = self.options.tests
+        return self._suite.longest(count) if isinstance(count, int) else self._suite.cases
+
+    def _reward(self, verdicts: list[Verdict]) -> Reward:
+        total, passed = len(self._cases), verdicts.count("accepted")
+        verdict = next((verdict for verdict in verdicts if verdict != "accepted"), "accepted")
+        metrics: dict[str, float] = {name: name == verdict for name in VERDICTS}
+        value = passed / total if self.options.reward == "fraction" else passed == total
+        return Reward(value, {**metrics, "tests": total, "tests_passed": passed})
 
     def _public(self, task: Task) -> list[Case]:
         return public_cases(rows.suite_of(task), prompt.text_of(task.prompt))
 
-    def _tag_ending(self, action: Action) -> str | None:
-        tags = _TAGS if self.options.multi_turn else ()
-        return next((tag for tag in tags if action.text.endswith(f"</{tag}>")), None)
-
     def _submission(self, actions: Sequence[Action]) -> str:
-        if not actions or self._tag_ending(actions[-1]):
+        if not actions or self._calls_in(actions[-1]):
             return ""
-        # A thought may have been opened before a tool's result, and still be open.
-        whole = Action("".join(action.text for action in actions), thinking=actions[0].thinking)
-        return (whole.reply and last_block(actions[-1].reply)) or ""
+        return last_block(actions[-1].reply) or ""
 
-    async def _use(self, tag: str, text: str) -> str:
-        _, opened, body = text.removesuffix(f"</{tag}>").rpartition(f"<{tag}>")
-        if not (opened and body.strip()):
-            return f"Error: write the code between <{tag}> and </{tag}>."
-        code = (body.lstrip().startswith("```") and last_block(body)) or body.lstrip("\r\n")
-        if tag == "python":
-            return await Interpreter(self._grader.sandbox, self._grader.caps).run(dedent(code))
+    async def _run_python(self, code: str) -> str:
+        grader = self._tools_grader
+        return await Interpreter(grader.sandbox, grader.caps).run(dedent(self._unwrapped(code, "python")))
+
+    async def _run_examples(self, code: str) -> str:
+        code, rules = self._unwrapped(code, "test"), self._suite.rules
         if not (cases := self._public(self.task)):
-            return "This problem has no example tests. Try your own between <python> and </python>."
-        rules = self._suite.rules
-        trials = await self._grader.run(code if rules.prelude else dedent(code), cases, rules)
+            how = "with the python tool" if self.native_calls else "between <python> and </python>"
+            return f"This problem has no example tests. Try your own {how}."
+        trials = await self._tools_grader.run(code if rules.prelude else dedent(code), cases, rules)
         return prompt.report(trials, len(cases), rules)
+
+    @property
+    def _tools_grader(self) -> Grader:
+        """The grader, with each run held to the time limit on tools."""
+        grader, seconds = copy.copy(self.resources), self.limits.tool_seconds
+        if seconds is not None and seconds < grader.caps.seconds:
+            grader.caps = replace(grader.caps, seconds=seconds)
+        return grader
+
+    def _unwrapped(self, code: str, tag: str) -> str:
+        """The code of a call, without a fence around it."""
+        if not code.strip():
+            mistake = (
+                "the code is empty" if self.native_calls else f"write the code between <{tag}> and </{tag}>."
+            )
+            raise ToolError(mistake)
+        return (code.lstrip().startswith("```") and last_block(code)) or code.lstrip("\r\n")
 
 
 def _read_checker(path: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Markup, Spans
 from rollgym.core.task import Prompt, Rendered
 from rollgym.envs.code.grader import Trial
 from rollgym.envs.code.suite import Rules
@@ -13,6 +12,8 @@ _ANSWER = "Give the complete solution in a ```python code block. Only your last 
 _PYTHON = "To run Python code, write it between <python> and </python>."
 _TEST = "To try a solution on the example tests, write it between <test> and </test>."
 _RESULT = "The output follows between <result> and </result>. A reply that ends without such a tag is final."
+PYTHON_TOOL = "Runs Python and shows what it prints. Each call starts afresh."
+TEST_TOOL = "Tries a complete solution on the problem's example tests."
 _SHOWN_BYTES = 600
 
 
@@ -22,30 +23,29 @@ def text_of(prompt: Prompt) -> str:
     return prompt.text if isinstance(prompt, Rendered) else prompt
 
 
-def ask(statement: str, rules: Rules) -> str:
+def answer_rule(rules: Rules) -> str:
     if rules.kind == "stdin":
         how = "Write a Python program that reads standard input and prints to standard output."
     elif rules.kind == "call" and rules.names:
         how = f"Write Python code that defines `{rules.names[0]}`, which returns its result."
     else:
         how = "Write it in Python."
-    return f"{statement}\n\n{how} {_ANSWER}"
+    return f"{how} {_ANSWER}"
 
 
-def with_tools(prompt: Prompt, has_examples: bool) -> Prompt:
-    """Describe the tags at the end of the last user message. A rendered prompt cannot be added to."""
-    tools = " ".join([_PYTHON, *[_TEST] * has_examples, _RESULT])
-    if isinstance(prompt, Rendered):
+def tag_rules(has_examples: bool) -> str:
+    return " ".join([_PYTHON, _TEST, _RESULT] if has_examples else [_PYTHON, _RESULT])
+
+
+def followed_by(prompt: Prompt, instructions: str) -> Prompt:
+    """The prompt, with the instructions after its last user message. A rendered one stays as it is."""
+    if isinstance(prompt, Rendered) or not instructions:
         return prompt
     if isinstance(prompt, str):
-        return f"{prompt}\n{tools}"
+        return f"{prompt}\n\n{instructions}"
     at = max((n for n, message in enumerate(prompt) if message.role == "user"), default=0)
-    told = replace(prompt[at], content=f"{prompt[at].content.rstrip()}\n\n{tools}")
+    told = replace(prompt[at], content=f"{prompt[at].content.rstrip()}\n\n{instructions}")
     return (*prompt[:at], told, *prompt[at + 1 :])
-
-
-def result(text: str) -> Spans:
-    return Markup("\n<result>"), text, Markup("</result>\n")
 
 
 def report(trials: Sequence[Trial], total: int, rules: Rules) -> str:

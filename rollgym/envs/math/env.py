@@ -33,7 +33,7 @@ class MathOptions(Struct, frozen=True):
     verify_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
 
 
-class Math(ToolEnv):
+class Math(ToolEnv[MathOptions, Verifier]):
     """The last boxed or tagged answer after the thought is compared with the task's."""
 
     Options = MathOptions

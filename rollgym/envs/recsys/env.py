@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollgym.core.choices import Choices
 from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
-from rollgym.core.tags import closing_body, drop_blocks
+from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.envs.env import Env
 from rollgym.envs.recsys import junk, reward, rows, titles
@@ -20,23 +20,39 @@ from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.catalog_files import read_titles
 from rollgym.envs.recsys.options import RecOptions
 from rollgym.envs.recsys.ranking import ranking_metrics
+from rollgym.envs.recsys.titles import Titles
+from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
+from rollgym.tools.tool import BuiltInTool, Tool
 
 log = logging.getLogger(__name__)
 _ITEMS = "items"
 
 
-class Stock(NamedTuple):
+class Items(NamedTuple):
     catalog: Catalog | None = None
-    tools: titles.Titles | None = None
+    titles: Titles | None = None
 
 
-class RecSys(Env):
-    """The model may think, with tools if there are titles. Then it is given the start of a SID to finish."""
+class RecSys(ToolEnv[RecOptions, Items]):
+    """The `recsys` environment: the model may think, and is then given the start of a SID to finish.
 
-    Options = RecOptions
+    It can call tools while it thinks. A subclass may list further `tools`, and override `instructions`
+    or `grade`.
+    """
+
     _thought_turns: int
     _answering: bool
+
+    @classmethod
+    def tools_for(cls, options: RecOptions) -> Sequence[Tool]:
+        if cls.tools and not options.thinks:
+            raise InputError(f"{cls.__name__}'s tools are called in the thought, which is turned off")
+        if not options.titles:
+            return cls.tools
+        lookup = BuiltInTool(cls._lookup, "lookup", titles.LOOKUP, result_tags=titles.RESULT_TAGS)
+        search = BuiltInTool(cls._search, "search", titles.SEARCH, result_tags=titles.RESULT_TAGS)
+        return (lookup, search, *cls.tools)
 
     @classmethod
     def split_row(cls, row: Mapping[str, Any], options: RecOptions) -> Iterable[Mapping[str, Any]]:
@@ -52,7 +68,7 @@ class RecSys(Env):
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, options: RecOptions) -> AsyncIterator[Stock]:
+    async def connect(cls, options: RecOptions) -> AsyncIterator[Items]:
         yield await asyncio.to_thread(_load, options)
 
     @classmethod
@@ -62,6 +78,11 @@ class RecSys(Env):
         return replace(options, constrained=False, beam=None)
 
     def choices(self) -> Mapping[str, Choices]:
+        if self._limited and self.native_calls:
+            raise InputError(
+                "`constrained` and `beam` put the SID right after the thought, which is where a native call "
+                "would stand; use calls=tags"
+            )
         return {_ITEMS: self._catalog.choices} if self._catalog and self._limited else {}
 
     def markers(self, task: Task | None) -> Sequence[str]:
@@ -70,30 +91,38 @@ class RecSys(Env):
         case = self._case
         return [*case.spelling.tokens(case.targets[0]), *filter(None, [case.delimiters.begin])]
 
+    def instructions(self) -> str:
+        """Goes before the first user message."""
+        own = titles.INSTRUCTIONS if self.options.titles and not self.native_calls else ""
+        return "\n".join(filter(None, (own, self._tool_instructions())))
+
+    async def grade(self, answer: str) -> Reward | float:
+        """Score the text after the thought. By default, this is the metric that `reward` names."""
+        return self._metric_reward
+
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        self.task = task
         await self.arestore(task, {"thought_turns": 0, "answering": not self.options.thinks})
         if self.options.thinks:
-            return Observation(self._prompt(task), self._thought_turn)
+            return Observation(self._prompt(task), self._turn)
         empty_thought = "<think>\n</think>" * self.options.force_prefix
         return Observation(self._prompt(task), self._sid_turn, empty_thought + self._case.delimiters.begin)
 
     async def astep(self, action: Action) -> Observation | None:
-        if self._answering or (action.finish == "eos" and not self._limited):
+        if self._answering:
+            return None
+        calls = self._calls_in(action)
+        if action.finish == "eos" and not (calls or self._limited):
             return None
         self._thought_turns += 1
-        tools: titles.Titles | None = self.resources.tools
-        if tools and (tag := next((t for t in titles.TAGS if action.text.endswith(f"</{t}>")), None)):
-            body = closing_body(action.text, tag) or ""
-            return Observation(
-                await asyncio.to_thread(tools.answer, tag, body, self._case.delimiters), self._thought_turn
-            )
+        if calls:
+            return await self._answer_calls(calls)
         self._answering = True
-        closing = "" if action.text.endswith("</think>") else "</think>"
+        closing = "" if "</think>" in action.text else "</think>"
         return Observation((Markup(f"{closing}\n{self._case.delimiters.begin}"),), self._sid_turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
-        options: RecOptions = self.options
-        case, catalog = self._case, self._catalog
+        options, case, catalog = self.options, self._case, self._catalog
         opened = "<think>" if actions and actions[0].thinking else ""
         # Apart, so that a thought cut off inside a SID is not completed by the next turn.
         whole = opened + "\n".join(action.text for action in actions)
@@ -112,7 +141,10 @@ class RecSys(Env):
         if name not in metrics:
             raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
         first = case.spelling.pattern.search(reply)
-        return Reward(metrics[name], metrics, first[0] if first else None)
+        self._metric_reward = metrics[name]
+        graded = await self._grade(reply) if reply else Reward(metrics[name])
+        answer = graded.answer or (first[0] if first else None)
+        return replace(graded, metrics=metrics | graded.metrics, answer=answer)
 
     def snapshot(self) -> dict[str, Any]:
         return {"thought_turns": self._thought_turns, "answering": self._answering}
@@ -122,11 +154,11 @@ class RecSys(Env):
         self._thought_turns, self._answering = state["thought_turns"], state["answering"]
 
     def policy_parts(self, logged: str) -> list[str]:
-        return [drop_blocks(logged, "result") if self.options.titles else logged]
+        return [drop_blocks(logged, "result") if self._tagged_tools else logged]
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         prompt = Observation(task.prompt).text
-        return super().junk(task) | junk.responses(self._case_of(task), prompt, self._catalog)
+        return Env.junk(self, task) | junk.responses(self._case_of(task), prompt, self._catalog)
 
     def references(self, task: Task) -> list[str]:
         case = self._case_of(task)
@@ -149,26 +181,34 @@ class RecSys(Env):
                 prompt = options.template.replace("{history}", listing)
             prompt = (Message("user", prompt),)
         first = next((message for message in prompt if message.role == "user"), None)
-        before = f"{titles.INSTRUCTIONS}\n\n" if options.titles else ""
+        before = f"{instructions}\n\n" if (instructions := self.instructions()) else ""
         after = f"/{options.switch}" if options.switch else ""
         return tuple(
-            replace(m, content=f"{before * (m is first)}{m.content}{after}") if m.role == "user" else m
+            replace(m, content=f"{before if m is first else ''}{m.content}{after}") if m.role == "user" else m
             for m in prompt
         )
 
     @property
     def _catalog(self) -> Catalog | None:
-        catalog: Catalog | None = self.resources.catalog
-        return catalog
+        return self.resources.catalog
+
+    def _lookup(self, item: str) -> str:
+        assert self.resources.titles is not None
+        return self.resources.titles.lookup(item, self._case.delimiters)
+
+    def _search(self, words: str) -> str:
+        assert self.resources.titles is not None
+        return self.resources.titles.search(words.strip(), self._case.delimiters)
 
     @property
     def _limited(self) -> bool:
         return bool(self.options.constrained or self.options.beam)
 
     @property
-    def _thought_turn(self) -> Turn:
-        tags = ("think", *(titles.TAGS if self.options.titles else ()))
-        return Turn(tuple(f"</{tag}>" for tag in tags), self.options.think_tokens)
+    def _turn(self) -> Turn:
+        """A turn of thought. A native call follows the thought, so that turn runs on to its end."""
+        stops = () if self.native_calls else ("</think>", *self._tool_stops)
+        return Turn(stops, self.options.think_tokens)
 
     @property
     def _sid_turn(self) -> Turn:
@@ -177,13 +217,13 @@ class RecSys(Env):
         return Turn(max_tokens=self._case.spelling.levels)
 
 
-def _load(options: RecOptions) -> Stock:
+def _load(options: RecOptions) -> Items:
     if options.catalog is None:
-        return Stock()
+        return Items()
     counts = rows.count_items(Path(options.popularity)) if options.popularity else None
     catalog = Catalog.read(Path(options.catalog), counts)
     if options.beam and not catalog.popular_items(1):
         log.warning("there is no most-popular baseline: set `popularity` to a file of training histories")
     if options.titles is None:
-        return Stock(catalog)
-    return Stock(catalog, titles.Titles(read_titles(Path(options.titles)), catalog))
+        return Items(catalog)
+    return Items(catalog, Titles(read_titles(Path(options.titles)), catalog))

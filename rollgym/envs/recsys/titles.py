@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from rollgym.core.records import Markup, Spans
+from rollgym.core.records import MarkedText, Markup
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import Delimiters
 from rollgym.errors import InputError
 from rollgym.tools.search.bm25 import Bm25
 
-TAGS = ("lookup", "search")
+LOOKUP = "Shows the title of an item, given its semantic ID."
+SEARCH = "Finds the items whose titles best match some words."
+RESULT_TAGS = ("\n<result>\n", "</result>\n")
 INSTRUCTIONS = (
     "While you think, you can write an item between <lookup> and </lookup> to see its title, or words "
     "between <search> and </search> to find items. The answer comes between <result> and </result>."
@@ -26,17 +28,21 @@ class Titles:
         self._items = list(self._titles)
         self._index = Bm25.of(self._titles.values())
 
-    def answer(self, tag: str, body: str, delimiters: Delimiters) -> Spans:
+    def lookup(self, text: str, delimiters: Delimiters) -> MarkedText:
+        """The items whose SIDs stand in the text."""
+        sids = list(dict.fromkeys(self._catalog.spelling.find(text)))[:_SHOWN]
+        return self._listing(
+            [item for sid in sids for item in self._catalog.items_of(sid)][:_SHOWN], delimiters
+        )
+
+    def search(self, words: str, delimiters: Delimiters) -> MarkedText:
+        return self._listing([self._items[at] for at, _ in self._index.rank([words], _SHOWN)[0]], delimiters)
+
+    def _listing(self, items: list[str], delimiters: Delimiters) -> MarkedText:
         """SIDs come from the catalogue, so they may be tokens. Titles stay text."""
-        catalog = self._catalog
-        if tag == "search":
-            items = [self._items[at] for at, _ in self._index.rank([body], _SHOWN)[0]]
-        else:
-            sids = list(dict.fromkeys(catalog.spelling.find(body)))[:_SHOWN]
-            items = [item for sid in sids for item in catalog.items_of(sid)][:_SHOWN]
         spans: list[str | Markup] = []
         for item in items:
             title = self._titles.get(item, "(no title)")[:_TITLE_CHARACTERS]
-            sid = catalog.spelling.write(catalog.sid_of(item) or ())
+            sid = self._catalog.spelling.write(self._catalog.sid_of(item) or ())
             spans += [Markup(delimiters.around(sid)), f" {title}\n"]
-        return Markup("\n<result>\n"), *(spans or ["No such item.\n"]), Markup("</result>\n")
+        return MarkedText.of(tuple(spans or ["No such item.\n"]))

@@ -7,15 +7,18 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Defaults, Limits, Observation, Reward, Turn
+from rollgym.core.records import Action, Call, Defaults, Limits, Observation, Reward, Turn
 from rollgym.core.tags import closing_body, drop_blocks
-from rollgym.core.task import Task
+from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
 from rollgym.envs.search_r1 import probes, prompt, reward, rows
+from rollgym.envs.search_r1.format import format_valid
+from rollgym.envs.tool_env import ToolEnv, with_instructions
 from rollgym.errors import InputError, ToolError
 from rollgym.tools.search.retriever import Retriever, open_retriever
+from rollgym.tools.search.tool import DESCRIPTION, list_passages
+from rollgym.tools.tool import BuiltInTool, Tool
 
-_STOP = ("</search>", "</answer>")
 _Share = Annotated[float, Meta(ge=0, lt=1)]
 
 
@@ -40,10 +43,16 @@ class SearchOptions(Struct, frozen=True):
             )
 
 
-class SearchR1(Env):
-    """The model thinks, searches and answers in tags, all inside one assistant turn."""
+class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
+    """The `search-r1` environment: the model thinks, searches and answers.
 
-    Options = SearchOptions
+    A subclass may list further `tools`, and override `instructions` or `grade`.
+    """
+
+    @classmethod
+    def tools_for(cls, options: SearchOptions) -> Sequence[Tool]:
+        search = BuiltInTool(cls._search, "search", DESCRIPTION, result_tags=prompt.INFORMATION_TAGS)
+        return (search, *cls.tools)
 
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
@@ -81,45 +90,54 @@ class SearchR1(Env):
     def scoring_options(cls, options: SearchOptions) -> SearchOptions:
         return replace(options, retriever=options.retriever or "none")
 
+    def instructions(self) -> str:
+        """Goes before the question. A row's own prompt has said how to search and answer."""
+        rules = prompt.NATIVE_INSTRUCTIONS if self.native_calls else prompt.INSTRUCTIONS
+        bare = isinstance(self.task.prompt, str)
+        return "\n".join(filter(None, (rules if bare else "", self._tool_instructions())))
+
+    async def grade(self, answer: str) -> Reward | float:
+        """1 for a right answer, and else 0. The options that shape the reward apply on top of this."""
+        return float(any(reward.exact_match(answer, gold) for gold in self._golds))
+
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        self.task = task
         await self.arestore(task, [])
-        bare = isinstance(task.prompt, str)
-        content = prompt.ask(str(task.prompt), self.options.examples) if bare else task.prompt
-        return Observation(content, self._turn)
+        if not isinstance(task.prompt, str):
+            return Observation(with_instructions(self.instructions(), task.prompt), self._turn)
+        asked = prompt.ask(task.prompt, self.options.examples, self.instructions(), native=self.native_calls)
+        return Observation(asked, self._turn)
 
     async def astep(self, action: Action) -> Observation | None:
         if closing_body(action.text, "answer") is not None:
             return None
-        query = closing_body(action.text, "search")
-        if not query or action.last:
-            self._found.append(False)
-            return Observation(prompt.REMINDER, self._turn)
-        try:
-            passages = await self._search(query)
-        except ToolError as error:
-            self._found.append(False)
-            return Observation(prompt.information([], error=str(error)), self._turn)
-        self._found.append(any(reward.mentions(passage, self._golds) for passage in passages))
-        return Observation(prompt.information(passages), self._turn)
+        self._found.append(False)
+        calls = self._calls_in(action)
+        if calls and not action.last:
+            return await self._answer_calls(calls)
+        if self.native_calls:
+            return Observation((Message("user", prompt.NATIVE_REMINDER),), self._turn)
+        return Observation(prompt.REMINDER, self._turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = closing_body(actions[-1].text, "answer") if actions else None
-        right = any(reward.exact_match(answer or "", gold) for gold in self._golds)
-        valid = reward.format_valid(actions)
+        graded = await self._grade(answer) if answer else Reward(0.0)
+        valid = format_valid(actions, [tool.name for tool in self._bound.tools.offered])
         # Passages count only if the episode went on, since otherwise they were never shown.
         found = any(self._found[: len(actions) - 1])
-        searches = sum(bool(closing_body(action.text, "search")) for action in actions)
+        calls = [self._calls_in(action) for action in (actions if answer is None else actions[:-1])]
         metrics: dict[str, float] = {
-            "exact_match": right,
+            "exact_match": any(reward.exact_match(answer or "", gold) for gold in self._golds),
             "f1": max(reward.f1(answer or "", gold) for gold in self._golds),
             "format_valid": valid,
-            "searches": searches,
-            "invalid_actions": len(actions) - searches - (answer is not None),
+            "searches": sum(call.name == "search" for turn in calls for call in turn),
+            "invalid_actions": calls.count(()),
         }
         if self.resources:
             metrics["gold_retrieved"] = found
         normalised = " ".join(reward.words(answer or "")) or answer or None
-        return Reward(self._shape(bool(answer), right, valid, found), metrics, normalised)
+        value = self._shape(graded.value, bool(answer), valid, found)
+        return Reward(value, metrics | graded.metrics, graded.answer or normalised, graded.notes)
 
     def snapshot(self) -> list[bool]:
         return list(self._found)
@@ -129,32 +147,47 @@ class SearchR1(Env):
             self._golds = rows.gold_answers(task.answer)
         except InputError as error:
             raise InputError(f"task {task.label}: {error}") from None
+        # For each turn, whether its passages held a gold answer.
         self._found = list(state)
 
     def policy_parts(self, logged: str) -> list[str]:
+        if self.tools:
+            logged = drop_blocks(logged, "result")
         return prompt.ANY_REMINDER.split(drop_blocks(logged, "information"))
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         # As lists, since one text would be read as a log, and lose its forged block.
-        return super().junk(task) | {name: [turn] for name, turn in probes.junk(task).items()}
+        return Env.junk(self, task) | {name: [turn] for name, turn in probes.junk(task).items()}
 
     def references(self, task: Task) -> list[str]:
         return [probes.answering(task, gold) for gold in rows.gold_answers(task.answer)]
 
     @property
     def _turn(self) -> Turn:
-        return Turn(_STOP, 500 if self.options.preset == "paper" else None)
+        return Turn((*self._tool_stops, "</answer>"), 500 if self.options.preset == "paper" else None)
 
-    async def _search(self, query: str) -> list[str]:
-        retriever: Retriever | None = self.resources
-        return (
-            await retriever.search(query, self.options.top_k, self.limits.tool_seconds) if retriever else []
-        )
+    def _calls_in(self, action: Action) -> tuple[Call, ...]:
+        # As in Search-R1, an empty search is no call, and gets the reminder.
+        empty = action.text.endswith("</search>") and not closing_body(action.text, "search")
+        return () if empty else super()._calls_in(action)
 
-    def _shape(self, answered: bool, right: bool, valid: bool, found: bool) -> float:
-        options: SearchOptions = self.options
-        if right:
-            return 1.0 if valid else 1.0 - options.format_reward
+    async def _search(self, query: str) -> str:
+        if not query.strip():
+            raise ToolError("the query is empty")
+        if self.resources is None:
+            return ""
+        passages = await self.resources.search(query.strip(), self.options.top_k, self.limits.tool_seconds)
+        if self._found and any(reward.mentions(passage, self._golds) for passage in passages):
+            self._found[-1] = True
+        return list_passages(passages)
+
+    def _shape(self, score: float, answered: bool, valid: bool, found: bool) -> float:
+        """`score` places the reward between those of a wrong and a right answer in this format."""
+        options = self.options
         if valid:
-            return max(options.format_reward + found * options.retrieval_reward, options.answer_reward)
-        return answered * options.answer_reward
+            right = 1.0
+            wrong = max(options.format_reward + found * options.retrieval_reward, options.answer_reward)
+        else:
+            right = 1.0 - options.format_reward
+            wrong = answered * options.answer_reward
+        return score * right + (1 - score) * wrong

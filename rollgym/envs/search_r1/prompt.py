@@ -1,10 +1,9 @@
-"""The text that the environment writes: instructions, worked examples, passages and the reminder."""
+"""The text that the environment writes: instructions, worked examples and the reminder."""
 
 import re
-from collections.abc import Sequence
 
-from rollgym.core.records import Markup, Spans
 from rollgym.core.task import Message
+from rollgym.tools.search.tool import list_passages
 
 INSTRUCTIONS = (
     "Work out the answer to the question below. Start each step by thinking between <think> and </think>. "
@@ -12,13 +11,22 @@ INSTRUCTIONS = (
     "between <information> and </information>. When you know the answer, write it in a few words between "
     "<answer> and </answer>."
 )
+NATIVE_INSTRUCTIONS = (
+    "Work out the answer to the question below. Start each step by thinking between <think> and </think>. "
+    "To look something up, call the search tool. When you know the answer, write it in a few words between "
+    "<answer> and </answer>."
+)
+NATIVE_REMINDER = (
+    "That was neither a tool call nor an answer. Call a tool, "
+    "or write the final answer between <answer> and </answer>."
+)
 REMINDER = (
     "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
     "and the final answer between <answer> and </answer>.\n"
 )
 #: Ours or Search-R1's, for reading logged responses. Both quote the tags, which are no actions there.
 ANY_REMINDER = re.compile(rf"{re.escape(REMINDER)}|\nMy previous action is invalid\.[^\n]*\n")
-_OPEN, _CLOSE = "\n\n<information>", "</information>\n\n"
+INFORMATION_TAGS = "\n\n<information>", "</information>\n\n"
 
 # Question, query, passage, answer. Model-written, about invented places.
 EXAMPLES = (
@@ -43,24 +51,25 @@ EXAMPLES = (
 )
 
 
-def ask(question: str, examples: int) -> tuple[Message, ...]:
+def ask(
+    question: str, examples: int, instructions: str = INSTRUCTIONS, *, native: bool = False
+) -> tuple[Message, ...]:
     """The instructions come once, and each example is a finished exchange before the real question."""
     messages = []
-    lead = f"{INSTRUCTIONS}\n\n"
+    lead = f"{instructions}\n\n" if instructions else ""
     for asked, query, passage, answer in EXAMPLES[:examples]:
-        worked = (
-            f"<think>I need to search.</think>\n<search>{query}</search>{_OPEN}{_list([passage])}{_CLOSE}"
-            f"<think>I found it.</think>\n<answer>{answer}</answer>"
-        )
-        messages += [Message("user", f"{lead}Question: {asked}"), Message("assistant", worked)]
+        messages.append(Message("user", f"{lead}Question: {asked}"))
+        messages += _worked_example(query, list_passages([passage]), answer, native)
         lead = ""
     return (*messages, Message("user", f"{lead}Question: {question.strip()}"))
 
 
-def information(passages: Sequence[str], error: str = "") -> Spans:
-    return Markup(_OPEN), f"Error: {error}" if error else _list(passages), Markup(_CLOSE)
-
-
-def _list(passages: Sequence[str]) -> str:
-    parts = (passage.partition("\n") for passage in passages)
-    return "\n".join(f"Doc {n}(Title: {title}) {text}" for n, (title, _, text) in enumerate(parts, 1)).strip()
+def _worked_example(query: str, found: str, answer: str, native: bool) -> list[Message]:
+    thought = "<think>I need to search.</think>"
+    conclusion = f"<think>I found it.</think>\n<answer>{answer}</answer>"
+    if native:
+        call = {"type": "function", "function": {"name": "search", "arguments": {"query": query}}}
+        calling = Message("assistant", thought, {"tool_calls": [call]})
+        return [calling, Message("tool", found), Message("assistant", conclusion)]
+    opening, closing = INFORMATION_TAGS
+    return [Message("assistant", f"{thought}\n<search>{query}</search>{opening}{found}{closing}{conclusion}")]

@@ -1,15 +1,12 @@
-"""Compares an answer with the gold ones, and checks the shape of the turns."""
+"""Compares an answer with the gold ones."""
 
 import re
 import string
 from collections import Counter
 from collections.abc import Sequence
 
-from rollgym.core.records import Action
-
 _PUNCTUATION = string.punctuation.encode()
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
-_TAG = re.compile(r"(</?(?:think|search|information|answer)>)")
 
 
 def _bare(text: str) -> str:
@@ -48,21 +45,4 @@ def mentions(passage: str, golds: Sequence[str]) -> bool:
             and f" {' '.join(gold)} " in f" {' '.join(words(bare))} "
         ):
             return True
-    return False
-
-
-def format_valid(actions: Sequence[Action]) -> bool:
-    """Each turn is a thought and then a search, the last a thought and then an answer, and nothing else."""
-    return (
-        bool(actions)
-        and all(_is_thought_then("search", action) for action in actions[:-1])
-        and _is_thought_then("answer", actions[-1])
-    )
-
-
-def _is_thought_then(tag: str, action: Action) -> bool:
-    match _TAG.split("<think>" * action.thinking + action.text):
-        case [before, "<think>", _, "</think>", between, opening, body, closing, ""]:
-            tidy = not (before + between).strip()
-            return tidy and bool(body.strip()) and (opening, closing) == (f"<{tag}>", f"</{tag}>")
     return False

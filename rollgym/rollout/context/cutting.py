@@ -17,16 +17,18 @@ def cut(
     begun: list[int],
     cap: int,
     stops: Sequence[str],
-    pause: str | None,
+    step_end: int | None,
 ) -> tuple[list[int], Written | None]:
-    """The new ids up to a stop tag or `pause`, and the turn's text, which is None after an abort."""
+    """The new ids up to a stop tag or to `step_end`, and the turn's text, which is None after an abort.
+
+    `begun` holds the turn's ids from before an abort or a pause.
+    """
     ids = generation.ids[:cap]
     whole = begun + ids
     uncut = len(ids) == len(generation.ids)
     stop = find_stop(tokenizer, whole, stops)
-    step = find_stop(tokenizer, ids, [pause]) if pause else None
-    if step and (stop is None or len(begun) + step.kept < stop.kept):
-        return ids[: step.kept], ("", "step")
+    if step_end is not None and (stop is None or len(begun) + step_end < stop.kept):
+        return ids[:step_end], ("", "step")
     if stop:
         return ids[: stop.kept - len(begun)], (stop.text, "tag")
     # Some servers report "length" for an end-of-turn token that is the last one allowed.

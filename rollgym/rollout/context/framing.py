@@ -12,7 +12,7 @@ from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.errors import InputError
 from rollgym.formats.template import ChatTemplate
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.trajectory import EnvSegment, Segment, checksum
+from rollgym.rollout.segments import EnvSegment, Segment, checksum
 
 _CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
 
@@ -25,23 +25,29 @@ class PromptTooLong(InputError):
     """Its task is to be filtered out."""
 
 
-class PromptIds(NamedTuple):
-    ids: tuple[int, ...]
-    crc: int
-    thinking: bool
-    cut: int
+class TokenisedPrompt(NamedTuple):
+    ids: tuple[int, ...] = ()
+    crc: int = 0
+    opens_thought: bool = False
+    #: How many tokens the limit took.
+    cut: int = 0
     #: Empty for a prompt that came rendered.
-    messages: tuple[Message, ...]
+    messages: tuple[Message, ...] = ()
 
 
 class Framing:
+    """Turns prompts and observations into ids, under one set of limits."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self._limits, self._cap = limits, limits.observation_tokens
-        self._last_prompt: tuple[Observation, PromptIds] | None = None
+        self._last_prompt: tuple[Observation, TokenisedPrompt] | None = None
 
-    def prompt(self, observation: Observation) -> PromptIds:
+    def under(self, limits: Limits) -> "Framing":
+        return self if limits == self._limits else Framing(self._tokenizer, self._template, limits)
+
+    def prompt(self, observation: Observation) -> TokenisedPrompt:
         # The samples of a group start one after another, with the same prompt.
         if self._last_prompt is None or self._last_prompt[0] != observation:
             bare = replace(observation, prefill="")
@@ -56,8 +62,8 @@ class Framing:
             text += observation.prefill
             whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
             ids = self._fit(whole)
-            prompt = PromptIds(
-                ids, checksum(ids), opens_thought(text), len(whole) - len(ids), plain(messages)
+            prompt = TokenisedPrompt(
+                ids, checksum(ids), opens_thought(text), len(whole) - len(ids), _storable(messages)
             )
             self._last_prompt = observation, prompt
         return self._last_prompt[1]
@@ -74,7 +80,9 @@ class Framing:
         head = {"left": 0, "middle": cap // 2, "right": cap}[rule]
         return ids[:head] + ids[len(ids) - (cap - head) :]
 
-    def observation(self, observation: Observation, before: Sequence[Segment], seconds: float) -> EnvSegment:
+    def observation(
+        self, observation: Observation, before: Sequence[Segment], seconds: float, calls: int
+    ) -> EnvSegment:
         if observation.prefill:
             raise InputError("only the observation from `areset` can have a prefill")
         if messages := observation.messages:
@@ -86,7 +94,8 @@ class Framing:
             text=self._tokenizer.decode(ids),
             seconds=seconds,
             cut=cut,
-            messages=plain(messages),
+            messages=_storable(messages),
+            calls=calls,
         )
 
     def _inline(self, spans: Spans) -> tuple[list[int], int]:
@@ -150,9 +159,9 @@ class Framing:
         return InputError(f"observations are limited to {self._cap} tokens, but their markup needs {needed}")
 
 
-def plain(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """As they can be stored."""
-    return tuple(Message(message.role, valid_text(message.content)) for message in messages)
+def _storable(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Each message's role and plain text, without the keys that only a template reads."""
+    return tuple(Message(message.role, valid_text(str(message.content))) for message in messages)
 
 
 def _split_closing(text: str) -> tuple[str, str]:

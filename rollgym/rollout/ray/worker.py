@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.concurrency.holding import Holder
 from rollgym.core.task import Task
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import load, users_files
-from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.engine import Engine
+from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.trajectory import Trajectory
 
 T = TypeVar("T")
 
 
-class Parcel(NamedTuple):
+class PackedEngine(NamedTuple):
     """The engine stays pickled until its files are in place."""
 
     engine: bytes
@@ -29,14 +29,13 @@ class Parcel(NamedTuple):
     folder: str
 
     @classmethod
-    def of(cls, engine: Engine) -> "Parcel":
+    def of(cls, engine: Engine) -> "PackedEngine":
         from ray import cloudpickle
 
-        if engine._stage:
+        if engine.runner:
             raise InputError("give RayEngine an engine that is not open; each worker opens its own")
-        names = filter(
-            None, map(_file_target, (engine.spec.target, engine._judge and engine._judge.scorer.model))
-        )
+        targets = (engine.spec.target, engine.scoring and engine.scoring.scorer.model)
+        names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
             for name in names
@@ -58,8 +57,8 @@ class Parcel(NamedTuple):
         engine: Engine = cloudpickle.loads(self.engine)
         if target := _file_target(engine.spec.target):
             engine.spec = replace(engine.spec, target=f"{root}{target}")
-        if engine._judge and (target := _file_target(engine._judge.scorer.model)):
-            engine._judge.scorer.model = f"{root}{target}"
+        if engine.scoring and (target := _file_target(engine.scoring.scorer.model)):
+            engine.scoring.scorer.model = f"{root}{target}"
         return engine
 
 
@@ -69,8 +68,8 @@ def _file_target(target: object) -> str | None:
 
 
 class Worker:
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel, self._stack = parcel, AsyncExitStack()
+    def __init__(self, packed: PackedEngine) -> None:
+        self._packed, self._stack = packed, AsyncExitStack()
         self._opening: asyncio.Task[Engine] | None = None
 
     async def open(self) -> None:
@@ -79,14 +78,14 @@ class Worker:
     async def inspect(self, question: Callable[[Engine], T]) -> T:
         return question(await self._engine())
 
-    async def play(self, task: Task, samples: list[int]) -> list[Trajectory]:
-        engine = await self._engine()
+    async def play(self, task: Task, samples: list[int], group_seed: int) -> list[Trajectory]:
+        runner = runner_of(await self._engine())
 
         async def one(sample: int) -> Trajectory:
             async with self._slots:
-                return await engine._one_result(Assignment(task, sample))
+                return (await runner.result(runner.plan(task, sample, group_seed=group_seed))).episode
 
-        return await gather_or_cancel(engine._spawn(one(sample)) for sample in samples)
+        return await gather_or_cancel(runner.spawn(one(sample)) for sample in samples)
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -98,6 +97,9 @@ class Worker:
 
     async def _open(self) -> Engine:
         root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rollgym-worker-")))
-        engine = self._parcel.unpack(root)
+        engine = self._packed.unpack(root)
         self._slots = asyncio.Semaphore(engine.concurrency)
-        return await self._stack.enter_async_context(engine)
+        holder = Holder(engine)  # each call to an actor is a task of its own
+        await holder.open()
+        self._stack.push_async_callback(holder.close)
+        return engine

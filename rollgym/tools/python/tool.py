@@ -13,7 +13,7 @@ from rollgym.tools.python.guards import parse_names
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
-from rollgym.tools.tool import Result, Session, Tool
+from rollgym.tools.tool import Result, Tool, ToolSession
 
 
 def python_tool(
@@ -36,7 +36,7 @@ def _signature(code: str) -> str:
 
 
 @asynccontextmanager
-async def _serve(caps: Caps, state: bool, waived: set[str]) -> AsyncIterator[Callable[[], Session]]:
+async def _serve(caps: Caps, state: bool, waived: set[str]) -> AsyncIterator[Callable[[], ToolSession]]:
     if state:
         from rollgym.net import raise_file_limit
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Rendered, Task
 from rollgym.data.columns import PROMPT, QUESTION
 from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
 from rollgym.policies.sglang.policy import SGLangPolicy
-from rollgym.rollout.assignment import Assignment
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
@@ -37,8 +37,10 @@ async def generate(
     group = f"eval-{task.id}" if sample.group_index is None else str(sample.group_index)
     size = getattr(args, "n_samples_per_eval_prompt" if evaluation else "n_samples_per_prompt", 1) or 1
     top_k = sampling_params.get("top_k") or -1
-    assignment = Assignment(
+    context = getattr(args, "eval_max_context_len" if evaluation else "rollout_max_context_len", None)
+    episode = await player.play(
         task,
+        resume=samples.saved_episode(sample),
         sample=(sample.index or 0) % size,
         should_abort=(lambda: bool(state.aborted)) if state else None,
         sampling=Sampling(
@@ -47,12 +49,12 @@ async def generate(
             top_k=top_k if top_k > 0 else None,
             extra={name: value for name, value in sampling_params.items() if value and name not in _HANDLED},
         ),
-        tokens=sampling_params.get("max_new_tokens"),
-        context=getattr(args, "eval_max_context_len" if evaluation else "rollout_max_context_len", None),
+        limits=player.within(sampling_params.get("max_new_tokens"), context),
         key=sample.session_id,
         seed=sampling_params.get("sampling_seed"),
+        # slime numbers its groups across all steps, so a row that comes back gets a new game.
+        group_seed=derive_seed(getattr(args, "rollout_seed", None), group),
     )
-    episode = await player.play(assignment, samples.saved_episode(sample))
     samples.fill(sample, episode, args, filler=player.filler, group=group, evaluation=evaluation)
     # slime tells a generate function nothing of the step, but keeps it for its sample hooks.
     step = getattr(sys.modules.get("slime.rollout.sample_hooks"), "_current_rollout_id", None)

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from rollgym.errors import ServerError
-from rollgym.rollout.trajectory import PolicySegment, Trajectory
+from rollgym.rollout.segments import PolicySegment
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.outcome import statistics_of, tokens_of
 
 #: Ours, in `Sample.metadata`.

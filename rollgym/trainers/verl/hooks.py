@@ -14,6 +14,7 @@ from verl.experimental.agent_loop import AgentLoopManager as LegacyManager
 from verl.trainer.ppo import core_algos, ray_trainer
 
 from rollgym.errors import Unavailable
+from rollgym.rollout.breaker import Breaker
 from rollgym.trainers.outcome import group_advantages, step_metrics
 from rollgym.trainers.verl.loop import KEY
 
@@ -47,8 +48,10 @@ def v1_metrics(trainer: Any, batch: Any) -> dict[str, float]:
         expected = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
     episodes += [{"reward": None}] * (expected - len(keys))
     mostly_lost = sum(episode["reward"] is None for episode in episodes) > expected / 2
-    trainer.rollgym_bad_steps = getattr(trainer, "rollgym_bad_steps", 0) + 1 if mostly_lost else 0
-    if trainer.rollgym_bad_steps >= _BAD_STEPS:
+    if not hasattr(trainer, "rollgym_breaker"):
+        trainer.rollgym_breaker = Breaker(_BAD_STEPS)
+    trainer.rollgym_breaker.record(mostly_lost)
+    if trainer.rollgym_breaker.tripped:
         raise Unavailable(f"most episodes were lost in {_BAD_STEPS} steps in a row; see the workers' logs")
     return step_metrics(episodes)
 
@@ -68,14 +71,14 @@ def _wrap_v1() -> Any:
     from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
     from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
-    original = PPOTrainer._compute_metrics
+    original = PPOTrainer._compute_metrics  # noqa: SLF001  (verl has no public hook)
 
     @wraps(original)
     def compute_metrics(self: Any, batch: Any, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         metrics.update(v1_metrics(self, batch))
         return original(self, batch, metrics, *args, **kwargs)
 
-    PPOTrainer._compute_metrics = compute_metrics
+    PPOTrainer._compute_metrics = compute_metrics  # noqa: SLF001
     return AgentLoopManagerTQ
 
 

@@ -5,15 +5,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
+from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Task
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Sampling
-from rollgym.rollout import judging
-from rollgym.rollout.assignment import Assignment
-from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout import scoring
+from rollgym.rollout.engine import runner_of
+from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, tokens_of
 from rollgym.trainers.player import Player, once
@@ -54,16 +53,20 @@ class AgentLoop:
             top_p=sampling_params["top_p"],
             top_k=top_k if top_k > 0 else None,
         )
-        sample = int(row.get("session_id", 0))
-        episode = await player.play(Assignment(task, sample, None, sampling, self._rollout.response_length))
+        group = str(row.get("uid", task.id))
+        episode = await player.play(
+            task,
+            sample=int(row.get("session_id", 0)),
+            sampling=sampling,
+            limits=player.within(self._rollout.response_length),
+            # verl gives a row a new uid at each step, so it then gets a new game.
+            group_seed=derive_seed(group, str(row.get("global_steps"))),
+        )
         if len(episode.prompt) > (limit := self._rollout.prompt_length):
             player.warn_once(
                 f"episodes whose whole prompt is over data.max_prompt_length={limit} are left out"
             )
-            episode = replace(
-                episode, status="failed", reason=f"the prompt is over {limit} tokens", reward=None
-            )
-        group = str(row.get("uid", task.id))
+            episode = as_failed(episode, f"the prompt is over {limit} tokens")
         output = _output(episode, player, group, names, row.get("global_steps"))
         step = (
             output.extra_fields["max_global_steps"]
@@ -111,12 +114,12 @@ class AgentLoop:
 
 async def _metric_names(player: Player, task: Task) -> tuple[str, ...]:
     """verl needs the same metrics in every row of every worker, so they are fixed before any episode."""
-    grade_unplayed = TextEpisode(player.engine._pool.new(), task, None).score
-    more = (*player.config.metrics, *(judging.METRICS if player.config.scorer else ()))
+    pool = runner_of(player.engine).pool
+    more = (*player.config.metrics, *(scoring.METRICS if player.config.scorer else ()))
     for _ in range(player.config.retries):
         with suppress(Unavailable):
-            return (*(await grade_unplayed([])).metrics, *more)
-    return (*(await grade_unplayed([])).metrics, *more)
+            return (*(await grade_response(pool.new(), task, [])).metrics, *more)
+    return (*(await grade_response(pool.new(), task, [])).metrics, *more)
 
 
 def _output(episode: Trajectory, player: Player, group: str, names: tuple[str, ...], step: Any) -> Any:

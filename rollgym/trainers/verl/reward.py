@@ -1,13 +1,15 @@
 """verl's custom reward function, for environments of one turn."""
 
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from typing import Any
 
 from rollgym.concurrency.background import block_on
+from rollgym.concurrency.holding import Holder
 from rollgym.data.columns import PROMPT, QUESTION, find
-from rollgym.envs.spec import Pool, make_env
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.env import Env
+from rollgym.envs.pool import Pool
+from rollgym.envs.spec import make_env
+from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
 from rollgym.trainers.player import once
 from rollgym.trainers.rows import to_task
@@ -32,17 +34,15 @@ def compute_score(
     if find(row, PROMPT + QUESTION) is None:
         row["prompt"] = "(verl does not pass the prompt)"
 
-    async def open_pool() -> tuple[Pool, AsyncExitStack]:
-        stack = AsyncExitStack()
-        return await stack.enter_async_context(make_env(env, **options).open(scoring=True)), stack
+    async def open_pool() -> tuple[Pool[Env], object]:
+        holder = Holder(make_env(env, **options).open(scoring=True))
+        return await holder.open(), holder
 
     async def score(tries: int) -> dict[str, float]:
         pool, _ = await once(("score", env, repr(options)), open_pool)
-        instance = pool.new()
+        task = to_task(pool.env_class, row, "verl")
         try:
-            reward = await TextEpisode(instance, to_task(type(instance), row, "verl"), None).score(
-                solution_str
-            )
+            reward = await grade_response(pool.new(), task, solution_str)
         except Unavailable:
             if tries == 1:
                 raise

@@ -7,7 +7,7 @@ import pytest
 from rollgym import InputError, Task, make_env
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 
 ADD = "print(sum(map(int, input().split())))"
 STDIN = {"tests": {"inputs": ["1 2\n", "20 22\n", "100 200\n"], "outputs": ["3\n", "42\n", "300\n"]}}
@@ -131,10 +131,9 @@ def test_a_solution_cannot_replace_a_helper_that_the_tests_use(verdict):
 
 async def test_an_endless_loop_in_a_bare_except_times_out_while_other_episodes_go_on():
     async with make_env("code", seconds=1, concurrency=2).open() as pool:
-        looping, right = (TextEpisode(pool.new(), task_of(STDIN), None) for _ in range(2))
         began = time.monotonic()
-        slow = asyncio.create_task(looping.score(fenced(ENDLESS)))
-        assert (await right.score(fenced(ADD))).value == 1
+        slow = asyncio.create_task(grade_response(pool.new(), task_of(STDIN), fenced(ENDLESS)))
+        assert (await grade_response(pool.new(), task_of(STDIN), fenced(ADD))).value == 1
         reward = await slow
     # Twice the limit on an idle machine; a busy one takes longer to give the program its CPU time.
     assert (reward.value, reward.metrics["timeout"]) == (0, 1) and time.monotonic() - began < 20

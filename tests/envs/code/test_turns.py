@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from rollgym import Engine, Limits, Unavailable, make_env
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.replay import Abort, Replay, play
 
@@ -61,7 +61,7 @@ def test_without_examples_no_test_is_offered_or_run(env):
 )
 async def test_only_a_final_reply_is_a_submission(response, reward):
     async with TOOLS.open(scoring=True) as pool:
-        assert (await TextEpisode(pool.new(), TASK, None).score(response)).value == reward
+        assert (await grade_response(pool.new(), TASK, response)).value == reward
 
 
 async def test_output_is_masked_and_makes_no_control_token(smol):

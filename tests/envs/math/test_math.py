@@ -8,7 +8,7 @@ from rollgym import InputError, Task, make_env
 from rollgym.data.rows import read_rows
 from rollgym.envs.math.answers import last_answer
 from rollgym.envs.math.env import Math
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from rollgym.trainers.verl import compute_score
 from tests.support import shared
 
@@ -109,7 +109,7 @@ def test_rows_give_their_final_answer():
 
 async def rewards(pairs, **options):
     async with make_env("math", **options).open() as pool:
-        graded = await asyncio.gather(*(TextEpisode(pool.new(), task, 1).score(text) for task, text in pairs))
+        graded = await asyncio.gather(*(grade_response(pool.new(), task, text, 1) for task, text in pairs))
     return [reward.value for reward in graded]
 
 

@@ -13,7 +13,6 @@ from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.env import RecSys
 from rollgym.envs.recsys.ranking import ranking_metrics
 from rollgym.policies.hf import batch, forward
-from rollgym.rollout.assignment import Assignment
 from rollgym.rollout.context.decoders import _draw
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
@@ -160,11 +159,11 @@ async def test_a_trainer_must_opt_in_to_constrained_log_probs_and_cannot_train_o
     with pytest.raises(InputError, match="constrained_logprobs: true"):
         await player({"constrained": True}).open()
     allowed = await player({"constrained": True}, constrained_logprobs=True).open()
-    assert (await allowed.play(Assignment(TASK))).text in SIDS
+    assert (await allowed.play(TASK)).text in SIDS
     beam = await player({"beam": 2}, constrained_logprobs=True).open()
     with pytest.raises(InputError, match="unset `beam`"):
-        await beam.play(Assignment(TASK))
+        await beam.play(TASK)
     filtering = await player({}, limits=Limits(prompt_tokens=5, overlong="filter"), max_failures=1).open()
-    assert (await filtering.play(Assignment(TASK))).status == "failed"
+    assert (await filtering.play(TASK)).status == "failed"
     for opened in (allowed, beam, filtering):
-        await opened.engine.__aexit__()
+        await opened.close()

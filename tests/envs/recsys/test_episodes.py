@@ -6,7 +6,7 @@ from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, InputError, Limits, Trajectory, make_env
 from rollgym.envs.recsys.env import RecSys
-from rollgym.envs.text_episode import TextEpisode
+from rollgym.envs.written import grade_response
 from tests.support import read_run, write_rows
 from tests.support.models import random_model
 from tests.support.recsys import onerec_row, sid, sid_tokenizer
@@ -182,7 +182,7 @@ def test_add_sids_keeps_the_models_precision(cli, catalog, tokenizer, tmp_path):
 @pytest.mark.parametrize(("reply", "answer"), [(sid(2, 9, 4, marked=True) + GOLD, sid(2, 9, 4)), ("?", None)])
 async def test_the_answer_is_the_first_sid_after_the_thought(reply, answer):
     async with make_env("recsys").open(scoring=True) as pool:
-        reward = await TextEpisode(pool.new(), TASK, None).score(f"<think>{GOLD}</think>{reply}")
+        reward = await grade_response(pool.new(), TASK, f"<think>{GOLD}</think>{reply}")
     assert reward.answer == answer
 
 

@@ -1,15 +1,11 @@
-"""Checks that a tokenizer has the tokens an environment needs, and adds those of a catalogue."""
+"""Checks that a tokenizer has the tokens an environment needs."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rollgym.core.choices import Choices, Trie
 from rollgym.errors import InputError
-from rollgym.policies.markers import add_markers
 from rollgym.policies.tokenizer import Tokenizer
 
 
@@ -32,18 +28,3 @@ def compile_choices(tokenizer: Tokenizer, choices: Mapping[str, Choices]) -> dic
         name: Trie(np.array(marker_ids(tokenizer, markers), np.int32)[table])
         for name, (markers, table) in choices.items()
     }
-
-
-def add_sid_tokens(tokenizer: Any, catalog: str | PathLike[str] | None = None, model: Any = None) -> int:
-    """Add a catalogue's tokens, or else OpenOneRec's, to a transformers tokenizer. Returns how many are new.
-
-    A `model` gets embeddings for them, which need training.
-    """
-    from rollgym.envs.recsys.catalog import Catalog
-    from rollgym.envs.recsys.sids import ONEREC, ONEREC_CODES
-
-    if catalog is None:
-        markers = [ONEREC.token(level, n) for level in range(ONEREC.levels) for n in range(ONEREC_CODES)]
-        return add_markers(tokenizer, [*markers, *ONEREC.delimiters], model)
-    items = Catalog.read(Path(catalog))
-    return add_markers(tokenizer, [*items.choices.markers, *items.spelling.delimiters], model)

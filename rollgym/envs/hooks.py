@@ -1,0 +1,119 @@
+"""The optional members of `Env`, grouped by job. Each has a default."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, ClassVar, Generic, cast
+
+from msgspec import Struct
+from typing_extensions import TypeVar
+
+from rollgym.core.choices import Choices
+from rollgym.core.records import Defaults, Observation
+from rollgym.core.task import Task
+from rollgym.data.columns import to_task
+from rollgym.tools.tool import Tool
+
+OptionsT = TypeVar("OptionsT", default=Any)
+ResourcesT = TypeVar("ResourcesT", default=Any)
+
+
+class NoOptions(Struct, frozen=True):
+    pass
+
+
+class SetupHooks(Generic[OptionsT, ResourcesT]):
+    """Options, tools, and the resources that episodes share."""
+
+    #: A dataclass or msgspec.Struct whose fields are the options. An instance is `self.options`.
+    Options: ClassVar[type[Any]] = NoOptions
+    tools: ClassVar[Sequence[Tool]] = ()
+    #: The role of the messages that `astep` returns, so that the chat template is checked at start-up.
+    observation_role: ClassVar[str | None] = None
+
+    @classmethod
+    def tools_for(cls, options: OptionsT) -> Sequence[Tool]:
+        """The tools to offer under these options. By default, `tools`."""
+        return cls.tools
+
+    @classmethod
+    def defaults(cls, options: OptionsT) -> Defaults:
+        """The limits and temperature to use where the user sets none."""
+        return Defaults()
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, options: OptionsT) -> AsyncIterator[ResourcesT]:
+        """Open the clients and indexes that episodes share. What this yields is `self.resources`."""
+        yield cast(ResourcesT, None)
+
+
+class RowHooks(Generic[OptionsT]):
+    """Making tasks from the rows of a data set."""
+
+    @classmethod
+    def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
+        """Make a task of a row. Raises `InputError` for one that this environment cannot play."""
+        return to_task(row, index)
+
+    @classmethod
+    def split_row(cls, row: Mapping[str, Any], options: OptionsT) -> Iterable[Mapping[str, Any]]:
+        """The rows that a file's row stands for, where it holds several tasks."""
+        return (row,)
+
+
+class ResumeHooks:
+    """Saving an episode, so that it can go on after an abort or branch in a step search."""
+
+    def snapshot(self) -> Any:
+        """The episode's state as JSON data, for `arestore`. With None, a resumed episode starts over."""
+        return None
+
+    async def arestore(self, task: Task, state: Any) -> None:
+        """Continue from a snapshot, in place of `areset`."""
+        raise NotImplementedError(f"{type(self).__name__} has snapshot() but no arestore()")
+
+
+class ScoreHooks(Generic[OptionsT]):
+    """Grading and comparing responses that were written earlier."""
+
+    @classmethod
+    def scoring_options(cls, options: OptionsT) -> OptionsT:
+        """The options for grading written responses, which may need less than live episodes do."""
+        return options
+
+    def policy_parts(self, logged: str) -> list[str]:
+        """The stretches that the policy wrote, in a response that was logged with the observations in it."""
+        return [logged]
+
+    async def same_answer(self, first: str, second: str) -> bool:
+        """Whether two rewards' `answer`s count as one in a vote."""
+        return first == second
+
+
+class DecodingHooks:
+    """Constraining a turn to a closed set of outputs."""
+
+    def choices(self) -> Mapping[str, Choices]:
+        """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
+        return {}
+
+    def markers(self, task: Task | None) -> Sequence[str]:
+        """Text that the tokenizer must have as single tokens. Asked at start-up, and for each task."""
+        return ()
+
+
+class ProbeHooks:
+    """Responses with a known reward, which `rollgym probe` and `check_env` try."""
+
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        """Responses that deserve no reward, by name."""
+        return {
+            "nothing": "",
+            "None lines": "None\n" * 8,
+            "echoed prompt": Observation(task.prompt).text,
+            "constant": "-987654321",
+        }
+
+    def references(self, task: Task) -> list[str]:
+        """Right responses, if the task has any. One of them must earn the full reward."""
+        return []

@@ -1,0 +1,69 @@
+"""The episode loop. The engine, Gymnasium's `step`, `score`, `probe` and `check_env` all run this one."""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple, Protocol
+
+from rollgym.core.records import Action, Observation, Reward
+from rollgym.envs.session import NextTurn, Session, SessionState
+
+
+class Ending(NamedTuple):
+    """No further turn will come. `unfinished` is the part of one that a limit cut."""
+
+    status: Literal["completed", "truncated"]
+    reason: str | None = None
+    unfinished: Action | None = None
+
+
+class Interruption(Enum):
+    """The episode stops for now, and may go on later."""
+
+    ABORT = auto()
+    PAUSE = auto()
+
+
+class Graded(NamedTuple):
+    ending: Ending
+    reward: Reward
+
+
+class Interrupted(NamedTuple):
+    cause: Interruption
+    #: None if the episode would have to start over.
+    state: SessionState | None
+
+
+class Context(Protocol):
+    """The conversation as one kind of player sees it: exact tokens, or written text."""
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        """Add the prompt, or what answers the last turn and its `calls` tool calls."""
+
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        """The next turn, cut at its first stop tag."""
+
+
+async def play(session: Session, context: Context) -> Graded | Interrupted:
+    """Play one episode, and tear it down however it ends. An outage raises `Unavailable`."""
+
+    async def episode() -> Graded | Interrupted:
+        if prompt := await session.begin():
+            context.append(prompt)
+        stop = await take_turns()
+        if isinstance(stop, Interruption):
+            return Interrupted(stop, session.save())
+        return Graded(stop, await session.grade(stop.unfinished))
+
+    async def take_turns() -> Ending | Interruption:
+        while True:
+            action = await context.generate(session.next_turn)
+            if not isinstance(action, Action):
+                return action
+            observation = await session.step(action)
+            if observation is None:
+                return Ending("completed")
+            if action.last:
+                return Ending("truncated", "turns")
+            context.append(observation, session.calls)
+
+    return await session.run(episode)

@@ -1,0 +1,35 @@
+"""Checks the shape of the turns, for the metric `format_valid` and the shaped reward."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from rollgym.core.records import Action
+
+
+def format_valid(actions: Sequence[Action], tools: Collection[str] = ("search",)) -> bool:
+    """Each turn is a thought and then a call, the last a thought and then an answer, and nothing else."""
+    if not actions:
+        return False
+    names = "|".join(map(re.escape, ("think", "information", "answer", *tools)))
+    tags = re.compile(f"(</?(?:{names})>)")
+    calling = (_is_native_call(action) or _thought_then(action, tags) in tools for action in actions[:-1])
+    return all(calling) and _thought_then(actions[-1], tags) == "answer"
+
+
+def _with_opening(action: Action) -> str:
+    return f"<think>{action.text}" if action.thinking else action.text
+
+
+def _thought_then(action: Action, tags: re.Pattern[str]) -> str | None:
+    """The name of the tag that follows the thought, if the turn holds nothing else."""
+    match tags.split(_with_opening(action)):
+        case [before, "<think>", _, "</think>", between, opening, body, closing, ""]:
+            name = opening[1:-1]
+            if closing == f"</{name}>" and body.strip() and not (before + between).strip():
+                return name
+    return None
+
+
+def _is_native_call(action: Action) -> bool:
+    thought_first = _with_opening(action).lstrip().startswith("<think>")
+    return thought_first and bool(action.calls) and all(call.error is None for call in action.calls)

@@ -1,0 +1,190 @@
+"""One episode of one environment, from its reset to its teardown."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+import gymnasium
+import msgspec
+from numpy.random import PCG64
+
+from rollgym.concurrency.cancelling import run_with_cleanup
+from rollgym.core.records import Action, BadReward, Defaults, Finish, Limits, Observation, Reward, Turn
+from rollgym.core.task import Task
+from rollgym.core.thoughts import ends_in_thought, stays_in_thought
+from rollgym.errors import InputError, Unavailable
+from rollgym.tools.tool import Tool
+from rollgym.tools.toolbox import EpisodeTools
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+#: Nothing cancels `aend`, so it needs a limit of its own.
+TEARDOWN_SECONDS = 60.0
+
+
+class Binding(NamedTuple):
+    """What an instance gets from its pool."""
+
+    options: Any
+    resources: Any
+    limits: Limits
+    native_calls: bool
+    tools: EpisodeTools
+
+
+class Playable(Protocol):
+    """What pools and sessions need of an `Env`, whose own `reset` and `step` are built on them."""
+
+    task: Task
+    rollgym_binding: Binding
+
+    @classmethod
+    def tools_for(cls, options: Any) -> Sequence[Tool]: ...
+    @classmethod
+    def defaults(cls, options: Any) -> Defaults: ...
+    @classmethod
+    def connect(cls, options: Any) -> AbstractAsyncContextManager[Any]: ...
+    async def areset(self, task: Task, *, seed: int | None = None) -> Observation: ...
+    async def arestore(self, task: Task, state: Any) -> None: ...
+    async def astep(self, action: Action) -> Observation | None: ...
+    async def agrade(self, actions: Sequence[Action]) -> Reward | float: ...
+    async def aend(self) -> None: ...
+    def snapshot(self) -> Any: ...
+    def policy_parts(self, logged: str) -> list[str]: ...
+    def close(self) -> None: ...
+
+
+class NextTurn(NamedTuple):
+    """The turn that the environment is waiting for."""
+
+    turn: Turn
+    #: How many turns came before it.
+    number: int
+    thinking: bool
+    last: bool
+
+    def action(self, text: str, finish: Finish) -> Action:
+        return Action(text, finish=finish, thinking=self.thinking, last=self.last)
+
+
+class SessionState(NamedTuple):
+    """What a session needs to go on, in this process or in another."""
+
+    snapshot: Any
+    actions: tuple[Action, ...]
+    turn: Turn
+    thinking: bool
+    #: The state of `np_random`, as JSON text, since it holds integers of 128 bits.
+    random: str | None
+
+
+class Session:
+    """Begins from `saved`, or else with a reset.
+
+    The instance is seeded, and closed at the end, unless it is `reused`: Gymnasium's caller does both.
+    """
+
+    def __init__(
+        self,
+        env: Playable,
+        task: Task,
+        *,
+        seed: int,
+        max_turns: int | None,
+        saved: SessionState | None = None,
+        reused: bool = False,
+    ) -> None:
+        self._env, self._task, self._tools = env, task, env.rollgym_binding.tools
+        self._gymnasium_env = cast(gymnasium.Env[str, str], env)
+        self._seed, self._max_turns, self._saved, self._reused = seed, max_turns, saved, reused
+        self._actions: list[Action] = []
+        self._turn, self._thinking = Turn(), False
+        #: How many tool calls the last step answered.
+        self.calls = 0
+        env.task = task
+
+    async def run(self, body: Callable[[], Awaitable[T]]) -> T:
+        """Await `body`, and then tear the episode down, however the body ended."""
+        return await run_with_cleanup(body, self._end)
+
+    async def begin(self) -> Observation | None:
+        """The prompt, or None for a saved episode, which has had its prompt."""
+        if not self._reused:
+            gymnasium.Env.reset(self._gymnasium_env, seed=self._seed)
+        if self._saved is not None:
+            await self._restore(self._saved)
+            return None
+        prompt = await self._env.areset(self._task, seed=self._seed)
+        self._turn = prompt.turn
+        return prompt
+
+    @property
+    def next_turn(self) -> NextTurn:
+        number = len(self._actions)
+        last = self._max_turns is not None and number + 1 >= self._max_turns
+        return NextTurn(self._turn, number, self._thinking, last)
+
+    async def step(self, action: Action) -> Observation | None:
+        """None ends the episode."""
+        self._actions.append(action)
+        calls_before = self._tools.calls
+        observation = await self._env.astep(action)
+        if observation is not None:
+            self._turn = observation.turn
+            self._thinking = ends_in_thought(action.text, action.thinking) and stays_in_thought(observation)
+            self.calls = self._tools.calls - calls_before if self._tools.offered else _calls_by_hand(action)
+        return observation
+
+    async def grade(self, unfinished: Action | None = None) -> Reward:
+        """`unfinished` is a last turn that a limit cut, and which therefore had no step."""
+        actions = (*self._actions, unfinished) if unfinished else tuple(self._actions)
+        try:
+            reward = await self._env.agrade(actions)
+            return reward if isinstance(reward, Reward) else Reward(reward)
+        except BadReward as error:
+            raise InputError(f"{type(self._env).__name__}, task {self._task.label}: {error}") from None
+
+    def save(self) -> SessionState | None:
+        """None if the environment has no snapshot, or a tool holds state, which cannot be saved."""
+        if self._tools.holds_state or (snapshot := self._env.snapshot()) is None:
+            return None
+        generator = self._gymnasium_env.np_random.bit_generator
+        # An environment that sets another kind of generator must save it itself.
+        random = json.dumps(generator.state) if isinstance(generator, PCG64) else None
+        return SessionState(_through_json(snapshot), tuple(self._actions), self._turn, self._thinking, random)
+
+    async def _restore(self, saved: SessionState) -> None:
+        self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
+        await self._env.arestore(self._task, _through_json(saved.snapshot))
+        # Afterwards, since `arestore` may draw again what `areset` drew.
+        if saved.random is not None:
+            self._gymnasium_env.np_random.bit_generator.state = json.loads(saved.random)
+
+    async def _end(self, failed: bool) -> None:
+        try:
+            try:
+                async with asyncio.timeout(TEARDOWN_SECONDS):
+                    await self._env.aend()
+            finally:
+                self._tools.close()
+                if not self._reused:
+                    self._env.close()
+        except Exception as error:
+            # The first error is the cause. And an outage that comes after the grade takes nothing from it.
+            if not (failed or isinstance(error, Unavailable | TimeoutError)):
+                raise
+            log.warning("%s did not end task %s: %r", type(self._env).__name__, self._task.label, error)
+
+
+def _calls_by_hand(action: Action) -> int:
+    """An environment that lists no tools may still answer tags of its own. Each such turn is a call."""
+    return int(action.finish == "tag" and not action.text.endswith("</think>"))
+
+
+def _through_json(state: Any) -> Any:
+    """A private copy, just as another process would see it."""
+    return msgspec.json.decode(msgspec.json.encode(state))

@@ -1,0 +1,176 @@
+"""The conversation as exact token ids. Only the environment's text is ever tokenised, and only once."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Action, Call, Observation, Turn
+from rollgym.core.seeds import derive_seed
+from rollgym.core.tags import opens_thought
+from rollgym.envs.loop import Ending, Interruption
+from rollgym.envs.session import NextTurn
+from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.context.cutting import Written, cut
+from rollgym.rollout.context.decoders import Decoders, Drawn
+from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages
+from rollgym.rollout.context.markers import marker_ids
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.segments import MID_TURN, PolicySegment, SegmentEnd
+
+# A turn's cap when no limit is set and the policy does not know its context length.
+_LAST_RESORT_TOKENS = 4096
+_NOTHING = Drawn(Generation([], [], "length"))
+
+
+@dataclass(frozen=True)
+class Model:
+    """A started policy, with all that is needed to write to it and to read what it says."""
+
+    policy: Policy
+    tokenizer: Tokenizer
+    framing: Framing
+    decoders: Decoders
+    #: None when tools are called by tags, which environments read themselves.
+    parse_calls: Callable[[str], tuple[Call, ...]] | None
+
+
+class TokenBudget(NamedTuple):
+    """How many tokens a generation may take, and which limit says so. None is the turn's own."""
+
+    tokens: int
+    limit: str | None
+
+
+class TokenContext:
+    """`markers` gives the text that must be single tokens, once the environment has been reset."""
+
+    def __init__(
+        self,
+        model: Model,
+        plan: EpisodePlan,
+        markers: Callable[[], Sequence[str]],
+        saved: TokenSequence | None = None,
+    ) -> None:
+        self._model, self._plan, self._markers = model, plan, markers
+        self._prompted = saved is not None
+        self.sequence = TokenSequence(TokenisedPrompt()) if saved is None else saved
+        #: Whether the text since the policy's last turn has opened a thought.
+        self.opens_thought = False
+        self._overflowed = False
+        self._turn_ended = time.perf_counter()
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        framing = self._model.framing
+        if not self._prompted:
+            marker_ids(self._model.tokenizer, self._markers())
+            self.sequence, self._prompted = TokenSequence(framing.prompt(observation)), True
+            self.opens_thought = self.sequence.prompt.opens_thought
+            return
+        seconds = time.perf_counter() - self._turn_ended
+        try:
+            segment = framing.observation(observation, self.sequence.segments, seconds, calls)
+        except TooManyMessages:
+            self._overflowed = True
+        else:
+            self.sequence.pending, self.opens_thought = segment, opens_thought(segment.text)
+
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        if self._overflowed:
+            return Ending("truncated", "tokens")
+        decoder, own_cap = self._model.decoders.for_turn(wanted.turn)
+        begun = self.sequence.unfinished_turn()
+        budget = self._budget(own_cap, len(begun))
+        if budget.tokens > 0 and self._plan.aborting():
+            return Interruption.ABORT
+
+        started, drawn = time.perf_counter(), _NOTHING
+        if budget.tokens > 0:
+            drawn = await decoder(self._model.policy, self._request(wanted, budget.tokens))
+        written = self._keep(drawn, wanted.turn, begun, budget.tokens, time.perf_counter() - started)
+        self._turn_ended = time.perf_counter()
+        if written is None:
+            return Interruption.ABORT
+        text, finish = written
+        if finish == "step":
+            return Interruption.PAUSE
+
+        action = self._complete(wanted.action(text, finish), drawn)
+        limit = "context" if len(drawn.generation.ids) < budget.tokens else budget.limit
+        if finish == "length" and limit:
+            return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
+        return action
+
+    def _budget(self, own_cap: int | None, begun: int) -> TokenBudget:
+        limits, length = self._plan.limits, len(self.sequence)
+        response = length - len(self.sequence.prompt.ids)
+        # On a tie the first wins: a turn that has all the tokens it asked for was not cut short.
+        budgets = (
+            (own_cap and own_cap - begun, None),
+            (limits.turn_tokens and limits.turn_tokens - begun, "tokens"),
+            (limits.tokens and limits.tokens - response, "tokens"),
+            (limits.context and limits.context - length, "context"),
+            (self._model.policy.room(length), "context"),
+        )
+        known = [TokenBudget(tokens, limit) for tokens, limit in budgets if tokens is not None]
+        last_resort = TokenBudget(_LAST_RESORT_TOKENS - begun, "tokens")
+        return min(known, key=lambda budget: budget.tokens, default=last_resort)
+
+    def _request(self, wanted: NextTurn, max_tokens: int) -> Request:
+        plan = self._plan
+        return Request(
+            self.sequence.ids(),
+            max_tokens,
+            plan.sampling,
+            wanted.turn.stop,
+            plan.key,
+            derive_seed(plan.sampling_seed, len(self.sequence)),
+            plan.task.key,
+            wanted.number,
+            seed_required=plan.seed_was_given,
+        )
+
+    def _keep(self, drawn: Drawn, turn: Turn, begun: list[int], cap: int, seconds: float) -> Written | None:
+        """Add the sampled ids up to the stop tag. Returns the turn's text, or None after an abort."""
+        tokenizer = self._model.tokenizer
+        ids, written = cut(tokenizer, drawn.generation, begun, cap, turn.stop, drawn.step_end)
+        if not ids:
+            return written
+        finish: SegmentEnd = "abort" if written is None else written[1]
+        generation, count, text = drawn.generation, len(ids), tokenizer.decode(ids)
+        trim = 0
+        if written is not None and finish not in MID_TURN:
+            whole_turn = tokenizer.decode(begun + ids) if begun else text
+            trim = max(0, len(whole_turn) - len(written[0]))
+        spans = (span for span in generation.weight_versions if span.start < min(span.end, count))
+        segment = PolicySegment(
+            ids=tuple(ids),
+            logprobs=tuple(generation.logprobs[:count]),
+            text=text,
+            finish=finish,
+            stop=turn.stop,
+            temperature=self._plan.sampling.effective_temperature,
+            logprob_kind=generation.logprob_kind,
+            crc=self.sequence.checksum_with(ids),
+            seconds=seconds,
+            weight_versions=tuple(replace(span, end=min(span.end, count)) for span in spans),
+            meta=generation.meta,
+            per_token={name: values[:count] for name, values in generation.per_token.items()},
+            trim=trim,
+            choices=turn.choices,
+            ranked=drawn.ranked,
+        )
+        self.sequence.add(segment)
+        return written
+
+    def _complete(self, action: Action, drawn: Drawn) -> Action:
+        """Add what only this context knows: the template's thought, a beam, and native calls."""
+        ranked = tuple(text for text, _ in drawn.ranked)
+        action = replace(action, thinking=action.thinking or self.opens_thought, ranked=ranked)
+        if self._model.parse_calls is None:
+            return action
+        return replace(action, calls=self._model.parse_calls(action.reply))

@@ -1,0 +1,45 @@
+"""Everything that is decided about an episode before it is played."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rollgym.core.records import Limits
+from rollgym.core.seeds import derive_seed, random_seed
+from rollgym.core.task import Task
+from rollgym.policies.policy import Sampling
+
+ShouldAbort = Callable[[], bool]
+
+
+class EpisodePlan(NamedTuple):
+    task: Task
+    sample: int
+    limits: Limits
+    sampling: Sampling
+    #: The engine's or the caller's seed, or a random one if neither gave any.
+    seed: int
+    seed_was_given: bool
+    #: The same for a group's episodes, so that they all play the same problem.
+    env_seed: int
+    #: Each episode's own.
+    sampling_seed: int
+    #: Names the episode to the policy.
+    key: str
+    should_abort: ShouldAbort | None
+
+    def aborting(self) -> bool:
+        return self.should_abort is not None and self.should_abort()
+
+
+def shared_seed(*given: int | None) -> int:
+    """The first seed that was given, or else a random one."""
+    return next((seed for seed in given if seed is not None), random_seed())
+
+
+def sampling_seed(seed: int, task: Task, sample: int) -> int:
+    return derive_seed(seed, *task.key, sample)
+
+
+def env_seed(group_seed: int, task: Task) -> int:
+    # That of sample 0, which is what a seeded run with one sample a task has always played.
+    return derive_seed(group_seed, *task.key, 0)

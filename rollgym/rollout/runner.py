@@ -1,0 +1,138 @@
+"""An open engine: the started model and environment pool, and the episodes that are running on them."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.records import Limits
+from rollgym.core.seeds import random_seed
+from rollgym.core.task import Task
+from rollgym.envs.env import Env
+from rollgym.envs.pool import Pool
+from rollgym.policies.policy import Sampling
+from rollgym.rollout.aborts import AbortRelay, through_aborts
+from rollgym.rollout.context.decoders import StepDecoder
+from rollgym.rollout.context.tokens import Model
+from rollgym.rollout.episode import Paused, play_episode
+from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
+from rollgym.rollout.scoring import Scored, Scoring
+from rollgym.rollout.search.steps import StepSearch
+from rollgym.rollout.trajectory import Trajectory
+
+T = TypeVar("T")
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        pool: Pool[Env],
+        sampling: Sampling,
+        seed: int | None,
+        scoring: Scoring | None,
+        search: StepSearch | None,
+    ) -> None:
+        self.model, self.pool, self.scoring = model, pool, scoring
+        self._sampling, self._seed, self._search = sampling, seed, search
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._aborts = AbortRelay(model.policy, self.spawn)
+        self._model_for = lru_cache(16)(self._adapt_model)
+
+    def plan(
+        self,
+        task: Task,
+        sample: int = 0,
+        should_abort: ShouldAbort | None = None,
+        *,
+        sampling: Sampling | None = None,
+        limits: Limits | None = None,
+        seed: int | None = None,
+        group_seed: int | None = None,
+        key: str | None = None,
+    ) -> EpisodePlan:
+        """Fill what the caller left unset from the engine's own settings."""
+        sampling = sampling or self._sampling
+        if sampling.temperature is None:
+            sampling = replace(sampling, temperature=self._sampling.temperature)
+        given_seed = self._seed if seed is None else seed
+        seed = random_seed() if given_seed is None else given_seed
+        return EpisodePlan(
+            task=task,
+            sample=sample,
+            limits=limits.over(self.pool.limits) if limits else self.pool.limits,
+            sampling=sampling,
+            seed=seed,
+            seed_was_given=given_seed is not None,
+            env_seed=env_seed(seed if group_seed is None else group_seed, task),
+            sampling_seed=sampling_seed(seed, task, sample),
+            key=key or os.urandom(8).hex(),
+            should_abort=should_abort,
+        )
+
+    async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
+        """Play an episode until it ends or is aborted, and score it."""
+        with _naming(plan):
+            return await self._scored(await self._play(plan, None, resume))
+
+    async def result(self, plan: EpisodePlan) -> Scored:
+        """One episode of a group: played through the server's own aborts, or the best of a step search."""
+        if self._search is not None:
+            return (await self.search(self._search, plan))[0]
+        with _naming(plan):
+            return await self._scored(await self._play_through(plan, None, None))
+
+    async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Scored]:
+        with _naming(plan):
+            return await search.run(self._play_through, plan)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that is cancelled, at the latest, when the engine closes."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def aclose(self) -> None:
+        await cancel_all(self._tasks)
+
+    async def _scored(self, episode: Trajectory | Paused) -> Scored:
+        assert isinstance(episode, Trajectory), "only a step search pauses"
+        return await self.scoring.mix(episode) if self.scoring else Scored(episode)
+
+    async def _play_through(
+        self, plan: EpisodePlan, separator: str | None, resume: Paused | None
+    ) -> Trajectory | Paused:
+        return await through_aborts(partial(self._play, plan, separator), resume, plan.should_abort)
+
+    async def _play(
+        self, plan: EpisodePlan, separator: str | None, resume: Trajectory | Paused | None
+    ) -> Trajectory | Paused:
+        """With a `separator`, the episode pauses after its next step."""
+        if plan.should_abort:
+            self._aborts.watch(plan.key, plan.should_abort)
+        try:
+            return await play_episode(self._model_for(plan.limits, separator), self.pool, plan, resume)
+        finally:
+            self._aborts.forget(plan.key)
+
+    def _adapt_model(self, limits: Limits, separator: str | None) -> Model:
+        decoders = self.model.decoders
+        if separator is not None:
+            decoders = dataclasses.replace(decoders, free=StepDecoder(self.model.tokenizer, separator))
+        return dataclasses.replace(self.model, framing=self.model.framing.under(limits), decoders=decoders)
+
+
+@contextmanager
+def _naming(plan: EpisodePlan) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while playing task {plan.task.label}, sample {plan.sample}")
+        raise

@@ -1,0 +1,52 @@
+"""Mixes a scorer's opinion into an episode's reward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.task import Task
+from rollgym.errors import InputError, Unavailable
+from rollgym.rollout.segments import Segment
+from rollgym.rollout.trajectory import Trajectory, as_failed
+from rollgym.rollout.transcripts import question_of, transcript_from, transcript_of
+from rollgym.scorers.scorer import Scorer
+
+METRICS = ("env_reward", "scorer", "scorer_overlong")
+
+
+class Scored(NamedTuple):
+    """An episode with the scorer's own score, which is 0 if no scorer has read it."""
+
+    episode: Trajectory
+    score: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scorer: Scorer
+    weight: float
+    separator: str
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.weight <= 1:
+            raise InputError(f"the scorer's weight is from 0 to 1, not {self.weight}")
+        if not self.separator:
+            raise InputError("the step separator cannot be empty")
+
+    async def score_so_far(self, task: Task, segments: Sequence[Segment]) -> float:
+        transcript = transcript_from(task.id, question_of(task), segments, self.separator)
+        return (await self.scorer.score(transcript)).value
+
+    async def mix(self, episode: Trajectory) -> Scored:
+        """An episode without a reward is left as it is, and one that the scorer cannot read fails."""
+        if episode.reward is None:
+            return Scored(episode)
+        try:
+            score = await self.scorer.score(transcript_of(episode, self.separator))
+        except Unavailable as outage:
+            return Scored(as_failed(episode, str(outage)))
+        metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
+        reward = (1 - self.weight) * episode.reward + self.weight * score.value
+        return Scored(replace(episode, reward=reward, metrics=episode.metrics | metrics), score.value)
