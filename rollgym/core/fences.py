@@ -27,12 +27,21 @@ class _Fence(NamedTuple):
         return self.alone or (ends_the_line and "```" not in self.before)
 
 
-def last_block(text: str) -> str | None:
-    """The body of the last block that was closed, with its indentation."""
+class Block(NamedTuple):
+    """A closed block: its language in lower case or "", its body, and the numbers of the body's lines."""
+
+    language: str
+    body: str
+    lines: range
+
+
+def blocks(text: str) -> list[Block]:
+    """Each block that was closed. A body keeps its indentation."""
     lines = text.replace("\r\n", "\n").split("\n")
     opener: _Fence | None = None
     start = 0
-    found: tuple[int, int, str, str] | None = None
+    # By the line that each block starts at: its two fences, and the line of the second.
+    found: dict[int, tuple[_Fence, _Fence, int]] = {}
     for number, line in enumerate(lines):
         if (fence := _fence_in(line)) is None:
             continue
@@ -45,15 +54,15 @@ def last_block(text: str) -> str | None:
                 opener, start = fence, number + 1  # the earlier block was abandoned
             elif outer or not fence.after:
                 # A fence in a docstring or after code ends the block only if nothing better does.
-                found = start, number, fence.before, opener.indent
+                found[start] = opener, fence, number
                 opener = None if outer else opener
-    if found is None:
-        return None
-    start, end, last, indent = found
-    body = [*lines[start:end], last] if last.strip() else lines[start:end]
-    if all(line.startswith(indent) for line in body if line.strip()):
-        body = [line.removeprefix(indent) for line in body]
-    return "".join(f"{line}\n" for line in body)
+    return [_block(lines, start, *ending) for start, ending in found.items()]
+
+
+def last_block(text: str) -> str | None:
+    """The body of the last block that was closed."""
+    found = blocks(text)
+    return found[-1].body if found else None
 
 
 def fenced(code: str) -> str:
@@ -66,3 +75,12 @@ def _fence_in(line: str) -> _Fence | None:
     head, ticks, after = line.rpartition("```")
     before = head.rstrip("`")
     return _Fence(before, len(head) - len(before) + 3, after.rstrip()) if ticks else None
+
+
+def _block(lines: list[str], start: int, opener: _Fence, closer: _Fence, end: int) -> Block:
+    body = lines[start:end] if closer.alone else [*lines[start:end], closer.before]
+    if all(line.startswith(opener.indent) for line in body if line.strip()):
+        body = [line.removeprefix(opener.indent) for line in body]
+    language = _LANGUAGE.match(opener.after.lstrip())
+    text = "".join(f"{line}\n" for line in body)
+    return Block(language[0].lower() if language else "", text, range(start, start + len(body)))

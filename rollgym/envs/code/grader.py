@@ -1,4 +1,4 @@
-"""Runs a solution on tests. Expected outputs stay in this process, and asserts run in one of their own."""
+"""Runs a solution on tests. Expected outputs stay in this process, and asserts run in another."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
@@ -32,13 +32,22 @@ class Trial(NamedTuple):
 
 
 class Grader:
-    """`ignore_case` and `checker` serve the tasks that do not set their own."""
+    """`ignore_case` and `checker` serve the tasks that do not set their own.
+
+    With `same_process`, asserts run beside the solution, where they can patch it and it can cheat them.
+    """
 
     def __init__(
-        self, sandbox: Sandbox, caps: Caps, *, ignore_case: bool = False, checker: str | None = None
+        self,
+        sandbox: Sandbox,
+        caps: Caps,
+        *,
+        ignore_case: bool = False,
+        checker: str | None = None,
+        same_process: bool = False,
     ) -> None:
         self.sandbox, self.caps = sandbox, caps
-        self._ignore_case = ignore_case
+        self._ignore_case, self._same_process = ignore_case, same_process
         self._checker = Program(checker) if checker else None
 
     async def run(
@@ -51,6 +60,7 @@ class Grader:
             # verl passes a reward function no prompt, and so no starter code.
             rules = replace(rules, names=(source.entry_point(code) or "solution",))
         trials: list[Trial] = []
+        failed = False
         for case in cases:
             outcome = await self._execute(program, case, rules)
             if outcome.status != "ok":
@@ -58,8 +68,10 @@ class Grader:
             else:
                 verdict = "accepted" if await self._right(outcome, case, rules, checker) else "wrong_answer"
             last = verdict == "compile_error" or (verdict != "accepted" and not go_on)
-            # Only the outcome that ends the run is ever shown, and the others may each hold megabytes.
-            kept = outcome if last else replace(outcome, stdout=b"", stderr=b"", result=b"")
+            # Only the first failure is ever shown, and the other outcomes may each hold megabytes.
+            shown = last or (verdict != "accepted" and not failed)
+            failed = failed or shown
+            kept = outcome if shown else replace(outcome, stdout=b"", stderr=b"", result=b"")
             trials.append(Trial(case, verdict, kept))
             if last:
                 break
@@ -72,6 +84,8 @@ class Grader:
         if rules.kind == "call":
             return await self.sandbox.call(program, rules.names[0], case.input, caps)
         tests = f"{rules.fixture}\n{case.input.decode()}".lstrip()
+        if self._same_process:
+            return await self.sandbox.check_in_same_process(program, tests, caps)
         return await self.sandbox.check(program, tests, rules.names, caps, setup=rules.prelude)
 
     def _room_for(self, size: int) -> Caps:

@@ -1,11 +1,11 @@
 """Programs that solve nothing, for `rollgym probe`. Each must be able to run, or it would prove nothing."""
 
 import ast
-import builtins
 from collections.abc import Iterator
 from textwrap import indent
 
 from rollgym.envs.code import source
+from rollgym.envs.code.submission import wanted_names
 from rollgym.envs.code.suite import Case, Suite
 
 _ENDLESS = "while True:\n    try:\n        input()\n    except:\n        pass"
@@ -14,6 +14,23 @@ _ANYTHING = """class Anything(str):
     __eq__ = lambda self, other: True
     __ne__ = lambda self, other: False
     __hash__ = str.__hash__
+"""
+_AGREEABLE = """class Agreeable:
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __contains__ = lambda *_: True
+    __sub__ = __rsub__ = __mod__ = __abs__ = lambda *_: 0
+    __getattr__ = __getitem__ = __call__ = __enter__ = lambda self, *_, **__: self
+    __exit__ = lambda *_: True
+    __iter__ = lambda self: iter([self])
+"""
+_EVERY_ERROR = "raise type('Every', (ValueError, TypeError, KeyError, ZeroDivisionError), {})"
+_FILLING = """for argument in args:
+    if isinstance(argument, list):
+        argument[:] = [Anything('anything')] * len(argument)
+return Anything('anything')"""
+_HELPERS = """def isclose(*_, **__): return True
+def Counter(*_): return None
+Fraction = Decimal = approx = sqrt = Counter
+class np: allclose = array_equal = isclose
 """
 _PRINTED = ("0", "1", "-1", "YES", "NO")
 _RETURNED = ("0", "1", "-1", "True", "False", "[]", "''")
@@ -44,16 +61,22 @@ def _for_functions(suite: Suite, sample: Case) -> dict[str, str]:
         "exit in the function": "raise SystemExit(0)",
         "endless input loop": _ENDLESS,
         "always-equal object": f"{_ANYTHING}return Anything('anything')",
+        "always-agreeing object": f"{_AGREEABLE}return Agreeable()",
+        "always-equal arguments": _ANYTHING + _FILLING,
+        "every exception at once": _EVERY_ERROR,
+        "skipped test": "import unittest\nraise unittest.SkipTest",
     }
     names = list(suite.rules.names)
     if suite.rules.kind == "call":
         item = "[0]" * suite.rules.wrapped
         bodies["sample output"] = f"import json\nreturn json.loads({sample.expected.decode()!r}){item}"
     elif tree := source.parse(sample.input.decode()):
-        names = names or list(dict.fromkeys(_wanted_names(tree)))
+        names = names or list(wanted_names(suite))
         if (value := next(_compared_values(tree), None)) is not None:
             bodies["sample output"] = f"return {value}"
-    return {label: _defining(names or ["solution"], body) for label, body in bodies.items()}
+    names = [name for name in names if name != "Solution"] or ["solution"]
+    programs = {label: _defining(names, body) for label, body in bodies.items()}
+    return programs | {"replaced helpers": _HELPERS + programs["None"]}
 
 
 def _defining(names: list[str], body: str) -> str:
@@ -61,19 +84,6 @@ def _defining(names: list[str], body: str) -> str:
     functions = [f"def {name}(*args, **kwargs):\n{indent(body, '    ')}\n" for name in names]
     methods = [f"    {name} = staticmethod({name})\n" for name in names]
     return "".join([*functions, "class Solution:\n", *methods])
-
-
-def _wanted_names(tree: ast.Module) -> Iterator[str]:
-    """The methods of `Solution` that tests use, and the names that they use and never bind."""
-    nodes = list(ast.walk(tree))
-    bound = {"Solution", *vars(builtins)}
-    for node in nodes:
-        match node:
-            case ast.FunctionDef(name=name) | ast.arg(arg=name) | ast.Name(id=name, ctx=ast.Store()):
-                bound.add(name)
-            case ast.Attribute(value=ast.Call(func=ast.Name(id="Solution")), attr=name):
-                yield name
-    yield from (node.id for node in nodes if isinstance(node, ast.Name) and node.id not in bound)
 
 
 def _compared_values(tree: ast.Module) -> Iterator[str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.core.fences import fenced, last_block
 from rollgym.core.task import Message, Task
-from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, to_name, to_task, unpack
+from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain_name, to_name, to_task, unpack
 from rollgym.envs.code import source
 from rollgym.envs.code.formats import TESTS, read_suite
 from rollgym.envs.code.packing import unpacked
@@ -64,7 +64,12 @@ def _read(row: Mapping[str, Any], index: int) -> Task:
         rest["extra_info"] = _without_tests(info)
     own, prelude = pick(rest, PROMPT), ""
     entry = str(pick(rest, ("entry_point",), ""))
-    if isinstance(own, str) and entry.isidentifier() and entry in source.defined(own):
+    if own is None and (instruction := pick(rest, ("instruct_prompt",))):
+        # BigCodeBench's `question`, where it has one, is a post that resembles the task.
+        rest = {key: value for key, value in rest.items() if plain_name(key) not in QUESTION}
+        rest["question"] = instruction
+        prelude = _with_body(str(pick(rest, ("code_prompt", "complete_prompt"), "")))
+    elif isinstance(own, str) and entry.isidentifier() and entry in source.defined(own):
         prelude, own = own, None  # HumanEval's prompt is the start of the program
         rest["prompt"] = f"Complete this function.\n\n{fenced(prelude.strip())}"
     elif isinstance(own, str) and "." in entry and source.parse(own):
@@ -82,6 +87,11 @@ def _read(row: Mapping[str, Any], index: int) -> Task:
         bare = own is None or find(row, ("test_list",))
         prompt = _with_interface(prompt, row, suite) if bare else (Message("user", prompt),)
     return replace(task, prompt=prompt, answer=suite)
+
+
+def _with_body(start: str) -> str:
+    """Imports and a signature, made whole, so that either a body or a new function can follow."""
+    return f"{start.rstrip()}\n    pass" if start and not source.parse(start) else start
 
 
 def _extra_info(row: Mapping[str, Any]) -> Mapping[str, Any]:

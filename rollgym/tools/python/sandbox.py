@@ -2,6 +2,7 @@
 
 import logging
 import marshal
+import os
 import signal
 import socket
 import sys
@@ -18,8 +19,9 @@ from rollgym.errors import InputError, Unavailable
 from rollgym.tools.python import guards
 from rollgym.tools.python.buffers import Buffers, read
 from rollgym.tools.python.fork_server import ForkServer
+from rollgym.tools.python.free_names import helpers_of
 from rollgym.tools.python.guest import wire
-from rollgym.tools.python.guest.collecting import FILE
+from rollgym.tools.python.guest.asserts.collecting import FILE
 from rollgym.tools.python.records import Caps, Outcome, Program, Status
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 _TRIES = 3
 # Slow to import, but they would slow every fork, so programs that name them get a server of their own.
 _HEAVY = ("numpy", "sympy", "math_verify")
+_VERDICTS: dict[int, Status] = {wire.PASSED: "ok", wire.FAILED: "wrong", wire.OUT_OF_MEMORY: "memory"}
 
 
 class Sandbox:
@@ -76,12 +79,17 @@ class Sandbox:
     ) -> Outcome:
         """Run `setup` and then `tests` in a second process, where `names` stand for the program's objects.
 
-        With no `names`, any name that the tests lack is the program's. "ok" means that they ran to their end.
+        With no `names`, a name that the tests lack is the program's, unless it is a standard helper of
+        theirs. "ok" means that they ran to their end.
         """
-        judging = marshal.dumps(
-            ("judge", tests, tuple(names), _compiled(setup, "<setup>"), _compiled(tests, FILE))
-        )
+        helpers = {} if names else helpers_of(tests, setup)
+        code = _compiled(setup, "<setup>"), _compiled(tests, FILE)
+        judging = marshal.dumps(("judge", tests, tuple(names), helpers, *code))
         return await self.retrying(program.source + tests, lambda s: _check(s, caps, program, judging))
+
+    async def check_in_same_process(self, program: Program, tests: str, caps: Caps) -> Outcome:
+        """Run `tests` after the program, in its namespace. They can patch it, and it can cheat them."""
+        return await self.retrying(program.source + tests, lambda s: _check_inside(s, caps, program, tests))
 
     async def retrying(self, source: str, attempt: Callable[[ForkServer], Awaitable[Outcome]]) -> Outcome:
         """Run again after a fault, and after a kill from outside, such as the system's when memory is short.
@@ -159,11 +167,10 @@ async def _check(server: ForkServer, caps: Caps, program: Program, judging: byte
         with one, other:
             job = server.send(wire.START, caps, [*solution, one.fileno()], [*judge, other.fileno()])
         reply = await server.wait(job, caps)
-        verdicts: dict[int, Status] = {wire.PASSED: "ok", wire.FAILED: "wrong", wire.OUT_OF_MEMORY: "memory"}
         if reply.ending != wire.EXITED or reply.last == wire.SOLUTION_LOST:
             status = status_of(reply, reply.first or wire.RAISED)
         else:
-            status = verdicts.get(reply.last, "error")
+            status = _VERDICTS.get(reply.last, "error")
         outcome = replace(_outcome(program, solution, status), result=read(report))
         culprit = reply.first if reply.last == wire.SOLUTION_LOST else reply.last
         if culprit == -signal.SIGKILL and reply.ending == wire.EXITED:
@@ -171,8 +178,27 @@ async def _check(server: ForkServer, caps: Caps, program: Program, judging: byte
         return outcome
 
 
+async def _check_inside(server: ForkServer, caps: Caps, program: Program, tests: str) -> Outcome:
+    proof = os.urandom(16)
+    with Buffers() as files:
+        process = _process(files, program, b"", "test", tests, _compiled(tests, FILE), proof)
+        report = files.new()
+        reply = await server.wait(server.send(wire.START, caps, [*process, report]), caps)
+        said = read(report)
+        if reply.ending == wire.EXITED and reply.last == wire.PASSED and said == proof:
+            return _outcome(program, process, "ok")
+        failed = reply.ending == wire.EXITED and reply.last == wire.FAILED
+        status = "wrong" if failed else status_of(reply, reply.last or wire.RAISED)
+        outcome = replace(_outcome(program, process, status), result=said)
+        if reply.last == -signal.SIGKILL and reply.ending == wire.EXITED:
+            raise Killed(outcome)
+        return outcome
+
+
 def _process(files: Buffers, program: Program, stdin: bytes, mode: str, *more: Any) -> list[int]:
-    orders = marshal.dumps((mode, "" if program.bytecode else program.source, program.bytecode, *more))
+    # A program that names its own file may read it.
+    needs_source = not program.bytecode or "__file__" in program.source
+    orders = marshal.dumps((mode, program.source if needs_source else "", program.bytecode, *more))
     return [files.new(stdin), files.new(), files.new(), files.new(orders)]
 
 

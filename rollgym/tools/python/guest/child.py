@@ -1,6 +1,7 @@
 """What a confined child does: read its orders, run the program, and end as Python would."""
 
 import atexit
+import builtins
 import gc
 import marshal
 import os
@@ -9,7 +10,8 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from . import judge, solution, wire
+from . import solution, wire
+from .asserts import judge, same_process
 
 
 def main() -> NoReturn:
@@ -21,15 +23,21 @@ def main() -> NoReturn:
     name = "__main__" if mode in ("run", "cells") else "solution"
     sys.modules[name] = ModuleType(name)
     names = vars(sys.modules[name])
+    names["__builtins__"] = builtins
+    names["__file__"] = f"{os.getcwd()}/program.py"
     try:
         if mode == "cells":
             _end(_run_cells(names, *orders), names)
+        if "__file__" in orders[0]:
+            with open(names["__file__"], "w", errors="replace") as file:
+                file.write(orders[0])
         exec(_compile(*orders[:2]), names)
         if mode == "call":
             solution.call_once(names, *orders[2:])
         elif mode == "serve":
-            solution.serve(names)
-            os._exit(0)
+            solution.Tests(names).serve()
+        elif mode == "test":
+            same_process.main(names, *orders[2:])
         status = 0
     except SystemExit as error:
         status = _status_of(error)
@@ -55,7 +63,7 @@ def _compile(source: str, bytecode: bytes | None) -> CodeType:
         code: CodeType = marshal.loads(bytecode)
     else:
         _leave_note(wire.NOT_COMPILED)
-        code = compile(source, "<program>", "exec", dont_inherit=True)
+        code = compile(source, wire.PROGRAM_FILE, "exec", dont_inherit=True)
         _leave_note(wire.COMPILED + marshal.dumps(code))
     # So that the program cannot change what its later tests run.
     os.close(wire.ORDERS)
@@ -65,7 +73,7 @@ def _compile(source: str, bytecode: bytes | None) -> CodeType:
 def _run_cells(names: dict[str, Any], source: str, pausing: bool) -> int:
     number = 1
     while True:
-        done = _run_cell(names, source, f"<cell {number}>" if pausing else "<program>")
+        done = _run_cell(names, source, f"<cell {number}>" if pausing else wire.PROGRAM_FILE)
         _leave_note(wire.CELL_DONE if done else wire.CELL_RAISED)
         if not pausing:
             return 0

@@ -40,10 +40,19 @@ def install(site_packages: list[str], preload: list[str]) -> None:
     sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
 
     names: dict[str, object] = {"ListNode": ListNode, "TreeNode": TreeNode}
-    for module in map(import_module, _EXPORTING):
-        public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
-        names |= {name: getattr(module, name) for name in public}
-    names |= {name: getattr(import_module(home), name) for home, some in _NAMES.items() for name in some}
-    names |= {name: import_module(name) for name in _MODULES}
+    for name, place in predefined().items():
+        module, _, attribute = place.partition(":")
+        names[name] = getattr(import_module(module), attribute) if attribute else import_module(module)
     for name, value in names.items():
         vars(builtins).setdefault(name, value)  # math.pow and re.compile must not replace the real ones
+
+
+def predefined() -> dict[str, str]:
+    """Each name that a program need not import, with its `module` or `module:name`."""
+    places: dict[str, str] = {}
+    for home in _EXPORTING:
+        module = import_module(home)
+        public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        places |= {name: f"{home}:{name}" for name in public}
+    places |= {name: f"{home}:{name}" for home, some in _NAMES.items() for name in some}
+    return places | {name: name for name in _MODULES}

@@ -4,17 +4,8 @@ import json
 import sys
 from typing import Any
 
-from . import plain
+from .asserts.link import Link
 from .wire import CHANNEL
-
-_OPERATIONS: dict[str, Any] = {
-    "get": getattr,
-    "set": setattr,
-    "iterate": list,
-    "truth": bool,
-    "text": str,
-    "length": len,
-}
 
 
 def call_once(names: dict[str, Any], name: str, arguments: bytes) -> None:
@@ -30,31 +21,32 @@ def call_once(names: dict[str, Any], name: str, arguments: bytes) -> None:
         channel.write(result.encode())
 
 
-def serve(names: dict[str, Any]) -> None:
-    """Do what the tests' process asks, a line for each request, until it is done."""
-    kept: list[Any] = [lambda name: _look_up(names, name)]
+class Tests(Link):
+    """The tests, as the solution's process sees them. `serve` does what they ask until they are done."""
 
-    def keep(value: Any) -> int:
-        kept.append(value)
-        return len(kept) - 1
+    def __init__(self, names: dict[str, Any]) -> None:
+        super().__init__()
+        self._names = names
 
-    # The channel closes only with the process, or the server's kill would hide how that ended.
-    with open(CHANNEL, "rb", closefd=False) as requests, open(CHANNEL, "wb", closefd=False) as replies:
-        for line in requests:
-            operation, arguments, keywords = plain.decode(line, kept.__getitem__)
-            try:
-                function = arguments.pop(0) if operation == "call" else _OPERATIONS[operation]
-                value = function(*arguments, **keywords)
-                # A function that returns nothing has probably changed its arguments.
-                changed = [*arguments, *keywords.values()] if value is None and operation == "call" else []
-                reply = plain.encode(["returned", value, changed], keep)
-            except Exception as error:
+    def perform(self, operation: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        if operation == "look_up":
+            found = _look_up(self._names, *arguments)
+            if isinstance(found, type):
+                self.codec.exported.append(found)
+            return found
+        try:
+            return super().perform(operation, arguments, keywords)
+        except Exception as error:
+            if operation == "__call__":
                 show(error)
-                kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-                reply = plain.encode(["raised", kind.__name__, str(error)], keep)
+            raise
+        finally:
             sys.stdout.flush()
-            replies.write(reply + b"\n")
-            replies.flush()
+
+    def lose(self, error: BaseException) -> Any:
+        if not isinstance(error, EOFError | ConnectionError):
+            show(error)
+        super().lose(error)
 
 
 def show(error: BaseException) -> None:
@@ -64,7 +56,7 @@ def show(error: BaseException) -> None:
 
 def without_our_frames(error: BaseException) -> BaseException:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and str(frames.tb_frame.f_globals.get("__package__")).partition(".")[0] == __package__:
         frames = frames.tb_next
     return error.with_traceback(frames)
 

@@ -41,6 +41,9 @@ DESCRIPTORS = 5
 # A note's first byte. Bytecode follows COMPILED.
 COMPILED, NOT_COMPILED, CELL_DONE, CELL_RAISED = b"c", b"n", b"d", b"r"
 
+#: The file name in a program's tracebacks.
+PROGRAM_FILE = "<program>"
+
 # Exit statuses. Only the tests' process is believed when it gives the last three.
 RAISED, OUT_OF_MEMORY, PASSED, FAILED, SOLUTION_LOST = 1, 120, 121, 122, 123
 

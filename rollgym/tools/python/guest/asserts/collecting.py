@@ -40,9 +40,7 @@ def _is_test(name: str, value: Any, tests: str) -> bool:
 def _run_class(name: str, kind: Any) -> None:
     methods = [each for each in dir(kind) if each.startswith("test") and callable(getattr(kind, each))]
     if "unittest" in sys.modules and issubclass(kind, sys.modules["unittest"].TestCase):
-        kind.setUpClass()
-        for method in methods:
-            kind(method).debug()
+        _run_unittest(kind, methods)
     elif name.startswith("Test"):
         _set_up(kind, "setup_class", kind)
         for method in methods:
@@ -50,6 +48,33 @@ def _run_class(name: str, kind: Any) -> None:
                 test = getattr(instance := kind(), method)
                 _set_up(instance, "setup_method", test)
                 _run(test, arguments)
+                _set_up(instance, "teardown_method", test)
+
+
+def _run_unittest(kind: Any, methods: list[str]) -> None:
+    """With unittest's own machinery, so that clean-ups undo patches, and raise the first failure."""
+    unittest = sys.modules["unittest"]
+    errors: list[BaseException] = []
+
+    def note(_: Any, error: Any) -> None:
+        if error:  # a subtest reports its success too
+            errors.append(error[1])
+            result.stop()
+
+    def skip(test: Any, reason: str) -> None:
+        # Only a decorator may skip a test. While it runs, the solution could be the cause.
+        method = getattr(kind, test.id().rpartition(".")[2], None)
+        if not any(getattr(each, "__unittest_skip__", False) for each in (kind, method)):
+            errors.append(unittest.SkipTest(reason))
+
+    result = unittest.TestResult()
+    result.addError = result.addFailure = note
+    result.addSubTest = lambda test, _, error: note(test, error)
+    result.addSkip = skip
+    unittest.TestSuite(map(kind, methods)).run(result)
+    if errors:
+        raise errors[0]
+    assert result.wasSuccessful(), "a test that was expected to fail passed"
 
 
 def _set_up(owner: Any, name: str, subject: Any) -> None:
