@@ -15,7 +15,6 @@ from rollgym.core.records import Action
 from rollgym.envs.code.suite import Suite
 from rollgym.tools.python.free_names import solution_names
 
-_MOST_BLOCKS = 100
 _PYTHON = re.compile(r"|(?:i?python|py|pypy)[23]?")
 # A string that is never closed runs to the end of its line or of the block, so that no text is read twice.
 _STRING_OR_COMMENT = re.compile(
@@ -56,7 +55,7 @@ def reply_of(actions: Sequence[Action]) -> str:
 def program_in(reply: str, suite: Suite) -> str:
     """The last block that is a program for these tests. Failing that, the last in Python, or the last."""
     found = blocks(reply)
-    python = [block for block in found if _PYTHON.fullmatch(block.language)][-_MOST_BLOCKS:]
+    python = [block for block in found if _PYTHON.fullmatch(block.language)]
     if len(python) < 2:
         return (python or found)[-1].body if found else ""
     earlier = _Earlier()

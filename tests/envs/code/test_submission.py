@@ -142,4 +142,4 @@ def test_a_degenerate_reply_is_read_at_once(piece):
     """In quadratic time, each of these would take a minute."""
     reply = f"{fenced(SCRIPT + FUNCTION)}\n```python\n# <think>\n{piece * (60_000 // len(piece))}\n```"
     for tests in (STDIN, ASSERTS):
-        assert program_in(reply_of([Action(reply)]) or reply, tests) in (SCRIPT + FUNCTION, "a\n")
+        assert program_in(reply_of([Action(reply)]) or reply, tests) == SCRIPT + FUNCTION
