@@ -31,7 +31,7 @@ class ChatTemplate:
         self._tools = tools
         self._arguments = dict(arguments)
         self._checked: set[str] = set()
-        self.exists = bool(tokenizer.source.chat_template or arguments.get("chat_template"))
+        self.exists = bool(tokenizer.chat_template or arguments.get("chat_template"))
         ours = {"tools", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
         if taken := ours.intersection(arguments):
             raise InputError(f"the engine sets the template argument {', '.join(sorted(taken))} itself")
@@ -52,9 +52,8 @@ class ChatTemplate:
             return _transcript(messages, prompt)
         prefill = prompt and messages[-1].role == "assistant"
         try:
-            text: str = self._tokenizer.source.apply_chat_template(
+            text: str = self._tokenizer.apply_chat_template(
                 [{**message.extra, "role": message.role, "content": message.content} for message in messages],
-                tokenize=False,
                 add_generation_prompt=prompt and not prefill,
                 continue_final_message=prefill,
                 **self._arguments,

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import tokenizers
 
 from rollgym.core.task import valid_text
 from rollgym.errors import InputError, first_line
+from rollgym.policies.rendering import render_chat
+from rollgym.policies.saved import SavedTokenizer, build_backend, parse_tokenizer_json, read_saved
 from rollgym.policies.spelling import Spellings
 from rollgym.policies.words import WordCache, cuts_at_spaces
 
@@ -32,19 +35,27 @@ class Tokenizer:
     """
 
     def __init__(self, source: Any) -> None:
-        self.source = source
+        self._source = source
         self.name = str(getattr(source, "name_or_path", ""))
         if not hasattr(source, "backend_tokenizer"):
             raise InputError(f"the tokenizer {self.name!r} has no tokenizer.json, which rollgym needs")
-        config = json.loads(source.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self._whole = tokenizers.Tokenizer.from_str(json.dumps(config))
+        config = parse_tokenizer_json(source.backend_tokenizer.to_str())
+        config |= {"truncation": None, "padding": None}
+        # The caller's own backend is copied, since transformers switches its truncation on and off.
+        self._whole = (
+            source.backend_tokenizer if isinstance(source, SavedTokenizer) else build_backend(config)
+        )
         self._controls = {
             token_id: token
             for token_id, token in self._whole.get_added_tokens_decoder().items()
             if token.special or not _ORDINARY.fullmatch(token.content)
         }
         plain = _continuing_without(self._controls.keys(), config)
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        if plain["added_tokens"]:
+            self._plain = build_backend(plain)
+        else:  # sharing the model saves parsing its vocabulary again
+            self._plain = build_backend(plain | {"model": {"type": "BPE", "vocab": {}, "merges": []}})
+            self._plain.model = self._whole.model
         byte_level = (config["decoder"] or {}).get("type") == "ByteLevel"
         self._spellings = Spellings(self._whole.id_to_token) if byte_level else None
         self._words = None
@@ -70,17 +81,35 @@ class Tokenizer:
             return cls(name)
         if name == BYTES:
             return cls(_byte_tokenizer())
-        from transformers import AutoTokenizer
+        return cls(read_saved(str(name)) or _auto_tokenizer(str(name)))
 
-        try:
-            return cls(AutoTokenizer.from_pretrained(str(name), trust_remote_code=False))
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the tokenizer {str(name)!r}: {first_line(error)}") from None
+    @property
+    def source(self) -> Any:
+        """The transformers tokenizer. Asking for it may import transformers, which takes seconds."""
+        if isinstance(self._source, SavedTokenizer):
+            self._source = _auto_tokenizer(self.name)
+        return self._source
+
+    @property
+    def chat_template(self) -> Any:
+        """The template's text, several by name, or None."""
+        return self._source.chat_template
+
+    def apply_chat_template(self, messages: Sequence[dict[str, Any]], **arguments: Any) -> str:
+        """The text that transformers' method of this name gives."""
+        saved = self._source
+        if isinstance(saved, SavedTokenizer) and saved.chat_template:
+            text = render_chat(saved.chat_template, saved.special_tokens_map, messages, arguments)
+            if text is not None:
+                return text
+        return str(self.source.apply_chat_template(messages, tokenize=False, **arguments))
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give each id the same meaning."""
-        return hashlib.sha256(json.dumps(sorted(self._whole.get_vocab().items())).encode()).hexdigest()[:16]
+        vocabulary = self._whole.get_vocab()
+        entries = [(token, vocabulary[token]) for token in sorted(vocabulary)]
+        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
     def decode(self, ids: Sequence[int]) -> str:
         if self._spellings is not None:
@@ -156,16 +185,26 @@ class Tokenizer:
         return list(with_bos.ids[: with_bos.special_tokens_mask.index(0)])
 
 
+def _auto_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the tokenizer {name!r}: {first_line(error)}") from None
+
+
 def _continuing_without(controls: Iterable[int], config: dict[str, Any]) -> dict[str, Any]:
     """A copy that matches none of `controls`, and puts no space in front of a text as if it came first."""
     dropped = set(controls)
     kept = [token for token in config["added_tokens"] if token["id"] not in dropped]
     model = config["model"]
-    if isinstance(model["vocab"], dict):
+    vocabulary = msgspec.json.decode(model["vocab"]) if kept else None
+    if isinstance(vocabulary, dict):
         # Added tokens that the vocabulary lacks would be numbered anew, now that there are gaps.
-        model = model | {"vocab": {token["content"]: token["id"] for token in kept} | model["vocab"]}
-    elif any(token["id"] >= len(model["vocab"]) for token in kept):
-        kept = [token for token in kept if token["id"] < len(model["vocab"])]
+        model = model | {"vocab": {token["content"]: token["id"] for token in kept} | vocabulary}
+    elif vocabulary is not None:
+        kept = [token for token in kept if token["id"] < len(vocabulary)]
     steps = {name: _without_prefix(config[name]) for name in ("normalizer", "pre_tokenizer")}
     changes = steps | {"added_tokens": kept, "model": model, "post_processor": None}
     return config | changes

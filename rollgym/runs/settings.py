@@ -75,7 +75,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
     fingerprints = {
         "tasks": tasks and tasks.fingerprint,
         "tokenizer": tokenizer.fingerprint,
-        "chat_template": _digest(repr(tokenizer.source.chat_template).encode()),
+        "chat_template": _digest(repr(tokenizer.chat_template).encode()),
         "environment_code": _environment_code(spec.env_class),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }

@@ -33,7 +33,7 @@ _MARKERS = {
 
 
 @cache
-def _smol_json():
+def smol_json():
     return AutoTokenizer.from_pretrained(SMOL).backend_tokenizer.to_str()
 
 
@@ -50,7 +50,7 @@ def family(template, vocabulary=None):
     bos, eos, special, plain = next(
         markers for name, markers in _MARKERS.items() if template.startswith(name)
     )
-    backend = tokenizers.Tokenizer.from_str(vocabulary or _smol_json())
+    backend = tokenizers.Tokenizer.from_str(vocabulary or smol_json())
     backend.add_special_tokens([token for token in (bos, eos, *special) if token])
     backend.add_tokens(plain)
     if bos:

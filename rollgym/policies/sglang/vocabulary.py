@@ -1,10 +1,12 @@
 """Makes sure that our ids mean what the server's do. An id that it lacks would kill it."""
 
 import asyncio
+import json
 import logging
 
 from rollgym.errors import InputError
 from rollgym.net import HttpClient, shown
+from rollgym.policies.saved import model_folder
 from rollgym.policies.sglang.server import Server, ask
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -47,10 +49,11 @@ async def check_tokenizer(http: HttpClient, server: Server, tokenizer: Tokenizer
 
 def embedding_rows(server: Server) -> int | None:
     """The model's own vocabulary size, where its config can be had. The server does not report it."""
-    from transformers import PretrainedConfig
-
+    if server.model is None:
+        return None
     try:
-        config = PretrainedConfig.get_config_dict(server.model)[0] if server.model else {}
+        path = model_folder(server.model, ["config.json"]) / "config.json"
+        config = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
     size = (config.get("text_config") or config).get("vocab_size")
