@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import socket
 import ssl
 import sys
 import time
@@ -93,6 +94,8 @@ class HttpClient:
                 raise InputError("the API key holds a line break or another character that no header can")
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
+        #: How many connections have been opened so far.
+        self.connections = 0
 
     async def send(
         self,
@@ -147,12 +150,19 @@ class HttpClient:
     def _open(self) -> aiohttp.ClientSession:
         """A session needs a running loop, so it is made at the first request."""
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=self._new_socket
+            ),
             headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding"),
         )
         return self._session
+
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        self.connections += 1
+        family, kind, protocol, *_ = address
+        return socket.socket(family, kind, protocol)
 
     async def _read(self, url: URL, response: aiohttp.ClientResponse) -> bytes:
         chunks, size = [], 0

@@ -87,10 +87,17 @@ class Request(Struct, frozen=True):
 
     def check_ids(self, limit: int) -> None:
         """An id beyond the embedding would take down an SGLang server, or a CUDA context."""
-        if not self.ids:
-            raise InputError("the prompt is empty")
-        if (worst := max(max(self.ids), *self.candidates, 0)) >= limit or (worst := min(self.ids)) < 0:
-            raise InputError(f"id {worst} is not among the model's {limit}; is the tokenizer this model's?")
+        check_ids(self.ids, limit)
+        if self.candidates:
+            check_ids(self.candidates, limit)
+
+
+def check_ids(ids: Sequence[int], limit: int) -> None:
+    if not ids:
+        raise InputError("the prompt is empty")
+    for extreme in (max(ids), min(ids)):
+        if not 0 <= extreme < limit:
+            raise InputError(f"id {extreme} is not among the model's {limit}; is the tokenizer this model's?")
 
 
 class WeightSpan(Struct, frozen=True):

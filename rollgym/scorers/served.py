@@ -12,7 +12,8 @@ from rollgym.errors import InputError, ServerError, Unavailable
 from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
 from rollgym.policies.policy import Branch, Request
 from rollgym.policies.sglang.policy import SGLangPolicy
-from rollgym.policies.sglang.server import MARGIN, ask, route
+from rollgym.policies.sglang.server import ask, route
+from rollgym.policies.sglang.window import PROMPT_MARGIN
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
 from rollgym.scorers.encoding import Input
@@ -31,7 +32,7 @@ class CandidatesBackend(Backend):
         given = tokenizer and await asyncio.to_thread(Tokenizer.load, tokenizer)
         source = (await self._policy.start(given)).source
         room = self._policy.room(0)
-        return Model(self._policy.model, source, room and room - MARGIN, None)
+        return Model(self._policy.model, source, room and room - PROMPT_MARGIN, None)
 
     async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
         key, rows = os.urandom(8).hex(), []

@@ -23,7 +23,7 @@ from tests.support.replay import spell
 from tests.support.serving import free_port, reset, serve, until
 from tests.support.sglang import FakeSGLang, searcher
 
-REQUEST = Request([5, 6, 7], 20, stop=("</search>",), key="episode", seed=9)
+REQUEST = Request([5, 6, 7], 20, stop=("</search>",), key="episode", seed=9, seed_required=True)
 IDS = [100, 101, 102]
 
 

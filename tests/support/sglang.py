@@ -28,6 +28,8 @@ class FakeSGLang:
             "/get_server_info": self.info,
         }
         self.api_key = None
+        #: How many tokens it adds to each request's length, as speculative decoding does.
+        self.draft_tokens = 0
         self.version = "v7"
         self.abort_calls = 0
         #: A generation waits for an abort once it has this many tokens.
@@ -61,15 +63,26 @@ class FakeSGLang:
         parameters, length = body["sampling_params"], len(body["input_ids"])
         if unknown := parameters.keys() - _KEYS:
             return f"unknown field `{unknown.pop()}`"
-        too_many = f"exceeds the model's maximum context length of {self.context} tokens"
+        counted, asked = length + self.draft_tokens, parameters["max_new_tokens"]
+        too_long = (
+            f"The input ({counted} tokens) is longer than the model's context length ({self.context} tokens)."
+        )
+        too_many = (
+            f"Requested token count exceeds the model's maximum context length of {self.context} tokens. "
+            f"You requested a total of {counted + asked} tokens: {counted} tokens from the input messages "
+            f"and {asked} tokens for the completion."
+        )
+        not_allowed = (
+            f"Input length ({length} tokens) exceeds the maximum allowed length ({self.context - 6} tokens)."
+        )
         checks = {
             "input_ids cannot be empty.": not length,
             "Duplicate request ID detected": body.get("rid") in self.running,
             "at most 32 stop strings are allowed": len(parameters.get("stop", ())) > 32,
             "top_k must be -1 (disable) or at least 1": parameters.get("top_k") == 0,
-            "is longer than the model's context length": length >= self.context,
-            too_many: length + parameters["max_new_tokens"] > self.context,
-            "exceeds the maximum allowed length": length >= self.context - 6,
+            too_long: counted >= self.context,
+            too_many: counted + asked > self.context,
+            not_allowed: length >= self.context - 6,
         }
         return next(({"message": message} for message, wrong in checks.items() if wrong), None)
 

@@ -3,25 +3,32 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from yarl import URL
-
-from rollgym.errors import InputError, RollgymError, ServerError
+from rollgym.errors import InputError, ServerError
 from rollgym.net import MAX_REPLY_BYTES, HttpClient, Retrier, Transient, parse_url, shown
-from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, check_extra_parameters
+from rollgym.policies.policy import (
+    Generation,
+    LogprobKind,
+    Policy,
+    Request,
+    check_extra_parameters,
+    check_ids,
+)
 from rollgym.policies.sglang import vocabulary, wire
-from rollgym.policies.sglang.server import MARGIN, NO_TOKENIZER, Server, discover, route, window_for, workers
+from rollgym.policies.sglang.aborts import Aborter
+from rollgym.policies.sglang.contexts import EncodedContexts
+from rollgym.policies.sglang.identity import ModelCheck
+from rollgym.policies.sglang.server import NO_TOKENIZER, Server, discover
+from rollgym.policies.sglang.window import Window, blames_prompt, stated_window
 from rollgym.policies.tokenizer import Tokenizer
 
 PATIENCE = 60.0
 _AVOID_SECONDS = 5.0
-_ABORT_TIMEOUT = 5.0
-_LISTING_SECONDS = 5.0
 #: The limit on a reply where `extra` may ask for bulky data, such as every token's routed experts.
 _BULKY_REPLY_BYTES = 2**30
 #: Fields that the policy sets, and those that would give the model another context than the recorded ids.
@@ -54,7 +61,7 @@ class _Flight:
 class SGLangPolicy(Policy):
     """An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
-    A request is retried for `patience` seconds, and waits `timeout` seconds for a reply. `api_key`
+    A request is retried for `patience` seconds, and each try has `timeout` seconds in all. `api_key`
     defaults to ROLLGYM_API_KEY. `extra` adds fields to each request, `sampling_params` included.
     Those that the stock router drops are refused behind a router, unless `router_forwards` vouches for it.
     """
@@ -81,7 +88,7 @@ class SGLangPolicy(Policy):
             api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip(),
             max_reply_bytes=_BULKY_REPLY_BYTES if extra else MAX_REPLY_BYTES,
         )
-        self._dropped = frozenset() if router_forwards else wire.ROUTER_DROPS
+        self._router_forwards = router_forwards
         self._retrier = Retrier(patience)
         self._extra = dict(extra or {})
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
@@ -91,45 +98,45 @@ class SGLangPolicy(Policy):
         self._clients: tuple[HttpClient, ...] = ()
         self._homes: dict[str, Server] = {}
         self._flights: dict[str, _Flight] = {}
-        self._aborts: set[asyncio.Task[None]] = set()
+        self._contexts = EncodedContexts()
+        self._window: Window | None = None
+        self._checks: dict[Server, ModelCheck] = {}
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        # Aborts have a client of their own, so that they never queue behind the requests they are for.
-        self._clients = self._http, self._control = self._new_client(), self._new_client(concurrency=32)
-        self._listing = asyncio.Lock()
-        http = self._control
-        self._servers = first, *_ = [await discover(http, url) for url in self._urls]
+        # Aborts and checks have a client of their own, so that they never queue behind generations.
+        self._http, control = self._clients = self._new_client(), self._new_client(concurrency=32)
+        self._aborter = Aborter(control)
+        self._servers = [await discover(control, url) for url in self._urls]
+        first = self._servers[0]
         tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
+        self._window = None
         for server in self._servers:
             if server.model != first.model:
                 raise InputError(
                     f"{shown(first.url)} serves {first.model}, but {shown(server.url)} serves {server.model}"
                 )
-            if server.is_router and (lost := self._extra_names & self._dropped):
-                raise InputError(
-                    f"{shown(server.url)} is a router, which would silently drop {', '.join(sorted(lost))}; "
-                    "give its workers' addresses instead"
-                )
-            await vocabulary.check_tokenizer(http, server, tokenizer)
+            self._check_forwarded(server, self._extra_names)
+            await vocabulary.check_tokenizer(control, server, tokenizer)
+            if server.window:
+                self._window = server.window.within(self._window)
+        self._checks = {server: ModelCheck(control, server) for server in self._servers}
         self.model = first.model or tokenizer.name
         self.seeded = all(server.deterministic for server in self._servers)
         rows = await asyncio.to_thread(vocabulary.embedding_rows, first)
         self._id_limit = rows or tokenizer.size
-        self._window = min((server.window for server in self._servers if server.window), default=None)
         self._stop_hints = lru_cache(64)(partial(wire.stop_hints, tokenizer=tokenizer))
         return tokenizer
 
     def room(self, length: int) -> int | None:
-        if self._window is None:
-            return None
-        total, prompt = self._window
-        return total - length if length <= prompt else 0
+        return None if self._window is None else self._window.room(length)
 
     async def generate(self, request: Request) -> Generation:
-        request.check_ids(self._id_limit)
+        ids = self._contexts.encode(request.key, request.ids, self._id_limit)
+        if request.candidates:
+            check_ids(request.candidates, self._id_limit)
         flight = self._flights[request.key] = _Flight()
         try:
-            return await self._retrier.run(partial(self._attempt, request, flight), flight.sleep)
+            return await self._retrier.run(partial(self._attempt, request, ids, flight), flight.sleep)
         finally:
             self._flights.pop(request.key, None)
 
@@ -138,34 +145,34 @@ class SGLangPolicy(Policy):
             self._abort(flight)
 
     def release(self, key: str) -> None:
-        if home := self._homes.pop(key, None):
-            home.episodes -= 1
+        self._leave_home(key)
+        self._contexts.release(key)
 
     async def aclose(self) -> None:
-        if self._aborts:
-            await asyncio.wait(self._aborts, timeout=2 * _ABORT_TIMEOUT)
-        for task in self._aborts:
-            task.cancel()
+        if self._clients:
+            await self._aborter.aclose()
+        for check in self._checks.values():
+            check.cancel()
         for client in self._clients:
             await client.aclose()
 
-    async def _attempt(self, request: Request, flight: _Flight) -> Generation:
-        if flight.aborted:
-            return Generation([], [], "abort")
+    async def _attempt(self, request: Request, ids: bytes, flight: _Flight) -> Generation:
         server = self._home(request.key)
-        seeds = not server.older_than(0, 5, 5)
-        body = wire.request_body(request, self._stop_hints(request.stop), self._extra, seeds=seeds)
-        # Fresh, since a server may still hold the last one; of fixed length, since aborts match by prefix.
-        body["rid"] = os.urandom(16).hex()
-        flight.sent = server, body["rid"]
         try:
+            if flight.failures and not flight.aborted:
+                # It may have restarted with a smaller vocabulary, which our ids would kill.
+                await self._checks[server].confirm(self._http.connections, afresh=True)
+            if flight.aborted:
+                return Generation([], [], "abort")
+            body = self._body(server, request, ids)
+            flight.sent = server, body["rid"]
             return await self._post(server, body, request)
         except Transient:
             # One failure may be a stale connection, and is not worth losing the server's cache for.
             flight.failures += 1
             if flight.failures > 1:
                 server.avoid_until = time.monotonic() + _AVOID_SECONDS
-                self.release(request.key)
+                self._leave_home(request.key)
             raise
         except asyncio.CancelledError:
             self._abort(flight)  # else the server notices the closed connection only seconds later
@@ -173,20 +180,29 @@ class SGLangPolicy(Policy):
         finally:
             flight.sent = None
 
+    def _body(self, server: Server, request: Request, ids: bytes) -> dict[str, Any]:
+        self._check_forwarded(server, request.sampling.extra)
+        # From SGLang 1 on, one seed moves a whole batch to a slower sampler. A deterministic server
+        # always gets one, since it would give every sample the same.
+        seeded = (request.seed_required or bool(server.deterministic)) and not server.older_than(0, 5, 5)
+        body = wire.request_body(request, ids, self._stop_hints(request.stop), self._extra, seeded=seeded)
+        # Fresh, since a server may still hold the last one; of fixed length, since aborts match by prefix.
+        body["rid"] = os.urandom(16).hex()
+        return body
+
     async def _post(self, server: Server, body: dict[str, Any], request: Request) -> Generation:
         url = server.generate_url
         reply = await self._http.send(url, body, headers={"X-SMG-Routing-Key": request.key})
+        await self._checks[server].confirm(self._http.connections)
         if reply.status != 200:
-            message = self._http.explain(url, reply)
-            if stated := wire.CONTEXT_LENGTH.search(message):
-                # The server had not told us its context. The prompt may well fit, with a lower cap.
-                self._window = window_for(int(stated[1]) - MARGIN)
-                if 0 < (room := self.room(len(request.ids)) or 0) < body["sampling_params"]["max_new_tokens"]:
-                    body["sampling_params"]["max_new_tokens"] = room
-                    return await self._post(server, body, request)
-            if any(phrase in message for phrase in wire.TOO_LONG):
+            parameters = body["sampling_params"]
+            room = self._room_after(
+                self._http.explain(url, reply), len(request.ids), parameters["max_new_tokens"]
+            )
+            if not room:
                 return Generation([], [], "length")
-            raise ServerError(f"{message} ({NO_TOKENIZER})" if "tokenizer" in message.lower() else message)
+            parameters["max_new_tokens"] = room
+            return await self._post(server, body, request)
         try:
             generation = wire.parse_reply(reply.body, len(request.ids), self._logprob_kind(server, request))
             if request.candidates:
@@ -196,6 +212,23 @@ class SGLangPolicy(Policy):
         # A model may sample from rows that pad its embedding beyond the tokenizer's last id.
         self._id_limit = max(self._id_limit, max(generation.ids, default=0) + 1)
         return generation
+
+    def _room_after(self, refusal: str, sent: int, asked: int) -> int:
+        """The room that a refusal leaves. One that a full context does not explain is an error."""
+        window = stated_window(refusal, sent)
+        if window and window.room(sent) < asked:
+            self._window = window.within(self._window)
+            return window.room(sent)
+        if blames_prompt(refusal) and not self.room(sent):
+            return 0
+        raise ServerError(f"{refusal} ({NO_TOKENIZER})" if "tokenizer" in refusal.lower() else refusal)
+
+    def _check_forwarded(self, server: Server, names: Iterable[str]) -> None:
+        if not self._router_forwards and (lost := server.drops.intersection(names)):
+            raise InputError(
+                f"{shown(server.url)} is a router, which would silently drop {', '.join(sorted(lost))}; "
+                "give its workers' addresses instead"
+            )
 
     def _logprob_kind(self, server: Server, request: Request) -> LogprobKind:
         sampling = request.sampling
@@ -213,26 +246,11 @@ class SGLangPolicy(Policy):
             self._homes[key].episodes += 1
         return self._homes[key]
 
+    def _leave_home(self, key: str) -> None:
+        if home := self._homes.pop(key, None):
+            home.episodes -= 1
+
     def _abort(self, flight: _Flight) -> None:
         flight.mark_aborted()
         if flight.sent and (flight.aborting is None or flight.aborting.done()):
-            task = flight.aborting = asyncio.create_task(self._send_abort(*flight.sent))
-            self._aborts.add(task)
-            task.add_done_callback(self._aborts.discard)
-
-    async def _send_abort(self, server: Server, rid: str) -> None:
-        # Best effort: a server also drops a request once it sees that the connection has closed.
-        with suppress(Transient, RollgymError):
-            # A router has no such route, and does not say which worker took the request.
-            targets = await self._workers(server) if server.is_router else [server.url]
-            sends = (
-                self._control.send(route(url, "abort_request"), {"rid": rid}, timeout=_ABORT_TIMEOUT)
-                for url in targets
-            )
-            await asyncio.gather(*sends, return_exceptions=True)
-
-    async def _workers(self, router: Server) -> list[URL]:
-        async with self._listing:
-            if time.monotonic() - router.workers[1] > _LISTING_SECONDS:
-                router.workers = await workers(self._control, router.url), time.monotonic()
-        return router.workers[0]
+            flight.aborting = self._aborter.send(*flight.sent)

@@ -3,38 +3,52 @@
 import logging
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 from yarl import URL
 
 from rollgym.errors import InputError, Unavailable
-from rollgym.net import HttpClient, Retrier, parse_url, shown
+from rollgym.net import HttpClient, Reply, Retrier, parse_url, shown
+from rollgym.policies.sglang.window import Window, draft_tokens
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 20.0
-#: How far below the context length the scheduler sets its limit on prompts.
-MARGIN = 6
+# New servers log a warning for the get_ names, which are the only ones that routers and old servers have.
+MODEL_INFO = "model_info", "get_model_info"
+SERVER_INFO = "server_info", "get_server_info"
+#: Fields that smg silently leaves out when it rebuilds a request, and those that sglang-router does.
+_SMG_DROPS = frozenset({"stop_regex", "logit_bias", "spaces_between_special_tokens"})
+_ROUTER_DROPS = _SMG_DROPS | {
+    *("custom_params", "cache_salt", "session_id", "routing_key"),
+    *("return_routed_experts", "routed_experts_start_len", "return_sampling_mask"),
+}
 NO_TOKENIZER = (
     "the server runs with skip_tokenizer_init, so it cannot stop at a tag; "
     "start it without --skip-tokenizer-init"
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Server:
     """A worker or a router. What it would not tell stays None."""
 
     url: URL
+    #: Where it names its model.
+    model_url: URL
+    #: Whose settings these are: its own, or those of a worker behind it.
+    described_by: URL
     model: str | None = None
     tokenizer: str | None = None
     version: tuple[int, ...] | None = None
-    #: The most tokens that a prompt and its reply may hold together, and that a prompt may.
-    window: tuple[int, int] | None = None
+    window: Window | None = None
     deterministic: bool | None = None
+    #: Differs from one start of the server to the next.
+    launch: object = None
     is_router: bool = False
-    #: A router's workers, and when they were listed.
-    workers: tuple[list[URL], float] = ([], float("-inf"))
+    #: The fields of a request that do not reach the model.
+    drops: frozenset[str] = frozenset()
     episodes: int = 0
     avoid_until: float = 0.0
     generate_url: URL = field(init=False)
@@ -52,68 +66,99 @@ def route(base: URL, path: str) -> URL:
 
 async def ask(http: HttpClient, base: URL, *paths: str, body: object = None) -> dict[str, Any]:
     """The JSON object at the first of `paths` that this server has, else an empty one."""
-    for url in (route(base, path) for path in paths):
+    _, found = await _first_answer(http, [route(base, path) for path in paths], body)
+    return found
+
+
+async def _first_answer(http: HttpClient, urls: list[URL], body: object = None) -> tuple[URL, dict[str, Any]]:
+    refusal = None
+    for url in urls:
         try:
-            reply = await Retrier(0, quiet=True).run(lambda: http.send(url, body, timeout=_TIMEOUT))  # noqa: B023
+            reply = await Retrier(0, quiet=True).run(partial(http.send, url, body, timeout=_TIMEOUT))
         except Unavailable as error:
             raise InputError(f"cannot reach the SGLang server: {error}") from None
+        if found := json_object(reply):
+            return url, found
         if reply.status in (401, 403):
-            raise InputError(f"{http.explain(url, reply)}. Put the server's API key in ROLLGYM_API_KEY.")
-        if reply.status == 200:
-            try:
-                return msgspec.json.decode(reply.body, type=dict)
-            except (msgspec.DecodeError, UnicodeError):
-                continue
-    return {}
+            refusal = http.explain(url, reply)  # a gateway may let only the other name through
+    if refusal:
+        raise InputError(f"{refusal}. Put the server's API key in ROLLGYM_API_KEY.")
+    return urls[-1], {}
 
 
-async def workers(http: HttpClient, router: URL) -> list[URL]:
-    listed = (await ask(http, router, "workers")).get("workers", [])
+def json_object(reply: Reply) -> dict[str, Any]:
+    """What a successful reply holds, else an empty object."""
+    try:
+        return msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
+    except (msgspec.DecodeError, UnicodeError):
+        return {}
+
+
+async def workers(http: HttpClient, router: URL) -> list[URL] | None:
+    """None if this is no router."""
+    listed = (await ask(http, router, "workers")).get("workers")
+    if listed is None:
+        return None
     # A data-parallel worker is listed once for each rank, as url@rank.
-    return [parse_url(url) for url in dict.fromkeys(re.sub(r"@\d+$", "", w["url"]) for w in listed)]
+    addresses = dict.fromkeys(re.sub(r"@\d+$", "", worker["url"]) for worker in listed)
+    return [parse_url(address) for address in addresses if address.startswith("http")]
+
+
+def launch_of(info: dict[str, Any]) -> object:
+    """Unless its random seed was given, a server draws one at each start. New ones also time their start."""
+    return (info["random_seed"], info.get("startup_time")) if "random_seed" in info else None
 
 
 async def discover(http: HttpClient, url: URL) -> Server:
-    # The get_ names come first because old servers and the router have no others.
-    model = await ask(http, url, "get_model_info", "model_info")
-    info = await ask(http, url, "get_server_info", "server_info")
-    is_router = "router_manager" in info
-    if is_router:
-        info = await _first_worker_info(http, url)
+    model_url, model = await _first_answer(http, [route(url, path) for path in MODEL_INFO])
+    described_by, info = url, await ask(http, url, *SERVER_INFO)
+    try:
+        listed = await workers(http, url)
+    except InputError:  # a gateway may refuse the routes that it does not know
+        listed = None
+    # sglang-router describes itself. smg passes on a worker's description, and only its list gives it away.
+    drops: frozenset[str] = frozenset()
+    if "router_manager" in info:
+        drops, info = _ROUTER_DROPS, {}
+    elif listed is not None:
+        drops = _SMG_DROPS
+    if drops:
+        described_by, info = await _first_worker_info(http, listed or []) or (url, info)
     if info.get("skip_tokenizer_init"):
         raise InputError(f"{shown(url)}: {NO_TOKENIZER}")
     if model.get("is_generation") is False:
         raise InputError(f"{shown(url)} serves an embedding or reward model, which cannot generate")
     version = tuple(map(int, re.findall(r"\d+", str(info.get("version")))[:3]))
+    # From version 1 on, the limit that a server announces leaves room for its draft tokens.
+    drafts = draft_tokens(info) if version < (1,) else 0
     return Server(
         url,
+        model_url,
+        described_by,
         model=model.get("model_path"),
         tokenizer=model.get("tokenizer_path") or model.get("model_path"),
         version=version if version > (0, 1) else None,  # a build from source calls itself 0.0.0
-        window=await _window(http, url, info),
+        window=await _window(http, url, info, drafts),
         deterministic=info.get("enable_deterministic_inference"),
-        is_router=is_router,
+        launch=launch_of(info),
+        is_router=bool(drops),
+        drops=drops,
     )
 
 
-async def _first_worker_info(http: HttpClient, router: URL) -> dict[str, Any]:
-    for worker in (await workers(http, router))[:3]:
+async def _first_worker_info(http: HttpClient, listed: list[URL]) -> tuple[URL, dict[str, Any]] | None:
+    for worker in listed[:3]:
         try:
-            return await ask(http, worker, "get_server_info", "server_info")
+            return worker, await ask(http, worker, *SERVER_INFO)
         except InputError as error:
             log.warning("a worker behind the router would not describe itself: %s", error)
-    return {}
+    return None
 
 
-async def _window(http: HttpClient, url: URL, info: dict[str, Any]) -> tuple[int, int] | None:
+async def _window(http: HttpClient, url: URL, info: dict[str, Any], drafts: int) -> Window | None:
     # The scheduler's own figure is best: it also accounts for a KV pool smaller than the context.
-    limit = info.get("max_req_input_len")
-    if limit is None:
-        listed = (await ask(http, url, "v1/models")).get("data") or [{}]
-        context = info.get("context_length") or listed[0].get("max_model_len")
-        limit = context and context - MARGIN
-    return window_for(limit) if limit else None
-
-
-def window_for(input_limit: int) -> tuple[int, int]:
-    return input_limit + 4, input_limit - 1
+    if limit := info.get("max_req_input_len"):
+        return Window.of_input_limit(limit, drafts)
+    listed = (await ask(http, url, "v1/models")).get("data") or [{}]
+    context = info.get("context_length") or listed[0].get("max_model_len")
+    return Window.of_context(context, drafts) if context else None

@@ -1,7 +1,6 @@
 """The bodies of /generate's requests and replies, across SGLang's versions."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -13,24 +12,6 @@ from rollgym.policies.policy import Generation, LogprobKind, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 
 MAX_STOPS = 32
-#: What the server says when a prompt, or a prompt and its reply, will not fit.
-TOO_LONG = (
-    "longer than the model's context length",
-    "maximum context length",
-    "maximum allowed length",
-)
-CONTEXT_LENGTH = re.compile(r"maximum context length of (\d+) tokens")
-#: Fields that sglang-router silently leaves out when it rebuilds a request.
-ROUTER_DROPS = frozenset(
-    {"stop_regex", "logit_bias", "custom_params", "spaces_between_special_tokens", "cache_salt"}
-    | {
-        "return_routed_experts",
-        "routed_experts_start_len",
-        "return_sampling_mask",
-        "session_id",
-        "routing_key",
-    }
-)
 #: Fields that change the distribution which the log-probs describe.
 RESHAPING = frozenset(
     {"repetition_penalty", "frequency_penalty", "presence_penalty", "min_new_tokens", "logit_bias"}
@@ -69,8 +50,9 @@ def stop_hints(stops: tuple[str, ...], tokenizer: Tokenizer) -> list[str]:
 
 
 def request_body(
-    request: Request, stops: list[str], extra: Mapping[str, Any], *, seeds: bool
+    request: Request, ids: bytes, stops: list[str], extra: Mapping[str, Any], *, seeded: bool
 ) -> dict[str, Any]:
+    """`ids` is the JSON of the request's ids."""
     sampling = request.sampling
     controlled = {
         "max_new_tokens": request.max_tokens,
@@ -78,15 +60,16 @@ def request_body(
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,
     }
-    body: dict[str, Any] = {**extra, "input_ids": request.ids, "return_logprob": True}
+    body: dict[str, Any] = {**extra, "input_ids": msgspec.Raw(ids), "return_logprob": True}
     body["sampling_params"] = _NEUTRAL | extra.get("sampling_params", {}) | sampling.extra | controlled
     own = sampling.extra.get("stop") or []
-    # The caller's stops go first: unlike ours, they are not checked again afterwards.
-    if stops := [*([own] if isinstance(own, str) else own), *stops][:MAX_STOPS]:
-        body["sampling_params"]["stop"] = stops
+    own = [own] if isinstance(own, str) else own
+    # The caller's stops are all sent: unlike ours, they are not checked again afterwards.
+    if own or stops:
+        body["sampling_params"]["stop"] = [*own, *stops[: max(0, MAX_STOPS - len(own))]]
     if request.candidates:
         body["token_ids_logprob"] = request.candidates
-    if seeds:
+    if seeded:
         body["sampling_params"]["sampling_seed"] = request.seed
     return body
 
