@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
+# The version that `make test-real` serves: 1.0.1 or 0.5.23.
+SGLANG ?= 1.0.1
+SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
 .PHONY: demo test test-real test-browser test-verl test-verl-v1 test-ray test-slime lint benchmark benchmark-ray
 
@@ -10,8 +13,8 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-real: .venv/.ready .venv-sglang/.ready
-	$(BIN)/pytest -m real
+test-real: .venv/.ready $(SGLANG_VENV)/.ready
+	ROLLGYM_TEST_SERVER=$(SGLANG_VENV) $(BIN)/pytest -m real
 
 test-browser: .venv/.ready
 	$(BIN)/pytest -m browser
@@ -50,11 +53,18 @@ benchmark: .venv/.ready
 	$(BIN)/pip install --quiet --editable ".[local,math,plot,dev]" --constraint constraints.txt
 	touch $@
 
-.venv-sglang/.ready: tests/real/requirements.txt
-	$(PYTHON) -m venv .venv-sglang
-	.venv-sglang/bin/pip install --quiet $(TORCH)
-	.venv-sglang/bin/pip install --quiet --no-deps --requirement $<
+define install-sglang
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
+endef
+
+.venv-sglang/.ready: tests/real/sglang-0.5.23.txt tests/real/requirements.txt
+	$(install-sglang)
+
+.venv-sglang-%/.ready: tests/real/sglang-%.txt tests/real/requirements.txt
+	$(install-sglang)
 
 .venv-verl/.ready: pyproject.toml tests/installed/requirements.txt
 	$(PYTHON) -m venv .venv-verl

@@ -11,23 +11,30 @@ import httpx
 from tests.support import ROOT, SMOL
 from tests.support.serving import free_port
 
-PYTHON = ROOT / ".venv-sglang/bin/python"
+#: The virtual environment that serves. `make test-real` names it.
+VENV = ROOT / os.environ.get("ROLLGYM_TEST_SERVER", ".venv-sglang")
+PYTHON = VENV / "bin/python"
+IS_VERSION_1 = any(VENV.glob("lib/*/site-packages/sglang-1.*"))
+ADMIN_KEY = "admin"
 SERVER = [
-    *("sglang.launch_server", "--model-path", SMOL, "--device", "cpu", "--attention-backend", "torch_native"),
+    *("cpu_server", "--model-path", SMOL, "--device", "cpu", "--attention-backend", "torch_native"),
     *("--model-impl", "transformers", "--dtype", "float32", "--max-total-tokens", "16384", "--sleep-on-idle"),
     *("--context-length", "2048", "--enable-custom-logit-processor", "--disable-overlap-schedule"),
+    # Version 1 labels weights only for this key. With one, 0.5.23 would ask for it with each abort.
+    *(("--admin-api-key", ADMIN_KEY) if IS_VERSION_1 else ()),
 ]
 
 
 class Process:
-    def __init__(self, arguments, log, ready="health", modules=ROOT / "tests/real"):
+    def __init__(self, arguments, log, ready="health", modules=""):
         port = free_port()
         self.url, self.log, self.ready, self.modules = f"http://127.0.0.1:{port}", log, ready, modules
         self.command = [PYTHON, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)]
 
     def start(self):
         # More threads than one make it four times slower on two cores.
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(self.modules)}
+        path = os.pathsep.join(str(folder) for folder in (ROOT / "tests/real", self.modules) if folder)
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, env=environment, start_new_session=True
@@ -56,5 +63,6 @@ class Process:
 
 def router(worker, log):
     metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    arguments = ["sglang_router.launch_router", "--policy", "manual", "--worker-urls", worker.url, *metrics]
+    package = "smg" if IS_VERSION_1 else "sglang_router"
+    arguments = [f"{package}.launch_router", "--policy", "manual", "--worker-urls", worker.url, *metrics]
     return Process(arguments, log, ready="get_model_info")

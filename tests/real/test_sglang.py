@@ -4,15 +4,27 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import aclosing
 
 import httpx
 import pytest
 
-from rollgym import Engine, InputError, Limits, Rendered, Sampling, SGLangPolicy, Task, ToolEnv, Trajectory
+from rollgym import (
+    Engine,
+    InputError,
+    Limits,
+    Rendered,
+    Request,
+    Sampling,
+    SGLangPolicy,
+    Task,
+    ToolEnv,
+    Trajectory,
+)
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.trajectory import flatten
-from tests.real.processes import router
+from tests.real.processes import ADMIN_KEY, router
 from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared
 from tests.support.replay import spell
 
@@ -86,6 +98,22 @@ async def test_another_tokenizer_is_refused(sglang):
         await Engine(sglang.url, Free, tokenizer="distilbert/distilgpt2").__aenter__()
 
 
+async def test_the_servers_own_refusals_are_understood(sglang):
+    async with aclosing(SGLangPolicy(sglang.url)) as policy:
+        await policy.start(None)
+        lowered = await policy.generate(Request([5] * 2040, 100, Sampling(extra={"ignore_eos": True})))
+        assert (len(lowered.ids), lowered.finish) == (6, "length")
+        for length in (2044, 3000):
+            refused = await policy.generate(Request([5] * length, 1))
+            assert (refused.ids, refused.finish) == ([], "length")
+
+
+def label_weights(server, version):
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    url = f"{server.url}/update_weight_version"
+    httpx.post(url, json={"new_version": version}, headers=headers).raise_for_status()
+
+
 async def running(server):
     async with httpx.AsyncClient() as client:
         loads = (await client.get(f"{server.url}/v1/loads")).json()["loads"]
@@ -108,7 +136,7 @@ async def abort_in_mid_turn(url, server):
 async def test_an_aborted_episode_goes_on_under_a_new_weight_version_and_passes_the_audit(sglang, smol):
     saved = (await abort_in_mid_turn(sglang.url, sglang)).to_json()
     count = len(Trajectory.from_json(saved).response_ids)
-    httpx.post(f"{sglang.url}/update_weight_version", json={"new_version": "next"}).raise_for_status()
+    label_weights(sglang, "next")
     async with Engine(
         sglang.url, Free, sampling=Sampling(temperature=0.3), limits=Limits(tokens=count + 8)
     ) as engine:
@@ -130,7 +158,7 @@ async def test_a_run_through_the_router_passes_the_audit_and_can_be_aborted(sgla
 
 
 def test_a_run_outlives_a_server_restart_and_passes_the_audit(sglang, fully_audited, tmp_path):
-    httpx.post(f"{sglang.url}/update_weight_version", json={"new_version": "default"}).raise_for_status()
+    label_weights(sglang, "default")
     command = run_command(sglang.url, tmp_path, "--limit", 6, "--concurrency", 2, "--patience", 400)
     lines = tmp_path / "trajectories.jsonl"
     with subprocess.Popen(
