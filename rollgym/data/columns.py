@@ -252,9 +252,12 @@ def _options_of(row: Mapping[str, Any]) -> Options | None:
         if (key := find(row, (name,))) and (options := parse_options(unpack(plain(row[key])))):
             return options
     columns = _option_columns(tuple(row))
+    if len(columns) < 2:
+        return None
     options = parse_options({letter: row[key] for letter, key in columns if not is_blank(row[key])})
     # Columns called A and B could be anything, unless the answer names one of them.
-    if options and to_name(pick(row, _GOLD)).upper() in options.labels:
+    are_named_options = all(len(plain_name(key)) > 1 for _, key in columns)
+    if options and (are_named_options or to_name(pick(row, _GOLD)).upper() in options.labels):
         return options
     return None
 

@@ -164,12 +164,14 @@ class TaskFiles:
 
     def _rows(self, path: Path) -> Iterator[Row]:
         for row in read_rows(path, self._columns):
+            if row.decimal_commas:
+                with row.blame():
+                    row = Row(row.place, with_decimal_point(row.fields, path))
             yield from self._parts(row)
 
     def _parts(self, row: Row) -> Iterator[Row]:
         with row.blame():
-            whole = with_decimal_point(row.fields) if row.decimal_commas else row.fields
-            for fields in self._split(whole):
+            for fields in self._split(row.fields):
                 yield row if fields is row.fields else Row(row.place, dict(fields))
 
     def _task(self, row: Row, index: int, source: str) -> Task | None:

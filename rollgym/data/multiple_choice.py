@@ -44,9 +44,12 @@ class Options(NamedTuple):
     def are_listed_in(self, prompt: str) -> bool:
         """Whether each option stands in the prompt after its letter."""
         prompt = " ".join(prompt.split())
+        texts = [" ".join(text.split()) for text in self.texts]
+        if not all(text in prompt for text in texts):
+            return False  # the usual case, without compiling a pattern for each option
         return all(
-            re.search(rf"\b(?i:{letter}) ?[^\w\s]\W{{0,8}}{re.escape(' '.join(text.split()))}", prompt)
-            for letter, text in zip(self.letters, self.texts, strict=True)
+            re.search(rf"\b(?i:{letter}) ?[^\w\s]\W{{0,8}}{re.escape(text)}", prompt)
+            for letter, text in zip(self.letters, texts, strict=True)
         )
 
     def letters_of(self, golds: Sequence[Gold]) -> str | list[str]:
@@ -152,12 +155,19 @@ def _from_list(items: Sequence[Any]) -> Options | None:
         return None
     texts = [_text(item) for item in items]
     letters = _letters(len(texts))
-    # AQuA has some labels twice, as in "A)A)21".
-    patterns = [re.compile(f"(?:{_LABEL.format(letter)})+", re.I) for letter in letters]
-    labels = [pattern.match(text) for pattern, text in zip(patterns, texts, strict=True)]
-    if all(labels):
-        texts = [label.string[label.end() :] for label in labels if label]
+    texts = _without_labels(texts, letters)
     return Options(texts, letters, numeric=any(map(_is_number, items)))
+
+
+def _without_labels(texts: list[str], letters: list[str]) -> list[str]:
+    """Only if each text starts with its own letter. AQuA has some twice, as in "A)A)21"."""
+    bare = []
+    for text, letter in zip(texts, letters, strict=True):
+        label = re.match(f"(?:{_LABEL.format(letter)})+", text, re.I)
+        if label is None:
+            return texts
+        bare.append(text[label.end() :])
+    return bare
 
 
 def _split(text: str) -> list[str]:

@@ -18,6 +18,7 @@ from rollgym import InputError, make_env
 from rollgym.data import bounds, json_rows
 from rollgym.data.rows import read_rows
 from rollgym.data.settings import read_mapping
+from rollgym.envs.recsys.catalog import Catalog
 from rollgym.tools.search.building import build_index
 from rollgym.tools.search.index import Index
 from tests.support import write_rows
@@ -315,12 +316,20 @@ def test_a_repeated_key_is_refused_wherever_it_is(tmp_path, name, text, place):
         read(tmp_path / name)
 
 
+def test_so_is_one_in_tests_that_are_stored_as_text():
+    row = {"question": "q", "tests": '{"inputs": ["1"], "outputs": ["2"], "outputs": ["3"]}'}
+    with pytest.raises(InputError, match="'outputs' appears twice"):
+        list(make_env("code").read_tasks([row]))
+
+
 @pytest.mark.parametrize(
     ("delimiter", "typed", "gold"),
     [
         (";", "2,5", "2.5"),
         (";", "-0,125", "-0.125"),
         (";", "1.234,5 kg", "1234.5 kg"),
+        (";", "1\xa0234,5", "1234.5"),
+        (";", "1\u202f250", "1250"),
         (";", "2, 5", "2, 5"),
         (";", "(2,5)", "(2,5)"),
         (";", "1,2,5", "1,2,5"),
@@ -333,10 +342,15 @@ def test_a_comma_in_a_number_is_its_point_in_a_table_with_semicolons(tmp_path, d
     assert read(tmp_path / "t.csv", columns={"answer": "Wert"}) == [("0", "1,5?", [gold])]
 
 
-def test_unless_it_could_mark_thousands(tmp_path):
+def test_a_mark_that_could_be_for_thousands_is_never_passed_in_silence(cli, tmp_path):
     (tmp_path / "t.csv").write_text("question;answer\nq;1,250\n")
     with pytest.raises(InputError, match=r"line 2: .*could be 1\.250 or 1250"):
         read(tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_text("question;answer\nq;1.250\nr;2.500\n")
+    assert cli("probe", "search-r1", "--tasks", tmp_path / "t.csv")[2].count("is read as 1.25") == 1
+    (tmp_path / "items.csv").write_text("item;sid;count\n1;<a_1>;1.250\n")
+    with pytest.raises(InputError, match=r"line 2: .*thousands mark"):
+        Catalog.read(tmp_path / "items.csv")
 
 
 @pytest.mark.parametrize(

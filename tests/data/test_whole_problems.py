@@ -32,7 +32,7 @@ SHAPES = {
     "verl": {"options": TEXTS, "reward_model": {"ground_truth": "(B)"}},
     "typed, with bars": {"options": "wood | tin, mostly | glass", "answer": "Tin, mostly"},
     "typed, with letters": {"Options": "A. wood B. tin, mostly C. glass", "Answer": "B. tin, mostly"},
-    "typed, in columns": {f"Option {k}": v for k, v in BY_LETTER.items()} | {"Correct answer": "b"},
+    "typed, in columns": {f"Option {k}": v for k, v in BY_LETTER.items()} | {"Correct answer": TEXTS[1]},
 }
 
 
@@ -162,9 +162,10 @@ def test_final_answer_is_an_answer():
     assert task.answer == ["7"]
 
 
-def test_a_letter_earns_the_reward_and_its_index_does_not(cli, tmp_path):
+@pytest.mark.parametrize("env", ["search-r1", "math"])
+def test_a_letter_earns_the_reward_and_its_index_does_not(cli, tmp_path, env):
     tasks = write_rows(tmp_path / "t.jsonl", [{"question": QUESTION} | SHAPES["MMLU"]])
     responses = [{"task_id": 0, "response": f"<answer>{said}</answer>"} for said in "B1C"]
     path = write_rows(tmp_path / "r.jsonl", responses)
-    printed = cli("score", "search-r1", "--tasks", tasks, "--responses", path)[1]
+    printed = cli("score", env, "--tasks", tasks, "--responses", path)[1]
     assert [json.loads(line)["reward"] for line in printed.splitlines()] == [1, 0, 0]

@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 from rollgym.data.columns import unpack
+from rollgym.data.repeated_keys import RepeatedKey, unique_dict
 from rollgym.envs.code import values
 from rollgym.errors import InputError, first_line
 
@@ -34,7 +35,9 @@ def unpacked(value: Any) -> Any:
 
 def _parse(text: str) -> Any:
     try:
-        return values.loads(text)
+        return values.loads(text, object_pairs_hook=unique_dict)
+    except RepeatedKey:
+        raise
     except (ValueError, RecursionError) as error:
         if (literal := unpack(text)) is text:
             raise InputError(f"not valid JSON ({first_line(error)}): {text[:60]!r}") from None

@@ -7,14 +7,16 @@ from typing import Any
 _SHORT = 600  # under the lowest limit that a process can set
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes, **options: Any) -> Any:
     """A very long integer becomes a Decimal, which takes linear time where `int` takes quadratic."""
     try:
-        return json.loads(text)
+        return json.loads(text, **options)
     except json.JSONDecodeError:
         raise
     except ValueError:
-        return json.loads(text, parse_int=lambda digits: (int if len(digits) < _SHORT else Decimal)(digits))
+        return json.loads(
+            text, parse_int=lambda digits: (int if len(digits) < _SHORT else Decimal)(digits), **options
+        )
 
 
 def dumps(value: Any) -> bytes:

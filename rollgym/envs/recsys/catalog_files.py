@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgym.data.columns import find, pick, to_name, unpack
+from rollgym.data.decimal_commas import may_mark_thousands
 from rollgym.data.rows import read_rows
 from rollgym.envs.recsys.sids import ONEREC_CODES
 from rollgym.errors import InputError
@@ -43,7 +44,10 @@ def read_entries(path: Path) -> Iterator[Entry]:
         item, sid, count = keys
         try:
             if item and sid:
-                yield Entry(item_name(fields[item]), unpack(fields[sid]), _count(count and fields[count]))
+                popularity = fields[count] if count else None
+                if row.decimal_commas and may_mark_thousands(popularity):
+                    raise ValueError(f"the count {popularity} may have a thousands mark; write plain digits")
+                yield Entry(item_name(fields[item]), unpack(fields[sid]), _count(popularity))
             elif item or sid:
                 raise ValueError(f"it needs one of {', '.join(_ITEM)} and one of {', '.join(_SID)}")
             else:
@@ -75,8 +79,10 @@ def read_titles(path: Path) -> dict[str, str]:
     titles: dict[str, str] = {}
     for row in read_rows(path):
         item = pick(row.fields, _ITEM) if len(row.fields) < _MOST_COLUMNS else None
-        for name, about in row.fields.items() if item is None else [(item_name(item), row.fields)]:
-            if title := pick(about, _TITLE) if isinstance(about, Mapping) else about:
+        described = row.fields if item is None else {item_name(item): row.fields}
+        for name, about in described.items():
+            title = pick(about, _TITLE) if isinstance(about, Mapping) else about
+            if title:
                 titles[name] = " ".join(str(title).split())
     if not titles:
         raise InputError(f"{path}: no item has a title under one of {', '.join(_TITLE)}")
