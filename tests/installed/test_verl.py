@@ -141,3 +141,11 @@ async def test_the_worker_plays_recsys_episodes(tmp_path, cli, monkeypatch):
     scores = data.batch["rm_scores"].sum(1).tolist()
     assert sorted(scores) == [0, 0, 1, 1] and data.non_tensor_batch["pass_at_1"].tolist() == scores
     assert cli("audit", tmp_path / "run")[0] == 0
+
+
+async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_under_its_next_uid(tiny_model, tmp_path):
+    config = configure(tiny_model, tmp_path)
+    for uid in ("first", "second"):
+        await run_worker(config, tiny_model, ROW | {"uid": uid}, ["right"])
+    games = {(episode["group"], episode["env_seed"]) for episode in read_run(tmp_path / "run")}
+    assert len(games) == len({seed for _, seed in games}) == 2

@@ -3,10 +3,12 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import asynccontextmanager
 
 import pytest
 
-from rollgym import Call, InputError, Unavailable, tool
+from rollgym import Call, InputError, Tool, Unavailable, tool
+from rollgym.tools.tool import Result
 from rollgym.tools.toolbox import Toolbox
 
 
@@ -104,3 +106,34 @@ def test_a_hung_tool_does_not_keep_the_process_alive():
         "print(asyncio.run(box.run([rollgym.Call('hang')])))"
     )
     assert "timed out" in subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+
+
+async def test_a_tool_with_a_service_keeps_its_timeout_rate_and_concurrency():
+    starts, busy = [], []
+
+    class Slow:
+        async def call(self, arguments, seconds):
+            starts.append(time.monotonic())
+            busy.append(seconds)
+            try:
+                await asyncio.sleep(arguments["wait"])
+                return Result(f"{len(busy)} {seconds}", ok=True)
+            finally:
+                busy.pop()
+
+    @asynccontextmanager
+    async def service():
+        yield Slow
+
+    def signature(wait: float): ...
+
+    limits = {"capped": {"concurrency": 1, "timeout": 9}, "timed": {"timeout": 0.01}, "paced": {"rate": 2}}
+    box = Toolbox(Tool(signature, name, "", service=service, **limit) for name, limit in limits.items())
+    async with box.open():
+        assert await box.run([Call("capped", {"wait": 0.01})] * 3) == [("1 9", True)] * 3
+        assert await box.run([Call("timed", {"wait": 20})]) == [
+            ("Error: timed timed out after 0.01 s", False)
+        ]
+        before = time.monotonic()
+        await box.run([Call("paced", {"wait": 0})] * 3)
+    assert starts[-1] - before >= 1

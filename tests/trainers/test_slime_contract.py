@@ -15,6 +15,7 @@ from rollgym import InputError, ServerError, Unavailable
 from rollgym.trainers import slime
 from rollgym.trainers.config import Config
 from tests.support import ROOT, read_run
+from tests.support.games import Secret, game_of
 
 pytestmark = pytest.mark.usefixtures("close_players")
 PARAMETERS = MappingProxyType(
@@ -194,3 +195,11 @@ async def test_bad_settings_are_named(args, changes, message):
 def test_the_examples_settings_are_valid():
     config = Config.parse(yaml.safe_load((ROOT / "examples/slime/rollgym.yaml").read_text())["rollgym"])
     assert (config.spec.options.top_k, config.checked_limits.turns) == (3, 5)
+
+
+async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_in_a_later_group(args):
+    args.rollgym = {"env": Secret}
+    samples = [Sample(index=n, group_index=n // 4, session_id=str(n)) for n in range(8)]
+    played = [await generate(args, sample, sampling_seed=sample.index % 4) for sample in samples]
+    games = [game_of(sample.metadata["rollgym"]["values"]) for sample in played]
+    assert games == [games[0]] * 4 + [games[4]] * 4 and games[0] != games[4]

@@ -67,6 +67,8 @@ def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, 
     assert not advantages[mask.sum(1) == 0].any() and abs(advantages.sum()) < 1e-3 < advantages.abs().sum()
     logged = trainer.state.log_history[0]
     assert logged["rollgym/failed"] == 1 - len(graded) / 8 and logged["reward"] > 5
+    # A group shares a game, and a row gets a new one at the next step.
+    assert len({(e["group"], e["env_seed"]) for e in episodes}) == len({e["env_seed"] for e in episodes}) == 4
 
     # The folder holds the first weights, so only the first step's tokens fit them.
     audit = ["audit", tmp_path / "run", "--model", tiny_model, "--weight-version"]
