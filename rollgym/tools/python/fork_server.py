@@ -5,6 +5,7 @@ import marshal
 import os
 import platform
 import shutil
+import signal
 import site
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from rollgym.errors import Unavailable
-from rollgym.tools.python import buffers, seccomp, syscalls
+from rollgym.tools.python import bubblewrap, buffers, seccomp, syscalls
 from rollgym.tools.python.guest import wire
 from rollgym.tools.python.records import Caps
 
@@ -30,9 +31,9 @@ _PATIENCE_SECONDS = 120.0
 
 
 class ForkServer:
-    """Once it is `lost`, every request raises `Unavailable`."""
+    """Once it is `lost`, every request raises `Unavailable`. With `bwrap`, it runs under that program."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], bwrap: str | None = None) -> None:
         self.lost: str | None = None
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, asyncio.Future[wire.Reply | None]] = {}
@@ -42,21 +43,25 @@ class ForkServer:
         self._root = tempfile.mkdtemp(prefix="rollgym-sandbox-")
         self._files = buffers.Buffers()
         try:
-            self._launch(preload)
+            self._launch(preload, bwrap)
         except OSError:
             self._files.close()
             shutil.rmtree(self._root)
             raise
         self._loop.add_reader(self._link, self._receive)
 
-    def _launch(self, preload: Sequence[str]) -> None:
+    def _launch(self, preload: Sequence[str], bwrap: str | None) -> None:
+        setup = _setup(self._root, preload, in_bubblewrap=bwrap is not None)
+        command = [sys.executable, "-S", "-P", "-B", "-c", _BOOT, str(Path(__file__).parent)]
+        if bwrap:
+            command = bubblewrap.command(bwrap, command[1:], self._root, setup.site_packages)
         self._log = self._files.new()
         self._link, theirs = socket.socketpair()
         self._link.settimeout(_PATIENCE_SECONDS)
         with theirs, buffers.Buffers() as passing:
             self.process = subprocess.Popen(
-                [sys.executable, "-S", "-P", "-B", "-c", _BOOT, str(Path(__file__).parent)],
-                stdin=passing.new(marshal.dumps(tuple(_setup(self._root, preload)))),
+                command,
+                stdin=passing.new(marshal.dumps(tuple(setup))),
                 stdout=theirs.fileno(),
                 stderr=self._log,
                 cwd=self._root,
@@ -142,7 +147,7 @@ class ForkServer:
         try:
             self.process.wait(2)  # it kills and reaps its children first
         except subprocess.TimeoutExpired:
-            self.process.kill()
+            os.killpg(self.process.pid, signal.SIGKILL)  # under bubblewrap, there are two
             self.process.wait()
         self._files.close()
         shutil.rmtree(self._root, ignore_errors=True)
@@ -152,11 +157,12 @@ class ForkServer:
                 future.set_result(None)
 
 
-def _setup(root: str, preload: Sequence[str]) -> wire.Setup:
+def _setup(root: str, preload: Sequence[str], *, in_bubblewrap: bool) -> wire.Setup:
     machine = platform.machine()
     packages = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path in sys.path]
     if sys.platform != "linux" or machine not in syscalls.ARCHITECTURES or sys.maxsize < 2**32:
         return wire.Setup(root, packages, list(preload), {}, b"", b"", b"")
     asking, plain = [seccomp.server_filter(machine, ask) for ask in (seccomp.ASK_SERVER, seccomp.ALLOW)]
     calls = syscalls.numbers(machine)
-    return wire.Setup(root, packages, list(preload), calls, asking, plain, seccomp.child_filter(machine))
+    child = seccomp.child_filter(machine)
+    return wire.Setup(root, packages, list(preload), calls, asking, plain, child, in_bubblewrap)

@@ -8,7 +8,7 @@ from rollgym.tools.python.records import Caps, Outcome, Program
 
 #: Each guard, and what it needs.
 GUARDS = {
-    "files": "Linux 5.13 with Landlock enabled, and seccomp",
+    "files": "seccomp, and either Landlock (Linux 5.13) or bubblewrap (the program bwrap)",
     "network": "Linux with seccomp",
     "processes": "Linux with seccomp",
     "signals": "Linux with seccomp",

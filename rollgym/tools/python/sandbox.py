@@ -3,6 +3,7 @@
 import logging
 import marshal
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -47,12 +48,16 @@ class Sandbox:
         self._waived = guards.parse_names(unguarded)
         self._slots = Slots(concurrency)
         self._servers: dict[tuple[str, ...], ForkServer] = {}
+        self._bwrap: str | None = None
         #: The guards that held when they were tried.
         self.guards: list[str] = []
 
     async def __aenter__(self) -> Self:
         try:
             self.guards = await guards.find_guards(self.run)
+            # bubblewrap can stand in for Landlock, but the guard needs seccomp too.
+            if "files" not in self.guards and "processes" in self.guards:
+                await self._try_bubblewrap()
             level = logging.INFO if len(self.guards) == len(guards.GUARDS) else logging.WARNING
             log.log(level, "%s", guards.describe(self.guards, self._waived))
         except BaseException:
@@ -62,6 +67,27 @@ class Sandbox:
 
     async def __aexit__(self, *exception: object) -> None:
         self._slots.close()
+        self._close_servers()
+
+    async def _try_bubblewrap(self) -> None:
+        if (bwrap := shutil.which("bwrap")) is None:
+            return
+        self._close_servers()
+        self._bwrap = bwrap
+        try:
+            held = await guards.find_guards(self.run)
+            problem = None if set(held) > set(self.guards) else f"under it, the guards are {', '.join(held)}"
+        except Unavailable as error:
+            problem = str(error)
+        if problem is None:
+            self.guards = held
+            log.info("this kernel has no Landlock, so the sandbox runs under %s", bwrap)
+        else:
+            self._close_servers()
+            self._bwrap = None
+            log.warning("this kernel has no Landlock, and %s cannot stand in for it: %s", bwrap, problem)
+
+    def _close_servers(self) -> None:
         while self._servers:
             self._servers.popitem()[1].close()
 
@@ -121,7 +147,7 @@ class Sandbox:
     def _server_for(self, source: str) -> ForkServer:
         preload = tuple(name for name in _HEAVY if name in source and _is_installed(name))
         if preload not in self._servers or self._servers[preload].lost:
-            self._servers[preload] = ForkServer(preload)
+            self._servers[preload] = ForkServer(preload, self._bwrap)
         return self._servers[preload]
 
 

@@ -219,7 +219,9 @@ asyncio.run(main())
     ],
 )
 def test_on_an_old_kernel_it_refuses_until_the_missing_guards_are_named(calls, missing):
-    done = subprocess.run([sys.executable, "-c", OLD_KERNEL, calls, missing], capture_output=True, text=True)
+    without_bubblewrap = os.environ | {"PATH": ""}
+    command = [sys.executable, "-c", OLD_KERNEL, calls, missing]
+    done = subprocess.run(command, capture_output=True, text=True, env=without_bubblewrap)
     assert done.stdout.split() == [f"unguarded={missing}", "ok", "timeout"], done.stderr
     assert f"but NOT {missing.replace(',', ', ')}" in done.stderr
 

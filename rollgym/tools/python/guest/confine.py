@@ -1,6 +1,8 @@
 """Landlock, seccomp and resource limits. What the kernel lacks is skipped, for the start-up check to find."""
 
 import ctypes
+import errno
+import fcntl
 import os
 import resource
 import signal
@@ -11,16 +13,20 @@ from math import ceil
 
 from .wire import OWN_PID, START_PAUSING, Request, Setup
 
-_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 1, 4, 38
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER = 1, 4, 8
+#: The request that answers one of the kernel's questions, its layout, and its flag for going ahead.
+SEND, ANSWER, CONTINUE = 0xC0182101, struct.Struct("=QqiI"), 1
+# One instruction, which allows every call.
+_ALLOW_ALL = struct.pack("<HBBI", 6, 0, 0, 0x7FFF0000)
 _CAPABILITY_VERSION = 0x20080522
 
 _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << bit for bit in range(1, 6))
 _MAKE_DIR, _MAKE_FILE, _REFER, _TRUNCATE = (1 << bit for bit in (7, 8, 13, 14))
 _READ = _READ_FILE | _READ_DIR
 _WRITE = _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
-_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/lib", "/usr/share/zoneinfo")
-_FILES = ("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/zero")
+LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/lib", "/usr/share/zoneinfo")
+FILES = ("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/zero")
 
 _STACK_BYTES = 256 << 20
 _OPEN_FILES = 256
@@ -39,6 +45,8 @@ class Confinement:
         self._syscall.argtypes = [ctypes.c_long] + [ctypes.c_void_p] * 5
         self._server = os.getpid()
         self._landlock = 0
+        # Without this, kernels before 5.16 turn on mitigations that slow a program by a third.
+        self._flags = _SPEC_ALLOW
         self._base_bytes = _address_space()
         self.filtered = False
         #: Where the kernel asks whether a child may make a thread or a file.
@@ -48,17 +56,36 @@ class Confinement:
         _set_soft(resource.RLIMIT_NOFILE, 1 << 16)
         # Unlike 0, a limit of 1 also keeps a crash away from the system's crash reporter.
         _cap(resource.RLIMIT_CORE, 1 if self._calls else 0)
+        if setup.in_bubblewrap:
+            # There a child can see /proc. This keeps it out of the memory and descriptors of the others.
+            self._call("prctl", _PR_SET_DUMPABLE, 0)
         if self._calls:
             with suppress(OSError):
                 self._call("capset", struct.pack("=Ii", _CAPABILITY_VERSION, 0), bytes(24))
                 self._call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
                 with suppress(OSError):
                     self._landlock = self._call("landlock_create_ruleset", 0, 0, 1)
-                try:
-                    self.listener = self._install(setup.asking_filter, _NEW_LISTENER)
-                except OSError:
-                    self._install(setup.plain_filter)
+                self._filter_server(setup)
                 self.filtered = True
+
+    def _filter_server(self, setup: Setup) -> None:
+        if self._kernel_can_ask():
+            self.listener = self._install(setup.asking_filter, _NEW_LISTENER)
+            return
+        try:
+            self._install(setup.plain_filter)
+        except OSError:
+            self._flags = 0  # gVisor refuses the flag, and so does Linux before 4.17
+            self._install(setup.plain_filter)
+
+    def _kernel_can_ask(self) -> bool:
+        """Tried in a process of its own, since a filter cannot be taken off again."""
+        if (pid := os.fork()) == 0:
+            try:
+                os._exit(0 if _can_allow(self._install(_ALLOW_ALL, _NEW_LISTENER)) else 1)
+            finally:
+                os._exit(1)
+        return os.waitpid(pid, 0)[1] == 0
 
     def ruleset(self, scratch: str) -> int | None:
         """Read the interpreter's files, and read and write `scratch`."""
@@ -67,7 +94,7 @@ class Confinement:
         handled = (1 << {1: 13, 2: 14}.get(self._landlock, 15)) - 1
         ruleset = self._call("landlock_create_ruleset", struct.pack("=Q", handled), 8)
         rights = {
-            **dict.fromkeys((*sys.path, *_LIBRARIES, *_FILES), _READ),
+            **dict.fromkeys((*sys.path, *LIBRARIES, *FILES), _READ),
             os.devnull: _READ | _WRITE,
             scratch: _READ | _WRITE,
         }
@@ -101,14 +128,23 @@ class Confinement:
 
     def _install(self, code: bytes, flags: int = 0) -> int:
         program = _Filter(len(code) // 8, code)
-        # Without SPEC_ALLOW, kernels before 5.16 turn on mitigations that slow a program by a third.
-        return self._call("seccomp", _SET_MODE_FILTER, flags | _SPEC_ALLOW, ctypes.addressof(program))
+        return self._call("seccomp", _SET_MODE_FILTER, flags | self._flags, ctypes.addressof(program))
 
     def _call(self, name: str, a: int | bytes, b: int | bytes = 0, c: int | bytes = 0) -> int:
         result: int = self._syscall(self._calls[name], a, b, c, 0, 0)
         if result < 0:
             raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
         return result
+
+
+def _can_allow(listener: int) -> bool:
+    """Linux 5.0 to 5.4 can ask, but rejects the answer that lets a call go ahead, so a child would hang."""
+    try:
+        fcntl.ioctl(listener, SEND, ANSWER.pack(0, 0, 0, CONTINUE))
+    except OSError as error:
+        # The answer's flags are checked first, and only then is the question found to be missing.
+        return error.errno == errno.ENOENT
+    return True
 
 
 def _pid_bytes(pid: int) -> bytes:

@@ -9,11 +9,11 @@ import struct
 from collections.abc import Mapping
 from contextlib import suppress
 
+from .confine import ANSWER, CONTINUE, SEND
 from .job import Job
 
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_RECEIVE = 0xC0502100
 _QUESTION_BYTES = 80
-_CONTINUE = 1
 
 
 def answer(listener: int, jobs: Mapping[int, Job], clone: int) -> None:
@@ -27,7 +27,7 @@ def answer(listener: int, jobs: Mapping[int, Job], clone: int) -> None:
             refusal = _refusal(thread, jobs, wants_thread=call == clone)
         except (OSError, KeyError):
             refusal = errno.EPERM
-        fcntl.ioctl(listener, _SEND, struct.pack("=QqiI", number, 0, -refusal, 0 if refusal else _CONTINUE))
+        fcntl.ioctl(listener, SEND, ANSWER.pack(number, 0, -refusal, 0 if refusal else CONTINUE))
 
 
 def _refusal(thread: int, jobs: Mapping[int, Job], *, wants_thread: bool) -> int:

@@ -8,16 +8,30 @@ from typing import NamedTuple
 from .confine import Confinement
 from .wire import SERVERS_FOLDER_MODE
 
+_HIDDEN_FOLDERS = 4096
+
 
 class Folder(NamedTuple):
     path: str
     ruleset: int | None
 
 
+def make_hidden(root: str) -> list[str]:
+    """Make all the folders now, under random names, and then close `root` to listing and to changes.
+
+    Without Landlock, this is what keeps a child out of the others' folders.
+    """
+    paths = [f"{root}/{os.urandom(12).hex()}" for _ in range(_HIDDEN_FOLDERS)]
+    for path in paths:
+        os.mkdir(path, 0o700)
+    os.chmod(root, 0o100)
+    return paths
+
+
 class Folders:
-    def __init__(self, root: str, confinement: Confinement) -> None:
+    def __init__(self, root: str, confinement: Confinement, ready: list[str]) -> None:
         self._root, self._confinement = root, confinement
-        self._free: list[Folder] = []
+        self._free = [Folder(path, None) for path in ready]
         self._numbers = count()
 
     def take(self) -> Folder:

@@ -14,7 +14,7 @@ from typing import NoReturn
 from . import child, preamble, questions, wire
 from .confine import Confinement
 from .job import TICK, Job
-from .scratch import Folder, Folders
+from .scratch import Folder, Folders, make_hidden
 from .wire import Reply, Request
 
 _EMPTY_BYTES = b"".__sizeof__()
@@ -38,8 +38,9 @@ def main() -> None:
 class Server:
     def __init__(self, link: _socket.socket, setup: wire.Setup) -> None:
         self._link, self._clone = link, setup.calls.get("clone", -1)
+        hidden = make_hidden(setup.root) if setup.in_bubblewrap else []
         self._confinement = Confinement(setup)
-        self._folders = Folders(setup.root, self._confinement)
+        self._folders = Folders(setup.root, self._confinement, hidden)
         self._jobs: dict[int, Job] = {}
         self._by_pid: dict[int, Job] = {}
         self._signals, wakeup = os.pipe()

@@ -65,3 +65,4 @@ class Setup(NamedTuple):
     asking_filter: bytes
     plain_filter: bytes
     child_filter: bytes
+    in_bubblewrap: bool = False

@@ -1,0 +1,97 @@
+"""Hosts that lack something: simulated with a seccomp filter, and gVisor itself where it is installed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from shutil import which
+
+import pytest
+
+HOST = str(Path(__file__).with_name("other_host.py"))
+ORDINARY = {
+    "print(open('/dev/stdin').read())": "ok 7",
+    "import threading; threading.Thread(target=print, args=[1]).start()": "ok 1",
+    "os.mkdir('d'); open('d/f', 'w').write('x'); print(os.listdir('d'))": "ok ['f']",
+    "print(os.listdir())": "ok []",
+    "import sqlite3, zlib, decimal, msgspec; print(1)": "ok 1",
+    "while True: pass": "timeout",
+    "import time\nwhile True: time.sleep(1)": "timeout",
+    "bytearray(1 << 31)": "memory",
+    "os.fork()": "error",
+    "import socket; socket.socket()": "error",
+    "os.kill(os.getppid(), 0)": "error",
+    ("def f(): return 1", "assert f() == 1"): "ok",
+    ("def f(): return 1", "assert f() == 2"): "wrong",
+}
+
+
+def on_host(faults, programs, *, path="", wrapper=()):
+    """The guards that are missing there, and what was logged. Each program must give its result."""
+    done = subprocess.run(
+        [*wrapper, sys.executable, HOST, *faults],
+        input=json.dumps(list(programs)),
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    said = json.loads(done.stdout)
+    assert dict(zip(programs, said["results"], strict=True)) == programs
+    return said["missing"], done.stderr
+
+
+def folder_of(program, *trial):
+    if not (path := which(program)) or subprocess.run([path, *trial], capture_output=True).returncode:
+        pytest.skip(f"needs {program}, and the right to use it")
+    return str(Path(path).parent)
+
+
+@pytest.fixture(scope="module")
+def bubblewrap():
+    return folder_of("bwrap", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", "true")
+
+
+@pytest.mark.parametrize("fault", ["no-flags", "no-continue"])
+def test_a_kernel_that_cannot_ask_loses_only_the_guards_that_need_it_to(fault):
+    assert on_host([fault, "no-landlock"], ORDINARY)[0] == ["files", "threads", "scratch"]
+
+
+@pytest.mark.parametrize("faults, missing", [([], []), (["no-continue"], ["threads", "scratch"])])
+def test_bubblewrap_guards_files_where_there_is_no_landlock(bubblewrap, tmp_path, faults, missing):
+    (secret := tmp_path / "secret").write_text("kept")
+    attempts = [
+        f"open({str(secret)!r})",
+        f"open({str(secret)!r}, 'w')",
+        f"os.remove({str(secret)!r})",
+        f"open({__file__!r})",
+        f"open('/proc/{os.getpid()}/cmdline')",
+        f"open('/proc/self/root{secret}')",
+        "open(os.__file__, 'r+')",
+        "open('/etc/passwd')",
+        *(f"open('{folder}/new', 'w')" for folder in ("", "/tmp", "/dev", "..")),
+        "os.listdir('..')",
+        "os.rename(os.getcwd(), '../other')",
+        *(f"open(f'/proc/{{os.getppid()}}/{part}')" for part in ("mem", "fd/0")),
+    ]
+    refused = {f"try: {attempt}\nexcept OSError: print('no')": "ok no" for attempt in attempts}
+    # The process after the solution's is the one that holds the tests.
+    spying = "def f(part):\n  try: os.open(f'/proc/{os.getpid() + 1}/' + part, 0)\n  except OSError: return 1"
+    refused[spying, "assert not f('stat') and f('fd/3') and f('mem') and f('cwd')"] = "ok"
+    assert on_host(["no-landlock", *faults], ORDINARY | refused, path=bubblewrap)[0] == missing
+    assert secret.read_text() == "kept"
+
+
+def test_a_bubblewrap_that_cannot_start_is_named_and_done_without(tmp_path):
+    (broken := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1")
+    broken.chmod(0o755)
+    missing, logged = on_host(["no-landlock"], {"print(1)": "ok 1"}, path=str(tmp_path))
+    assert missing == ["files"] and "bwrap: No permissions" in logged
+
+
+@pytest.mark.real
+def test_gvisor_keeps_the_guards_of_seccomp(tmp_path):
+    options = ["--network=none", f"--root={tmp_path}", "--ignore-cgroups", "do"]
+    runsc = f"{folder_of('runsc', *options, 'true')}/runsc"
+    assert on_host([], ORDINARY, wrapper=[runsc, *options])[0] == ["files", "threads", "scratch"]
