@@ -17,7 +17,9 @@ from rollgym.core.task import Task
 from rollgym.data.paths import read_text
 from rollgym.envs.code import junk, prompt, rows, source
 from rollgym.envs.code.examples import public_cases
+from rollgym.envs.code.failures import first_failure
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
+from rollgym.envs.code.submission import program_in, reply_of
 from rollgym.envs.code.suite import Case
 from rollgym.envs.env import Env
 from rollgym.envs.tool_env import ToolEnv
@@ -38,6 +40,7 @@ class CodeOptions(Struct, frozen=True):
     multi_turn: bool = False
     unguarded: str | tuple[str, ...] = ()
     concurrency: Annotated[int, Meta(ge=1)] | None = None
+    same_process: bool = False
 
     def __post_init__(self) -> None:
         if self.tests != "all":
@@ -70,7 +73,13 @@ class Code(ToolEnv[CodeOptions, Grader]):
         checker = _read_checker(options.checker) if options.checker else None
         caps = Caps(seconds=options.seconds, memory_mb=options.memory_mb)
         async with Sandbox(unguarded=options.unguarded, concurrency=options.concurrency) as sandbox:
-            yield Grader(sandbox, caps, ignore_case=options.ignore_case, checker=checker)
+            yield Grader(
+                sandbox,
+                caps,
+                ignore_case=options.ignore_case,
+                checker=checker,
+                same_process=options.same_process,
+            )
 
     def instructions(self) -> str:
         """Goes after the problem. A row's own prompt has said how to answer."""
@@ -85,7 +94,9 @@ class Code(ToolEnv[CodeOptions, Grader]):
         """Run the program `answer` on the task's tests."""
         fraction = self.options.reward == "fraction"
         trials = await self.resources.run(answer, self._cases, self._suite.rules, go_on=fraction)
-        return self._reward([trial.verdict for trial in trials])
+        reward = self._reward([trial.verdict for trial in trials])
+        failure = first_failure(trials, len(self._cases), self._suite.rules)
+        return replace(reward, notes={"failed_test": failure}) if failure else reward
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task
@@ -136,7 +147,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
     def _submission(self, actions: Sequence[Action]) -> str:
         if not actions or self._calls_in(actions[-1]):
             return ""
-        return last_block(actions[-1].reply) or ""
+        return program_in(reply_of(actions), self._suite)
 
     async def _run_python(self, code: str) -> str:
         grader = self._tools_grader

@@ -23,7 +23,7 @@ _STRING_OR_COMMENT = re.compile(
     re.S,
 )
 _THOUGHT_TAG = re.compile(r"</?think>")
-_QUOTED_TAG = re.compile(r"""(['"`])</?think>(?:[^\n'"`]{0,40}</think>)?\1""")
+_QUOTED_TAG = re.compile(r"""(?<![\w`])(['"`])</?think>(?:[^\n'"`]{0,40}</think>)?\1(?!`)""")
 _TRANSCRIPT = re.compile(r"\s*+(?:>>>|\$ |Traceback \(|In \[\d)")
 
 _NAME = r"[^\W\d]\w*+"
@@ -44,12 +44,13 @@ _WRITES = re.compile(r"\bprint\b(?:[ \t]*+\(|$)|\bstdout\.|\bopen\(1|\bos\.write
 
 def reply_of(actions: Sequence[Action]) -> str:
     """What the last turn says after its thought. A tag that the code or the prose quotes is only text."""
-    texts = [_without_quoted_tags(action.text) for action in actions]
-    # A thought may have been opened before a tool's result, and still be open.
-    if not Action("".join(texts), thinking=actions[0].thinking).reply:
-        return ""
-    length = len(Action(texts[-1], thinking=actions[-1].thinking).reply)
-    return actions[-1].text[len(texts[-1]) - length :]
+    *earlier, last = [_without_quoted_tags(action.text) for action in actions]
+    thinking = actions[-1].thinking
+    if thinking and not actions[0].thinking and any("<think>" in action.text for action in actions[:-1]):
+        # An earlier turn opened the thought, unless it only quoted the tag.
+        thinking = not Action("".join(earlier) + " ").reply
+    length = len(Action(last, thinking=thinking).reply)
+    return actions[-1].text[len(last) - length :]
 
 
 def program_in(reply: str, suite: Suite) -> str:

@@ -143,3 +143,9 @@ def test_a_degenerate_reply_is_read_at_once(piece):
     reply = f"{fenced(SCRIPT + FUNCTION)}\n```python\n# <think>\n{piece * (60_000 // len(piece))}\n```"
     for tests in (STDIN, ASSERTS):
         assert program_in(reply_of([Action(reply)]) or reply, tests) == SCRIPT + FUNCTION
+
+
+def test_a_thought_stays_open_across_turns_unless_its_tag_was_quoted():
+    last = Action(fenced("pass"), thinking=True)
+    assert reply_of([Action("<think><python>1</python>"), last]) == ""
+    assert reply_of([Action("<python>print('<think>')</python>"), last]) == last.text
