@@ -7,9 +7,15 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.S)
 _BARE = re.compile(r"[^\s$]*")
 _EMPHASIS = "*_` \t\r\n"
-_INSTRUCTION = r"\b(?:line|form|format|after|end|finish|conclude|write|put|give|output|with)\b"
+_INSTRUCTION = (
+    r"\b(?:line|form|format|after|end|finish|conclude|write|put|give|output|with"
+    r"|use|using|as|by|reply|respond)\b"
+)
 _ASKS_FOR = {
-    "Answer:": re.compile(rf"{_INSTRUCTION}[^?]{{0,120}}?\banswer\**:(?!\s*(?:\Z|\\boxed))", re.I),
+    # An "Answer:" on the prompt's last line only hands the turn to the model.
+    "Answer:": re.compile(
+        rf"{_INSTRUCTION}[^?]{{0,120}}?(?!(?<=\n)answer:\s*\Z)\banswer\**:(?!\s*\\boxed)", re.I
+    ),
     # Four hashes at the start of a line and before a word are a Markdown heading.
     "####": re.compile(rf"{_INSTRUCTION}[^?]{{0,120}}?(?:[^#\n]####(?!#)|\n#### ?[<\[{{$\d])", re.I),
 }
@@ -86,8 +92,8 @@ def _line_start(prefix: str) -> re.Pattern[str]:
     name = prefix.strip().removesuffix(":")
     if set(name) == {"#"}:
         return re.compile(rf"(?<!#){name}(?!#)")
-    colon = r"[*_]{0,3} ?:" if prefix.strip().endswith(":") else ""
-    markdown = r"[ \t>#*_`$-]{0,12}(?:\\text(?:bf)?\{)?"
+    colon = r"[*_]{0,3} ?[:\uff1a]" if prefix.strip().endswith(":") else ""
+    markdown = r"(?:[^\w\n]|_){0,12}(?:\\text(?:bf)?\{)?"
     if len(name) > 1 and name[0].isalpha():
         return re.compile(rf"(?:^|[.!] ){markdown}{_LEAD_IN}{re.escape(name)}{colon}", re.I | re.M)
     # With the prefix "A:", the line "A:B = 1:2" is a ratio.

@@ -13,8 +13,8 @@ _LETTER = r"(?:\((?P<round>[A-Z])\)|(?<!\S)(?P<plain>[A-Z])[.):](?=\s))"
 _OPTION = re.compile(rf"(?:\\(?:text[a-z]*|mathrm)\s*\{{\s*|(?<![\w\\])){_LETTER}(?:\s*\}})?")
 _LEADING = re.compile(
     rf"(?i:{TEXT}?(?:option|choice) )?(?:"
-    rf"\({TEXT}?(?P<round>[A-Za-z])\)(?:[.:]? (?P<after_round>.+)|(?P<number>\d.*))?"
-    rf"|{TEXT}?(?P<plain>[A-Za-z])(?:\)| ?[.:)] (?P<after_plain>.+)| \((?P<bracketed>.+)\))?)"
+    rf"\({TEXT}?(?P<round>[A-Za-z])\)(?:[.:]? (?P<after_round>.+)|(?P<number>(?:-?\d|\\frac|\\sqrt).*))?"
+    rf"|{TEXT}?(?P<plain>[A-Za-z])(?:\)| ?[.:)] (?P<after_plain>.+)| \((?P<bracketed>-?[^+-]+)\))?)"
 )
 _TRAILING = re.compile(rf"(?P<text>.+) \((?i:{TEXT}?(?:option|choice) )?{TEXT}?(?P<letter>[A-J])\)")
 _HEDGE = re.compile(
@@ -39,6 +39,8 @@ class Choice(Struct, frozen=True):
 def read_choice(answer: str) -> Choice | None:
     """Reads `D`, `(D)`, `\\textbf{(D)}\\ 48`, `D. 48`, `Option D` and `48 (D)`."""
     text = readable(answer) or ""
+    # An upright capital before a number, as in \textbf{D}\ 48, is a label.
+    text = re.sub(rf"^{TEXT}([A-J]) (?=\d)", r"(\1) ", text)
     if match := _LEADING.fullmatch(text):
         letter = match["round"] or match["plain"]
         after = match["after_round"] or match["number"] or match["after_plain"] or match["bracketed"] or ""

@@ -191,9 +191,9 @@ class Comparison:
             return await self._same_in_order(gold.items, given.items) or await self._in_proportion(
                 gold, given
             )
-        if gold.kind == given.kind:
-            return await self._same_in_order(gold.items, given.items)
-        return False
+        # Three values cannot be an interval, so square brackets make a tuple of them too.
+        are_tuples = {gold.kind, given.kind} == {"()", "[]"} and len(gold.items) > 2
+        return (gold.kind == given.kind or are_tuples) and await self._same_in_order(gold.items, given.items)
 
     async def _in_proportion(self, gold: Group, given: Group) -> bool:
         if len(gold.items) != len(given.items):

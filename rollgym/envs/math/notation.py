@@ -99,8 +99,10 @@ _NAMES = rf"(?:arc)?(?:sin|cos|tan|cot|csc)h?|ln|log|exp|sqrt|pi|{GREEK}"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        (r"\(\$\)", f"({DOLLAR})"),
         (r"[$~\s]+", " "),
         (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
+        (r"\*\*", ""),
         (r"\*", r"\\cdot "),
         ("<=", r"\\le "),
         (">=", r"\\ge "),

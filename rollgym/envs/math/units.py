@@ -52,7 +52,10 @@ def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
     position = max(len(text) - _LONGEST, 0)
     while start := _START.search(text, position):
         value, tail = text[: start.start()], text[start.start() :]
-        if _starts_unit(value, start["gap"], start["word"]) and _TAIL.fullmatch(tail):
+        is_product = (
+            bool(re.match(r" \([a-zA-Z](?![)^]|/[a-z]+\))", tail)) and len(start["word"]) == 1
+        )  # 2 (m - n)
+        if not is_product and _starts_unit(value, start["gap"], start["word"]) and _TAIL.fullmatch(tail):
             text = value
             parts += _PART.findall(re.sub(rf"per {TEXT}?cent\b", "percent", tail))
             break
@@ -73,8 +76,13 @@ def _starts_unit(value: str, gap: str, word: str) -> bool:
         return is_unit and TEXT not in value and not re.search(r"\\(?!pi$)[a-zA-Z]+$", value)
     if not _ENDS_IN_VALUE.search(value):
         return False
-    if len(name) > 1 and words.measures(name):
-        return bool(gap) or name not in ("mg", "ms", "mi", "gm", "pa", "pt", "rs", "qt", "mb", "kb", "nm")
+    if words.measures(name):
+        if len(name) == 1:
+            return gap == " (" and name != "k"
+        # With no space, 3mg and 2am are products.
+        return (
+            bool(gap) or len(name) > 2 or name in ("cm", "mm", "km", "kg", "ft", "lb", "oz") or ":" in value
+        )
     return words.is_noun(name) and (bool(gap) or not name.isascii())
 
 

@@ -219,16 +219,26 @@ def _joined_ranges(items: tuple[Value, ...], separators: list[str]) -> Value | N
     intervals = [interval for _, interval in ranges]
     if any(interval.kind == UNION for interval in intervals):
         return None
-    if all(re.search(_OR, separator) for separator in separators):
-        joined = Group(UNION, tuple(intervals))
-    elif len(intervals) == 2 and re.search(_AND, separators[0]):
-        above, below = intervals if intervals[0].items[1] == INFINITY else intervals[::-1]
-        if above.items[1] != INFINITY or below.items[0] != MINUS_INFINITY:
+    between = _between(*intervals) if len(intervals) == 2 else None
+    is_union = all(re.search(_OR, separator) for separator in separators)
+    if between and separators == [","]:
+        # A comma is whichever of the two makes sense.
+        low, high = between.items
+        if not (isinstance(low, Number) and isinstance(high, Number)):
             return None
-        joined = Group(above.kind[0] + below.kind[1], (above.items[0], below.items[1]))
-    else:
+        is_union = low.value >= high.value
+    joined = Group(UNION, tuple(intervals)) if is_union else between
+    if joined is None:
         return None
     return Relation((Text(name), joined), ("\\in",), (name, ""))
+
+
+def _between(first: Group, second: Group) -> Group | None:
+    """The interval that a lower and an upper bound leave."""
+    above, below = (first, second) if first.items[1] == INFINITY else (second, first)
+    if above.items[1] != INFINITY or below.items[0] != MINUS_INFINITY:
+        return None
+    return Group(above.kind[0] + below.kind[1], (above.items[0], below.items[1]))
 
 
 def _is_product(text: str) -> bool:

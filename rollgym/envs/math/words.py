@@ -41,7 +41,7 @@ _MEASURES = {spelling: (unit.split()[0],) for unit in _UNITS.split("|") for spel
     "kmph": ("km", "h"),
     "cc": ("cubic", "cm"),
 }
-_SHORT_NOUNS = "age bag box boy bus can car cat cow cup dog egg hen jar kid lap man men pen pie toy way"
+_SHORT_NOUNS = re.compile("[b-df-hj-np-tv-z][aeiou][b-df-hj-np-tv-y]|ace|age|ant|bee|egg|fly|old|pie|tea|tie")
 # After a number, these make it another number, or one of several.
 _CHANGING = """
     or nor not no and but either else otherwise unless except if maybe perhaps possibly probably least most
@@ -62,11 +62,12 @@ def is_word(letters: str) -> bool:
 
 def is_product(letters: str) -> bool:
     """Whether an answer of unmarked letters alone is a product. `no` and `ACB` are not."""
-    return letters.islower() and (not set(letters) & set("aeiou") or set(letters) <= set("abc"))
+    has_vowel = re.search("[aeiou]|^[^xz]+y[^xz]+$|^[^xz]{2,}y$", letters)
+    return letters.islower() and (not has_vowel or set(letters) <= set("abc"))
 
 
 def is_noun(word: str) -> bool:
-    return is_word(word) or word.lower() in _SHORT_NOUNS.split() or not word.isascii()
+    return is_word(word) or bool(_SHORT_NOUNS.fullmatch(word.lower())) or not word.isascii()
 
 
 def measures(word: str) -> tuple[str, ...]:

@@ -51,6 +51,7 @@ KINDS = {
         east == East ;; \text{east} ;; \textbf{EAST}. !! seat ;; \text{teas} ;; e \cdot a \cdot s \cdot t ;; east or west ;; not east
         \text{no} == No !! on
         no == \text{No} !! on
+        myth == Myth !! thym
         ACB == \text{ACB} !! ABC
         \text{Route 66} == route 66 !! Outer 66 ;; 66
         \text{odd}, \text{even} == even, odd !! odd
@@ -69,7 +70,7 @@ KINDS = {
     """,
     "collections": r"""
         (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
-        (3,2,1) == 3, 2, 1 ;; \langle 3,2,1 \rangle !! \{3,2,1\} ;; 1, 2, 3
+        (3,2,1) == 3, 2, 1 ;; [3,2,1] ;; \langle 3,2,1 \rangle !! \{3,2,1\} ;; 1, 2, 3
         \{1,2\} == \{2,1\} ;; 2, 1 ;; x \in \{1, 2\} ;; {1, 2} !! (1,2) ;; [1,2] ;; \{1,2,3\} ;; 1
         -3, 8 == 8 and -3 ;; x=8 \text{ or } x=-3 ;; x = -3, 8 ;; x_1=8, x_2=-3 !! 8 ;; (-3,8) ;; -3, 8, 5 ;; 8, 8
         2, 2, 3 == 3, 2, 2 !! 2, 3 ;; 2, 3, 3
@@ -82,8 +83,8 @@ KINDS = {
     """,
     "intervals and equations": r"""
         (2,\infty) == x > 2 ;; 2 < x ;; x \in (2, +\infty) ;; (2, ∞) ;; \{x \mid x > 2\} !! x \ge 2 ;; x < 2 ;; [2,\infty) ;; 2
-        (3,4] == 3 < x \leq 4 ;; 4 ≥ x > 3 ;; x > 3 \text{ and } x <= 4 !! 3 \le x < 4 ;; x > 3 \text{ or } x \le 4
-        (-\infty,2) \cup (3,\infty) == x<2 \text{ or } x>3 ;; (3,\infty) ∪ (-\infty,2) !! x<2 ;; x<2 \text{ and } x>3 ;; (2,3)
+        (3,4] == 3 < x \leq 4 ;; 4 ≥ x > 3 ;; x > 3, x \le 4 ;; x > 3 \text{ and } x <= 4 !! 3 \le x < 4 ;; x > 3 \text{ or } x \le 4
+        (-\infty,2) \cup (3,\infty) == x<2 \text{ or } x>3 ;; x<2, x>3 ;; (3,\infty) ∪ (-\infty,2) !! x<2 ;; x<2 \text{ and } x>3 ;; (2,3)
         (-\infty,2) \cup (2,\infty) == x \neq 2 !! x = 2
         x \ge 2 == [2,\infty) ;; 2x \ge 4 ;; -x \le -2 !! y \ge 2 ;; -x \ge -2 ;; x > 2 ;; 2
         x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5 !! y=5 ;; x=-5
@@ -105,6 +106,11 @@ KINDS = {
         18 == €18 ;; 18 € ;; £18.00 ;; 18 eggs ;; \text{18 eggs} ;; 18 cm ;; 18 dollars per day ;; 18\% ;; 18个 ;; 18\,\mathrm{m/s^2} ;; 18 square feet ;; 18^\circ\text{C}
         18 !! 18 million ;; 18 dozen eggs ;; 18 or more ;; 18 and a half ;; 18 squared ;; 18 thirds ;; 18 pi ;; 18 factorial ;; 18 eggs or 19 ;; 18 eggs 19 hens ;; 18k ;; 18万 ;; not 18 ;; 18 at most
         14 (marbles) == 14 ;; 14 marbles ;; 14 \text{ glass marbles} !! 15 ;; 14 boxes
+        5 (m) == 5 ;; 5 meters !! 5 cm
+        5 ($) == 5 ;; \$5 !! 6
+        3 (red pigs) == 3 ;; 3 pigs !! 3 hens
+        2 (m - n) == 2m-2n !! 2
+        2am == 2ma !! 2
         5 (square feet) == 5 ;; 5 \text{ ft}^2 !! 5 \text{ ft}
         5\text{ m} == 5 meters ;; 5 m ;; 5m !! 5\text{ cm} ;; 5x
         \$18 == 18 dollars ;; 18 !! 18 cents ;; €18
@@ -112,8 +118,9 @@ KINDS = {
         12.5\% == 12.5 ;; 0.125 ;; \frac18 ;; 12.5 percent !! 1.25\% ;; 0.125\%
     """,
     "choices": r"""
-        D == (D) ;; \text{(d)} ;; \textbf{(D)}\ 48 ;; \textbf{(D) }48 ;; D. 48 ;; D) 48 ;; D: 48 ;; \text{Option D} ;; 48 \text{ (D)} ;; \text{D. a circle} ;; \mathrm{(D)}\ -\frac12
+        D == (D) ;; \text{(d)} ;; \textbf{(D)}\ 48 ;; \textbf{(D) }48 ;; D. 48 ;; D) 48 ;; D: 48 ;; \textbf{D}\ 48 ;; (D)\frac12 ;; (\text{D})~48 ;; D (48) ;; \text{Option D} ;; 48 \text{ (D)} ;; \text{D. a circle} ;; \mathrm{(D)}\ -\frac12
         D !! C ;; (C) 48 ;; (D) or (C) ;; (D) (C) ;; (D) 48 (C) 36 ;; D, C ;; D. C ;; CD ;; \text{(D) or C} ;; 48
+        r+1 == 1+r !! A (r+1)
         48 == \textbf{(D)}\ 48 ;; D. 48 eggs !! (D) 36 ;; D ;; (D) 48 or (C) 36
         \textbf{(D)}\ 48 == D ;; 48 !! C ;; (C) 48 ;; (D) 36
     """,

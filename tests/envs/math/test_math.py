@@ -165,6 +165,7 @@ VERL_GSM8K = 'What is 6*7? Let\'s think step by step and output the final answer
                 "**Final Answer**: $42$.",
                 "### Answer:\n$$\n42\n$$\n\nDone.",
                 "- answer: `42`",
+                "\u2705 Final Answer: **42** apples",
                 "It is even. Answer: 42 apples",
                 "Answer: \\boxed{42}",
                 "Answer: 41\nNo, wait.\nAnswer: 42",
