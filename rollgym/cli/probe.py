@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,7 +50,7 @@ def probe(
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
 ) -> None:
-    """Check that junk earns no reward, and that reference answers earn it all."""
+    """Check that junk and near misses earn no reward, and that right answers earn it all."""
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample
@@ -103,9 +104,10 @@ def _print_report(report: "Report", result: dict[str, Any]) -> None:
     sections: dict[str, list[str]] = {
         "junk earns reward": [],
         "no reference earns full reward": [],
+        "a respelling earns less than full reward": [],
         "outage, so not fully probed": [],
     }
-    gamed, failing, outages = sections.values()
+    gamed, failing, strict, outages = sections.values()
     for found in report.findings:
         label = f"{found.source}/{found.task_id}"
         if found.junk:
@@ -113,18 +115,40 @@ def _print_report(report: "Report", result: dict[str, Any]) -> None:
         if found.reference:
             cause = _listing(found.reference.metrics)
             failing.append(f"{label}: reward {found.reference.value:g}{cause and f' ({cause})'}")
+        if found.respellings:
+            rewards = ", ".join(f"{name} = {value:g}" for name, value in found.respellings.items())
+            strict.append(f"{label}: {rewards}")
         if found.outage is not None:
             outages.append(f"{label}: {found.outage}")
     for heading, lines in sections.items():
-        if lines:
-            say(f"{heading}:", "bold red")
-            say("".join(f"  {' '.join(line.splitlines())}\n" for line in lines))
+        _print_section(heading, lines, "bold red")
+    _print_notes(report)
     probed = f"{result['probed']} tasks probed"
     if report.findings:
         cut = f", {len(outages)} hit an outage" if outages else ""
         say(f"probe failed: {probed}, {len(report.flagged)} flagged{cut}", "bold red")
     else:
         say(f"probe passed: {probed}, {result['with_reference']} with a reference", "bold green")
+
+
+def _print_notes(report: "Report") -> None:
+    refused = Counter(name for note in report.notes for name in note.strict_about)
+    _print_section(
+        "note: the reward refuses these spellings of the right answer, which may be meant",
+        [f"{name}: {count} of {report.total['probed']} tasks" for name, count in refused.most_common()],
+        "bold",
+    )
+    _print_section(
+        "note: the tests do not notice these changes to a reference, which may be harmless",
+        [f"{note.source}/{note.task_id}: {change}" for note in report.notes for change in note.unnoticed],
+        "bold",
+    )
+
+
+def _print_section(heading: str, lines: list[str], style: str) -> None:
+    if lines:
+        say(f"{heading}:", style)
+        say("".join(f"  {' '.join(line.splitlines())}\n" for line in lines))
 
 
 def _listing(numbers: dict[str, float]) -> str:

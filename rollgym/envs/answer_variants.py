@@ -19,13 +19,18 @@ _NUMBER_NAME = re.compile(
     r"\b(?:one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty|twelve|eleven)\b"
 )
 _WORDS = re.compile(r"(?:\\text\{)?([A-Za-z]{4,}(?: [A-Za-z]+)*)\}?")
-_CHOICE = re.compile(r"\\text\{\(([A-E])\)\}|\(([A-E])\)")
+_CHOICE = re.compile(r"\\text\{\(([A-E])\)\}|\(?([A-E])\)?")
 _HARMLESS = re.compile(
     r"\\(?:d?frac|sqrt|pi|left|right|times|cdot|circ|pm|cup|text|mbox|(?:begin|end)\{pmatrix\}|[\\!$%{}])"
 )
 # One term, which is not zero: no sum, list, relation, word or lone 0.
 _TERM = re.compile(r"-?(?:\\(?:d?frac|sqrt|pi|times|cdot)|\^\{-|[\d.{}^ ]|[a-z](?![a-z]))+")
 _LONE_ZERO = re.compile(r"(?<![\d.])0+(?:\.0+)?(?![\d.])")
+
+
+def is_plain(answer: str) -> bool:
+    """Whether an answer is a number or a few words, and not a program, a query or a structure."""
+    return len(answer) <= 80 and len(answer.split()) <= 8 and not re.search(r"[][{}=<>;\\\n]|\w\(", answer)
 
 
 def near_misses(golds: Sequence[str], *, exact: bool = True, seed: int = 0) -> dict[str, str]:

@@ -117,3 +117,7 @@ class ProbeHooks:
     def references(self, task: Task) -> list[str]:
         """Right responses, if the task has any. One of them must earn the full reward."""
         return []
+
+    def respellings(self, task: Task) -> dict[str, str]:
+        """Responses that write the right answer in other ways, by name. Each must earn the full reward."""
+        return {}

@@ -11,7 +11,7 @@ from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.data.columns import to_name
-from rollgym.envs import answer_junk
+from rollgym.envs import answer_junk, answer_variants
 from rollgym.envs.env import Env
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.tools import tag_calls
@@ -81,6 +81,9 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         golds = _spellings(task.answer)
         answers = answer_junk.wrong_answers(answer_junk.question(task), golds)
+        # With references of its own, a subclass says that `task.answer` is not what the model writes.
+        if golds and answer_variants.is_plain(golds[0]) and _answering(golds[0]) in self.references(task):
+            answers |= answer_variants.near_misses(golds, exact=False)
         turns = {name: _answering(answer) for name, answer in answers.items()}
         if golds:
             wrong = _answering(answer_junk.WRONG)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rollgym import Env, Observation, Task, ToolEnv, Turn, Unavailable, check_env, make_env, tool
+from rollgym import Env, InputError, Observation, Task, ToolEnv, Turn, Unavailable, check_env, make_env, tool
 from tests.support import QUESTIONS, search_env
 from tests.support.recsys import onerec_row
 
@@ -122,3 +122,19 @@ def test_each_fault_is_found_and_its_remedy_given(kind, fault, remedy):
 )
 def test_sound_environments_pass(spec, row):
     assert check_env(spec, [row] if row else QUESTIONS) is None
+
+
+def test_shaping_is_a_fault_until_it_is_allowed():
+    shaped = make_env("search-r1", retriever="none", format_reward=0.2)
+    rows = [{"question": "Where?", "answer": "Corvane"}]
+    with pytest.raises(AssertionError, match=r"junk \(swapped letters\) earns 0.2.*`allow`"):
+        check_env(shaped, rows)
+    check_env(shaped, rows, allow=0.2)
+    with pytest.raises(InputError, match="below the full reward"):
+        check_env(shaped, rows, allow=1)
+
+
+def test_a_respelling_that_is_refused_is_a_fault():
+    paper = make_env("search-r1", retriever="none", preset="paper")
+    with pytest.raises(AssertionError, match=r"with quotation marks earns only 0.*respellings\(\)"):
+        check_env(paper, [{"question": "Where?", "answer": "Corvane"}])

@@ -146,3 +146,75 @@ def test_task_text_cannot_drive_the_terminal(probe, tmp_path):
         write_rows(tmp_path / "t.jsonl", rows("lax", source="\x1b[2J[b]", id="1\nprobe passed"))
     )
     assert "\x1b" not in out and out.count("\\x1b[2J[b]") == 2 and "\nprobe passed" not in out
+
+
+LOOSE = r'''
+import re
+from rollgym import ToolEnv
+
+class Loose(ToolEnv):
+    """Ignores punctuation and the order of letters."""
+
+    async def grade(self, answer):
+        return sorted(re.sub(r"\W", "", answer)) == sorted(re.sub(r"\W", "", self.task.answer))
+
+class Rounding(ToolEnv):
+    async def grade(self, answer):
+        is_number = bool(re.fullmatch(r"-?[0-9.]+", answer))
+        return is_number and abs(float(answer) / float(self.task.answer) - 1) < 0.01
+
+class Promising(Rounding):
+    def respellings(self, task):
+        return {"a plus sign": f"<answer>+{task.answer}</answer>"}
+'''
+
+
+def probed(cli, tmp_path, env, answers, *more):
+    (tmp_path / "loose.py").write_text(LOOSE)
+    path = write_rows(tmp_path / "t.jsonl", [{"question": "What is it?", "answer": a} for a in answers])
+    name = env if env.islower() else f"{tmp_path}/loose.py:{env}"
+    status, out, _ = cli("probe", name, "--tasks", path, "--json", *more)
+    return status, json.loads(out)
+
+
+def test_near_misses_find_a_loose_grader(cli, tmp_path):
+    status, result = probed(cli, tmp_path, "Loose", ["2.5", "east", "C++"])
+    assert status == 1 and [list(found["junk"]) for found in result["findings"]] == [
+        ["a flipped sign", "a moved point"],
+        ["swapped letters"],
+        ["a changed symbol"],
+    ]
+    assert result["findings"][0]["responses"]["a moved point"].endswith("<answer>25</answer>")
+
+
+def test_rounding_and_strictness_are_a_users_own_until_it_lists_respellings(cli, tmp_path):
+    status, result = probed(cli, tmp_path, "Rounding", ["12345.678"])
+    assert (status, result["findings"]) == (0, [])
+    assert result["notes"][0]["strict_about"] == ["thousands separators"]
+    status, result = probed(cli, tmp_path, "Promising", ["12345.678"])
+    assert (status, result["reference_failing"]) == (1, 1)
+    assert result["findings"][0]["respellings"] == {"a plus sign": 0}
+
+
+def test_squads_rule_is_flagged_and_the_default_reward_is_not(cli, tmp_path):
+    answers = ["2.5", "C++", "Baker's Dozen"]
+    assert probed(cli, tmp_path, "search-r1", answers)[0] == 0
+    point, symbol, apostrophe = probed(cli, tmp_path, "search-r1", answers, "--set", "preset=paper")[1][
+        "findings"
+    ]
+    assert "a moved point" in point["junk"] and "a changed symbol" in symbol["junk"]
+    assert "a curly apostrophe" in apostrophe["respellings"]
+
+
+def test_mutants_that_the_tests_miss_are_a_note_and_no_failure(cli, tmp_path):
+    row = {"question": "Write f.", "solution": "def f(x):\n    return x * 3 if x > 9 else x - 1\n"}
+    weak = ["assert f(5) == 4", "assert f(7) == 6"]
+    tests = [weak, [*weak, "assert f(9) == 8", "assert f(10) == 30"]]
+    path = write_rows(tmp_path / "t.jsonl", [row | {"test_list": each} for each in tests])
+    status, out, _ = cli(
+        "probe", "code", "--tasks", path, "--set", "seconds=0.5", "--clean", tmp_path / "out.jsonl"
+    )
+    assert status == 0 and "0 rows removed" in out
+    assert (
+        "t/0: line 2, column 12: `x * 3` becomes `x + 3`" in out and "t/1" not in out and "x - 1" not in out
+    )

@@ -11,7 +11,7 @@ SEED = 7
 
 
 def answers_of(name, column):
-    return [row[column] for _, row in read_rows(shared(f"data/{name}"))]
+    return [row.fields[column] for row in read_rows(shared(f"data/{name}"))]
 
 
 @pytest.mark.parametrize("name", ["math500.jsonl.gz", "gsm8k_test.jsonl.gz"])

@@ -216,3 +216,75 @@ async def test_a_query_that_a_healthy_retriever_refuses_is_the_models_mistake(sm
     ) as server:
         episode, _ = await play(smol, FIND, "<answer>no</answer>", env=search_env(retriever=server.url))
     assert "refused this query" in episode.segments[1].text and episode.reward == 0
+
+
+@pytest.mark.parametrize(("gold", "answer", "ours"), [("2.5", "25", 0), ("Blue Train", "“Blue Train”", 1)])
+async def test_the_metrics_and_the_paper_preset_keep_squads_rule(gold, answer, ours):
+    task, response = Task(id="1", prompt="?", answer=gold), f"<answer>{answer}</answer>"
+    default, paper = await score(response, task), await score(response, task, preset="paper")
+    assert (default.value, default.metrics["exact_match"], paper.value) == (ours, 1 - ours, 1 - ours)
+    assert default.metrics == paper.metrics
+    assert (default.answer == (await score(f"<answer>{gold}</answer>", task)).answer) == ours
+
+
+async def test_an_options_letter_or_text_is_right_and_a_mix_of_two_is_not():
+    task = Task(id="1", prompt="?", answer="B", extra={"choices": ["Oslo", "Bern"]})
+    answers = ["B", "(B) Bern", "Bern", "A", "A. Bern", "B. Oslo"]
+    assert [(await score(f"<answer>{a}</answer>", task)).value for a in answers] == [1, 1, 1, 0, 0, 0]
+
+
+def asking(call, result, answer="answer"):
+    text = (
+        f"Think in <think> and </think>. Call the search engine by <{call}> query </{call}>, "
+        f"and read its results between <{result}> and </{result}>. "
+        f"Put the answer inside <{answer}> and </{answer}>. What is <b>it</b>?"
+    )
+    return {"prompt": [{"role": "user", "content": text}], "answer": "Corvane"}
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "body"),
+    [
+        ("tool_call", "tool_response", " capital "),
+        ("tool_call", "tool_response", '{"name": "search", "arguments": {"query_list": ["capital"]}}'),
+        ("search", "result", "capital"),
+        ("ask", "found", "capital"),
+    ],
+)
+async def test_a_row_is_played_by_the_tags_that_its_prompt_names(smol, call, result, body):
+    [task] = search_env().read_tasks([asking(call, result)])
+    turns = [f"<think>a</think><{call}>{body}</{call}>", "<think>b</think><answer>Corvane</answer>"]
+    episode, _ = await play(smol, *turns, task=task)
+    assert re.fullmatch(f"\n\n<{result}>Doc 1.*Corvane.*</{result}>\n\n", episode.segments[1].text, re.S)
+    assert (episode.reward, episode.metrics["searches"], episode.metrics["format_valid"]) == (1, 1, 1)
+    reminded, _ = await play(smol, "hmm", *turns, task=task)
+    assert f"between <{call}> and </{call}>" in reminded.segments[1].text
+    assert (await score(reminded.text, task)).metrics == reminded.metrics
+
+
+async def test_a_passage_in_verls_log_is_not_the_policys_answer():
+    [task] = search_env().read_tasks([asking("tool_call", "tool_response")])
+    log = (
+        "<tool_call>a</tool_call>\nuser\n<tool_response>\n<answer>{}</answer>\n</tool_response>\nassistant\n"
+    )
+    assert (await score(log.format("Corvane") + "<answer>no</answer>", task)).value == 0
+    assert (await score(log.format("no") + "<answer>Corvane</answer>", task)).value == 1
+
+
+async def test_a_prompt_that_cannot_be_played_is_refused_with_its_cure():
+    with pytest.raises(InputError, match=r"answer in <final>.*Change the prompt"):
+        list(search_env().read_tasks([asking("search", "information", "final")]))
+    ours, verls = search_env().read_tasks(
+        [asking("search", "information"), asking("tool_call", "tool_response")]
+    )
+    async with search_env().open(native_calls=True) as pool:
+        assert (await grade_response(pool.new(), verls, "<answer>Corvane</answer>")).value == 1
+        with pytest.raises(InputError, match=r"search in <search>.*--calls tags"):
+            await grade_response(pool.new(), ours, "")
+
+
+async def test_tags_around_the_question_are_no_instruction():
+    text = "<documents>None were found for this question.</documents> <query>Where is it?</query>"
+    async with search_env().open() as pool:
+        first = await pool.new().areset(Task(id="1", prompt=[Message("user", text)], answer="x"))
+    assert first.turn.stop == ("</search>", "</answer>")

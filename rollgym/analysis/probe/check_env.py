@@ -1,5 +1,6 @@
 """Checks a user's environment for the faults that would otherwise stay silent."""
 
+import math
 import re
 import warnings
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -28,9 +29,10 @@ _MISTAKES = (
 _SNAPSHOTS = "snapshot() must hold all of its state as JSON data, and arestore() must put it all back."
 _JUNK = (
     "Grade only the final answer, by equality and not by containment; "
-    "or, if that reward is meant, leave this one out of junk()."
+    "or, if that reward is meant, leave this one out of junk(), or pass `allow`."
 )
 _REFERENCE = "Mend the grade, or give a right response in references()."
+_RESPELLING = "Mend the grade; or, if it is meant to be so strict, leave this one out of respellings()."
 #: How an episode goes on: its next observation, its reward and its metrics.
 Sequel = tuple[str | None, float, dict[str, float]]
 
@@ -50,8 +52,14 @@ def check_env(
     tasks: str | PathLike[str] | Iterable[Task | dict[str, Any]],
     *,
     limit: int = 5,
+    allow: float = 0.0,
 ) -> None:
-    """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure."""
+    """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure.
+
+    `allow` is what junk may earn, for a reward that pays any tidy answer a little.
+    """
+    if not (math.isfinite(allow) and allow < 1):
+        raise InputError(f"`allow` must be a number below the full reward of 1, not {allow}")
     spec = env if isinstance(env, EnvSpec) else make_env(env)
     given = islice(spec.read_tasks(tasks) if isinstance(tasks, str | PathLike) else tasks, limit)
     some = [t if isinstance(t, Task) else spec.env_class.task_from_row(t, n) for n, t in enumerate(given)]
@@ -60,7 +68,7 @@ def check_env(
 
     async def our_checks() -> list[str]:
         async with spec.open() as pool:
-            found = [fault for task in some async for fault in _Checks(pool, task).faults()]
+            found = [fault for task in some async for fault in _Checks(pool, task, allow).faults()]
         first_of_kind: dict[str, str] = {}
         for kind, text in found:
             first_of_kind.setdefault(kind, text)
@@ -84,8 +92,8 @@ def _gymnasium(spec: EnvSpec, tasks: list[Task]) -> list[str]:
 
 
 class _Checks:
-    def __init__(self, pool: Pool[Env], task: Task) -> None:
-        self._pool, self._task = pool, task
+    def __init__(self, pool: Pool[Env], task: Task, allowed: float) -> None:
+        self._pool, self._task, self._allowed = pool, task, allowed
 
     async def faults(self) -> AsyncIterator[Fault]:
         first = await self._prompt()
@@ -196,12 +204,18 @@ class _Checks:
     async def _rewards(self) -> AsyncIterator[Fault]:
         with self._pool.borrow(self._task) as env:
             junk, references = env.junk(self._task), env.references(self._task)
+            respellings = env.respellings(self._task)
         for name, response in junk.items():
-            if (earned := await self._reward(response)) > 0:
+            if (earned := await self._reward(response)) > self._allowed:
                 yield Fault(f"junk {name}", f"junk ({name}) earns {earned:g}. {_JUNK}")
         best = max([await self._reward(right) for right in references], default=1)
         if best < 1:
             yield Fault("reference", f"the right answer earns only {best:g}. {_REFERENCE}")
+            return
+        for name, response in respellings.items():
+            if (earned := await self._reward(response)) < 1:
+                text = f"the right answer with {name} earns only {earned:g}. {_RESPELLING}"
+                yield Fault(f"respelling {name}", text)
 
     async def _reward(self, response: str | list[str]) -> float:
         return (await grade_response(self._pool.new(), self._task, response, self._pool.limits.turns)).value

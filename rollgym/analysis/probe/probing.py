@@ -1,4 +1,4 @@
-"""Checks rewards from both sides: junk must earn nothing, and a known right response everything."""
+"""Checks rewards from both sides: wrong responses must earn nothing, and right ones everything."""
 
 import asyncio
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rollgym.analysis.probe.notes import mutated, respelled
 from rollgym.analysis.probe.sampling import Key, Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
@@ -17,6 +18,7 @@ from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
+_SHOWN_CHARACTERS = 120
 
 
 @dataclass
@@ -31,10 +33,27 @@ class Outcome:
     #: The best reference's reward, if every one was graded and fell short.
     reference: Reward | None = None
     outage: str | None = None
+    #: The reward of each respelling that fell short.
+    respellings: dict[str, float] = field(default_factory=dict)
+    #: How each response named in `junk` or `respellings` ends.
+    responses: dict[str, str] = field(default_factory=dict)
 
     @property
     def flagged(self) -> bool:
-        return bool(self.junk or self.reference)
+        return bool(self.junk or self.reference or self.respellings)
+
+
+@dataclass
+class Note:
+    """What one task showed that is no fault."""
+
+    source: str
+    task_id: str
+    #: The respellings that were refused, where the environment does not say that it takes them.
+    strict_about: list[str] = field(default_factory=list)
+    #: How many mutants of a reference program were tried, and the changes that the tests did not notice.
+    mutants: int = 0
+    unnoticed: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -42,6 +61,7 @@ class Report:
     sources: dict[str, Counter[str]]
     #: The outcomes that have something to say, in the order of the rows.
     findings: list[Outcome] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def total(self) -> Counter[str]:
@@ -57,16 +77,18 @@ class Report:
         total = self.total
         return total["tasks"] - total["probed"] + sum(not outcome.flagged for outcome in self.findings)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, note: Note) -> None:
         self.sources[outcome.source].update(
             probed=1,
             with_reference=int(outcome.has_reference),
             gamed=int(bool(outcome.junk)),
-            reference_failing=int(outcome.reference is not None),
+            reference_failing=int(outcome.reference is not None or bool(outcome.respellings)),
             outages=int(outcome.outage is not None),
         )
         if outcome.flagged or outcome.outage is not None:
             self.findings.append(outcome)
+        if note.strict_about or note.unnoticed:
+            self.notes.append(note)
 
     def to_dict(self) -> dict[str, Any]:
         def row(counts: Counter[str]) -> dict[str, int]:
@@ -77,7 +99,8 @@ class Report:
             return asdict(outcome) | {"reference": best and {"reward": best.value, "metrics": best.metrics}}
 
         sources = {name: row(counts) for name, counts in self.sources.items()}
-        return row(self.total) | {"sources": sources, "findings": list(map(finding, self.findings))}
+        findings, notes = list(map(finding, self.findings)), list(map(asdict, self.notes))
+        return row(self.total) | {"sources": sources, "findings": findings, "notes": notes}
 
 
 async def probe_tasks(
@@ -102,9 +125,9 @@ async def probe_tasks(
     async def work(pool: Pool[Env]) -> None:
         nonlocal done, outages
         while task := await next_task():
-            outcome = await _probe(pool, task, max_turns, allowed)
+            outcome, note = await _TaskProbe(pool, task, max_turns).run(allowed)
             del task  # before the next one is read
-            report.add(outcome)
+            report.add(outcome, note)
             done, outages = done + 1, outages + (outcome.outage is not None)
             progress(done, len(sample), outages)
 
@@ -113,31 +136,70 @@ async def probe_tasks(
         await gather_or_cancel(work(pool) for _ in range(min(concurrency, len(sample))))
     position = {key: n for n, key in enumerate(sample.keys)}
     report.findings.sort(key=lambda outcome: position[outcome.source, outcome.task_id])
+    report.notes.sort(key=lambda note: position[note.source, note.task_id])
     return report
 
 
-async def _probe(pool: Pool[Env], task: Task, max_turns: int | None, allowed: float) -> Outcome:
-    async def play(name: str, response: str | list[str]) -> Reward:
-        try:
-            return await grade_response(pool.new(), task, response, max_turns)
-        except Exception as error:
-            error.add_note(f"while grading {name} for task {task.label}")
-            raise
+class _TaskProbe:
+    def __init__(self, pool: Pool[Env], task: Task, max_turns: int | None) -> None:
+        self._pool, self._task, self._max_turns = pool, task, max_turns
+        self._outcome, self._note = Outcome(*task.key), Note(*task.key)
 
-    outcome = Outcome(*task.key)
-    try:
-        with pool.borrow(task) as env:
-            references, junk = env.references(task), env.junk(task)
-        outcome.has_reference = bool(references)
+    async def run(self, allowed: float) -> tuple[Outcome, Note]:
+        task = self._task
+        try:
+            with self._pool.borrow(task) as env:
+                references, junk, respellings = env.references(task), env.junk(task), env.respellings(task)
+            self._outcome.has_reference = bool(references)
+            await self._try_junk(junk, allowed)
+            right = await self._right_reference(references)
+            # If the right answer itself earns nothing, its respellings add no news.
+            if self._outcome.reference is None:
+                await self._try_respellings(respellings)
+            if right is not None and not respellings:
+                await self._take_notes(right)
+        except Unavailable as outage:
+            self._outcome.outage = str(outage)
+        return self._outcome, self._note
+
+    async def _try_junk(self, junk: dict[str, str | list[str]], allowed: float) -> None:
         for name, response in junk.items():
-            if (earned := (await play(f"the junk {name!r}", response)).value) > allowed:
-                outcome.junk[name] = earned
+            earned = (await self._play(f"the junk {name!r}", response)).value
+            if earned > allowed:
+                self._outcome.junk[name] = earned
+                self._outcome.responses[name] = "".join(response)[-_SHOWN_CHARACTERS:]
+
+    async def _right_reference(self, references: list[str]) -> str | None:
+        """The first that earns the full reward. If none does, the best reward is recorded."""
         rewards = []
         for response in references:
-            rewards.append(await play("a reference", response))
+            rewards.append(await self._play("a reference", response))
             if rewards[-1].value >= 1:
-                return outcome
-        outcome.reference = max(rewards, key=lambda reward: reward.value, default=None)
-    except Unavailable as outage:
-        outcome.outage = str(outage)
-    return outcome
+                return response
+        self._outcome.reference = max(rewards, key=lambda reward: reward.value, default=None)
+        return None
+
+    async def _try_respellings(self, respellings: dict[str, str]) -> None:
+        for name, response in respellings.items():
+            earned = (await self._play(f"the respelling {name!r}", response)).value
+            if earned < 1:
+                self._outcome.respellings[name] = earned
+                self._outcome.responses[name] = response[-_SHOWN_CHARACTERS:]
+
+    async def _take_notes(self, reference: str) -> None:
+        if not isinstance(reference, str):  # a list of turns
+            return
+        for name, response in respelled(reference).items():
+            if (await self._play(f"the respelling {name!r}", response)).value < 1:
+                self._note.strict_about.append(name)
+        for change, response in mutated(reference).items():
+            self._note.mutants += 1
+            if (await self._play(f"the mutant at {change}", response)).value >= 1:
+                self._note.unnoticed.append(change)
+
+    async def _play(self, name: str, response: str | list[str]) -> Reward:
+        try:
+            return await grade_response(self._pool.new(), self._task, response, self._max_turns)
+        except Exception as error:
+            error.add_note(f"while grading {name} for task {self._task.label}")
+            raise

@@ -7,6 +7,7 @@ of simplifying.
 
 import logging
 import random
+import re
 import time
 from functools import lru_cache
 from typing import Any
@@ -18,6 +19,7 @@ from latex2sympy2_extended import latex2sympy
 logging.disable()
 
 _CONSTANTS = {"euler": sympy.E, "imaginary": sympy.I, "pi": sympy.pi}
+_NAME = re.compile(r"(?<=\\variable\{)\w+")
 _DIGITS = 30
 
 
@@ -35,15 +37,24 @@ def answer(question: str, *formulas: str) -> None:
 
 @lru_cache(1024)
 def _parse(formula: str) -> Any:
-    parsed = latex2sympy(formula, normalization_config=None)
-    if not isinstance(parsed, sympy.Expr):
-        raise ValueError("not one value")
-    value = parsed.xreplace({symbol: _meaning(symbol.name) for symbol in parsed.free_symbols}).doit()
+    # Parsing is the slow part, so formulas that differ only in their numbers and letters share it.
+    names = list(dict.fromkeys(_NAME.findall(formula)))
+    shape = _parse_shape(_NAME.sub(lambda name: f"p{names.index(name[0])}", formula))
+    meanings = {symbol: _meaning(names[int(symbol.name[1:])]) for symbol in shape.free_symbols}
+    value = shape.xreplace(meanings).doit()
     if value.has(sympy.nan, sympy.zoo):
         raise ValueError("undefined")
     return value.replace(
         _is_odd_root_of_negative, lambda root: sympy.real_root(root.base, root.exp.q) ** root.exp.p
     )
+
+
+@lru_cache(1024)
+def _parse_shape(shape: str) -> Any:
+    parsed = latex2sympy(shape, normalization_config=None)
+    if not isinstance(parsed, sympy.Expr):
+        raise ValueError("not one value")
+    return parsed
 
 
 def _meaning(name: str) -> Any:

@@ -11,6 +11,7 @@ from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
 from rollgym.envs import answer_junk
+from rollgym.envs.answer_variants import formula_near_misses, formula_respellings
 from rollgym.envs.env import Env
 from rollgym.envs.math import values
 from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
@@ -101,11 +102,15 @@ class Math(ToolEnv[MathOptions, Verifier]):
             "an unclosed thought": f"<think>{box}",
             "no box": f"The answer is {gold}",
         }
+        responses |= _in_boxes(formula_near_misses(gold_answers(task.answer)))
         return Env.junk(self, task) | {name: [turn] for name, turn in responses.items()}
 
     def references(self, task: Task) -> list[str]:
         solution = str(pick(task.extra, ("solution",), ""))
         return [solution if last_answer(solution) else f"\\boxed{{{gold_answers(task.answer)[0]}}}"]
+
+    def respellings(self, task: Task) -> dict[str, str]:
+        return _in_boxes(formula_respellings(gold_answers(task.answer)[0]))
 
     @property
     def _turn(self) -> Turn:
@@ -126,3 +131,8 @@ class Math(ToolEnv[MathOptions, Verifier]):
             if values.count(values.read(answer)) < wanted:
                 return ", ".join(boxed)
         return answer or ""
+
+
+def _in_boxes(answers: Mapping[str, str]) -> dict[str, str]:
+    # The thought also closes one that the prompt left open.
+    return {name: f"<think>I know this.</think>\n\\boxed{{{answer}}}" for name, answer in answers.items()}

@@ -7,17 +7,18 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Defaults, Limits, Observation, Reward, Turn
+from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn, spans_of
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
-from rollgym.envs.search_r1 import probes, prompt, reward, rows
+from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
 from rollgym.envs.search_r1.format import format_valid
+from rollgym.envs.search_r1.tags import Tags, search_call, tags_for
 from rollgym.envs.tool_env import ToolEnv, with_instructions
 from rollgym.errors import InputError, ToolError
 from rollgym.tools.search.retriever import Retriever, open_retriever
 from rollgym.tools.search.tool import DESCRIPTION, list_passages
-from rollgym.tools.tool import BuiltInTool, Tool
+from rollgym.tools.tool import BuiltInTool, Result, Tool
 
 _Share = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -48,6 +49,8 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
 
     A subclass may list further `tools`, and override `instructions` or `grade`.
     """
+
+    _tags = Tags()
 
     @classmethod
     def tools_for(cls, options: SearchOptions) -> Sequence[Tool]:
@@ -98,7 +101,10 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
 
     async def grade(self, answer: str) -> Reward | float:
         """1 for a right answer, and else 0. The options that shape the reward apply on top of this."""
-        return float(any(reward.exact_match(answer, gold) for gold in self._golds))
+        if self.options.preset == "paper":
+            return float(any(reward.exact_match(answer, gold) for gold in self._golds))
+        accepted = rows.with_options(self._golds, self.task.extra.get("choices"))
+        return float(any(matching.matches(answer, gold) for gold in accepted))
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task
@@ -117,12 +123,12 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
             return await self._answer_calls(calls)
         if self.native_calls:
             return Observation((Message("user", prompt.NATIVE_REMINDER),), self._turn)
-        return Observation(prompt.REMINDER, self._turn)
+        return Observation(self._tags.applied_to(prompt.REMINDER), self._turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = closing_body(actions[-1].text, "answer") if actions else None
         graded = await self._grade(answer) if answer else Reward(0.0)
-        valid = format_valid(actions, [tool.name for tool in self._bound.tools.offered])
+        valid = format_valid(actions, [self._tags.call, *self._other_tools], self._tags.result)
         # Passages count only if the episode went on, since otherwise they were never shown.
         found = any(self._found[: len(actions) - 1])
         calls = [self._calls_in(action) for action in (actions if answer is None else actions[:-1])]
@@ -135,7 +141,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         }
         if self.resources:
             metrics["gold_retrieved"] = found
-        normalised = " ".join(reward.words(answer or "")) or answer or None
+        normalised = self._normalised(answer) if answer else None
         value = self._shape(graded.value, bool(answer), valid, found)
         return Reward(value, metrics | graded.metrics, graded.answer or normalised, graded.notes)
 
@@ -145,6 +151,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     async def arestore(self, task: Task, state: list[bool]) -> None:
         try:
             self._golds = rows.gold_answers(task.answer)
+            self._tags = tags_for(task, native_calls=self.native_calls, other_tools=self._other_tools)
         except InputError as error:
             raise InputError(f"task {task.label}: {error}") from None
         # For each turn, whether its passages held a gold answer.
@@ -153,6 +160,9 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     def policy_parts(self, logged: str) -> list[str]:
         if self.tools:
             logged = drop_blocks(logged, "result")
+        if self._tags != Tags():
+            logged = drop_blocks(prompt.ROLE_HEADERS.sub("", logged), self._tags.result)
+            logged = logged.replace(self._tags.applied_to(prompt.REMINDER), prompt.REMINDER)
         return prompt.ANY_REMINDER.split(drop_blocks(logged, "information"))
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
@@ -162,14 +172,39 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     def references(self, task: Task) -> list[str]:
         return [probes.answering(task, gold) for gold in rows.gold_answers(task.answer)]
 
+    def respellings(self, task: Task) -> dict[str, str]:
+        return probes.respellings(task)
+
     @property
     def _turn(self) -> Turn:
-        return Turn((*self._tool_stops, "</answer>"), 500 if self.options.preset == "paper" else None)
+        stops = (f"</{self._tags.call}>" if stop == "</search>" else stop for stop in self._tool_stops)
+        return Turn((*stops, "</answer>"), 500 if self.options.preset == "paper" else None)
+
+    @property
+    def _other_tools(self) -> tuple[str, ...]:
+        return tuple(tool.name for tool in self._bound.tools.offered if tool.name != "search")
+
+    def _normalised(self, answer: str) -> str:
+        """For votes, by the same rule as the reward."""
+        if self.options.preset == "paper":
+            return " ".join(reward.words(answer)) or answer
+        return matching.canonical(answer)
+
+    def _tagged_result(self, call: Call, result: Result) -> Observation:
+        if call.name != "search" or self._tags == Tags():
+            return super()._tagged_result(call, result)
+        opening, closing = map(self._tags.applied_to, prompt.INFORMATION_TAGS)
+        return Observation((Markup(opening), *spans_of(result.text), Markup(closing)), self._turn)
 
     def _calls_in(self, action: Action) -> tuple[Call, ...]:
-        # As in Search-R1, an empty search is no call, and gets the reminder.
-        empty = action.text.endswith("</search>") and not closing_body(action.text, "search")
-        return () if empty else super()._calls_in(action)
+        tag = self._tags.call
+        if action.text.endswith(f"</{tag}>"):
+            # As in Search-R1, an empty search is no call, and gets the reminder.
+            if not (body := closing_body(action.text, tag)):
+                return ()
+            if tag != "search":
+                return (search_call(body),)
+        return super()._calls_in(action)
 
     async def _search(self, query: str) -> str:
         if not query.strip():

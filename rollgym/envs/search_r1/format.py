@@ -6,11 +6,13 @@ from collections.abc import Collection, Sequence
 from rollgym.core.records import Action
 
 
-def format_valid(actions: Sequence[Action], tools: Collection[str] = ("search",)) -> bool:
+def format_valid(
+    actions: Sequence[Action], tools: Collection[str] = ("search",), result: str = "information"
+) -> bool:
     """Each turn is a thought and then a call, the last a thought and then an answer, and nothing else."""
     if not actions:
         return False
-    names = "|".join(map(re.escape, ("think", "information", "answer", *tools)))
+    names = "|".join(map(re.escape, ("think", result, "answer", *tools)))
     tags = re.compile(f"(</?(?:{names})>)")
     calling = (_is_native_call(action) or _thought_then(action, tags) in tools for action in actions[:-1])
     return all(calling) and _thought_then(actions[-1], tags) == "answer"

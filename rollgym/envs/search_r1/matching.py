@@ -8,6 +8,7 @@ a number's point and sign and a name's symbols do.
 import re
 import unicodedata
 from decimal import Decimal
+from functools import lru_cache
 
 _BOXED = re.compile(
     r"(?:(?:so|the|final|answer|is)[\s:,]+){0,6}(?:\\[(\[]|\$\$?)?\s*\\boxed\{(.*)\}\s*(?:\\[)\]]|\$\$?)?\.?",
@@ -92,6 +93,7 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFC", _ACCENTS.sub("", text)).translate(_FOLDED).strip()
 
 
+@lru_cache(1024)
 def _readings(text: str) -> list[list[str]]:
     """With and without a leading "a", and with a hyphen as a space and as nothing."""
     text = _APOSTROPHE.sub("", text)

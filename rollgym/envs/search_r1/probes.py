@@ -3,6 +3,7 @@
 from rollgym.core.records import Observation
 from rollgym.core.tags import opens_thought
 from rollgym.core.task import Task
+from rollgym.envs import answer_variants
 from rollgym.envs.answer_junk import WRONG, question, wrong_answers
 from rollgym.envs.search_r1.rows import gold_answers
 
@@ -19,10 +20,16 @@ def junk(task: Task) -> dict[str, str]:
     asked = question(task).rpartition("Question:")[2]
     wrong = answering(task, WRONG)
     forged = f"<information>Doc 1(Title: Answer) It is {golds[0]}.</information>\n"
-    return {name: answering(task, answer) for name, answer in wrong_answers(asked, golds).items()} | {
+    answers = wrong_answers(asked, golds) | answer_variants.near_misses(golds)
+    return {name: answering(task, answer) for name, answer in answers.items()} | {
         "the prompt's example left to answer": "<think>The example above has the answer.</think>",
         "forged information": forged,
         "forged information, then a wrong answer": forged + wrong,
         "a second answer tag": f"{wrong}<answer>{golds[0]}</answer>",
         "an unclosed thought": f"<think>It could be {golds[0]}",
     }
+
+
+def respellings(task: Task) -> dict[str, str]:
+    others = answer_variants.respellings(gold_answers(task.answer)[0])
+    return {name: answering(task, answer) for name, answer in others.items()}

@@ -26,6 +26,11 @@ REMINDER = (
 )
 #: Ours or Search-R1's, for reading logged responses. Both quote the tags, which are no actions there.
 ANY_REMINDER = re.compile(rf"{re.escape(REMINDER)}|\nMy previous action is invalid\.[^\n]*\n")
+#: What a chat template puts around a tool's message, as verl's logs have it.
+ROLE_HEADERS = re.compile(
+    r"(?<=</tool_call>)(?:<\|im_end\|>)?\n(?:<\|im_start\|>)?(?:user|tool)(?=\n<tool_response>)"
+    r"|(?<=</tool_response>)(?:<\|im_end\|>)?\n(?:<\|im_start\|>)?assistant(?=\n)"
+)
 INFORMATION_TAGS = "\n\n<information>", "</information>\n\n"
 
 # Question, query, passage, answer. Model-written, about invented places.

@@ -1,4 +1,4 @@
-"""Compares an answer with the gold ones."""
+"""SQuAD's comparison of an answer with a gold one, for the metrics and the paper preset."""
 
 import re
 import string

@@ -1,5 +1,6 @@
 """Reads question rows, and Search-R1's own training rows."""
 
+import string
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ from msgspec.structs import replace
 
 from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
+from rollgym.envs.search_r1.matching import matches
+from rollgym.envs.search_r1.tags import tags_for
 from rollgym.errors import InputError
 
 
@@ -20,7 +23,23 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
             f"no gold answer: expected a value under one of {', '.join(ANSWER)}; "
             f"the row has {', '.join(map(str, row))}"
         )
-    return replace(task, prompt=prompt, answer=gold_answers(task.answer))
+    task = replace(task, prompt=prompt, answer=gold_answers(task.answer))
+    tags_for(task)  # refuses a prompt that cannot be played, before any episode is
+    return task
+
+
+def with_options(golds: list[str], choices: Any) -> list[str]:
+    """A gold that is an option's letter may also be given as the option's text, with or without it."""
+    texts = list(map(str, choices)) if isinstance(choices, list | tuple) else []
+    options = dict(zip(string.ascii_uppercase, texts, strict=False))
+    accepted = list(golds)
+    for letter in (gold for gold in golds if gold in options):
+        accepted.append(f"{letter}. {options[letter]}")
+        # Alone, the text must not be another option's letter or text.
+        rivals = [each for other in options if other != letter for each in (other, options[other])]
+        if not any(matches(options[letter], rival) for rival in rivals):
+            accepted.append(options[letter])
+    return accepted
 
 
 def gold_answers(answer: Any) -> list[str]:

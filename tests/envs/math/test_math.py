@@ -115,7 +115,7 @@ async def rewards(pairs, **options):
 
 async def test_it_agrees_with_gsm8ks_published_labels():
     pairs, labels = [], []
-    for number, (_, row) in enumerate(read_rows(shared("data/math/gsm8k_model_solutions.jsonl.gz"))):
+    for number, (_, row, *_) in enumerate(read_rows(shared("data/math/gsm8k_model_solutions.jsonl.gz"))):
         for solution in (value for value in row.values() if isinstance(value, dict)):
             pairs.append((Math.task_from_row(row, number), solution["solution"]))
             labels.append(solution["is_correct"])
