@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.faults import Faults
     from rollgym.rollout.ray.engine import RayEngine
     from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
@@ -43,6 +44,7 @@ __all__ = [
     "Engine",
     "Env",
     "EnvSpec",
+    "Faults",
     "Generation",
     "InputError",
     "Limits",
@@ -85,6 +87,7 @@ __all__ = [
 _LAZY = {
     "Code": "envs.code.env",
     "Engine": "rollout.engine",
+    "Faults": "rollout.faults",
     "Generation": "policies.policy",
     "Math": "envs.math.env",
     "Policy": "policies.policy",

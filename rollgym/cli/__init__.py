@@ -23,7 +23,7 @@ from rollgym.cli.run import run
 from rollgym.cli.score import score
 from rollgym.cli.serve import serve
 from rollgym.cli.signal import signal
-from rollgym.cli.terminal import LogHandler, complain
+from rollgym.cli.terminal import LogHandler, complain, print_traceback
 from rollgym.errors import InputError, RollgymError
 
 app = typer.Typer(
@@ -60,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
     log = logging.getLogger("rollgym")
-    log.handlers = [LogHandler()]
+    log.handlers = logging.getLogger("asyncio").handlers = [LogHandler()]
     log.setLevel(logging.INFO)  # the level at which the sandbox states its isolation
     try:
         app(arguments, prog_name="rollgym")
@@ -70,3 +70,5 @@ def main(arguments: list[str] | None = None) -> None:
             raise
         complain("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        sys.excepthook = print_traceback  # only now, since typer sets its own

@@ -52,6 +52,8 @@ def report(
 
 
 def _print(contents: "Report", *, brief: bool) -> None:
+    for warning in filter(None, (run.unfinished for run in contents.runs)):
+        say(warning, "bold red")
     details = contents.details()
     tables = [] if brief else list(details)
     if brief or len(details) > 1:

@@ -1,8 +1,6 @@
 """rollgym run"""
 
 import asyncio
-import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -22,6 +20,7 @@ from rollgym.cli.arguments import (
     count_option,
     env_spec,
 )
+from rollgym.cli.stopping import INTERRUPTED, stopped_by_signals
 from rollgym.cli.terminal import complain, print_summary, progress_bar
 from rollgym.core.records import Limits
 from rollgym.errors import InputError, RollgymError
@@ -62,6 +61,11 @@ def run(
     ] = None,
     max_tool_seconds: Annotated[float | None, Option(help="Time for one tool call.")] = None,
     max_failures: Annotated[int, count_option("Stop after N failed episodes in a row.")] = 32,
+    on_error: Annotated[str, Option(help="For an episode that raises: stop the run, or skip it.")] = "stop",
+    max_episode_seconds: Annotated[float | None, Option(help="An episode that takes longer fails.")] = None,
+    code_changed: Annotated[
+        bool, Option("--code-changed", help="Resume although your environment or scorer was edited.")
+    ] = False,
     patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
     calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
     template_arg: Annotated[
@@ -92,6 +96,7 @@ def run(
     from rollgym.policies.names import make_policy
     from rollgym.policies.policy import Sampling
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.faults import Faults
     from rollgym.rollout.ray.engine import RayEngine
 
     if (workers or worker_gpus) and not ray:
@@ -130,6 +135,7 @@ def run(
         step_separator=flags.unescaped(step_separator),
         step_beam=step_beam,
         expand=expand,
+        faults=Faults(cast(Any, on_error), max_episode_seconds),
     )
     player = RayEngine(engine, ray, workers=workers, gpus=worker_gpus) if ray else engine
     summary = play(
@@ -144,6 +150,7 @@ def run(
         ),
         n,
         out,
+        code_changed=code_changed,
     )
     print_summary(summary.to_dict())
     if summary.failed:
@@ -153,23 +160,28 @@ def run(
         )
 
 
-def play(engine: "Engine | RayEngine", tasks: "Iterable[Task]", n: int, out: Path) -> "Summary":
+def play(
+    engine: "Engine | RayEngine", tasks: "Iterable[Task]", n: int, out: Path, *, code_changed: bool = False
+) -> "Summary":
+    from rollgym.runs.folder import RunFolder
     from rollgym.runs.runner import run_on_fast_loop, run_to_folder
 
-    async def until_terminated(update: "Callable[[int, int, int], None]") -> "Summary":
+    async def until_stopped(update: "Callable[[int, int, int], None]") -> "Summary":
+        def show(summary: "Summary", total: int) -> None:
+            update(summary.episodes, total, summary.failed)
+
+        folder = RunFolder(out)
         playing = asyncio.create_task(
-            run_to_folder(
-                engine, tasks, n, out, lambda summary, total: update(summary.episodes, total, summary.failed)
-            )
+            run_to_folder(engine, tasks, n, folder, show, code_changed=code_changed)
         )
-        # A job scheduler's SIGTERM ends the run as tidily as Ctrl-C does.
-        with suppress(NotImplementedError):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, playing.cancel)
-        return await playing
+        with stopped_by_signals(playing, save=folder.finish):
+            return await playing
 
     try:
         with progress_bar("episodes") as update:
-            return run_on_fast_loop(until_terminated(update))
+            return run_on_fast_loop(until_stopped(update))
     except (KeyboardInterrupt, asyncio.CancelledError):
-        complain("interrupted; the same command resumes")
+        complain(INTERRUPTED)
         raise typer.Exit(1) from None
+    except SystemExit as error:  # from a task that user code started, or from its `connect`
+        raise RuntimeError(f"sys.exit({error.code!r}) was called, so the run is unfinished") from error

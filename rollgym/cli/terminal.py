@@ -4,8 +4,10 @@ import logging
 import re
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ def complain(text: str) -> None:
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         complain(f"{record.levelname.lower()}: {record.getMessage()}")
+        if record.exc_info and record.exc_info[1] is not None:
+            print_traceback(*record.exc_info)
+
+
+def print_traceback(kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    """As Python's own hook does. But an exception may quote a model, whose text must stay text."""
+    complain("".join(traceback.format_exception(kind, error, trace)).rstrip("\n"))
 
 
 @contextmanager

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+CANCEL_GRACE_SECONDS = 3.0
+_MOST_CANCELLATIONS = 3
 
 
 async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
@@ -27,6 +30,7 @@ async def run_with_cleanup(body: Callable[[], Awaitable[T]], cleanup: Callable[[
     """Await `body` and then `cleanup(failed)`, in one task. A cancellation stops only the body.
 
     With a plain `finally`, a cancellation that came during the cleanup would leave it half done.
+    A body that goes on although it was cancelled is cancelled again, and at last left behind.
     """
     cleaning = False
 
@@ -34,24 +38,38 @@ async def run_with_cleanup(body: Callable[[], Awaitable[T]], cleanup: Callable[[
         nonlocal cleaning
         failed = True
         try:
-            result = await body()
-            failed = False
-            return result
-        finally:
-            cleaning = True
-            await cleanup(failed)
+            try:
+                result = await body()
+                failed = False
+                return result
+            finally:
+                cleaning = True
+                await cleanup(failed)
+        except SystemExit as error:  # which would end the event loop, and so every other task
+            raise RuntimeError(f"sys.exit({error.code!r}) was called during an episode") from error
 
     task = asyncio.create_task(both())
-    cancelled: asyncio.CancelledError | None = None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-            if not cleaning:
-                task.cancel()
-    if cancelled is None:
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        await _stop(task, lambda: cleaning)
+        raise
+    try:
         return task.result()
+    except asyncio.CancelledError as error:
+        # Not ours to pass on: the caller would take it for its own cancellation.
+        raise RuntimeError("CancelledError was raised, though nothing cancelled the episode") from error
+
+
+async def _stop(task: asyncio.Task[Any], cleaning: Callable[[], bool]) -> None:
+    loop, cancellations, next_at = asyncio.get_running_loop(), 0, 0.0
+    while not task.done():
+        if not cleaning() and loop.time() >= next_at:
+            if cancellations == _MOST_CANCELLATIONS:
+                return
+            task.cancel()
+            cancellations, next_at = cancellations + 1, loop.time() + CANCEL_GRACE_SECONDS
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task], timeout=CANCEL_GRACE_SECONDS)
     if not task.cancelled():
         task.exception()  # nobody wants it now, and asyncio would log it
-    raise cancelled

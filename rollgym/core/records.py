@@ -1,13 +1,14 @@
 """The frozen records that pass between an environment and whatever plays it."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
-from rollgym.core.task import Message, Rendered, to_messages
+from rollgym.core.task import Message, Rendered, to_messages, valid_text
 from rollgym.errors import InputError
 
 Finish = Literal["tag", "eos", "length"]
@@ -142,11 +143,19 @@ class Reward(Struct, frozen=True):
     notes: dict[str, str] = {}
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.metrics, Mapping) and isinstance(self.notes, Mapping)):
+            raise BadReward(
+                f"metrics and notes go by name, as in Reward(1, {{'f1': 0.5}}); found {self!r:.80}"
+            )
         for name, note in self.notes.items():
             if not (isinstance(name, str) and isinstance(note, str)):
                 raise BadReward(f"the note {name!r} is {note!r:.60}, which is not text")
         force_setattr(self, "value", _finite("the reward", self.value))
-        force_setattr(self, "metrics", {k: _finite(f"metric {k!r}", v) for k, v in self.metrics.items()})
+        metrics = {valid_text(str(k)): _finite(f"metric {k!r}", v) for k, v in self.metrics.items()}
+        force_setattr(self, "metrics", metrics)
+        force_setattr(self, "notes", {valid_text(k): valid_text(str(v)) for k, v in self.notes.items()})
+        if self.answer is not None:
+            force_setattr(self, "answer", valid_text(str(self.answer)))
 
 
 class BadReward(InputError):

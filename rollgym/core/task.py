@@ -39,7 +39,8 @@ class Task(Struct, frozen=True, kw_only=True):
     extra: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        force_setattr(self, "id", str(self.id))
+        force_setattr(self, "id", valid_text(str(self.id)))
+        force_setattr(self, "source", "" if self.source is None else valid_text(str(self.source)))
         if isinstance(self.prompt, list | tuple):
             force_setattr(self, "prompt", to_messages(self.prompt))
         elif not isinstance(self.prompt, str | Rendered):

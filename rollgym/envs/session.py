@@ -12,6 +12,7 @@ import msgspec
 from numpy.random import PCG64
 
 from rollgym.concurrency.cancelling import run_with_cleanup
+from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Action, BadReward, Defaults, Finish, Limits, Observation, Reward, Turn
 from rollgym.core.task import Task
 from rollgym.core.thoughts import ends_in_thought, stays_in_thought
@@ -105,11 +106,31 @@ class Session:
         self._turn, self._thinking = Turn(), False
         #: How many tool calls the last step answered.
         self.calls = 0
+        #: The environment's method that is running, and the task that runs the episode.
+        self._method: str | None = None
+        self.asyncio_task: asyncio.Task[Any] | None = None
         env.task = task
 
     async def run(self, body: Callable[[], Awaitable[T]]) -> T:
         """Await `body`, and then tear the episode down, however the body ended."""
-        return await run_with_cleanup(body, self._end)
+
+        async def in_own_task() -> T:
+            self.asyncio_task = asyncio.current_task()
+            return await body()
+
+        return await run_with_cleanup(in_own_task, self._end)
+
+    @property
+    def activity(self) -> str | None:
+        """What the environment is doing, in words. None between its methods."""
+        if self._method is None:
+            return None
+        tools = f", which runs {', '.join(self._tools.running)}" if self._tools.running else ""
+        return f"{type(self._env).__name__}.{self._method}{tools}"
+
+    def runs_in(self, task: asyncio.Task[Any]) -> bool:
+        """Whether this task is running the environment's code. Calls made at once each have their own."""
+        return self._method is not None and (task is self.asyncio_task or task in self._tools.tasks)
 
     async def begin(self) -> Observation | None:
         """The prompt, or None for a saved episode, which has had its prompt."""
@@ -118,7 +139,7 @@ class Session:
         if self._saved is not None:
             await self._restore(self._saved)
             return None
-        prompt = await self._env.areset(self._task, seed=self._seed)
+        prompt = await self._in("areset", self._env.areset(self._task, seed=self._seed))
         self._turn = prompt.turn
         return prompt
 
@@ -132,7 +153,7 @@ class Session:
         """None ends the episode."""
         self._actions.append(action)
         calls_before = self._tools.calls
-        observation = await self._env.astep(action)
+        observation = await self._in("astep", self._env.astep(action))
         if observation is not None:
             self._turn = observation.turn
             self._thinking = ends_in_thought(action.text, action.thinking) and stays_in_thought(observation)
@@ -143,7 +164,7 @@ class Session:
         """`unfinished` is a last turn that a limit cut, and which therefore had no step."""
         actions = (*self._actions, unfinished) if unfinished else tuple(self._actions)
         try:
-            reward = await self._env.agrade(actions)
+            reward = await self._in("agrade", self._env.agrade(actions))
             return reward if isinstance(reward, Reward) else Reward(reward)
         except BadReward as error:
             raise InputError(f"{type(self._env).__name__}, task {self._task.label}: {error}") from None
@@ -157,9 +178,16 @@ class Session:
         random = json.dumps(generator.state) if isinstance(generator, PCG64) else None
         return SessionState(_through_json(snapshot), tuple(self._actions), self._turn, self._thinking, random)
 
+    async def _in(self, method: str, call: Awaitable[T]) -> T:
+        self._method = method
+        try:
+            return await call
+        finally:
+            self._method = None
+
     async def _restore(self, saved: SessionState) -> None:
         self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
-        await self._env.arestore(self._task, _through_json(saved.snapshot))
+        await self._in("arestore", self._env.arestore(self._task, _through_json(saved.snapshot)))
         # Afterwards, since `arestore` may draw again what `areset` drew.
         if saved.random is not None:
             self._gymnasium_env.np_random.bit_generator.state = json.loads(saved.random)
@@ -167,15 +195,15 @@ class Session:
     async def _end(self, failed: bool) -> None:
         try:
             try:
-                async with asyncio.timeout(TEARDOWN_SECONDS):
-                    await self._env.aend()
+                async with Deadline(TEARDOWN_SECONDS):
+                    await self._in("aend", self._env.aend())
             finally:
                 self._tools.close()
                 if not self._reused:
                     self._env.close()
         except Exception as error:
             # The first error is the cause. And an outage that comes after the grade takes nothing from it.
-            if not (failed or isinstance(error, Unavailable | TimeoutError)):
+            if not (failed or isinstance(error, Unavailable | Overdue)):
                 raise
             log.warning("%s did not end task %s: %r", type(self._env).__name__, self._task.label, error)
 

@@ -1,21 +1,33 @@
-"""Tells a lasting outage from scattered failures."""
+"""Tells a lasting outage from scattered failures, and from a few tasks that always fail."""
 
 from collections import deque
+from collections.abc import Hashable
+
+#: Failures of fewer tasks than this may be the fault of those tasks, however many samples they have.
+_FEW_TASKS = 8
 
 
 class Breaker:
-    """Trips once `limit` of the last `window` outcomes are failures. By default that is `limit` in a row."""
+    """Trips once `limit` of the last `window` outcomes are failures, or by default `limit` in a row."""
 
     def __init__(self, limit: int, window: int | None = None) -> None:
         self._limit = limit
-        self._recent: deque[bool] = deque(maxlen=window or limit)
+        #: What each outcome is blamed on. None for a success.
+        self._recent: deque[Hashable | None] = deque(maxlen=window)
+        self._in_a_row = window is None
 
-    def record(self, failed: bool) -> None:
-        self._recent.append(failed)
+    def record(self, failed: bool, task: Hashable | None = None) -> None:
+        """Give the `task` if the failure may be that task's own."""
+        if failed:
+            self._recent.append(object() if task is None else task)
+        elif self._in_a_row:
+            self._recent.clear()
+        else:
+            self._recent.append(None)
 
     @property
     def failures(self) -> int:
-        return sum(self._recent)
+        return len(self._recent) - self._recent.count(None)
 
     @property
     def outcomes(self) -> int:
@@ -23,4 +35,6 @@ class Breaker:
 
     @property
     def tripped(self) -> bool:
-        return self.failures >= self._limit
+        return self.failures >= self._limit and len(set(self._recent) - {None}) >= min(
+            self._limit, _FEW_TASKS
+        )

@@ -24,6 +24,7 @@ from rollgym.rollout.context.decoders import Decoders
 from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
+from rollgym.rollout.faults import Faults
 from rollgym.rollout.plan import ShouldAbort, shared_seed
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring
@@ -42,7 +43,8 @@ class Engine:
     `policy` is an SGLang URL or several, `hf:MODEL`, `script:FILE` or a `Policy`. `calls` is "tags",
     "hermes" or "llama". `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
     failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
-    `group` and `stream` is the best of a `beam` of that width.
+    `group` and `stream` is the best of a `beam` of that width. `faults` says what becomes of an
+    episode that raises or hangs.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Engine:
         step_separator: str = SEPARATOR,
         step_beam: int | None = None,
         expand: int = 4,
+        faults: Faults | None = None,
     ) -> None:
         self.policy = make_policy(policy)
         self.spec = env if isinstance(env, EnvSpec) else make_env(env)
@@ -75,6 +78,7 @@ class Engine:
         self._given_tokenizer, self._given_limits, self.max_failures = tokenizer, limits, max_failures
         self.scoring = Scoring(scorer, scorer_weight, step_separator) if scorer else None
         self.step_beam, self.expand = step_beam, expand
+        self._faults = faults or Faults()
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
         self._parse_calls = call_parser(calls)
         if self._parse_calls and not self.spec.tools:
@@ -96,7 +100,9 @@ class Engine:
             model = await self._start_model(pool)
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
-            self.runner = Runner(model, pool, self.sampling, self.seed, self.scoring, self._search)
+            self.runner = Runner(
+                model, pool, self.sampling, self.seed, self.scoring, self._search, self._faults
+            )
             stack.push_async_callback(self.runner.aclose)
             self._stack = stack.pop_all()
         if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:

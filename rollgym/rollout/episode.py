@@ -8,7 +8,7 @@ from rollgym.envs.env import Env
 from rollgym.envs.loop import Graded, Interruption, play
 from rollgym.envs.pool import Pool
 from rollgym.envs.session import Session, SessionState
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import InputError
 from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenContext
@@ -28,7 +28,7 @@ class Paused(NamedTuple):
 async def play_episode(
     model: Model, pool: Pool[Env], plan: EpisodePlan, resume: Trajectory | Paused | None
 ) -> Trajectory | Paused:
-    """`resume` goes on from its checkpoint. Without one, the episode starts over."""
+    """`resume` goes on from its checkpoint. Without one, the episode starts over. An outage is raised."""
     state, sequence = None, None
     if resume is not None and (saved := resume.checkpoint) is not None:
         if saved.tokenizer != model.tokenizer.fingerprint:
@@ -40,11 +40,12 @@ async def play_episode(
     env = pool.new(plan.limits)
     session = Session(env, plan.task, seed=plan.env_seed, max_turns=plan.limits.turns, saved=state)
     context = TokenContext(model, plan, partial(env.markers, plan.task), sequence)
+    plan.progress.session = session
+    plan.progress.so_far = lambda: trajectory_of(plan, context.sequence, "aborted")
     try:
         outcome = await play(session, context)
-    except Unavailable as outage:
-        return trajectory_of(plan, context.sequence, "failed", reason=str(outage))
     finally:
+        plan.progress.session = None
         model.policy.release(plan.key)
 
     if isinstance(outcome, Graded):
@@ -72,6 +73,10 @@ def trajectory_of(plan: EpisodePlan, sequence: TokenSequence, status: Status, **
     )
 
 
+def unplayed(plan: EpisodePlan) -> Trajectory:
+    return trajectory_of(plan, TokenSequence(TokenisedPrompt()), "aborted")
+
+
 def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Graded) -> Trajectory:
     ending, reward = graded
     return trajectory_of(
@@ -81,8 +86,8 @@ def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Grade
         reason=ending.reason,
         reward=reward.value,
         metrics=reward.metrics,
-        answer=reward.answer and valid_text(reward.answer),
-        notes={name: valid_text(note) for name, note in reward.notes.items()},
+        answer=reward.answer,
+        notes=reward.notes,
     )
 
 

@@ -7,6 +7,7 @@ from rollgym.core.records import Limits
 from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.task import Task
 from rollgym.policies.policy import Sampling
+from rollgym.rollout.progress import Progress
 
 ShouldAbort = Callable[[], bool]
 
@@ -26,6 +27,8 @@ class EpisodePlan(NamedTuple):
     #: Names the episode to the policy.
     key: str
     should_abort: ShouldAbort | None
+    #: Where the episode notes how far it has come.
+    progress: Progress
 
     def aborting(self) -> bool:
         return self.should_abort is not None and self.should_abort()

@@ -57,7 +57,8 @@ class Record(Struct, kw_only=True):
     prompt_cut: int = 0
     question: str | None = None
     messages: tuple[Message, ...] = ()
-    answer: str | None = None
+    #: Text or None once read. Release 0.1 stored an answer such as 0 as it was.
+    answer: Any = None
     env_seed: int | None = None
     notes: dict[str, str] = {}
     format: int = FORMAT
@@ -65,6 +66,9 @@ class Record(Struct, kw_only=True):
     step: int | UnsetType | None = UNSET
     group: str | UnsetType = UNSET
     split: str | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        self.answer = None if self.answer is None else str(self.answer)
 
     @property
     def key(self) -> tuple[str, str, int]:

@@ -3,14 +3,15 @@
 import asyncio
 import dataclasses
 import os
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Awaitable, Coroutine
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
+from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Limits
 from rollgym.core.seeds import random_seed
 from rollgym.core.task import Task
@@ -20,11 +21,14 @@ from rollgym.policies.policy import Sampling
 from rollgym.rollout.aborts import AbortRelay, through_aborts
 from rollgym.rollout.context.decoders import StepDecoder
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.episode import Paused, play_episode
+from rollgym.rollout.episode import Paused, play_episode, unplayed
+from rollgym.rollout.faults import Faults, Hung, failure_from
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
+from rollgym.rollout.progress import Progress
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search.steps import StepSearch
-from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout.trajectory import Trajectory, as_failed
+from rollgym.rollout.watchdog import Blocked, Watchdog
 
 T = TypeVar("T")
 
@@ -38,9 +42,11 @@ class Runner:
         seed: int | None,
         scoring: Scoring | None,
         search: StepSearch | None,
+        faults: Faults,
     ) -> None:
         self.model, self.pool, self.scoring = model, pool, scoring
         self._sampling, self._seed, self._search = sampling, seed, search
+        self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._aborts = AbortRelay(model.policy, self.spawn)
         self._model_for = lru_cache(16)(self._adapt_model)
@@ -74,23 +80,23 @@ class Runner:
             sampling_seed=sampling_seed(seed, task, sample),
             key=key or os.urandom(8).hex(),
             should_abort=should_abort,
+            progress=Progress(f"task {task.label}, sample {sample}"),
         )
 
     async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
         """Play an episode until it ends or is aborted, and score it."""
-        with _naming(plan):
-            return await self._scored(await self._play(plan, None, resume))
+        [scored] = await self._supervise(plan, self._scored(self._play(plan, None, resume)))
+        return scored
 
     async def result(self, plan: EpisodePlan) -> Scored:
         """One episode of a group: played through the server's own aborts, or the best of a step search."""
         if self._search is not None:
             return (await self.search(self._search, plan))[0]
-        with _naming(plan):
-            return await self._scored(await self._play_through(plan, None, None))
+        [scored] = await self._supervise(plan, self._scored(self._play_through(plan, None, None)))
+        return scored
 
     async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Scored]:
-        with _naming(plan):
-            return await search.run(self._play_through, plan)
+        return await self._supervise(plan, search.run(self._play_through, plan))
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that is cancelled, at the latest, when the engine closes."""
@@ -100,11 +106,43 @@ class Runner:
         return task
 
     async def aclose(self) -> None:
-        await cancel_all(self._tasks)
+        try:
+            await cancel_all(self._tasks)
+        finally:
+            self._watchdog.close()
 
-    async def _scored(self, episode: Trajectory | Paused) -> Scored:
+    async def _supervise(self, plan: EpisodePlan, playing: Awaitable[list[Scored]]) -> list[Scored]:
+        """Await the episode, and make a failed one of an outage, a hang, or an error that is skipped."""
+        progress = plan.progress
+        progress.started = time.monotonic()
+        self._watchdog.began(progress)
+        try:
+            return await self._in_time(progress, playing)
+        except (Exception, Blocked) as error:
+            failure = failure_from(error, self._faults)
+            if failure is None:
+                error.add_note(f"while playing {progress.label}")
+                raise
+            so_far = progress.so_far() if progress.so_far else unplayed(plan)
+            return [Scored(as_failed(so_far, *failure))]
+        finally:
+            progress.so_far = None  # or the plan and its context would wait for the garbage collector
+            self._watchdog.ended(progress)
+
+    async def _in_time(self, progress: Progress, playing: Awaitable[T]) -> T:
+        if (seconds := self._faults.episode_seconds) is None:
+            return await playing
+        hung: list[Hung] = []
+        try:
+            async with Deadline(seconds, lambda: hung.append(Hung(progress.activity, progress.stack()))):
+                return await playing
+        except Overdue:
+            raise hung[0] from None
+
+    async def _scored(self, playing: Awaitable[Trajectory | Paused]) -> list[Scored]:
+        episode = await playing
         assert isinstance(episode, Trajectory), "only a step search pauses"
-        return await self.scoring.mix(episode) if self.scoring else Scored(episode)
+        return [await self.scoring.mix(episode) if self.scoring else Scored(episode)]
 
     async def _play_through(
         self, plan: EpisodePlan, separator: str | None, resume: Paused | None
@@ -127,12 +165,3 @@ class Runner:
         if separator is not None:
             decoders = dataclasses.replace(decoders, free=StepDecoder(self.model.tokenizer, separator))
         return dataclasses.replace(self.model, framing=self.model.framing.under(limits), decoders=decoders)
-
-
-@contextmanager
-def _naming(plan: EpisodePlan) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"while playing task {plan.task.label}, sample {plan.sample}")
-        raise

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.task import Task
-from rollgym.errors import InputError, Unavailable
+from rollgym.core.transcript import Transcript
+from rollgym.errors import InputError
 from rollgym.rollout.segments import Segment
-from rollgym.rollout.trajectory import Trajectory, as_failed
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import question_of, transcript_from, transcript_of
-from rollgym.scorers.scorer import Scorer
+from rollgym.scorers.scorer import Score, Scorer
 
 METRICS = ("env_reward", "scorer", "scorer_overlong")
 
@@ -37,16 +38,19 @@ class Scoring:
 
     async def score_so_far(self, task: Task, segments: Sequence[Segment]) -> float:
         transcript = transcript_from(task.id, question_of(task), segments, self.separator)
-        return (await self.scorer.score(transcript)).value
+        return (await self._score(transcript)).value
 
     async def mix(self, episode: Trajectory) -> Scored:
-        """An episode without a reward is left as it is, and one that the scorer cannot read fails."""
+        """An episode without a reward is left as it is."""
         if episode.reward is None:
             return Scored(episode)
-        try:
-            score = await self.scorer.score(transcript_of(episode, self.separator))
-        except Unavailable as outage:
-            return Scored(as_failed(episode, str(outage)))
+        score = await self._score(transcript_of(episode, self.separator))
         metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
         reward = (1 - self.weight) * episode.reward + self.weight * score.value
         return Scored(replace(episode, reward=reward, metrics=episode.metrics | metrics), score.value)
+
+    async def _score(self, transcript: Transcript) -> Score:
+        try:
+            return await self.scorer.score(transcript)
+        except SystemExit as error:  # which would end the event loop
+            raise RuntimeError(f"the scorer called sys.exit({error.code!r})") from error

@@ -7,6 +7,7 @@ from itertools import islice
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.errors import Unavailable
 from rollgym.rollout.breaker import Breaker
+from rollgym.rollout.faults import raised_or_hung
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored
@@ -35,14 +36,17 @@ async def as_finished(
 
 
 class FailureLimit:
-    """Stops a stream once `max_failures` episodes in a row have failed."""
+    """Stops a stream once `max_failures` episodes in a row have failed, unless a few tasks are to blame."""
 
     def __init__(self, max_failures: int) -> None:
         self._breaker = Breaker(max_failures)
 
     def check(self, episode: Trajectory) -> None:
         failed = episode.status == "failed"
-        self._breaker.record(failed)
+        # An outage between the prompt and the first token is the model's, which no task can help.
+        unanswered = bool(episode.prompt or episode.messages) and not episode.segments
+        model_is_out = unanswered and not raised_or_hung(episode)
+        self._breaker.record(failed, None if model_is_out else (episode.source, episode.task_id))
         if failed and self._breaker.tripped:
             count = self._breaker.failures
             raise Unavailable(f"stopped after {count} failed episodes in a row: {episode.reason}")

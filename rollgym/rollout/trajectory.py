@@ -87,11 +87,10 @@ class Trajectory(Struct, frozen=True, kw_only=True):
         return restore(decode(text))
 
 
-def as_failed(episode: Trajectory, reason: str) -> Trajectory:
+def as_failed(episode: Trajectory, reason: str, notes: dict[str, str] | None = None) -> Trajectory:
     """The same tokens, with no reward and no way to go on."""
-    return replace(
-        episode, status="failed", reason=reason, reward=None, metrics={}, answer=None, checkpoint=None
-    )
+    ungraded = replace(episode, status="failed", reward=None, metrics={}, answer=None, checkpoint=None)
+    return replace(ungraded, reason=reason, notes=notes or {})
 
 
 def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:

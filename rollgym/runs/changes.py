@@ -1,5 +1,6 @@
 """Compares a stored run.json with that of the run which wants to resume it."""
 
+import copy
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rollgym.policies.policy import Sampling
+from rollgym.runs.task_set import Digests, TaskSet
 from rollgym.scorers.formats import ScorerFormat
 from rollgym.scorers.scorer import HELPERS
 
@@ -27,6 +29,36 @@ def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
         if before.get(name, fingerprint) != fingerprint:
             found.append(f"the {name.replace('_', ' ')} changed")
     return found
+
+
+def amend(
+    stored: dict[str, Any],
+    wanted: dict[str, Any],
+    tasks: TaskSet,
+    known: Digests | None,
+    *,
+    code_changed: bool,
+) -> tuple[dict[str, Any], list[str]]:
+    """Apply the changes that leave the stored episodes valid, and name them.
+
+    A run may get more samples and more tasks. `known` holds the digests of those that it had.
+    """
+    amended = copy.deepcopy(stored)
+    settings, fingerprints = amended.get("settings", {}), amended.get("fingerprints", {})
+    new = wanted["settings"]
+    if settings.get("n") and new["n"] > settings["n"]:
+        settings["n"] = new["n"]
+    if (count := settings.get("task_count")) and tasks.extends(count, fingerprints.get("tasks"), known):
+        settings["task_count"], fingerprints["tasks"] = tasks.count, tasks.fingerprint
+    if code_changed:
+        fingerprints["environment_code"] = wanted["fingerprints"]["environment_code"]
+        if "code" in (settings.get("scorer") or ()) and "code" in (new["scorer"] or ()):
+            settings["scorer"] |= {key: new["scorer"][key] for key in ("code", HELPERS)}
+    return amended, changes(stored, amended)
+
+
+def is_code_change(change: str) -> bool:
+    return change.startswith(("the environment code ", "scorer.code ", f"scorer.{HELPERS} "))
 
 
 def upgraded(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:

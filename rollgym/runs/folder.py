@@ -1,12 +1,10 @@
 """The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
 
 import json
-import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from zipfile import BadZipFile
 
 import filelock
@@ -18,16 +16,18 @@ from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
-from rollgym.runs.changes import changes, upgraded
-from rollgym.runs.json_lines import BadLine, Line, mend_last_line, read_json_lines
+from rollgym.runs.changes import amend, changes, is_code_change, upgraded
+from rollgym.runs.episodes import EpisodeFile
+from rollgym.runs.json_lines import Line, read_json_lines
 from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import TaskSet
 
 SETTINGS = "run.json"
 TRAJECTORIES = "trajectories.jsonl"
 SUMMARY = "summary.json"
 LOCK = ".lock"
 CHOICES = "choices.npz"
-_SYNC_SECONDS = 30.0
+TASK_DIGESTS = ".tasks.npy"
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -65,15 +65,22 @@ def read_records(folder: Path) -> Iterator[Record]:
     return (episode for _, _, episode in read_lines(folder) if episode is not None)
 
 
-class RunFolder:
-    """A run folder, open for writing by this process alone.
+def planned_episodes(folder: Path, description: dict[str, Any]) -> int | None:
+    """How many episodes the run is to have. None for a trainer's recording."""
+    settings = description.get("settings", {})
+    if not (settings.get("n") and settings.get("task_count")):
+        return None
+    filtered = 0
+    with suppress(OSError, ValueError, KeyError):  # a run that was killed may have no summary
+        filtered = json.loads((folder / SUMMARY).read_bytes())["overlong_prompts"]["filtered"]
+    return int(settings["n"] * (settings["task_count"] - filtered))
 
-    `done` holds the keys of the episodes that need not be played again.
-    """
+
+class RunFolder:
+    """A run folder, open for writing by this process alone."""
 
     def __init__(self, path: Path, *, wait: float = 0) -> None:
         self.path, self._wait = path, wait
-        self.done: set[tuple[str, str, int]] = set()
         self.summary = Summary()
         self._stack = ExitStack()
 
@@ -96,13 +103,33 @@ class RunFolder:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def begin(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
-        """Start the run, or take it up again if it is the same one."""
+    def begin(
+        self,
+        description: dict[str, Any],
+        tries: Mapping[str, Trie],
+        tasks: TaskSet | None = None,
+        *,
+        code_changed: bool = False,
+    ) -> None:
+        """Start the run, or take it up again if it is the same one or has only grown.
+
+        With `code_changed`, the user's code may differ too.
+        """
         with self._writing():
+            if self._holds_no_episode():
+                (self.path / CHOICES).unlink(missing_ok=True)
+                self._replace(SETTINGS, [_pretty(description)])
+            elif tasks is not None:
+                self._amend(description, tasks, code_changed)
             self.claim(description, tries)
-            self._recover()
-            self._file = self._stack.enter_context((self.path / TRAJECTORIES).open("ab", buffering=0))
-        self._synced = time.monotonic()
+            if tasks is not None:
+                with suppress(OSError), atomic_write(self.path / TASK_DIGESTS, locked=True) as file:
+                    np.save(file, tasks.digests)
+            self.episodes = EpisodeFile(self.path / TRAJECTORIES, self.summary)
+            self._stack.callback(self.episodes.close)
+            self.summary.planned = planned_episodes(self.path, description)
+            # Until the run ends, so that a kill leaves no summary that says it has.
+            self._write_summary(finished=False)
 
     def claim(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
         """Write the settings, or check them against those that are there."""
@@ -116,58 +143,55 @@ class RunFolder:
                 np.savez(file, **tables)
 
     def append(self, episode: Record) -> None:
-        line = memoryview(msgspec.json.encode(episode) + b"\n")
         with self._writing():
-            while line:
-                line = line[self._file.write(line) :]
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
-                self._sync()
-        self.summary.add(episode)
+            self.episodes.append(episode)
 
     def finish(self) -> None:
         with self._writing():
-            self._sync()
-            self._replace(SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict())])
+            self.episodes.sync()
+            self._write_summary(finished=self.summary.finished)
+
+    def _write_summary(self, *, finished: bool) -> None:
+        self._replace(
+            SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict() | {"finished": finished})]
+        )
+
+    def _holds_no_episode(self) -> bool:
+        with suppress(InputError):  # a damaged line is reported later, with its cure
+            return not any(episode for _, _, episode in read_lines(self.path))
+        return False
+
+    def _amend(self, description: dict[str, Any], tasks: TaskSet, code_changed: bool) -> None:
+        """Write the changes that a resume allows into run.json, unless there are others too."""
+        stored = upgraded(read_settings(self.path), description)
+        known = None
+        with suppress(OSError, ValueError, EOFError):
+            known = np.load(self.path / TASK_DIGESTS)
+        amended, allowed = amend(stored, description, tasks, known, code_changed=code_changed)
+        if allowed and not changes(amended, description):
+            before = sum(episode is not None for _, _, episode in read_lines(self.path))
+            history = [*stored.get("history", ()), {"after_episodes": before, "changes": allowed}]
+            self._replace(SETTINGS, [_pretty(amended | {"history": history})])
+        elif allowed:
+            self._refuse(changes(amended, description))
+
+    def _refuse(self, changed: list[str]) -> NoReturn:
+        listing = "".join(f"\n  {change}" for change in changed)
+        only_code = all(map(is_code_change, changed))
+        cure = "\nIf the change only mends a bug, resume with --code-changed." if only_code else ""
+        raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}{cure}")
 
     def _check_settings(self, description: dict[str, Any]) -> None:
         stored = read_settings(self.path)
         current = upgraded(stored, description)
         if changed := changes(current, description):
-            listing = "".join(f"\n  {change}" for change in changed)
-            raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
+            self._refuse(changed)
         if current != stored:
             self._replace(SETTINGS, [_pretty(current)])
-
-    def _recover(self) -> None:
-        """Keep each finished episode once, and take out the rest to be played again."""
-        path = self.path / TRAJECTORIES
-        redo: set[int] = set()
-        try:
-            for number, _, episode in read_lines(self.path):
-                if episode is None:
-                    continue
-                if episode.reward is None or episode.key in self.done:
-                    redo.add(number)
-                else:
-                    self.done.add(episode.key)
-                    self.summary.add(episode)
-        except BadLine as error:
-            raise InputError(f"{error}. Delete that line to have its episode played again.") from None
-        (self.path / SUMMARY).unlink(missing_ok=True)
-        with path.open("a+b") as file:
-            mend_last_line(file, record.decode)
-        if redo:
-            with path.open("rb") as file:
-                kept = (line for number, line in enumerate(file, 1) if number not in redo)
-                self._replace(TRAJECTORIES, kept)
 
     def _replace(self, name: str, chunks: Iterable[bytes]) -> None:
         with atomic_write(self.path / name, locked=True) as file:
             file.writelines(chunks)
-
-    def _sync(self) -> None:
-        os.fsync(self._file.fileno())
-        self._synced = time.monotonic()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -2,49 +2,82 @@
 
 import asyncio
 import gc
+import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
+from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.trajectory import flatten
+from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder, read_settings
-from rollgym.runs.settings import choices_of, describe, group_seed_of, survey
+from rollgym.runs.settings import choices_of, describe, group_seed_of
 from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import survey
 
 T = TypeVar("T")
-Progress = Callable[[Summary, int], None]
+OnProgress = Callable[[Summary, int], None]
+# As many as asyncio's own executor has.
+_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 async def run_to_folder(
     engine: Engine | RayEngine,
     tasks: Iterable[Task],
     n: int,
-    out: Path,
-    progress: Progress = lambda summary, total: None,
+    out: Path | RunFolder,
+    progress: OnProgress = lambda summary, total: None,
+    *,
+    code_changed: bool = False,
 ) -> Summary:
-    """Open the engine and play what `out` still lacks. `tasks` is read twice."""
-    surveyed = survey(tasks)
-    total = surveyed.count * n
-    with RunFolder(out) as folder:
+    """Open the engine and play what `out` still lacks. `tasks` is read more than once."""
+    task_set = survey(tasks)
+    identity = task_set.count, task_set.fingerprint
+    with out if isinstance(out, RunFolder) else RunFolder(out) as folder:
         async with engine:
-            folder.begin(*await _inspect(engine, lambda it: (describe(it, surveyed, n), choices_of(it))))
-            stream = engine.stream(tasks, n, skip=folder.done, group_seed=group_seed_of(read_settings(out)))
-            progress(folder.summary, total)
+            description, choices = await _inspect(
+                engine, lambda it: (describe(it, identity, n), choices_of(it))
+            )
+            folder.begin(description, choices, task_set, code_changed=code_changed)
+            summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))
+
+            def count_planned() -> int:
+                summary.filtered = len(engine.filtered)
+                summary.planned = n * (task_set.count - summary.filtered)
+                return summary.planned
+
+            async def play(skip: Container[EpisodeKey]) -> None:
+                async with aclosing(engine.stream(tasks, n, skip=skip, group_seed=group_seed)) as episodes:
+                    async for episode in episodes:
+                        folder.append(flatten(episode))
+                        progress(summary, count_planned())
+
+            progress(summary, count_planned())
+            failed = set(folder.episodes.failed)
             try:
                 with _rare_collections():
-                    async with aclosing(stream) as episodes:
-                        async for episode in episodes:
-                            folder.append(flatten(episode))
-                            progress(folder.summary, total - n * len(engine.filtered))
+                    await play(skip=folder.episodes.graded | failed)
+                    # Last, so that tasks which always fail never keep the others from being played.
+                    if failed:
+                        await play(skip=_AllBut(failed))
             finally:
-                folder.summary.filtered = len(engine.filtered)
+                count_planned()
                 folder.finish()
     return folder.summary
+
+
+class _AllBut:
+    def __init__(self, keys: Container[EpisodeKey]) -> None:
+        self._keys = keys
+
+    def __contains__(self, key: object) -> bool:
+        return key not in self._keys
 
 
 async def _inspect(engine: Engine | RayEngine, question: Callable[[Engine], T]) -> T:
@@ -52,12 +85,25 @@ async def _inspect(engine: Engine | RayEngine, question: Callable[[Engine], T]) 
     return await engine.cluster.inspect(question) if isinstance(engine, RayEngine) else question(engine)
 
 
-def run_on_fast_loop(coroutine: Coroutine[Any, Any, Summary]) -> Summary:
-    if sys.platform == "win32":
-        return asyncio.run(coroutine)
-    import uvloop
+def run_on_fast_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, but it returns even if user code has hung in a thread or ignores its cancellation."""
+    factory = None
+    if sys.platform != "win32":
+        import uvloop
 
-    return uvloop.run(coroutine)
+        factory = uvloop.new_event_loop
+    runner = asyncio.Runner(loop_factory=factory)
+    loop = runner.get_loop()
+    loop.set_default_executor(DaemonExecutor(_THREADS))
+    try:
+        return runner.run(coroutine)
+    finally:
+        if left := asyncio.all_tasks(loop):
+            for task in left:
+                task.cancel()
+            _, left = loop.run_until_complete(asyncio.wait(left, timeout=CANCEL_GRACE_SECONDS))
+        if not left:  # closing would wait for them
+            runner.close()
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """What run.json holds: everything that decides a run's results, and no secret."""
 
 import hashlib
-import json
 import platform
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ import msgspec
 
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
-from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.plugins import fingerprint, users_files
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
+from rollgym.runs.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 
 _SECRET_NAME = re.compile(
@@ -29,38 +28,26 @@ _URL_QUERY = re.compile(r"(://[^?\s]*\?)\S+")
 _HIDDEN = "[hidden]"
 
 
-class TaskSet(msgspec.Struct, frozen=True):
-    count: int
-    fingerprint: str
-
-
-def survey(tasks: Iterable[Task]) -> TaskSet:
-    """Read every task once, which also finds a bad row before any episode runs."""
-    digest, count = hashlib.sha256(), 0
-    for task in tasks:
-        digest.update(json.dumps(_plain(task)).encode())
-        count += 1
-    return TaskSet(count, digest.hexdigest()[:16])
-
-
-def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, Any]:
+def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> dict[str, Any]:
     """The content of run.json for an open engine.
 
-    During training `tasks` and `n` are None: they, and the sampling, are the trainer's to choose.
+    `tasks` is their count and fingerprint. During training it and `n` are None: they, and the sampling,
+    are the trainer's to choose.
     """
     spec, tokenizer = engine.spec, engine.tokenizer
+    task_count, task_fingerprint = tasks or (None, None)
     tries, scoring = choices_of(engine).values(), engine.scoring
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
         "env": Path(spec.name).name,
-        "options": _hide(_plain(spec.options)),
+        "options": _hide(as_json(spec.options)),
         "model": engine.policy.model,
         "n": n,
         "seed": engine.seed,
-        "limits": _plain(engine.limits),
-        "sampling": tasks and _plain(engine.sampling),
+        "limits": as_json(engine.limits),
+        "sampling": tasks and as_json(engine.sampling),
         "calls": engine.calls,
-        "template_args": _plain(engine.template_args),
+        "template_args": as_json(engine.template_args),
         "scorer": scoring
         and {
             HELPERS: None,  # so that having none differs from not having recorded them
@@ -70,10 +57,10 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
             "step_separator": scoring.separator,
         },
         "step_search": engine.step_beam and {"width": engine.step_beam, "expand": engine.expand},
-        "task_count": tasks and tasks.count,
+        "task_count": task_count,
     }
     fingerprints = {
-        "tasks": tasks and tasks.fingerprint,
+        "tasks": task_fingerprint,
         "tokenizer": tokenizer.fingerprint,
         "chat_template": _digest(repr(tokenizer.chat_template).encode()),
         "environment_code": _environment_code(spec.env_class),
@@ -82,7 +69,7 @@ def describe(engine: Engine, tasks: TaskSet | None, n: int | None) -> dict[str, 
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {
         "format": FORMAT,
-        "settings": _plain(settings),
+        "settings": as_json(settings),
         # Without a seed, this is what lets a resume give a group's missing samples the same problem.
         "group_seed": random_seed() if engine.seed is None else engine.seed,
         "default_options": _options_at_default(spec.options),
@@ -122,12 +109,6 @@ def _options_at_default(options: Any) -> list[str]:
         if getattr(options, field.name) == default:
             names.append(field.encode_name)
     return names
-
-
-def _plain(value: Any) -> Any:
-    return json.loads(
-        json.dumps(msgspec.to_builtins(value, enc_hook=repr, str_keys=True, order="deterministic"))
-    )
 
 
 def _hide(value: Any) -> Any:

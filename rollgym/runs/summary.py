@@ -48,6 +48,8 @@ class Summary:
         self.last_failure: str | None = None
         #: Tasks left out because their prompts were too long.
         self.filtered = 0
+        #: How many episodes the run is to have, without those of filtered tasks.
+        self.planned: int | None = None
 
     @property
     def episodes(self) -> int:
@@ -56,6 +58,16 @@ class Summary:
     @property
     def failed(self) -> int:
         return self._all.statuses["failed"]
+
+    @property
+    def finished(self) -> bool:
+        """Whether every planned episode has been played. Some may have failed."""
+        return self.planned is not None and self.episodes >= self.planned
+
+    def forget_failure(self, source: str) -> None:
+        """Take back a failed episode that is being replaced."""
+        for tally in (self._all, self._sources[source]):
+            tally.statuses["failed"] -= 1
 
     def add(self, record: Record) -> None:
         values = {}
@@ -74,8 +86,12 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}
-        return self._all.to_dict() | {
-            "truncated_by": dict(self._truncated_by),
-            "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
-            "sources": sources,
-        }
+        return (
+            {"finished": self.finished, "planned": self.planned}
+            | self._all.to_dict()
+            | {
+                "truncated_by": dict(self._truncated_by),
+                "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
+                "sources": sources,
+            }
+        )

@@ -13,7 +13,7 @@ class Limiter:
         # Each waiter on a Throttler polls, so only the head of the queue gets to wait there.
         self._queue = asyncio.Lock()
 
-    async def __aenter__(self) -> None:
+    async def acquire(self) -> None:
         if self._slots:
             await self._slots.acquire()
         try:
@@ -21,9 +21,15 @@ class Limiter:
                 async with self._queue:
                     await self._throttle.acquire()
         except BaseException:
-            await self.__aexit__()
+            self.release()
             raise
 
-    async def __aexit__(self, *exception: object) -> None:
+    def release(self) -> None:
         if self._slots:
             self._slots.release()
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.release()

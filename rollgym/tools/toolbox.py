@@ -1,24 +1,13 @@
-"""Runs tool calls within each tool's limits."""
+"""An environment's tools: shared by a pool, and used by each episode."""
 
 import asyncio
-import contextvars
-import inspect
-import json
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
-
-import msgspec
 
 from rollgym.core.records import Call
 from rollgym.errors import InputError, ToolError, Unavailable
-from rollgym.tools.limiter import Limiter
-from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
-
-#: An episode's sessions, by tool name. The episode closes them.
-Sessions = dict[str, ToolSession]
+from rollgym.tools.runner import Sessions, ToolRunner
+from rollgym.tools.tool import Result, Tool
 
 
 class Toolbox:
@@ -26,13 +15,13 @@ class Toolbox:
 
     def __init__(self, tools: Iterable[Tool]) -> None:
         self.tools = tuple(tools)
-        self._runners: dict[str, _Runner] = {}
+        self._runners: dict[str, ToolRunner] = {}
         for tool in self.tools:
             if not isinstance(tool, Tool):
                 raise InputError(f"{tool!r} is listed in `tools` but is not a tool; decorate it with @tool")
             if tool.name in self._runners:
                 raise InputError(f"two tools are named {tool.name!r}")
-            self._runners[tool.name] = _Runner(tool)
+            self._runners[tool.name] = ToolRunner(tool)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -49,13 +38,17 @@ class Toolbox:
         timeout: float | None = None,
         sessions: Sessions | None = None,
         env: object = None,
+        tasks: list[asyncio.Task[Result]] | None = None,
     ) -> list[Result]:
-        """Run the calls concurrently. The model's mistakes come back as results."""
+        """Run the calls concurrently, adding any tasks to `tasks`. The model's mistakes are results."""
         running = [self._run(call, timeout, {} if sessions is None else sessions, env) for call in calls]
         if len(running) == 1:
             return [await running[0]]
         # Every call finishes before a fault is raised, so none is left running behind the episode.
-        outcomes = await asyncio.gather(*running, return_exceptions=True)
+        started = list(map(asyncio.create_task, running))
+        if tasks is not None:
+            tasks += started
+        outcomes = await asyncio.gather(*started, return_exceptions=True)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
@@ -80,10 +73,17 @@ class EpisodeTools:
         self.offered = toolbox.tools
         #: How many calls have been answered, with a result or with an error.
         self.calls = 0
+        #: The names of the tools that are running, and their tasks if there are several.
+        self.running: list[str] = []
+        self.tasks: list[asyncio.Task[Result]] = []
 
     async def run(self, calls: Sequence[Call], timeout: float | None, env: object) -> list[Result]:
         self.calls += len(calls)
-        return await self._toolbox.run(calls, timeout, self._sessions, env)
+        self.running = [call.name for call in calls]
+        try:
+            return await self._toolbox.run(calls, timeout, self._sessions, env, self.tasks)
+        finally:
+            self.running, self.tasks = [], []
 
     @property
     def holds_state(self) -> bool:
@@ -92,65 +92,3 @@ class EpisodeTools:
     def close(self) -> None:
         while self._sessions:
             self._sessions.popitem()[1].close()
-
-
-class _Runner:
-    """Runs one tool's calls within its limits."""
-
-    def __init__(self, tool: Tool) -> None:
-        self.tool = tool
-        self.new_session: Callable[[], ToolSession] | None = None
-        self._limiter = Limiter(tool.concurrency, tool.rate)
-
-    async def run(
-        self, arguments: dict[str, Any], budget: float | None, sessions: Sessions, env: object
-    ) -> Result:
-        """`budget` is the episode's time limit for any call."""
-        tool = self.tool
-        function = tool.bind(arguments, env)
-        seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
-        async with self._limiter:
-            if self.new_session is None:
-                return await self._within(None if isinstance(tool, BuiltInTool) else seconds, _call(function))
-            if tool.name not in sessions:
-                sessions[tool.name] = self.new_session()
-            # A service keeps to the budget itself, since only it can tell work from a wait in its queue.
-            return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, seconds))
-
-    async def _within(self, seconds: float | None, call: Awaitable[Result]) -> Result:
-        if seconds is None:
-            return await call
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                return await call
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            fault = Unavailable if self.tool.remote else ToolError
-            raise fault(f"{self.tool.name} timed out after {seconds:g} s") from None
-
-
-async def _call(function: Callable[[], Any]) -> Result:
-    value = function() if inspect.iscoroutinefunction(function) else await _in_thread(function)
-    if inspect.isawaitable(value):
-        value = await value
-    if not isinstance(value, str):
-        value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
-    return Result(value, ok=True)
-
-
-def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
-    """Not a pool's thread: a call must not spend its timeout in a queue, nor a hung one hold up the exit."""
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except StopIteration as error:  # which an asyncio future refuses to carry
-            outcome.set_exception(RuntimeError(f"the tool raised {error!r}"))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(call,), daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -10,6 +10,7 @@ from rollgym.core.records import Limits
 from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
+from rollgym.rollout.faults import OnError
 from rollgym.scorers.scorer import Scorer
 
 
@@ -31,6 +32,8 @@ class Config(Struct, frozen=True, kw_only=True):
     scorer: Any = None
     scorer_weight: Annotated[float, Meta(ge=0, le=1)] = 1.0
     step_separator: str = SEPARATOR
+    on_error: OnError = "stop"
+    max_episode_seconds: Annotated[float, Meta(gt=0)] | None = None
 
     @staticmethod
     def parse(given: Any) -> "Config":

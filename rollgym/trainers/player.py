@@ -17,6 +17,7 @@ from rollgym.rollout.aborts import through_aborts
 from rollgym.rollout.breaker import Breaker
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine, runner_of
+from rollgym.rollout.faults import Faults, raised_or_hung
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.trajectory import Trajectory, flatten
 from rollgym.runs.recording import append_record, begin_recording
@@ -55,6 +56,7 @@ class Player:
             scorer=config.make_scorer(),
             scorer_weight=config.scorer_weight,
             step_separator=config.step_separator,
+            faults=Faults(config.on_error, config.max_episode_seconds),
         )
         self.env_class = self.engine.spec.env_class
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.
@@ -118,14 +120,13 @@ class Player:
                     status="failed",
                     reason=str(error),
                 )
-            breaker.record(episode.status == "failed")
-            if episode.status != "failed":
+            # A bug or a hang would come again, and may be this one task's.
+            own_fault = raised_or_hung(episode)
+            breaker.record(episode.status == "failed", task.key if own_fault else None)
+            if own_fault or episode.status != "failed":
                 break
-        else:
-            if breaker.tripped:
-                share = f"{breaker.failures} of the last {breaker.outcomes}"
-                raise Unavailable(f"{share} tries failed: {episode.reason}")
-            log.warning("task %s failed and is left out: %s", task.label, episode.reason)
+        if episode.status == "failed":
+            self._report_failure(task, episode)
         if any(segment.origin == "policy" and segment.ranked for segment in episode.segments):
             raise InputError("a beam's best output is no sample, so it cannot be trained on; unset `beam`")
         match episode.reason, episode.segments:
@@ -147,6 +148,14 @@ class Player:
             await asyncio.to_thread(append_record, Path(self.config.record), record)
         except (OSError, RollgymError) as error:
             self.warn_once(f"training goes on, but episodes are not being recorded: {error}")
+
+    def _report_failure(self, task: Task, episode: Trajectory) -> None:
+        if self._breaker.tripped:
+            share = f"{self._breaker.failures} of the last {self._breaker.outcomes}"
+            raise Unavailable(f"{share} tries failed: {episode.reason}")
+        # Only a share of episodes is recorded, so the log keeps the traceback.
+        details = "".join(f"\n{note}" for note in episode.notes.values())
+        log.warning("task %s failed and is left out: %s%s", task.label, episode.reason, details)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -74,6 +74,7 @@ class Report(NamedTuple):
             "runs": [
                 {
                     "run": run.name,
+                    "finished": None if run.planned is None else not run.unfinished,
                     "sections": json_form(sections),
                     "findings": [finding.to_dict() for finding in findings],
                 }

@@ -14,7 +14,7 @@ from rollgym.core.fences import last_block
 from rollgym.errors import InputError
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.segments import MID_TURN
-from rollgym.runs.folder import SETTINGS, TRAJECTORIES, read_settings
+from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_settings
 from rollgym.runs.json_lines import read_json_lines
 from rollgym.runs.settings import has_scorer
 from rollgym.runs.usage import CUT, usage_of
@@ -86,6 +86,18 @@ class Run(NamedTuple):
     #: Empty for verl's dumps.
     settings: dict[str, Any]
     episodes: list[EpisodeSummary]
+    #: How many episodes the run is to have. None for a trainer's, which has no plan.
+    planned: int | None = None
+
+    @property
+    def unfinished(self) -> str | None:
+        """A warning, if some of the planned episodes have not been played."""
+        if self.planned is None or len(self.episodes) >= self.planned:
+            return None
+        return (
+            f"{self.name} is unfinished: it has {len(self.episodes):,} of {self.planned:,} episodes. "
+            "Quick episodes end first, so its figures may be biased."
+        )
 
 
 class _Segment(msgspec.Struct, gc=False):
@@ -110,10 +122,13 @@ class _Line(msgspec.Struct):
     segments: list[_Segment]
     format: int = FORMAT
     question: str | None = None
-    answer: str | None = None
+    answer: Any = None
     step: int | None = None
     group: str | None = None
     split: str | None = None
+
+    def __post_init__(self) -> None:
+        self.answer = None if self.answer is None else str(self.answer)  # as `Record` reads it
 
 
 def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
@@ -129,7 +144,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
     if not episodes:
         raise InputError(f"{folder} holds no episodes")
-    return Run(str(folder), folder, settings, episodes)
+    return Run(str(folder), folder, settings, episodes, planned_episodes(folder, settings))
 
 
 def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, Any]]:

@@ -18,6 +18,7 @@ from rollgym.rollout.context.cutting import Written, cut
 from rollgym.rollout.context.decoders import Decoders, Drawn
 from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages
 from rollgym.rollout.context.markers import marker_ids
+from rollgym.rollout.context.oversize import is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import MID_TURN, PolicySegment, SegmentEnd
@@ -72,12 +73,16 @@ class TokenContext:
             self.opens_thought = self.sequence.prompt.opens_thought
             return
         seconds = time.perf_counter() - self._turn_ended
+        dropped = 0
+        if is_oversize(observation) and (room := self._observation_room()) is not None:
+            observation, dropped = shorten(observation, room, self._model.tokenizer)
         try:
             segment = framing.observation(observation, self.sequence.segments, seconds, calls)
         except TooManyMessages:
             self._overflowed = True
         else:
-            self.sequence.pending, self.opens_thought = segment, opens_thought(segment.text)
+            self.sequence.pending = replace(segment, cut=segment.cut + dropped) if dropped else segment
+            self.opens_thought = opens_thought(segment.text)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if self._overflowed:
@@ -104,6 +109,14 @@ class TokenContext:
         if finish == "length" and limit:
             return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
         return action
+
+    def _observation_room(self) -> int | None:
+        """How many tokens of an observation can matter. With more, it is cut or it ends the episode."""
+        limits, length = self._plan.limits, len(self.sequence)
+        caps = (limits.tokens, limits.context, self._model.policy.room(length))
+        return limits.observation_tokens or min(
+            (max(cap, 0) for cap in caps if cap is not None), default=None
+        )
 
     def _budget(self, own_cap: int | None, begun: int) -> TokenBudget:
         limits, length = self._plan.limits, len(self.sequence)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
-from rollgym.errors import InputError, Unavailable
-from rollgym.rollout.episode import Paused, trajectory_of
+from rollgym.errors import InputError
+from rollgym.rollout.episode import Paused
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.segments import Segment
@@ -36,7 +36,7 @@ class StepSearch:
     expand: int
 
     async def run(self, play: Play, plan: EpisodePlan) -> list[Scored]:
-        """Best first. A branch that fails or is aborted is the only result, and cannot be resumed."""
+        """Best first. A branch that is aborted is the only result, and cannot be resumed."""
         parents: list[Paused | None] = [None] * self.width
         beam: list[Branch] = []
         sampled = 0
@@ -74,10 +74,7 @@ class StepSearch:
                 "a step search cannot branch without a snapshot: a tool holds state, "
                 "or the environment has attributes that its snapshot() does not save"
             )
-        try:
-            return Branch(episode, await self.scoring.score_so_far(plan.task, episode.sequence.segments))
-        except Unavailable as outage:
-            return Branch(trajectory_of(plan, episode.sequence, "failed", reason=str(outage)), 0.0)
+        return Branch(episode, await self.scoring.score_so_far(plan.task, episode.sequence.segments))
 
     def _best(self, branches: list[Branch]) -> list[Branch]:
         # Copies would crowd out the alternatives.

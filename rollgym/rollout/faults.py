@@ -1,0 +1,76 @@
+"""What becomes of an episode that raises or hangs."""
+
+import math
+import traceback
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from rollgym.core.task import valid_text
+from rollgym.errors import InputError, ServerError, Unavailable, first_line
+from rollgym.rollout.context.framing import PromptTooLong
+from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout.watchdog import Blocked
+
+OnError = Literal["stop", "skip"]
+_TRACEBACK = "traceback"
+_TRACEBACK_CHARACTERS = 20_000
+
+
+class Failure(NamedTuple):
+    reason: str
+    notes: dict[str, str]
+
+    @classmethod
+    def of(cls, reason: str, trace: str | None = None) -> "Failure":
+        if trace is not None and len(trace) > _TRACEBACK_CHARACTERS:
+            half = _TRACEBACK_CHARACTERS // 2
+            trace = f"{trace[:half]}\n[...]\n{trace[-half:]}"
+        return cls(valid_text(reason), {} if trace is None else {_TRACEBACK: valid_text(trace)})
+
+
+@dataclass(frozen=True)
+class Faults:
+    """What an engine does about an episode that raises or hangs.
+
+    With `on_error="stop"` the exception reaches the caller. With "skip" the episode is `failed`, and its
+    `notes` hold the traceback. An episode that takes over `episode_seconds` is stopped, and `failed` too.
+    """
+
+    on_error: OnError = "stop"
+    episode_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_error not in get_args(OnError):
+            raise InputError(f"on_error is stop or skip, not {self.on_error!r}")
+        if self.episode_seconds is not None and not 0 < self.episode_seconds < math.inf:
+            raise InputError(
+                f"the limit on an episode's seconds must be positive, not {self.episode_seconds}"
+            )
+
+
+class Hung(Exception):
+    """An episode's time ran out while it waited for `activity`."""
+
+    def __init__(self, activity: str, stack: str) -> None:
+        self.activity, self.stack = activity, stack
+
+
+def failure_from(error: BaseException, faults: Faults) -> Failure | None:
+    """How this exception fails its episode, or None if it must reach the caller."""
+    if isinstance(error, Hung):
+        return Failure.of(f"over {faults.episode_seconds:g} s, waiting for {error.activity}", error.stack)
+    if isinstance(error, Blocked):
+        trace = "".join(traceback.format_tb(error.__traceback__)[:-1])  # the last is the signal's handler
+        return Failure.of(f"over {faults.episode_seconds:g} s, blocking in {error}", trace)
+    if isinstance(error, Unavailable):
+        return Failure.of(str(error))
+    # A server's refusal would meet every episode, and a filtered task is no failure.
+    if faults.on_error == "stop" or isinstance(error, ServerError | PromptTooLong):
+        return None
+    reason = f"{type(error).__name__}: {first_line(error)[:300]}"
+    return Failure.of(reason, "".join(traceback.format_exception(error)))
+
+
+def raised_or_hung(episode: Trajectory) -> bool:
+    """Whether it failed through its own code, and not through an outage."""
+    return episode.status == "failed" and _TRACEBACK in episode.notes

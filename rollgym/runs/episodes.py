@@ -1,0 +1,92 @@
+"""trajectories.jsonl, open for writing: each episode stands in it once, and a replay replaces a failure."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rollgym.data.atomic import atomic_write
+from rollgym.errors import InputError
+from rollgym.rollout.record import Record, decode
+from rollgym.runs.json_lines import BadLine, mend_last_line, read_json_lines
+from rollgym.runs.summary import Summary
+
+EpisodeKey = tuple[str, str, int]
+_SYNC_SECONDS = 30.0
+
+
+class EpisodeFile:
+    """A line is removed by writing spaces over it and its newline, which makes them the next line's indent.
+
+    That needs no room on the disk, and leaves valid JSON lines.
+    """
+
+    def __init__(self, path: Path, summary: Summary) -> None:
+        self._path, self._summary = path, summary
+        #: The episodes that have a reward.
+        self.graded: set[EpisodeKey] = set()
+        #: Where each episode that failed before this run lies. It stays there until it is played again.
+        self.failed: dict[EpisodeKey, int] = {}
+        self._has_gaps = False
+        self._recover()
+        self._file = path.open("ab", buffering=0)
+        self._synced = time.monotonic()
+
+    def append(self, episode: Record) -> None:
+        line = memoryview(msgspec.json.encode(episode) + b"\n")
+        while line:
+            line = line[self._file.write(line) :]
+        if episode.key in self.failed:
+            self._erase(self.failed.pop(episode.key))
+            self._summary.forget_failure(episode.source)
+        self._summary.add(episode)
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+        # Closing the gaps is only for looks, so it is left where the disk has little room.
+        with suppress(OSError):
+            if self._has_gaps and shutil.disk_usage(self._path).free > 2 * self._path.stat().st_size:
+                with self._path.open("rb") as lines, atomic_write(self._path, locked=True) as tidy:
+                    tidy.writelines(line.lstrip(b" ") for line in lines)
+
+    def _recover(self) -> None:
+        """Note what is there. After a kill, a failure may still stand before its replay."""
+        surplus = []
+        try:
+            for _, offset, episode in read_json_lines(self._path, decode):
+                if episode is None:
+                    continue
+                if episode.key in self.graded:
+                    surplus.append(offset)
+                    continue
+                if episode.key in self.failed:
+                    surplus.append(self.failed.pop(episode.key))
+                    self._summary.forget_failure(episode.source)
+                if episode.reward is None:
+                    self.failed[episode.key] = offset
+                else:
+                    self.graded.add(episode.key)
+                self._summary.add(episode)
+        except BadLine as error:
+            raise InputError(f"{error}. Delete that line to have its episode played again.") from None
+        for offset in surplus:
+            self._erase(offset)
+        with self._path.open("a+b") as file:
+            mend_last_line(file, decode)
+
+    def _erase(self, offset: int) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(offset)
+            length = len(file.readline())
+            file.seek(offset)
+            file.write(b" " * length)
+        self._has_gaps = True

@@ -1,0 +1,126 @@
+"""Runs one tool's calls within its limits on time, rate and concurrency."""
+
+import asyncio
+import contextvars
+import inspect
+import json
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollgym.concurrency.deadlines import Deadline, Overdue
+from rollgym.concurrency.threads import start_thread
+from rollgym.errors import ToolError, Unavailable
+from rollgym.tools.limiter import Limiter
+from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
+
+T = TypeVar("T")
+#: An episode's sessions, by tool name. The episode closes them.
+Sessions = dict[str, ToolSession]
+#: How long a call waits while every slot is held by a call that timed out and has not returned.
+STUCK_SECONDS = 30.0
+
+
+class ToolRunner:
+    def __init__(self, tool: Tool) -> None:
+        self.tool = tool
+        self.new_session: Callable[[], ToolSession] | None = None
+        self._limiter = Limiter(tool.concurrency, tool.rate)
+        #: When each thread was given up that is still running, and so still holds its slot.
+        self._abandoned: dict[Future[Any], float] = {}
+
+    async def run(
+        self, arguments: dict[str, Any], budget: float | None, sessions: Sessions, env: object
+    ) -> Result:
+        """`budget` is the episode's time limit for any call."""
+        tool = self.tool
+        function = tool.bind(arguments, env)
+        seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
+        await self._take_slot()
+        thread = None
+        call: Awaitable[Any]
+        try:
+            if self.new_session is not None:
+                if tool.name not in sessions:
+                    sessions[tool.name] = self.new_session()
+                # A service keeps to the budget itself, since only it can tell work from a wait in its queue.
+                return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, seconds))
+            if inspect.iscoroutinefunction(function):
+                call = function()
+            else:
+                # Not a pool's thread, since a call must not spend its time in a queue.
+                thread = start_thread(partial(contextvars.copy_context().run, function))
+                call = asyncio.wrap_future(thread)
+            return _as_result(
+                await self._within(None if isinstance(tool, BuiltInTool) else seconds, _value(call))
+            )
+        except SystemExit as error:  # which would end the event loop
+            raise RuntimeError(f"the tool {tool.name} called sys.exit({error.code!r})") from error
+        finally:
+            self._free_slot(thread)
+
+    async def _within(self, seconds: float | None, call: Awaitable[T]) -> T:
+        if seconds is None:
+            return await call
+        try:
+            async with Deadline(seconds):
+                return await call
+        except Overdue as overdue:
+            if overdue.starved:
+                raise Unavailable(f"the event loop was too blocked to run {self.tool.name}") from None
+            fault = Unavailable if self.tool.remote else ToolError
+            raise fault(f"{self.tool.name} timed out after {seconds:g} s") from None
+
+    async def _take_slot(self) -> None:
+        if self.tool.concurrency is None or inspect.iscoroutinefunction(self.tool.function):
+            await self._limiter.acquire()
+            return
+        # One wait throughout, so that the call keeps its place in the queue.
+        acquiring = asyncio.ensure_future(self._limiter.acquire())
+        try:
+            while not acquiring.done():
+                self._check_not_stuck()
+                await asyncio.wait([acquiring], timeout=STUCK_SECONDS / 10)
+        except BaseException:
+            if not acquiring.cancel() and not acquiring.cancelled():
+                self._limiter.release()
+            raise
+
+    def _check_not_stuck(self) -> None:
+        held = len(self._abandoned)
+        if held == self.tool.concurrency and time.monotonic() - max(self._abandoned.values()) > STUCK_SECONDS:
+            raise Unavailable(f"all {held} slots of {self.tool.name} are held by calls that never returned")
+
+    def _free_slot(self, thread: Future[Any] | None) -> None:
+        """A thread cannot be stopped, so it keeps its slot until it returns."""
+        if thread is None or thread.done() or self.tool.concurrency is None:
+            self._limiter.release()
+            return
+        loop, self._abandoned[thread] = asyncio.get_running_loop(), time.monotonic()
+
+        def release() -> None:
+            del self._abandoned[thread]
+            self._limiter.release()
+
+        def on_return(_: Future[Any]) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(release)
+
+        thread.add_done_callback(on_return)
+
+
+async def _value(call: Awaitable[Any]) -> Any:
+    """A plain function may return a coroutine, as a lambda around one does."""
+    value = await call
+    return await value if inspect.isawaitable(value) else value
+
+
+def _as_result(value: Any) -> Result:
+    if not isinstance(value, str):
+        value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
+    return Result(value, ok=True)
