@@ -18,7 +18,7 @@ _LEADING = re.compile(
 )
 _TRAILING = re.compile(rf"(?P<text>.+) \((?i:{TEXT}?(?:option|choice) )?{TEXT}?(?P<letter>[A-J])\)")
 _HEDGE = re.compile(
-    rf"^[,;/+=&]|^{TEXT}?(?:or|and)\b|\b(?:or|not|maybe)\b|(?<!\w)\({TEXT}?[A-J]\)"
+    rf"^[,;/+=&]|^{TEXT}?(?:or|and)\b|\b(?:or|maybe)\b|(?<!\w)\({TEXT}?[A-J]\)"
     rf"|(?:^|[ ,/]){TEXT}?[A-J](?:$|[.):,])"
 )
 

@@ -213,7 +213,7 @@ class Comparison:
             return False
         if isinstance(first.value, Clock) and isinstance(second.value, Clock):
             return _same_time(first.value, first.unit, second.value, second.unit)
-        if _names_its_unit(first, second) or _names_its_unit(second, first):
+        if _names_its_unit(first, second):
             return True
         if first.unit.scale == second.unit.scale:
             return await self._same(first.value, second.value)
@@ -342,7 +342,7 @@ def _scaled(quantity: Quantity) -> Value | None:
 
 
 def _names_its_unit(marked: Quantity, other: Quantity) -> bool:
-    """Beside 5\\text{ m}, the m of 5m is that unit."""
+    """If the gold is 5\\text{ m}, the m of the answer 5m is that unit."""
     if not isinstance(marked.value, Number) or len(marked.unit.measures) != 1 or marked.unit.scale_word:
         return False
     [unit] = marked.unit.measures

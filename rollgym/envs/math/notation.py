@@ -113,11 +113,13 @@ _REWRITES = [
         (rf"(?<=\d)(?:\^\{{ *{TEXT}?(?:st|nd|rd|th) *\}}|(?:\^? *{TEXT})?(?:st|nd|rd|th)\b ?$)", ""),
         (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}|^([^{}]*)\\over(?![a-z])([^{}]*)$", r"\\frac{\1\3}{\2\4}"),
         (r"\{([^{}]*)\\choose([^{}]*)\}", r"\\binom{\1}{\2}"),
-        (r"(?<=\d) ?\{,\} ?", ","),
+        (r"(?<=\d) ?\{([,:])\} ?", r"\1"),
+        (rf"^ *(?i:{TEXT}?final )?{TEXT}?(?i:answer) ?: ?", ""),
         (r" +", " "),
         (r"(?<=[{(\[^_]) | (?=[})\]^_,°%])", ""),
     )
 ]
+_COLOUR = re.compile(r"\\(?:text)?color\{\w+\}")
 _THIN_COMMA = re.compile(r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))")
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.^_])(?<!\\frac)(?<!\\frac )[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
 _TAKES_ARGUMENTS = re.compile(r"\\(?:frac|binom|overline|bar|dot|sqrt(?: ?\[[^\]]*\])?)(?![a-zA-Z])|[\^_]")
@@ -141,7 +143,7 @@ def readable(answer: str) -> str | None:
 def _rewritten(answer: str) -> str | None:
     """Remembered, since a gold meets many answers and each is read several ways."""
     text = _THIN_COMMA.sub("", _unwrapped(_from_unicode(answer)).replace(TEXT, ""))
-    text = _mark_text(_COMMAND.sub(_respell, text))
+    text = _mark_text(_COMMAND.sub(_respell, _COLOUR.sub("", text)))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)

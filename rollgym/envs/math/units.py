@@ -9,7 +9,7 @@ from rollgym.envs.math import words
 from rollgym.envs.math.notation import DOLLAR, TEXT
 
 _CURRENCY = f"[{DOLLAR}€£¥₹₩¢]"
-_PREFIX = re.compile(rf"(-?) ?({_CURRENCY}|{TEXT}?(?:USD|EUR|GBP|INR|Rs)\b)\.? ?")
+_PREFIX = re.compile(rf"(-?) ?(?:{TEXT}?US ?(?={DOLLAR}))?({_CURRENCY}|{TEXT}?(?:USD|EUR|GBP|INR|Rs)\b)\.? ?")
 _WORD = rf"{TEXT}?[^\W\d_]++(?:'{TEXT}?s)?|[°%]|{_CURRENCY}|\\(?:mu|Omega)(?= ?{TEXT}|$)"
 _START = re.compile(rf"(?<=[\w)}}\]!])(?<!\\)(?P<gap> ?\(?| ?/ ?(?={TEXT}))(?P<word>{_WORD})")
 _TAIL = re.compile(rf"(?:{_WORD}|\^\{{-?\d\}}|\\cdot|[ /().-])++")
@@ -49,6 +49,7 @@ def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
         text = currency[1] + text[currency.end() :]
         parts.append(currency[2])
     text = _MERIDIEM.sub(rf" {TEXT}\1m", text)
+    text = re.sub(rf"o'{TEXT}?clock$", "oclock", text)
     position = max(len(text) - _LONGEST, 0)
     while start := _START.search(text, position):
         value, tail = text[: start.start()], text[start.start() :]
@@ -72,7 +73,8 @@ def _starts_unit(value: str, gap: str, word: str) -> bool:
         return name not in value and (name != "\\Omega" or bool(gap))
     if word.startswith(TEXT):
         # An upright x, e or i is still a variable or a constant.
-        is_unit = len(name) > 1 or name in "AHMT" or (name != "k" and bool(words.measures(name)))
+        # And k and M may mean thousands and millions.
+        is_unit = len(name) > 1 or name in "AHT" or (name not in "kM" and bool(words.measures(name)))
         return is_unit and TEXT not in value and not re.search(r"\\(?!pi$)[a-zA-Z]+$", value)
     if not _ENDS_IN_VALUE.search(value):
         return False

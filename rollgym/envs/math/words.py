@@ -41,14 +41,14 @@ _MEASURES = {spelling: (unit.split()[0],) for unit in _UNITS.split("|") for spel
     "kmph": ("km", "h"),
     "cc": ("cubic", "cm"),
 }
-_SHORT_NOUNS = re.compile("[b-df-hj-np-tv-z][aeiou][b-df-hj-np-tv-y]|ace|age|ant|bee|egg|fly|old|pie|tea|tie")
+_SHORT_NOUNS = re.compile("[b-df-hj-np-tv-z][aeiou][b-df-hj-np-tv-y]|ace|age|ant|bee|egg|fly|ice|old|pie|tea|tie")
 # After a number, these make it another number, or one of several.
 _CHANGING = """
     or nor not no and but either else otherwise unless except if maybe perhaps possibly probably least most
     than over under above below plus minus negative add subtract divided multiplied root power factorial mod
     modulo base repeating recurring double doubled twice triple tripled halved half halves third fourth
     quarter fifth sixth seventh eighth ninth tenth hundredth thousandth millionth thirty forty fifty sixty
-    seventy eighty ninety quadrillion grand permille imaginary wrong incorrect
+    seventy eighty ninety quadrillion grand bn mn mil mln permille imaginary wrong incorrect
 """
 _CHANGES = frozenset((*_CHANGING.split(), *NUMBER_NAMES))
 _CHANGES_IN_CHINESE = re.compile("[或不非到至一二三四五六七八九十百千万亿半多]|以[上下]")

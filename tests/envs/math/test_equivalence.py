@@ -30,7 +30,7 @@ KINDS = {
     """,
     "variables": r"""
         2220 == 2220\text{ t} ;; 2220\,\mathrm{m} !! 2220t ;; 2220 m ;; 2220\text{x} ;; 2220\mathbf{v} ;; 2220 ab ;; 2220 abc ;; 2220\mathrm{i}
-        3m == 3 m ;; m \cdot 3 ;; m+2m !! 3 ;; 3M ;; 3n
+        3m == 3 m ;; m \cdot 3 ;; m+2m !! 3 meters ;; 3 ;; 3M ;; 3n
         3mg == 3gm ;; 3 \cdot m g !! 3
         n+2m == 2m+n !! n+2
         4R == 2R+2R !! 4r
@@ -63,7 +63,7 @@ KINDS = {
     """,
     "times and ratios": r"""
         2:20 == 02:20 ;; 2:20 \text{ p.m.} ;; 2\!:\!20 !! 3:30 ;; 0.1 ;; 1:10 ;; 14:20
-        4:30 \text{ p.m.} == 4:30 PM ;; 16:30 ;; 4:30 ;; 4:30pm !! 4:30 \text{ a.m.} ;; 2:15 pm
+        4:30 \text{ p.m.} == 4:30 PM ;; 16:30 ;; 4:30 ;; 4:30pm ;; 4{:}30 !! 4:30 \text{ a.m.} ;; 2:15 pm
         1:2 == 2:4 ;; \frac12 ;; 1 : 2 !! 2:1
         1:2:3 == 2:4:6 !! 1:3:2 ;; \frac16
         A:B = 1:2 == 1:2 ;; A : B = 2 : 4 !! B = 1:2 ;; B:A = 1:2 ;; 2:1
@@ -103,8 +103,8 @@ KINDS = {
         2\theta == 2θ !! 2 ;; 2\Theta
     """,
     "units and nouns": r"""
-        18 == €18 ;; 18 € ;; £18.00 ;; 18 eggs ;; \text{18 eggs} ;; 18 cm ;; 18 dollars per day ;; 18\% ;; 18个 ;; 18\,\mathrm{m/s^2} ;; 18 square feet ;; 18^\circ\text{C}
-        18 !! 18 million ;; 18 dozen eggs ;; 18 or more ;; 18 and a half ;; 18 squared ;; 18 thirds ;; 18 pi ;; 18 factorial ;; 18 eggs or 19 ;; 18 eggs 19 hens ;; 18k ;; 18万 ;; not 18 ;; 18 at most
+        18 == €18 ;; US\$18 ;; 18 o'clock ;; \color{red}{18} ;; \text{Answer: } 18 ;; 18 € ;; £18.00 ;; 18 eggs ;; \text{18 eggs} ;; 18 cm ;; 18 dollars per day ;; 18\% ;; 18个 ;; 18\,\mathrm{m/s^2} ;; 18 square feet ;; 18^\circ\text{C}
+        18 !! 18 million ;; 18 dozen eggs ;; 18 or more ;; 18 and a half ;; 18 squared ;; 18 thirds ;; 18 pi ;; 18 factorial ;; 18 eggs or 19 ;; 18 eggs 19 hens ;; 18k ;; 18\text{M} ;; 18\text{ bn} ;; 18万 ;; not 18 ;; 18 at most
         14 (marbles) == 14 ;; 14 marbles ;; 14 \text{ glass marbles} !! 15 ;; 14 boxes
         5 (m) == 5 ;; 5 meters !! 5 cm
         5 ($) == 5 ;; \$5 !! 6
@@ -118,7 +118,7 @@ KINDS = {
         12.5\% == 12.5 ;; 0.125 ;; \frac18 ;; 12.5 percent !! 1.25\% ;; 0.125\%
     """,
     "choices": r"""
-        D == (D) ;; \text{(d)} ;; \textbf{(D)}\ 48 ;; \textbf{(D) }48 ;; D. 48 ;; D) 48 ;; D: 48 ;; \textbf{D}\ 48 ;; (D)\frac12 ;; (\text{D})~48 ;; D (48) ;; \text{Option D} ;; 48 \text{ (D)} ;; \text{D. a circle} ;; \mathrm{(D)}\ -\frac12
+        D == (D) ;; \text{(d)} ;; \textbf{(D)}\ 48 ;; \textbf{(D) }48 ;; D. 48 ;; D) 48 ;; D: 48 ;; \textbf{D}\ 48 ;; (D)\frac12 ;; (\text{D})~48 ;; D (48) ;; \text{(D) not enough is known} ;; \text{Option D} ;; 48 \text{ (D)} ;; \text{D. a circle} ;; \mathrm{(D)}\ -\frac12
         D !! C ;; (C) 48 ;; (D) or (C) ;; (D) (C) ;; (D) 48 (C) 36 ;; D, C ;; D. C ;; CD ;; \text{(D) or C} ;; 48
         r+1 == 1+r !! A (r+1)
         48 == \textbf{(D)}\ 48 ;; D. 48 eggs !! (D) 36 ;; D ;; (D) 48 or (C) 36
