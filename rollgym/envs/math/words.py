@@ -41,7 +41,9 @@ _MEASURES = {spelling: (unit.split()[0],) for unit in _UNITS.split("|") for spel
     "kmph": ("km", "h"),
     "cc": ("cubic", "cm"),
 }
-_SHORT_NOUNS = re.compile("[b-df-hj-np-tv-z][aeiou][b-df-hj-np-tv-y]|ace|age|ant|bee|egg|fly|ice|old|pie|tea|tie")
+_SHORT_NOUNS = re.compile(
+    "[b-df-hj-np-tv-z][aeiou][b-df-hj-np-tv-y]|ace|age|ant|bee|egg|fly|ice|old|pie|tea|tie"
+)
 # After a number, these make it another number, or one of several.
 _CHANGING = """
     or nor not no and but either else otherwise unless except if maybe perhaps possibly probably least most

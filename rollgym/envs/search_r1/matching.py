@@ -38,13 +38,14 @@ _IDEOGRAPH = "\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(
     r"(?P<code>\d+(?:\.\d+){2,})"
     r"|(?P<sign>(?<![\w.%)'-])(?<![\d-] )-(?=[$€£¥]?\.?\d))"
-    r"|(?P<number>(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"|(?P<number>(?:[1-9]\d{0,2}(?:,\d\d){0,4}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"|(?P<kept>(?<=\d)[:/*](?=\d)|(?<=\d),(?=\d\d?\b)|(?<![\w.)])\.(?=[a-z])|(?<=\w)#|(?<=\b\w)\*(?!\w)"
     r"|(?:(?<=\b[a-z])|(?<=\b[a-z]{2})|(?<=\baaa))-(?=$|[.)])|[%@&])"
     rf"|(?P<word>[{_IDEOGRAPH}]|[^\W\d_{_IDEOGRAPH}]+)"
     r"|(?P<other>\S)"
 )
 _INSIDE_A_WORD = re.compile(r"(?<=[^\W\d])[-./*_!](?=[^\W\d])")
+_NEEDLESS = re.compile(r"^\+(?=\d)|^(?:option|choice) (?=\(?[a-j]\b)")
 _APOSTROPHE = re.compile(r"(?<=\w)'(?=[^\W\d])")
 # The A of "A. Smith", "A-list", "A minor" and "A and B" is a letter.
 _ARTICLE = re.compile(
@@ -96,7 +97,7 @@ def _fold(text: str) -> str:
 @lru_cache(1024)
 def _readings(text: str) -> list[list[str]]:
     """With and without a leading "a", and with a hyphen as a space and as nothing."""
-    text = _APOSTROPHE.sub("", text)
+    text = _NEEDLESS.sub("", _APOSTROPHE.sub("", text))
     starts = _ARTICLE.sub("", text), text
     spellings = dict.fromkeys(each for start in starts for each in (start, _INSIDE_A_WORD.sub("", start)))
     return [tokens for spelling in spellings if (tokens := _tokens(spelling))]
