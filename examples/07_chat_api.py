@@ -1,49 +1,30 @@
-"""A plain Gymnasium loop, driven by any OpenAI-compatible chat server.
+"""Evaluates a model behind any OpenAI-compatible chat API. The key comes from ROLLGYM_API_KEY.
 
-    python examples/07_chat_api.py http://127.0.0.1:30000/v1 MODEL
+    python examples/07_chat_api.py http://127.0.0.1:30000/v1 [MODEL]
 
-This passes text, so it serves for evaluation. For training, the engine keeps the exact tokens.
+Such episodes hold text and no token ids, so they serve for evaluation and not for training.
 """
 
-import os
+import asyncio
 import sys
 from importlib.resources import files
 
-import gymnasium
-import httpx
-
 import rollgym
+from rollgym import ChatModel, Engine, Limits, Sampling, make_env
 
-url, model = sys.argv[1:]
-data = files(rollgym) / "cli/demo_data"
-key = os.environ.get("OPENAI_API_KEY", "none")
-options = {
-    "retriever": data / "corpus.jsonl",
-    "tasks": data / "questions.jsonl",
-    "examples": 3,
-    "max_turns": 3,
-}
+DATA = files(rollgym) / "cli/demo_data"
 
-with gymnasium.make("rollgym/SearchR1-v0", **options) as env:
-    _, info = env.reset(seed=0)
-    messages = [
-        {"role": message.role, "content": message.content} for message in info["observation"].messages
-    ]
-    over = False
-    while not over:
-        stops = info["observation"].turn.stop
-        request = {"model": model, "messages": messages, "stop": stops, "max_tokens": 64, "temperature": 0}
-        reply = httpx.post(
-            f"{url}/chat/completions", json=request, headers={"Authorization": f"Bearer {key}"}, timeout=300
-        )
-        [choice] = reply.raise_for_status().json()["choices"]
-        text = choice["message"]["content"] or ""
-        if choice["finish_reason"] == "stop":
-            # The API leaves out the tag that it stopped at, so close the one that was opened last.
-            opened = {text.rfind(stop.replace("/", "")): stop for stop in stops}
-            text += opened[max(opened)] if max(opened) >= 0 else ""
-        observation, reward, terminated, truncated, info = env.step(text)
-        messages += [{"role": "assistant", "content": text}, {"role": "user", "content": observation}]
-        over = terminated or truncated
-        print(text, observation)
-    print("reward:", reward)
+
+async def main(url: str, model: str | None = None) -> None:
+    env = make_env("search-r1", retriever=DATA / "corpus.jsonl", examples=3)
+    [task] = env.read_tasks(DATA / "questions.jsonl", limit=1)
+    limits = Limits(turns=3, turn_tokens=64)
+    async with Engine(ChatModel(url, model), env, limits=limits, sampling=Sampling(temperature=0)) as engine:
+        episode = await engine.run(task)
+    for segment in episode.segments:
+        print(segment.text, end=" ")
+    print("\nreward:", episode.reward)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from rollgym.envs.math.env import Math
     from rollgym.envs.recsys.env import RecSys
     from rollgym.envs.search_r1.env import SearchR1
+    from rollgym.policies.chat.model import ChatModel
     from rollgym.policies.hf.policy import TransformersPolicy
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
+    from rollgym.policies.script import ScriptPolicy
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.faults import Faults
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
     from rollgym.scorers.formats import ScorerFormat
+    from rollgym.scorers.judge import Judge
     from rollgym.scorers.scorer import Score, Scorer
     from rollgym.tools.python.tool import python_tool
     from rollgym.tools.search.tool import search_tool
@@ -38,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Action",
     "Call",
+    "ChatModel",
     "Choices",
     "Code",
     "Defaults",
@@ -47,6 +51,7 @@ __all__ = [
     "Faults",
     "Generation",
     "InputError",
+    "Judge",
     "Limits",
     "Markup",
     "Math",
@@ -64,6 +69,7 @@ __all__ = [
     "Score",
     "Scorer",
     "ScorerFormat",
+    "ScriptPolicy",
     "SearchR1",
     "ServerError",
     "Task",
@@ -85,10 +91,12 @@ __all__ = [
 
 # These bring in HTTP clients and tokenizers, which would double the time to import.
 _LAZY = {
+    "ChatModel": "policies.chat.model",
     "Code": "envs.code.env",
     "Engine": "rollout.engine",
     "Faults": "rollout.faults",
     "Generation": "policies.policy",
+    "Judge": "scorers.judge",
     "Math": "envs.math.env",
     "Policy": "policies.policy",
     "RayEngine": "rollout.ray.engine",
@@ -99,6 +107,7 @@ _LAZY = {
     "Score": "scorers.scorer",
     "Scorer": "scorers.scorer",
     "ScorerFormat": "scorers.formats",
+    "ScriptPolicy": "policies.script",
     "SearchR1": "envs.search_r1.env",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",

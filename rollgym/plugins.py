@@ -14,6 +14,7 @@ from typing import Any
 from rollgym.errors import InputError
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_FILE_MODULE = "rollgym_env_"
 
 
 def anchored(target: str) -> str:
@@ -29,6 +30,13 @@ def load(target: str, kind: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{place} has no {kind} {name!r}")
     return getattr(module, name)
+
+
+def target_of(kind: type) -> str | None:
+    """The `file.py:name` of a class that a loaded file defines. No other process could import it by name."""
+    if not kind.__module__.startswith(_FILE_MODULE):
+        return None
+    return f"{_file_of(sys.modules[kind.__module__])}:{kind.__name__}"
 
 
 def _import_module(name: str) -> ModuleType:
@@ -47,7 +55,7 @@ def _import_file(path: Path) -> ModuleType:
         raise InputError(f"{path}: no such file")
     # Named for its path and content, so that it shadows no module and an edit takes effect.
     source = path.read_bytes()
-    name = f"rollgym_env_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    name = f"{_FILE_MODULE}{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can

@@ -1,10 +1,12 @@
+import json
 import runpy
 
 import pytest
 from aiohttp import web
 
 from rollgym import Unavailable
-from tests.support import ROOT, write_rows
+from tests.support import ROOT, read_run, write_rows
+from tests.support.chat import FakeChat, verdict
 from tests.support.serving import serve
 
 
@@ -59,3 +61,38 @@ def test_the_web_search_example_reads_results_and_fails_in_an_outage(run, monkey
         api.status = 429
         with pytest.raises(Unavailable):
             run(6)
+
+
+def test_the_chat_example_searches_and_answers(run):
+    def say(body):
+        searched = "<information>" in body["messages"][-1]["content"]
+        return "<answer>Sable River</answer>" if searched else "<search>Vessany</search> and so on"
+
+    with serve(FakeChat(say)) as api:
+        out = run(7, api.base)
+    assert "</search> \n\n<information>Doc 1" in out and out.endswith("reward: 1.0\n")
+
+
+def test_the_help_desk_has_a_simulated_user_tools_and_a_judge(cli, tmp_path):
+    def say(body):
+        system, *talk = (message["content"] for message in body["messages"])
+        if "VERDICT" in system:
+            refunded = json.loads(talk[0])["reference"]["refunded"] == ["A7"]
+            return f"As I see it.\n{verdict(body, 'yes, yes' if refunded else 'yes, no')}"
+        return "It is A7." if talk[-1] == "Which order?" else "DONE"
+
+    tasks = write_rows(tmp_path / "t.jsonl", [{"prompt": "Where is my kettle?", "goal": "Your order is A7."}])
+
+    def play(name, *turns):
+        env, out = f"{ROOT}/examples/08_simulated_user.py:HelpDesk", tmp_path / name
+        policy = script(tmp_path, "<answer>Which order?</answer>", "<look_up>A7</look_up>", *turns)
+        cli("run", env, "--tasks", tasks, "--policy", policy, "--out", out, "--set", f"chat={api.base}")
+        [episode] = read_run(out)
+        return episode
+
+    with serve(FakeChat(say)) as api:
+        good, bad = play("good", "<refund>A7</refund>", "Refunded."), play("bad", "I have refunded it.")
+        api.say = lambda body: "DONE"
+        unjudged = play("unjudged", "Bye.")
+    assert (good["reward"], bad["reward"], unjudged["status"]) == (1, 0.25, "failed")
+    assert good["notes"]["judge"].startswith("As I see it.") and "It is A7." in good["segments"][1]["text"]

@@ -39,9 +39,15 @@ def run(
     env: EnvName,
     tasks: TaskPaths,
     policy: Annotated[
-        str, Option(metavar="SPEC", help="SGLang URLs with commas between, hf:MODEL or script:FILE.")
+        str,
+        Option(
+            metavar="SPEC", help="SGLang URLs, vllm:URL, openai:URL, hf:MODEL, script:FILE or file.py:Class."
+        ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="For openai: and vllm:, where they serve several.")
+    ] = None,
     tokenizer: Annotated[str | None, Option(help="By default, the model's own.")] = None,
     n: Annotated[int, count_option("Episodes for each task.", "-n")] = 1,
     limit: Annotated[int | None, count_option("Play only the first N tasks.")] = None,
@@ -103,7 +109,7 @@ def run(
         raise InputError("--workers and --worker-gpus are for --ray")
     spec = env_spec(context, env, options)
     engine = Engine(
-        make_policy(policy, patience=patience, device=device, dtype=dtype),
+        make_policy(policy, model=model, patience=patience, device=device, dtype=dtype),
         spec,
         tokenizer=tokenizer,
         limits=Limits(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -57,12 +57,17 @@ def call_parser(name: str) -> Callable[[str], tuple[Call, ...]] | None:
         raise InputError(f"calls must be one of tags, {', '.join(_FORMATS)}, not {name!r}")
 
     def parse(text: str) -> tuple[Call, ...]:
-        calls = tuple(islice(_FORMATS[name](text), MAX_CALLS + 1))
-        if len(calls) <= MAX_CALLS:
-            return calls
-        return (*calls[:-1], Call("", error=f"only the first {MAX_CALLS} calls of a turn are run"))
+        return limit_calls(_FORMATS[name](text))
 
     return parse
+
+
+def limit_calls(written: Iterable[Call]) -> tuple[Call, ...]:
+    """The first calls of a turn, and one error that stands for any beyond the limit."""
+    calls = tuple(islice(written, MAX_CALLS + 1))
+    if len(calls) <= MAX_CALLS:
+        return calls
+    return (*calls[:-1], Call("", error=f"only the first {MAX_CALLS} calls of a turn are run"))
 
 
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:

@@ -39,7 +39,7 @@ class ChatTemplate:
             raise InputError(f"{tokenizer.name} has no chat template to take {', '.join(arguments)}")
         if tools:
             without = self.render([_QUESTION])
-            self._arguments["tools"] = [_declare(tool) for tool in tools]
+            self._arguments["tools"] = [declare_tool(tool) for tool in tools]
             if self.render([_QUESTION]) == without:
                 raise InputError(
                     f"the chat template of {tokenizer.name} ignores tools=, so the model would never "
@@ -129,7 +129,7 @@ class ChatTemplate:
         )
 
 
-def _declare(tool: Tool) -> dict[str, Any]:
+def declare_tool(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
     return {"type": "function", "function": function}
 

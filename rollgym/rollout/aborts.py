@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from rollgym.policies.policy import Policy
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.trajectory import Trajectory, as_failed
 
@@ -38,9 +37,9 @@ class AbortRelay:
     """Watches callers' abort flags while the policy is generating."""
 
     def __init__(
-        self, policy: Policy, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+        self, abort: Callable[[str], None], spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
     ) -> None:
-        self._policy, self._spawn = policy, spawn
+        self._abort, self._spawn = abort, spawn
         self._watched: dict[str, Callable[[], bool]] = {}
         self._watcher: asyncio.Task[None] | None = None
 
@@ -58,4 +57,4 @@ class AbortRelay:
             await asyncio.sleep(POLL_SECONDS)
             for key, should_abort in list(self._watched.items()):
                 if should_abort():
-                    self._policy.abort(key)
+                    self._abort(key)

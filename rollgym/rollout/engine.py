@@ -17,9 +17,12 @@ from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
 from rollgym.formats.calls import call_parser
 from rollgym.formats.template import ChatTemplate
-from rollgym.policies.names import make_policy
+from rollgym.policies.chat.client import ChatClient
+from rollgym.policies.chat.model import ChatModel
+from rollgym.policies.names import engines_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.decoders import Decoders
 from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
@@ -40,7 +43,8 @@ log = logging.getLogger(__name__)
 class Engine:
     """Use as `async with Engine(policy, env) as engine`. Entering checks everything that can be checked.
 
-    `policy` is an SGLang URL or several, `hf:MODEL`, `script:FILE` or a `Policy`. `calls` is "tags",
+    `policy` is an SGLang URL or several, `vllm:URL`, `openai:URL`, `hf:MODEL`, `script:FILE`,
+    `file.py:Class`, a `Policy` or a `ChatModel`. `calls` is "tags",
     "hermes" or "llama". `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
     failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
     `group` and `stream` is the best of a `beam` of that width. `faults` says what becomes of an
@@ -49,7 +53,7 @@ class Engine:
 
     def __init__(
         self,
-        policy: str | Sequence[str] | Policy,
+        policy: str | Sequence[str] | Policy | ChatModel,
         env: str | type[Env] | EnvSpec,
         *,
         tokenizer: Any = None,
@@ -67,7 +71,7 @@ class Engine:
         expand: int = 4,
         faults: Faults | None = None,
     ) -> None:
-        self.policy = make_policy(policy)
+        self.policy = engines_policy(policy)
         self.spec = env if isinstance(env, EnvSpec) else make_env(env)
         self.calls, self.template_args, self.seed = calls, dict(template_args or {}), seed
         self.concurrency = self.policy.concurrency if concurrency is None else concurrency
@@ -80,8 +84,8 @@ class Engine:
         self.step_beam, self.expand = step_beam, expand
         self._faults = faults or Faults()
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
-        self._parse_calls = call_parser(calls)
-        if self._parse_calls and not self.spec.tools:
+        self._parse_calls = None if isinstance(self.policy, ChatClient) else call_parser(calls)
+        if calls != "tags" and not self.spec.tools:
             raise InputError(
                 f"calls={calls} needs an environment that lists tools; {self.spec.name} has none"
             )
@@ -94,10 +98,14 @@ class Engine:
         if self.runner:
             raise RuntimeError("the engine is open already")
         async with AsyncExitStack() as stack:
-            opening = self.spec.open(limits=self._given_limits, native_calls=self._parse_calls is not None)
+            opening = self.spec.open(limits=self._given_limits, native_calls=self.calls != "tags")
             pool = await stack.enter_async_context(opening)
             stack.push_async_callback(self.policy.aclose)
-            model = await self._start_model(pool)
+            model: Model | ChatApi
+            if isinstance(self.policy, ChatClient):
+                model = await self._start_chat(self.policy, pool)
+            else:
+                model = await self._start_model(self.policy, pool)
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
             self.runner = Runner(
@@ -105,8 +113,6 @@ class Engine:
             )
             stack.push_async_callback(self.runner.aclose)
             self._stack = stack.pop_all()
-        if self.seed is not None and self.sampling.effective_temperature and not self.policy.seeded:
-            log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -228,10 +234,30 @@ class Engine:
             group = [done.result() async for _, done in finished]
         return sorted(group, key=lambda scored: scored.episode.sample)
 
-    async def _start_model(self, pool: Pool[Env]) -> Model:
+    async def _start_chat(self, client: ChatClient, pool: Pool[Env]) -> ChatApi:
+        if self._given_tokenizer is not None:
+            raise InputError("a chat API takes text, so it has no use for a tokenizer")
+        if self.calls not in ("tags", "auto"):
+            raise InputError(
+                f"a chat API reads tool calls itself, so calls is tags or auto, not {self.calls!r}"
+            )
+        if self._given_limits and self._given_limits.overlong:
+            raise InputError("a chat API cannot measure a prompt, so it has no use for `overlong`")
+        api = await ChatApi.start(client, pool, self.sampling, self.template_args)
+        if self._search:
+            api.adapted(pool.limits, self._search.scoring.separator)
+        if self._wants_seeded_samples:
+            log.warning("the seed is sent to the chat API, which need not give the same replies for it")
+        return api
+
+    @property
+    def _wants_seeded_samples(self) -> bool:
+        return self.seed is not None and self.sampling.effective_temperature > 0
+
+    async def _start_model(self, policy: Policy, pool: Pool[Env]) -> Model:
         """Start the policy, and check that it and its template can play this environment."""
         given = self._given_tokenizer
-        tokenizer = await self.policy.start(
+        tokenizer = await policy.start(
             None if given is None else await asyncio.to_thread(Tokenizer.load, given)
         )
         native = pool.native_calls
@@ -241,12 +267,14 @@ class Engine:
         with pool.borrow() as env:
             marker_ids(tokenizer, env.markers(None))
             tries = compile_choices(tokenizer, env.choices())
-        if tries and not self.policy.scores_candidates:
+        if tries and not policy.scores_candidates:
             raise InputError(
-                f"{type(self.policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
+                f"{type(policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
             )
+        if self._wants_seeded_samples and not policy.seeded:
+            log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
         framing = Framing(tokenizer, template, pool.limits)
-        return Model(self.policy, tokenizer, framing, Decoders(tokenizer, tries), self._parse_calls)
+        return Model(policy, tokenizer, framing, Decoders(tokenizer, tries), self._parse_calls)
 
     def _step_search(self, width: int, expand: int) -> StepSearch:
         _at_least_one(width=width, expand=expand)

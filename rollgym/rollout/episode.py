@@ -1,4 +1,4 @@
-"""Plays one planned episode on tokens, and makes a trajectory of it."""
+"""Plays one planned episode, and makes a trajectory of it."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from rollgym.envs.loop import Graded, Interruption, play
 from rollgym.envs.pool import Pool
 from rollgym.envs.session import Session, SessionState
 from rollgym.errors import InputError
+from rollgym.rollout.context.chat import ChatApi, ChatContext
 from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenContext
@@ -26,12 +27,12 @@ class Paused(NamedTuple):
 
 
 async def play_episode(
-    model: Model, pool: Pool[Env], plan: EpisodePlan, resume: Trajectory | Paused | None
+    model: Model | ChatApi, pool: Pool[Env], plan: EpisodePlan, resume: Trajectory | Paused | None
 ) -> Trajectory | Paused:
     """`resume` goes on from its checkpoint. Without one, the episode starts over. An outage is raised."""
     state, sequence = None, None
     if resume is not None and (saved := resume.checkpoint) is not None:
-        if saved.tokenizer != model.tokenizer.fingerprint:
+        if saved.tokenizer != model.fingerprint:
             raise InputError(f"the episode of task {plan.task.label} was begun with another tokenizer")
         state = SessionState(saved.state, saved.actions, saved.turn, saved.thinking, saved.random)
         sequence = _copy_sequence(resume, saved)
@@ -39,14 +40,14 @@ async def play_episode(
 
     env = pool.new(plan.limits)
     session = Session(env, plan.task, seed=plan.env_seed, max_turns=plan.limits.turns, saved=state)
-    context = TokenContext(model, plan, partial(env.markers, plan.task), sequence)
+    context = model.new_context(plan, partial(env.markers, plan.task), sequence)
     plan.progress.session = session
     plan.progress.so_far = lambda: trajectory_of(plan, context.sequence, "aborted")
     try:
         outcome = await play(session, context)
     finally:
         plan.progress.session = None
-        model.policy.release(plan.key)
+        model.release(plan.key)
 
     if isinstance(outcome, Graded):
         return _graded_trajectory(plan, context.sequence, outcome)
@@ -91,9 +92,11 @@ def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Grade
     )
 
 
-def _checkpoint(state: SessionState, context: TokenContext, model: Model, plan: EpisodePlan) -> Checkpoint:
+def _checkpoint(
+    state: SessionState, context: TokenContext | ChatContext, model: Model | ChatApi, plan: EpisodePlan
+) -> Checkpoint:
     return Checkpoint(
-        tokenizer=model.tokenizer.fingerprint,
+        tokenizer=model.fingerprint,
         seed=plan.sampling_seed,
         state=state.snapshot,
         actions=state.actions,

@@ -8,8 +8,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from rollgym.core.records import Call
 from rollgym.core.task import Message
 from rollgym.errors import InputError
+from rollgym.policies.chat.wire import Usage
 from rollgym.policies.policy import LogprobKind, WeightSpan
 from rollgym.rollout.segments import Checkpoint, SegmentEnd, Status
 
@@ -38,6 +40,8 @@ class SegmentRecord(Struct, omit_defaults=True):
     trim: int = 0
     choices: str | None = None
     ranked: tuple[tuple[str, float], ...] = ()
+    tool_calls: tuple[Call, ...] = ()
+    usage: Usage | None = None
 
 
 class Record(Struct, kw_only=True):
@@ -73,6 +77,11 @@ class Record(Struct, kw_only=True):
     @property
     def key(self) -> tuple[str, str, int]:
         return self.source, self.task_id, self.sample
+
+    @property
+    def is_text(self) -> bool:
+        """Whether a chat API played it, so that it holds messages and no ids."""
+        return bool(self.messages) and not self.prompt_ids
 
 
 _DECODER = msgspec.json.Decoder(Record)

@@ -1,7 +1,6 @@
 """An open engine: the started model and environment pool, and the episodes that are running on them."""
 
 import asyncio
-import dataclasses
 import os
 import time
 from collections.abc import Awaitable, Coroutine
@@ -19,7 +18,7 @@ from rollgym.envs.env import Env
 from rollgym.envs.pool import Pool
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.aborts import AbortRelay, through_aborts
-from rollgym.rollout.context.decoders import StepDecoder
+from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, unplayed
 from rollgym.rollout.faults import Faults, Hung, failure_from
@@ -36,7 +35,7 @@ T = TypeVar("T")
 class Runner:
     def __init__(
         self,
-        model: Model,
+        model: Model | ChatApi,
         pool: Pool[Env],
         sampling: Sampling,
         seed: int | None,
@@ -48,7 +47,7 @@ class Runner:
         self._sampling, self._seed, self._search = sampling, seed, search
         self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._aborts = AbortRelay(model.policy, self.spawn)
+        self._aborts = AbortRelay(model.abort, self.spawn)
         self._model_for = lru_cache(16)(self._adapt_model)
 
     def plan(
@@ -160,8 +159,5 @@ class Runner:
         finally:
             self._aborts.forget(plan.key)
 
-    def _adapt_model(self, limits: Limits, separator: str | None) -> Model:
-        decoders = self.model.decoders
-        if separator is not None:
-            decoders = dataclasses.replace(decoders, free=StepDecoder(self.model.tokenizer, separator))
-        return dataclasses.replace(self.model, framing=self.model.framing.under(limits), decoders=decoders)
+    def _adapt_model(self, limits: Limits, separator: str | None) -> Model | ChatApi:
+        return self.model.adapted(limits, separator)

@@ -38,19 +38,22 @@ class Scoring:
 
     async def score_so_far(self, task: Task, segments: Sequence[Segment]) -> float:
         transcript = transcript_from(task.id, question_of(task), segments, self.separator)
-        return (await self._score(transcript)).value
+        score, _ = await self._score(transcript)
+        return score.value
 
     async def mix(self, episode: Trajectory) -> Scored:
         """An episode without a reward is left as it is."""
         if episode.reward is None:
             return Scored(episode)
-        score = await self._score(transcript_of(episode, self.separator))
+        score, notes = await self._score(transcript_of(episode, self.separator))
         metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
         reward = (1 - self.weight) * episode.reward + self.weight * score.value
-        return Scored(replace(episode, reward=reward, metrics=episode.metrics | metrics), score.value)
+        notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
+        mixed = replace(episode, reward=reward, metrics=episode.metrics | metrics, notes=notes)
+        return Scored(mixed, score.value)
 
-    async def _score(self, transcript: Transcript) -> Score:
+    async def _score(self, transcript: Transcript) -> tuple[Score, dict[str, str]]:
         try:
-            return await self.scorer.score(transcript)
+            return await self.scorer.score_with_notes(transcript)
         except SystemExit as error:  # which would end the event loop
             raise RuntimeError(f"the scorer called sys.exit({error.code!r})") from error

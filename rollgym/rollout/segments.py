@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from rollgym.core.records import Action, Turn
+from rollgym.core.records import Action, Call, Turn
 from rollgym.core.task import Message
+from rollgym.policies.chat.wire import Usage
 from rollgym.policies.policy import LogprobKind, WeightSpan
 
 Status = Literal["completed", "truncated", "aborted", "failed"]
@@ -28,6 +29,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     `crc` covers every id up to this segment's end, prompt included, as they stood when it was sampled.
     `ranked` is a beam's texts and log-probs, best first; the ids are then those of the best.
     `trim` counts the last characters of `text` that the environment did not get, such as the end marker.
+    A chat API's turn has no ids. It has the `tool_calls` that the API read, and the `usage` that it counted.
     """
 
     origin: ClassVar[Literal["policy"]] = "policy"
@@ -47,6 +49,8 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     trim: int = 0
     choices: str | None = None
     ranked: tuple[tuple[str, float], ...] = ()
+    tool_calls: tuple[Call, ...] = ()
+    usage: Usage | None = None
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.logprobs):

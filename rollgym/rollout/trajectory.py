@@ -108,6 +108,7 @@ def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
         flat.finish, flat.stop, flat.crc = segment.finish, segment.stop, segment.crc
         flat.temperature, flat.logprob_kind = segment.temperature, segment.logprob_kind
         flat.trim, flat.choices, flat.ranked = segment.trim, segment.choices, segment.ranked
+        flat.tool_calls, flat.usage = segment.tool_calls, segment.usage
         flat.weight_versions = _shift(segment.weight_versions, start)
         if segment.masked:
             flat.masked_logprobs, logprobs[start:end] = segment.logprobs, [0.0] * (end - start)
@@ -170,6 +171,8 @@ def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
         trim=flat.trim,
         choices=flat.choices,
         ranked=flat.ranked,
+        tool_calls=flat.tool_calls,
+        usage=flat.usage,
     )
 
 

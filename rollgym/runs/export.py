@@ -57,6 +57,8 @@ def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]
 def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
     row = {name: getattr(record, name) for name in _COMMON_COLUMNS}
     if "ids" in forms:
+        if record.is_text:
+            raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
         prompt_length = len(record.prompt_ids)
         row["input_ids"] = record.prompt_ids + record.response_ids
         row["prompt_length"] = prompt_length

@@ -13,7 +13,8 @@ import msgspec
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
-from rollgym.plugins import fingerprint, users_files
+from rollgym.plugins import fingerprint, target_of, users_files
+from rollgym.policies.chat.client import ChatClient
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
 from rollgym.runs.task_set import as_json
@@ -34,14 +35,15 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
     `tasks` is their count and fingerprint. During training it and `n` are None: they, and the sampling,
     are the trainer's to choose.
     """
-    spec, tokenizer = engine.spec, engine.tokenizer
+    spec, policy = engine.spec, engine.policy
+    tokenizer = None if isinstance(policy, ChatClient) else engine.tokenizer
     task_count, task_fingerprint = tasks or (None, None)
     tries, scoring = choices_of(engine).values(), engine.scoring
     settings = {
         # Without its folder, so that a project can move; the file's content is fingerprinted.
         "env": Path(spec.name).name,
         "options": _hide(as_json(spec.options)),
-        "model": engine.policy.model,
+        "model": policy.model,
         "n": n,
         "seed": engine.seed,
         "limits": as_json(engine.limits),
@@ -59,13 +61,19 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "step_search": engine.step_beam and {"width": engine.step_beam, "expand": engine.expand},
         "task_count": task_count,
     }
+    if isinstance(policy, ChatClient):
+        settings["chat_api"] = {"extra": _hide(as_json(policy.settings.extra))}
     fingerprints = {
         "tasks": task_fingerprint,
-        "tokenizer": tokenizer.fingerprint,
-        "chat_template": _digest(repr(tokenizer.chat_template).encode()),
+        "tokenizer": tokenizer and tokenizer.fingerprint,
+        "chat_template": tokenizer and _digest(repr(tokenizer.chat_template).encode()),
         "environment_code": _environment_code(spec.env_class),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
+    if target := target_of(type(policy)):
+        fingerprints["policy_code"] = fingerprint(
+            users_files([type(policy)], Path(target.rpartition(":")[0]))
+        )
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
     return {
         "format": FORMAT,
@@ -74,14 +82,14 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "group_seed": random_seed() if engine.seed is None else engine.seed,
         "default_options": _options_at_default(spec.options),
         "fingerprints": fingerprints,
-        "tokenizer": str(Path(tokenizer.name).absolute()) if _is_folder(tokenizer.name) else tokenizer.name,
+        "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
     }
 
 
 def choices_of(engine: Engine) -> Mapping[str, Trie]:
     """The token ids that an open engine's constrained turns can choose from."""
-    return runner_of(engine).model.decoders.tries
+    return runner_of(engine).model.tries
 
 
 def group_seed_of(description: dict[str, Any]) -> int:
@@ -93,6 +101,11 @@ def group_seed_of(description: dict[str, Any]) -> int:
 def has_scorer(description: dict[str, Any]) -> bool:
     """Whether a scorer had a share in the run's rewards, and so wrote its metrics."""
     return bool(description.get("settings", {}).get("scorer"))
+
+
+def has_chat_api(description: dict[str, Any]) -> bool:
+    """Whether a chat API played the run, so that it holds text and no token ids."""
+    return bool(description.get("settings", {}).get("chat_api"))
 
 
 def has_step_search(description: dict[str, Any]) -> bool:
@@ -140,5 +153,5 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _is_folder(name: str) -> bool:
-    return bool(name) and Path(name).is_dir()
+def _absolute_if_folder(name: str) -> str:
+    return str(Path(name).absolute()) if name and Path(name).is_dir() else name

@@ -1,8 +1,9 @@
 """What an episode spent: turns, tokens and seconds."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Protocol
 
+from rollgym.policies.chat.wire import Usage
 from rollgym.rollout.segments import MID_TURN
 
 CUT = "observation_tokens_cut"
@@ -16,6 +17,7 @@ class _Segment(Protocol):
     end: int
     cut: int
     seconds: float | None
+    usage: Usage | None
 
     @property
     def origin(self) -> str: ...
@@ -24,7 +26,7 @@ class _Segment(Protocol):
     def finish(self) -> str | None: ...
 
 
-def usage_of(segments: Iterable[_Segment]) -> dict[str, float]:
+def usage_of(segments: Sequence[_Segment]) -> dict[str, float]:
     usage = dict.fromkeys(_NAMES, 0.0)
     for segment in segments:
         sampled = segment.origin == "policy"
@@ -33,4 +35,11 @@ def usage_of(segments: Iterable[_Segment]) -> dict[str, float]:
         usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
         usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0
         usage[CUT] += segment.cut
+    turns = [segment for segment in segments if segment.origin == "policy"]
+    if turns and not segments[-1].end:
+        # A chat API gives no ids. It may count tokens, but does not tell an observation's from the rest.
+        del usage["sampled_tokens"], usage["observation_tokens"], usage[CUT]
+        if counts := [turn.usage for turn in turns if turn.usage]:
+            usage["sampled_tokens"] = sum(count.completion_tokens for count in counts)
+            usage["prompt_tokens"] = sum(count.prompt_tokens for count in counts)
     return usage

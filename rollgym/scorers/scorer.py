@@ -19,6 +19,7 @@ from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.backend import Backend
 from rollgym.scorers.encoding import Encoder
 from rollgym.scorers.formats import FormatName, to_format
+from rollgym.scorers.judge import Judge
 from rollgym.scorers.local import LocalBackend
 from rollgym.scorers.served import CandidatesBackend, ClassifyBackend
 
@@ -46,7 +47,7 @@ class Scorer:
     """Use as `async with Scorer(model, format) as scorer`, or give it to an `Engine`.
 
     `model` is `hf:MODEL`, an SGLang URL, `file.py:function`, `package.module:function`, or a function
-    from a `Transcript` to a number or to one for each step.
+    from a `Transcript` to a number or to one for each step. A `Judge` is such a function.
     """
 
     def __init__(
@@ -91,8 +92,19 @@ class Scorer:
             await self._close()
 
     async def score(self, transcript: Transcript) -> Score:
+        score, _ = await self.score_with_notes(transcript)
+        return score
+
+    async def score_with_notes(self, transcript: Transcript) -> tuple[Score, dict[str, str]]:
+        """The score, and the text that came with it: a judge's reasons."""
+        if isinstance(self._function, Judge):
+            reward = await self._function(transcript)
+            return self.reduced([reward.value]), reward.notes
         if self._function:
-            return self.reduced(await self._call(self._function, transcript))
+            return self.reduced(await self._call(self._function, transcript)), {}
+        return await self._read(transcript), {}
+
+    async def _read(self, transcript: Transcript) -> Score:
         if self._backend is None:
             raise RuntimeError("the scorer is not open; use it in `async with`")
         inputs, overlong = self._encoder.encode(transcript)
@@ -111,8 +123,12 @@ class Scorer:
     async def _open(self) -> None:
         model, layout = self.model, self.format
         if callable(model) or not model.startswith(("hf:", "http://", "https://")):
-            self._function = model if callable(model) else load(model, "function")
-            self.identity = _identify(self._function, None if callable(model) else model)
+            function = model if callable(model) else load(model, "function")
+            self.identity = _identify(function, None if callable(model) else model)
+            if isinstance(function, Judge):
+                await function.__aenter__()
+                self.identity["judge"] = function.identity
+            self._function = function
             return
         if model.startswith("hf:"):
             self._backend = LocalBackend(model.removeprefix("hf:"), layout, self._device, self._dtype)
@@ -133,7 +149,9 @@ class Scorer:
         }
 
     async def _close(self) -> None:
-        backend, self._backend, self._function = self._backend, None, None
+        backend, function, self._backend, self._function = self._backend, self._function, None, None
+        if isinstance(function, Judge):
+            await function.__aexit__(None, None, None)
         if backend:
             await backend.aclose()
 

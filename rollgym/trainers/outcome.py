@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -17,6 +18,8 @@ class Tokens(NamedTuple):
 
 def tokens_of(episode: Trajectory, filler: int) -> Tokens:
     """Trainers crash on an empty response, so an episode with nothing to learn gets a masked token."""
+    if episode.messages and not episode.prompt:
+        raise InputError("a chat API played this episode, so it has no token ids to train on")
     if episode.status == "aborted" or (episode.status != "failed" and episode.segments):
         return Tokens(episode.prompt_ids, episode.response_ids, episode.loss_mask, episode.logprobs)
     return Tokens([filler], [filler], [0], [0.0])

@@ -66,10 +66,10 @@ class Player:
 
     async def open(self) -> "Player":
         await self._holder.open()
-        #: The masked token that stands in for an empty response.
-        self.filler = self.engine.tokenizer.eos_id or 0
         try:
-            if runner_of(self.engine).model.decoders.tries and not self.config.constrained_logprobs:
+            #: The masked token that stands in for an empty response.
+            self.filler = self.engine.tokenizer.eos_id or 0
+            if runner_of(self.engine).model.tries and not self.config.constrained_logprobs:
                 raise InputError(
                     "this environment constrains decoding, so its log-probs are renormalised and will not "
                     "match the trainer's own. Turn off any correction that compares the two, and set "

@@ -8,8 +8,9 @@ from rollgym.analysis.audit.result import AuditResult, Fault, Problem
 from rollgym.errors import InputError
 from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.record import Record
-from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_records
+from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_records, read_settings
 from rollgym.runs.json_lines import BadLine
+from rollgym.runs.settings import has_chat_api
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 
@@ -24,6 +25,10 @@ def audit_folder(
     progress: Callable[[int], None] = lambda episodes: None,
 ) -> AuditResult:
     """Audit a run's episodes as far as the first bad one."""
+    if has_chat_api(read_settings(folder)):
+        raise InputError(
+            f"{folder} is unchecked: a chat API played it, so it holds text and no token ids to audit"
+        )
     audit = Audit(tolerance=tolerance, tries=read_choices(folder))
     result = audit.result
     try:

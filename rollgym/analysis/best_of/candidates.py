@@ -16,6 +16,7 @@ from rollgym.rollout.trajectory import restore
 from rollgym.runs.folder import read_records, read_settings
 from rollgym.runs.score_cache import ScoreCache
 from rollgym.runs.settings import has_scorer, has_step_search
+from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
 
 Key = tuple[str, str]
@@ -64,10 +65,11 @@ def to_candidate(record: Record, description: dict[str, Any]) -> Candidate:
     """
     from_scorer = record.metrics if has_scorer(description) else {}
     from_search = record.metrics if has_step_search(description) else {}
+    sampled = usage_of(record.segments).get("sampled_tokens", 0) if record.is_text else sum(record.loss_mask)
     return Candidate(
         number=record.sample,
         reward=from_scorer.get("env_reward", record.reward or 0.0),
-        tokens=from_search.get("search_tokens", sum(record.loss_mask)),
+        tokens=from_search.get("search_tokens", sampled),
         answer=record.answer,
         score=from_scorer.get("scorer"),
         overlong=bool(from_scorer.get("scorer_overlong")),

@@ -73,13 +73,19 @@ class Layout:
             ids, span = record.response_ids[segment.start : segment.end], slice(segment.start, segment.end)
             sampled = segment.origin == "policy"
             logprobs = (segment.masked_logprobs or record.logprobs[span]) if sampled else ()
+            masked = sampled and bool(ids) and not any(record.loss_mask[span])
+            # A chat API's turn has no ids, and its calls stand apart from its text.
+            counted = segment.usage.completion_tokens if segment.usage else None
+            calls = [
+                f"\n{call.name}({call.error or json.dumps(call.arguments)})" for call in segment.tool_calls
+            ]
             yield {
-                "origin": "masked" if sampled and not any(record.loss_mask[span]) else segment.origin,
+                "origin": "masked" if masked else segment.origin,
                 "seconds": segment.seconds,
                 "finish": segment.finish,
                 "cut": segment.cut,
-                "tokens": len(ids),
-                "pieces": list(self._pieces(ids)) if self._decode else [segment.text],
+                "tokens": counted if record.is_text else len(ids),
+                "pieces": list(self._pieces(ids)) if self._decode else [segment.text, *calls],
                 "ids": ids if self._decode else None,
                 "logprobs": [round(logprob, 3) for logprob in logprobs],
                 "ranked": segment.ranked,

@@ -13,6 +13,7 @@ from rollgym.analysis.report.contents import Report
 from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import sections
 from rollgym.analysis.report.trends import by_step
+from rollgym.runs.settings import has_chat_api
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 _CHANGES_SHOWN = 50
@@ -59,7 +60,9 @@ class _Viewer:
 
     def add(self, run: Run, chosen: list[EpisodeSummary]) -> None:
         try:
-            tokenizer = load_run_tokenizer(run.folder) if run.settings else None
+            tokenizer = (
+                load_run_tokenizer(run.folder) if run.settings and not has_chat_api(run.settings) else None
+            )
         except NoTokenizer:
             tokenizer = None
             self.notes.append(

@@ -12,6 +12,7 @@ import msgspec
 
 from rollgym.core.fences import last_block
 from rollgym.errors import InputError
+from rollgym.policies.chat.wire import Usage
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.segments import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_settings
@@ -109,6 +110,7 @@ class _Segment(msgspec.Struct, gc=False):
     finish: str | None = None
     trim: int = 0
     cut: int = 0
+    usage: Usage | None = None
 
 
 class _Line(msgspec.Struct):
@@ -167,7 +169,7 @@ def _recorded(path: Path, *, scored: bool) -> Iterator[EpisodeSummary]:
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
         usage = usage_of(line.segments)
-        del usage[CUT]  # only the run's summary shows it
+        usage.pop(CUT, None)  # only the run's summary shows it
         yield EpisodeSummary(
             **{name: getattr(line, name) for name in _COPIED},
             env_reward=line.metrics.get("env_reward") if scored else None,

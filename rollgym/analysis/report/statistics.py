@@ -93,8 +93,8 @@ def figures(episodes: Sequence[EpisodeSummary], passing: float) -> Figures:
     tasks = _by_task(scored)
     columns = {name: list(_task_means(tasks, name).values()) for name in ("reward", *names)}
     columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
-    usage_names = scored[0].usage if scored else ()
-    usage = {name: fmean(episode.usage.get(name, 0) for episode in scored) for name in usage_names}
+    usage_names = dict.fromkeys(name for episode in scored for name in episode.usage)
+    usage = {name: fmean(e.usage[name] for e in scored if name in e.usage) for name in usage_names}
     return Figures(counts, {name: estimate(values) for name, values in columns.items() if values}, usage)
 
 

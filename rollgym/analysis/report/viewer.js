@@ -27,7 +27,7 @@ function showSegment(segment) {
   if (segment.origin === "text") return [tokens];
   const facts = [
     segment.origin === "env" ? "tool" : "model",
-    `${segment.tokens} tokens`,
+    segment.tokens !== null && `${segment.tokens} tokens`,
     segment.seconds !== null && `${segment.seconds < 1 ? `${short(Math.round(segment.seconds * 1e4) / 10)} ms` : `${short(segment.seconds)} s`}`,
     segment.finish && `ended by ${segment.finish}`,
     segment.cut && `${segment.cut} cut`,

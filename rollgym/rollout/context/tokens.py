@@ -1,13 +1,15 @@
 """The conversation as exact token ids. Only the environment's text is ever tokenised, and only once."""
 
+import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Observation, Turn
+from rollgym.core.choices import Trie
+from rollgym.core.records import Action, Call, Limits, Observation, Turn
 from rollgym.core.seeds import derive_seed
 from rollgym.core.tags import opens_thought
 from rollgym.envs.loop import Ending, Interruption
@@ -15,7 +17,7 @@ from rollgym.envs.session import NextTurn
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Written, cut
-from rollgym.rollout.context.decoders import Decoders, Drawn
+from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder
 from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages
 from rollgym.rollout.context.markers import marker_ids
 from rollgym.rollout.context.oversize import is_oversize, shorten
@@ -38,6 +40,32 @@ class Model:
     decoders: Decoders
     #: None when tools are called by tags, which environments read themselves.
     parse_calls: Callable[[str], tuple[Call, ...]] | None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.tokenizer.fingerprint
+
+    @property
+    def tries(self) -> Mapping[str, Trie]:
+        return self.decoders.tries
+
+    def adapted(self, limits: Limits, separator: str | None) -> "Model":
+        """The model under an episode's own limits. With a `separator`, it pauses after each step."""
+        decoders = self.decoders
+        if separator is not None:
+            decoders = dataclasses.replace(decoders, free=StepDecoder(self.tokenizer, separator))
+        return dataclasses.replace(self, framing=self.framing.under(limits), decoders=decoders)
+
+    def new_context(
+        self, plan: EpisodePlan, markers: Callable[[], Sequence[str]], saved: TokenSequence | None
+    ) -> "TokenContext":
+        return TokenContext(self, plan, markers, saved)
+
+    def abort(self, key: str) -> None:
+        self.policy.abort(key)
+
+    def release(self, key: str) -> None:
+        self.policy.release(key)
 
 
 class TokenBudget(NamedTuple):

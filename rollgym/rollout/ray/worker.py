@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -13,7 +14,7 @@ from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.concurrency.holding import Holder
 from rollgym.core.task import Task
 from rollgym.errors import InputError, first_line
-from rollgym.plugins import load, users_files
+from rollgym.plugins import load, target_of, users_files
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.trajectory import Trajectory
 
@@ -27,6 +28,8 @@ class PackedEngine(NamedTuple):
     #: By absolute path on the sender's machine.
     files: dict[str, bytes]
     folder: str
+    #: The `file.py:Class` of a user's policy, and the name of its module in the pickle.
+    policy: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, engine: Engine) -> "PackedEngine":
@@ -34,7 +37,8 @@ class PackedEngine(NamedTuple):
 
         if engine.runner:
             raise InputError("give RayEngine an engine that is not open; each worker opens its own")
-        targets = (engine.spec.target, engine.scoring and engine.scoring.scorer.model)
+        policy = target_of(type(engine.policy))
+        targets = (policy, engine.spec.target, engine.scoring and engine.scoring.scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
@@ -42,7 +46,8 @@ class PackedEngine(NamedTuple):
             for path in users_files([load(name, "name")], Path(name.rpartition(":")[0]))
         }
         try:
-            return cls(cloudpickle.dumps(engine), files, str(Path.cwd()))
+            source = (policy, type(engine.policy).__module__) if policy else None
+            return cls(cloudpickle.dumps(engine), files, str(Path.cwd()), source)
         except (TypeError, AttributeError, ValueError) as error:
             raise InputError(f"the engine cannot be sent to a worker: {first_line(error)}") from None
 
@@ -54,6 +59,9 @@ class PackedEngine(NamedTuple):
         for name, content in self.files.items():
             (path := root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+        if self.policy:
+            place, module = self.policy
+            sys.modules[module] = sys.modules[load(f"{root}{place}", "policy").__module__]
         engine: Engine = cloudpickle.loads(self.engine)
         if target := _file_target(engine.spec.target):
             engine.spec = replace(engine.spec, target=f"{root}{target}")

@@ -1,0 +1,79 @@
+"""A model behind a chat API: a policy to evaluate, or one for an environment to call."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from rollgym.core.records import Action
+from rollgym.core.task import Message, to_messages
+from rollgym.errors import Unavailable
+from rollgym.net import parse_url
+from rollgym.policies.chat.client import ChatClient, ChatRequest, ChatSettings
+
+
+class ChatModel:
+    """Give it to an `Engine` as the policy, or use it as `async with ChatModel(url, model) as chat`.
+
+    `url` is the API's base, which usually ends in /v1. `model` may be left out if the API lists only one.
+    `api_key` defaults to ROLLGYM_API_KEY, and "" sends none. A request is retried for `patience` seconds,
+    and each try has `timeout` seconds in all. `extra` adds fields to each request.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        patience: float = 60.0,
+        timeout: float = 1800.0,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings = ChatSettings(parse_url(url), model, api_key, patience, timeout, dict(extra or {}))
+        self.client = ChatClient(self.settings)
+        self._users = 0
+        self._opening = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        """It may be entered again while open, so that a judge and a simulated user can share it."""
+        async with self._opening:
+            if not self._users:
+                try:
+                    await self.client.start()
+                except BaseException:
+                    await self.client.aclose()
+                    raise
+            self._users += 1
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._users -= 1
+        if not self._users:
+            await self.client.aclose()
+
+    async def reply(
+        self,
+        messages: str | Iterable[Message | Mapping[str, Any]],
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> str:
+        """The model's next message, without its thought. A setting left unset is the API's own.
+
+        Raises `Unavailable`, which fails the episode, in an outage and for a reply that is empty or cut off.
+        """
+        conversation = (Message("user", messages),) if isinstance(messages, str) else to_messages(messages)
+        given = {"temperature": temperature, "seed": seed}
+        fields = {name: value for name, value in given.items() if value is not None}
+        completion = await self.client.complete(ChatRequest(conversation, fields, max_tokens))
+        name = self.client.model
+        if completion is None:
+            raise Unavailable(f"the conversation is too long for {name}")
+        if completion.finish == "length":
+            raise Unavailable(f"the reply of {name} was cut off by a limit on its length")
+        # A server without a reasoning parser leaves the thought in the text.
+        text = completion.text if completion.thought else Action(completion.text).reply
+        if not text.strip():
+            raise Unavailable(f"the reply of {name} is empty")
+        return text.strip()

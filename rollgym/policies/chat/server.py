@@ -1,0 +1,84 @@
+"""Finds out at start-up what is behind a chat API's address."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+from yarl import URL
+
+from rollgym.errors import InputError, Unavailable
+from rollgym.net import HttpClient, Retrier, shown
+
+_TIMEOUT = 20.0
+
+
+class ChatServer(NamedTuple):
+    model: str
+    #: SGLang or vLLM. They name the stop string that matched, and take `top_k` and template arguments.
+    is_extended: bool = False
+    #: False if it is known to leave tool calls in the text.
+    parses_calls: bool = True
+    #: True if it is known to take thoughts out of the text.
+    parses_thoughts: bool = False
+
+
+class _Card(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+
+
+class _Cards(msgspec.Struct):
+    data: list[_Card]
+
+
+def route(base: URL, path: str) -> URL:
+    return base.with_path(f"{base.path.rstrip('/')}/{path}", keep_query=True)
+
+
+async def discover(http: HttpClient, base: URL, model: str | None) -> ChatServer:
+    """Reads /models, which costs nothing. An API may lack it, if the model is named."""
+    cards = await _list_models(http, base, needed=model is None)
+    names = [card.id for card in cards]
+    if model is None and len(names) != 1:
+        listed = f"lists {', '.join(names[:5])}" + (" and more" if names[5:] else "") if names else ""
+        why = listed or "lists no models (its address usually ends in /v1)"
+        raise InputError(f"{shown(base)} {why}; name the model with --model")
+    model = model or names[0]
+    owners = {card.owned_by for card in cards}
+    if owners not in ({"sglang"}, {"vllm"}):
+        return ChatServer(model)  # others take names that they do not list
+    # SGLang would answer to any name. It writes an adapter's after its model's, with a colon between.
+    if model not in names and not set(model.split(":")).issubset(names):
+        raise InputError(f"{shown(base)} serves {', '.join(names)}, not {model}")
+    settings = await _sglang_settings(http, base) if owners == {"sglang"} else {}
+    return ChatServer(
+        model,
+        is_extended=True,
+        parses_calls=settings.get("tool_call_parser", "unknown") is not None,
+        parses_thoughts=bool(settings.get("reasoning_parser")),
+    )
+
+
+async def _list_models(http: HttpClient, base: URL, *, needed: bool) -> list[_Card]:
+    url = route(base, "models")
+    try:
+        reply = await Retrier(0, quiet=True).run(partial(http.send, url, timeout=_TIMEOUT))
+    except Unavailable as error:
+        if needed:
+            raise InputError(f"cannot reach the chat API: {error}") from None
+        return []  # the first request will wait for it with more patience
+    # A key may be allowed to chat and not to list.
+    if reply.status in (401, 403) and needed:
+        raise InputError(f"{http.explain(url, reply)}. Put the API's key in ROLLGYM_API_KEY.")
+    with suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(reply.body, type=_Cards).data
+    return []
+
+
+async def _sglang_settings(http: HttpClient, base: URL) -> dict[str, Any]:
+    url = base.with_path(f"{base.path.rstrip('/').removesuffix('/v1')}/server_info", keep_query=True)
+    with suppress(Unavailable, msgspec.DecodeError, UnicodeError):
+        reply = await Retrier(0, quiet=True).run(partial(http.send, url, timeout=_TIMEOUT))
+        return msgspec.json.decode(reply.body, type=dict)
+    return {}

@@ -1,0 +1,249 @@
+"""The conversation as chat messages, for a model behind an API. It yields text and no token ids."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core import thoughts
+from rollgym.core.choices import Trie
+from rollgym.core.records import Action, Limits, Observation
+from rollgym.core.seeds import derive_seed
+from rollgym.core.task import Message, Rendered, valid_text
+from rollgym.envs.env import Env
+from rollgym.envs.loop import Ending, Interruption
+from rollgym.envs.pool import Pool
+from rollgym.envs.session import NextTurn
+from rollgym.envs.written import written_action
+from rollgym.errors import InputError
+from rollgym.formats.calls import limit_calls
+from rollgym.formats.template import declare_tool
+from rollgym.policies.chat.client import ChatClient, ChatRequest
+from rollgym.policies.chat.wire import Completion
+from rollgym.policies.policy import Sampling
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.context.framing import TokenisedPrompt
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.segments import EnvSegment, PolicySegment
+
+_USE_TOKENS = "use a policy that works on tokens, such as an SGLang URL, vllm:URL or hf:MODEL"
+#: The limits that need a tokenizer, with their flags.
+_COUNTED_LIMITS = {
+    "tokens": "--max-tokens",
+    "observation_tokens": "--max-observation-tokens",
+    "context": "--max-context",
+    "prompt_tokens": "--max-prompt-tokens",
+}
+# SGLang and vLLM fill what a request omits from the model's own preferences.
+_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class ChatApi:
+    """A started chat API: what `Model` is to a policy that works on tokens."""
+
+    client: ChatClient
+    #: The fields that every request has: the tools and the template's arguments.
+    fields: dict[str, Any]
+    #: Each running request, by its episode's key.
+    requests: dict[str, asyncio.Task[Completion | None]] = field(default_factory=dict)
+    #: Stands in a checkpoint where a tokenizer's would.
+    fingerprint: ClassVar[str] = "chat"
+    tries: ClassVar[Mapping[str, Trie]] = {}
+
+    @classmethod
+    async def start(
+        cls, client: ChatClient, pool: Pool[Env], sampling: Sampling, template_args: Mapping[str, Any]
+    ) -> "ChatApi":
+        """Start the client, and refuse whatever its API cannot honour."""
+        _check_limits(pool.limits)
+        with pool.borrow() as env:
+            if env.choices() or env.markers(None):
+                raise InputError(f"a chat API cannot constrain a turn or read marker tokens; {_USE_TOKENS}")
+        await client.start()
+        fields: dict[str, Any] = {}
+        if pool.native_calls:
+            if not client.server.parses_calls:
+                raise InputError(
+                    "the server would leave tool calls in the text; start it with --tool-call-parser, "
+                    "or use --calls tags"
+                )
+            fields["tools"] = [declare_tool(tool) for tool in pool.toolbox.tools]
+        if template_args:
+            if not client.server.is_extended:
+                raise InputError("this chat API takes no template arguments; SGLang's and vLLM's do")
+            fields["chat_template_kwargs"] = dict(template_args)
+        api = cls(client, fields)
+        api.sampling_fields(sampling)
+        return api
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        raise InputError(
+            f"a chat API gives text, so there is no tokenizer and no ids to train on; {_USE_TOKENS}"
+        )
+
+    def adapted(self, limits: Limits, separator: str | None) -> "ChatApi":
+        _check_limits(limits)
+        if separator is not None:
+            raise InputError(f"a chat API cannot go on from a step, so it cannot search steps; {_USE_TOKENS}")
+        return self
+
+    def new_context(
+        self, plan: EpisodePlan, markers: Callable[[], Sequence[str]], saved: TokenSequence | None
+    ) -> "ChatContext":
+        return ChatContext(self, plan, markers, saved)
+
+    def abort(self, key: str) -> None:
+        if request := self.requests.get(key):
+            request.cancel()
+
+    def release(self, key: str) -> None:
+        """Nothing is kept between an episode's requests."""
+
+    def sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
+        if sampling.extra:
+            raise InputError("Sampling(extra=...) is for a server of tokens; use ChatModel(extra=...)")
+        fields: dict[str, Any] = {"temperature": sampling.effective_temperature}
+        if self.client.server.is_extended:
+            return _NEUTRAL | fields | {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        if sampling.top_k is not None:
+            raise InputError("this chat API takes no top_k; SGLang's and vLLM's do")
+        # Some models refuse a request that has both a temperature and top_p.
+        return fields if sampling.top_p == 1 else fields | {"top_p": sampling.top_p}
+
+
+def _check_limits(limits: Limits) -> None:
+    for name, flag in _COUNTED_LIMITS.items():
+        if (value := getattr(limits, name)) is not None:
+            raise InputError(
+                f"a chat API cannot keep to the limit {name}={value} ({flag}, or the environment's default), "
+                f"which needs a tokenizer. Limit each turn with --max-turn-tokens, or {_USE_TOKENS}."
+            )
+
+
+class ChatContext:
+    """Keeps the episode in segments without ids. Each request is made from them, so a saved one can go on."""
+
+    #: Only a chat template opens a thought for the model, and that is the server's.
+    opens_thought = False
+
+    def __init__(
+        self,
+        api: ChatApi,
+        plan: EpisodePlan,
+        markers: Callable[[], Sequence[str]],
+        saved: TokenSequence | None,
+    ) -> None:
+        self._api, self._plan, self._markers = api, plan, markers
+        self._fields = api.fields | api.sampling_fields(plan.sampling)
+        self._prompted = saved is not None
+        self.sequence = TokenSequence(TokenisedPrompt()) if saved is None else saved
+        self._turn_ended = time.perf_counter()
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        """An API cannot add to the assistant's turn, so an inline observation becomes a user's message."""
+        if observation.prefill:
+            raise InputError(f"a chat API cannot start a turn with a prefill; {_USE_TOKENS}")
+        given = observation.messages or (Message("user", observation.text),)
+        messages = tuple(replace(message, content=valid_text(str(message.content))) for message in given)
+        if self._prompted:
+            seconds, text = time.perf_counter() - self._turn_ended, valid_text(observation.text)
+            self.sequence.pending = EnvSegment(
+                ids=(), text=text, seconds=seconds, messages=messages, calls=calls
+            )
+            return
+        if isinstance(observation.content, Rendered) or self._markers():
+            raise InputError(f"a chat API cannot read a rendered prompt or marker tokens; {_USE_TOKENS}")
+        self.sequence, self._prompted = TokenSequence(TokenisedPrompt(messages=messages)), True
+
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        if wanted.turn.choices is not None:
+            raise InputError(f"a chat API cannot constrain a turn; {_USE_TOKENS}")
+        if self._plan.aborting():
+            return Interruption.ABORT
+        own_cap = wanted.turn.max_tokens
+        cap = min(filter(None, (own_cap, self._plan.limits.turn_tokens)), default=None)
+
+        started = time.perf_counter()
+        completion = await self._complete(self._request(wanted, cap))
+        self._turn_ended = time.perf_counter()
+        if isinstance(completion, Interruption):
+            return completion
+        if completion is None:
+            return Ending("truncated", "context")
+        # Each reply is a new message, so no thought is open when it begins.
+        action = self._keep(completion, wanted._replace(thinking=False), self._turn_ended - started)
+
+        if action.finish != "length":
+            return action
+        if cap is None or (completion.usage and completion.usage.completion_tokens < cap):
+            return Ending("truncated", "context", action)
+        return action if cap == own_cap else Ending("truncated", "tokens", action)
+
+    def _request(self, wanted: NextTurn, cap: int | None) -> ChatRequest:
+        sequence, fields = self.sequence, self._fields
+        messages = list(sequence.prompt.messages)
+        for segment in [*sequence.segments, *filter(None, [sequence.pending])]:
+            messages += segment.messages if segment.origin == "env" else [_sent_back(segment)]
+        if self._plan.seed_was_given:
+            fields = fields | {"seed": derive_seed(self._plan.sampling_seed, wanted.number)}
+        return ChatRequest(messages, fields, cap, wanted.turn.stop)
+
+    async def _complete(self, request: ChatRequest) -> Completion | Interruption | None:
+        """An abort drops the request, since an API returns no part of a reply."""
+        running = self._api.requests[self._plan.key] = asyncio.create_task(self._api.client.complete(request))
+        try:
+            await asyncio.wait([running])
+            return Interruption.ABORT if running.cancelled() else running.result()
+        finally:
+            self._api.requests.pop(self._plan.key, None)
+            await cancel_all([running])
+
+    def _keep(self, completion: Completion, wanted: NextTurn, seconds: float) -> Action:
+        """Record the reply up to its first stop tag. A thought that came apart from it ends no turn."""
+        action = written_action(completion.text, wanted, None)
+        message: dict[str, Any] = {"content": action.text}
+        if action.finish != "tag" and completion.finish == "length":
+            action = replace(action, finish="length")
+        # Calls follow the text, so a stop tag has cut them off.
+        if action.finish != "tag" and completion.calls and "tools" in self._fields:
+            action = replace(action, calls=limit_calls(completion.calls))
+            message["extra"] = completion.extra
+        action = replace(action, text=_marked(completion.thought) + action.text)
+        segment = PolicySegment(
+            ids=(),
+            logprobs=(),
+            text=action.text,
+            finish=action.finish,
+            stop=wanted.turn.stop,
+            temperature=self._plan.sampling.effective_temperature,
+            logprob_kind="none",
+            crc=0,
+            seconds=seconds,
+            meta={"message": message},
+            tool_calls=action.calls,
+            usage=completion.usage,
+        )
+        self.sequence.add(segment)
+        return action
+
+
+def _marked(thought: str) -> str:
+    """The thought as environments expect it. It is closed, so that nothing in it ends the turn's text."""
+    thought = thought.replace(thoughts.OPEN, " ").replace(thoughts.CLOSE, " ")
+    return f"{thoughts.OPEN}{thought}{thoughts.CLOSE}" if thought.strip() else ""
+
+
+def _sent_back(turn: PolicySegment) -> Message:
+    """A turn with calls goes back with all its fields, as reasoning models need. Any other is its text."""
+    if "message" not in turn.meta:
+        raise InputError(
+            "a chat episode goes on only from `Trajectory.to_json`, not from a run folder's line"
+        )
+    return Message("assistant", turn.meta["message"]["content"], turn.meta["message"].get("extra", {}))
