@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rollgym.rollout.ray.engine import RayEngine
     from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
+    from rollgym.runs.run import Run
     from rollgym.scorers.formats import ScorerFormat
     from rollgym.scorers.judge import Judge
     from rollgym.scorers.scorer import Score, Scorer
@@ -64,6 +65,7 @@ __all__ = [
     "Request",
     "Reward",
     "RollgymError",
+    "Run",
     "SGLangPolicy",
     "Sampling",
     "Score",
@@ -102,6 +104,7 @@ _LAZY = {
     "RayEngine": "rollout.ray.engine",
     "RecSys": "envs.recsys.env",
     "Request": "policies.policy",
+    "Run": "runs.run",
     "SGLangPolicy": "policies.sglang.policy",
     "Sampling": "policies.policy",
     "Score": "scorers.scorer",

@@ -12,10 +12,8 @@ from rollgym import (
     Call,
     Engine,
     Faults,
-    Generation,
     InputError,
     Limits,
-    Policy,
     Reward,
     Scorer,
     Task,
@@ -31,20 +29,10 @@ from rollgym.tools import runner
 from rollgym.tools.toolbox import Toolbox
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from tests.support.misbehaving import TURNS, Misbehaving, counts
+from tests.support.misbehaving import TURNS, Misbehaving, Steady, counts
 from tests.support.replay import play
 
 SKIP = Faults(on_error="skip")
-
-
-class Steady(Policy):
-    async def start(self, tokenizer):
-        self.turns = [tokenizer.encode_text(turn) for turn in TURNS]
-        return tokenizer
-
-    async def generate(self, request):
-        ids = self.turns[request.turn]
-        return Generation(ids, [-1.0] * len(ids), "stop")
 
 
 def tasks(*questions):

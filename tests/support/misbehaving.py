@@ -6,11 +6,21 @@ import threading
 import time
 from collections import Counter
 
-from rollgym import Reward, ToolEnv, Unavailable, tool
+from rollgym import Generation, Policy, Reward, ToolEnv, Unavailable, tool
 
 counts = Counter()
 #: What a policy must write to meet each of them.
 TURNS = ["<act>go</act>", "<answer>done</answer>"]
+
+
+class Steady(Policy):
+    async def start(self, tokenizer):
+        self.turns = [tokenizer.encode_text(turn) for turn in TURNS]
+        return tokenizer
+
+    async def generate(self, request):
+        ids = self.turns[request.turn]
+        return Generation(ids, [-1.0] * len(ids), "stop")
 
 
 class Misbehaving(ToolEnv):

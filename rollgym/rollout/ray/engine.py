@@ -33,7 +33,7 @@ class RayEngine:
         require_extra("ray", "ray", "Running on Ray")
         if workers is not None and workers < 1:
             raise InputError(f"workers must be at least 1, not {workers}")
-        self._engine = engine
+        self.engine = engine
         self.cluster = Cluster(engine, address, workers, gpus, patience)
         #: As `Engine.filtered`.
         self.filtered = self.cluster.filtered
@@ -56,7 +56,7 @@ class RayEngine:
         """As `Engine.stream`. A task's episodes are played by one worker, and come together."""
         if n < 1:
             raise InputError(f"n must be at least 1, not {n}")
-        engine = self._engine
+        engine = self.engine
         groups_each, seed = math.ceil(engine.concurrency / n), shared_seed(group_seed, engine.seed)
         failures = FailureLimit(engine.max_failures)
         async with aclosing(self.cluster.play(_groups(tasks, n, skip), groups_each, seed)) as episodes:
