@@ -145,6 +145,12 @@ OBJECTS = [
     ("def f(): yield 1; raise KeyError", "g = f(); next(g)\nwith raises(KeyError): next(g)"),
     ("def f(): return re.match('(a)', 'a')", "assert isinstance(f(), re.Match) and f()[1] == 'a'"),
     ("def f(): return {1: 2}.keys()", "assert f() == {1} and 1 in f()"),
+    ("class D(dict):\n  def __missing__(self, key): return 7", "assert D()['z'] == 7"),
+    (
+        "class D(UserDict):\n  def n(s): return len(s)",
+        "d = D(a=1); d['b'] = 2; assert d.n() == d['b'] == len(d)",
+    ),
+    (BAG, "assert vars(f()) == {'items': [1, 2]}"),
     ("def f(): return defaultdict(lambda: 7)", "assert f()['z'] == 7"),
     ("P = namedtuple('P', 'x')\ndef f(): return P(1)", "assert f() == (1,) == P(1) and f()._asdict()['x']"),
     (

@@ -12,7 +12,7 @@ from . import proxies, values
 from .proxies import Proxy, ProxyClass
 
 _PLAIN_CLASSES = frozenset({"builtins.object", "builtins.bool", "builtins.NoneType"})
-_ROUTINES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+IMPORTABLE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 # Their exceptions skip or end tests, and their objects equal anything.
 _TESTING = ("unittest", "doctest", "bdb")
 
@@ -22,8 +22,6 @@ def place_of(value: Any, *, any_import: bool) -> tuple[str, str] | None:
 
     A solution may name only the types that are copied, and built-in exceptions.
     """
-    if not isinstance(value, _ROUTINES):
-        return None
     if isinstance(value, type) and _is_plain(value):
         module, _, name = values.name_of(value).partition(".")
         return module, name
@@ -34,7 +32,7 @@ def place_of(value: Any, *, any_import: bool) -> tuple[str, str] | None:
 
 
 def imported(module: str, name: str, *, any_import: bool) -> Any:
-    if any_import or module == "numpy" or f"{module}.{name}" in values.VALUES | values.CONTAINERS:
+    if any_import or module == "numpy" or values.is_copied(f"{module}.{name}"):
         import_module(module)
     found = _find(module, name)
     if not (any_import or (isinstance(found, type) and _is_plain(found))):
@@ -90,12 +88,12 @@ class ProxyMaker:
 
     def new_class(self, bases: list[Any], module: str, name: str, methods: list[str]) -> type:
         real = _find(module, name) if _is_library(module) else None
-        if not isinstance(real, type):
+        if not (isinstance(real, type) and _is_library(real.__module__)):
             real = None
         elif issubclass(real, Exception):
             bases = [real]
         theirs: list[type] = [base for base in bases if isinstance(base, ProxyClass)]
-        ours = [base for base in bases if not isinstance(base, ProxyClass) and _can_derive_from(base)]
+        ours = [base for base in bases if not isinstance(base, ProxyClass) and can_derive_from(base)]
         namespace = {method: proxies.forwarder(method) for method in methods}
         namespace |= {"__module__": "solution", "__owner__": self._owner, "__doc__": proxies.DOC}
         namespace["__stands_for__"] = real if real and _can_stand_for(real) else None
@@ -125,7 +123,7 @@ class ProxyMaker:
 
 def _is_plain(kind: type) -> bool:
     name = values.name_of(kind)
-    if name in _PLAIN_CLASSES or name in values.VALUES or name in values.CONTAINERS:
+    if name in _PLAIN_CLASSES or values.is_copied(name):
         return _find(*name.split(".", 1)) is kind
     if name.startswith("numpy."):
         return values.copied_as(kind) == "numpy.generic" and _find("numpy", kind.__name__) is kind
@@ -147,7 +145,8 @@ def _find(module: str, name: str) -> Any:
     return found
 
 
-def _can_derive_from(base: Any) -> bool:
+def can_derive_from(base: Any) -> bool:
+    """Whether a class of proxies has this real class as a base, where the solution's class does."""
     return isinstance(base, type) and (
         issubclass(base, BaseException) or values.name_of(base) in values.SUBCLASSED
     )

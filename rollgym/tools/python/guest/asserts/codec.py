@@ -13,7 +13,10 @@ from operator import is_
 from typing import Any
 
 from . import classes, values
+from .proxies import ProxyClass
 from .values import CONTAINERS, SCALARS, VALUES, Container
+
+_LIST = CONTAINERS["builtins.list"]
 
 
 class Codec:
@@ -28,6 +31,8 @@ class Codec:
         self._known: dict[int, tuple[Container, Sequence[Any] | None]] = {}
         self._lent: set[int] = set()
         self._unfilled: list[int] = []
+        #: By a class's id. Keeping the class keeps its id from being used again.
+        self._copied_as: dict[int, tuple[type, str | None]] = {}
         #: Classes that the tests asked for by name. Their instances are never copied as LeetCode's nodes.
         self.exported: list[type] = []
 
@@ -97,16 +102,22 @@ class Codec:
         return [item if type(item) in SCALARS else self._term(item) for item in items]
 
     def _term(self, value: Any) -> dict[str, Any]:
+        kind = type(value)
+        if kind is list and id(value) not in self._numbers:
+            return {"list": self._share(value, _LIST)}  # much the commonest
+        if issubclass(kind, classes.IMPORTABLE) and not isinstance(value, ProxyClass):
+            place = classes.place_of(value, any_import=self._proxies.guarded)
+            if place:
+                return {"import": place}
         if (number := self._numbers.get(id(value))) is not None:
             return {"shared": number}
-        kind = type(value)
-        if place := classes.place_of(value, any_import=self._proxies.guarded):
-            return {"import": place}
         if isinstance(value, type):
             return self._class_term(value)
         if isinstance(value, BaseException) and kind.__module__ == "builtins":
             return {"error": self._terms([kind, *classes.error_arguments(value)])}
-        name = values.copied_as(kind)
+        if id(kind) not in self._copied_as:
+            self._copied_as[id(kind)] = kind, values.copied_as(kind)
+        _, name = self._copied_as[id(kind)]
         if name is None and kind not in self.exported and values.is_node(value):
             name = kind.__name__
         elif name is None or classes.needs_proxy(kind, name):
@@ -119,14 +130,14 @@ class Codec:
     def _class_term(self, kind: type) -> dict[str, Any]:
         if (number := self._numbers.get(id(kind))) is not None:
             return {"shared": number}
-        bases = [
-            {"import": place}
-            if (place := classes.place_of(base, any_import=False))
-            else self._class_term(base)
-            for base in kind.__bases__
-        ]
+        bases = [self._base_term(base) for base in kind.__bases__ if base is not object]
         self._lent.add(id(kind))
         return {"class": [self._share(kind), bases, *classes.describe(kind)]}
+
+    def _base_term(self, base: type) -> dict[str, Any]:
+        if classes.can_derive_from(base) and (place := classes.place_of(base, any_import=False)):
+            return {"import": place}
+        return self._class_term(base)
 
     def _object_term(self, value: Any, data_type: str | None) -> dict[str, Any]:
         kind = self._class_term(type(value))
@@ -141,6 +152,8 @@ class Codec:
     def _build(self, term: dict[str, Any]) -> Any:
         [(tag, fields)] = term.items()
         match tag, fields:
+            case "list", number:
+                return self._add(number, [], _LIST)
             case "shared", number:
                 self._proxies.came_back(self._objects[number])
                 return self._objects[number]

@@ -1,5 +1,6 @@
 """One end of the channel between a solution and its tests. Each end can be asked while it waits."""
 
+import gc
 import os
 from _thread import RLock
 from collections import UserList, UserString
@@ -77,10 +78,7 @@ class Link:
 
     def _send(self, message: list[Any]) -> None:
         try:
-            self._coding = True
-            line = self.codec.encode(message)
-            self._coding = False
-            self._outgoing.write(line)
+            self._outgoing.write(self._code(self.codec.encode, message))
             self._outgoing.flush()
         except BaseException as error:
             self.lose(error)
@@ -89,9 +87,7 @@ class Link:
         try:
             if not (line := self._incoming.readline()):
                 raise EOFError
-            self._coding = True
-            message = self.codec.decode(line)
-            self._coding = False
+            message: list[Any] = self._code(self.codec.decode, line)
             operation, second, *_ = message
             if type(operation) is not str or not (
                 operation in ("returned", "raised") or type(second) is tuple
@@ -100,6 +96,17 @@ class Link:
         except BaseException as error:
             self.lose(error)
         return message
+
+    def _code(self, step: Callable[[Any], Any], given: Any) -> Any:
+        # A large value is many new objects, which the collector would go through again and again.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        self._coding = True
+        result = step(given)
+        self._coding = False
+        if was_collecting:
+            gc.enable()
+        return result
 
 
 def _special(name: str, target: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -17,7 +17,7 @@ _ORDERINGS = frozenset({"__lt__", "__le__", "__gt__", "__ge__"})
 _FORWARDED = frozenset(
     f"__{name}__"
     for names in (
-        "call len iter reversed getitem setitem delitem enter fspath",
+        "call len iter reversed getitem setitem delitem missing enter fspath",
         "bool int float complex index round floor ceil trunc abs bytes format",
     )
     for name in names.split()
@@ -114,6 +114,10 @@ class Proxy:
     def __class__(self) -> type:
         """`isinstance` believes this, so a generator's proxy passes for a generator."""
         return vars(type(self))["__stands_for__"] or type(self)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return _owner(self).ask("get", self, "__dict__")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("__") and name not in (*_NAMES, "__doc__"):

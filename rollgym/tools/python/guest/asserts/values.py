@@ -41,22 +41,21 @@ def name_of(kind: type) -> str:
     return f"{package}.{kind.__name__}"
 
 
-_COMMON = {id(kind): name_of(kind) for kind in (list, tuple, dict, set)}
-
-
 def class_named(name: str) -> Any:
     package, _, inner = name.partition(".")
     return type(None) if name == "builtins.NoneType" else getattr(import_module(package), inner)
 
 
+def is_copied(name: str) -> bool:
+    return name in VALUES or name in CONTAINERS
+
+
 def copied_as(kind: type) -> str | None:
     """The name of the nearest of a class and its bases that is copied."""
-    if name := _COMMON.get(id(kind)):
-        return name
     names = [name_of(base) for base in kind.__mro__]
     if "numpy.generic" in names:
         return "numpy.generic"  # some of these derive from `str` or `float` first
-    return next((name for name in names if name in VALUES or name in CONTAINERS), None)
+    return next((name for name in names if is_copied(name)), None)
 
 
 def is_node(value: Any) -> bool:
@@ -138,12 +137,17 @@ def _mapping(base: Any) -> Container:
 
 
 def _attributes(record: Any) -> list[Any]:
-    names = vars(record) if hasattr(record, "__dict__") else type(record).__slots__
-    return [each for name in names if hasattr(record, name) for each in (name, getattr(record, name))]
+    if hasattr(record, "__dict__"):
+        return list(chain.from_iterable(vars(record).items()))
+    names = [name for name in type(record).__slots__ if hasattr(record, name)]
+    return [each for name in names for each in (name, getattr(record, name))]
 
 
 def _set_attributes(record: Any, items: list[Any]) -> None:
     wanted = dict(zip(items[::2], items[1::2], strict=True))
+    if type(record) in (nodes.ListNode, nodes.TreeNode):
+        record.__dict__ = wanted  # these have no methods to protect, and come by the thousand
+        return
     for name in _attributes(record)[::2]:
         if name not in wanted:
             delattr(record, name)
