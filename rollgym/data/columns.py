@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from string import ascii_uppercase
@@ -171,8 +172,31 @@ def is_blank(value: Any) -> bool:
 
 
 def to_task(row: Mapping[str, Any], index: int) -> Task:
-    """The row's task, whose prompt has all of its problem: the body, the question and the options."""
+    """The row's task, whose prompt has all of its problem: the body, the question and the options.
+
+    With options, its answer is the right one's letter.
+    """
     row = _with_flat_question(row)
+    task, options = _with_body(row, index)
+    return _with_options(task, row, options) if options else task
+
+
+def to_users_task(row: Mapping[str, Any], index: int) -> Task:
+    """As `to_task`, but the answer and the other columns stay as they are, since a user's code reads them.
+
+    The letter goes into `extra["answer_letter"]`, where the answer names an option.
+    """
+    row = _with_flat_question(row)
+    task, options = _with_body(row, index)
+    if options is None or options.are_listed_in(_text_of(task.prompt)) or isinstance(task.prompt, Rendered):
+        return task
+    task = replace(task, prompt=_appended(task.prompt, options.listing()))
+    with suppress(InputError):  # the environment may mean something else by its answer
+        return replace(task, extra={"answer_letter": _gold_letters(row, options)} | task.extra)
+    return task
+
+
+def _with_body(row: Mapping[str, Any], index: int) -> tuple[Task, Options | None]:
     task = bare_task(row, index)
     options = _options_of(row)
     body = pick(row, ("body", *_PASSAGE) if options else ("body",))
@@ -180,7 +204,7 @@ def to_task(row: Mapping[str, Any], index: int) -> Task:
     if isinstance(body, str) and is_bare_question and body.strip() not in str(task.prompt):
         gap = " " if find(row, ("body",)) else "\n\n"  # a body and its question may be one sentence
         task = replace(task, prompt=f"{body.strip()}{gap}{task.prompt}")
-    return _with_options(task, row, options) if options else task
+    return task, options
 
 
 def bare_task(row: Mapping[str, Any], index: int) -> Task:

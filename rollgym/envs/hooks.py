@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from rollgym.core.choices import Choices
 from rollgym.core.records import Defaults, Observation
 from rollgym.core.task import Task
-from rollgym.data.columns import to_task
+from rollgym.data.columns import to_users_task
 from rollgym.tools.tool import Tool
 
 OptionsT = TypeVar("OptionsT", default=Any)
@@ -53,7 +53,7 @@ class RowHooks(Generic[OptionsT]):
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
         """Make a task of a row. Raises `InputError` for one that this environment cannot play."""
-        return to_task(row, index)
+        return to_users_task(row, index)
 
     @classmethod
     def split_row(cls, row: Mapping[str, Any], options: OptionsT) -> Iterable[Mapping[str, Any]]:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollgym import Env, InputError, Message, Rendered, Task, make_env
+from rollgym.data.columns import to_task
 from tests.support import write_rows
 
 QUESTION = "Which is a metal?"
@@ -37,7 +38,7 @@ SHAPES = {
 
 
 def task_of(**row):
-    return Env.task_from_row({"question": QUESTION} | row, 0)
+    return to_task({"question": QUESTION} | row, 0)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -169,3 +170,10 @@ def test_a_letter_earns_the_reward_and_its_index_does_not(cli, tmp_path, env):
     path = write_rows(tmp_path / "r.jsonl", responses)
     printed = cli("score", env, "--tasks", tasks, "--responses", path)[1]
     assert [json.loads(line)["reward"] for line in printed.splitlines()] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("answer, letter", [(1, "B"), ("none of them", None)])
+def test_a_users_environment_gets_the_options_in_its_prompt_and_keeps_its_own_answer(answer, letter):
+    task = Env.task_from_row({"question": "Which?", "choices": ["red", "blue"], "answer": answer}, 0)
+    assert (task.prompt, task.answer) == ("Which?\nA. red\nB. blue", str(answer))
+    assert (task.extra["choices"], task.extra.get("answer_letter")) == (["red", "blue"], letter)

@@ -55,3 +55,23 @@ async def test_an_aborted_episode_goes_on(stored):
     saved = Trajectory.from_json(Path("aborted.json").read_text())
     episode, _ = await play(Tokenizer.load("bytes"), "vane</answer>", env=search_env(top_k=1), resume=saved)
     assert episode.reward == 1 and episode.response_ids[: len(saved.response_ids)] == saved.response_ids
+
+
+@pytest.mark.parametrize(
+    "env, flags",
+    [("code", "--set multi_turn=true"), ("math", "--set python=true"), ("recsys", "--tokenizer sids")],
+)
+def test_a_run_of_each_other_built_in_resumes(cli, stored, monkeypatch, env, flags):
+    monkeypatch.chdir(stored / "built-ins")
+    cli("add-sids", "bytes", "--catalog", "index.json", "--out", "sids")
+    episodes = read_run(Path(env))
+    write_rows(Path(env, "trajectories.jsonl"), episodes[:1])
+    command = f"run {env} --tasks {env}.jsonl --policy script:{env}.script.jsonl -n 2 --out {env} {flags}"
+    status, _, err = cli(*command.split())
+    assert status == 0, err
+    for old, new in zip(episodes, read_run(Path(env)), strict=True):
+        assert (old["prompt_ids"], old["response_ids"], 1) == (
+            new["prompt_ids"],
+            new["response_ids"],
+            new["reward"],
+        )
