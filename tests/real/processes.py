@@ -20,7 +20,7 @@ SERVER = [
     *("cpu_server", "--model-path", SMOL, "--device", "cpu", "--attention-backend", "torch_native"),
     *("--model-impl", "transformers", "--dtype", "float32", "--max-total-tokens", "16384", "--sleep-on-idle"),
     *("--context-length", "2048", "--enable-custom-logit-processor", "--disable-overlap-schedule"),
-    # Version 1 labels weights only for this key. With one, 0.5.23 would ask for it with each abort.
+    # Version 1 labels weights only if it has such a key, which aborts then need too.
     *(("--admin-api-key", ADMIN_KEY) if IS_VERSION_1 else ()),
 ]
 

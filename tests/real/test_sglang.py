@@ -122,7 +122,8 @@ async def running(server):
 
 async def abort_in_mid_turn(url, server):
     flag = []
-    async with Engine(url, Free, sampling=GREEDY, limits=Limits(tokens=1500)) as engine:
+    policy = SGLangPolicy(url, api_key=ADMIN_KEY)
+    async with Engine(policy, Free, sampling=GREEDY, limits=Limits(tokens=1500)) as engine:
         playing = asyncio.create_task(engine.run(COUNTING, should_abort=lambda: bool(flag)))
         while not await running(server):
             await asyncio.sleep(0.1)
