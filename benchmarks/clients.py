@@ -53,12 +53,12 @@ async def plain_httpx(options, start):
 
         async def episode(text):
             ids = tokenizer.encode(text).ids
-            for turn in range(TURNS):
+            for turn in range(options.turns):
                 body = {"text": text, "sampling_params": SAMPLING, "return_logprob": True}
                 reply = (await client.post("/generate", json=body)).json()
                 text += reply["text"]
                 ids += reply["output_ids"]
-                if turn < TURNS - 1:
+                if turn < options.turns - 1:
                     seen = information((await client.post("/retrieve", json=QUERY)).json())
                     text += seen
                     ids += tokenizer.encode(seen).ids
@@ -79,10 +79,10 @@ async def bare_aiohttp(options, start):
 
         async def episode(text):
             ids = tokenizer.encode(text).ids
-            for turn in range(TURNS):
+            for turn in range(options.turns):
                 body = {"input_ids": ids, "sampling_params": SAMPLING, "return_logprob": True}
                 ids += (await post("/generate", body))["output_ids"]
-                if turn < TURNS - 1:
+                if turn < options.turns - 1:
                     ids += tokenizer.encode(information(await post("/retrieve", QUERY))).ids
 
         await play_all(episode, options, start)
@@ -90,7 +90,7 @@ async def bare_aiohttp(options, start):
 
 async def rollgym(options, start):
     """What `rollgym run` does, from reading the task file to writing the run folder."""
-    from rollgym import Engine, make_env
+    from rollgym import Engine, Limits, make_env
     from rollgym.runs.runner import run_to_folder
 
     def progress(summary, total):
@@ -103,11 +103,13 @@ async def rollgym(options, start):
         with path.open("w") as file:
             for number in range(0, options.episodes, GROUP):
                 print(json.dumps({"question": question(number), "answer": "a tuple"}), file=file)
-        engine = Engine(options.url, spec, concurrency=options.concurrency)
+        # Search-R1's own limits suit the short episodes.
+        limits = Limits(turns=options.turns, observation_tokens=1000) if options.turns > TURNS else None
+        engine = Engine(options.url, spec, limits=limits, concurrency=options.concurrency)
         summary = await run_to_folder(engine, spec.read_tasks(path), GROUP, Path(scratch, "run"), progress)
     result = summary.to_dict()
-    assert result["completed"] == options.episodes and result["per_episode"]["turns"] == TURNS, result
-    return result["per_episode"]["observation_tokens"] / (TURNS - 1)
+    assert result["completed"] == options.episodes and result["per_episode"]["turns"] == options.turns, result
+    return result["per_episode"]["observation_tokens"] / (options.turns - 1)
 
 
 def main():
@@ -117,6 +119,7 @@ def main():
     parser.add_argument("url")
     parser.add_argument("episodes", type=int)
     parser.add_argument("concurrency", type=int)
+    parser.add_argument("turns", type=int, nargs="?", default=TURNS)
     options = parser.parse_args()
     began = []
 
@@ -129,7 +132,7 @@ def main():
     observation_tokens = run(clients[options.client](options, start))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     cost = {
-        "cpu_ms": 1e3 * (time.process_time() - began[0]) / (options.episodes * TURNS),
+        "cpu_ms": 1e3 * (time.process_time() - began[0]) / (options.episodes * options.turns),
         "seconds": time.perf_counter() - began[1],
         "peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10),
         "observation_tokens": observation_tokens,

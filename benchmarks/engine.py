@@ -1,15 +1,17 @@
 """What the engine costs, as ratios within one run. docs/performance.md has the method.
 
-python -m benchmarks.engine [cpu] [scaling] [memory] [occupancy] [local] [startup]
+python -m benchmarks.engine [cpu] [long] [scaling] [memory] [occupancy] [local] [startup] [first_request]
 """
 
 import asyncio
 import compileall
 import json
+import os
 import resource
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import aclosing, contextmanager
 from pathlib import Path
@@ -18,9 +20,10 @@ from statistics import median
 import httpx
 
 from benchmarks.figures import report
-from benchmarks.stand_in import MODEL, TURNS
+from benchmarks.stand_in import MODEL, TURN_TOKENS, TURNS
 
 REPEATS = 3
+ROOT = Path(__file__).parents[1]
 
 
 @contextmanager
@@ -41,8 +44,9 @@ def stand_in(*flags):
         server.wait()
 
 
-def measure(client, url, episodes, concurrency):
-    command = [sys.executable, "-m", "benchmarks.clients", client, url, str(episodes), str(concurrency)]
+def measure(client, url, episodes, concurrency, turns=TURNS):
+    sizes = map(str, (episodes, concurrency, turns))
+    command = [sys.executable, "-m", "benchmarks.clients", client, url, *sizes]
     return json.loads(subprocess.check_output(command))
 
 
@@ -67,7 +71,24 @@ def cpu():
             url, [(client, 512, 512) for client in ("plain_httpx", "bare_aiohttp", "rollgym")]
         )
     report("CPU a turn over plain httpx", ours / plain, at_most=0.1)
-    report("CPU a turn over bare aiohttp", ours / bare, at_most=2)
+    report("CPU a turn over bare aiohttp", ours / bare, at_most=0.8)
+
+
+def long():
+    flags = "--latency", "0.02", "--passage-tokens", "181"  # 650 tokens a turn
+    with stand_in("--turns", "20", *flags) as brief, stand_in("--turns", "200", *flags) as lasting:
+        # Both play the same number of turns, so they see the same text.
+        rounds = [
+            (measure("rollgym", brief, 160, 16, 20), measure("rollgym", lasting, 16, 16, 200))
+            for _ in range(REPEATS)
+        ]
+        crowded = measure("rollgym", lasting, 32, 32, 200)["peak_mb"]
+        sparse = measure("rollgym", lasting, 32, 8, 200)["peak_mb"]
+    few, many = (median(cost["cpu_ms"] for cost in costs) for costs in zip(*rounds, strict=True))
+    tokens = 200 * TURN_TOKENS + 199 * rounds[0][1]["observation_tokens"]
+    print(f"  {few:.2f} ms a turn in 20 turns, {many:.2f} ms in 200 turns and {tokens:,.0f} tokens")
+    report("CPU a turn in 200 turns over that in 20", many / few, at_most=1.5)
+    report("MB for each live episode of 200 turns", (crowded - sparse) / (32 - 8), at_most=7)
 
 
 def scaling():
@@ -126,7 +147,7 @@ def local():
 
 def startup():
     # As installing does. Where Python may not write bytecode, each start would compile the source again.
-    compileall.compile_dir(Path(__file__).parents[1] / "rollgym", quiet=1)
+    compileall.compile_dir(ROOT / "rollgym", quiet=1)
 
     def seconds(arguments):
         started = time.perf_counter()
@@ -140,8 +161,46 @@ def startup():
         report(f"Seconds for {what}", median(seconds(arguments) for _ in range(9)), at_most=0.5)
 
 
+def cpu_until_first_request(checkout, url):
+    def requests():
+        return httpx.get(f"{url}/requests", trust_env=False).json()
+
+    before = requests()
+    with tempfile.TemporaryDirectory() as scratch:
+        tasks = Path(scratch, "tasks.jsonl")
+        tasks.write_text('{"question": "Who wrote it?", "answer": "Nobody"}')
+        command = [sys.executable, "-m", "rollgym", "run", "search-r1", "--tasks", tasks, "--policy", url]
+        options = ["--set", f"retriever={url}", "--out", Path(scratch, "run")]
+        used = os.times()
+        with subprocess.Popen([*command, *options], cwd=checkout, stderr=subprocess.DEVNULL) as run:
+            while requests() == before:
+                assert run.poll() is None, f"`rollgym run` failed in {checkout}"
+                time.sleep(0.2)
+            run.kill()
+    now = os.times()
+    return now.children_user + now.children_system - used.children_user - used.children_system
+
+
+def first_request():
+    """BENCHMARK_BASELINE names a checkout to compare with, such as one of 8fbc38f."""
+    checkouts = [ROOT]
+    if baseline := os.environ.get("BENCHMARK_BASELINE"):
+        checkouts.append(Path(baseline))
+    for checkout in checkouts:
+        compileall.compile_dir(checkout / "rollgym", quiet=1)
+    with stand_in("--latency", "600") as url:
+        rounds = [[cpu_until_first_request(checkout, url) for checkout in checkouts] for _ in range(5)]
+    seconds = [median(times) for times in zip(*rounds, strict=True)]
+    for checkout, used in zip(checkouts, seconds, strict=True):
+        print(f"  {checkout}: {used:.2f} s of CPU until the first request")
+    if baseline:
+        report("CPU until the first request over the baseline's", seconds[0] / seconds[1], at_most=0.333)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, scaling, memory, occupancy, local, startup)}
+    parts = {
+        part.__name__: part for part in (cpu, long, scaling, memory, occupancy, local, startup, first_request)
+    }
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"no benchmark {unknown.pop()!r}; there are {', '.join(parts)}")
     # For the stand-in and the reference clients; rollgym raises its own.

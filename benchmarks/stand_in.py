@@ -1,6 +1,6 @@
 """A model server and a retriever that cost almost nothing, so that a benchmark measures its client.
 
-Every episode is three searches and an answer. Passages are consecutive stretches of the corpus file that
+An episode is some searches and an answer. Passages are consecutive stretches of the corpus file that
 BENCHMARK_CORPUS names, or else of Python's reference manual, whose few words flatter a cache.
 """
 
@@ -63,7 +63,7 @@ class StandIn:
 
         def hits():
             documents = (
-                {"id": "0", "contents": f'"Python"\n{tokenizer.decode(excerpt(PASSAGE_TOKENS))}'}
+                {"id": "0", "contents": f'"Python"\n{tokenizer.decode(excerpt(options.passage_tokens))}'}
                 for _ in "abc"
             )
             return msgspec.json.encode({"result": [[{"document": d, "score": 1.0} for d in documents]]})
@@ -73,12 +73,15 @@ class StandIn:
         self.title = ",".join(map(str, tokenizer.encode('Doc 1(Title: "Python').ids[1:])).encode()
         self.slots = asyncio.Semaphore(options.slots)
         self.busy = []
+        self.requests = 0
 
     async def generate(self, request):
+        self.requests += 1
         body = await request.read()
         # Counted in the raw bytes, since parsing them would make this server the bottleneck.
         searches = body.count(self.title) + body.count(b"Doc 1(Title")
-        before, after = self.random.choice(self.turns["search" if searches < TURNS - 1 else "answer"])
+        tag = "search" if searches < self.options.turns - 1 else "answer"
+        before, after = self.random.choice(self.turns[tag])
         async with self.slots:
             started = time.time()
             await asyncio.sleep(self.options.latency)
@@ -93,6 +96,9 @@ class StandIn:
             await asyncio.sleep(min(0.1 * self.random.paretovariate(1.1), 20))
         return web.Response(body=next(self.hits), content_type="application/json")
 
+    async def count_requests(self, request):
+        return web.json_response(self.requests)
+
     def app(self):
         def constant(value):
             async def handle(request):
@@ -100,12 +106,13 @@ class StandIn:
 
             return handle
 
-        app = web.Application()
+        app = web.Application(client_max_size=2**24)
         app.router.add_post("/generate", self.generate)
         app.router.add_post("/retrieve", self.retrieve)
         app.router.add_get("/get_model_info", constant({"model_path": MODEL}))
-        app.router.add_get("/get_server_info", constant({"version": "0.5.23", "max_req_input_len": 8186}))
+        app.router.add_get("/get_server_info", constant({"version": "0.5.23", "max_req_input_len": 262_138}))
         app.router.add_get("/busy", constant(self.busy))
+        app.router.add_get("/requests", self.count_requests)
         return app
 
 
@@ -129,6 +136,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--latency", type=float, default=0.2)
+    parser.add_argument("--turns", type=int, default=TURNS)
+    parser.add_argument("--passage-tokens", type=int, default=PASSAGE_TOKENS)
     parser.add_argument("--slots", type=int, default=10**6)
     parser.add_argument("--heavy-tail", action="store_true")
     options = parser.parse_args()

@@ -155,6 +155,9 @@ class Policy(ABC):
     seeded: bool = True
     #: Whether `generate` heeds `Request.candidates`, which constrained turns and beams need.
     scores_candidates: bool = False
+    #: Whether it never changes `Request.ids`, and never reads it once it has answered. The engine then
+    #: lends it the episode's own list, which saves copying a long context on each turn.
+    borrows_ids: bool = False
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         """Get ready, and return the model's tokenizer. One that is given must be checked against it."""

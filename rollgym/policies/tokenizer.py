@@ -70,6 +70,8 @@ class Tokenizer:
         self._anchor = self._plain.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._whole.decode(self._anchor, False))
         self.size: int = max(self._whole.get_vocab().values()) + 1
+        # With one object for each id, a long context takes a fifth of the memory and is quick to copy.
+        self._shared_ids = list(range(self.size))
         self.eos_id: int | None = source.eos_token_id
 
     @classmethod
@@ -150,7 +152,7 @@ class Tokenizer:
         except TypeError:
             return self._encode_plain(valid_text(text))
         if self._forbidden.isdisjoint(ids):
-            return ids
+            return list(map(self._shared_ids.__getitem__, ids))
         # Some vocabularies hold their markers as ordinary entries too. Halving finds and breaks them.
         half = len(text) // 2
         return self._encode_plain(text[:half]) + self._encode_plain(text[half:]) if half else []

@@ -6,6 +6,7 @@ never merges across pieces. So a text may be cut at such a space without changin
 
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from itertools import chain, filterfalse, pairwise
 from typing import Any
 
@@ -45,26 +46,29 @@ class WordCache(dict[str, tuple[int, ...]]):
 
     def __init__(self, encode: Callable[[str], list[int]], spellings: Mapping[int, bytes]) -> None:
         self._encode, self._spellings = encode, spellings
+        self._encode_opening = lru_cache(1024)(encode)
 
     def encode(self, text: str) -> list[int]:
         first, *words = _CUT.split(text)
         if len(self) + len(words) > _CAPACITY:
             self.clear()  # the common words are back within a few passages
-        self._learn([word for word in filterfalse(self.__contains__, words) if _is_short_word(word)])
-        return [*self._encode(first), *chain.from_iterable(map(self.__getitem__, words))]
+        unknown = filterfalse(self.__contains__, words)
+        if new := [word for word in unknown if len(word) <= _LONGEST_KEPT and " " not in word]:
+            self._learn(new)
+        opening = self._encode_opening(first) if len(first) <= _LONGEST_KEPT else self._encode(first)
+        return [*opening, *chain.from_iterable(map(self.__getitem__, words))]
 
     def __missing__(self, piece: str) -> tuple[int, ...]:
         return tuple(self._encode(f" {piece}"))
 
     def _learn(self, words: list[str]) -> None:
-        """In one call, which costs half as much as one for each. A word's ids start at its space."""
-        ids = self._encode(f" {' '.join(words)}") if words else []
-        starts = [at for at, token in enumerate(ids) if self._spellings[token][:1] == b" "]
+        """In one call, which costs half as much as one for each. A word's ids start at its space.
+
+        Only a text's last word can end in white space. It is the last here too, so every cut is safe.
+        """
+        ids = tuple(self._encode(f" {' '.join(words)}"))
+        spellings = map(self._spellings.__getitem__, ids)
+        starts = [at for at, spelling in enumerate(spellings) if spelling.startswith(b" ")]
         if len(starts) == len(words):
             spans = pairwise([*starts, len(ids)])
-            self.update(zip(words, [tuple(ids[start:end]) for start, end in spans], strict=True))
-
-
-def _is_short_word(piece: str) -> bool:
-    # Of all white space, only the space itself is printable.
-    return 0 < len(piece) <= _LONGEST_KEPT and piece.isprintable() and " " not in piece
+            self.update(zip(words, [ids[start:end] for start, end in spans], strict=True))

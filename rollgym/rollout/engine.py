@@ -272,7 +272,7 @@ class Engine:
                 f"{type(policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
             )
         if self._wants_seeded_samples and not policy.seeded:
-            log.warning("the server ignores seeds unless it is started with --enable-deterministic-inference")
+            log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
         framing = Framing(tokenizer, template, pool.limits)
         return Model(policy, tokenizer, framing, Decoders(tokenizer, tries), self._parse_calls)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, get_type_hints, overload
 
 import msgspec
@@ -70,7 +70,7 @@ class Tool:
         ours = {key: schema[key] for key in ("type", "properties", "required")}
         return ours | ({"$defs": definitions} if definitions else {})
 
-    @property
+    @cached_property
     def text_argument(self) -> str | None:
         """The name of the argument, if the tool takes exactly one string."""
         fields = msgspec.structs.fields(self._arguments)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.json import decode
 
-from rollgym import Engine, InputError, Request, Sampling, ServerError
+from rollgym import Engine, InputError, Request, Sampling, ServerError, SGLangPolicy
 from rollgym.policies.sglang import contexts, identity
 from rollgym.policies.sglang.contexts import EncodedContexts
 from tests.policies.test_sglang import IDS, REQUEST, answer, connected, editing, generate
@@ -234,3 +234,21 @@ async def test_only_an_episodes_new_ids_are_checked_until_it_is_released_or_crow
             await policy.generate(Request(list(range(length)), 9, key=key))
     assert checked == [600, 10, 600, 600, 620, 10, 620]
     assert [body["input_ids"] for body in server.bodies] == [list(range(length)) for _, length in asked]
+
+
+async def test_a_policy_that_keeps_or_changes_its_requests_gets_lists_of_its_own(smol):
+    kept = []
+
+    class Keeping(SGLangPolicy):
+        async def generate(self, request):
+            generation = await super().generate(request)
+            request.ids.append(-1)
+            kept.append(request.ids)
+            return generation
+
+    with serve(FakeSGLang(smol, searcher(smol))) as server:
+        for policy in (Keeping(server.url), SGLangPolicy(server.url)):
+            async with Engine(policy, search_env(), tokenizer=smol) as engine:
+                await engine.run(TASK)
+    sent = [body["input_ids"] for body in server.bodies]
+    assert len(kept) == 2 and [ids[:-1] for ids in kept] * 2 == sent

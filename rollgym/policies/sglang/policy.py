@@ -102,6 +102,11 @@ class SGLangPolicy(Policy):
         self._window: Window | None = None
         self._checks: dict[Server, ModelCheck] = {}
 
+    @property
+    def borrows_ids(self) -> bool:  # type: ignore[override]
+        # A subclass or a wrapped `generate` may keep its requests.
+        return type(self) is SGLangPolicy and "generate" not in vars(self)
+
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         # Aborts and checks have a client of their own, so that they never queue behind generations.
         self._http, control = self._clients = self._new_client(), self._new_client(concurrency=32)

@@ -12,7 +12,9 @@ class TokenSequence:
         self.segments: list[Segment] = []
         #: An observation joins the segments only with the tokens that answer it.
         self.pending: EnvSegment | None = None
+        #: The first `_length` are the prompt's and the segments'. Those of `pending` may follow.
         self._ids = list(prompt.ids)
+        self._length = len(self._ids)
         self._crc = prompt.crc
 
     @classmethod
@@ -22,15 +24,16 @@ class TokenSequence:
         for segment in segments:
             sequence.segments.append(segment)
             sequence._ids += segment.ids
-        sequence._crc = checksum(sequence._ids)
+        sequence._length, sequence._crc = len(sequence._ids), checksum(sequence._ids)
         return sequence
 
     def __len__(self) -> int:
-        return len(self._ids) + (len(self.pending.ids) if self.pending else 0)
+        return self._length + (len(self.pending.ids) if self.pending else 0)
 
-    def ids(self) -> list[int]:
-        """What the next request starts with."""
-        return [*self._ids, *self.pending.ids] if self.pending else list(self._ids)
+    def ids(self, *, copy: bool = True) -> list[int]:
+        """What the next request starts with. Without `copy`, it is the list that this sequence adds to."""
+        self._ids[self._length :] = self.pending.ids if self.pending else ()
+        return list(self._ids) if copy else self._ids
 
     def unfinished_turn(self) -> list[int]:
         """The ids of a turn that was aborted or paused part of the way through."""
@@ -47,7 +50,8 @@ class TokenSequence:
         return checksum(sampled, before)
 
     def add(self, sampled: PolicySegment) -> None:
+        del self._ids[self._length :]
         for segment in (self.pending, sampled) if self.pending else (sampled,):
             self.segments.append(segment)
             self._ids += segment.ids
-        self.pending, self._crc = None, sampled.crc
+        self.pending, self._length, self._crc = None, len(self._ids), sampled.crc

@@ -164,7 +164,7 @@ class TokenContext:
     def _request(self, wanted: NextTurn, max_tokens: int) -> Request:
         plan = self._plan
         return Request(
-            self.sequence.ids(),
+            self.sequence.ids(copy=not self._model.policy.borrows_ids),
             max_tokens,
             plan.sampling,
             wanted.turn.stop,
