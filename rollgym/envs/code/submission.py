@@ -4,6 +4,8 @@ Models follow a program with its output, an example of its use, or a line of it 
 over. A later block that could be another attempt is not, so a reply never gets two chances.
 """
 
+import builtins
+import keyword
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from rollgym.core.fences import blocks
 from rollgym.core.records import Action
 from rollgym.envs.code.suite import Suite
 from rollgym.tools.python.free_names import solution_names
+from rollgym.tools.python.guest.preamble import predefined
 
 _PYTHON = re.compile(r"|(?:i?python|py|pypy)[23]?")
 # A string that is never closed runs to the end of its line or of the block, so that no text is read twice.
@@ -26,9 +29,11 @@ _THOUGHT_TAG = re.compile(r"</?think>")
 _QUOTED_TAG = re.compile(r"""(?<![\w`])(['"`])</?think>(?:[^\n'"`]{0,40}</think>)?\1(?!`)""")
 _TRANSCRIPT = re.compile(r"\s*+(?:>>>|\$ |Traceback \(|In \[\d)")
 
+_BUILT_IN = frozenset({*vars(builtins), *keyword.kwlist})
 _NAME = r"[^\W\d]\w*+"
 _DEFINITION = re.compile(rf"^[ \t]*+(?:async +)?(?:def|class) +({_NAME})", re.M)
 _ASSIGNMENT = re.compile(r"(?:^|;)[ \t]*+([\w \t,*()\[\]]++)(?::[^=\n;]*+)?=(?!=)", re.M)
+_WALRUS = re.compile(rf"(?<![\w.])({_NAME}) *+:=")
 _GLOBAL = re.compile(rf"^({_NAME})[ \t]*+(?::[^=\n]*+)?=(?!=)", re.M)
 _IMPORT = re.compile(r"^[ \t]*+from +(\w+)[\w.]*+ +import ([^\n]*+)", re.M)
 _OTHER_BINDING = re.compile(
@@ -96,11 +101,11 @@ class _Earlier:
         self._variables |= _bound(code)
         self._lines |= _lines(code)
 
-    def lends_function_to(self, code: str) -> bool:
-        return not self._functions.isdisjoint(set(_CALL.findall(code)) - _bound(code) - {"input", "print"})
+    def functions_lent_to(self, code: str) -> set[str]:
+        return (self._functions & set(_CALL.findall(code))) - _bound(code) - _BUILT_IN
 
     def lends_variable_to(self, code: str) -> bool:
-        return not self._variables.isdisjoint(set(_USE.findall(code)) - _bound(code) - {"input", "print"})
+        return not self._variables.isdisjoint(set(_USE.findall(code)) - _bound(code) - _BUILT_IN)
 
     def has_every_line_of(self, code: str) -> bool:
         return _lines(code) <= self._lines
@@ -109,10 +114,12 @@ class _Earlier:
 def _is_program(code: str, suite: Suite, earlier: _Earlier) -> bool:
     if suite.rules.kind == "stdin":
         reads, writes = _READS.search(code), _WRITES.search(code)
-        if earlier.lends_function_to(code):
-            return False
+        lent = earlier.functions_lent_to(code)
+        if reads and writes:
+            # A new attempt may use the standard `gcd` where the last one wrote its own.
+            return not lent or lent <= predefined().keys()
         if reads:
-            return bool(writes) or not earlier.has_every_line_of(code)
+            return not (lent or earlier.has_every_line_of(code))
         return bool(writes) and not earlier.lends_variable_to(code)
     if code.rstrip().endswith(":") and earlier.has_every_line_of(code):
         return False  # a signature, quoted
@@ -121,7 +128,7 @@ def _is_program(code: str, suite: Suite, earlier: _Earlier) -> bool:
     if wanted := wanted_names(suite):
         return not _defined(code).isdisjoint(wanted)
     names = [name for name in _DEFINITION.findall(code) if not name.lower().startswith("test")]
-    return "Solution" in names or (bool(names) and not earlier.lends_function_to(code))
+    return "Solution" in names or (bool(names) and not earlier.functions_lent_to(code))
 
 
 def _is_body(code: str) -> bool:
@@ -137,7 +144,11 @@ def _defined(code: str) -> set[str]:
 
 def _bound(code: str) -> set[str]:
     """Roughly, and erring towards too many, which makes a block count as a program."""
-    targets = [*_ASSIGNMENT.findall(code), *map(" ".join, _OTHER_BINDING.findall(code))]
+    targets = [
+        *_ASSIGNMENT.findall(code),
+        *_WALRUS.findall(code),
+        *map(" ".join, _OTHER_BINDING.findall(code)),
+    ]
     # What comes before an unclosed bracket, as in `solve(n=1)`, is a call.
     names = " ".join(target for target in targets if target.count("(") <= target.count(")"))
     return {*_DEFINITION.findall(code), *_USE.findall(names)}

@@ -84,6 +84,8 @@ def test_what_follows_a_program_is_passed_over(tests, program, extras):
     "tests, first, second",
     [
         (STDIN, SCRIPT, "print(3)"),
+        (STDIN, SCRIPT, "print(a := 3)"),
+        (STDIN, f"def gcd(): pass\ndef max(): pass\n{SCRIPT}", "print(max(gcd(int(input()), 2), 1))"),
         (STDIN, SCRIPT, "a = 3\nprint(a)"),
         (STDIN, SCRIPT, "for a in [3]: print(a)"),
         (STDIN, SCRIPT, "x, y = input().split()\nx + y"),
