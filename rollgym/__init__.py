@@ -128,4 +128,5 @@ def __getattr__(name: str) -> Any:
 
 
 for _id, _entry_point in BUILT_IN.values():
-    gymnasium.register(_id, entry_point=_entry_point)
+    if _id is not None:
+        gymnasium.register(_id, entry_point=_entry_point)

@@ -26,10 +26,15 @@ def anchored(target: str) -> str:
 def load(target: str, kind: str) -> Any:
     """Import what `target` names. `kind` says what was wanted, for the error if it is missing."""
     place, _, name = target.rpartition(":")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = import_place(place)
     if not hasattr(module, name):
         raise InputError(f"{place} has no {kind} {name!r}")
     return getattr(module, name)
+
+
+def import_place(place: str) -> ModuleType:
+    """Import `package.module` or `file.py`."""
+    return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
 
 
 def target_of(kind: type) -> str | None:

@@ -47,7 +47,7 @@ def surface():
             yield f"{name}: {field.name}" + (
                 "" if field.default is msgspec.NODEFAULT else f"={field.default!r}"
             )
-    yield from (f"gymnasium: {name}" for name, _ in BUILT_IN.values())
+    yield from (f"gymnasium: {name}" for name, _ in BUILT_IN.values() if name)
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for flag in command.params:
             default = flag.default.value if isinstance(flag.default, enum.Enum) else flag.default

@@ -11,9 +11,10 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
 from rollgym.envs.env import Env
+from rollgym.envs.generated import require_generator, to_seed
 from rollgym.envs.pool import Pool
 from rollgym.envs.spec import EnvSpec
-from rollgym.envs.written import grade_response
+from rollgym.envs.written import play_response
 from rollgym.errors import InputError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,19 @@ async def score_responses(
             await cancel_all(running)
 
 
+def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, int]]:
+    """Rows for the generated tasks that some responses answer. Such a task's id is its seed."""
+    require_generator(spec.env_class)
+    seeds = set()
+    for response in read_responses(path):
+        if (seed := to_seed(response.task_id)) is None:
+            raise InputError(
+                f"{response.place}: with no --tasks, `task_id` is a seed, not {response.task_id!r}"
+            )
+        seeds.add(seed)
+    return [{"seed": seed} for seed in sorted(seeds)]
+
+
 def _match(response: Response, candidates: list[Task]) -> Task:
     if response.task_id is None:
         raise InputError(f"{response.place}: the row has no `task_id`")
@@ -70,8 +84,11 @@ def _match(response: Response, candidates: list[Task]) -> Task:
 
 async def _score(pool: Pool[Env], task: Task, response: Response, max_turns: int | None) -> dict[str, Any]:
     try:
-        reward = await grade_response(pool.new(), task, response.written, max_turns)
+        graded = await play_response(pool.new(), task, response.written, max_turns)
     except Unavailable as outage:
         return {"task_id": task.id, "reward": None, "metrics": {}, "error": str(outage)}
+    reward = graded.reward
     result = {"task_id": task.id, "reward": reward.value, "metrics": reward.metrics}
+    if any(graded.turn_rewards):
+        result["turn_rewards"] = graded.turn_rewards
     return result | {"notes": reward.notes} if reward.notes else result

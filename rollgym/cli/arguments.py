@@ -15,7 +15,10 @@ EnvName = Annotated[
     str, typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class.")
 ]
 TaskPaths = Annotated[
-    list[Path], typer.Option("--tasks", metavar="FILE", help="A data file, folder or glob. Repeatable.")
+    list[Path] | None,
+    typer.Option(
+        "--tasks", metavar="FILE", help="A data file, folder or glob, unless ENV generates tasks. Repeatable."
+    ),
 ]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")

@@ -78,7 +78,9 @@ def narrated(spec: EnvSpec, bugs: list[Exception]) -> EnvSpec:
     async def astep(self: Any, action: Action) -> Observation | None:
         started = time.perf_counter()
         observation: Observation | None = await kind.astep(self, action)
-        outcome = "ends the episode" if observation is None else "answers"
+        outcome = "ends the episode" if observation is None or observation.end else "answers"
+        if observation is not None and observation.reward:
+            outcome = f"pays {observation.reward:g} and {outcome}"
         say(f"the environment {outcome} after {1000 * (time.perf_counter() - started):.0f} ms", "dim")
         return observation
 

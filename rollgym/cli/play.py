@@ -19,6 +19,7 @@ from rollgym.cli.arguments import (
 from rollgym.cli.terminal import say
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
+from rollgym.envs.generated import generates
 from rollgym.errors import InputError, RollgymError
 
 
@@ -26,7 +27,7 @@ def play(
     context: typer.Context,
     env: EnvName,
     tasks: Annotated[Path | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
-    task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id instead.")] = None,
+    task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id or seed.")] = None,
     question: Annotated[str | None, Option(help="In place of a file.")] = None,
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
     tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
@@ -42,10 +43,13 @@ def play(
     from rollgym.rollout.trajectory import Trajectory
 
     spec = env_spec(context, env, options)
-    if (tasks is None) == (question is None):
+    generated = tasks is None and question is None and generates(spec.env_class)
+    if (tasks is None) == (question is None) and not generated:
         raise InputError("give either --tasks FILE, or --question with its --answer")
     chosen: Task | None
-    if tasks is None:
+    if generated:
+        [chosen] = spec.read_tasks([{"seed": task or 0}], columns=column_names(context, columns))
+    elif tasks is None:
         chosen = spec.env_class.task_from_row({"question": question, "answer": answer}, 0)
     else:
         listed = spec.read_tasks(

@@ -34,7 +34,7 @@ _PER_SOURCE = 20
 def probe(
     context: typer.Context,
     env: EnvName,
-    tasks: TaskPaths,
+    tasks: TaskPaths = None,
     limit: Annotated[
         int | None,
         Option(min=1, metavar="K", help=f"Tasks from each source: {_PER_SOURCE}, or all with --clean."),
@@ -58,9 +58,12 @@ def probe(
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
     spec = env_spec(context, env, options)
+    generated = None if tasks else limit or _PER_SOURCE
     files = spec.read_tasks(
-        tasks, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
+        tasks, limit=generated, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
     )
+    if clean and not tasks:
+        raise InputError('--clean copies task files; give --tasks one with rows such as {"seed": 0}')
     others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
     copy = CleanCopy(files, clean, others) if clean else None
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)

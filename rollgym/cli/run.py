@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 def run(
     context: typer.Context,
     env: EnvName,
-    tasks: TaskPaths,
+    *,
+    tasks: TaskPaths = None,
     policy: Annotated[
         str,
         Option(
@@ -50,7 +51,7 @@ def run(
     ] = None,
     tokenizer: Annotated[str | None, Option(help="By default, the model's own.")] = None,
     n: Annotated[int, count_option("Episodes for each task.", "-n")] = 1,
-    limit: Annotated[int | None, count_option("Play only the first N tasks.")] = None,
+    limit: Annotated[int | None, count_option("Play only the first N tasks, or generate N.")] = None,
     subset: Annotated[int | None, count_option("Play N tasks, drawn by --seed.")] = None,
     concurrency: Annotated[int | None, count_option("Episodes at once: 512 a server, 16 for hf:.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. By default 1, or the preset's.")] = None,

@@ -24,7 +24,8 @@ from rollgym.errors import RollgymError
 def score(
     context: typer.Context,
     env: EnvName,
-    tasks: TaskPaths,
+    *,
+    tasks: TaskPaths = None,
     responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
     max_turns: Annotated[int | None, count_option("Ignore later turns.")] = None,
     columns: ColumnNames = None,
@@ -32,11 +33,13 @@ def score(
     options: Assignments = None,
 ) -> None:
     """Grade existing responses, with no model. Prints a JSON line for each."""
-    from rollgym.analysis.score import score_responses
+    from rollgym.analysis.score import score_responses, seeds_named_in
 
     spec = env_spec(context, env, options)
     listed = spec.read_tasks(
-        tasks, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
+        tasks or seeds_named_in(responses, spec),
+        columns=column_names(context, columns),
+        skip_blank_answers=skip_blank_answers,
     )
 
     async def print_scores() -> int:

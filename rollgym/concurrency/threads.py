@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,6 +29,29 @@ def _settle(outcome: Future[T], function: Callable[[], T]) -> None:
         outcome.set_exception(failure)
     except BaseException as error:
         outcome.set_exception(error)
+
+
+class SerialThread:
+    """Makes calls in order on one thread, for an object that is not safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """The call is made even if its caller stops waiting."""
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put((outcome, function))
+        return outcome
+
+    def stop(self) -> None:
+        """End the thread once the calls so far have been made."""
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for outcome, function in iter(self._calls.get, None):
+            _settle(outcome, function)
 
 
 class _Job(Future[Any]):

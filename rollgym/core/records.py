@@ -12,6 +12,7 @@ from rollgym.core.task import Message, Rendered, to_messages, valid_text
 from rollgym.errors import InputError
 
 Finish = Literal["tag", "eos", "length"]
+End = Literal["completed", "truncated"]
 Overlong = Literal["error", "filter", "left", "right", "middle"]
 
 
@@ -68,13 +69,21 @@ class Observation(Struct, frozen=True):
 
     From `areset`, this is the prompt. From `astep`, text and spans continue the assistant's turn,
     and messages end it and open the next. `prefill` is markup that the first turn starts with.
+
+    `reward` pays the turn that this answers. The episode's reward is the sum of these and the grade.
+    `end` ends the episode with that status, so the model never reads the content.
     """
 
     content: Content
     turn: Turn = Turn()
     prefill: str = ""
+    reward: float = 0.0
+    end: End | None = None
 
     def __post_init__(self) -> None:
+        force_setattr(self, "reward", _finite("a turn's reward", self.reward))
+        if self.end is not None and self.end not in get_args(End):
+            raise InputError(f'an observation\'s `end` is "completed" or "truncated", not {self.end!r:.60}')
         content: Any = self.content
         if isinstance(content, str | Rendered):
             return

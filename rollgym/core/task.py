@@ -56,6 +56,17 @@ class Task(Struct, frozen=True, kw_only=True):
         return f"{self.source}/{self.id}" if self.source else self.id
 
 
+class GeneratedTask(Task, frozen=True, kw_only=True):
+    """A task that an environment made from a seed, which is also the seed of its every episode."""
+
+    seed: int
+
+
+def seed_for(task: Task, otherwise: int) -> int:
+    """The seed that `areset` gets for this task."""
+    return task.seed if isinstance(task, GeneratedTask) else otherwise
+
+
 def valid_text(text: str) -> str:
     """Without lone surrogates, which JSON files can hold and UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollgym.core.draws import draw
-from rollgym.core.task import Task
+from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import golds_in, has_answer, has_answer_column, plain, renamed
 from rollgym.data.decimal_commas import with_decimal_point
 from rollgym.data.paths import expand, is_saved_dataset, stem
@@ -215,6 +215,6 @@ class TaskFiles:
 
 def _is_without_answer(task: Task, fields: Fields) -> bool:
     """For an environment that would play it all the same. Some keep their gold elsewhere, as recsys may."""
-    if golds_in(task.answer) or has_answer(fields):
+    if isinstance(task, GeneratedTask) or golds_in(task.answer) or has_answer(fields):
         return False
     return task.answer is None or has_answer_column(fields)

@@ -9,9 +9,10 @@ import gymnasium
 
 from rollgym.core.options import parse_options
 from rollgym.core.records import Action, Call, Limits, Observation, Reward
-from rollgym.core.task import Task
+from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source, TaskFiles
 from rollgym.envs import hooks
+from rollgym.envs.generated import TaskMaker, generates
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.pool import open_pool
 from rollgym.envs.session import Binding, Session
@@ -50,7 +51,7 @@ class Env(
 
     @abstractmethod
     async def astep(self, action: Action) -> Observation | None:
-        """Answer a turn. None ends the episode."""
+        """Answer a turn. None ends the episode, and so does an observation with an `end`."""
 
     @abstractmethod
     async def agrade(self, actions: Sequence[Action]) -> Reward | float:
@@ -118,26 +119,35 @@ class Env(
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        """Start on `options={"task": task}`, else on a seeded draw from `tasks=`."""
+        """Start on `options={"task": task}`, else on a seeded draw from `tasks=`, else on the seed's task."""
         stepper = self._idle_stepper()
+        if stepper.task_random is not None:
+            self.np_random, stepper.task_random = stepper.task_random, None
         super().reset(seed=seed)
-        task = (options or {}).get("task") or self._draw_task()
+        task = (options or {}).get("task") or self._draw_task(seed)
+        if isinstance(task, GeneratedTask):
+            # The episode draws what it would under an engine. The next task must not follow from that.
+            stepper.task_random = self.np_random
+            episode_seed = task.seed
+            super().reset(seed=episode_seed)
+        else:
+            episode_seed = int(self.np_random.integers(2**31))
         if not hasattr(self, "rollgym_binding"):
             stepper.connect(open_pool(type(self), self.options, Limits(), False)).bind(self)
         max_turns = self._max_turns or self.limits.turns
-        episode_seed = int(self.np_random.integers(2**31))
         prompt = stepper.begin(Session(self, task, seed=episode_seed, max_turns=max_turns, reused=True))
         return prompt.text, {"observation": prompt, "task_id": task.id, "source": task.source}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """Play one turn, cut at its first stop tag. The reward comes with the last step."""
+        """Play one turn, cut at its first stop tag. The reward is the turn's; the last adds the grade."""
         if self._stepper is None or not self._stepper.waiting:
             raise gymnasium.error.ResetNeeded("call reset() before step(), and after an episode ends")
         answer = self._stepper.step(action)
         if isinstance(answer, Observation):
-            return answer.text, 0.0, False, False, {"observation": answer}
+            return answer.text, answer.reward, False, False, {"observation": answer}
         truncated = answer.ending.status == "truncated"
-        return "", answer.reward.value, not truncated, truncated, {"metrics": answer.reward.metrics}
+        reward = answer.turn_rewards[-1] + answer.grade.value
+        return "", reward, not truncated, truncated, {"metrics": answer.grade.metrics}
 
     def close(self) -> None:
         """End an unfinished episode, and close what `reset` opened."""
@@ -164,9 +174,15 @@ class Env(
     @cached_property
     def _tasks(self) -> list[Task]:
         split = partial(self.split_row, options=self.options)
-        return list(TaskFiles(self._task_source, self.task_from_row, split))
+        return list(TaskFiles(self._task_source, self._task_maker.from_row, split))
 
-    def _draw_task(self) -> Task:
+    @cached_property
+    def _task_maker(self) -> TaskMaker:
+        return TaskMaker(type(self), self.options)
+
+    def _draw_task(self, seed: int | None) -> Task:
+        if not self._tasks and generates(type(self)):
+            return self._task_maker.from_seed(int(self.np_random.integers(2**31)) if seed is None else seed)
         if not self._tasks:
             raise InputError(
                 'no task to play: pass tasks= when making the environment, or options={"task": t}'

@@ -48,7 +48,15 @@ class SetupHooks(Generic[OptionsT, ResourcesT]):
 
 
 class RowHooks(Generic[OptionsT]):
-    """Making tasks from the rows of a data set."""
+    """Making tasks, from the rows of a data set or from seeds."""
+
+    @classmethod
+    def generate_task(cls, seed: int, options: OptionsT) -> Task:
+        """Make `Task(id=seed, ...)` from the seed and the options alone. With this, no task file is needed.
+
+        Every episode of the task gets this seed in `areset`. A row with a `seed` stands for that task.
+        """
+        raise NotImplementedError(f"{cls.__name__} generates no tasks")
 
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:

@@ -1,16 +1,16 @@
 """The episode loop. The engine, Gymnasium's `step`, `score`, `probe` and `check_env` all run this one."""
 
 from enum import Enum, auto
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from rollgym.core.records import Action, Observation, Reward
+from rollgym.core.records import Action, End, Observation, Reward
 from rollgym.envs.session import NextTurn, Session, SessionState
 
 
 class Ending(NamedTuple):
     """No further turn will come. `unfinished` is the part of one that a limit cut."""
 
-    status: Literal["completed", "truncated"]
+    status: End
     reason: str | None = None
     unfinished: Action | None = None
 
@@ -24,7 +24,18 @@ class Interruption(Enum):
 
 class Graded(NamedTuple):
     ending: Ending
-    reward: Reward
+    #: What `agrade` gave.
+    grade: Reward
+    #: One for each turn.
+    turn_rewards: tuple[float, ...]
+
+    @property
+    def reward(self) -> Reward:
+        """The grade, with the turns' rewards added."""
+        if not any(self.turn_rewards):
+            return self.grade
+        total = sum(self.turn_rewards) + self.grade.value
+        return Reward(total, self.grade.metrics, self.grade.answer, self.grade.notes)
 
 
 class Interrupted(NamedTuple):
@@ -52,7 +63,8 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
         stop = await take_turns()
         if isinstance(stop, Interruption):
             return Interrupted(stop, session.save())
-        return Graded(stop, await session.grade(stop.unfinished))
+        grade = await session.grade(stop.unfinished)
+        return Graded(stop, grade, tuple(session.turn_rewards))
 
     async def take_turns() -> Ending | Interruption:
         while True:
@@ -60,8 +72,10 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
             if not isinstance(action, Action):
                 return action
             observation = await session.step(action)
-            if observation is None:
+            if observation is None or observation.end == "completed":
                 return Ending("completed")
+            if observation.end == "truncated":
+                return Ending("truncated", "environment")
             if action.last:
                 return Ending("truncated", "turns")
             context.append(observation, session.calls)

@@ -14,7 +14,7 @@ from numpy.random import PCG64
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Action, BadReward, Defaults, Finish, Limits, Observation, Reward, Turn
-from rollgym.core.task import Task
+from rollgym.core.task import Task, seed_for
 from rollgym.core.thoughts import ends_in_thought, stays_in_thought
 from rollgym.errors import InputError, Unavailable
 from rollgym.tools.tool import Tool
@@ -81,6 +81,7 @@ class SessionState(NamedTuple):
     thinking: bool
     #: The state of `np_random`, as JSON text, since it holds integers of 128 bits.
     random: str | None
+    turn_rewards: tuple[float, ...] = ()
 
 
 class Session:
@@ -101,8 +102,11 @@ class Session:
     ) -> None:
         self._env, self._task, self._tools = env, task, env.rollgym_binding.tools
         self._gymnasium_env = cast(gymnasium.Env[str, str], env)
-        self._seed, self._max_turns, self._saved, self._reused = seed, max_turns, saved, reused
+        self._seed = seed_for(task, seed)
+        self._max_turns, self._saved, self._reused = max_turns, saved, reused
         self._actions: list[Action] = []
+        #: What each turn so far was paid.
+        self.turn_rewards: list[float] = []
         self._turn, self._thinking = Turn(), False
         #: How many tool calls the last step answered.
         self.calls = 0
@@ -140,6 +144,8 @@ class Session:
             await self._restore(self._saved)
             return None
         prompt = await self._in("areset", self._env.areset(self._task, seed=self._seed))
+        if prompt.reward or prompt.end:
+            raise self._mistake("a prompt answers no turn, so it cannot have a `reward` or an `end`")
         self._turn = prompt.turn
         return prompt
 
@@ -154,6 +160,7 @@ class Session:
         self._actions.append(action)
         calls_before = self._tools.calls
         observation = await self._in("astep", self._env.astep(action))
+        self.turn_rewards.append(0.0 if observation is None else observation.reward)
         if observation is not None:
             self._turn = observation.turn
             self._thinking = ends_in_thought(action.text, action.thinking) and stays_in_thought(observation)
@@ -163,11 +170,13 @@ class Session:
     async def grade(self, unfinished: Action | None = None) -> Reward:
         """`unfinished` is a last turn that a limit cut, and which therefore had no step."""
         actions = (*self._actions, unfinished) if unfinished else tuple(self._actions)
+        if unfinished:
+            self.turn_rewards.append(0.0)
         try:
             reward = await self._in("agrade", self._env.agrade(actions))
             return reward if isinstance(reward, Reward) else Reward(reward)
         except BadReward as error:
-            raise InputError(f"{type(self._env).__name__}, task {self._task.label}: {error}") from None
+            raise self._mistake(str(error)) from None
 
     def save(self) -> SessionState | None:
         """None if the environment has no snapshot, or a tool holds state, which cannot be saved."""
@@ -176,17 +185,25 @@ class Session:
         generator = self._gymnasium_env.np_random.bit_generator
         # An environment that sets another kind of generator must save it itself.
         random = json.dumps(generator.state) if isinstance(generator, PCG64) else None
-        return SessionState(_through_json(snapshot), tuple(self._actions), self._turn, self._thinking, random)
+        actions, rewards = tuple(self._actions), tuple(self.turn_rewards)
+        return SessionState(_through_json(snapshot), actions, self._turn, self._thinking, random, rewards)
+
+    def _mistake(self, what: str) -> InputError:
+        return InputError(f"{type(self._env).__name__}, task {self._task.label}: {what}")
 
     async def _in(self, method: str, call: Awaitable[T]) -> T:
         self._method = method
         try:
             return await call
+        except BadReward as error:
+            raise self._mistake(str(error)) from None
         finally:
             self._method = None
 
     async def _restore(self, saved: SessionState) -> None:
         self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
+        # Release 0.1 paid no turns, and saved no rewards for them.
+        self.turn_rewards = list(saved.turn_rewards) or [0.0] * len(saved.actions)
         await self._in("arestore", self._env.arestore(self._task, _through_json(saved.snapshot)))
         # Afterwards, since `arestore` may draw again what `areset` drew.
         if saved.random is not None:

@@ -12,17 +12,20 @@ from rollgym.core.records import Defaults, Limits
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
 from rollgym.envs.env import Env
+from rollgym.envs.generated import SeedRows, TaskMaker, require_generator
 from rollgym.envs.pool import Pool, open_pool
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
 from rollgym.tools.tool import Tool
 
 #: Name: (Gymnasium id, class).
-BUILT_IN = {
+BUILT_IN: dict[str, tuple[str | None, str]] = {
     "search-r1": ("rollgym/SearchR1-v0", "rollgym.envs.search_r1.env:SearchR1"),
     "code": ("rollgym/Code-v0", "rollgym.envs.code.env:Code"),
     "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
     "math": ("rollgym/Math-v0", "rollgym.envs.math.env:Math"),
+    # `gymnasium.make` could not pass on an option called `id`.
+    "gymnasium": (None, "rollgym.envs.gymnasium.env:Gymnasium"),
 }
 
 
@@ -63,7 +66,7 @@ class EnvSpec:
 
     def read_tasks(
         self,
-        source: Source,
+        source: Source | None = None,
         *,
         columns: Columns | None = None,
         limit: int | None = None,
@@ -76,13 +79,20 @@ class EnvSpec:
         `columns` maps our names to yours, as in {"question": "Frage"}.
         `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
         With `skip_blank_answers`, a row without an answer is left out, and counted in the result's `skipped`.
+        With no `source`, the environment generates `limit` tasks, from the seeds 0, 1, 2 and so on.
         """
-        kind = self.env_class
-        split = partial(kind.split_row, options=self.options)
+        kind, options = self.env_class, self.options
+        if source is None:
+            require_generator(kind)
+            if columns or subset or skip_blank_answers:
+                raise InputError("--subset, --column and --skip-blank-answers need a file, given by --tasks")
+            if limit is None:
+                raise InputError(f"{self.name} generates its tasks, so say how many with --limit")
+            source = SeedRows(limit)
         return TaskFiles(
             source,
-            kind.task_from_row,
-            split,
+            TaskMaker(kind, options).from_row,
+            partial(kind.split_row, options=options),
             columns=columns,
             limit=limit,
             subset=subset,

@@ -6,6 +6,8 @@ import os
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
+from numpy.random import Generator
+
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.concurrency.holding import Holder
@@ -42,6 +44,8 @@ class Stepper:
         self._holder: Holder[Pool[Any]] | None = None
         self._playing: Playing | None = None
         self._waiting = False
+        #: The generator that draws tasks, kept here while a generated task has seeded `np_random` anew.
+        self.task_random: Generator | None = None
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 

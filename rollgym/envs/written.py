@@ -45,6 +45,13 @@ class WrittenContext:
 async def grade_response(
     env: Playable, task: Task, response: str | list[str], max_turns: int | None = None
 ) -> Reward:
+    """The whole reward of `play_response`."""
+    return (await play_response(env, task, response, max_turns)).reward
+
+
+async def play_response(
+    env: Playable, task: Task, response: str | list[str], max_turns: int | None = None
+) -> Graded:
     """Play a list of turns, or one logged text that is split at the stop tags, and grade it."""
 
     def policy_parts(logged: str) -> Iterable[str]:
@@ -54,4 +61,4 @@ async def grade_response(
     context = WrittenContext(policy_parts(response) if isinstance(response, str) else response, split=logged)
     outcome = await play(Session(env, task, seed=0, max_turns=max_turns), context)
     assert isinstance(outcome, Graded)
-    return outcome.reward
+    return outcome

@@ -34,7 +34,9 @@ async def play_episode(
     if resume is not None and (saved := resume.checkpoint) is not None:
         if saved.tokenizer != model.fingerprint:
             raise InputError(f"the episode of task {plan.task.label} was begun with another tokenizer")
-        state = SessionState(saved.state, saved.actions, saved.turn, saved.thinking, saved.random)
+        state = SessionState(
+            saved.state, saved.actions, saved.turn, saved.thinking, saved.random, saved.turn_rewards
+        )
         sequence = _copy_sequence(resume, saved)
         plan = plan._replace(sampling_seed=saved.seed)
 
@@ -79,7 +81,7 @@ def unplayed(plan: EpisodePlan) -> Trajectory:
 
 
 def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Graded) -> Trajectory:
-    ending, reward = graded
+    ending, reward = graded.ending, graded.reward
     return trajectory_of(
         plan,
         sequence,
@@ -89,6 +91,7 @@ def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Grade
         metrics=reward.metrics,
         answer=reward.answer,
         notes=reward.notes,
+        turn_rewards=graded.turn_rewards,
     )
 
 
@@ -104,6 +107,7 @@ def _checkpoint(
         thinking=state.thinking or context.opens_thought,
         pending=context.sequence.pending,
         random=state.random,
+        turn_rewards=state.turn_rewards,
     )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollgym.core.records import Limits
 from rollgym.core.seeds import derive_seed, random_seed
-from rollgym.core.task import Task
+from rollgym.core.task import Task, seed_for
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.progress import Progress
 
@@ -45,4 +45,4 @@ def sampling_seed(seed: int, task: Task, sample: int) -> int:
 
 def env_seed(group_seed: int, task: Task) -> int:
     # That of sample 0, which is what a seeded run with one sample a task has always played.
-    return derive_seed(group_seed, *task.key, 0)
+    return seed_for(task, derive_seed(group_seed, *task.key, 0))

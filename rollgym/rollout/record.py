@@ -65,6 +65,7 @@ class Record(Struct, kw_only=True):
     answer: Any = None
     env_seed: int | None = None
     notes: dict[str, str] = {}
+    turn_rewards: tuple[float, ...] = ()
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET

@@ -91,3 +91,4 @@ class Checkpoint(Struct, frozen=True):
     pending: EnvSegment | None
     #: The state of the environment's `np_random`.
     random: str | None = None
+    turn_rewards: tuple[float, ...] = ()

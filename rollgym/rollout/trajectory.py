@@ -34,6 +34,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     env_seed: int | None = None
     #: Text that came with the reward.
     notes: dict[str, str] = {}
+    #: What the environment paid for each turn of a graded episode. Its reward includes them.
+    turn_rewards: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -90,7 +92,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
 def as_failed(episode: Trajectory, reason: str, notes: dict[str, str] | None = None) -> Trajectory:
     """The same tokens, with no reward and no way to go on."""
     ungraded = replace(episode, status="failed", reward=None, metrics={}, answer=None, checkpoint=None)
-    return replace(ungraded, reason=reason, notes=notes or {})
+    return replace(ungraded, reason=reason, notes=notes or {}, turn_rewards=())
 
 
 def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
@@ -138,6 +140,7 @@ def restore(record: Record) -> Trajectory:
 _COMMON = (
     *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
     *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
+    "turn_rewards",
 )
 
 

@@ -11,6 +11,7 @@ from rollgym.concurrency.holding import Holder
 from rollgym.core.draws import in_share
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
+from rollgym.envs.generated import TaskMaker
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
 from rollgym.rollout.aborts import through_aborts
@@ -58,7 +59,7 @@ class Player:
             step_separator=config.step_separator,
             faults=Faults(config.on_error, config.max_episode_seconds),
         )
-        self.env_class = self.engine.spec.env_class
+        self.task_maker = TaskMaker(self.engine.spec.env_class, self.engine.spec.options)
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.
         self._breaker = Breaker(config.max_failures, window=4 * config.max_failures)
         self._holder = Holder(self.engine)

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.core.task import Task
-from rollgym.data.columns import ID, find, plain
-from rollgym.envs.env import Env
+from rollgym.core.task import GeneratedTask, Task
+from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain
+from rollgym.envs.generated import SEED, TaskMaker, to_seed
 from rollgym.errors import InputError
 
 # A row may hold 100 MB of tests.
@@ -17,12 +17,24 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxdict, _BRIEF.maxstring = 20, 80
 
 
-def to_task(kind: type[Env], row: Mapping[str, Any], source: str) -> Task:
+def to_task(maker: TaskMaker, row: Mapping[str, Any], source: str) -> Task:
     """A row's number is not passed on, so one without an id is named for its content."""
     row = plain(dict(row))
     try:
-        task = kind.task_from_row(row, 0)
+        task = maker.from_row(_with_seed(row) if maker.generates else row, 0)
     except InputError as error:
         raise InputError(f"{error}. The trainer passed {_BRIEF.repr(row):.300}") from None
+    if isinstance(task, GeneratedTask):
+        return task
     digest = hashlib.sha256(repr((task.prompt, task.answer)).encode()).hexdigest()[:12]
     return replace(task, id=task.id if find(row, ID) else digest, source=task.source or source)
+
+
+def _with_seed(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Every trainer wants a prompt, so the seed may stand there, as text or as the only message."""
+    if find(row, SEED):
+        return row
+    match pick(row, PROMPT + QUESTION):
+        case [{"content": prompt}] | prompt:
+            seed = to_seed(prompt)
+    return row if seed is None else {**row, "seed": seed}

@@ -6,7 +6,7 @@ from typing import Any
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
-from rollgym.core.task import Task
+from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import QUESTION, pick
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
@@ -110,7 +110,7 @@ class _Rollouts:
             if row["prompt"] == pick(row, QUESTION):
                 # TRL requires the column; a mere copy of the question is no prompt of the row's own.
                 row = {name: value for name, value in row.items() if name != "prompt"}
-            task = to_task(self._player.env_class, row, "trl")
+            task = to_task(self._player.task_maker, row, "trl")
             if _substance(tasks.setdefault(key, task)) != _substance(task):
                 raise InputError(
                     f"two rows differ in their answer or other columns, but have the prompt {key:.200}"
@@ -132,6 +132,8 @@ class _Rollouts:
 
 
 def _substance(task: Task) -> tuple[Any, dict[str, Any]]:
+    if isinstance(task, GeneratedTask):
+        return task.seed, {}
     return task.answer, {
         name: value for name, value in task.extra.items() if name not in ("index", "extra_info")
     }

@@ -179,3 +179,13 @@ def test_a_death_loses_and_duplicates_nothing(cluster, project, victim):
         out, err = run.communicate(timeout=200)
     assert run.returncode == 0 and "a worker was lost" in err and "600" in out, err
     assert_whole(project)
+
+
+def test_generated_tasks_keep_their_seeds_on_the_workers(cluster, cli, tmp_path):
+    script = write_rows(tmp_path / "script.jsonl", [{"response": ["<action>down</action>"] * 6}])
+    lake = "gymnasium", "--set", "id=FrozenLake-v1", "--limit", 4, "-n", 2, "--max-turns", 6
+    played = []
+    for name, flags in (("here", ()), ("there", ("--ray", cluster.address))):
+        assert cli("run", *lake, "--policy", f"script:{script}", "--out", tmp_path / name, *flags)[0] == 0
+        played.append(sorted((e["env_seed"], e["response_ids"]) for e in read_run(tmp_path / name)))
+    assert played[0] == played[1] and [seed for seed, _ in played[1]] == [0, 0, 1, 1, 2, 2, 3, 3]

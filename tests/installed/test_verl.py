@@ -14,6 +14,7 @@ from verl.utils.import_utils import load_class_from_fqn
 from rollgym import InputError
 from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run
+from tests.support.games import throws_of
 from tests.support.recsys import save_sid_model, sid, write_catalog
 
 pytestmark = pytest.mark.usefixtures("close_players")
@@ -149,3 +150,13 @@ async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_under_its_next_u
         await run_worker(config, tiny_model, ROW | {"uid": uid}, ["right"])
     games = {(episode["group"], episode["env_seed"]) for episode in read_run(tmp_path / "run")}
     assert len(games) == len({seed for _, seed in games}) == 2
+
+
+async def test_a_generated_task_needs_only_its_seed(tiny_model, tmp_path):
+    config = configure(tiny_model, tmp_path)
+    [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
+    entry |= {"env": "tests.support.games:Dice", "options": {}, "limits": {"turns": 2}}
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry]))
+    row = {"raw_prompt": [{"role": "user", "content": "6"}]}
+    _, _, data = await run_worker(config, tiny_model, row, ["wrong"])
+    assert data.batch["rm_scores"].sum(1).tolist() == [600 + sum(throws_of(6)[:2])] * 4

@@ -15,7 +15,7 @@ from rollgym import InputError, ServerError, Unavailable
 from rollgym.trainers import slime
 from rollgym.trainers.config import Config
 from tests.support import ROOT, read_run
-from tests.support.games import Secret, game_of
+from tests.support.games import Dice, Secret, game_of, throws_of
 
 pytestmark = pytest.mark.usefixtures("close_players")
 PARAMETERS = MappingProxyType(
@@ -203,3 +203,9 @@ async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_in_a_later_group
     played = [await generate(args, sample, sampling_seed=sample.index % 4) for sample in samples]
     games = [game_of(sample.metadata["rollgym"]["values"]) for sample in played]
     assert games == [games[0]] * 4 + [games[4]] * 4 and games[0] != games[4]
+
+
+@pytest.mark.parametrize("row", [{"prompt": "6"}, {"prompt": "Play.", "metadata": {"seed": 6}}])
+async def test_a_generated_task_needs_only_its_seed(args, row):
+    args.rollgym = {"env": Dice}
+    assert (await generate(args, Sample(label=None, **row))).reward == 600 + sum(throws_of(6))

@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from rollgym import Env, InputError, Observation, Turn, Unavailable
 from rollgym.trainers.trl import reward_func, rollout_func
 from tests.support import read_run
+from tests.support.games import Dice, throws_of
 
 ROWS = [{"prompt": "Say something.", "answer": "a"}, {"prompt": "Say more.", "answer": "b"}]
 
@@ -33,14 +34,14 @@ class Chatter(Env):
         return 5 + sum(action.text.encode()[0] for action in actions if action.text) / 100
 
 
-def make_trainer(tiny_model, tmp_path, rows=ROWS, rewards=reward_func, **changes):
+def make_trainer(tiny_model, tmp_path, rows=ROWS, rewards=reward_func, env=Chatter, **changes):
     settings = {"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 8, "learning_rate": 0.01}
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
     return GRPOTrainer(
         model=tiny_model,
         processing_class=AutoTokenizer.from_pretrained(tiny_model),
         train_dataset=Dataset.from_list(rows),
-        rollout_func=partial(rollout_func, env=Chatter, retries=0, record=tmp_path / "run", record_share=1),
+        rollout_func=partial(rollout_func, env=env, retries=0, record=tmp_path / "run", record_share=1),
         reward_funcs=rewards,
         args=GRPOConfig(output_dir=str(tmp_path), temperature=0.8, **settings | quiet | changes),
     )
@@ -75,12 +76,30 @@ def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, 
     assert [cli(*audit, version)[0] for version in "01"] == [0, 1]
 
 
+class LoadedDice(Dice):
+    async def agrade(self, actions):
+        return sum("".join(action.text for action in actions).encode()) / 1000
+
+
+def test_a_generated_environment_trains_on_rows_that_hold_only_a_seed(tiny_model, tmp_path):
+    trainer = make_trainer(tiny_model, tmp_path, [{"prompt": str(seed)} for seed in range(4)], env=LoadedDice)
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert trainer.state.global_step == 2 and not torch.equal(before, trainer.model.lm_head.weight)
+    episodes = read_run(tmp_path / "run")
+    assert sorted(episode["env_seed"] for episode in episodes) == sorted([*range(4)] * 4)
+    for episode in episodes:
+        assert episode["turn_rewards"] == throws_of(int(episode["task_id"]))
+        assert episode["reward"] > sum(episode["turn_rewards"])
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [
         ({"mask_truncated_completions": True}, "leave `mask_truncated_completions` unset"),
         ({"rows": [ROWS[0], ROWS[0] | {"answer": "c"}]}, "two rows differ"),
         ({"rows": [ROWS[0] | {"board": n} for n in range(2)]}, "two rows differ"),
+        ({"rows": [{"prompt": "Play.", "seed": n} for n in range(2)], "env": Dice}, "two rows differ"),
         ({"rewards": [reward_func, reward_func]}, "second reward function"),
     ],
 )

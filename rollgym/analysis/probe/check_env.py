@@ -12,8 +12,9 @@ from gymnasium.utils import env_checker
 
 from rollgym.concurrency.background import block_on
 from rollgym.core.records import Action, Observation
-from rollgym.core.task import Task
+from rollgym.core.task import GeneratedTask, Task
 from rollgym.envs.env import Env
+from rollgym.envs.generated import TaskMaker
 from rollgym.envs.pool import Pool
 from rollgym.envs.session import Session, SessionState
 from rollgym.envs.spec import EnvSpec, make_env
@@ -49,7 +50,7 @@ class CheckFailed(AssertionError):
 
 def check_env(
     env: str | type[Env] | EnvSpec,
-    tasks: str | PathLike[str] | Iterable[Task | dict[str, Any]],
+    tasks: str | PathLike[str] | Iterable[Task | dict[str, Any]] | None = None,
     *,
     limit: int = 5,
     allow: float = 0.0,
@@ -57,12 +58,15 @@ def check_env(
     """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure.
 
     `allow` is what junk may earn, for a reward that pays any tidy answer a little.
+    An environment that generates its tasks needs no `tasks`.
     """
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"`allow` must be a number below the full reward of 1, not {allow}")
     spec = env if isinstance(env, EnvSpec) else make_env(env)
-    given = islice(spec.read_tasks(tasks) if isinstance(tasks, str | PathLike) else tasks, limit)
-    some = [t if isinstance(t, Task) else spec.env_class.task_from_row(t, n) for n, t in enumerate(given)]
+    if tasks is None or isinstance(tasks, str | PathLike):
+        tasks = spec.read_tasks(tasks, limit=limit)
+    maker = TaskMaker(spec.env_class, spec.options)
+    some = [t if isinstance(t, Task) else maker.from_row(t, n) for n, t in enumerate(islice(tasks, limit))]
     if not some:
         raise InputError("check_env needs at least one task")
 
@@ -80,6 +84,8 @@ def check_env(
 
 
 def _gymnasium(spec: EnvSpec, tasks: list[Task]) -> list[str]:
+    # The checker wants another game for another seed, which a few generated tasks cannot give.
+    tasks = [task for task in tasks if not isinstance(task, GeneratedTask)]
     try:
         with spec.env_class(tasks=tasks, **spec.given) as env, warnings.catch_warnings(action="ignore"):
             env_checker.check_env(env, skip_render_check=True)
@@ -224,4 +230,5 @@ class _Checks:
 async def _finish(session: Session, action: Action) -> Sequel:
     observation = await session.step(action)
     reward = await session.grade()
-    return observation.text if observation else None, reward.value, reward.metrics
+    paid = sum(session.turn_rewards)
+    return observation.text if observation else None, paid + reward.value, reward.metrics

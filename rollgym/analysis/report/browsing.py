@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 from rollgym.analysis.report.reading import EpisodeSummary
@@ -69,7 +70,10 @@ class Layout:
         return prompt, list(self._segments(record))
 
     def _segments(self, record: Record) -> Iterator[dict[str, Any]]:
-        for segment in record.segments:
+        # An observation closes a turn, so a turn's reward is shown on the segment before one, or on the last.
+        rewards = iter(record.turn_rewards if any(record.turn_rewards) else ())
+        for segment, following in zip_longest(record.segments, record.segments[1:]):
+            ends_turn = following is None or following.origin == "env"
             ids, span = record.response_ids[segment.start : segment.end], slice(segment.start, segment.end)
             sampled = segment.origin == "policy"
             logprobs = (segment.masked_logprobs or record.logprobs[span]) if sampled else ()
@@ -83,6 +87,7 @@ class Layout:
                 "origin": "masked" if masked else segment.origin,
                 "seconds": segment.seconds,
                 "finish": segment.finish,
+                "reward": next(rewards, None) if sampled and ends_turn else None,
                 "cut": segment.cut,
                 "tokens": counted if record.is_text else len(ids),
                 "pieces": list(self._pieces(ids)) if self._decode else [segment.text, *calls],

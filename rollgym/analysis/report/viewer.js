@@ -30,6 +30,7 @@ function showSegment(segment) {
     segment.tokens !== null && `${segment.tokens} tokens`,
     segment.seconds !== null && `${segment.seconds < 1 ? `${short(Math.round(segment.seconds * 1e4) / 10)} ms` : `${short(segment.seconds)} s`}`,
     segment.finish && `ended by ${segment.finish}`,
+    segment.reward !== null && `turn reward ${short(segment.reward)}`,
     segment.cut && `${segment.cut} cut`,
   ];
   const beam = segment.ranked.map(([text, logprob]) => element("p", { className: "tokens quiet" }, `${short(logprob)} ${text}`));

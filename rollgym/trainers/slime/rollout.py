@@ -112,4 +112,4 @@ def _task(player: Player, args: Any, sample: Any) -> Task:
         row["question" if getattr(args, "input_key", None) in QUESTION else "prompt"] = sample.prompt
     if sample.label is not None:
         row["reward_model"] = sample.label
-    return to_task(player.env_class, row, metadata.get("source_name") or "slime")
+    return to_task(player.task_maker, row, metadata.get("source_name") or "slime")

@@ -45,7 +45,7 @@ class AgentLoop:
         player = await once(key, self._open)
         columns = {name: value for name, value in row.items() if name not in _VERLS_COLUMNS}
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
-        task = to_task(player.env_class, columns, "verl")
+        task = to_task(player.task_maker, columns, "verl")
         names = await once((key, "metrics"), partial(_metric_names, player, task))
         top_k = sampling_params.get("top_k") or -1
         sampling = Sampling(

@@ -7,6 +7,7 @@ from rollgym.concurrency.background import block_on
 from rollgym.concurrency.holding import Holder
 from rollgym.data.columns import PROMPT, QUESTION, find
 from rollgym.envs.env import Env
+from rollgym.envs.generated import TaskMaker
 from rollgym.envs.pool import Pool
 from rollgym.envs.spec import make_env
 from rollgym.envs.written import grade_response
@@ -40,7 +41,7 @@ def compute_score(
 
     async def score(tries: int) -> dict[str, float]:
         pool, _ = await once(("score", env, repr(options)), open_pool)
-        task = to_task(pool.env_class, row, "verl")
+        task = to_task(TaskMaker(pool.env_class, pool.options), row, "verl")
         try:
             reward = await grade_response(pool.new(), task, solution_str)
         except Unavailable:

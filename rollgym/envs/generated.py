@@ -1,0 +1,97 @@
+"""Makes an environment's tasks: from a row's seed if it generates them, else from its columns."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import asdict
+
+from rollgym.core.task import GeneratedTask, Task
+from rollgym.data.columns import SOURCE, find, has_answer, pick, to_name
+from rollgym.envs.hooks import RowHooks
+from rollgym.errors import InputError
+
+SEED = ("seed",)
+# A seed is stored in JSON and in Parquet, as a 64-bit integer.
+_SEED_LIMIT = 2**63
+
+
+def generates(kind: type[RowHooks[Any]]) -> bool:
+    """A class from before this hook may have a helper of the same name, with other arguments."""
+    if not _overrides(kind, "generate_task"):
+        return False
+    needs_instance = inspect.isfunction(inspect.getattr_static(kind, "generate_task"))
+    return not needs_instance and len(inspect.signature(kind.generate_task).parameters) == 2
+
+
+def require_generator(kind: type[RowHooks[Any]]) -> None:
+    if not generates(kind):
+        raise InputError(
+            f"--tasks is required: {kind.__name__} has no @classmethod generate_task(cls, seed, options)"
+        )
+
+
+def to_seed(value: Any) -> int | None:
+    """The seed that a cell holds, as a number or as text. None if it holds anything else."""
+    text = to_name(value)
+    is_seed = text.isascii() and text.isdecimal() and len(text) < 20 and int(text) < _SEED_LIMIT
+    return int(text) if is_seed else None
+
+
+@dataclass(frozen=True)
+class SeedRows:
+    """The rows of the first `count` seeds."""
+
+    count: int
+
+    def __iter__(self) -> Iterator[dict[str, int]]:
+        return ({"seed": seed} for seed in range(self.count))
+
+
+class TaskMaker:
+    def __init__(self, kind: type[RowHooks[Any]], options: Any) -> None:
+        self._kind, self._options = kind, options
+        self.generates = generates(kind)
+        self._checked = False
+
+    def from_row(self, row: Mapping[str, Any], index: int) -> Task:
+        if not self.generates:
+            return self._kind.task_from_row(row, index)
+        if (column := find(row, SEED)) is None:
+            # A placeholder for a prompt would be played as if it were the task, and earn nothing.
+            if not (_overrides(self._kind, "task_from_row") or has_answer(row)):
+                raise InputError(f"{self._kind.__name__} generates its tasks, so a row needs a `seed`")
+            return self._kind.task_from_row(row, index)
+        if (seed := to_seed(row[column])) is None:
+            raise InputError(f"a seed is a whole number from 0 to 2**63 - 1, not {row[column]!r:.60}")
+        return self.from_seed(seed, to_name(pick(row, SOURCE, "")))
+
+    def from_seed(self, seed: int, source: str = "") -> GeneratedTask:
+        task = self._generate(seed)
+        if not self._checked:
+            if self._generate(seed).prompt != task.prompt:
+                raise InputError(
+                    f"{self._kind.__name__}.generate_task made two different tasks of the seed {seed}. "
+                    "Take all randomness from the seed, as with random.Random(seed)"
+                )
+            self._checked = True
+        fields: dict[str, Any] = asdict(task) | {"seed": seed, "source": source or task.source or "generated"}
+        return GeneratedTask(**fields)
+
+    def _generate(self, seed: int) -> Task:
+        name, generate = f"{self._kind.__name__}.generate_task", self._kind.generate_task
+        if inspect.iscoroutinefunction(generate):
+            raise InputError(f"{name} is not awaited, so write it with a plain `def`")
+        task: object = generate(seed, self._options)
+        if not isinstance(task, Task):
+            raise InputError(f"{name} must return Task(id=seed, prompt=...), not {task!r:.60}")
+        if task.id != str(seed):
+            raise InputError(
+                f"{name} must name a task for its seed, as in Task(id=seed), not {task.id!r:.60}"
+            )
+        return task
+
+
+def _overrides(kind: type[RowHooks[Any]], hook: str) -> bool:
+    return inspect.getattr_static(kind, hook) is not vars(RowHooks)[hook]

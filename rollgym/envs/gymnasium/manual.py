@@ -1,0 +1,143 @@
+"""Finds out at start-up how a game is shown and played, or refuses it."""
+
+import inspect
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import EnumType
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from msgspec import Struct
+
+from rollgym.envs.gymnasium.actions import NumberedActions, TextActions
+from rollgym.envs.gymnasium.game import Game
+from rollgym.errors import InputError, first_line
+from rollgym.plugins import import_place
+
+log = logging.getLogger(__name__)
+AnyEnv = gymnasium.Env[Any, Any]
+_ACTIONS_HEADING = "## Action Space"
+
+
+class GameOptions(Struct, frozen=True):
+    #: A registered id. `package.module:ID` or `file.py:ID` first imports what registers it.
+    id: str = ""
+    #: For `gymnasium.make`.
+    kwargs: dict[str, Any] = {}
+    #: What the model is told of the game, and the names of its discrete actions. By default, the game's own.
+    rules: str | None = None
+    actions: tuple[str, ...] = ()
+    #: What a turn with no legal action is paid. By default nothing.
+    illegal_reward: float | None = None
+
+
+@dataclass(frozen=True)
+class Manual:
+    name: str
+    #: With the `render_mode` that shows the game as text, if its observation is not text.
+    kwargs: dict[str, Any]
+    rules: str
+    actions: NumberedActions | TextActions
+    #: Whether the seed and the actions decide an episode, so that it can be replayed.
+    repeatable: bool
+
+
+def find_game(options: GameOptions) -> EnvSpec:
+    place, _, name = options.id.rpartition(":")
+    if not name:
+        raise InputError("name the game to play, as in --set id=FrozenLake-v1")
+    if place:
+        import_place(place)
+    try:
+        return gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        hint = "" if place else " If a module registers it, write id=package.module:ID or id=file.py:ID"
+        raise InputError(f"Gymnasium has no game {name!r}: {error}{hint}") from None
+
+
+async def write_manual(options: GameOptions) -> Manual:
+    """Make the game and reset it, so that whatever is wrong shows before any episode."""
+    spec = find_game(options)
+    if options.kwargs.get("render_mode") not in (None, "ansi"):
+        raise InputError('a model reads text, so `render_mode` is "ansi" or unset')
+    game = Game(spec.id, options.kwargs)
+    try:
+        try:
+            rules = await game.inspect(_own_rules)
+        except (TypeError, ValueError, KeyError, ImportError, gymnasium.error.Error) as error:
+            raise InputError(f"{spec.id} cannot be made with these kwargs: {first_line(error)}") from error
+        actions = await game.inspect(partial(_actions_of, spec.id, options.actions))
+        rendered = await game.inspect(partial(_needs_rendering, spec.id))
+    finally:
+        await game.close()
+    kwargs = options.kwargs | {"render_mode": "ansi"} if rendered else options.kwargs
+    repeatable = await _first_screen(spec.id, kwargs) == await _first_screen(spec.id, kwargs)
+    if not repeatable:
+        log.warning("%s starts differently for the same seed, so a group will not play one game", spec.id)
+    rules = rules if options.rules is None else options.rules
+    return Manual(spec.id, kwargs, rules, actions, repeatable and not spec.nondeterministic)
+
+
+async def _first_screen(name: str, kwargs: dict[str, Any]) -> str:
+    game = Game(name, kwargs)
+    try:
+        return (await game.reset(0)).screen
+    finally:
+        await game.close()
+
+
+def _needs_rendering(name: str, env: AnyEnv) -> bool:
+    observation, _ = env.reset(seed=0)
+    if isinstance(observation, str):
+        return False
+    if "ansi" in env.metadata.get("render_modes", ()):
+        return True
+    raise InputError(
+        f"{name} cannot be shown as text: its observation is a {type(env.observation_space).__name__}, "
+        'and it has no "ansi" rendering. Register it with a wrapper that describes the observation in words'
+    )
+
+
+def _actions_of(name: str, given: Sequence[str], env: AnyEnv) -> NumberedActions | TextActions:
+    space = env.action_space
+    if isinstance(space, spaces.Discrete):
+        return NumberedActions(space, given or _own_names(env, space))
+    if not (isinstance(space, spaces.Text) or isinstance(space.sample(), str)):
+        raise InputError(
+            f"{name} cannot be played in words: its action is a {type(space).__name__}, "
+            "and only Discrete and text actions will do"
+        )
+    if given:
+        raise InputError(f"`actions` names discrete actions, but {name} takes text")
+    return TextActions(space)
+
+
+def _own_names(env: AnyEnv, space: "spaces.Discrete[Any]") -> list[str]:
+    """Gymnasium has no standard for them. These are the habits of Atari, of MiniGrid and of its own games."""
+    game: Any = env.unwrapped
+    if game.action_space != space:  # a wrapper has changed what the numbers mean
+        return []
+    if hasattr(game, "get_action_meanings"):
+        named = list(enumerate(map(str, game.get_action_meanings()), int(space.start)))
+    elif isinstance(getattr(game, "actions", None), EnumType):
+        named = [(action.value, action.name) for action in game.actions]
+    else:
+        section = _documentation(env).partition(_ACTIONS_HEADING)[2].partition("\n#")[0]
+        named = [(int(n), name) for n, name in re.findall(r"^\s*- (\d+): (.*\S)", section, re.M)]
+    complete = [number for number, _ in named] == list(range(space.start, space.start + space.n))
+    return [name for _, name in named] if complete else []
+
+
+def _own_rules(env: AnyEnv) -> str:
+    return " ".join(_documentation(env).partition("\n\n")[0].partition("##")[0].split())
+
+
+def _documentation(env: AnyEnv) -> str:
+    """A docstring in Gymnasium's layout. Any other is written for programmers, and may give secrets away."""
+    text = inspect.cleandoc(type(env.unwrapped).__doc__ or "")
+    return text if _ACTIONS_HEADING in text else ""

@@ -1,0 +1,224 @@
+import asyncio
+import random
+import threading
+from typing import ClassVar
+
+import gymnasium
+import pytest
+from gymnasium import spaces
+
+from rollgym import Engine, InputError, Limits, Trajectory, check_env, make_env
+from rollgym.envs.gymnasium.actions import NumberedActions
+from rollgym.envs.gymnasium.colours import colours_as_words
+from rollgym.policies.tokenizer import Tokenizer
+from tests.support import read_run, write_rows
+from tests.support.replay import Abort, Replay, play
+
+BYTES = Tokenizer.load("bytes")
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+FIRM_LAKE = {"id": "FrozenLake-v1", "kwargs": {"is_slippery": False}}
+
+
+class Door(gymnasium.Env):
+    """The password is open. This docstring is not for the model."""
+
+    observation_space, action_space = spaces.Text(40), spaces.Text(8)
+    made: ClassVar[list["Door"]] = []
+    waiting, release = threading.Event(), threading.Event()
+
+    def __init__(self, drifting=False):
+        self.calls, self.threads, self.drifting = [], {threading.get_ident()}, drifting
+        self.made.append(self)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return "Knock", {}
+
+    def step(self, action):
+        self.threads.add(threading.get_ident())
+        if action == "wait":
+            self.waiting.set()
+            assert self.release.wait(30)
+        if action == "break":
+            raise RuntimeError("the hinge broke")
+        self.calls.append(action)
+        return (
+            f"Shut{len(self.made) if self.drifting else ''}",
+            float(action == "open"),
+            action == "open",
+            False,
+            {},
+        )
+
+    def close(self):
+        self.threads.add(threading.get_ident())
+        self.calls.append("close")
+
+
+class Dial(Door):
+    action_space = spaces.Box(0, 1)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    for kind in (Door, Dial):
+        name = f"{kind.__name__}-v0"
+        spec = gymnasium.envs.registration.EnvSpec(name, kind, disable_env_checker=True)
+        monkeypatch.setitem(gymnasium.registry, name, spec)
+    Door.made.clear()
+
+
+def tagged(*moves):
+    return [move if isinstance(move, Abort) else f"<action>{move}</action>" for move in moves]
+
+
+async def episode_of(options, *moves, seed=0, **settings):
+    spec = make_env("gymnasium", **options)
+    [task] = spec.read_tasks([{"seed": seed}])
+    return (await play(BYTES, *tagged(*moves), env=spec, task=task, **settings))[0]
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", TAXI, "CliffWalking-v1"])
+@pytest.mark.parametrize("seed", range(3))
+async def test_rewards_and_endings_are_those_of_the_game_itself(name, seed):
+    game, draws = gymnasium.make(name, max_episode_steps=9), random.Random(seed)
+    game.reset(seed=seed)
+    moves, rewards, terminated, truncated = [], [], False, False
+    while not (terminated or truncated):
+        moves.append(draws.randrange(game.action_space.n))
+        _, reward, terminated, truncated, _ = game.step(moves[-1])
+        rewards.append(reward)
+    episode = await episode_of({"id": name, "kwargs": {"max_episode_steps": 9}}, *moves, seed=seed)
+    assert (list(episode.turn_rewards), episode.reward) == (rewards, sum(rewards))
+    ending = ("completed", None) if terminated else ("truncated", "environment")
+    assert (episode.status, episode.reason) == ending
+
+
+async def test_the_model_is_told_the_actions_and_sees_where_it_stands():
+    episode = await episode_of(FIRM_LAKE, "down", 1, "Move Right", "2: right", "DOWN", "right")
+    prompt = episode.messages[0].content
+    assert "crossing a frozen lake" in prompt and "0: Move left\n1: Move down" in prompt
+    assert prompt.endswith("[on red: S]FFF\nFHFH\nFFFH\nHFFG") and "\x1b" not in episode.text
+    assert "SFFF\n[on red: F]HFH" in episode.segments[1].text
+    assert (episode.status, episode.turn_rewards) == ("completed", (0, 0, 0, 0, 0, 1))
+    assert (
+        "Actions that apply now: 0, 1"
+        in (await episode_of({"id": TAXI}, 0, limits=Limits(turns=1))).messages[0].content
+    )
+
+
+@pytest.mark.parametrize("illegal", ["", "4", "-1", "move", "1: left", "left or right", "1.0", "9" * 5000])
+def test_only_one_legal_action_is_read(illegal):
+    actions = NumberedActions(spaces.Discrete(4), ["Move left", "Move down", "Move right", "Move up"])
+    assert actions.read(illegal) is None
+
+
+def test_a_whole_name_outranks_a_word_and_numbers_start_where_the_space_does():
+    actions = NumberedActions(spaces.Discrete(3, start=-1), ["UP", "UP_FIRE", "FIRE"])
+    assert list(map(actions.read, ["up", "up fire", "-1", "2"])) == [-1, 0, -1, None]
+
+
+async def test_an_illegal_action_is_answered_without_a_step():
+    episode = await episode_of({"id": "Door-v0", "illegal_reward": -0.25}, "far too long", "push", "open")
+    assert Door.made[-1].calls == ["push", "open", "close"]
+    assert (episode.turn_rewards, episode.metrics) == ((-0.25, 0, 1), {"steps": 2, "illegal_actions": 1})
+    assert "no legal action" in episode.segments[1].text and "1 to 8 of these" in episode.segments[1].text
+    assert "password" not in episode.messages[0].content
+
+
+async def test_a_game_that_charges_for_steps_gets_one_warning(caplog):
+    for options in ({}, {"illegal_reward": 0}):
+        await episode_of({"id": "CliffWalking-v1", **options}, 0, 0, limits=Limits(turns=2))
+    assert caplog.text.count("set illegal_reward") == 1
+
+
+async def test_an_aborted_game_goes_on_as_it_would_have():
+    lake = {"id": "FrozenLake-v1", "kwargs": {"max_episode_steps": 5}, "illegal_reward": -1}
+    whole = await episode_of(lake, 3, "x", 3, 3, 3, 3, seed=1)
+    aborted = await episode_of(lake, 3, "x", 3, Abort([]), seed=1)
+    resumed = await episode_of(lake, 3, 3, 3, seed=1, resume=Trajectory.from_json(aborted.to_json()))
+    assert (resumed.text, resumed.turn_rewards, resumed.metrics) == (
+        whole.text,
+        whole.turn_rewards,
+        whole.metrics,
+    )
+
+
+async def test_a_game_that_replays_differently_fails_and_is_not_graded():
+    door = {"id": "Door-v0", "kwargs": {"drifting": True}}
+    resumed = await episode_of(door, "open", resume=await episode_of(door, "push", Abort([])))
+    assert resumed.status == "failed" and "went differently" in resumed.reason
+
+
+async def test_a_blocked_step_leaves_the_loop_free_and_every_game_is_closed_on_its_own_thread():
+    spec = make_env("gymnasium", id="Door-v0")
+    [task] = spec.read_tasks(limit=1)
+    async with Engine(Replay(*tagged("wait", "open", "break")), spec, tokenizer=BYTES) as engine:
+        blocked = asyncio.create_task(engine.run(task))
+        assert await asyncio.to_thread(Door.waiting.wait, 30)
+        waiter = Door.made[-1]
+        assert (await engine.run(task)).reward == 1
+        blocked.cancel()
+        with pytest.raises(RuntimeError, match="the hinge broke"):
+            await engine.run(task)
+        assert waiter.calls == []
+        Door.release.set()
+        await asyncio.gather(blocked, return_exceptions=True)
+    assert waiter.calls == ["wait", "close"]
+    for door in Door.made:
+        assert door.calls.count("close") == 1
+        assert len(door.threads) == 1 and threading.get_ident() not in door.threads
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({}, "name the game"),
+        ({"id": "FrozenLak-v1"}, "no game 'FrozenLak-v1'"),
+        ({"id": "CartPole-v1"}, "cannot be shown as text: its observation is a Box"),
+        ({"id": "Dial-v0"}, "cannot be played in words: its action is a Box"),
+        ({"id": "FrozenLake-v1", "kwargs": {"slippery": False}}, "unexpected keyword argument 'slippery'"),
+        ({"id": "FrozenLake-v1", "kwargs": {"render_mode": "human"}}, "render_mode"),
+        ({"id": "FrozenLake-v1", "actions": ["a", "b"]}, "4 actions, but there are 2 names"),
+        ({"id": "Door-v0", "actions": ["a"]}, "takes text"),
+    ],
+)
+async def test_a_game_that_cannot_be_played_is_refused_at_start_up(options, message):
+    with pytest.raises(InputError, match=message):
+        async with make_env("gymnasium", **options).open():
+            pass
+    assert all(door.calls == ["close"] for door in Door.made)
+
+
+def test_rows_of_another_environment_are_refused():
+    with pytest.raises(InputError, match="needs a `seed`"):
+        list(make_env("gymnasium", **FIRM_LAKE).read_tasks([{"question": "?", "answer": "a"}]))
+
+
+@pytest.mark.parametrize(
+    "screen, words",
+    [
+        ("\x1b[43m\x1b[35mR\x1b[0m\x1b[0m:", "[magenta on yellow: R]:"),
+        ("\x1b[34;1mG\x1b[m \x1b[2J\x1b[1mB", "[blue: G] B"),
+        ("\x1b[38;5;41ma\nb\x1b[39mc", "[colour 41: a]\n[colour 41: b]c"),
+    ],
+)
+def test_colours_become_words(screen, words):
+    assert colours_as_words(screen) == words
+
+
+def test_the_command_line_plays_a_lake_and_a_game_of_ones_own(cli, tmp_path):
+    script = write_rows(tmp_path / "script.jsonl", [{"response": tagged(1, 1, 2, 2, 1, 2)}])
+    run = "run", "gymnasium", "--limit", 2, "--policy", f"script:{script}", "--out"
+    lake = "--set", "id=FrozenLake-v1", "--set", 'kwargs={"is_slippery": false}'
+    (tmp_path / "mine.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Pond-v0', 'gymnasium.envs.toy_text:FrozenLakeEnv', max_episode_steps=1)"
+    )
+    assert cli(*run, tmp_path / "lake", *lake)[0] == cli("audit", tmp_path / "lake")[0] == 0
+    assert [(e["source"], e["reward"]) for e in read_run(tmp_path / "lake")] == [("FrozenLake-v1", 1)] * 2
+    assert cli(*run, tmp_path / "pond", "--set", f"id={tmp_path}/mine.py:Pond-v0")[0] == 0
+    del gymnasium.registry["Pond-v0"]
+    assert {len(e["turn_rewards"]) for e in read_run(tmp_path / "pond")} == {1}
+    assert cli("probe", "gymnasium", *lake, "--limit", 2)[0] == 0
+    check_env(make_env("gymnasium", id="FrozenLake-v1"), limit=1)
