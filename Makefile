@@ -50,7 +50,7 @@ benchmark: .venv/.ready
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) --constraint constraints.txt
-	$(BIN)/pip install --quiet --editable ".[local,math,plot,dev]" --constraint constraints.txt
+	$(BIN)/pip install --quiet --editable ".[local,math,mcp,plot,dev]" --constraint constraints.txt
 	touch $@
 
 define install-sglang

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from rollgym.scorers.formats import ScorerFormat
     from rollgym.scorers.judge import Judge
     from rollgym.scorers.scorer import Score, Scorer
+    from rollgym.tools.mcp.tools import mcp_tools
     from rollgym.tools.python.tool import python_tool
     from rollgym.tools.search.tool import search_tool
 
@@ -86,6 +87,7 @@ __all__ = [
     "add_sid_tokens",
     "check_env",
     "make_env",
+    "mcp_tools",
     "python_tool",
     "search_tool",
     "tool",
@@ -116,6 +118,7 @@ _LAZY = {
     "TransformersPolicy": "policies.hf.policy",
     "add_sid_tokens": "rollout.sid_tokens",
     "check_env": "analysis.probe.check_env",
+    "mcp_tools": "tools.mcp.tools",
     "python_tool": "tools.python.tool",
     "search_tool": "tools.search.tool",
 }

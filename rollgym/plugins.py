@@ -3,6 +3,8 @@
 import ast
 import hashlib
 import importlib
+import os
+import shlex
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,15 +28,15 @@ def anchored(target: str) -> str:
 def load(target: str, kind: str) -> Any:
     """Import what `target` names. `kind` says what was wanted, for the error if it is missing."""
     place, _, name = target.rpartition(":")
-    module = import_place(place)
+    module = import_place(place, name)
     if not hasattr(module, name):
         raise InputError(f"{place} has no {kind} {name!r}")
     return getattr(module, name)
 
 
-def import_place(place: str) -> ModuleType:
-    """Import `package.module` or `file.py`."""
-    return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+def import_place(place: str, member: str = "Name") -> ModuleType:
+    """Import `package.module` or `file.py`. `member` is what is wanted of it, for errors."""
+    return _import_file(Path(place), member) if place.endswith(".py") else _import_module(place, member)
 
 
 def target_of(kind: type) -> str | None:
@@ -44,7 +46,7 @@ def target_of(kind: type) -> str | None:
     return f"{_file_of(sys.modules[kind.__module__])}:{kind.__name__}"
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str, member: str) -> ModuleType:
     if not all(map(str.isidentifier, name.split("."))):
         raise InputError(f"{name!r} is neither a module's name nor a .py file")
     try:
@@ -52,10 +54,30 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
-        raise InputError(f"no module {name!r}; for a file, write path/to/file.py:name") from None
+        raise InputError(f"no module {name!r} to load {member} from; {_how_to_reach(name, member)}") from None
 
 
-def _import_file(path: Path) -> ModuleType:
+def _how_to_reach(name: str, member: str) -> str:
+    """A console script, unlike `python -m`, does not import from the current folder."""
+    here = Path.cwd()
+    for folder in (here, here / "src", *here.parents):
+        module = folder.joinpath(*name.split("."))
+        if module.with_suffix(".py").is_file() or (module / "__init__.py").is_file():
+            where = shlex.quote(os.path.relpath(folder))
+            return f"it is not on Python's path, so install it or put PYTHONPATH={where} before the command"
+    return f"for a file, write path/to/file.py:{member}"
+
+
+def _as_package_member(path: Path, member: str) -> str:
+    """How to name a file that imports its siblings relatively."""
+    root = path.absolute().parent.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    name = ".".join(path.absolute().relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    return f"write {name}:{member}, with PYTHONPATH={shlex.quote(os.path.relpath(root))} before the command"
+
+
+def _import_file(path: Path, member: str) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     # Named for its path and content, so that it shadows no module and an edit takes effect.
@@ -68,8 +90,11 @@ def _import_file(path: Path) -> ModuleType:
         module.__file__ = str(path)
         try:
             exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and "no known parent package" in str(error):
+                cure = _as_package_member(path, member)
+                raise InputError(f"{path.name} is part of a package; {cure}") from None
             raise
     return sys.modules[name]
 

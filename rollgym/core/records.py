@@ -175,7 +175,10 @@ def _finite(name: str, value: Any) -> float:
     # NumPy's booleans are not Real, but have an item() that is.
     number = value.item() if hasattr(value, "item") else value
     if not (isinstance(number, float | int | Real) and math.isfinite(number)):
-        raise BadReward(f"{name} is {value!r:.60}, which is not a finite number")
+        cure = (
+            "; text belongs in Reward(notes=...)" if name != "the reward" and isinstance(value, str) else ""
+        )
+        raise BadReward(f"{name} is {value!r:.60}, which is not a finite number{cure}")
     return float(number)
 
 

@@ -11,7 +11,7 @@ from rollgym.core.choices import Choices
 from rollgym.core.records import Defaults, Observation
 from rollgym.core.task import Task
 from rollgym.data.columns import to_users_task
-from rollgym.tools.tool import Tool
+from rollgym.tools.servers import ToolEntry
 
 OptionsT = TypeVar("OptionsT", default=Any)
 ResourcesT = TypeVar("ResourcesT", default=Any)
@@ -26,12 +26,14 @@ class SetupHooks(Generic[OptionsT, ResourcesT]):
 
     #: A dataclass or msgspec.Struct whose fields are the options. An instance is `self.options`.
     Options: ClassVar[type[Any]] = NoOptions
-    tools: ClassVar[Sequence[Tool]] = ()
+    #: On the class, the tools and MCP servers to open. On an instance, the tools that its episode offers:
+    #: all of those, unless `areset` sets others.
+    tools: Sequence[Any] = ()
     #: The role of the messages that `astep` returns, so that the chat template is checked at start-up.
     observation_role: ClassVar[str | None] = None
 
     @classmethod
-    def tools_for(cls, options: OptionsT) -> Sequence[Tool]:
+    def tools_for(cls, options: OptionsT) -> Sequence[ToolEntry]:
         """The tools to offer under these options. By default, `tools`."""
         return cls.tools
 

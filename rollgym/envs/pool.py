@@ -8,8 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from rollgym.core.records import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
+from rollgym.envs.mistakes import check_class
 from rollgym.envs.session import Binding, Playable
-from rollgym.tools.toolbox import EpisodeTools, Toolbox
+from rollgym.tools.episode_tools import EpisodeTools
+from rollgym.tools.toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 EnvT = TypeVar("EnvT", bound=Playable)
@@ -33,7 +35,7 @@ class Pool(Generic[EnvT]):
         return env
 
     def bind(self, env: EnvT, limits: Limits | None = None) -> None:
-        tools = EpisodeTools(self.toolbox)
+        tools = EpisodeTools(self.toolbox, env)
         env.rollgym_binding = Binding(
             self.options, self.resources, limits or self.limits, self.native_calls, tools
         )
@@ -58,7 +60,8 @@ async def open_pool(
     env_class: type[EnvT], options: Any, limits: Limits, native_calls: bool
 ) -> AsyncIterator[Pool[EnvT]]:
     """Start the tools' services and the environment's `connect`. Leave it in the task that entered it."""
-    toolbox = Toolbox(env_class.tools_for(options))
+    check_class(env_class)
+    toolbox = Toolbox(env_class.tools_for(options), env_class.__name__)
     limits = limits.over(env_class.defaults(options).limits).over(FALLBACK_LIMITS)
     async with toolbox.open(), env_class.connect(options) as resources:
         yield Pool(env_class, options, resources, toolbox, limits, native_calls)

@@ -16,9 +16,10 @@ from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Action, BadReward, Defaults, Finish, Limits, Observation, Reward, Turn
 from rollgym.core.task import Task, seed_for
 from rollgym.core.thoughts import ends_in_thought, stays_in_thought
+from rollgym.envs.mistakes import awaitable, check_observation
 from rollgym.errors import InputError, Unavailable
-from rollgym.tools.tool import Tool
-from rollgym.tools.toolbox import EpisodeTools
+from rollgym.tools.episode_tools import EpisodeTools, SavedTools
+from rollgym.tools.servers import ToolEntry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Playable(Protocol):
     rollgym_binding: Binding
 
     @classmethod
-    def tools_for(cls, options: Any) -> Sequence[Tool]: ...
+    def tools_for(cls, options: Any) -> Sequence[ToolEntry]: ...
     @classmethod
     def defaults(cls, options: Any) -> Defaults: ...
     @classmethod
@@ -82,6 +83,7 @@ class SessionState(NamedTuple):
     #: The state of `np_random`, as JSON text, since it holds integers of 128 bits.
     random: str | None
     turn_rewards: tuple[float, ...] = ()
+    tools: SavedTools | None = None
 
 
 class Session:
@@ -134,7 +136,7 @@ class Session:
 
     def runs_in(self, task: asyncio.Task[Any]) -> bool:
         """Whether this task is running the environment's code. Calls made at once each have their own."""
-        return self._method is not None and (task is self.asyncio_task or task in self._tools.tasks)
+        return self._method is not None and (task is self.asyncio_task or self._tools.runs_in(task))
 
     async def begin(self) -> Observation | None:
         """The prompt, or None for a saved episode, which has had its prompt."""
@@ -144,6 +146,8 @@ class Session:
             await self._restore(self._saved)
             return None
         prompt = await self._in("areset", self._env.areset(self._task, seed=self._seed))
+        check_observation(self._env, "areset", prompt)
+        self._tools.check_described()
         if prompt.reward or prompt.end:
             raise self._mistake("a prompt answers no turn, so it cannot have a `reward` or an `end`")
         self._turn = prompt.turn
@@ -160,11 +164,15 @@ class Session:
         self._actions.append(action)
         calls_before = self._tools.calls
         observation = await self._in("astep", self._env.astep(action))
+        if observation is not None:
+            check_observation(self._env, "astep", observation)
         self.turn_rewards.append(0.0 if observation is None else observation.reward)
         if observation is not None:
             self._turn = observation.turn
             self._thinking = ends_in_thought(action.text, action.thinking) and stays_in_thought(observation)
-            self.calls = self._tools.calls - calls_before if self._tools.offered else _calls_by_hand(action)
+            self.calls = self._tools.calls - calls_before
+            if not (self.calls or self._tools.listed):
+                self.calls = _calls_by_hand(action)
         return observation
 
     async def grade(self, unfinished: Action | None = None) -> Reward:
@@ -186,7 +194,8 @@ class Session:
         # An environment that sets another kind of generator must save it itself.
         random = json.dumps(generator.state) if isinstance(generator, PCG64) else None
         actions, rewards = tuple(self._actions), tuple(self.turn_rewards)
-        return SessionState(_through_json(snapshot), actions, self._turn, self._thinking, random, rewards)
+        state, tools = _through_json(snapshot), self._tools.save()
+        return SessionState(state, actions, self._turn, self._thinking, random, rewards, tools)
 
     def _mistake(self, what: str) -> InputError:
         return InputError(f"{type(self._env).__name__}, task {self._task.label}: {what}")
@@ -194,7 +203,7 @@ class Session:
     async def _in(self, method: str, call: Awaitable[T]) -> T:
         self._method = method
         try:
-            return await call
+            return await awaitable(self._env, method, call)
         except BadReward as error:
             raise self._mistake(str(error)) from None
         finally:
@@ -204,7 +213,9 @@ class Session:
         self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
         # Release 0.1 paid no turns, and saved no rewards for them.
         self.turn_rewards = list(saved.turn_rewards) or [0.0] * len(saved.actions)
+        self._tools.restore(saved.tools)
         await self._in("arestore", self._env.arestore(self._task, _through_json(saved.snapshot)))
+        self._tools.check_restored(saved.tools)
         # Afterwards, since `arestore` may draw again what `areset` drew.
         if saved.random is not None:
             self._gymnasium_env.np_random.bit_generator.state = json.loads(saved.random)
@@ -215,7 +226,7 @@ class Session:
                 async with Deadline(TEARDOWN_SECONDS):
                     await self._in("aend", self._env.aend())
             finally:
-                self._tools.close()
+                await self._tools.aclose()
                 if not self._reused:
                     self._env.close()
         except Exception as error:

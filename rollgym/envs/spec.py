@@ -13,10 +13,11 @@ from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
 from rollgym.envs.env import Env
 from rollgym.envs.generated import SeedRows, TaskMaker, require_generator
+from rollgym.envs.mistakes import check_class
 from rollgym.envs.pool import Pool, open_pool
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
-from rollgym.tools.tool import Tool
+from rollgym.tools.servers import ToolEntry
 
 #: Name: (Gymnasium id, class).
 BUILT_IN: dict[str, tuple[str | None, str]] = {
@@ -50,6 +51,7 @@ class EnvSpec:
             raise InputError(f"{self.target} is not a subclass of rollgym.Env")
         if inspect.isabstract(kind):
             raise InputError(f"{self.name} does not define {', '.join(sorted(kind.__abstractmethods__))}")
+        check_class(kind)
         return kind
 
     @property
@@ -61,7 +63,7 @@ class EnvSpec:
         return self.env_class.defaults(self.options)
 
     @property
-    def tools(self) -> Sequence[Tool]:
+    def tools(self) -> Sequence[ToolEntry]:
         return self.env_class.tools_for(self.options)
 
     def read_tasks(

@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -14,12 +14,14 @@ from rollgym.data.columns import to_name
 from rollgym.envs import answer_junk, answer_variants
 from rollgym.envs.env import Env
 from rollgym.envs.hooks import OptionsT, ResourcesT
+from rollgym.envs.mistakes import awaitable
 from rollgym.tools import tag_calls
 from rollgym.tools.tool import RESULT_TAGS, BuiltInTool, Result, Tool
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
+_STATE_RULE = "When you have finished, reply without calling a tool."
 # What the engine sets on an instance after it is made.
-_OUR_ATTRIBUTES = {"task", "rollgym_binding", "call_counts", "_plain_attributes"} | {
+_OUR_ATTRIBUTES = {"task", "tools", "rollgym_binding", "call_counts", "_plain_attributes"} | {
     "_stepper",
     "_np_random",
     "_np_random_seed",
@@ -32,6 +34,9 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
     """
 
+    #: Set this if the reward is for what the calls did, and not for an answer. `grade` is then called
+    #: however the episode ends, with "" for no answer, and the calls of the last turn run too.
+    grades_state: ClassVar[bool] = False
     #: How many calls the episode has made, and how many of them went wrong. A snapshot should hold them.
     call_counts: Sequence[int] = (0, 0)
     _plain_attributes: set[str] | frozenset[str] = frozenset()
@@ -43,11 +48,12 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     @abstractmethod
     async def grade(self, answer: str) -> Reward | float:
-        """Score the body of the answer tag, or else the last reply. Not called when there is neither."""
+        """Score the body of the answer tag, or else the last reply. With neither, see `grades_state`."""
 
     def instructions(self) -> str:
         """Goes before the task's first user message."""
-        return f"{self._tool_instructions()}\n{_ANSWER_RULE}".lstrip()
+        rule = _STATE_RULE if self.grades_state else _ANSWER_RULE
+        return f"{self._tool_instructions()}\n{rule}".lstrip()
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.call_counts = 0, 0
@@ -57,20 +63,21 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         calls = self._calls_in(action)
         if not calls:
             return None
-        if action.last:
+        if action.last and not self.grades_state:
             return Observation("")
         return await self._answer_calls(calls)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = self._answer_in(actions[-1]) if actions else ""
-        reward = await self._grade(answer) if answer else Reward(0.0)
+        reward = await self._grade(answer) if answer or self.grades_state else Reward(0.0)
         made, wrong = self.call_counts
         metrics: dict[str, float] = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
         return replace(reward, metrics=metrics | reward.metrics, answer=reward.answer or answer or None)
 
     def snapshot(self) -> Any:
         """None if a subclass keeps attributes of its own, which it must then save itself."""
-        return list(self.call_counts) if vars(self).keys() <= self._plain_attributes else None
+        plain = vars(self).keys() <= self._plain_attributes and self._bound.tools.restorable
+        return list(self.call_counts) if plain else None
 
     async def arestore(self, task: Task, state: Any) -> None:
         self.call_counts = state
@@ -95,10 +102,10 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     def references(self, task: Task) -> list[str]:
         """The task's answer in the answer tag. Override this if `grade` wants something else."""
-        return list(map(_answering, _spellings(task.answer)))
+        return [] if self.grades_state else list(map(_answering, _spellings(task.answer)))
 
     async def _grade(self, answer: str) -> Reward:
-        graded = await self.grade(answer)
+        graded = await awaitable(self, "grade", self.grade(answer))
         return graded if isinstance(graded, Reward) else Reward(graded)
 
     async def _answer_calls(self, calls: Sequence[Call]) -> Observation:
@@ -111,7 +118,7 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return self._tagged_result(calls[0], results[0])
 
     def _tagged_result(self, call: Call, result: Result) -> Observation:
-        tool = next(tool for tool in self._tagged_tools if tool.name == call.name)
+        tool = next((tool for tool in self._tagged_tools if tool.name == call.name), None)
         opening, closing = tool.result_tags if isinstance(tool, BuiltInTool) else RESULT_TAGS
         if self.observation_role:
             message = Message(self.observation_role, f"{opening.strip()}{result.text}{closing.strip()}")
@@ -124,7 +131,7 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     @property
     def _tagged_tools(self) -> Sequence[Tool]:
-        return () if self.native_calls else self._bound.tools.offered
+        return () if self.native_calls else self._bound.tools.for_prompt()
 
     @property
     def _tool_stops(self) -> tuple[str, ...]:

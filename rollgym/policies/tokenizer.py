@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
@@ -185,6 +186,14 @@ class Tokenizer:
     def _bos(self) -> list[int]:
         with_bos = self._whole.encode("a", add_special_tokens=True)
         return list(with_bos.ids[: with_bos.special_tokens_mask.index(0)])
+
+
+def _is_not_torch_advice(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("PyTorch was not found")
+
+
+# transformers says this as it is imported, though a tokenizer needs no PyTorch.
+logging.getLogger("transformers").addFilter(_is_not_torch_advice)
 
 
 def _auto_tokenizer(name: str) -> Any:

@@ -35,7 +35,13 @@ async def play_episode(
         if saved.tokenizer != model.fingerprint:
             raise InputError(f"the episode of task {plan.task.label} was begun with another tokenizer")
         state = SessionState(
-            saved.state, saved.actions, saved.turn, saved.thinking, saved.random, saved.turn_rewards
+            saved.state,
+            saved.actions,
+            saved.turn,
+            saved.thinking,
+            saved.random,
+            saved.turn_rewards,
+            saved.tools,
         )
         sequence = _copy_sequence(resume, saved)
         plan = plan._replace(sampling_seed=saved.seed)
@@ -108,6 +114,7 @@ def _checkpoint(
         pending=context.sequence.pending,
         random=state.random,
         turn_rewards=state.turn_rewards,
+        tools=state.tools,
     )
 
 

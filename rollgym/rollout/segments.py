@@ -92,3 +92,5 @@ class Checkpoint(Struct, frozen=True):
     #: The state of the environment's `np_random`.
     random: str | None = None
     turn_rewards: tuple[float, ...] = ()
+    #: The names of the tools that the episode chose, and for each whether its class lists it.
+    tools: dict[str, bool] | None = None

@@ -13,12 +13,14 @@ import msgspec
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
-from rollgym.plugins import fingerprint, target_of, users_files
+from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
 from rollgym.runs.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
+from rollgym.tools.servers import ToolServer
+from rollgym.tools.tool import Tool
 
 _SECRET_NAME = re.compile(
     r"(^|(api|access|auth|bearer|hf|private|secret)[_-]?)(key|token)$|(secret|password|authorization|credentials?)$",
@@ -143,9 +145,11 @@ def _environment_code(kind: type[Env]) -> str | None:
     """The fingerprint of the user's part of an environment. A built-in has none."""
     parts = [
         *(base for base in kind.__mro__ if issubclass(base, Env)),
-        *(tool.function for tool in kind.tools),
+        *(tool.function for tool in kind.tools if isinstance(tool, Tool)),
     ]
     files = users_files(parts)
+    scripts = [file for server in kind.tools if isinstance(server, ToolServer) for file in server.files]
+    files += [*scripts, *helper_files(scripts)]
     return fingerprint(files) if files else None
 
 

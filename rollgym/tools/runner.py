@@ -8,39 +8,62 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.concurrency.threads import start_thread
-from rollgym.errors import ToolError, Unavailable
+from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.limiter import Limiter
+from rollgym.tools.servers import ServerSession, ServerTool
 from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
 
 T = TypeVar("T")
-#: An episode's sessions, by tool name. The episode closes them.
-Sessions = dict[str, ToolSession]
 #: How long a call waits while every slot is held by a call that timed out and has not returned.
 STUCK_SECONDS = 30.0
 
 
+@dataclass
+class Caller:
+    """What an episode's calls need of it, and what they leave for it to close."""
+
+    env: object = None
+    #: By the tool's name.
+    sessions: dict[str, ToolSession] = field(default_factory=dict)
+    servers: dict[Callable[[], ServerSession], ServerSession] = field(default_factory=dict)
+    #: Those of the calls that are running at once.
+    tasks: list[asyncio.Task[Result]] = field(default_factory=list)
+
+
+@dataclass
+class Slots:
+    """A tool's limits, which hold across episodes."""
+
+    limiter: Limiter
+    #: When each thread was given up that is still running, and so still holds its slot.
+    abandoned: dict[Future[Any], float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tool: Tool) -> "Slots":
+        return cls(Limiter(tool.concurrency, tool.rate))
+
+
 class ToolRunner:
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: Tool, slots: Slots) -> None:
         self.tool = tool
         self.new_session: Callable[[], ToolSession] | None = None
-        self._limiter = Limiter(tool.concurrency, tool.rate)
-        #: When each thread was given up that is still running, and so still holds its slot.
-        self._abandoned: dict[Future[Any], float] = {}
+        self._limiter, self._abandoned = slots.limiter, slots.abandoned
 
-    async def run(
-        self, arguments: dict[str, Any], budget: float | None, sessions: Sessions, env: object
-    ) -> Result:
+    async def run(self, arguments: dict[str, Any], budget: float | None, caller: Caller) -> Result:
         """`budget` is the episode's time limit for any call."""
-        tool = self.tool
-        function = tool.bind(arguments, env)
+        tool, sessions = self.tool, caller.sessions
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
+        if isinstance(tool, ServerTool):
+            return await self._call_server(tool, arguments, seconds, caller)
+        function = tool.bind(arguments, caller.env)
         await self._take_slot()
         thread = None
         call: Awaitable[Any]
@@ -56,13 +79,34 @@ class ToolRunner:
                 # Not a pool's thread, since a call must not spend its time in a queue.
                 thread = start_thread(partial(contextvars.copy_context().run, function))
                 call = asyncio.wrap_future(thread)
-            return _as_result(
-                await self._within(None if isinstance(tool, BuiltInTool) else seconds, _value(call))
-            )
+            value = await self._within(None if isinstance(tool, BuiltInTool) else seconds, _value(call))
+            return Result(self._as_text(value, caller), ok=True)
         except SystemExit as error:  # which would end the event loop
             raise RuntimeError(f"the tool {tool.name} called sys.exit({error.code!r})") from error
         finally:
             self._free_slot(thread)
+
+    async def _call_server(
+        self, tool: ServerTool, arguments: dict[str, Any], seconds: float | None, caller: Caller
+    ) -> Result:
+        if tool.new_session not in caller.servers:
+            caller.servers[tool.new_session] = tool.new_session()
+        session = caller.servers[tool.new_session]
+        async with self._limiter:
+            await session.start()
+            return await self._within(seconds, session.call(tool.own_name, arguments))
+
+    def _as_text(self, value: Any, caller: Caller) -> str:
+        def refuse(_: bytes) -> NoReturn:
+            owner = "" if caller.env is None else f"{type(caller.env).__name__}: "
+            raise InputError(
+                f"{owner}tool {self.tool.name} returned bytes, which a model cannot read; decode them to text"
+            )
+
+        if isinstance(value, str):
+            return value
+        plain = msgspec.to_builtins(value, builtin_types=(bytes, bytearray, memoryview), enc_hook=str)
+        return json.dumps(plain, ensure_ascii=False, default=refuse)
 
     async def _within(self, seconds: float | None, call: Awaitable[T]) -> T:
         if seconds is None:
@@ -118,9 +162,3 @@ async def _value(call: Awaitable[Any]) -> Any:
     """A plain function may return a coroutine, as a lambda around one does."""
     value = await call
     return await value if inspect.isawaitable(value) else value
-
-
-def _as_result(value: Any) -> Result:
-    if not isinstance(value, str):
-        value = json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)
-    return Result(value, ok=True)

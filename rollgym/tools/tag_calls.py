@@ -14,7 +14,7 @@ def describe(tools: Sequence[Tool]) -> str:
     """Tells the model how to call the tools."""
     lines = [
         "You can call these tools, one at a time. Each result comes back between <result> and </result>.",
-        *(f"- {_usage(tool)} {tool.description}".rstrip() for tool in tools),
+        *(f"- {_usage(tool)} {_description(tool)}".rstrip() for tool in tools),
     ]
     return "\n".join(lines)
 
@@ -36,6 +36,15 @@ def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
         return (Call(tool.name, msgspec.json.decode(body or "{}", type=dict)),)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         return (Call(tool.name, error=f"<{tool.name}> takes a JSON object: {error}"),)
+
+
+def _description(tool: Tool) -> str:
+    """With that of a lone text argument, for which no schema is shown."""
+    argument = tool.text_argument
+    about = tool.schema["properties"][argument].get("description") if argument else None
+    if not about or " ".join(about.split()) in " ".join(tool.description.split()):
+        return tool.description
+    return f"{tool.description} {argument}: {about}".lstrip()
 
 
 def _usage(tool: Tool) -> str:

@@ -4,15 +4,20 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, get_type_hints, overload
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Concatenate, Generic, NamedTuple, Protocol, Self, overload
 
-import msgspec
+from typing_extensions import ParamSpec, TypeVar
 
 from rollgym.errors import InputError, ToolError
+from rollgym.tools.arguments import Arguments, BadArguments, SchemaArguments, signature_arguments
+from rollgym.tools.docstrings import split_docstring
 
 RESULT_TAGS = ("\n<result>", "</result>\n")
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+AfterSelf = ParamSpec("AfterSelf")
 
 
 class Result(NamedTuple):
@@ -32,10 +37,10 @@ class ToolSession(Protocol):
 
 
 @dataclass(frozen=True)
-class Tool:
+class Tool(Generic[P, R]):
     """A declaration only: each open environment pool keeps its own limiters. Made by `@tool`."""
 
-    function: Callable[..., Any]
+    function: Callable[P, R]
     name: str
     description: str
     timeout: float | None = None
@@ -44,45 +49,78 @@ class Tool:
     remote: bool = False
     #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
     service: Callable[[], AbstractAsyncContextManager[Callable[[], ToolSession]]] | None = None
-    _arguments: type[msgspec.Struct] = field(init=False, repr=False, compare=False)
+    #: A turn that calls this tool runs its calls one after another.
+    ordered: bool = False
+    #: A JSON Schema that declares the arguments, in place of the function's annotations.
+    parameters: dict[str, Any] | None = field(default=None, hash=False)
+    _arguments: Arguments = field(init=False, repr=False, compare=False)
     _is_method: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z_][\w.-]*", self.name) or self.name in ("think", "answer", "result"):
+        if not is_tag(self.name):
             raise InputError(f"{self.name!r} cannot be a tool's tag; choose another with @tool(name=...)")
-        for limit in ("timeout", "concurrency", "rate"):
-            if (value := getattr(self, limit)) is not None and not value > 0:
-                raise InputError(f"tool {self.name}: {limit} must be positive, not {value}")
-        object.__setattr__(self, "_arguments", _arguments_type(self.function, self.name))
+        check_limits(f"tool {self.name}", timeout=self.timeout, concurrency=self.concurrency, rate=self.rate)
+        object.__setattr__(self, "_arguments", self._read_arguments())
         object.__setattr__(self, "_is_method", "self" in inspect.signature(self.function).parameters)
 
-    def __get__(self, env: object, owner: type) -> Any:
-        return partial(self.function, env) if env is not None and self._is_method else self
+    def _read_arguments(self) -> Arguments:
+        if self.parameters is None:
+            return signature_arguments(self.function, self.name)
+        return SchemaArguments(self.parameters, self.function, self.name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @overload
+    def __get__(self, env: None, owner: type) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[Any, AfterSelf], R]", env: object, owner: type
+    ) -> "Tool[AfterSelf, R]": ...
+    def __get__(self, env: object, owner: type) -> Any:
+        return BoundTool.of(self, env) if env is not None and self._is_method else self
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
     @property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of the arguments."""
-        definitions = msgspec.json.schema(self._arguments)["$defs"]
-        schema = definitions.pop(self._arguments.__name__)
-        ours = {key: schema[key] for key in ("type", "properties", "required")}
-        return ours | ({"$defs": definitions} if definitions else {})
+        return self._arguments.schema
 
-    @cached_property
+    @property
     def text_argument(self) -> str | None:
         """The name of the argument, if the tool takes exactly one string."""
-        fields = msgspec.structs.fields(self._arguments)
-        return fields[0].name if len(fields) == 1 and fields[0].type is str else None
+        return self._arguments.text_argument
 
     def bind(self, arguments: dict[str, Any], env: object = None) -> partial[Any]:
         """Check the model's arguments against the signature. A method gets `env` as its `self`."""
         try:
-            checked = msgspec.convert(arguments, self._arguments, strict=False)
-        except msgspec.ValidationError as error:
+            keywords = self._arguments.check(arguments)
+        except BadArguments as error:
             raise ToolError(f"bad arguments for {self.name}: {error}") from None
-        return partial(self.function, *[env] * self._is_method, **msgspec.structs.asdict(checked))
+        function: Callable[..., Any] = self.function
+        return partial(function, env, **keywords) if self._is_method else partial(function, **keywords)
+
+
+class BoundTool(partial[Any]):
+    """What `self.method` gives for a tool. It is called as a method, and stands for the tool otherwise."""
+
+    tool: Tool
+
+    @classmethod
+    def of(cls, tool: Tool[Any, Any], env: object) -> "BoundTool":
+        bound = cls(tool.function, env)
+        bound.tool = tool
+        return bound
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "tool" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.tool, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.tool == (other.tool if isinstance(other, BoundTool) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.tool)
 
 
 @dataclass(frozen=True)
@@ -97,36 +135,68 @@ class BuiltInTool(Tool):
     result_tags: tuple[str, str] = RESULT_TAGS
 
 
-@overload
-def tool(function: Callable[..., Any], /) -> Tool: ...
+class ToolDecorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
 @overload
 def tool(
+    function: Callable[P, R],
+    /,
     *,
     name: str | None = None,
+    description: str | None = None,
+    parameters: dict[str, Any] | None = None,
     timeout: float | None = None,
     concurrency: int | None = None,
     rate: float | None = None,
     remote: bool = False,
-) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = None, **limits: Any) -> Any:
-    """Make a tool from a function's name, docstring and signature.
+    ordered: bool = False,
+) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parameters: dict[str, Any] | None = None,
+    timeout: float | None = None,
+    concurrency: int | None = None,
+    rate: float | None = None,
+    remote: bool = False,
+    ordered: bool = False,
+) -> ToolDecorator: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parameters: dict[str, Any] | None = None,
+    **limits: Any,
+) -> Any:
+    """Make a tool from a function's name, docstring and signature, or from a JSON Schema as `parameters`.
 
     `timeout` is in seconds, `concurrency` caps the calls in flight and `rate` the calls per second.
     A timeout is shown to the model, unless the tool is `remote`: then it is an outage.
+    A turn that calls an `ordered` tool runs its calls one after another.
     """
     if function is None:
-        return partial(tool, name=name, **limits)
-    return Tool(function, name or function.__name__, inspect.getdoc(function) or "", **limits)
+        return partial(tool, name=name, description=description, parameters=parameters, **limits)
+    name = name or function.__name__
+    if description is not None:
+        return Tool(function, name, description, parameters=parameters, **limits)
+    made = Tool(function, name, inspect.getdoc(function) or "", parameters=parameters, **limits)
+    # The schema repeats the docstring's arguments, but no schema is shown for a tag that holds plain text.
+    if parameters is not None or made.text_argument:
+        return made
+    return replace(made, description=split_docstring(function).rest)
 
 
-def _arguments_type(function: Callable[..., Any], name: str) -> type[msgspec.Struct]:
-    hints = get_type_hints(function, include_extras=True)
-    fields: list[Any] = []
-    for p in inspect.signature(function).parameters.values():
-        if p.name == "self":
-            continue
-        if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
-            raise InputError(f"tool {name}: a model passes arguments by name, so `{p}` cannot be one")
-        default = () if p.default is p.empty else (p.default,)
-        fields.append((p.name, hints.get(p.name, str), *default))
-    return msgspec.defstruct("ToolArguments", fields, kw_only=True, forbid_unknown_fields=True)
+def is_tag(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_][\w.-]*", name)) and name not in ("think", "answer", "result")
+
+
+def check_limits(owner: str, **limits: float | None) -> None:
+    for limit, value in limits.items():
+        if value is not None and not value > 0:
+            raise InputError(f"{owner}: {limit} must be positive, not {value}")

@@ -1,4 +1,4 @@
-"""An environment's tools: shared by a pool, and used by each episode."""
+"""The tools that all the episodes of a pool share, with their services and limits."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -6,89 +6,107 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollgym.core.records import Call
 from rollgym.errors import InputError, ToolError, Unavailable
-from rollgym.tools.runner import Sessions, ToolRunner
-from rollgym.tools.tool import Result, Tool
+from rollgym.tools.runner import Caller, Slots, ToolRunner
+from rollgym.tools.servers import ServerTool, ToolEntry, ToolServer
+from rollgym.tools.tool import BoundTool, Result, Tool
 
 
 class Toolbox:
-    """Shared by all the episodes of a pool, so a limit holds across them."""
+    """`owner` names the environment in errors."""
 
-    def __init__(self, tools: Iterable[Tool]) -> None:
-        self.tools = tuple(tools)
+    def __init__(self, entries: Iterable[ToolEntry], owner: str = "the environment") -> None:
+        self.owner = owner
+        self._entries = tuple(entries)
+        self._served: dict[ToolServer, Sequence[Tool]] = {}
+        self._slots: dict[tuple[str, int | None, float | None], Slots] = {}
         self._runners: dict[str, ToolRunner] = {}
-        for tool in self.tools:
-            if not isinstance(tool, Tool):
-                raise InputError(f"{tool!r} is listed in `tools` but is not a tool; decorate it with @tool")
-            if tool.name in self._runners:
-                raise InputError(f"two tools are named {tool.name!r}")
-            self._runners[tool.name] = ToolRunner(tool)
+        #: A server's tools are among these once the toolbox is open.
+        self.tools = self.expand(entry for entry in self._entries if not isinstance(entry, ToolServer))
+        self._runners = {tool.name: self._new_runner(tool) for tool in self.tools}
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        """Start the tools' services."""
+        """Start the tools' servers and services."""
         async with AsyncExitStack() as stack:
+            for entry in self._entries:
+                if isinstance(entry, ToolServer):
+                    self._served[entry] = await stack.enter_async_context(entry.open())
+            self.tools = self.expand(self._entries)
+            self._runners = {tool.name: self._new_runner(tool) for tool in self.tools}
             for runner in self._runners.values():
                 if service := runner.tool.service:
                     runner.new_session = await stack.enter_async_context(service())
             yield
 
+    def expand(self, entries: Iterable[object]) -> tuple[Tool, ...]:
+        """The tools that some entries of `tools` stand for."""
+        found: dict[str, Tool] = {}
+        for tool in (tool for entry in entries for tool in self._tools_of(entry)):
+            if tool.name in found:
+                served = isinstance(tool, ServerTool) or isinstance(found[tool.name], ServerTool)
+                cure = "give mcp_tools a `prefix`" if served else "rename one with @tool(name=...)"
+                raise InputError(f"{self.owner}: two tools are named {tool.name!r}; {cure}")
+            found[tool.name] = tool
+        return tuple(found.values())
+
+    def lists(self, tool: Tool) -> bool:
+        """Whether this is one of the pool's tools, and not one that an episode brought."""
+        runner = self._runners.get(tool.name)
+        return runner is not None and runner.tool is tool
+
     async def run(
         self,
         calls: Sequence[Call],
         timeout: float | None = None,
-        sessions: Sessions | None = None,
-        env: object = None,
-        tasks: list[asyncio.Task[Result]] | None = None,
+        caller: Caller | None = None,
+        offered: Sequence[Tool] | None = None,
     ) -> list[Result]:
-        """Run the calls concurrently, adding any tasks to `tasks`. The model's mistakes are results."""
-        running = [self._run(call, timeout, {} if sessions is None else sessions, env) for call in calls]
-        if len(running) == 1:
-            return [await running[0]]
+        """Run the calls, at once unless one is to an ordered tool. The model's mistakes are results."""
+        caller = caller or Caller()
+        tools = {tool.name: tool for tool in (self.tools if offered is None else offered)}
+        if len(calls) == 1 or any(tools[call.name].ordered for call in calls if call.name in tools):
+            return [await self._run(call, tools, timeout, caller) for call in calls]
         # Every call finishes before a fault is raised, so none is left running behind the episode.
-        started = list(map(asyncio.create_task, running))
-        if tasks is not None:
-            tasks += started
+        started = [asyncio.create_task(self._run(call, tools, timeout, caller)) for call in calls]
+        caller.tasks += started
         outcomes = await asyncio.gather(*started, return_exceptions=True)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
-    async def _run(self, call: Call, timeout: float | None, sessions: Sessions, env: object) -> Result:
+    async def _run(self, call: Call, tools: dict[str, Tool], timeout: float | None, caller: Caller) -> Result:
         try:
             if call.error is not None:
                 raise ToolError(call.error)
-            if call.name not in self._runners:
-                raise ToolError(f"there is no tool {call.name!r}; the tools are {', '.join(self._runners)}")
-            return await self._runners[call.name].run(call.arguments, timeout, sessions, env)
+            if (tool := tools.get(call.name)) is None:
+                others = f"the tools are {', '.join(tools)}" if tools else "there are none"
+                raise ToolError(f"there is no tool {call.name!r}; {others}")
+            runner = self._runners[tool.name] if self.lists(tool) else self._new_runner(tool)
+            return await runner.run(call.arguments, timeout, caller)
         except ToolError as error:
             return Result(f"Error: {error}", ok=False)
 
+    def _tools_of(self, entry: object) -> Sequence[Tool]:
+        if isinstance(entry, BoundTool):
+            entry = entry.tool
+        if isinstance(entry, ToolServer) and entry in self._served:
+            return self._served[entry]
+        if not isinstance(entry, ToolEntry):
+            name = getattr(entry, "__name__", repr(entry))
+            raise InputError(f"{self.owner}: {name} is in `tools` but is not a tool; decorate it with @tool")
+        if isinstance(entry, Tool) and (entry.service is None or self.lists(entry) or entry in self._entries):
+            return [entry]
+        name = entry.name if isinstance(entry, Tool) else "an MCP server"
+        raise InputError(
+            f"{self.owner}: {name} must be started before any episode; "
+            "list it in the class's `tools`, and take it from there for self.tools"
+        )
 
-class EpisodeTools:
-    """One episode's use of a toolbox."""
-
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._toolbox = toolbox
-        self._sessions: Sessions = {}
-        self.offered = toolbox.tools
-        #: How many calls have been answered, with a result or with an error.
-        self.calls = 0
-        #: The names of the tools that are running, and their tasks if there are several.
-        self.running: list[str] = []
-        self.tasks: list[asyncio.Task[Result]] = []
-
-    async def run(self, calls: Sequence[Call], timeout: float | None, env: object) -> list[Result]:
-        self.calls += len(calls)
-        self.running = [call.name for call in calls]
-        try:
-            return await self._toolbox.run(calls, timeout, self._sessions, env, self.tasks)
-        finally:
-            self.running, self.tasks = [], []
-
-    @property
-    def holds_state(self) -> bool:
-        return any(session.holds_state for session in self._sessions.values())
-
-    def close(self) -> None:
-        while self._sessions:
-            self._sessions.popitem()[1].close()
+    def _new_runner(self, tool: Tool) -> ToolRunner:
+        """Limits go by name, so they hold even for a tool that each episode makes anew."""
+        if isinstance(tool, ServerTool):
+            return ToolRunner(tool, Slots(tool.limiter))
+        if tool.concurrency is None and tool.rate is None:
+            return ToolRunner(tool, Slots.of(tool))
+        key = tool.name, tool.concurrency, tool.rate
+        return ToolRunner(tool, self._slots.setdefault(key, Slots.of(tool)))

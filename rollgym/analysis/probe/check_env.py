@@ -2,10 +2,12 @@
 
 import math
 import re
+import traceback
 import warnings
 from collections.abc import AsyncIterator, Iterable, Sequence
 from itertools import islice
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymnasium.utils import env_checker
@@ -90,11 +92,22 @@ def _gymnasium(spec: EnvSpec, tasks: list[Task]) -> list[str]:
         with spec.env_class(tasks=tasks, **spec.given) as env, warnings.catch_warnings(action="ignore"):
             env_checker.check_env(env, skip_render_check=True)
     except Exception as error:
-        return [
-            f"Gymnasium's checker says: {first_line(error)}. Take all randomness from the `seed` that areset "
-            "gets, start afresh there, and let __init__ pass its keywords on to Env's."
-        ]
+        return [_gymnasium_fault(error)]
     return []
+
+
+def _gymnasium_fault(error: Exception) -> str:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    if Path(where.filename).is_relative_to(Path(env_checker.__file__).parents[1]):
+        about_seeds = re.search("seed|determinis|random", str(error), re.IGNORECASE)
+        cure = " Take all randomness from the `seed` that areset gets, and start afresh there."
+        return f"Gymnasium's checker says: {first_line(error)}.{cure if about_seeds else ''}"
+    if isinstance(error, TypeError) and "__init__()" in str(error):
+        return f"Gymnasium's checker says: {first_line(error)}. Let __init__ pass its keywords on to Env's."
+    return (
+        f"Under Gymnasium's reset() and step(), {where.name} ({Path(where.filename).name}, line "
+        f"{where.lineno}) raises {error!r:.200}. There, one instance plays many episodes."
+    )
 
 
 class _Checks:
@@ -150,6 +163,8 @@ class _Checks:
         for what, turns in episodes.items():
             try:
                 await grade_response(self._pool.new(), self._task, turns, 2)
+            except InputError as error:  # which names its own cure
+                return Fault("malformed", f"{what} fails: {error}")
             except Exception as error:
                 return Fault("malformed", f"{what} raises {error!r:.200}. {_MISTAKES}")
         return None

@@ -13,6 +13,7 @@ from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
 from rollgym.envs import answer_junk
 from rollgym.envs.answer_variants import formula_near_misses, formula_respellings
 from rollgym.envs.env import Env
+from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.math import values
 from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
 from rollgym.envs.math.choices import options_of
@@ -42,6 +43,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
         task = to_task(row, index)
+        refuse_foreign_row(row, task, cls)
         if isinstance(task.prompt, str) and find(row, PROMPT):
             task = replace(task, prompt=(Message("user", task.prompt),))
         answer = task.answer

@@ -59,7 +59,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
 
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
-        return rows.task_from_row(row, index)
+        return rows.task_from_row(row, index, cls)
 
     @classmethod
     def defaults(cls, options: SearchOptions) -> Defaults:
@@ -158,7 +158,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         self._found = list(state)
 
     def policy_parts(self, logged: str) -> list[str]:
-        if self.tools:
+        if type(self).tools:
             logged = drop_blocks(logged, "result")
         if self._tags != Tags():
             logged = drop_blocks(prompt.ROLE_HEADERS.sub("", logged), self._tags.result)

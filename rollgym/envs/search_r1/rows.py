@@ -8,14 +8,16 @@ from msgspec.structs import replace
 
 from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
+from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.search_r1.matching import matches
 from rollgym.envs.search_r1.tags import tags_for
 from rollgym.errors import InputError
 
 
-def task_from_row(row: Mapping[str, Any], index: int) -> Task:
+def task_from_row(row: Mapping[str, Any], index: int, environment: type) -> Task:
     """A bare question stays text. A row's own prompt becomes messages, which are played as they are."""
     task = to_task(row, index)
+    refuse_foreign_row(row, task, environment)
     own_text = isinstance(task.prompt, str) and find(row, PROMPT)
     prompt = (Message("user", str(task.prompt)),) if own_text else task.prompt
     if task.answer is None:

@@ -1,0 +1,133 @@
+"""Turns the usual slips in a new environment into one line that names the class and the cure."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Awaitable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from rollgym.core.records import Observation
+from rollgym.errors import InputError
+from rollgym.tools.tool import Tool
+
+T = TypeVar("T")
+_COROUTINES = ("areset", "astep", "agrade", "aend", "arestore", "same_answer")
+_PLAIN_CALLS = {"bool", "float", "int", "max", "min", "round", "sum", "Observation", "Reward"}
+_PLAIN_EXPRESSIONS = ast.Constant | ast.Compare | ast.BinOp | ast.UnaryOp | ast.JoinedStr
+
+
+@lru_cache(64)
+def check_class(kind: type[Any]) -> None:
+    """Refuse, before any episode, what can be seen in the class itself."""
+    graded_by_us = _is_ours(kind.agrade) and hasattr(kind, "grade")
+    for method in (*_COROUTINES, "grade") if graded_by_us else _COROUTINES:
+        if _cannot_be_awaited(getattr(kind, method)):
+            raise _not_async(kind, method)
+    _check_connect(kind)
+    if _is_ours(kind.tools_for) and not isinstance(kind.tools, Iterable):
+        raise InputError(
+            f"{kind.__name__}.tools must be a list; write tools = [...], and for one task's tools "
+            "set self.tools in areset"
+        )
+    _check_tool_methods(kind)
+    if getattr(kind, "grades_state", False) and any(map(_is_built_in, kind.__mro__)):
+        raise InputError(
+            f"{kind.__name__} sets grades_state, but a built-in grades answers; subclass ToolEnv"
+        )
+
+
+def awaitable(env: object, method: str, returned: Awaitable[T]) -> Awaitable[T]:
+    """What a method of the environment returned, if it can be awaited."""
+    if not inspect.isawaitable(returned):
+        raise _not_async(type(env), method)
+    return returned
+
+
+def check_observation(env: object, method: str, returned: object) -> None:
+    if not isinstance(returned, Observation):
+        ending = ", or None to end the episode" if method == "astep" else ""
+        raise InputError(
+            f"{type(env).__name__}.{method} returned {returned!r:.60}; return Observation(text){ending}"
+        )
+
+
+def _not_async(kind: type, method: str) -> InputError:
+    return InputError(f"{kind.__name__}.{method} must be a coroutine; write `async def {method}`")
+
+
+def _cannot_be_awaited(method: Any) -> bool:
+    """A plain method may return an awaitable, so one whose result is unclear is judged once it has run."""
+    if inspect.iscoroutinefunction(method) or hasattr(method, "__wrapped__"):
+        return False
+    match _parse(method):
+        case ast.FunctionDef(decorator_list=[]) as function:
+            results = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
+            return bool(results) and all(map(_is_plain, results))
+    return False
+
+
+def _is_plain(result: ast.expr | None) -> bool:
+    match result:
+        case ast.IfExp(body=first, orelse=second):
+            return _is_plain(first) and _is_plain(second)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return name in _PLAIN_CALLS
+    return result is None or isinstance(result, _PLAIN_EXPRESSIONS)
+
+
+def _check_connect(kind: type[Any]) -> None:
+    on_instances = inspect.isfunction(inspect.getattr_static(kind, "connect"))
+    takes_two = on_instances and len(inspect.signature(kind.connect).parameters) > 1
+    if takes_two or inspect.isasyncgenfunction(kind.connect) or inspect.iscoroutinefunction(kind.connect):
+        raise InputError(
+            f"{kind.__name__}.connect must yield its resources, under @classmethod and @asynccontextmanager"
+        )
+
+
+def _check_tool_methods(kind: type[Any]) -> None:
+    """A base class's list counts too, since a subclass may leave tools out on purpose."""
+    lists = [vars(base).get("tools") for base in kind.__mro__]
+    listed = [tool for tools in lists if isinstance(tools, list | tuple) for tool in tools]
+    functions = [tool.function for tool in listed if isinstance(tool, Tool)]
+    for name, member in inspect.getmembers_static(kind):
+        if name == "tools" or not isinstance(member, Tool) or member.function in functions:
+            continue
+        if _is_ours(kind.tools_for) and name not in set(_attributes_used(kind)):
+            raise InputError(
+                f"{kind.__name__}.{name} is a @tool that `tools` leaves out, so the model could never "
+                f"call it; write tools = [{name}] below it"
+            )
+
+
+def _attributes_used(kind: type) -> Iterator[str]:
+    """The names that a class's methods mention, as `areset` would to offer a tool."""
+    for base in kind.__mro__:
+        for member in vars(base).values():
+            function = getattr(member, "__func__", member)
+            if inspect.isfunction(function) and not _is_ours(function):
+                yield from _names_in(inspect.unwrap(function).__code__)
+
+
+def _names_in(code: Any) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_built_in(kind: type) -> bool:
+    return _is_ours(kind) and hasattr(kind, "grade") and not inspect.isabstract(kind)
+
+
+def _is_ours(part: Any) -> bool:
+    return str(getattr(part, "__module__", "")).startswith("rollgym.")
+
+
+def _parse(function: Any) -> ast.stmt | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):  # it has no file, or is no statement of its own
+        return None

@@ -1,0 +1,238 @@
+"""A tool's arguments: their JSON Schema, and the check of what a model passes."""
+
+import inspect
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from rollgym.errors import InputError, first_line
+from rollgym.tools.docstrings import split_docstring
+
+Schema = dict[str, Any]
+_REQUIRED = inspect.Parameter.empty
+#: A string with any other keyword has a rule, which the model can only learn from the schema.
+_PLAIN_KEYWORDS = {"type", "description", "title", "default", "examples"}
+
+
+class BadArguments(Exception):
+    """What is wrong with a call, in words for the model."""
+
+
+class Arguments(ABC):
+    @property
+    @abstractmethod
+    def schema(self) -> Schema: ...
+
+    @abstractmethod
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The keywords to call the function with. Raises `BadArguments`."""
+
+    @cached_property
+    def text_argument(self) -> str | None:
+        """The name of the argument, if there is only one and it takes any string."""
+        match list(self.schema.get("properties", {}).items()):
+            case [(str(name), {"type": "string"} as rules)] if rules.keys() <= _PLAIN_KEYWORDS:
+                return name
+        return None
+
+
+class UncheckedArguments(Arguments):
+    """Those of a server's tool, which the server checks."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
+
+class SchemaArguments(Arguments):
+    """Declared by a JSON Schema, and passed to the function as keywords."""
+
+    def __init__(self, schema: Schema, function: Callable[..., Any], tool: str) -> None:
+        import jsonschema
+
+        if not isinstance(schema, Mapping) or schema.get("type") != "object":
+            raise InputError(f'tool {tool}: `parameters` must be a JSON Schema with "type": "object"')
+        try:
+            jsonschema.validators.validator_for(schema).check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise InputError(f"tool {tool}: `parameters` is no JSON Schema: {error.message}") from None
+        self._schema, self._tool = schema, tool
+        self._signature = inspect.signature(function)
+        try:
+            self._bind(dict.fromkeys(schema.get("properties", ())))
+        except TypeError as error:
+            raise InputError(f"tool {tool}: its function does not fit `parameters`: {error}") from None
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        import jsonschema
+        import referencing.exceptions
+
+        # With an empty registry, a `$ref` to a URL is not fetched.
+        kind = jsonschema.validators.validator_for(self._schema)
+        validator = kind(self._schema, registry=referencing.Registry())
+        try:
+            fault = jsonschema.exceptions.best_match(validator.iter_errors(given))
+        except referencing.exceptions.Unresolvable as error:
+            raise InputError(f"tool {self._tool}: `parameters` must hold its $ref {error.ref}") from None
+        if fault is not None:
+            raise BadArguments(f"{fault.message} - at `{fault.json_path}`")
+        try:
+            self._bind(given)  # most schemas allow further keys, which the function may not take
+        except TypeError as error:
+            raise BadArguments(error) from None
+        return given
+
+    def _bind(self, keywords: Mapping[str, Any]) -> None:
+        instance = [None] if "self" in self._signature.parameters else []
+        self._signature.bind(*instance, **keywords)
+
+
+class Parameter(NamedTuple):
+    name: str
+    hint: Any
+    default: Any
+    description: str | None
+
+
+class SignatureArguments(Arguments):
+    """Declared by the function's annotations."""
+
+    def __init__(self, parameters: list[Parameter], tool: str) -> None:
+        self._parameters, self._tool = parameters, tool
+
+    @abstractmethod
+    def _whole_schema(self) -> Schema: ...
+
+    @cached_property
+    def schema(self) -> Schema:
+        whole = self._whole_schema()
+        properties = whole["properties"]
+        for parameter in self._parameters:
+            if parameter.description and parameter.name in properties:
+                properties[parameter.name].setdefault("description", parameter.description)
+        schema = {"type": "object", "properties": properties, "required": whole.get("required", [])}
+        if whole.get("$defs"):
+            schema["$defs"] = whole["$defs"]
+        return schema
+
+    @cached_property
+    def text_argument(self) -> str | None:
+        hints = [parameter.hint for parameter in self._parameters]
+        bare = [get_args(hint)[0] if get_origin(hint) is Annotated else hint for hint in hints]
+        return super().text_argument if bare == [str] else None
+
+    def _not_json(self, error: Exception) -> InputError:
+        return InputError(f"tool {self._tool}: an argument's type has no JSON form: {first_line(error)}")
+
+
+class MsgspecArguments(SignatureArguments):
+    def __init__(self, parameters: list[Parameter], tool: str) -> None:
+        super().__init__(parameters, tool)
+        fields: list[Any] = [
+            (name, hint) if default is _REQUIRED else (name, hint, default)
+            for name, hint, default, _ in parameters
+        ]
+        self._struct = msgspec.defstruct("ToolArguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+    def _whole_schema(self) -> Schema:
+        try:
+            definitions = msgspec.json.schema(self._struct)["$defs"]
+        except TypeError as error:
+            raise self._not_json(error) from None
+        return {**definitions.pop(self._struct.__name__), "$defs": definitions}
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return msgspec.structs.asdict(msgspec.convert(given, self._struct, strict=False))
+        except msgspec.ValidationError as error:
+            raise BadArguments(error) from None
+
+
+class PydanticArguments(SignatureArguments):
+    """For a signature that uses pydantic, which the user has therefore imported already."""
+
+    def __init__(self, parameters: list[Parameter], tool: str) -> None:
+        import pydantic
+
+        super().__init__(parameters, tool)
+        # Under aliases, since an argument may be called `json` or `copy`, as a model's methods are.
+        fields: dict[str, Any] = {
+            f"argument_{name}": (
+                Annotated[hint, pydantic.Field(alias=name)],
+                ... if default is _REQUIRED else default,
+            )
+            for name, hint, default, _ in parameters
+        }
+        try:
+            self._model = pydantic.create_model("ToolArguments", __config__={"extra": "forbid"}, **fields)
+        except pydantic.PydanticUserError as error:
+            raise self._not_json(error) from None
+
+    def _whole_schema(self) -> Schema:
+        from pydantic.json_schema import GenerateJsonSchema
+
+        class WithoutTitles(GenerateJsonSchema):
+            def field_title_should_be_set(self, schema: Any) -> bool:
+                return False
+
+        schema: Schema = self._model.model_json_schema(schema_generator=WithoutTitles)
+        return schema
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            # As JSON, so that a strict model takes a date as text.
+            checked = self._model.model_validate_json(json.dumps(given))
+        except pydantic.ValidationError as error:
+            faults = (f"{e['msg']} - at `{'.'.join(map(str, ('$', *e['loc'])))}`" for e in error.errors())
+            raise BadArguments("; ".join(faults)) from None
+        return {name.removeprefix("argument_"): value for name, value in checked}
+
+
+def signature_arguments(function: Callable[..., Any], tool: str) -> Arguments:
+    hints = get_type_hints(function, include_extras=True)
+    if hints.get("return") in (bytes, bytearray):
+        raise InputError(f"tool {tool} returns bytes, which a model cannot read; decode them to text")
+    documented = split_docstring(function).arguments
+    parameters = []
+    for name, found in inspect.signature(function).parameters.items():
+        if name == "self":
+            continue
+        if found.kind not in (found.POSITIONAL_OR_KEYWORD, found.KEYWORD_ONLY):
+            raise InputError(f"tool {tool}: a model passes arguments by name, so `{found}` cannot be one")
+        hint = hints.get(name, str)
+        parameters.append(Parameter(name, hint, found.default, _annotated_text(hint) or documented.get(name)))
+    if any(_uses_pydantic(parameter.hint) or _uses_pydantic(parameter.default) for parameter in parameters):
+        return PydanticArguments(parameters, tool)
+    return MsgspecArguments(parameters, tool)
+
+
+def _annotated_text(hint: Any) -> str | None:
+    """The text of `Annotated[int, "text"]`, which may be optional too."""
+    for candidate in (hint, *get_args(hint)):
+        for note in getattr(candidate, "__metadata__", ()):
+            if isinstance(note, str):
+                return note
+    return None
+
+
+def _uses_pydantic(value: Any) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    if any(base.__module__.partition(".")[0] in ("pydantic", "pydantic_core") for base in kind.__mro__):
+        return True
+    return any(map(_uses_pydantic, get_args(value)))
