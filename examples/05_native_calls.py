@@ -24,9 +24,9 @@ class Arithmetic(ToolEnv):
 
 async def main(policy: str = "hf:Qwen/Qwen2.5-0.5B-Instruct", tokenizer: str | None = None) -> None:
     task = Task(id="1", prompt="What is 4817 times 3209?", answer=15457753)
-    # The chat template describes the tools. "hermes" is Qwen's way of calling them, and "llama" Llama 3's.
+    # The chat template describes the tools. "auto" reads calls in the way that the template writes them.
     async with Engine(
-        policy, Arithmetic, tokenizer=tokenizer, calls="hermes", limits=Limits(tokens=512)
+        policy, Arithmetic, tokenizer=tokenizer, calls="auto", limits=Limits(tokens=512)
     ) as engine:
         episode = await engine.run(task)
     print(episode.text, "\nreward:", episode.reward)

@@ -16,15 +16,23 @@ from rollgym.envs.pool import Pool
 from rollgym.envs.spec import EnvSpec
 from rollgym.envs.written import play_response
 from rollgym.errors import InputError, Unavailable
+from rollgym.formats.calls import check_calls
+from rollgym.formats.logs import LogFormat, log_format
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64
 
 
 async def score_responses(
-    spec: EnvSpec, tasks: Iterable[Task], path: Path, max_turns: int | None = None
+    spec: EnvSpec,
+    tasks: Iterable[Task],
+    path: Path,
+    max_turns: int | None = None,
+    calls: str = "tags",
+    tokenizer: Any = None,
 ) -> AsyncGenerator[dict[str, Any], None]:
     """A result for each response, in the file's order. An outage gives no reward, and an `error`."""
+    check_calls(calls, spec.tools, spec.name)
     responses = list(read_responses(path))
     if not responses:
         raise InputError(f"{path}: the file has no responses")
@@ -42,10 +50,11 @@ async def score_responses(
             break
     max_turns = max_turns or spec.defaults.limits.turns
     running: deque[asyncio.Task[dict[str, Any]]] = deque()
-    async with spec.open(scoring=True) as pool:
+    async with spec.open(scoring=True, native_calls=calls != "tags") as pool:
+        spelling = log_format(calls, tokenizer, pool.toolbox.tools)
         try:
             for task, response in pairs:
-                running.append(asyncio.create_task(_score(pool, task, response, max_turns)))
+                running.append(asyncio.create_task(_score(pool, task, response, max_turns, spelling)))
                 if len(running) == _AT_ONCE:
                     yield await running.popleft()
             while running:
@@ -82,9 +91,11 @@ def _match(response: Response, candidates: list[Task]) -> Task:
     raise InputError(f"{response.place}: id {response.task_id!r} is in {sources}; say which with `source`")
 
 
-async def _score(pool: Pool[Env], task: Task, response: Response, max_turns: int | None) -> dict[str, Any]:
+async def _score(
+    pool: Pool[Env], task: Task, response: Response, max_turns: int | None, spelling: LogFormat | None
+) -> dict[str, Any]:
     try:
-        graded = await play_response(pool.new(), task, response.written, max_turns)
+        graded = await play_response(pool.new(), task, response.written, max_turns, spelling)
     except Unavailable as outage:
         return {"task_id": task.id, "reward": None, "metrics": {}, "error": str(outage)}
     reward = graded.reward

@@ -20,6 +20,15 @@ TaskPaths = Annotated[
         "--tasks", metavar="FILE", help="A data file, folder or glob, unless ENV generates tasks. Repeatable."
     ),
 ]
+Calls = Annotated[
+    str,
+    typer.Option(
+        help="How tools are called: tags, auto for the model's own format, hermes, llama or file.py:function."
+    ),
+]
+WritersTokenizer = Annotated[
+    str | None, typer.Option(help="The model whose thought markers and call format the responses have.")
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")
 ]

@@ -47,7 +47,9 @@ class KeyboardPolicy(Policy):
         kept = ids[: request.max_tokens]
         say(f"{len(kept)} tokens", "dim")
         self._seen = len(request.ids) + len(kept)
-        return Generation(kept, [0.0] * len(kept), "eos" if kept == ids else "length", "none")
+        if kept != ids:
+            return Generation(kept, [0.0] * len(kept), "length", "none")
+        return Generation(kept, [0.0] * len(kept), "stop" if stop else "eos", "none")
 
 
 def _read_turn(stops: Sequence[str]) -> str | None:

@@ -9,6 +9,7 @@ from typer import Option
 
 from rollgym.cli.arguments import (
     Assignments,
+    Calls,
     ColumnNames,
     EnvName,
     SkipBlankAnswers,
@@ -31,7 +32,7 @@ def play(
     question: Annotated[str | None, Option(help="In place of a file.")] = None,
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
     tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
-    calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
+    calls: Calls = "tags",
     max_turns: Annotated[int | None, count_option("By default 8.")] = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,

@@ -12,10 +12,12 @@ from typer import Option
 
 from rollgym.cli.arguments import (
     Assignments,
+    Calls,
     ColumnNames,
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
+    WritersTokenizer,
     column_names,
     count_option,
     env_spec,
@@ -46,6 +48,8 @@ def probe(
         Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    calls: Calls = "tags",
+    tokenizer: WritersTokenizer = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
@@ -69,7 +73,15 @@ def probe(
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)
     with progress_bar("probed") as update:
         report = asyncio.run(
-            probe_tasks(spec, sample, allowed=allow, concurrency=concurrency, progress=update)
+            probe_tasks(
+                spec,
+                sample,
+                allowed=allow,
+                concurrency=concurrency,
+                progress=update,
+                calls=calls,
+                tokenizer=tokenizer,
+            )
         )
     result = report.to_dict()
     if not as_json:

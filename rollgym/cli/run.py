@@ -10,6 +10,7 @@ from typer import Option
 from rollgym.cli import scorer_flags as flags
 from rollgym.cli.arguments import (
     Assignments,
+    Calls,
     ColumnNames,
     Config,
     EnvName,
@@ -74,7 +75,7 @@ def run(
         bool, Option("--code-changed", help="Resume although your environment or scorer was edited.")
     ] = False,
     patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
-    calls: Annotated[str, Option(help="How tools are called: tags, hermes or llama.")] = "tags",
+    calls: Calls = "tags",
     template_arg: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="An argument for the chat template. Repeatable.")
     ] = None,

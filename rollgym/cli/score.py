@@ -10,10 +10,12 @@ import typer
 
 from rollgym.cli.arguments import (
     Assignments,
+    Calls,
     ColumnNames,
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
+    WritersTokenizer,
     column_names,
     count_option,
     env_spec,
@@ -28,6 +30,8 @@ def score(
     tasks: TaskPaths = None,
     responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
     max_turns: Annotated[int | None, count_option("Ignore later turns.")] = None,
+    calls: Calls = "tags",
+    tokenizer: WritersTokenizer = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
@@ -44,7 +48,7 @@ def score(
 
     async def print_scores() -> int:
         failed = 0
-        async with aclosing(score_responses(spec, listed, responses, max_turns)) as results:
+        async with aclosing(score_responses(spec, listed, responses, max_turns, calls, tokenizer)) as results:
             async for result in results:
                 print(json.dumps(result), flush=True)
                 failed += result["reward"] is None

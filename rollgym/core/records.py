@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
 from rollgym.core.task import Message, Rendered, to_messages, valid_text
+from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.errors import InputError
 
 Finish = Literal["tag", "eos", "length"]
@@ -47,6 +48,7 @@ class Turn(Struct, frozen=True):
 
     `choices` names an entry of `Env.choices()`, and the turn is then one of those. With `beam`, it is the
     likeliest that a beam of that width finds, and `Action.ranked` lists the whole beam.
+    A reasoning model's `</answer>` is no stop inside an open thought.
     """
 
     stop: tuple[str, ...] = ()
@@ -112,11 +114,12 @@ class Observation(Struct, frozen=True):
 
 
 class Call(Struct, frozen=True):
-    """A tool call as the model wrote it. `error` says why it could not be parsed."""
+    """A tool call as the model wrote it. `error` says why it could not be parsed. Few write an `id`."""
 
     name: str
     arguments: dict[str, Any] = {}
     error: str | None = None
+    id: str | None = None
 
 
 class Action(Struct, frozen=True):
@@ -124,6 +127,7 @@ class Action(Struct, frozen=True):
 
     `thinking` says that the turn began inside a thought, which the chat template or an earlier turn opened.
     `last` says that the turn limit is reached, so no observation will be shown.
+    `markers` are the model's own for a thought, if it has any. `reply` takes them into account.
     """
 
     text: str
@@ -132,12 +136,17 @@ class Action(Struct, frozen=True):
     thinking: bool = False
     last: bool = False
     ranked: tuple[str, ...] = ()
+    markers: ThoughtMarkers | None = None
 
     @property
     def reply(self) -> str:
         """The text after the thought. Empty if the thought never ended."""
-        _, closed, after = self.text.rpartition("</think>")
-        return "" if "<think>" in after or (self.thinking and not closed) else after
+        return (self.markers or THINK_TAGS).reply(self.text, self.thinking)
+
+
+def with_think_tags(action: Action) -> str:
+    """The turn's text with its thoughts in `<think>` tags, whatever the model's own markers are."""
+    return action.markers.respell(action.text, action.thinking) if action.markers else action.text
 
 
 class Reward(Struct, frozen=True):

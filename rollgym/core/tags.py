@@ -4,9 +4,13 @@ import re
 from collections.abc import Iterable
 from itertools import zip_longest
 
+from rollgym.core.thoughts import ANSWER_END, THINK_TAGS
 
-def stop_end(text: str, stops: Iterable[str]) -> int | None:
-    """Where the first stop tag to be completed ends."""
+
+def stop_end(text: str, stops: Iterable[str], quoted_answers: int = 0) -> int | None:
+    """Where the first stop tag to be completed ends. The first `quoted_answers` answer tags are no stops."""
+    if quoted_answers:
+        text = text.replace(ANSWER_END, "\0" * len(ANSWER_END), quoted_answers)
     return min((at + len(stop) for stop in stops if (at := text.find(stop)) >= 0), default=None)
 
 
@@ -19,7 +23,7 @@ def closing_body(text: str, name: str) -> str | None:
 
 def opens_thought(context: str) -> bool:
     """Whether what follows this text starts inside a thought."""
-    return context[-32:].rstrip().endswith("<think>")
+    return THINK_TAGS.opens(context)
 
 
 def drop_blocks(text: str, name: str) -> str:

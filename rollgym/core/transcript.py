@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollgym.core.task import Message
+from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
 from rollgym.errors import InputError
 
 SEPARATOR = "\n\n"
-_THINK = re.compile(r"</?think>")
+_THINK = re.compile(f"{OPEN}|{CLOSE}")
 
 
 class Transcript(Struct, frozen=True):
@@ -32,7 +34,7 @@ class Transcript(Struct, frozen=True):
             if turn.role == "assistant":
                 pieces = turn.content.split(separator)
                 steps += (part.strip() for piece in pieces for part in _THINK.split(piece))
-                turn = Message("assistant", _with_opened_thought(SEPARATOR.join(pieces)).strip())
+                turn = replace(turn, content=_with_opened_thought(SEPARATOR.join(pieces)).strip())
             turns.append(turn)
         return cls(question, tuple(turns), tuple(filter(None, steps)))
 
@@ -46,5 +48,9 @@ def _with_opened_thought(text: str) -> str:
 
     Nothing shows that they did until the thought is closed, so an unclosed one never has the tag.
     """
-    thought = text.lstrip().removeprefix("<think>").lstrip()
-    return f"<think>\n{thought}" if "</think>" in thought.partition("<think>")[0] else thought
+    thought = text.lstrip().removeprefix(OPEN).lstrip()
+    first = next(THINK_TAGS.thoughts(thought, False), None)
+    closed = (
+        CLOSE in thought.partition(OPEN)[0] if text.lstrip().startswith(OPEN) else first and not first.opened
+    )
+    return f"{OPEN}\n{thought}" if closed else thought

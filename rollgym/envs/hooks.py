@@ -107,6 +107,10 @@ class DecodingHooks:
         """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
         return {}
 
+    def answers_in_thought(self) -> bool:
+        """Whether `</answer>` ends a turn even inside a reasoning model's open thought."""
+        return False
+
     def markers(self, task: Task | None) -> Sequence[str]:
         """Text that the tokenizer must have as single tokens. Asked at start-up, and for each task."""
         return ()

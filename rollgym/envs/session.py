@@ -13,9 +13,19 @@ from numpy.random import PCG64
 
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
-from rollgym.core.records import Action, BadReward, Defaults, Finish, Limits, Observation, Reward, Turn
+from rollgym.core.records import (
+    Action,
+    BadReward,
+    Defaults,
+    Finish,
+    Limits,
+    Markup,
+    Observation,
+    Reward,
+    Turn,
+)
 from rollgym.core.task import Task, seed_for
-from rollgym.core.thoughts import ends_in_thought, stays_in_thought
+from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.mistakes import awaitable, check_observation
 from rollgym.errors import InputError, Unavailable
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
@@ -57,6 +67,7 @@ class Playable(Protocol):
     async def aend(self) -> None: ...
     def snapshot(self) -> Any: ...
     def policy_parts(self, logged: str) -> list[str]: ...
+    def answers_in_thought(self) -> bool: ...
     def close(self) -> None: ...
 
 
@@ -68,9 +79,11 @@ class NextTurn(NamedTuple):
     number: int
     thinking: bool
     last: bool
+    answers_in_thought: bool = False
 
-    def action(self, text: str, finish: Finish) -> Action:
-        return Action(text, finish=finish, thinking=self.thinking, last=self.last)
+    def action(self, text: str, finish: Finish, markers: ThoughtMarkers = THINK_TAGS) -> Action:
+        own = None if markers == THINK_TAGS else markers
+        return Action(text, finish=finish, thinking=self.thinking, last=self.last, markers=own)
 
 
 class SessionState(NamedTuple):
@@ -157,7 +170,7 @@ class Session:
     def next_turn(self) -> NextTurn:
         number = len(self._actions)
         last = self._max_turns is not None and number + 1 >= self._max_turns
-        return NextTurn(self._turn, number, self._thinking, last)
+        return NextTurn(self._turn, number, self._thinking, last, self._env.answers_in_thought())
 
     async def step(self, action: Action) -> Observation | None:
         """None ends the episode."""
@@ -169,7 +182,7 @@ class Session:
         self.turn_rewards.append(0.0 if observation is None else observation.reward)
         if observation is not None:
             self._turn = observation.turn
-            self._thinking = ends_in_thought(action.text, action.thinking) and stays_in_thought(observation)
+            self._thinking = _still_thinking(action, observation)
             self.calls = self._tools.calls - calls_before
             if not (self.calls or self._tools.listed):
                 self.calls = _calls_by_hand(action)
@@ -236,9 +249,18 @@ class Session:
             log.warning("%s did not end task %s: %r", type(self._env).__name__, self._task.label, error)
 
 
+def _still_thinking(action: Action, observation: Observation) -> bool:
+    """Messages end the turn, and an open thought with it. A tool's output between markup closes nothing."""
+    markers = action.markers or THINK_TAGS
+    if observation.messages or not markers.ends_inside(action.text, action.thinking):
+        return False
+    markup = [span.text for span in observation.spans if isinstance(span, Markup)]
+    return not any(map(markers.closes, markup or [observation.text]))
+
+
 def _calls_by_hand(action: Action) -> int:
     """An environment that lists no tools may still answer tags of its own. Each such turn is a call."""
-    return int(action.finish == "tag" and not action.text.endswith("</think>"))
+    return int(action.finish == "tag" and not action.text.endswith(THINK_TAGS.closing))
 
 
 def _through_json(state: Any) -> Any:

@@ -2,27 +2,52 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Protocol
 
-from rollgym.core.records import Action, Observation, Reward
-from rollgym.core.tags import opens_thought, stop_end
+from msgspec.structs import replace
+
+from rollgym.core.records import Action, Call, Observation, Reward
+from rollgym.core.tags import stop_end
 from rollgym.core.task import Task
+from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.loop import Ending, Graded, Interruption, play
 from rollgym.envs.session import NextTurn, Playable, Session
 
 
-def written_action(text: str, wanted: NextTurn, after: Observation | None) -> Action:
+class WrittenFormat(Protocol):
+    """How the model that wrote some text spells its turns."""
+
+    @property
+    def markers(self) -> ThoughtMarkers: ...
+    @property
+    def opens_thought(self) -> bool: ...
+    def calls(self, text: str, thinking: bool) -> tuple[Call, ...]: ...
+    def turns(self, logged: str) -> list[str]: ...
+    def without_end(self, turn: str) -> str: ...
+
+
+def written_action(
+    text: str, wanted: NextTurn, after: Observation | None, spelling: WrittenFormat | None = None
+) -> Action:
     """The action that this text makes, up to its first stop tag."""
-    if after is not None and opens_thought(after.text):
+    markers = spelling.markers if spelling else THINK_TAGS
+    if after is not None and markers.opens(after.text):
         wanted = wanted._replace(thinking=True)
-    end = stop_end(text, wanted.turn.stop)
-    return wanted.action(text[:end], "eos" if end is None else "tag")
+    if spelling and spelling.opens_thought and (wanted.number == 0 or (after and after.messages)):
+        wanted = wanted._replace(thinking=True)
+    quoted = 0 if wanted.answers_in_thought else markers.quoted_answers(text, wanted.thinking)
+    end = stop_end(text, wanted.turn.stop, quoted)
+    action = wanted.action(text[:end], "eos" if end is None else "tag", markers)
+    return replace(action, calls=spelling.calls(action.text, action.thinking)) if spelling else action
 
 
 class WrittenContext:
     """Gives out `texts` as turns. With `split`, what follows a stop tag in a text is the next turn."""
 
-    def __init__(self, texts: Iterable[str], *, split: bool = False) -> None:
-        self._texts, self._split = texts, split
+    def __init__(
+        self, texts: Iterable[str], *, split: bool = False, spelling: WrittenFormat | None = None
+    ) -> None:
+        self._texts, self._split, self._spelling = texts, split, spelling
         self._waiting: deque[str] | None = None
         #: The prompt, and each observation that was shown.
         self.observations: list[Observation] = []
@@ -36,29 +61,42 @@ class WrittenContext:
         if not self._waiting:
             return Ending("completed")
         text = self._waiting.popleft()
-        action = written_action(text, wanted, self.observations[-1] if self.observations else None)
+        if self._spelling:
+            text = self._spelling.without_end(text)
+        after = self.observations[-1] if self.observations else None
+        action = written_action(text, wanted, after, self._spelling)
         if self._split and (rest := text[len(action.text) :]).strip():
             self._waiting.appendleft(rest)
         return action
 
 
 async def grade_response(
-    env: Playable, task: Task, response: str | list[str], max_turns: int | None = None
+    env: Playable,
+    task: Task,
+    response: str | list[str],
+    max_turns: int | None = None,
+    spelling: WrittenFormat | None = None,
 ) -> Reward:
     """The whole reward of `play_response`."""
-    return (await play_response(env, task, response, max_turns)).reward
+    return (await play_response(env, task, response, max_turns, spelling)).reward
 
 
 async def play_response(
-    env: Playable, task: Task, response: str | list[str], max_turns: int | None = None
+    env: Playable,
+    task: Task,
+    response: str | list[str],
+    max_turns: int | None = None,
+    spelling: WrittenFormat | None = None,
 ) -> Graded:
     """Play a list of turns, or one logged text that is split at the stop tags, and grade it."""
 
     def policy_parts(logged: str) -> Iterable[str]:
-        yield from env.policy_parts(logged)  # not before the reset, whose state it may read
+        for turn in spelling.turns(logged) if spelling else [logged]:
+            yield from env.policy_parts(turn)  # not before the reset, whose state it may read
 
     logged = isinstance(response, str)
-    context = WrittenContext(policy_parts(response) if isinstance(response, str) else response, split=logged)
+    texts = policy_parts(response) if isinstance(response, str) else response
+    context = WrittenContext(texts, split=logged, spelling=spelling)
     outcome = await play(Session(env, task, seed=0, max_turns=max_turns), context)
     assert isinstance(outcome, Graded)
     return outcome

@@ -1,1 +1,1 @@
-"""How a model spells a turn and a tool call."""
+"""How a model spells a turn, a thought and a tool call."""

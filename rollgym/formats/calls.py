@@ -1,65 +1,135 @@
-"""Parses the tool calls that models write in their native JSON formats."""
+"""What every syntax of native calls has in common, and the ones that can be named without a template."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
+from rollgym import plugins
 from rollgym.core.records import Call
 from rollgym.errors import InputError
+from rollgym.formats.values import Malformed, Schema, skip_space
+from rollgym.tools.servers import ToolEntry
 
 MAX_CALLS = 16
-Parser = Callable[[str], Iterator[Call]]
+#: The schema of each tool's arguments, by the tool's name.
+Schemas = Mapping[str, Schema]
+#: A user's own format: the calls in a turn's text after its thought.
+ParseCalls = Callable[[str, Schemas], Iterable[Call]]
 
-_SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s;,]*")
 _JSON = json.JSONDecoder(strict=False)  # models put raw newlines in code arguments
 
 
-def _hermes(text: str) -> Iterator[Call]:
+class CallSyntax(Protocol):
+    @property
+    def opening(self) -> str:
+        """A regular expression for the marker that starts the calls. Empty if there is none."""
+
+    def read(self, text: str, schemas: Schemas) -> Iterator[tuple[Call, int]]:
+        """Each call, and where it ends."""
+
+
+class Hermes:
+    """`<tool_call>{"name": …, "arguments": …}</tool_call>`"""
+
     opening, closing = "<tool_call>", "</tool_call>"
-    at = 0
-    while (start := text.find(opening, at)) >= 0:
-        body = start + len(opening)
-        # Read as JSON first, since a string in it may hold the closing tag.
-        call, end = _read_call(text, _skip(_SPACE, text, body))
-        at = end or body
-        if end and not text.startswith(closing, _skip(_SPACE, text, end)):
-            call = Call(call.name, error=f"expected {closing} right after the JSON object")
-        yield call
-    if not at and closing in text:
-        yield Call("", error=f"{closing} has no {opening} before it")
+
+    def read(self, text: str, schemas: Schemas) -> Iterator[tuple[Call, int]]:
+        at = 0
+        while (start := text.find(self.opening, at)) >= 0:
+            body = start + len(self.opening)
+            # Read as JSON first, since a string in it may hold the closing tag.
+            call, end = _read_call(text, skip_space(text, body))
+            at = end or body
+            if end and text.startswith(self.closing, closing_at := skip_space(text, end)):
+                yield call, closing_at + len(self.closing)
+            elif end:
+                yield Call(call.name, error=f"expected {self.closing} right after the JSON object"), end
+            else:
+                yield call, len(text)
+        if not at and self.closing in text:
+            yield Call("", error=f"{self.closing} has no {self.opening} before it"), len(text)
 
 
-def _llama(text: str) -> Iterator[Call]:
-    _, tagged, after = text.partition("<|python_tag|>")
-    text = (after if tagged else text).strip()
-    if not tagged and not (text.startswith(("{", "[")) and '"name"' in text):
-        return
-    if text.startswith("["):
-        text = text[1:].removesuffix("]")
-    at: int | None = _skip(_SPACE, text, 0)
-    while at is not None:
-        call, end = _read_call(text, at)
-        yield call
-        at = following if end and text.startswith("{", following := _skip(_SEPARATOR, text, end)) else None
+class Llama:
+    """A reply that is nothing but `{"name": …, "parameters": …}` objects, perhaps after a marker."""
+
+    opening = re.escape("<|python_tag|>")
+
+    def read(self, text: str, schemas: Schemas) -> Iterator[tuple[Call, int]]:
+        _, tagged, after = text.partition("<|python_tag|>")
+        body = (after if tagged else text).strip()
+        if not tagged and not (body.startswith(("{", "[")) and '"name"' in body):
+            return
+        if body.startswith("["):
+            body = body[1:].removesuffix("]")
+        at = skip_space(body, 0)
+        while True:
+            call, end = _read_call(body, at)
+            yield call, len(text)
+            separator = _SEPARATOR.match(body, end) if end else None
+            if separator is None or not body.startswith("{", at := separator.end()):
+                return
 
 
-_FORMATS: dict[str, Parser] = {"hermes": _hermes, "llama": _llama}
+@dataclass(frozen=True)
+class UsersSyntax:
+    parse: ParseCalls
+    opening: str = ""
+
+    def read(self, text: str, schemas: Schemas) -> Iterator[tuple[Call, int]]:
+        for call in self.parse(text, schemas):
+            if not isinstance(call, Call):
+                raise InputError(f"a call format must return rollgym.Call objects, not {call!r:.60}")
+            yield call, len(text)
 
 
-def call_parser(name: str) -> Callable[[str], tuple[Call, ...]] | None:
-    """None for "tags", which environments parse themselves."""
-    if name == "tags":
+NAMED: Mapping[str, CallSyntax] = {"hermes": Hermes(), "llama": Llama()}
+
+
+def given_syntax(calls: str | ParseCalls) -> CallSyntax | None:
+    """The syntax that the setting `calls` stands for. None for "tags" and "auto"."""
+    if calls in ("tags", "auto"):
         return None
-    if name not in _FORMATS:
-        raise InputError(f"calls must be one of tags, {', '.join(_FORMATS)}, not {name!r}")
+    if isinstance(calls, str) and calls in NAMED:
+        return NAMED[calls]
+    parse = plugins.load(calls, "function") if isinstance(calls, str) and ":" in calls else calls
+    if not callable(parse):
+        raise InputError(
+            f"calls must be one of tags, {', '.join(NAMED)}, auto or file.py:function, not {calls!r}"
+        )
+    return UsersSyntax(parse)
 
-    def parse(text: str) -> tuple[Call, ...]:
-        return limit_calls(_FORMATS[name](text))
 
-    return parse
+def check_calls(calls: str | ParseCalls, tools: Sequence[ToolEntry], env_name: str) -> None:
+    """Refuse a setting that no model could honour."""
+    given_syntax(calls)
+    if calls != "tags" and not tools:
+        name = getattr(calls, "__name__", calls)
+        raise InputError(f"calls={name} needs an environment that lists tools; {env_name} has none")
+
+
+def describe_calls(calls: str | ParseCalls) -> str:
+    """The setting for a run's record. A user's format is known by its name and its source."""
+    syntax = given_syntax(calls)
+    if not isinstance(syntax, UsersSyntax):
+        return str(calls)
+    name = getattr(syntax.parse, "__name__", type(syntax.parse).__name__)
+    return f"{name}@{plugins.fingerprint(plugins.users_files([syntax.parse]))}"
+
+
+def read_calls(syntax: CallSyntax, text: str, schemas: Schemas) -> tuple[tuple[Call, ...], str]:
+    """The calls in a text, which can all be stored, and the text around them."""
+    found = list(islice(syntax.read(text, schemas), MAX_CALLS + 1))
+    if not found:
+        return (), text
+    calls = limit_calls(_storable(call) for call, _ in found)
+    end = found[-1][1] if len(found) <= MAX_CALLS else len(text)
+    opening = re.search(syntax.opening, text)
+    return calls, text[: opening.start() if opening else 0] + text[end:]
 
 
 def limit_calls(written: Iterable[Call]) -> tuple[Call, ...]:
@@ -70,33 +140,47 @@ def limit_calls(written: Iterable[Call]) -> tuple[Call, ...]:
     return (*calls[:-1], Call("", error=f"only the first {MAX_CALLS} calls of a turn are run"))
 
 
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at
+def call_parser(name: str) -> Callable[[str], tuple[Call, ...]]:
+    """Parses text in one of the named formats, which need no schemas."""
+    return lambda text: read_calls(NAMED[name], text, {})[0]
+
+
+def read_json(text: str, at: int) -> tuple[Any, int]:
+    try:
+        return _JSON.raw_decode(text, at)
+    except json.JSONDecodeError as error:
+        raise Malformed(f"the call is not valid JSON: {error.msg} at character {error.pos - at}") from None
+    except (RecursionError, ValueError):
+        raise Malformed("the call is nested too deeply, or holds too long a number") from None
+
+
+def json_call(name: str, arguments: Any, call_id: str | None = None) -> Call:
+    """`arguments` is an object, or the JSON text of one."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (RecursionError, ValueError):
+            return Call("", error="the call's arguments are not valid JSON text")
+    if not isinstance(arguments, dict):
+        return Call(name, error=f"the arguments of {name} must be a JSON object")
+    return Call(name, arguments, id=call_id)
 
 
 def _read_call(text: str, at: int) -> tuple[Call, int | None]:
     """The call that starts here, and where it ends if it is JSON at all."""
     try:
-        value, end = _JSON.raw_decode(text, at)
-        return _to_call(value), end
-    except json.JSONDecodeError as error:
-        return Call("", error=f"the call is not valid JSON: {error.msg} at character {error.pos - at}"), None
-    except (RecursionError, ValueError):
-        return Call("", error="the call is nested too deeply, or holds too long a number"), None
-
-
-def _to_call(value: Any) -> Call:
+        value, end = read_json(text, at)
+    except Malformed as error:
+        return Call("", error=str(error)), None
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
-        return Call("", error='a call is a JSON object with "name" and "arguments"')
-    arguments = value.get("arguments", value.get("parameters", {}))
+        return Call("", error='a call is a JSON object with "name" and "arguments"'), end
+    return json_call(name, value.get("arguments", value.get("parameters", {}))), end
+
+
+def _storable(call: Call) -> Call:
     try:
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
         # Half of a surrogate pair is valid JSON, but no text that a tool or a file could take.
-        json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
+        json.dumps([call.name, call.arguments, call.error], ensure_ascii=False, allow_nan=False).encode()
+    except (RecursionError, ValueError):
         return Call("", error="the call's arguments are not valid JSON text")
-    if not isinstance(arguments, dict):
-        return Call(name, error=f"the arguments of {name} must be a JSON object")
-    return Call(name, arguments)
+    return call

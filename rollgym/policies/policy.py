@@ -72,6 +72,7 @@ class Request(Struct, frozen=True):
 
     With `candidates`, the generation's `per_token["candidates"]` holds their log-probs at each position.
     `seed_required` says that the user gave the seed. Otherwise a policy may leave it out.
+    `end_ids` end the turn as the model's EOS does. They are its template's, which its config may not list.
     """
 
     ids: list[int]
@@ -84,6 +85,7 @@ class Request(Struct, frozen=True):
     turn: int = 0
     candidates: tuple[int, ...] = ()
     seed_required: bool = False
+    end_ids: tuple[int, ...] = ()
 
     def check_ids(self, limit: int) -> None:
         """An id beyond the embedding would take down an SGLang server, or a CUDA context."""

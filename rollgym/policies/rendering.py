@@ -16,13 +16,17 @@ _ARGUMENTS = {"tools", "add_generation_prompt", "enable_thinking", "thinking", "
 
 
 def render_chat(
-    template: str, tokens: Mapping[str, str], messages: Sequence[dict[str, Any]], arguments: Mapping[str, Any]
+    template: str,
+    tokens: Mapping[str, str],
+    messages: Sequence[dict[str, Any]],
+    arguments: Mapping[str, Any],
+    any_keys: bool = False,
 ) -> str | None:
     """None for whatever is left to transformers: unusual messages, arguments or template tags, and errors."""
     arguments = dict(arguments)
     if arguments.pop("continue_final_message", False) or not arguments.keys() <= _ARGUMENTS:
         return None
-    if not messages or not all(map(_is_ordinary, messages)) or not _is_json(arguments):
+    if not messages or not (any_keys or all(map(_is_ordinary, messages))) or not _is_json(arguments):
         return None
     if (compiled := _compile(template)) is None:
         return None

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from rollgym.core.tags import stop_end
+from rollgym.core.thoughts import CLOSE, ThoughtMarkers
 from rollgym.data.paths import fingerprint_of
 from rollgym.data.responses import read_responses
 from rollgym.errors import InputError
@@ -34,6 +35,7 @@ class ScriptPolicy(Policy):
         self._tokenizer = tokenizer or Tokenizer.load(BYTES)
         if self._tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {self._tokenizer.name!r} has no token to end a turn with")
+        self._markers = ThoughtMarkers(own=CLOSE in self._tokenizer.control_texts)
         self._end = self._tokenizer.eos_id
         return self._tokenizer
 
@@ -59,5 +61,6 @@ class ScriptPolicy(Policy):
         if isinstance(written, list):
             return written[request.turn] if request.turn < len(written) else ""
         for _ in range(request.turn):
-            written = written[stop_end(written, request.stop) or len(written) :]
+            quoted = self._markers.quoted_answers(written, False)
+            written = written[stop_end(written, request.stop, quoted) or len(written) :]
         return written

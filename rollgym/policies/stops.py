@@ -15,14 +15,16 @@ class Stop(NamedTuple):
     text: str
 
 
-def find_stop(tokenizer: Tokenizer, ids: Sequence[int], stops: Sequence[str]) -> Stop | None:
+def find_stop(
+    tokenizer: Tokenizer, ids: Sequence[int], stops: Sequence[str], quoted_answers: int = 0
+) -> Stop | None:
     """Works on decoded text, so it does not matter how the tag was spelled in tokens."""
 
     def holds_tag(count: int) -> bool:
-        return stop_end(tokenizer.decode(ids[:count]), stops) is not None
+        return stop_end(tokenizer.decode(ids[:count]), stops, quoted_answers) is not None
 
     text = tokenizer.decode(ids) if stops else ""
-    end = stop_end(text, stops)
+    end = stop_end(text, stops, quoted_answers)
     if end is None:
         return None
     # Usually the server has stopped at the right token already.

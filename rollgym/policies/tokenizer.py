@@ -98,11 +98,20 @@ class Tokenizer:
         """The template's text, several by name, or None."""
         return self._source.chat_template
 
-    def apply_chat_template(self, messages: Sequence[dict[str, Any]], **arguments: Any) -> str:
-        """The text that transformers' method of this name gives."""
+    @property
+    def control_texts(self) -> list[str]:
+        return [token.content for token in self._controls.values()]
+
+    def apply_chat_template(
+        self, messages: Sequence[dict[str, Any]], *, stand_in: bool = False, **arguments: Any
+    ) -> str:
+        """The text that transformers' method of this name gives.
+
+        A `stand_in` conversation only shows the template's markers, so its thoughts need no transformers.
+        """
         saved = self._source
         if isinstance(saved, SavedTokenizer) and saved.chat_template:
-            text = render_chat(saved.chat_template, saved.special_tokens_map, messages, arguments)
+            text = render_chat(saved.chat_template, saved.special_tokens_map, messages, arguments, stand_in)
             if text is not None:
                 return text
         return str(self.source.apply_chat_template(messages, tokenize=False, **arguments))

@@ -15,8 +15,8 @@ from rollgym.envs.env import Env
 from rollgym.envs.pool import Pool
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
-from rollgym.formats.calls import call_parser
-from rollgym.formats.template import ChatTemplate
+from rollgym.formats.calls import ParseCalls, check_calls
+from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.chat.client import ChatClient
 from rollgym.policies.chat.model import ChatModel
 from rollgym.policies.names import engines_policy
@@ -44,8 +44,9 @@ class Engine:
     """Use as `async with Engine(policy, env) as engine`. Entering checks everything that can be checked.
 
     `policy` is an SGLang URL or several, `vllm:URL`, `openai:URL`, `hf:MODEL`, `script:FILE`,
-    `file.py:Class`, a `Policy` or a `ChatModel`. `calls` is "tags",
-    "hermes" or "llama". `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
+    `file.py:Class`, a `Policy` or a `ChatModel`. `calls` is "tags", "auto" for the model's own format,
+    "hermes", "llama", or a function that parses them.
+    `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
     failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
     `group` and `stream` is the best of a `beam` of that width. `faults` says what becomes of an
     episode that raises or hangs.
@@ -59,7 +60,7 @@ class Engine:
         tokenizer: Any = None,
         limits: Limits | None = None,
         sampling: Sampling | None = None,
-        calls: str = "tags",
+        calls: str | ParseCalls = "tags",
         template_args: Mapping[str, Any] | None = None,
         concurrency: int | None = None,
         seed: int | None = None,
@@ -84,11 +85,7 @@ class Engine:
         self.step_beam, self.expand = step_beam, expand
         self._faults = faults or Faults()
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
-        self._parse_calls = None if isinstance(self.policy, ChatClient) else call_parser(calls)
-        if calls != "tags" and not self.spec.tools:
-            raise InputError(
-                f"calls={calls} needs an environment that lists tools; {self.spec.name} has none"
-            )
+        check_calls(calls, self.spec.tools, self.spec.name)
         #: The (source, id) of each task that `stream` left out because its prompt was too long.
         self.filtered: set[tuple[str, str]] = set()
         #: Set while the engine is open.
@@ -261,9 +258,9 @@ class Engine:
             None if given is None else await asyncio.to_thread(Tokenizer.load, given)
         )
         native = pool.native_calls
-        template = ChatTemplate(tokenizer, pool.toolbox.tools if native else (), self.template_args)
+        chat = ChatFormat(tokenizer, pool.toolbox.tools, self.calls, self.template_args)
         if role := pool.env_class.observation_role or ("tool" if native else None):
-            template.check(role)
+            chat.check(role)
         with pool.borrow() as env:
             marker_ids(tokenizer, env.markers(None))
             tries = compile_choices(tokenizer, env.choices())
@@ -273,8 +270,8 @@ class Engine:
             )
         if self._wants_seeded_samples and not policy.seeded:
             log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
-        framing = Framing(tokenizer, template, pool.limits)
-        return Model(policy, tokenizer, framing, Decoders(tokenizer, tries), self._parse_calls)
+        framing = Framing(tokenizer, chat, pool.limits)
+        return Model(policy, tokenizer, framing, Decoders(tokenizer, tries), chat)
 
     def _step_search(self, width: int, expand: int) -> StepSearch:
         _at_least_one(width=width, expand=expand)

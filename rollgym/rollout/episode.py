@@ -75,6 +75,7 @@ def trajectory_of(plan: EpisodePlan, sequence: TokenSequence, status: Status, **
         prompt=sequence.prompt.ids,
         prompt_cut=sequence.prompt.cut,
         messages=sequence.prompt.messages,
+        tools=sequence.prompt.tools,
         segments=tuple(sequence.segments),
         question=question and valid_text(question),
         env_seed=plan.env_seed,
@@ -123,6 +124,8 @@ def _copy_sequence(resume: Trajectory | Paused, checkpoint: Checkpoint) -> Token
     if isinstance(resume, Paused):
         prompt, segments = resume.sequence.prompt, resume.sequence.segments
     else:
-        prompt = TokenisedPrompt(resume.prompt, cut=resume.prompt_cut, messages=resume.messages)
+        prompt = TokenisedPrompt(
+            resume.prompt, cut=resume.prompt_cut, messages=resume.messages, tools=resume.tools
+        )
         segments = list(resume.segments)
     return TokenSequence.restore(prompt, segments, checkpoint.pending)

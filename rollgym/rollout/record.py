@@ -42,6 +42,9 @@ class SegmentRecord(Struct, omit_defaults=True):
     ranked: tuple[tuple[str, float], ...] = ()
     tool_calls: tuple[Call, ...] = ()
     usage: Usage | None = None
+    quoted_answers: int = 0
+    plain: str | None = None
+    message: Message | None = None
 
 
 class Record(Struct, kw_only=True):
@@ -66,6 +69,7 @@ class Record(Struct, kw_only=True):
     env_seed: int | None = None
     notes: dict[str, str] = {}
     turn_rewards: tuple[float, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET

@@ -30,6 +30,9 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     `ranked` is a beam's texts and log-probs, best first; the ids are then those of the best.
     `trim` counts the last characters of `text` that the environment did not get, such as the end marker.
     A chat API's turn has no ids. It has the `tool_calls` that the API read, and the `usage` that it counted.
+    `quoted_answers` counts the turn's answer tags that were no stops, since they stood in a thought.
+    A turn's last segment has the whole turn as `plain` text, with `<think>` tags, if the model has other
+    markers, and as a `message` with `tool_calls`, if it made native calls.
     """
 
     origin: ClassVar[Literal["policy"]] = "policy"
@@ -51,6 +54,9 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     ranked: tuple[tuple[str, float], ...] = ()
     tool_calls: tuple[Call, ...] = ()
     usage: Usage | None = None
+    quoted_answers: int = 0
+    plain: str | None = None
+    message: Message | None = None
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.logprobs):

@@ -1,5 +1,7 @@
 """An episode as immutable segments. Ids, mask and log-probs are derived, so they cannot disagree."""
 
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,6 +38,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     notes: dict[str, str] = {}
     #: What the environment paid for each turn of a graded episode. Its reward includes them.
     turn_rewards: tuple[float, ...] = ()
+    #: The tools as they were described to the chat template, for native calls.
+    tools: tuple[dict[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -111,6 +115,7 @@ def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
         flat.temperature, flat.logprob_kind = segment.temperature, segment.logprob_kind
         flat.trim, flat.choices, flat.ranked = segment.trim, segment.choices, segment.ranked
         flat.tool_calls, flat.usage = segment.tool_calls, segment.usage
+        flat.quoted_answers, flat.plain, flat.message = segment.quoted_answers, segment.plain, segment.message
         flat.weight_versions = _shift(segment.weight_versions, start)
         if segment.masked:
             flat.masked_logprobs, logprobs[start:end] = segment.logprobs, [0.0] * (end - start)
@@ -140,7 +145,7 @@ def restore(record: Record) -> Trajectory:
 _COMMON = (
     *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
     *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
-    "turn_rewards",
+    *("turn_rewards", "tools"),
 )
 
 
@@ -176,6 +181,9 @@ def _restore_segment(record: Record, flat: SegmentRecord) -> Segment:
         ranked=flat.ranked,
         tool_calls=flat.tool_calls,
         usage=flat.usage,
+        quoted_answers=flat.quoted_answers,
+        plain=flat.plain,
+        message=flat.message,
     )
 
 

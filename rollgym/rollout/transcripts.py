@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
 from rollgym.core.task import Message, Rendered, Task
 from rollgym.core.transcript import SEPARATOR, Transcript
 from rollgym.errors import InputError
+from rollgym.formats.template import calling
 from rollgym.rollout.segments import Segment
 from rollgym.rollout.trajectory import Trajectory
 
@@ -23,20 +25,32 @@ def question_of(task: Task) -> str | None:
     return next((m.content for m in reversed(task.prompt) if m.role == "user"), task.prompt[-1].content)
 
 
-def turns_of(segments: Sequence[Segment]) -> Iterator[Message]:
-    """The conversation after the prompt. An inline observation is part of the assistant's text."""
-    text = ""
+def turns_of(segments: Sequence[Segment], *, structured: bool = False) -> Iterator[Message]:
+    """The conversation after the prompt. An inline observation is part of the assistant's text.
+
+    With `structured`, native calls are taken out of that text, and become its `tool_calls`.
+    """
+    text, turn, extra = "", "", dict[str, Any]()
     for segment in segments:
-        if segment.origin == "policy":
-            text += segment.text
-            text = text[: len(text) - segment.trim]
-        elif segment.messages:
-            yield from (Message("assistant", text), *segment.messages)
-            text = ""
+        if segment.origin == "env":
+            text, turn = text + turn, ""
+            if segment.messages:
+                yield from (Message("assistant", text, extra), *segment.messages)
+                text, extra = "", {}
+            else:
+                text += segment.text
+        elif structured and segment.message:
+            turn, extra = segment.message.content, segment.message.extra
+        elif segment.plain is not None:
+            turn = segment.plain
         else:
-            text += segment.text
+            turn += segment.text
+            turn = turn[: len(turn) - segment.trim]
+            # A chat API has taken the calls out of the text already.
+            if structured and segment.tool_calls:
+                extra = calling(segment.tool_calls).extra
     if segments:
-        yield Message("assistant", text)
+        yield Message("assistant", text + turn, extra)
 
 
 def transcript_of(episode: Trajectory, separator: str = SEPARATOR) -> Transcript:

@@ -9,8 +9,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet
 
+from rollgym.core.task import to_messages
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
+from rollgym.formats.template import CallStyle, as_dicts
 from rollgym.rollout.record import Record
 from rollgym.rollout.trajectory import restore
 from rollgym.rollout.transcripts import turns_of
@@ -32,6 +34,14 @@ _COLUMNS = {
         "prompt_length": pa.int64(),
     },
     "messages": {"messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))},
+}
+# Parquet has no type for free-form objects, so there the tools and a call's arguments are JSON text.
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})
+_MESSAGE_TEXTS = dict.fromkeys(("role", "content", "tool_call_id", "name"), pa.string())
+_COLUMNS_WITH_CALLS = {
+    "messages": pa.list_(pa.struct(_MESSAGE_TEXTS | {"tool_calls": pa.list_(_CALL)})),
+    "tools": pa.string(),
 }
 
 
@@ -70,8 +80,10 @@ def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
                 f"task {record.task_id} came as a rendered prompt, so it can be exported only as ids"
             )
         # A transcript gives back the opening of a thought that the template wrote.
-        messages = (*record.messages, *Transcript.of("", turns_of(restore(record).segments)).turns)
-        row["messages"] = [{"role": message.role, "content": message.content} for message in messages]
+        turns = Transcript.of("", turns_of(restore(record).segments, structured=True)).turns
+        row["messages"] = as_dicts((*record.messages, *turns), CallStyle())
+        if record.tools:
+            row["tools"] = list(record.tools)
     if record.segments and (beam := record.segments[-1].ranked):
         row["ranked"] = [text for text, _ in beam]
     return row
@@ -91,10 +103,25 @@ def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Colle
     columns = _COMMON_COLUMNS | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
     if any("ranked" in row for row in batch):
         columns["ranked"] = pa.list_(pa.string())
+    if any(map(_has_calls, batch)):
+        columns |= _COLUMNS_WITH_CALLS
     count = 0
     with pyarrow.parquet.ParquetWriter(file, pa.schema(columns)) as writer:
         while batch:
-            writer.write_table(pa.Table.from_pylist(batch, writer.schema))
+            if "tools" not in columns and any(map(_has_calls, batch)):
+                raise InputError("only the later episodes have native calls; export them as .jsonl")
+            writer.write_table(pa.Table.from_pylist(list(map(_with_json_text, batch)), writer.schema))
             count += len(batch)
             batch = list(islice(rows, _ROWS_AT_ONCE))
     return count
+
+
+def _has_calls(row: dict[str, Any]) -> bool:
+    return "tools" in row or any("tool_calls" in message for message in row.get("messages", ()))
+
+
+def _with_json_text(row: dict[str, Any]) -> dict[str, Any]:
+    if not _has_calls(row):
+        return row
+    messages = as_dicts(to_messages(row["messages"]), CallStyle(arguments_as_text=True))
+    return row | {"messages": messages, "tools": msgspec.json.encode(row.get("tools", [])).decode()}

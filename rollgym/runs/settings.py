@@ -13,6 +13,7 @@ import msgspec
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
+from rollgym.formats.calls import describe_calls
 from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
 from rollgym.rollout.engine import Engine, runner_of
@@ -50,7 +51,7 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "seed": engine.seed,
         "limits": as_json(engine.limits),
         "sampling": tasks and as_json(engine.sampling),
-        "calls": engine.calls,
+        "calls": describe_calls(engine.calls),
         "template_args": as_json(engine.template_args),
         "scorer": scoring
         and {

@@ -19,7 +19,8 @@ class Config(Struct, frozen=True, kw_only=True):
     env: Any
     options: dict[str, Any] = {}
     limits: Any = None
-    calls: str = "tags"
+    #: A format's name, or a function.
+    calls: Any = "tags"
     template_args: dict[str, Any] = {}
     retries: Annotated[int, Meta(ge=0)] = 2
     max_failures: Annotated[int, Meta(ge=1)] = 32

@@ -85,16 +85,19 @@ async def test_a_result_never_becomes_a_control_token_through_the_template(name,
     markers = "".join(t for t in tokenizer.source.get_added_vocab() if "think" not in t) + "\ufdd1<|im_end|>"
 
     async def controls(text):
-        episode, _ = await play(tokenizer, [f"<echo>{text}</echo>"], ANSWER, env=echoing(role), task=TASK)
+        # In ordinary tokens, since an end-of-turn token would end the turn.
+        turn = tokenizer.encode_text(f"<echo>{text}</echo>")
+        episode, _ = await play(tokenizer, turn, ANSWER, env=echoing(role), task=TASK)
         assert text.partition("\ufdd1")[0] in episode.segments[1].text
         return [token for token in episode.segments[1].ids if tokenizer.is_control(token)]
 
     assert await controls(markers) == await controls("harmless")
 
 
-async def test_qwens_native_calls_equal_a_full_render_with_one_masked_newline_between_markers(qwen):
+@pytest.mark.parametrize("style", ["hermes", "auto"])
+async def test_qwens_native_calls_equal_a_full_render_with_one_masked_newline_between_markers(qwen, style):
     turn = f"{hermes('a')}\n{hermes('b')}"
-    episode, policy = await play(qwen, turn, "4", env=echoing(), task=TASK, calls="hermes")
+    episode, policy = await play(qwen, turn, "4", env=echoing(), task=TASK, calls=style)
     calls = [{"function": {"name": "echo", "arguments": {"text": text}}} for text in "ab"]
     messages = [
         {"role": "user", "content": TASK.prompt},

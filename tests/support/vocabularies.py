@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from rollgym.policies.words import QWEN_PATTERN
 from tests.support import SMOL, shared
 
+TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 _QWEN = (None, "<|im_end|>", ["<|endoftext|>", "<|im_start|>"])
 _QWEN_PLAIN = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 _LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|python_tag|>"]
@@ -57,7 +59,7 @@ def family(template, vocabulary=None):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
         )
-    text = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja").read_text()
+    text = (TRL_TEMPLATES / f"{template}.jinja").read_text()
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=text, name_or_path=template
     )
@@ -67,3 +69,16 @@ def qwen(pattern=QWEN_PATTERN):
     config = json.loads(_qwen_json())
     config["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern
     return family("qwen2_5", json.dumps(config | {"normalizer": {"type": "NFC"}}))
+
+
+def for_template(text, more=()):
+    """A token for each byte, and for each marker that the template's source spells."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    markers = sorted(set(re.findall(r"<[^<>\s'{}]+>|\[/?[A-Z_]{4,}\]", text)))
+    backend.add_special_tokens(["<s>", "</s>", *markers, *more])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=text, name_or_path="model"
+    )

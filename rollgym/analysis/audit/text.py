@@ -35,7 +35,8 @@ def find_stop_tags(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Segme
     turn_start = 0
     for segment in record.segments:
         if segment.origin == "policy":
-            stop = find_stop(tokenizer, record.response_ids[turn_start : segment.end], segment.stop)
+            turn = record.response_ids[turn_start : segment.end]
+            stop = find_stop(tokenizer, turn, segment.stop, segment.quoted_answers)
             yield segment, (turn_start + stop.kept if stop else None)
         if segment.finish not in MID_TURN:
             turn_start = segment.end

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from rollgym.analysis.probe.notes import mutated, respelled
@@ -16,6 +16,8 @@ from rollgym.envs.pool import Pool
 from rollgym.envs.spec import EnvSpec
 from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
+from rollgym.formats.calls import check_calls
+from rollgym.formats.logs import LogFormat, log_format
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
 _SHOWN_CHARACTERS = 120
@@ -110,8 +112,11 @@ async def probe_tasks(
     allowed: float = 0.0,
     concurrency: int = 8,
     progress: Callable[[int, int, int], None] = lambda done, total, outages: None,
+    calls: str = "tags",
+    tokenizer: Any = None,
 ) -> Report:
     """Junk may earn up to `allowed`. At most `concurrency` tasks are in memory."""
+    check_calls(calls, spec.tools, spec.name)
     report = Report({source: Counter(tasks=count) for source, count in sorted(sample.counts.items())})
     max_turns = spec.defaults.limits.turns
     tasks, reading = iter(sample), asyncio.Lock()
@@ -122,18 +127,21 @@ async def probe_tasks(
         async with reading:
             return await asyncio.to_thread(next, tasks, None)
 
-    async def work(pool: Pool[Env]) -> None:
+    async def work(pool: Pool[Env], spelling: LogFormat | None) -> None:
         nonlocal done, outages
         while task := await next_task():
-            outcome, note = await _TaskProbe(pool, task, max_turns).run(allowed)
+            outcome, note = await _TaskProbe(pool, task, max_turns, spelling).run(allowed)
             del task  # before the next one is read
             report.add(outcome, note)
             done, outages = done + 1, outages + (outcome.outage is not None)
             progress(done, len(sample), outages)
 
-    async with spec.open(scoring=True) as pool:
+    async with spec.open(scoring=True, native_calls=calls != "tags") as pool:
+        # Junk and references are whole replies, and do not go on with a thought that a template opens.
+        spelling = log_format(calls, tokenizer, pool.toolbox.tools)
+        spelling = spelling and replace(spelling, opens_thought=False)
         progress(0, len(sample), 0)
-        await gather_or_cancel(work(pool) for _ in range(min(concurrency, len(sample))))
+        await gather_or_cancel(work(pool, spelling) for _ in range(min(concurrency, len(sample))))
     position = {key: n for n, key in enumerate(sample.keys)}
     report.findings.sort(key=lambda outcome: position[outcome.source, outcome.task_id])
     report.notes.sort(key=lambda note: position[note.source, note.task_id])
@@ -141,7 +149,10 @@ async def probe_tasks(
 
 
 class _TaskProbe:
-    def __init__(self, pool: Pool[Env], task: Task, max_turns: int | None) -> None:
+    def __init__(
+        self, pool: Pool[Env], task: Task, max_turns: int | None, spelling: LogFormat | None
+    ) -> None:
+        self._spelling = spelling
         self._pool, self._task, self._max_turns = pool, task, max_turns
         self._outcome, self._note = Outcome(*task.key), Note(*task.key)
 
@@ -199,7 +210,9 @@ class _TaskProbe:
 
     async def _play(self, name: str, response: str | list[str]) -> Reward:
         try:
-            return await grade_response(self._pool.new(), self._task, response, self._max_turns)
+            return await grade_response(
+                self._pool.new(), self._task, response, self._max_turns, self._spelling
+            )
         except Exception as error:
             error.add_note(f"while grading {name} for task {self._task.label}")
             raise

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollgym.core.fences import last_block
+from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.policies.chat.wire import Usage
 from rollgym.rollout.record import FORMAT
@@ -257,6 +258,6 @@ def _stated_answer(output: str) -> str | None:
 
 def _output(text: str) -> str:
     """The end of a reply's last block of code, or of what follows its thought."""
-    reply = text.rpartition("</think>")[2]
+    reply = THINK_TAGS.reply(text, False) or text
     code = last_block(reply) if "```" in reply else None
     return (code or reply)[-_OUTPUT_CHARACTERS:]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.choices import Choices
-from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn, with_think_tags
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.envs.env import Env
@@ -118,15 +118,15 @@ class RecSys(ToolEnv[RecOptions, Items]):
         if calls:
             return await self._answer_calls(calls)
         self._answering = True
-        closing = "" if "</think>" in action.text else "</think>"
+        closing = "" if "</think>" in with_think_tags(action) else "</think>"
         return Observation((Markup(f"{closing}\n{self._case.delimiters.begin}"),), self._sid_turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         options, case, catalog = self.options, self._case, self._catalog
         opened = "<think>" if actions and actions[0].thinking else ""
         # Apart, so that a thought cut off inside a SID is not completed by the next turn.
-        whole = opened + "\n".join(action.text for action in actions)
-        reply = "\n".join(action.text for action in actions[self._thought_turns :])
+        whole = opened + "\n".join(map(with_think_tags, actions))
+        reply = "\n".join(map(with_think_tags, actions[self._thought_turns :]))
         # Without the hand-over to the SID, a thought begun in an earlier turn is still open.
         if not (self._answering or Action(whole).reply):
             reply = ""

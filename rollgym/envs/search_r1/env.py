@@ -12,7 +12,7 @@ from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
 from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
-from rollgym.envs.search_r1.format import format_valid
+from rollgym.envs.search_r1.format import format_valid, without_quoted_answers
 from rollgym.envs.search_r1.tags import Tags, search_call, tags_for
 from rollgym.envs.tool_env import ToolEnv, with_instructions
 from rollgym.errors import InputError, ToolError
@@ -115,7 +115,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         return Observation(asked, self._turn)
 
     async def astep(self, action: Action) -> Observation | None:
-        if closing_body(action.text, "answer") is not None:
+        if self._tagged_answer(action) is not None:
             return None
         self._found.append(False)
         calls = self._calls_in(action)
@@ -126,9 +126,10 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         return Observation(self._tags.applied_to(prompt.REMINDER), self._turn)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
-        answer = closing_body(actions[-1].text, "answer") if actions else None
+        answer = self._tagged_answer(actions[-1]) if actions else None
         graded = await self._grade(answer) if answer else Reward(0.0)
-        valid = format_valid(actions, [self._tags.call, *self._other_tools], self._tags.result)
+        turns = actions if self.answers_in_thought() else list(map(without_quoted_answers, actions))
+        valid = format_valid(turns, [self._tags.call, *self._other_tools], self._tags.result)
         # Passages count only if the episode went on, since otherwise they were never shown.
         found = any(self._found[: len(actions) - 1])
         calls = [self._calls_in(action) for action in (actions if answer is None else actions[:-1])]
@@ -144,6 +145,9 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         normalised = self._normalised(answer) if answer else None
         value = self._shape(graded.value, bool(answer), valid, found)
         return Reward(value, metrics | graded.metrics, graded.answer or normalised, graded.notes)
+
+    def answers_in_thought(self) -> bool:
+        return self.options.preset == "paper"
 
     def snapshot(self) -> list[bool]:
         return list(self._found)
@@ -179,6 +183,11 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     def _turn(self) -> Turn:
         stops = (f"</{self._tags.call}>" if stop == "</search>" else stop for stop in self._tool_stops)
         return Turn((*stops, "</answer>"), 500 if self.options.preset == "paper" else None)
+
+    def _tagged_answer(self, action: Action) -> str | None:
+        """A model that was only asked to write think tags often forgets to close them."""
+        reasons = action.markers is not None and action.markers.own and not self.answers_in_thought()
+        return closing_body(action.reply if reasons else action.text, "answer")
 
     @property
     def _other_tools(self) -> tuple[str, ...]:

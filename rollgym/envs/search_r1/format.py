@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection, Sequence
 
-from rollgym.core.records import Action
+from msgspec.structs import replace
+
+from rollgym.core.records import Action, with_think_tags
 
 
 def format_valid(
@@ -18,8 +20,18 @@ def format_valid(
     return all(calling) and _thought_then(actions[-1], tags) == "answer"
 
 
+def without_quoted_answers(action: Action) -> Action:
+    """The action without the answer tags that a reasoning model's thought quotes."""
+    if action.markers is None or not action.markers.own:
+        return action
+    reply = action.markers.after_thoughts(action.text, action.thinking)
+    thought = action.text.removesuffix(reply)
+    return replace(action, text=re.sub("</?answer>", "", thought) + reply)
+
+
 def _with_opening(action: Action) -> str:
-    return f"<think>{action.text}" if action.thinking else action.text
+    text = with_think_tags(action)
+    return f"<think>{text}" if action.thinking else text
 
 
 def _thought_then(action: Action, tags: re.Pattern[str]) -> str | None:

@@ -149,7 +149,7 @@ class Batch:
         # A tag spans at most one token for each of its bytes.
         if any(stop in self._tokenizer.decode(job.ids[-len(stop.encode()) :]) for stop in request.stop):
             job.end("stop")
-        elif token in self._eos:
+        elif token in self._eos or token in request.end_ids:
             job.end("eos")
         elif len(job.ids) >= request.max_tokens:
             job.end("length")

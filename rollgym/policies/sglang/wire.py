@@ -67,6 +67,9 @@ def request_body(
     # The caller's stops are all sent: unlike ours, they are not checked again afterwards.
     if own or stops:
         body["sampling_params"]["stop"] = [*own, *stops[: max(0, MAX_STOPS - len(own))]]
+    if request.end_ids:
+        own_ids = body["sampling_params"].get("stop_token_ids") or ()
+        body["sampling_params"]["stop_token_ids"] = [*own_ids, *request.end_ids]
     if request.candidates:
         body["token_ids_logprob"] = request.candidates
     if seeded:

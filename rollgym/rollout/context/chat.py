@@ -160,7 +160,8 @@ class ChatContext:
             return
         if isinstance(observation.content, Rendered) or self._markers():
             raise InputError(f"a chat API cannot read a rendered prompt or marker tokens; {_USE_TOKENS}")
-        self.sequence, self._prompted = TokenSequence(TokenisedPrompt(messages=messages)), True
+        prompt = TokenisedPrompt(messages=messages, tools=tuple(self._fields.get("tools", ())))
+        self.sequence, self._prompted = TokenSequence(prompt), True
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if wanted.turn.choices is not None:

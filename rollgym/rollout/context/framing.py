@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Limits, Markup, Observation, Spans
-from rollgym.core.tags import opens_thought
+from rollgym.core.records import Call, Limits, Markup, Observation, Spans
 from rollgym.core.task import Message, Rendered, valid_text
+from rollgym.core.thoughts import OPEN
 from rollgym.errors import InputError
-from rollgym.formats.template import ChatTemplate
+from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import EnvSegment, Segment, checksum
 
+_CALL_KEYS = ("tool_calls", "tool_call_id", "name")
 _CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
 
 
@@ -33,19 +34,21 @@ class TokenisedPrompt(NamedTuple):
     cut: int = 0
     #: Empty for a prompt that came rendered.
     messages: tuple[Message, ...] = ()
+    #: What the template was told of the tools.
+    tools: tuple[dict[str, Any], ...] = ()
 
 
 class Framing:
     """Turns prompts and observations into ids, under one set of limits."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, limits: Limits) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, limits: Limits) -> None:
         self._tokenizer = tokenizer
-        self._template = template
+        self._chat = chat
         self._limits, self._cap = limits, limits.observation_tokens
         self._last_prompt: tuple[Observation, TokenisedPrompt] | None = None
 
     def under(self, limits: Limits) -> "Framing":
-        return self if limits == self._limits else Framing(self._tokenizer, self._template, limits)
+        return self if limits == self._limits else Framing(self._tokenizer, self._chat, limits)
 
     def prompt(self, observation: Observation) -> TokenisedPrompt:
         # The samples of a group start one after another, with the same prompt.
@@ -55,15 +58,20 @@ class Framing:
                 text, add_bos, messages = observation.content.text, False, observation.messages
             else:
                 messages = observation.messages or (Message("user", bare.text),)
-                text = self._template.render(messages)
-                add_bos = not self._template.exists
-            if opens_thought(text) and observation.prefill.startswith("<think>"):
-                text = text.rstrip().removesuffix("<think>")  # or the thought would be opened twice
+                text = self._chat.prompt(messages)
+                add_bos = not self._chat.template.exists
+            if text.rstrip().endswith(OPEN) and observation.prefill.startswith(OPEN):
+                text = text.rstrip().removesuffix(OPEN)  # or the thought would be opened twice
             text += observation.prefill
             whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
             ids = self._fit(whole)
             prompt = TokenisedPrompt(
-                ids, checksum(ids), opens_thought(text), len(whole) - len(ids), _storable(messages)
+                ids,
+                checksum(ids),
+                self._chat.markers.opens(text),
+                len(whole) - len(ids),
+                _storable(messages, _CALL_KEYS),
+                self._chat.template.declared,
             )
             self._last_prompt = observation, prompt
         return self._last_prompt[1]
@@ -81,12 +89,18 @@ class Framing:
         return ids[:head] + ids[len(ids) - (cap - head) :]
 
     def observation(
-        self, observation: Observation, before: Sequence[Segment], seconds: float, calls: int
+        self,
+        observation: Observation,
+        before: Sequence[Segment],
+        seconds: float,
+        calls: int,
+        made: Sequence[Call] = (),
     ) -> EnvSegment:
+        """`calls` counts the calls that it answers, and `made` are the last turn's native ones."""
         if observation.prefill:
             raise InputError("only the observation from `areset` can have a prefill")
         if messages := observation.messages:
-            ids, cut = self._messages(messages, before)
+            ids, cut = self._messages(messages, before, made)
         else:
             ids, cut = self._inline(observation.spans)
         return EnvSegment(
@@ -111,8 +125,10 @@ class Framing:
         kept = self._head(ids, self._cap - len(closing)) + closing
         return kept, len(ids) - len(kept)
 
-    def _messages(self, messages: Sequence[Message], before: Sequence[Segment]) -> tuple[list[int], int]:
-        ids = whole = self._join(messages, before)
+    def _messages(
+        self, messages: Sequence[Message], before: Sequence[Segment], made: Sequence[Call]
+    ) -> tuple[list[int], int]:
+        ids = whole = self._join(messages, before, made)
         if self._cap is None or len(ids) <= self._cap:
             return ids, 0
         parts = [_split_closing(message.content) for message in messages]
@@ -129,21 +145,17 @@ class Framing:
                 replace(message, content=self._tokenizer.decode(self._head(body, share)) + closing)
                 for message, body, (_, closing) in zip(messages, bodies, parts, strict=True)
             ]
-            ids = self._join(shortened, before)
+            ids = self._join(shortened, before, made)
         return ids, len(whole) - len(ids)
 
-    def _join(self, messages: Sequence[Message], before: Sequence[Segment]) -> list[int]:
-        for message in messages:
-            self._template.check(message.role)
+    def _join(
+        self, messages: Sequence[Message], before: Sequence[Segment], made: Sequence[Call]
+    ) -> list[int]:
         again = any(segment.origin == "env" and segment.role == messages[0].role for segment in before)
-        ids = self._tokenizer.encode(self._template.joint(messages, again=again))
+        ids = self._tokenizer.encode(self._chat.bridge(messages, made, again=again))
         turn = before[-1]
         if turn.origin == "policy" and turn.finish == "eos":
-            # The model has closed its turn, perhaps with another marker than the template's (<|eom_id|>).
-            closed = self._tokenizer.is_control(turn.ids[-1])
-            for at, token in enumerate(ids[:2]):
-                if closed and token in (turn.ids[-1], self._template.end_marker):
-                    return ids[at + 1 :]
+            return ids[self._chat.already_written(ids, turn.ids[-1]) :]
         return ids
 
     def _head(self, ids: list[int], count: int) -> list[int]:
@@ -159,9 +171,16 @@ class Framing:
         return InputError(f"observations are limited to {self._cap} tokens, but their markup needs {needed}")
 
 
-def _storable(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Each message's role and plain text, without the keys that only a template reads."""
-    return tuple(Message(message.role, valid_text(str(message.content))) for message in messages)
+def _storable(messages: Sequence[Message], keys: Sequence[str] = ()) -> tuple[Message, ...]:
+    """Each message's role and plain text, and of the keys that only a template reads, `keys`."""
+    return tuple(
+        Message(
+            message.role,
+            valid_text(str(message.content)),
+            {key: message.extra[key] for key in keys if key in message.extra},
+        )
+        for message in messages
+    )
 
 
 def _split_closing(text: str) -> tuple[str, str]:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Call, Limits, Observation, Turn
+from rollgym.core.records import Action, Call, Limits, Observation, Turn, with_think_tags
 from rollgym.core.seeds import derive_seed
-from rollgym.core.tags import opens_thought
 from rollgym.envs.loop import Ending, Interruption
 from rollgym.envs.session import NextTurn
+from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.context.cutting import Written, cut
+from rollgym.rollout.context.cutting import Cut, cut
 from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder
 from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages
 from rollgym.rollout.context.markers import marker_ids
@@ -38,8 +38,7 @@ class Model:
     tokenizer: Tokenizer
     framing: Framing
     decoders: Decoders
-    #: None when tools are called by tags, which environments read themselves.
-    parse_calls: Callable[[str], tuple[Call, ...]] | None
+    chat: ChatFormat
 
     @property
     def fingerprint(self) -> str:
@@ -91,6 +90,7 @@ class TokenContext:
         #: Whether the text since the policy's last turn has opened a thought.
         self.opens_thought = False
         self._overflowed = False
+        self._last_calls: tuple[Call, ...] = ()
         self._turn_ended = time.perf_counter()
 
     def append(self, observation: Observation, calls: int = 0) -> None:
@@ -105,16 +105,26 @@ class TokenContext:
         if is_oversize(observation) and (room := self._observation_room()) is not None:
             observation, dropped = shorten(observation, room, self._model.tokenizer)
         try:
-            segment = framing.observation(observation, self.sequence.segments, seconds, calls)
+            segment = framing.observation(
+                observation, self.sequence.segments, seconds, calls, self._last_calls
+            )
         except TooManyMessages:
             self._overflowed = True
         else:
             self.sequence.pending = replace(segment, cut=segment.cut + dropped) if dropped else segment
-            self.opens_thought = opens_thought(segment.text)
+            self.opens_thought = self._model.chat.markers.opens(segment.text)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if self._overflowed:
             return Ending("truncated", "tokens")
+        if self.opens_thought:
+            wanted = wanted._replace(thinking=True)
+        while (outcome := await self._draw(wanted)) is None:
+            pass
+        return outcome
+
+    async def _draw(self, wanted: NextTurn) -> Action | Ending | Interruption | None:
+        """None if the server stopped at an answer tag that a thought only quotes, so the turn goes on."""
         decoder, own_cap = self._model.decoders.for_turn(wanted.turn)
         begun = self.sequence.unfinished_turn()
         budget = self._budget(own_cap, len(begun))
@@ -124,17 +134,20 @@ class TokenContext:
         started, drawn = time.perf_counter(), _NOTHING
         if budget.tokens > 0:
             drawn = await decoder(self._model.policy, self._request(wanted, budget.tokens))
-        written = self._keep(drawn, wanted.turn, begun, budget.tokens, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        kept = cut(self._model.chat, drawn.generation, begun, budget.tokens, wanted, drawn.step_end)
+        action = self._action(wanted, kept, drawn)
+        if kept.ids:
+            self.sequence.add(self._segment(drawn, wanted.turn, begun, kept, action, seconds))
         self._turn_ended = time.perf_counter()
-        if written is None:
+        if kept.written is None:
             return Interruption.ABORT
-        text, finish = written
-        if finish == "step":
-            return Interruption.PAUSE
+        if action is None:
+            return None if drawn.step_end is None else Interruption.PAUSE
 
-        action = self._complete(wanted.action(text, finish), drawn)
+        self._last_calls = action.calls
         limit = "context" if len(drawn.generation.ids) < budget.tokens else budget.limit
-        if finish == "length" and limit:
+        if action.finish == "length" and limit:
             return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
         return action
 
@@ -173,14 +186,22 @@ class TokenContext:
             plan.task.key,
             wanted.number,
             seed_required=plan.seed_was_given,
+            end_ids=tuple(self._model.chat.end_ids),
         )
 
-    def _keep(self, drawn: Drawn, turn: Turn, begun: list[int], cap: int, seconds: float) -> Written | None:
-        """Add the sampled ids up to the stop tag. Returns the turn's text, or None after an abort."""
-        tokenizer = self._model.tokenizer
-        ids, written = cut(tokenizer, drawn.generation, begun, cap, turn.stop, drawn.step_end)
-        if not ids:
-            return written
+    def _action(self, wanted: NextTurn, kept: Cut, drawn: Drawn) -> Action | None:
+        """The finished turn, with what only this context knows: the model's markers, a beam, native calls."""
+        if kept.written is None or (finish := kept.written[1]) == "step":
+            return None
+        chat, text = self._model.chat, kept.written[0]
+        calls = chat.parse(text, wanted.thinking).calls if chat.native else ()
+        ranked = tuple(text for text, _ in drawn.ranked)
+        return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
+
+    def _segment(
+        self, drawn: Drawn, turn: Turn, begun: list[int], kept: Cut, action: Action | None, seconds: float
+    ) -> PolicySegment:
+        tokenizer, ids, written = self._model.tokenizer, kept.ids, kept.written
         finish: SegmentEnd = "abort" if written is None else written[1]
         generation, count, text = drawn.generation, len(ids), tokenizer.decode(ids)
         trim = 0
@@ -188,7 +209,7 @@ class TokenContext:
             whole_turn = tokenizer.decode(begun + ids) if begun else text
             trim = max(0, len(whole_turn) - len(written[0]))
         spans = (span for span in generation.weight_versions if span.start < min(span.end, count))
-        segment = PolicySegment(
+        return PolicySegment(
             ids=tuple(ids),
             logprobs=tuple(generation.logprobs[:count]),
             text=text,
@@ -204,14 +225,14 @@ class TokenContext:
             trim=trim,
             choices=turn.choices,
             ranked=drawn.ranked,
+            quoted_answers=kept.quoted_answers,
+            plain=_plain(action) if action else None,
+            message=self._model.chat.message(action.text, action.thinking)
+            if action and action.calls
+            else None,
         )
-        self.sequence.add(segment)
-        return written
 
-    def _complete(self, action: Action, drawn: Drawn) -> Action:
-        """Add what only this context knows: the template's thought, a beam, and native calls."""
-        ranked = tuple(text for text, _ in drawn.ranked)
-        action = replace(action, thinking=action.thinking or self.opens_thought, ranked=ranked)
-        if self._model.parse_calls is None:
-            return action
-        return replace(action, calls=self._model.parse_calls(action.reply))
+
+def _plain(action: Action) -> str | None:
+    plain = with_think_tags(action)
+    return None if plain == action.text else plain

@@ -38,7 +38,7 @@ class PackedEngine(NamedTuple):
         if engine.runner:
             raise InputError("give RayEngine an engine that is not open; each worker opens its own")
         policy = target_of(type(engine.policy))
-        targets = (policy, engine.spec.target, engine.scoring and engine.scoring.scorer.model)
+        targets = (policy, engine.spec.target, engine.calls, engine.scoring and engine.scoring.scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
@@ -65,6 +65,8 @@ class PackedEngine(NamedTuple):
         engine: Engine = cloudpickle.loads(self.engine)
         if target := _file_target(engine.spec.target):
             engine.spec = replace(engine.spec, target=f"{root}{target}")
+        if target := _file_target(engine.calls):
+            engine.calls = f"{root}{target}"
         if engine.scoring and (target := _file_target(engine.scoring.scorer.model)):
             engine.scoring.scorer.model = f"{root}{target}"
         return engine

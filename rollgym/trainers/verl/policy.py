@@ -54,6 +54,8 @@ class VerlPolicy(Policy):
         }
         if request.stop and self._can_stop:
             parameters["stop"] = list(self._hints(request.stop) if self._is_sglang else request.stop)
+        if request.end_ids:
+            parameters["stop_token_ids"] = list(request.end_ids)
         try:
             output = await self._manager.generate(
                 request.key, prompt_ids=request.ids, sampling_params=parameters

@@ -1,0 +1,136 @@
+"""One model's way of spelling a turn, a thought and a call, learned from its template and checked."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Call
+from rollgym.core.task import Message
+from rollgym.core.thoughts import CLOSE, OPEN, ThoughtMarkers
+from rollgym.formats.calls import CallSyntax, ParseCalls, Schemas, read_calls
+from rollgym.formats.choosing import choose_syntax
+from rollgym.formats.joints import Joints, Spans
+from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
+from rollgym.formats.samples import Samples
+from rollgym.formats.template import ChatTemplate, calling
+from rollgym.formats.turns import learn_turns
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.tools.tool import Tool
+
+
+class Reply(NamedTuple):
+    """A turn's parts, without the model's markup."""
+
+    thought: str
+    text: str
+    calls: tuple[Call, ...]
+
+
+class TurnParser(NamedTuple):
+    """The part of a format that needs no tokenizer. Without a `syntax`, calls are not native."""
+
+    markers: ThoughtMarkers
+    syntax: CallSyntax | None
+    schemas: Schemas
+
+    @classmethod
+    def of(cls, markers: ThoughtMarkers, syntax: CallSyntax | None, tools: Sequence[Tool]) -> "TurnParser":
+        if syntax is None:
+            return cls(markers, None, {})
+        return cls(replace(markers, call=syntax.opening), syntax, {tool.name: tool.schema for tool in tools})
+
+    def parse(self, text: str, thinking: bool = False) -> Reply:
+        """`thinking` says that the turn began inside a thought. A call in a thought is no call."""
+        thoughts = list(self.markers.thoughts(text, thinking))
+        rest = text[thoughts[-1].end :] if thoughts else text
+        calls: tuple[Call, ...] = ()
+        if self.syntax and not self._is_one_message_to_user(rest):
+            calls, rest = read_calls(self.syntax, rest, self.schemas)
+        words = "\n\n".join(filter(None, (thought.words.strip() for thought in thoughts)))
+        return Reply(words, self.markers.without_markup(rest, headed_only=bool(calls)).strip(), calls)
+
+    def _is_one_message_to_user(self, reply: str) -> bool:
+        """On channels, a call may start with plain words, which such a message could hold as well."""
+        reply = reply.lstrip()
+        header = next(filter(reply.startswith, self.markers.headers), None)
+        return header is not None and not MARKER.search(reply, len(header))
+
+
+class ChatFormat:
+    """Making one raises `InputError` unless the calls that the template writes parse back."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tools: Sequence[Tool] = (),
+        calls: str | ParseCalls = "tags",
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.native = calls != "tags"
+        self.template = ChatTemplate(tokenizer, tools if self.native else (), template_args or {})
+        self._markers, self._reply_end = learn_turns(self.template)
+        samples = Samples.of(self.template, self._markers, self._reply_end) if self.native else None
+        syntax = choose_syntax(calls, self.template, samples) if self.native else None
+        if samples:
+            self.template = samples.template
+        self._joints = Joints(self.template, samples)
+        self.parser = TurnParser.of(self._markers, syntax, tools)
+        self.markers = self.parser.markers
+        #: The control tokens that end a turn, beside the tokenizer's EOS.
+        self.end_ids = (self._reply_end.ids | self._calls_end(samples)) - {tokenizer.eos_id}
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The conversation, up to where the model writes."""
+        return self.template.render(messages)
+
+    def bridge(
+        self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False
+    ) -> Spans:
+        """The (text, trusted) spans from the end of a turn that made `calls` to the start of the next.
+
+        `again` says that the first message's role has spoken before.
+        """
+        for message in messages:
+            self._joints.check(message.role, after_calls=bool(calls))
+        return self._joints.joint(messages, calls, again=again)
+
+    def parse(self, text: str, thinking: bool = False) -> Reply:
+        return self.parser.parse(text, thinking)
+
+    def message(self, text: str, thinking: bool) -> Message | None:
+        """A turn with calls, as chat data sets hold one. None if a call cannot be read."""
+        thought, words, calls = self.parse(text, thinking)
+        if any(call.error for call in calls):
+            return None
+        return calling(calls, f"{OPEN}\n{thought}\n{CLOSE}\n\n{words}".strip() if thought else words)
+
+    def check(self, role: str) -> None:
+        """Refuse a template with which messages of this role cannot be appended."""
+        self._joints.check(role, after_calls=self.native)
+
+    def already_written(self, bridge: Sequence[int], last_token: int) -> int:
+        """How many of a bridge's first ids the model has made needless, by ending on `last_token`."""
+        if not self._tokenizer.is_control(last_token):
+            return 0
+        # It may have closed its turn with another marker than the template's (<|eom_id|>).
+        for closing in (last_token, self._closing_id):
+            if closing in bridge[:2]:
+                return bridge.index(closing) + 1
+        return 0
+
+    @cached_property
+    def _closing_id(self) -> int | None:
+        return next((control.id for control in self._tokenizer.find_controls(self._reply_end.closing)), None)
+
+    def _calls_end(self, samples: Samples | None) -> set[int]:
+        """The token with which the model hands over to the tools."""
+        if samples is None or (samples.end and samples.end == self._reply_end.closing.strip()):
+            return set()
+        spans = self._joints.joint([Message("tool", "result")], [Call(NAME)], again=False)
+        joint = spans[0][0].lstrip()
+        within_a_turn = samples.calls(Call(NAME, {KEY: VALUE})) + self._markers.closing
+        first = self._tokenizer.find_controls(joint)[:1]
+        return {c.id for c in first if c.start == 0 and joint[: c.end] not in within_a_turn}
