@@ -9,6 +9,8 @@ from shutil import which
 
 import pytest
 
+from rollgym.tools.python.guest.job import _wants_cpu
+
 HOST = str(Path(__file__).with_name("other_host.py"))
 ORDINARY = {
     "print(open('/dev/stdin').read())": "ok 7",
@@ -88,6 +90,13 @@ def test_a_bubblewrap_that_cannot_start_is_named_and_done_without(tmp_path):
     broken.chmod(0o755)
     missing, logged = on_host(["no-landlock"], {"print(1)": "ok 1"}, path=str(tmp_path))
     assert missing == ["files"] and "bwrap: No permissions" in logged
+
+
+def test_a_process_that_has_left_proc_is_not_counted_as_asleep():
+    """gVisor removes the folder before the process is reaped."""
+    with subprocess.Popen(["true"]) as ended:
+        ended.wait()
+    assert _wants_cpu(ended.pid)
 
 
 @pytest.mark.real

@@ -90,7 +90,11 @@ class Job:
 
 
 def _wants_cpu(pid: int) -> bool:
-    for thread in os.listdir(f"/proc/{pid}/task"):
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return True  # it is not asleep: gVisor drops this folder while a process is ending
+    for thread in threads:
         with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
             if file.read().rpartition(b") ")[2].startswith(b"R"):
                 return True
