@@ -30,6 +30,7 @@ async def score_responses(
     max_turns: int | None = None,
     calls: str = "tags",
     tokenizer: Any = None,
+    template_args: dict[str, Any] | None = None,
 ) -> AsyncGenerator[dict[str, Any], None]:
     """A result for each response, in the file's order. An outage gives no reward, and an `error`."""
     check_calls(calls, spec.tools, spec.name)
@@ -51,7 +52,7 @@ async def score_responses(
     max_turns = max_turns or spec.defaults.limits.turns
     running: deque[asyncio.Task[dict[str, Any]]] = deque()
     async with spec.open(scoring=True, native_calls=calls != "tags") as pool:
-        spelling = log_format(calls, tokenizer, pool.toolbox.tools)
+        spelling = log_format(calls, tokenizer, pool.toolbox.tools, template_args)
         try:
             for task, response in pairs:
                 running.append(asyncio.create_task(_score(pool, task, response, max_turns, spelling)))

@@ -26,6 +26,9 @@ Calls = Annotated[
         help="How tools are called: tags, auto for the model's own format, hermes, llama or file.py:function."
     ),
 ]
+TemplateArgs = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="An argument for the chat template. Repeatable.")
+]
 WritersTokenizer = Annotated[
     str | None, typer.Option(help="The model whose thought markers and call format the responses have.")
 ]

@@ -16,6 +16,7 @@ from rollgym.cli.arguments import (
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
+    TemplateArgs,
     assignments,
     column_names,
     count_option,
@@ -76,9 +77,7 @@ def run(
     ] = False,
     patience: Annotated[float, Option(min=0, help="Seconds to keep retrying a server.")] = 60.0,
     calls: Calls = "tags",
-    template_arg: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An argument for the chat template. Repeatable.")
-    ] = None,
+    template_arg: TemplateArgs = None,
     device: Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")] = None,
     dtype: Annotated[str, Option(help="For hf:. float32, bfloat16 or float16.")] = "float32",
     scorer: flags.ScorerName = None,

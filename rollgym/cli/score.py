@@ -15,7 +15,9 @@ from rollgym.cli.arguments import (
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
+    TemplateArgs,
     WritersTokenizer,
+    assignments,
     column_names,
     count_option,
     env_spec,
@@ -32,6 +34,7 @@ def score(
     max_turns: Annotated[int | None, count_option("Ignore later turns.")] = None,
     calls: Calls = "tags",
     tokenizer: WritersTokenizer = None,
+    template_arg: TemplateArgs = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
@@ -46,9 +49,13 @@ def score(
         skip_blank_answers=skip_blank_answers,
     )
 
+    template_args = assignments(context, "--template-arg", template_arg, typed=True)
+
     async def print_scores() -> int:
         failed = 0
-        async with aclosing(score_responses(spec, listed, responses, max_turns, calls, tokenizer)) as results:
+        async with aclosing(
+            score_responses(spec, listed, responses, max_turns, calls, tokenizer, template_args)
+        ) as results:
             async for result in results:
                 print(json.dumps(result), flush=True)
                 failed += result["reward"] is None

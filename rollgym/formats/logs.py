@@ -1,7 +1,7 @@
 """Reads turns that are given as text, as `score` and `probe` get them, in a model's own format."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,10 +84,17 @@ class LogFormat:
         return [turn for turn in turns if turn.strip()]
 
 
-def log_format(calls: str | ParseCalls, tokenizer: Any, tools: Sequence[Tool]) -> LogFormat | None:
+def log_format(
+    calls: str | ParseCalls,
+    tokenizer: Any,
+    tools: Sequence[Tool],
+    template_args: Mapping[str, Any] | None = None,
+) -> LogFormat | None:
     """None for plain text, which is what tags and no tokenizer mean."""
     if tokenizer is not None:
-        return _of_model(Tokenizer.load(tokenizer), calls, tools)
+        return _of_model(ChatFormat(Tokenizer.load(tokenizer), tools, calls, template_args))
+    if template_args:
+        raise InputError("--template-arg needs the model's chat template, so name the model with --tokenizer")
     if calls == "auto":
         raise InputError("calls=auto reads the model's chat template, so name the model with --tokenizer")
     if (syntax := given_syntax(calls)) is None:
@@ -96,8 +103,8 @@ def log_format(calls: str | ParseCalls, tokenizer: Any, tools: Sequence[Tool]) -
     return LogFormat(TurnParser.of(THINK_TAGS, syntax, tools), False, frames, ends)
 
 
-def _of_model(tokenizer: Tokenizer, calls: str | ParseCalls, tools: Sequence[Tool]) -> LogFormat:
-    chat = ChatFormat(tokenizer, tools, calls)
+def _of_model(chat: ChatFormat) -> LogFormat:
+    tokenizer = chat.template.tokenizer
     frames = []
     if chat.native:
         chat.check("tool")

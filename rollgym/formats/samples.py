@@ -1,6 +1,7 @@
 """Has a template write calls, to learn its delimiters from them and to check that they parse back."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -15,7 +16,7 @@ from rollgym.formats.pieces import KEY, MARKER, NAME, OTHER_NAME, TEXT, THOUGHT,
 from rollgym.formats.template import CallStyle, ChatTemplate, calling
 from rollgym.formats.turns import THOUGHT_KEYS, TurnEnd, written_turn
 
-# In alphabetical order, since some templates sort them.
+#: Each argument's type and value.
 _ARGUMENTS: dict[str, tuple[Any, Any]] = {
     "code": ("string", "  if a < b:\n\tprint('it\\'s \\n', \"é→\", end='')\n<b>1</b><i>&amp;</i> {[,\n"),
     "count": ("integer", -3),
@@ -97,13 +98,13 @@ class Samples:
         With `exact`, it must also find the calls' ids, and leave none of their markup in the text.
         """
         markers = replace(self.markers, call=syntax.opening)
+        schemas = _SCHEMAS | {call.name: dict[str, Any]() for call in self._own_calls}
         for message, wanted in self._cases():
             turn = self._turn(message)
             if self._holds_end(turn):
                 return f"it writes {turn!r:.300}, which would be cut at the end-of-turn marker in it"
-            calls, rest = read_calls(syntax, markers.after_thoughts(turn, self._inside(turn)), _SCHEMAS)
-            # Compared as text, since 0 == False.
-            if repr([replace(call, id=None) for call in calls]) != repr(wanted):
+            calls, rest = read_calls(syntax, markers.after_thoughts(turn, self._inside(turn)), schemas)
+            if _comparable(calls) != _comparable(wanted):
                 return f"it writes {turn!r:.300}, which is read as {list(calls)!r:.300}"
             text = markers.without_markup(rest, headed_only=bool(calls)).strip()
             if exact and text not in ("", message.content):
@@ -116,6 +117,8 @@ class Samples:
         several = [[_HARD, Call(NAME), _SIMPLE]] if self.parallel else []
         for calls in ([_SIMPLE], [Call(NAME)], [_HARD], *several):
             yield calling(calls), calls
+        for call in self._own_calls:
+            yield calling([call]), [call]
         yield Message("assistant", TEXT), []
         thinking: list[dict[str, Any]] = [
             {key: THOUGHT} for key in THOUGHT_KEYS if key in self.template.source
@@ -124,6 +127,16 @@ class Samples:
             # A template may refuse words beside a call, write only the words, or make them a turn.
             if "hello" in (turn := self._turn(message)) and not self._holds_end(turn):
                 yield message, [_SIMPLE]
+
+    @cached_property
+    def _own_calls(self) -> list[Call]:
+        """A call to each tool that has more than letters and digits in its name or in an argument's."""
+        calls = []
+        for tool in self.template.tools:
+            keys = tool.schema.get("properties", ())
+            if not all(word.isascii() and word.isidentifier() for word in (tool.name, *keys)):
+                calls.append(Call(tool.name, dict.fromkeys(keys, "hello")))
+        return calls
 
     def _holds_end(self, turn: str) -> bool:
         return any(control.id in self._end_ids for control in self.template.tokenizer.find_controls(turn))
@@ -143,3 +156,10 @@ class Samples:
         if key not in self._written:
             self._written[key] = written_turn(self.template, message)
         return self._written[key]
+
+
+def _comparable(calls: Sequence[Call]) -> str:
+    """As text, since 0 == False. Some templates sort the keys."""
+    return json.dumps(
+        [[call.name, call.arguments, call.error] for call in calls], sort_keys=True, default=repr
+    )

@@ -5,6 +5,7 @@ import json
 import os
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 import pyarrow.parquet
@@ -240,6 +241,14 @@ def test_a_users_format_is_checked_and_used(tmp_path):
     )
     with pytest.raises(InputError, match="which is read as"):
         ChatFormat(tokenizer, [look], f"{tmp_path}/mine.py:wrong")
+
+
+def test_an_argument_name_that_would_be_swallowed_is_refused():
+    schema = {"type": "object", "properties": {"key": {"type": "string"}, "$top": {"type": "string"}}}
+    odd = SimpleNamespace(name="web.look-up", description="", schema=schema)
+    assert ChatFormat(model("qwen3"), [odd], "auto").native
+    with pytest.raises(InputError, match="no known family"):
+        ChatFormat(model("qwen3_5_think"), [odd], "auto")
 
 
 def xml(**arguments):
@@ -509,6 +518,16 @@ async def test_score_reads_a_native_transcript_as_turns_and_as_one_text(name, cl
             (1, 1, 0)
         ] * 2
         assert (await asyncio.to_thread(cli, "probe", *common))[0] == 0
+
+
+@pytest.mark.parametrize("flags, reward", [((), 0), (("--template-arg", "enable_thinking=false"), 1)])
+def test_score_starts_in_the_thought_that_the_template_opens(cli, tmp_path, flags, reward):
+    model("qwen3_5_think").source.save_pretrained(tmp_path)
+    (tmp_path / "tasks.jsonl").write_text('{"id": "1", "question": "Q?", "answer": "4"}')
+    (tmp_path / "logged.jsonl").write_text('{"task_id": "1", "response": "<answer>4</answer>"}')
+    files = "--tasks", tmp_path / "tasks.jsonl", "--responses", tmp_path / "logged.jsonl"
+    _, out, _ = cli("score", "search-r1", *files, "--tokenizer", tmp_path, *flags)
+    assert json.loads(out)["reward"] == reward
 
 
 async def test_messages_are_exported_with_their_tools_and_structured_calls(tmp_path):
