@@ -18,6 +18,7 @@ from rollgym.cli.export import export
 from rollgym.cli.index import index
 from rollgym.cli.play import play
 from rollgym.cli.probe import probe
+from rollgym.cli.regrade import regrade
 from rollgym.cli.report import report
 from rollgym.cli.run import run
 from rollgym.cli.score import score
@@ -38,6 +39,7 @@ for _command in (
     play,
     run,
     score,
+    regrade,
     audit,
     probe,
     report,

@@ -32,6 +32,10 @@ TemplateArgs = Annotated[
 WritersTokenizer = Annotated[
     str | None, typer.Option(help="The model whose thought markers and call format the responses have.")
 ]
+RunsEnv = Annotated[str | None, typer.Option("--env", help="By default, the run's own environment.")]
+RunsTasks = Annotated[
+    list[Path] | None, typer.Option("--tasks", metavar="FILE", help="By default, the run's own. Repeatable.")
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")
 ]

@@ -5,17 +5,23 @@ from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Argument, Option
 
+from rollgym.cli.arguments import Assignments, RunsEnv, RunsTasks, assignments, count_option
 from rollgym.cli.terminal import say
+from rollgym.errors import InputError
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from rollgym.rollout.record import Record
 
 
 class Form(StrEnum):
     ids = "ids"
     messages = "messages"
+    tasks = "tasks"
 
 
 class Status(StrEnum):
@@ -30,6 +36,7 @@ class Split(StrEnum):
 
 
 def export(
+    context: typer.Context,
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
     out: Annotated[Path, Option(metavar="FILE", help="A .parquet, .jsonl or .jsonl.gz file.")],
     forms: Annotated[list[Form] | None, Option("--as", help="By default ids. Repeatable.")] = None,
@@ -39,10 +46,45 @@ def export(
     min_reward: float | None = None,
     max_reward: float | None = None,
     split: Annotated[Split, Option(help="Of a run recorded in training.")] = Split.train,
+    max_per_task: Annotated[int | None, count_option("Keep each task's N best episodes.")] = None,
+    deduplicate: Annotated[
+        bool, Option("--deduplicate", help="Keep one of a task's episodes that wrote the same text.")
+    ] = False,
+    min_pass_rate: Annotated[float | None, Option(min=0, max=1, help="For --as tasks.")] = None,
+    max_pass_rate: Annotated[float | None, Option(min=0, max=1, help="For --as tasks.")] = None,
+    passing: Annotated[
+        float | None, Option(help="For --as tasks: the reward of a pass. By default 1.")
+    ] = None,
+    env: RunsEnv = None,
+    tasks: RunsTasks = None,
+    options: Assignments = None,
 ) -> None:
-    """Write a run's episodes as a data set."""
+    """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
+    from rollgym.analysis.difficulty import pass_rates, write_tasks
     from rollgym.runs.export import write_examples
     from rollgym.runs.folder import read_records
+    from rollgym.runs.origin import Sources
+    from rollgym.runs.selection import best_of_each_task
+    from rollgym.runs.settings import has_scorer
+
+    if Form.tasks in (forms or ()):
+        for_episodes = (status, min_reward, max_reward, max_per_task, deduplicate or None)
+        if set(forms or ()) != {Form.tasks} or any(flag is not None for flag in for_episodes):
+            raise InputError("--as tasks writes no episodes, so it takes no other form and no filter of them")
+        sources = Sources(folder)
+        in_split = (record for record in read_records(folder) if (record.split or Split.train) == split)
+        rates = pass_rates(
+            in_split, 1.0 if passing is None else passing, scored=has_scorer(sources.description)
+        )
+        lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
+        chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}
+        spec = sources.spec(env, assignments(context, "--set", options, typed=False))
+        say(
+            f"wrote {write_tasks(sources.tasks(spec, tasks, {}), chosen, out)} of {len(rates)} tasks to {out}"
+        )
+        return
+    if any(flag is not None for flag in (min_pass_rate, max_pass_rate, passing, env, tasks, options)):
+        raise InputError("pass rates, --passing, --env, --tasks and --set are for --as tasks")
 
     statuses = status or [Status.completed, Status.truncated]
     low = -inf if min_reward is None else min_reward
@@ -56,5 +98,10 @@ def export(
             return (low, high) == (-inf, inf)
         return low <= record.reward <= high
 
-    count = write_examples(filter(wanted, read_records(folder)), out, forms or [Form.ids])
+    def read() -> "Iterator[Record]":
+        return filter(wanted, read_records(folder))
+
+    thinned = max_per_task is not None or deduplicate
+    records = best_of_each_task(read, max_per_task, distinct=deduplicate) if thinned else read()
+    count = write_examples(records, out, forms or [Form.ids])
     say(f"wrote {count} episodes to {out}")

@@ -49,11 +49,11 @@ class TaskFiles:
             )
         self._parse = parse
         self._split = split
-        self._columns = columns or {}
+        self.columns = columns or {}
         self._limit = limit
         self._subset = subset
         self._seed = seed
-        self._skip_blank_answers = skip_blank_answers
+        self.skip_blank_answers = skip_blank_answers
         #: The place of each skipped row, by its file and its number there.
         self._skipped: dict[tuple[Path | None, int], str] = {}
         self._reported = 0
@@ -104,7 +104,7 @@ class TaskFiles:
         kept, playable = [], 0
         for number, item in enumerate(items, 1):
             kept.append(item)
-            may_be_skipped = self._skip_blank_answers and isinstance(item, Mapping)
+            may_be_skipped = self.skip_blank_answers and isinstance(item, Mapping)
             if not may_be_skipped or has_answer(self._row_of(item, number).fields):
                 playable += 1
             if playable == self._limit:
@@ -160,10 +160,10 @@ class TaskFiles:
         with Row(place, {}).blame():
             if not isinstance(item, Mapping):
                 raise InputError(f"a row is a dict or a Task, not {item!r:.60}")
-            return Row(place, renamed(plain(dict(item)), self._columns))
+            return Row(place, renamed(plain(dict(item)), self.columns))
 
     def _rows(self, path: Path) -> Iterator[Row]:
-        for row in read_rows(path, self._columns):
+        for row in read_rows(path, self.columns):
             if row.decimal_commas:
                 with row.blame():
                     row = Row(row.place, with_decimal_point(row.fields, path))
@@ -182,10 +182,10 @@ class TaskFiles:
             except InputError as error:
                 if not self._fails_for_its_answer(row.fields, index):
                     raise
-                if self._skip_blank_answers:
+                if self.skip_blank_answers:
                     return None
                 raise InputError(f"{error}. To leave such rows out, pass --skip-blank-answers") from None
-            if self._skip_blank_answers and _is_without_answer(task, row.fields):
+            if self.skip_blank_answers and _is_without_answer(task, row.fields):
                 return None
         return task if task.source else replace(task, source=source)
 

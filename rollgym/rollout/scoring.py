@@ -17,6 +17,10 @@ from rollgym.scorers.scorer import Score, Scorer
 METRICS = ("env_reward", "scorer", "scorer_overlong")
 
 
+def mixed_reward(env_reward: float, score: float, weight: float) -> float:
+    return (1 - weight) * env_reward + weight * score
+
+
 class Scored(NamedTuple):
     """An episode with the scorer's own score, which is 0 if no scorer has read it."""
 
@@ -47,7 +51,7 @@ class Scoring:
             return Scored(episode)
         score, notes = await self._score(transcript_of(episode, self.separator))
         metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
-        reward = (1 - self.weight) * episode.reward + self.weight * score.value
+        reward = mixed_reward(episode.reward, score.value, self.weight)
         notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
         mixed = replace(episode, reward=reward, metrics=episode.metrics | metrics, notes=notes)
         return Scored(mixed, score.value)

@@ -51,14 +51,17 @@ def amend(
     if (count := settings.get("task_count")) and tasks.extends(count, fingerprints.get("tasks"), known):
         settings["task_count"], fingerprints["tasks"] = tasks.count, tasks.fingerprint
     if code_changed:
-        fingerprints["environment_code"] = wanted["fingerprints"]["environment_code"]
+        for name in fingerprints.keys() & wanted["fingerprints"].keys() & {"environment_code", "policy_code"}:
+            fingerprints[name] = wanted["fingerprints"][name]
         if "code" in (settings.get("scorer") or ()) and "code" in (new["scorer"] or ()):
             settings["scorer"] |= {key: new["scorer"][key] for key in ("code", HELPERS)}
     return amended, changes(stored, amended)
 
 
 def is_code_change(change: str) -> bool:
-    return change.startswith(("the environment code ", "scorer.code ", f"scorer.{HELPERS} "))
+    return change.startswith(
+        ("the environment code ", "the policy code ", "scorer.code ", f"scorer.{HELPERS} ")
+    )
 
 
 def upgraded(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:

@@ -184,6 +184,8 @@ class RunFolder:
     def _check_settings(self, description: dict[str, Any]) -> None:
         stored = read_settings(self.path)
         current = upgraded(stored, description)
+        if "origin" in description:  # the files may have moved, or there may be more
+            current = current | {"origin": description["origin"]}
         if changed := changes(current, description):
             self._refuse(changed)
         if current != stored:

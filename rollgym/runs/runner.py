@@ -9,6 +9,8 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
 from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
@@ -17,6 +19,7 @@ from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.trajectory import flatten
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder, read_settings
+from rollgym.runs.origin import Origin
 from rollgym.runs.settings import choices_of, describe, group_seed_of
 from rollgym.runs.summary import Summary
 from rollgym.runs.task_set import survey
@@ -44,6 +47,8 @@ async def run_to_folder(
             description, choices = await _inspect(
                 engine, lambda it: (describe(it, identity, n), choices_of(it))
             )
+            local = engine.engine if isinstance(engine, RayEngine) else engine
+            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, local.calls, tasks))
             folder.begin(description, choices, task_set, code_changed=code_changed)
             summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))
 

@@ -1,10 +1,9 @@
-"""Chooses what to export of a run: a few episodes of each task, or the tasks of some difficulty."""
+"""Chooses a few episodes of each task to export, so that easy tasks do not fill a data set."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
-from statistics import fmean
 
 from rollgym.rollout.record import Record
 
@@ -29,16 +28,6 @@ def best_of_each_task(
             first_places.setdefault(digest if distinct else place, place)
         chosen.update(list(first_places.values())[:most])
     return (record for place, record in enumerate(read()) if place in chosen)
-
-
-def pass_rates(records: Iterable[Record], passing: float, *, scored: bool) -> dict[TaskKey, float]:
-    """The share of each task's graded episodes that earned `passing`, without any scorer's part."""
-    passes: defaultdict[TaskKey, list[bool]] = defaultdict(list)
-    for record in records:
-        if record.reward is not None:
-            reward = record.metrics.get("env_reward", record.reward) if scored else record.reward
-            passes[record.source, record.task_id].append(reward >= passing)
-    return {key: fmean(outcomes) for key, outcomes in passes.items()}
 
 
 def _digest(record: Record) -> bytes:

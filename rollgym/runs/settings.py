@@ -1,5 +1,6 @@
 """What run.json holds: everything that decides a run's results, and no secret."""
 
+import copy
 import hashlib
 import platform
 import re
@@ -13,6 +14,7 @@ import msgspec
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
+from rollgym.envs.spec import EnvSpec
 from rollgym.formats.calls import describe_calls
 from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
@@ -29,7 +31,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^?\s]*\?)\S+")
-_HIDDEN = "[hidden]"
+HIDDEN = "[hidden]"
 
 
 def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> dict[str, Any]:
@@ -90,6 +92,15 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
     }
 
 
+def with_environment(description: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
+    """A copy of a run's description, with this environment in the place of its own."""
+    changed = copy.deepcopy(description)
+    changed["settings"] |= {"env": Path(spec.name).name, "options": _hide(as_json(spec.options))}
+    changed["default_options"] = _options_at_default(spec.options)
+    changed.setdefault("fingerprints", {})["environment_code"] = _environment_code(spec.env_class)
+    return changed
+
+
 def choices_of(engine: Engine) -> Mapping[str, Trie]:
     """The token ids that an open engine's constrained turns can choose from."""
     return runner_of(engine).model.tries
@@ -132,13 +143,13 @@ def _hide(value: Any) -> Any:
     match value:
         case dict():
             return {
-                key: _HIDDEN if isinstance(item, str) and _SECRET_NAME.search(key) else _hide(item)
+                key: HIDDEN if isinstance(item, str) and _SECRET_NAME.search(key) else _hide(item)
                 for key, item in value.items()
             }
         case list():
             return list(map(_hide, value))
         case str():
-            return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(f"{_HIDDEN}@", value))
+            return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", value))
     return value
 
 

@@ -130,13 +130,19 @@ class Drawing(Policy):
         return Generation(kept, [-1.0] * len(kept), "eos" if kept == ids else "length")
 
 
-async def play(name, samples, folder):
-    env, options, limits, row, turns = CASES[name]
+def prepare(folder):
+    """Write the catalogue, and return a tokenizer that has its tokens."""
     catalog = {item: [sid(item)[at : at + 7] for at in (0, 7, 14)] for item in SIDS}
     (folder / "index.json").write_text(json.dumps(catalog))
     (folder / "item.json").write_text(json.dumps({item: {"title": title} for item, title in TITLES.items()}))
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     add_sid_tokens(tokenizer, folder / "index.json")
+    return tokenizer
+
+
+async def play(name, samples, folder):
+    env, options, limits, row, turns = CASES[name]
+    tokenizer = prepare(folder)
     spec = make_env(env, **{k: folder / v if k in WITH_TITLES else v for k, v in options.items()})
     [task] = spec.read_tasks([row])
     async with Engine(Drawing(turns), spec, tokenizer=tokenizer, limits=Limits(**limits), seed=0) as engine:

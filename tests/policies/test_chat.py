@@ -317,6 +317,9 @@ def test_a_run_resumes_and_is_read_by_every_command_and_holds_no_key(chat, cli, 
     status, out, _ = cli("best-of", run, "--scorer", f"{tmp_path}/score.py:steps")
     assert status == 0 and "150" in out
 
+    assert cli("regrade", run, "--out", tmp_path / "again")[0] == 0
+    assert read_run(tmp_path / "again") == read_run(run) and len(api.requests) == 13
+
     assert cli("export", run, "--as", "messages", "--out", tmp_path / "m.jsonl")[0] == 0
     messages = json.loads((tmp_path / "m.jsonl").read_text().splitlines()[0])["messages"]
     assert [message["role"] for message in messages] == ["user", "assistant"] * 2

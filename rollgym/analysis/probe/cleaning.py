@@ -29,7 +29,10 @@ class CleanCopy:
     It checks `out` when it is made, so that a long probe does not end in a refusal.
     """
 
-    def __init__(self, files: TaskFiles, out: Path, other_inputs: Collection[str] = ()) -> None:
+    def __init__(
+        self, files: TaskFiles, out: Path, other_inputs: Collection[str] = (), *, same_ids: bool = False
+    ) -> None:
+        """With `same_ids`, a copy whose tasks would get other ids or sources is refused."""
         paths = self._paths = files.paths
         self._files, self._out = files, out
         self._parquet = suffix(out) == ".parquet"
@@ -46,7 +49,7 @@ class CleanCopy:
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"cannot write {out}: {folder} is not a writable folder")
         if self._parquet:
-            self._schema = _common_schema(paths, out)
+            self._schema = _common_schema(paths, out, same_ids)
 
     def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
         """Copy all but the `dropped` rows. `keys` names every row of the files, in order."""
@@ -101,7 +104,7 @@ def _named(fields: dict[str, Any], key: Key) -> dict[str, Any]:
     return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}
 
 
-def _common_schema(paths: Sequence[Path], out: Path) -> Any:
+def _common_schema(paths: Sequence[Path], out: Path, same_ids: bool) -> Any:
     import pyarrow.parquet
 
     def refusal(reason: str) -> InputError:
@@ -116,6 +119,8 @@ def _common_schema(paths: Sequence[Path], out: Path) -> Any:
         if not schemas[-1].equals(schemas[0]):
             raise refusal(f"{paths[0]} and {path} have different columns")
     columns = dict.fromkeys(schemas[0].names, True)
+    if same_ids and not (find(columns, SOURCE) and find(columns, ID)):
+        raise refusal("the rows lack an id or a source column, so the tasks would get other names")
     if find(columns, SOURCE) is None:
         if len(paths) > 1:
             raise refusal("the files have no source column, and their sources would merge")

@@ -1,0 +1,196 @@
+"""Plays a run's stored turns through its environment again, into a new run folder."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rollgym.analysis.regrade.replay import RecordedContext
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.records import Limits
+from rollgym.core.task import Task
+from rollgym.envs.env import Env
+from rollgym.envs.loop import Graded, play
+from rollgym.envs.pool import Pool
+from rollgym.envs.session import Session
+from rollgym.envs.spec import BUILT_IN, EnvSpec
+from rollgym.errors import InputError, Unavailable
+from rollgym.formats.chat_format import ChatFormat
+from rollgym.rollout import scoring
+from rollgym.rollout.plan import sampling_seed
+from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, restore
+from rollgym.rollout.transcripts import question_of
+from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records
+from rollgym.runs.origin import Origin, Sources
+from rollgym.runs.settings import has_chat_api, has_step_search, with_environment
+from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import survey
+from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
+
+log = logging.getLogger(__name__)
+_AT_ONCE = 64
+_DIFFERENCE = "regrade"
+
+
+async def regrade(
+    folder: Path,
+    out: Path,
+    spec: EnvSpec,
+    tasks: Iterable[Task],
+    *,
+    tokenizer: str | None = None,
+    progress: Callable[[Summary], None] = lambda summary: None,
+) -> Summary:
+    """The same call again resumes."""
+    sources = Sources(folder)
+    settings = sources.settings
+    if not settings.get("n"):
+        raise InputError(
+            f"{folder} was recorded in training; only a run of `rollgym run` can be graded again"
+        )
+    if out.resolve() == folder.resolve():
+        raise InputError("--out must be a new folder, so that the two gradings can be compared")
+    played = _played_tasks(folder, tasks)
+    calls = sources.origin.calls or settings.get("calls", "tags")
+    limits = msgspec.convert(settings.get("limits", {}), Limits)
+
+    description = with_environment(sources.description, spec)
+    description["fingerprints"]["tasks"] = survey(played.values()).fingerprint
+    description["origin"] = msgspec.to_builtins(Origin.of(spec, calls, tasks))
+    description["regraded_from"] = str(folder.absolute())
+    if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
+        log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
+
+    with RunFolder(out) as target:
+        async with spec.open(limits=limits, native_calls=calls != "tags") as pool:
+            chat = None
+            if not has_chat_api(description):
+                model_tokenizer = _tokenizer(folder, tokenizer)
+                chat = ChatFormat(model_tokenizer, pool.toolbox.tools, calls, settings.get("template_args"))
+            target.begin(description, read_choices(folder))
+            summary = target.summary
+            summary.planned = planned_episodes(folder, sources.description)
+            summary.filtered = settings["task_count"] - (summary.planned or 0) // settings["n"]
+            try:
+                await _write(Regrader(pool, chat, played, description), folder, target, progress)
+            finally:
+                target.finish()
+    return summary
+
+
+@dataclass(frozen=True)
+class Regrader:
+    pool: Pool[Env]
+    chat: ChatFormat | None
+    tasks: Mapping[tuple[str, str], Task]
+    description: dict[str, Any]
+
+    async def again(self, record: Record) -> Record:
+        if record.reward is None:
+            return record
+        episode, task = restore(record), self.tasks[record.source, record.task_id]
+        context = RecordedContext(episode, self.chat)
+        session = Session(
+            self.pool.new(), task, seed=self._seed(episode, task), max_turns=self.pool.limits.turns
+        )
+        try:
+            outcome = await play(session, context)
+        except Unavailable as outage:
+            return flatten(as_failed(episode, str(outage)))
+        except Exception as error:
+            error.add_note(f"while grading task {task.label}, sample {episode.sample}")
+            raise
+        assert isinstance(outcome, Graded)
+        if context.mismatch:
+            return flatten(as_failed(episode, context.mismatch))
+        return flatten(self._with_grade(episode, outcome, context.difference))
+
+    def _seed(self, episode: Trajectory, task: Task) -> int:
+        if episode.env_seed is not None:
+            return episode.env_seed
+        # Release 0.1 gave the environment each sample's own seed.
+        return sampling_seed(self.description["settings"].get("seed") or 0, task, episode.sample)
+
+    def _with_grade(self, episode: Trajectory, graded: Graded, difference: str | None) -> Trajectory:
+        reward = graded.reward
+        value, metrics, notes = reward.value, dict(reward.metrics), dict(reward.notes)
+        if scorer := self.description["settings"].get("scorer"):
+            metrics |= {name: episode.metrics[name] for name in scoring.METRICS} | {"env_reward": value}
+            value = scoring.mixed_reward(value, metrics["scorer"], scorer["weight"])
+            notes |= {name: note for name, note in episode.notes.items() if name.startswith("scorer/")}
+        if has_step_search(self.description):
+            metrics["search_tokens"] = episode.metrics["search_tokens"]
+        if difference:
+            notes[_DIFFERENCE] = f"{difference} is not what the policy saw"
+        return replace(
+            episode,
+            status=graded.ending.status,
+            reason=graded.ending.reason,
+            reward=value,
+            turn_rewards=graded.turn_rewards,
+            metrics=metrics,
+            answer=reward.answer,
+            notes=notes,
+        )
+
+
+async def _write(
+    regrader: Regrader, folder: Path, target: RunFolder, progress: Callable[[Summary], None]
+) -> None:
+    running: deque[asyncio.Task[Record]] = deque()
+    different = 0
+
+    async def write_oldest() -> None:
+        nonlocal different
+        record = await running[0]
+        running.popleft()
+        different += _DIFFERENCE in record.notes
+        target.append(record)
+        progress(target.summary)
+
+    try:
+        for record in read_records(folder):
+            if record.key not in target.episodes.graded:
+                running.append(asyncio.create_task(regrader.again(record)))
+            if len(running) == _AT_ONCE:
+                await write_oldest()
+        while running:
+            await write_oldest()
+    finally:
+        await cancel_all(running)
+    if different:
+        log.warning(
+            "in %d episodes the environment said something else this time; see their notes", different
+        )
+
+
+def _played_tasks(folder: Path, tasks: Iterable[Task]) -> dict[tuple[str, str], Task]:
+    """The run's tasks. Their answers may have been mended, but they must be the same questions."""
+    questions = {(record.source, record.task_id): record.question for record in read_records(folder)}
+    if not questions:
+        raise InputError(f"{folder} holds no episodes")
+    played = {task.key: task for task in tasks if task.key in questions}
+    for (source, task_id), question in questions.items():
+        if (task := played.get((source, task_id))) is None:
+            raise InputError(
+                f"the run played task {task_id} of the source {source!r}, which the task files lack. "
+                "A source without a column is its file's name."
+            )
+        # Ids are often row numbers, which any two files share.
+        if question and question.strip() not in (question_of(task) or ""):
+            raise InputError(f"task {task.label} is another question now; the run asked {question!r:.100}")
+    return played
+
+
+def _tokenizer(folder: Path, given: str | None) -> Any:
+    try:
+        return load_run_tokenizer(folder, given)
+    except NoTokenizer as error:
+        raise InputError(f"{error}; name a copy of the run's tokenizer with --tokenizer") from None

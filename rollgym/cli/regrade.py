@@ -1,0 +1,46 @@
+"""rollgym regrade"""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rollgym.cli.arguments import Assignments, ColumnNames, RunsEnv, RunsTasks, assignments, column_names
+from rollgym.cli.terminal import complain, print_summary, progress_bar
+from rollgym.errors import RollgymError
+
+
+def regrade(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder to make.")],
+    env: RunsEnv = None,
+    tasks: RunsTasks = None,
+    tokenizer: Annotated[str | None, Option(help="By default, the run's.")] = None,
+    columns: ColumnNames = None,
+    options: Assignments = None,
+) -> None:
+    """Grade a run's episodes again after a reward was mended, with no model."""
+    from rollgym.analysis.regrade import regrading
+    from rollgym.runs.origin import Sources
+    from rollgym.runs.summary import Summary
+
+    sources = Sources(folder)
+    spec = sources.spec(env, assignments(context, "--set", options, typed=False))
+    complain(f"grading with {spec.name}")
+    listed = sources.tasks(spec, tasks, column_names(context, columns))
+    with progress_bar("episodes") as update:
+
+        def show(summary: Summary) -> None:
+            update(summary.episodes, summary.planned, summary.failed)
+
+        summary = asyncio.run(
+            regrading.regrade(folder, out, spec, listed, tokenizer=tokenizer, progress=show)
+        )
+    print_summary(summary.to_dict())
+    if summary.failed:
+        raise RollgymError(
+            f"{summary.failed} of {summary.episodes} episodes failed. The last: {summary.last_failure}"
+        )
