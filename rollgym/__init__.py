@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rollgym.policies.policy import Generation, Policy, Request, Sampling
     from rollgym.policies.script import ScriptPolicy
     from rollgym.policies.sglang.policy import SGLangPolicy
+    from rollgym.policies.vllm.policy import VLLMPolicy
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.faults import Faults
     from rollgym.rollout.ray.engine import RayEngine
@@ -84,6 +85,7 @@ __all__ = [
     "TransformersPolicy",
     "Turn",
     "Unavailable",
+    "VLLMPolicy",
     "add_sid_tokens",
     "check_env",
     "make_env",
@@ -116,6 +118,7 @@ _LAZY = {
     "SearchR1": "envs.search_r1.env",
     "Trajectory": "rollout.trajectory",
     "TransformersPolicy": "policies.hf.policy",
+    "VLLMPolicy": "policies.vllm.policy",
     "add_sid_tokens": "rollout.sid_tokens",
     "check_env": "analysis.probe.check_env",
     "mcp_tools": "tools.mcp.tools",

@@ -12,7 +12,9 @@ from rollgym.policies.chat.model import ChatModel
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Policy
 from rollgym.policies.script import ScriptPolicy
-from rollgym.policies.sglang.policy import PATIENCE, SGLangPolicy
+from rollgym.policies.served.fleet import PATIENCE
+from rollgym.policies.sglang.policy import SGLangPolicy
+from rollgym.policies.vllm.policy import VLLMPolicy
 
 
 def make_policy(
@@ -27,6 +29,8 @@ def make_policy(
     scheme, _, rest = name.partition(":") if isinstance(name, str) else ("", "", "")
     if scheme == "openai":
         return ChatModel(rest, model, patience=patience)
+    if scheme == "vllm":
+        return VLLMPolicy(rest.replace(",vllm:", ","), model, patience=patience)
     if model is not None:
         raise InputError("--model is for the policies openai:URL and vllm:URL")
     if isinstance(name, Policy | ChatModel):

@@ -11,8 +11,8 @@ import msgspec
 from rollgym.errors import InputError, ServerError, Unavailable
 from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
 from rollgym.policies.policy import Branch, Request
+from rollgym.policies.served.asking import ask, route
 from rollgym.policies.sglang.policy import SGLangPolicy
-from rollgym.policies.sglang.server import ask, route
 from rollgym.policies.sglang.window import PROMPT_MARGIN
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer

@@ -8,7 +8,8 @@ from yarl import URL
 
 from rollgym.errors import RollgymError, ServerError
 from rollgym.net import HttpClient, Transient, shown
-from rollgym.policies.sglang.server import Server, route, workers
+from rollgym.policies.served.asking import route
+from rollgym.policies.sglang.server import Server, workers
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 5.0
@@ -21,22 +22,23 @@ class Aborter:
 
     def __init__(self, http: HttpClient) -> None:
         self._http = http
-        self._tasks: set[asyncio.Task[None]] = set()
+        #: The aborts that are on their way, by request id.
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._listing = asyncio.Lock()
         #: Each router's workers, and when they were listed.
         self._workers: dict[URL, tuple[list[URL], float]] = {}
         self._warned_at = float("-inf")
 
-    def send(self, server: Server, rid: str) -> asyncio.Task[None]:
-        task = asyncio.create_task(self._abort(server, rid))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    def send(self, server: Server, rid: str) -> None:
+        """Does nothing while an abort of the same request is on its way."""
+        if rid not in self._tasks:
+            task = self._tasks[rid] = asyncio.create_task(self._abort(server, rid))
+            task.add_done_callback(lambda _: self._tasks.pop(rid))
 
     async def aclose(self) -> None:
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=2 * _TIMEOUT)
-        for task in self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=2 * _TIMEOUT)
+        for task in self._tasks.values():
             task.cancel()
 
     async def _abort(self, server: Server, rid: str) -> None:

@@ -6,7 +6,8 @@ import time
 
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
-from rollgym.policies.sglang.server import SERVER_INFO, Server, ask, json_object, launch_of
+from rollgym.policies.served.asking import ask, json_object
+from rollgym.policies.sglang.server import SERVER_INFO, Server, launch_of
 
 log = logging.getLogger(__name__)
 #: No server restarts in less time than this.

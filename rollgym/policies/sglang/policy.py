@@ -2,15 +2,12 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 from rollgym.errors import InputError, ServerError
-from rollgym.net import MAX_REPLY_BYTES, HttpClient, Retrier, Transient, parse_url, shown
+from rollgym.net import MAX_REPLY_BYTES, HttpClient, Transient, shown
 from rollgym.policies.policy import (
     Generation,
     LogprobKind,
@@ -19,7 +16,9 @@ from rollgym.policies.policy import (
     check_extra_parameters,
     check_ids,
 )
-from rollgym.policies.sglang import vocabulary, wire
+from rollgym.policies.served import vocabulary
+from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
+from rollgym.policies.sglang import wire
 from rollgym.policies.sglang.aborts import Aborter
 from rollgym.policies.sglang.contexts import EncodedContexts
 from rollgym.policies.sglang.identity import ModelCheck
@@ -27,35 +26,10 @@ from rollgym.policies.sglang.server import NO_TOKENIZER, Server, discover
 from rollgym.policies.sglang.window import Window, blames_prompt, stated_window
 from rollgym.policies.tokenizer import Tokenizer
 
-PATIENCE = 60.0
-_AVOID_SECONDS = 5.0
 #: The limit on a reply where `extra` may ask for bulky data, such as every token's routed experts.
 _BULKY_REPLY_BYTES = 2**30
 #: Fields that the policy sets, and those that would give the model another context than the recorded ids.
 _OURS = ("input_ids", "rid", "stream", "return_logprob", "stop", "text", "input_embeds", "session_params")
-
-
-@dataclass(slots=True)
-class _Flight:
-    """A generation, across its attempts. `sent` is the running attempt's server and request id."""
-
-    sent: tuple[Server, str] | None = None
-    failures: int = 0
-    aborted: bool = False
-    aborting: asyncio.Task[None] | None = None
-    _woken: asyncio.Event | None = None
-
-    def mark_aborted(self) -> None:
-        self.aborted = True
-        if self._woken:
-            self._woken.set()
-
-    async def sleep(self, seconds: float) -> None:
-        """Waits between two attempts, or until the generation is aborted."""
-        if not self.aborted:
-            self._woken = asyncio.Event()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), seconds)
 
 
 class SGLangPolicy(Policy):
@@ -78,9 +52,7 @@ class SGLangPolicy(Policy):
         extra: Mapping[str, Any] | None = None,
         router_forwards: bool = False,
     ) -> None:
-        self._urls = [parse_url(url.strip()) for url in (urls.split(",") if isinstance(urls, str) else urls)]
-        if not self._urls:
-            raise InputError("no server address was given")
+        self._urls = parse_urls(urls)
         self.concurrency = 512 * len(self._urls)
         self._new_client = partial(
             HttpClient,
@@ -89,15 +61,13 @@ class SGLangPolicy(Policy):
             max_reply_bytes=_BULKY_REPLY_BYTES if extra else MAX_REPLY_BYTES,
         )
         self._router_forwards = router_forwards
-        self._retrier = Retrier(patience)
+        self._fleet: Fleet[Server] = Fleet(patience)
         self._extra = dict(extra or {})
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
         check_extra_parameters(sorted(self._extra_names))
         if taken := self._extra_names.intersection(_OURS):
             raise InputError(f"`extra` cannot set {', '.join(sorted(taken))}, which the engine controls")
         self._clients: tuple[HttpClient, ...] = ()
-        self._homes: dict[str, Server] = {}
-        self._flights: dict[str, _Flight] = {}
         self._contexts = EncodedContexts()
         self._window: Window | None = None
         self._checks: dict[Server, ModelCheck] = {}
@@ -124,6 +94,7 @@ class SGLangPolicy(Policy):
             await vocabulary.check_tokenizer(control, server, tokenizer)
             if server.window:
                 self._window = server.window.within(self._window)
+        self._fleet.use(self._servers)
         self._checks = {server: ModelCheck(control, server) for server in self._servers}
         self.model = first.model or tokenizer.name
         self.seeded = all(server.deterministic for server in self._servers)
@@ -139,18 +110,13 @@ class SGLangPolicy(Policy):
         ids = self._contexts.encode(request.key, request.ids, self._id_limit)
         if request.candidates:
             check_ids(request.candidates, self._id_limit)
-        flight = self._flights[request.key] = _Flight()
-        try:
-            return await self._retrier.run(partial(self._attempt, request, ids, flight), flight.sleep)
-        finally:
-            self._flights.pop(request.key, None)
+        return await self._fleet.generate(request.key, partial(self._attempt, request, ids))
 
     def abort(self, key: str) -> None:
-        if flight := self._flights.get(key):
-            self._abort(flight)
+        self._fleet.abort(key)
 
     def release(self, key: str) -> None:
-        self._leave_home(key)
+        self._fleet.release(key)
         self._contexts.release(key)
 
     async def aclose(self) -> None:
@@ -161,29 +127,15 @@ class SGLangPolicy(Policy):
         for client in self._clients:
             await client.aclose()
 
-    async def _attempt(self, request: Request, ids: bytes, flight: _Flight) -> Generation:
-        server = self._home(request.key)
-        try:
-            if flight.failures and not flight.aborted:
-                # It may have restarted with a smaller vocabulary, which our ids would kill.
-                await self._checks[server].confirm(self._http.connections, afresh=True)
-            if flight.aborted:
-                return Generation([], [], "abort")
-            body = self._body(server, request, ids)
-            flight.sent = server, body["rid"]
-            return await self._post(server, body, request)
-        except Transient:
-            # One failure may be a stale connection, and is not worth losing the server's cache for.
-            flight.failures += 1
-            if flight.failures > 1:
-                server.avoid_until = time.monotonic() + _AVOID_SECONDS
-                self._leave_home(request.key)
-            raise
-        except asyncio.CancelledError:
-            self._abort(flight)  # else the server notices the closed connection only seconds later
-            raise
-        finally:
-            flight.sent = None
+    async def _attempt(self, request: Request, ids: bytes, server: Server, flight: Flight) -> Generation:
+        if flight.failures:
+            # It may have restarted with a smaller vocabulary, which our ids would kill.
+            await self._checks[server].confirm(self._http.connections, afresh=True)
+        if flight.aborted:
+            return Generation([], [], "abort")
+        body = self._body(server, request, ids)
+        flight.interrupt = partial(self._aborter.send, server, body["rid"])
+        return await self._post(server, body, request)
 
     def _body(self, server: Server, request: Request, ids: bytes) -> dict[str, Any]:
         self._check_forwarded(server, request.sampling.extra)
@@ -243,19 +195,3 @@ class SGLangPolicy(Policy):
             return "raw"
         # Old servers renormalise over the top-p set.
         return "constrained" if sampling.top_p < 1 and server.older_than(0, 4, 10) else "tempered"
-
-    def _home(self, key: str) -> Server:
-        if key not in self._homes:
-            now = time.monotonic()
-            self._homes[key] = min(self._servers, key=lambda s: (max(s.avoid_until, now), s.episodes))
-            self._homes[key].episodes += 1
-        return self._homes[key]
-
-    def _leave_home(self, key: str) -> None:
-        if home := self._homes.pop(key, None):
-            home.episodes -= 1
-
-    def _abort(self, flight: _Flight) -> None:
-        flight.mark_aborted()
-        if flight.sent and (flight.aborting is None or flight.aborting.done()):
-            flight.aborting = self._aborter.send(*flight.sent)

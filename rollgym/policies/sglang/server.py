@@ -3,18 +3,16 @@
 import logging
 import re
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import msgspec
 from yarl import URL
 
-from rollgym.errors import InputError, Unavailable
-from rollgym.net import HttpClient, Reply, Retrier, parse_url, shown
+from rollgym.errors import InputError
+from rollgym.net import HttpClient, parse_url, shown
+from rollgym.policies.served.asking import ask, first_answer, route
 from rollgym.policies.sglang.window import Window, draft_tokens
 
 log = logging.getLogger(__name__)
-_TIMEOUT = 20.0
 # New servers log a warning for the get_ names, which are the only ones that routers and old servers have.
 MODEL_INFO = "model_info", "get_model_info"
 SERVER_INFO = "server_info", "get_server_info"
@@ -49,8 +47,6 @@ class Server:
     is_router: bool = False
     #: The fields of a request that do not reach the model.
     drops: frozenset[str] = frozenset()
-    episodes: int = 0
-    avoid_until: float = 0.0
     generate_url: URL = field(init=False)
 
     def __post_init__(self) -> None:
@@ -58,40 +54,6 @@ class Server:
 
     def older_than(self, *version: int) -> bool:
         return self.version is not None and self.version < version
-
-
-def route(base: URL, path: str) -> URL:
-    return base.with_path(f"{base.path.rstrip('/').removesuffix('/generate')}/{path}", keep_query=True)
-
-
-async def ask(http: HttpClient, base: URL, *paths: str, body: object = None) -> dict[str, Any]:
-    """The JSON object at the first of `paths` that this server has, else an empty one."""
-    _, found = await _first_answer(http, [route(base, path) for path in paths], body)
-    return found
-
-
-async def _first_answer(http: HttpClient, urls: list[URL], body: object = None) -> tuple[URL, dict[str, Any]]:
-    refusal = None
-    for url in urls:
-        try:
-            reply = await Retrier(0, quiet=True).run(partial(http.send, url, body, timeout=_TIMEOUT))
-        except Unavailable as error:
-            raise InputError(f"cannot reach the SGLang server: {error}") from None
-        if found := json_object(reply):
-            return url, found
-        if reply.status in (401, 403):
-            refusal = http.explain(url, reply)  # a gateway may let only the other name through
-    if refusal:
-        raise InputError(f"{refusal}. Put the server's API key in ROLLGYM_API_KEY.")
-    return urls[-1], {}
-
-
-def json_object(reply: Reply) -> dict[str, Any]:
-    """What a successful reply holds, else an empty object."""
-    try:
-        return msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
-    except (msgspec.DecodeError, UnicodeError):
-        return {}
 
 
 async def workers(http: HttpClient, router: URL) -> list[URL] | None:
@@ -110,7 +72,7 @@ def launch_of(info: dict[str, Any]) -> object:
 
 
 async def discover(http: HttpClient, url: URL) -> Server:
-    model_url, model = await _first_answer(http, [route(url, path) for path in MODEL_INFO])
+    model_url, model = await first_answer(http, [route(url, path) for path in MODEL_INFO], kind="SGLang")
     described_by, info = url, await ask(http, url, *SERVER_INFO)
     try:
         listed = await workers(http, url)

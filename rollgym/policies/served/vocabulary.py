@@ -1,17 +1,31 @@
-"""Makes sure that our ids mean what the server's do. An id that it lacks would kill it."""
+"""Makes sure that our ids mean what the server's do. An id that it lacks would kill SGLang."""
 
 import asyncio
 import json
 import logging
+from typing import Protocol
+
+from yarl import URL
 
 from rollgym.errors import InputError
 from rollgym.net import HttpClient, shown
 from rollgym.policies.saved import model_folder
-from rollgym.policies.sglang.server import Server, ask
+from rollgym.policies.served.asking import ask
 from rollgym.policies.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 _PROBE = "Röntgen's 1901 prize: <search> 北京, naïve?</search>\n\n\tdef f(x):  return x_1 + 23456"
+
+
+class Server(Protocol):
+    """An address, with the names of the weights and the tokenizer that it serves, where it tells them."""
+
+    @property
+    def url(self) -> URL: ...
+    @property
+    def model(self) -> str | None: ...
+    @property
+    def tokenizer(self) -> str | None: ...
 
 
 async def served_tokenizer(server: Server) -> Tokenizer:

@@ -1,0 +1,49 @@
+"""Asks a server about itself. A route that it lacks is no error."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from rollgym.errors import InputError, Unavailable
+from rollgym.net import HttpClient, Reply, Retrier
+
+_TIMEOUT = 20.0
+
+
+def route(base: URL, path: str) -> URL:
+    return base.with_path(f"{base.path.rstrip('/').removesuffix('/generate')}/{path}", keep_query=True)
+
+
+async def ask(http: HttpClient, base: URL, *paths: str, body: object = None) -> dict[str, Any]:
+    """The JSON object at the first of `paths` that this server has, else an empty one."""
+    _, found = await first_answer(http, [route(base, path) for path in paths], body)
+    return found
+
+
+async def first_answer(
+    http: HttpClient, urls: list[URL], body: object = None, kind: str = "model"
+) -> tuple[URL, dict[str, Any]]:
+    """The first of `urls` that answers with a JSON object, and that object. `kind` is for the error."""
+    refusal = None
+    for url in urls:
+        try:
+            reply = await Retrier(0, quiet=True).run(partial(http.send, url, body, timeout=_TIMEOUT))
+        except Unavailable as error:
+            raise InputError(f"cannot reach the {kind} server: {error}") from None
+        if found := json_object(reply):
+            return url, found
+        if reply.status in (401, 403):
+            refusal = http.explain(url, reply)  # a gateway may let only the other name through
+    if refusal:
+        raise InputError(f"{refusal}. Put the server's API key in ROLLGYM_API_KEY.")
+    return urls[-1], {}
+
+
+def json_object(reply: Reply) -> dict[str, Any]:
+    """What a successful reply holds, else an empty object."""
+    try:
+        return msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
+    except (msgspec.DecodeError, UnicodeError):
+        return {}

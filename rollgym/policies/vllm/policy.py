@@ -1,0 +1,125 @@
+"""Generates on one vLLM server, or on several."""
+
+import asyncio
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.errors import InputError, ServerError
+from rollgym.net import HttpClient, Transient, shown
+from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.served import vocabulary
+from rollgym.policies.served.asking import route
+from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.policies.vllm import wire
+from rollgym.policies.vllm.server import Server, discover
+
+_CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
+
+
+class VLLMPolicy(Policy):
+    """An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
+
+    `model` chooses among a server's models and adapters. `api_key`, `patience` and `timeout` are as for
+    `SGLangPolicy`, and `extra` adds fields to each request. `logprobs_mode` must be the server's own
+    --logprobs-mode, which it does not announce.
+    """
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        patience: float = PATIENCE,
+        timeout: float = 1800.0,
+        extra: Mapping[str, Any] | None = None,
+        logprobs_mode: wire.LogprobsMode = "raw_logprobs",
+    ) -> None:
+        if logprobs_mode not in (modes := get_args(wire.LogprobsMode)):
+            raise InputError(f"logprobs_mode is {' or '.join(modes)}, not {logprobs_mode!r}")
+        self._urls, self._name, self._mode = parse_urls(urls), model, logprobs_mode
+        self.concurrency = 512 * len(self._urls)
+        self._api_key, self._timeout, self._extra = api_key, timeout, dict(extra or {})
+        wire.check_extra(self._extra)
+        self._fleet: Fleet[Server] = Fleet(patience)
+        self._context: int | None = None
+        self._client: HttpClient | None = None
+
+    async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        key = self._api_key or os.environ.get("ROLLGYM_API_KEY", "").strip()
+        http = self._client = HttpClient(timeout=self._timeout, api_key=key)
+        servers = [await discover(http, url, self._name) for url in self._urls]
+        first = servers[0]
+        tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
+        for server in servers:
+            if server.model != first.model:
+                raise InputError(
+                    f"{shown(first.url)} serves {first.model}, but {shown(server.url)} serves {server.model}"
+                )
+            await vocabulary.check_tokenizer(http, server, tokenizer)
+        self.model = first.model
+        self._context = min((server.context for server in servers if server.context), default=None)
+        self._fleet.use(servers)
+        return tokenizer
+
+    def room(self, length: int) -> int | None:
+        return None if self._context is None else max(0, self._context - length)
+
+    async def generate(self, request: Request) -> Generation:
+        wire.check_extra(request.sampling.extra)
+        if request.candidates:
+            raise InputError("the vLLM policy cannot score candidates")
+        return await self._fleet.generate(request.key, partial(self._attempt, request))
+
+    def abort(self, key: str) -> None:
+        self._fleet.abort(key)
+
+    def release(self, key: str) -> None:
+        self._fleet.release(key)
+
+    async def aclose(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
+
+    async def _attempt(self, request: Request, server: Server, flight: Flight) -> Generation:
+        """A plain vLLM server has no route for aborts. It ends a request whose connection is closed."""
+        posting = asyncio.create_task(self._post(server, request))
+        flight.interrupt = posting.cancel
+        try:
+            await asyncio.wait([posting])
+            return Generation([], [], "abort") if posting.cancelled() else posting.result()
+        finally:
+            await cancel_all([posting])
+
+    async def _post(self, server: Server, request: Request) -> Generation:
+        if (http := self._client) is None:
+            raise RuntimeError("the policy has not been started")
+        url = route(server.url, "v1/completions")
+        reply = await http.send(url, wire.request_body(request, server.name, self._extra))
+        if reply.status != 200:
+            room = self._room_after(http.explain(url, reply), request)
+            if not room:
+                return Generation([], [], "length")
+            return await self._post(server, replace(request, max_tokens=room))
+        try:
+            return wire.parse_reply(
+                reply.body, request.ids, wire.logprob_kind(request, self._extra, self._mode)
+            )
+        except (ServerError, Transient) as error:
+            raise type(error)(f"{shown(url)}: {error}") from None
+
+    def _room_after(self, refusal: str, request: Request) -> int:
+        """The room that a refusal leaves. One that a full context does not explain is an error."""
+        stated = _CONTEXT.search(refusal)
+        if stated is None or len(request.ids) + request.max_tokens <= int(stated[1]):
+            raise ServerError(refusal)
+        self._context = int(stated[1])
+        return max(0, self._context - len(request.ids))
