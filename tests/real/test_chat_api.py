@@ -39,25 +39,22 @@ def test_search_r1_survives_a_kill_and_writes_what_a_token_run_does(cli, sglang,
     assert status == 0 and "paired" in out
 
 
-def test_math_is_played_and_a_cut_turn_is_truncated(cli, sglang, tmp_path):
-    asked = "Repeat this and nothing else: \\boxed{4}", "Tell a long story about the number 7."
-    tasks = write_rows(tmp_path / "t.jsonl", [{"prompt": prompt, "answer": "4"} for prompt in asked])
-    command = [
-        "run",
-        "math",
-        "--tasks",
-        tasks,
-        "--policy",
-        f"openai:{sglang.url}/v1",
-        "--out",
-        tmp_path / "r",
-    ]
-    assert cli(*command, "--temperature", 0, "--max-turn-tokens", 24)[0] == 0
-    repeated, story = sorted(read_run(tmp_path / "r"), key=lambda episode: episode["task_id"])
-    assert repeated["reward"] == ("\\boxed{4}" in repeated["segments"][0]["text"])
-    assert (story["status"], story["reason"], story["reward"]) == ("truncated", "tokens", 0)
-    assert json.loads((tmp_path / "r/summary.json").read_text())["per_episode"]["sampled_tokens"] > 12
-    print(repeated["segments"])
+def test_math_grades_a_whole_turn_and_truncates_a_cut_one(cli, sglang, tmp_path):
+    # So small a model writes no box by itself, so the server's grammar makes it.
+    extra = {"regex": r"\\boxed\{4\}"}
+    source = f"import rollgym\nboxed = rollgym.ChatModel('{sglang.url}/v1', extra={extra!r})"
+    (tmp_path / "models.py").write_text(source)
+    tasks = write_rows(tmp_path / "t.jsonl", [{"prompt": "2 + 2?", "answer": gold} for gold in "45"])
+
+    def outcomes(policy, out, tokens):
+        command = ["run", "math", "--tasks", tasks, "--policy", policy, "--out", tmp_path / out]
+        assert cli(*command, "--temperature", 0, "--max-turn-tokens", tokens)[0] == 0
+        episodes = sorted(read_run(tmp_path / out), key=lambda episode: episode["task_id"])
+        return [(episode["reward"], episode["reason"]) for episode in episodes]
+
+    assert outcomes(f"{tmp_path}/models.py:boxed", "whole", 16) == [(1, None), (0, None)]
+    assert outcomes(f"openai:{sglang.url}/v1", "cut", 3) == [(0, "tokens")] * 2
+    assert json.loads((tmp_path / "cut/summary.json").read_text())["per_episode"]["sampled_tokens"] == 3
 
 
 async def test_the_real_servers_refusals_are_understood(sglang):
