@@ -26,7 +26,7 @@ from rollgym.trainers.outcome import tokens_of
 from rollgym.trainers.player import Player
 from tests.support import CORPUS, QUESTIONS, TASK, read_run, search_env, write_rows
 from tests.support.chat import FakeChat, call, refusal, turns
-from tests.support.serving import serve, until
+from tests.support.serving import free_port, serve, until
 
 OWNERS = ["openai", "sglang", "vllm"]
 SEARCHER = turns("<search>Vessany</search><information>Paris", "<answer>Corvane</answer> or Paris")
@@ -221,9 +221,20 @@ async def test_a_wrong_or_missing_model_and_a_server_without_a_call_parser_are_r
         (ChatModel(sglang.base), "auto", "--tool-call-parser"),
         (ChatModel(chat(SEARCHER, models=["a", "b"]).base), "tags", "lists a, b; name the model"),
         (ChatModel(sglang.url), "tags", "ends in /v1"),
+        (ChatModel(f"http://127.0.0.1:{free_port()}/v1", "m", patience=0), "tags", "cannot reach"),
     ]:
         with pytest.raises(InputError, match=cause):
             await Engine(model, search_env(), calls=calls).__aenter__()
+
+
+async def test_an_api_without_a_list_of_models_plays_a_named_one():
+    class Bare(FakeChat):
+        async def handle(self, request):
+            return refusal("no route", 501) if request.method == "GET" else await super().handle(request)
+
+    with serve(Bare(SEARCHER)) as api:
+        async with Engine(ChatModel(api.base, "any"), search_env()) as engine:
+            assert (await engine.run(TASK)).reward == 1
 
 
 async def test_the_limit_goes_under_the_name_that_the_api_asks_for(chat):

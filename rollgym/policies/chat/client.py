@@ -76,7 +76,7 @@ class ChatClient:
         if key is None:
             key = os.environ.get("ROLLGYM_API_KEY", "").strip()
         self._http = HttpClient(timeout=settings.timeout, api_key=key)
-        self.server = await discover(self._http, settings.url, settings.model)
+        self.server = await discover(self._http, settings.url, settings.model, settings.patience)
         self.model = self.server.model
         self._sends_stops = self.server.is_extended and not self.server.parses_thoughts
 

@@ -8,9 +8,11 @@ import msgspec
 from yarl import URL
 
 from rollgym.errors import InputError, Unavailable
-from rollgym.net import HttpClient, Retrier, shown
+from rollgym.net import HttpClient, Reply, Retrier, Transient, Unreachable, shown
 
 _TIMEOUT = 20.0
+#: Short, since a wrong address is likelier at start-up than an outage.
+_START_UP_PATIENCE = 5.0
 
 
 class ChatServer(NamedTuple):
@@ -36,14 +38,14 @@ def route(base: URL, path: str) -> URL:
     return base.with_path(f"{base.path.rstrip('/')}/{path}", keep_query=True)
 
 
-async def discover(http: HttpClient, base: URL, model: str | None) -> ChatServer:
+async def discover(http: HttpClient, base: URL, model: str | None, patience: float) -> ChatServer:
     """Reads /models, which costs nothing. An API may lack it, if the model is named."""
-    cards = await _list_models(http, base, needed=model is None)
+    cards = await _list_models(http, base, patience, needed=model is None)
     names = [card.id for card in cards]
     if model is None and len(names) != 1:
-        listed = f"lists {', '.join(names[:5])}" + (" and more" if names[5:] else "") if names else ""
-        why = listed or "lists no models (its address usually ends in /v1)"
-        raise InputError(f"{shown(base)} {why}; name the model with --model")
+        listed = ", ".join(names[:5]) or "no models (an API's address usually ends in /v1)"
+        more = " and more" if len(names) > 5 else ""
+        raise InputError(f"{shown(base)} lists {listed}{more}; name the model with --model")
     model = model or names[0]
     owners = {card.owned_by for card in cards}
     if owners not in ({"sglang"}, {"vllm"}):
@@ -60,14 +62,25 @@ async def discover(http: HttpClient, base: URL, model: str | None) -> ChatServer
     )
 
 
-async def _list_models(http: HttpClient, base: URL, *, needed: bool) -> list[_Card]:
+async def _list_models(http: HttpClient, base: URL, patience: float, *, needed: bool) -> list[_Card]:
     url = route(base, "models")
+
+    async def attempt() -> Reply | None:
+        try:
+            return await http.send(url, timeout=_TIMEOUT)
+        except Unreachable:
+            raise
+        except Transient as error:
+            if needed or error.retry_after:
+                raise
+            return None  # some gateways answer a route that they lack with 5xx
+
     try:
-        reply = await Retrier(0, quiet=True).run(partial(http.send, url, timeout=_TIMEOUT))
+        reply = await Retrier(min(patience, _START_UP_PATIENCE), quiet=True).run(attempt)
     except Unavailable as error:
-        if needed:
-            raise InputError(f"cannot reach the chat API: {error}") from None
-        return []  # the first request will wait for it with more patience
+        raise InputError(f"cannot reach the chat API: {error}") from None
+    if reply is None:
+        return []
     # A key may be allowed to chat and not to list.
     if reply.status in (401, 403) and needed:
         raise InputError(f"{http.explain(url, reply)}. Put the API's key in ROLLGYM_API_KEY.")
