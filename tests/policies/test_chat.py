@@ -338,3 +338,14 @@ def test_a_run_resumes_and_is_read_by_every_command_and_holds_no_key(chat, cli, 
     assert status and "--as messages" in err and not (tmp_path / "ids.jsonl").exists()
     status, out, err = cli("audit", run)
     assert "unchecked" in out + err and "passed" not in out
+
+
+def test_an_export_has_the_tools_and_the_structured_calls(chat, cli, tmp_path):
+    api = chat(turns({"tool_calls": [call("search", '{"query": "Orrin"}')]}, "<answer>Sable</answer>"))
+    command = ["run", "search-r1", "--tasks", QUESTIONS, "--set", f"retriever={CORPUS}", "--limit", 1]
+    assert cli(*command, "--calls", "auto", "--policy", api.policy, "--out", tmp_path / "run")[0] == 0
+    assert cli("export", tmp_path / "run", "--as", "messages", "--out", tmp_path / "m.jsonl")[0] == 0
+    row = json.loads((tmp_path / "m.jsonl").read_text())
+    _, calling, result, _ = row["messages"]
+    assert calling["tool_calls"][0]["function"] == {"name": "search", "arguments": {"query": "Orrin"}}
+    assert result["role"] == "tool" and row["tools"] == api.requests[0]["tools"]

@@ -90,6 +90,11 @@ def test_we_ask_as_the_recordings_did_and_read_their_replies(name, finish):
     assert generation.logprobs == choice["logprobs"]["token_logprobs"]
 
 
+def test_the_templates_end_of_turn_is_a_stop_beside_the_users_own():
+    body = wire.request_body(Request([1], 1, end_ids=(7,)), "m", {"stop_token_ids": [3]})
+    assert body["stop_token_ids"] == [3, 7]
+
+
 async def test_each_request_extends_the_last_and_the_log_probs_are_raw(vllm, smol):
     episode = await play(f"vllm:{vllm.url}/v1", sampling=Sampling(temperature=0.5))
     first, second = (body["prompt"] for body in vllm.requests)

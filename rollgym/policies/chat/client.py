@@ -133,7 +133,7 @@ class ChatClient:
         """Returns if the request can be put in another way, which means the same."""
         if status in (401, 403):
             raise ServerError(f"{refusal}. The API's key comes from ROLLGYM_API_KEY.")
-        if wire.CONTEXT_FULL.search(refusal):
+        if status == 413 or wire.CONTEXT_FULL.search(refusal):
             raise _ContextFull
         if wire.FILTERED.search(refusal):
             raise Unavailable(refusal)

@@ -50,6 +50,8 @@ def request_body(request: Request, model: str, extra: Mapping[str, Any]) -> dict
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
     }
+    if request.end_ids:
+        body["stop_token_ids"] = [*(body.get("stop_token_ids") or ()), *request.end_ids]
     if request.seed_required:
         body["seed"] = request.seed
     return body
