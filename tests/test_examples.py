@@ -84,7 +84,7 @@ def test_the_help_desk_has_a_simulated_user_tools_and_a_judge(cli, tmp_path):
     tasks = write_rows(tmp_path / "t.jsonl", [{"prompt": "Where is my kettle?", "goal": "Your order is A7."}])
 
     def play(name, *turns):
-        env, out = f"{ROOT}/examples/08_simulated_user.py:HelpDesk", tmp_path / name
+        env, out = f"{ROOT}/examples/13_simulated_user.py:HelpDesk", tmp_path / name
         policy = script(tmp_path, "<answer>Which order?</answer>", "<look_up>A7</look_up>", *turns)
         cli("run", env, "--tasks", tasks, "--policy", policy, "--out", out, "--set", f"chat={api.base}")
         [episode] = read_run(out)

@@ -161,7 +161,9 @@ def test_check_env_does_not_blame_seeds_for_an_exception():
 
 
 @pytest.mark.real
-def test_loading_a_tokenizer_without_torch_prints_no_advice():
+def test_loading_a_tokenizer_without_torch_prints_no_advice(monkeypatch):
+    for name in ("TRANSFORMERS_NO_ADVISORY_WARNINGS", "TRANSFORMERS_VERBOSITY"):
+        monkeypatch.delenv(name, raising=False)
     program = "import sys; sys.modules['torch'] = None; {}; import transformers"
 
     def advice(imports):

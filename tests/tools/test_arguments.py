@@ -149,7 +149,7 @@ def test_mypy_sees_the_functions_own_type(tmp_path):
         "class Shop(ToolEnv):\n"
         "    @tool(ordered=True)\n"
         "    def book(self, room: str) -> bool: return True\n"
-        "    tools = (add, book)\n"
+        "    tools = [add, book]\n"
         "    def pick(self) -> None:\n"
         "        self.tools = [add]\n"
         "        reveal_type((add(1), self.book('a')))\n"

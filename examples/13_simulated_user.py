@@ -1,6 +1,6 @@
 """A help desk: the policy talks to a simulated customer and calls tools, and a judge grades the talk.
 
-rollgym run examples/08_simulated_user.py:HelpDesk --tasks TASKS --policy POLICY --out DIR --set chat=URL
+rollgym run examples/13_simulated_user.py:HelpDesk --tasks TASKS --policy POLICY --out DIR --set chat=URL
 A task: {"prompt": "Where is my kettle?", "goal": "Your order is A7. If it is lost, you want a refund."}
 """
 
