@@ -85,7 +85,16 @@ class Shell(ToolEnv):
 
 async def run(command, *mounts):
     """A command's exit status, or None if it took too long, and the start of its output."""
-    arguments = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--dev", "/dev", "--tmpfs", "/tmp"]
+    arguments = [
+        "--unshare-all",
+        "--die-with-parent",
+        "--cap-drop",
+        "ALL",
+        "--dev",
+        "/dev",
+        "--tmpfs",
+        "/tmp",
+    ]
     for folder in ("/usr", "/bin", "/lib", "/lib64", sys.base_prefix):
         arguments += ["--ro-bind-try", folder, folder]
     arguments += [*mounts, "--chdir", "/repository"]

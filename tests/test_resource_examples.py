@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from rollgym import Unavailable, check_env, make_env
+from rollgym import Task, Unavailable, check_env, make_env
 from rollgym.envs.written import grade_response
 from rollgym.plugins import load
 from tests.support import ROOT, write_rows
@@ -31,7 +32,9 @@ def tasks_of(target):
     return load(f"{target.rpartition(':')[0]}:TASKS", "list")
 
 
-@pytest.mark.parametrize("target", [ORDERS, *(pytest.param(t, marks=pytest.mark.real) for t in (HOTEL, SHELL))])
+@pytest.mark.parametrize(
+    "target", [ORDERS, *(pytest.param(t, marks=pytest.mark.real) for t in (HOTEL, SHELL))]
+)
 def test_it_passes_check_env_and_probe_with_no_allowance(target, cli, tmp_path):
     tasks = tasks_of(target)
     check_env(target, tasks)
@@ -96,7 +99,7 @@ async def test_the_shell_sees_no_file_of_ours_and_a_cancel_leaves_nothing(tmp_pa
     (ours := tmp_path / "ours").touch()
     monkeypatch.setattr("tempfile.tempdir", str(workspaces))
     monkeypatch.setenv("OUR_KEY", "ours")
-    command = f"test -e {ours} || test -n \"$OUR_KEY\" || touch unseen; touch begun; sleep 99"
+    command = f'test -e {ours} || test -n "$OUR_KEY" || touch unseen; touch begun; sleep 99'
     async with make_env(SHELL).open() as pool:
         playing = asyncio.create_task(grade_response(pool.new(), task, [f"<shell>{command}</shell>"]))
         while not (list(workspaces.glob("*/begun")) or playing.done()):
@@ -105,3 +108,12 @@ async def test_the_shell_sees_no_file_of_ours_and_a_cancel_leaves_nothing(tmp_pa
         playing.cancel()
         await asyncio.wait([playing])
     assert not list(workspaces.iterdir()) and set(descendants(os.getpid())) <= set(before)
+
+
+def test_the_snippets_of_the_tools_page_run(capsys):
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL):
+        exec(snippet, names)
+    assert capsys.readouterr().out.split() == ["<result>foggy</result>", "1.0"]
+    with names["Desk"](tasks=[Task(id="1", prompt="Weigh.", extra={"tools": ["to_pounds"]})]) as env:
+        assert "weather" not in env.reset()[0] and "2.2046" in env.step('<to_pounds>{"kg": 1}</to_pounds>')[0]

@@ -1,5 +1,6 @@
 """One model's way of spelling a turn, a thought and a call, learned from its template and checked."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -76,11 +77,24 @@ class ChatFormat:
         syntax = choose_syntax(calls, self.template, samples) if self.native else None
         if samples:
             self.template = samples.template
-        self._joints = Joints(self.template, samples)
+        self._samples, self._joints = samples, Joints(self.template, samples)
         self.parser = TurnParser.of(self._markers, syntax, tools)
         self.markers = self.parser.markers
         #: The control tokens that end a turn, beside the tokenizer's EOS.
         self.end_ids = (self._reply_end.ids | self._calls_end(samples)) - {tokenizer.eos_id}
+
+    def offering(self, tools: Sequence[Tool]) -> "ChatFormat":
+        """The same format for an episode with other tools. What was learned of the template is kept."""
+        other = copy.copy(self)
+        other.declare(tools)
+        return other
+
+    def declare(self, tools: Sequence[Tool]) -> None:
+        """The joints change too, since some templates list the tools before the last user message."""
+        self.template = ChatTemplate(self._tokenizer, tools, self.template.arguments, self.template.style)
+        self._joints = Joints(self.template, self._samples)
+        schemas = {**self.parser.schemas, **{tool.name: tool.schema for tool in tools}}
+        self.parser = self.parser._replace(schemas=schemas)
 
     def prompt(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the model writes."""

@@ -75,7 +75,8 @@ class Joints:
         self._checked.add((role, bool(samples)))
 
     def _sample_calls(self, samples: Samples, turn: int) -> list[Call]:
-        name, style = self._template.tools[0].name, self._template.style
+        name = next((tool.name for tool in self._template.tools), "unknown")
+        style = self._template.style
         assert style is not None
         count = 2 if samples.parallel and turn == 1 else 1
         return [Call(name, {KEY: "value"}, id=style.id_for(name, 2 * turn + k)) for k in range(count)]

@@ -48,7 +48,8 @@ async def play_episode(
 
     env = pool.new(plan.limits)
     session = Session(env, plan.task, seed=plan.env_seed, max_turns=plan.limits.turns, saved=state)
-    context = model.new_context(plan, partial(env.markers, plan.task), sequence)
+    tools = env.rollgym_binding.tools
+    context = model.new_context(plan, partial(env.markers, plan.task), lambda: tools.offered, sequence)
     plan.progress.session = session
     plan.progress.so_far = lambda: trajectory_of(plan, context.sequence, "aborted")
     try:

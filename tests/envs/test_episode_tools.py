@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
-from rollgym import Call, InputError, Task, ToolEnv, make_env, python_tool, tool
+from rollgym import Call, Engine, InputError, Task, ToolEnv, make_env, python_tool, tool
 from rollgym.envs.written import grade_response
-from tests.support.replay import Abort, play
+from tests.support.chat import FakeChat
+from tests.support.replay import Abort, Replay, play
+from tests.support.serving import serve
 
 ran = []
 
@@ -71,6 +73,27 @@ async def test_an_excluded_native_call_never_runs_even_after_a_restore(qwen):
     episode, _ = await play(qwen, native("refund"), "Sorry.", resume=aborted, **settings)
     assert aborted.checkpoint is not None and ran == ["look_up"]
     assert "there is no tool 'refund'; the tools are look_up" in episode.text
+
+
+async def test_the_template_describes_each_episodes_own_tools(qwen):
+    choices = [("look_up",), ("refund",), (), ("look_up", "refund"), ("look_up",)]
+    policy = Replay(*[native("look_up"), "Done."] * len(choices))
+    async with Engine(policy, Desk, tokenizer=qwen, calls="hermes") as engine:
+        for names in choices:
+            episode = await engine.run(task(*names))
+            prompt = qwen.decode(episode.prompt_ids)
+            assert tuple(name for name in ("look_up", "refund") if f'"{name}"' in prompt) == names
+            assert tuple(declared["function"]["name"] for declared in episode.tools) == names
+            assert episode.metrics["tool_errors"] == ("look_up" not in names)
+
+
+async def test_a_chat_api_is_sent_each_episodes_own_tools():
+    def say(body):
+        return " ".join(declared["function"]["name"] for declared in body.get("tools", ())) or "none"
+
+    with serve(FakeChat(say)) as api:
+        async with Engine(f"openai:{api.base}", Desk, calls="auto") as engine:
+            assert [(await engine.run(task(*n))).answer for n in (["refund"], [])] == ["refund", "none"]
 
 
 @pytest.mark.parametrize(

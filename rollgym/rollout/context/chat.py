@@ -30,6 +30,7 @@ from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment, PolicySegment
+from rollgym.tools.tool import Tool
 
 _USE_TOKENS = "use a policy that works on tokens, such as an SGLang URL, vllm:URL or hf:MODEL"
 #: The limits that need a tokenizer, with their flags.
@@ -48,8 +49,9 @@ class ChatApi:
     """A started chat API: what `Model` is to a policy that works on tokens."""
 
     client: ChatClient
-    #: The fields that every request has: the tools and the template's arguments.
+    #: The fields that every request has: the template's arguments.
     fields: dict[str, Any]
+    native_calls: bool
     #: Each running request, by its episode's key.
     requests: dict[str, asyncio.Task[Completion | None]] = field(default_factory=dict)
     #: Stands in a checkpoint where a tokenizer's would.
@@ -67,18 +69,16 @@ class ChatApi:
                 raise InputError(f"a chat API cannot constrain a turn or read marker tokens; {_USE_TOKENS}")
         await client.start()
         fields: dict[str, Any] = {}
-        if pool.native_calls:
-            if not client.server.parses_calls:
-                raise InputError(
-                    "the server would leave tool calls in the text; start it with --tool-call-parser, "
-                    "or use --calls tags"
-                )
-            fields["tools"] = [declare_tool(tool) for tool in pool.toolbox.tools]
+        if pool.native_calls and not client.server.parses_calls:
+            raise InputError(
+                "the server would leave tool calls in the text; start it with --tool-call-parser, "
+                "or use --calls tags"
+            )
         if template_args:
             if not client.server.is_extended:
                 raise InputError("this chat API takes no template arguments; SGLang's and vLLM's do")
             fields["chat_template_kwargs"] = dict(template_args)
-        api = cls(client, fields)
+        api = cls(client, fields, pool.native_calls)
         api.sampling_fields(sampling)
         return api
 
@@ -95,9 +95,13 @@ class ChatApi:
         return self
 
     def new_context(
-        self, plan: EpisodePlan, markers: Callable[[], Sequence[str]], saved: TokenSequence | None
+        self,
+        plan: EpisodePlan,
+        markers: Callable[[], Sequence[str]],
+        tools: Callable[[], Sequence[Tool]],
+        saved: TokenSequence | None,
     ) -> "ChatContext":
-        return ChatContext(self, plan, markers, saved)
+        return ChatContext(self, plan, markers, tools, saved)
 
     def abort(self, key: str) -> None:
         if request := self.requests.get(key):
@@ -138,9 +142,10 @@ class ChatContext:
         api: ChatApi,
         plan: EpisodePlan,
         markers: Callable[[], Sequence[str]],
+        tools: Callable[[], Sequence[Tool]],
         saved: TokenSequence | None,
     ) -> None:
-        self._api, self._plan, self._markers = api, plan, markers
+        self._api, self._plan, self._markers, self._tools = api, plan, markers, tools
         self._fields = api.fields | api.sampling_fields(plan.sampling)
         self._prompted = saved is not None
         self.sequence = TokenSequence(TokenisedPrompt()) if saved is None else saved
@@ -160,7 +165,8 @@ class ChatContext:
             return
         if isinstance(observation.content, Rendered) or self._markers():
             raise InputError(f"a chat API cannot read a rendered prompt or marker tokens; {_USE_TOKENS}")
-        prompt = TokenisedPrompt(messages=messages, tools=tuple(self._fields.get("tools", ())))
+        declared = tuple(map(declare_tool, self._tools())) if self._api.native_calls else ()
+        prompt = TokenisedPrompt(messages=messages, tools=declared)
         self.sequence, self._prompted = TokenSequence(prompt), True
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
@@ -192,6 +198,8 @@ class ChatContext:
         messages = list(sequence.prompt.messages)
         for segment in [*sequence.segments, *filter(None, [sequence.pending])]:
             messages += segment.messages if segment.origin == "env" else [_sent_back(segment)]
+        if sequence.prompt.tools:
+            fields = fields | {"tools": list(sequence.prompt.tools)}
         if self._plan.seed_was_given:
             fields = fields | {"seed": derive_seed(self._plan.sampling_seed, wanted.number)}
         return ChatRequest(messages, fields, cap, wanted.turn.stop)
@@ -213,7 +221,7 @@ class ChatContext:
         if action.finish != "tag" and completion.finish == "length":
             action = replace(action, finish="length")
         # Calls follow the text, so a stop tag has cut them off.
-        if action.finish != "tag" and completion.calls and "tools" in self._fields:
+        if action.finish != "tag" and completion.calls and self._api.native_calls:
             action = replace(action, calls=limit_calls(completion.calls))
             message["extra"] = completion.extra
         action = replace(action, text=_marked(completion.thought) + action.text)

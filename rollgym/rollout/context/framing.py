@@ -50,6 +50,9 @@ class Framing:
     def under(self, limits: Limits) -> "Framing":
         return self if limits == self._limits else Framing(self._tokenizer, self._chat, limits)
 
+    def using(self, chat: ChatFormat) -> "Framing":
+        return Framing(self._tokenizer, chat, self._limits)
+
     def prompt(self, observation: Observation) -> TokenisedPrompt:
         # The samples of a group start one after another, with the same prompt.
         if self._last_prompt is None or self._last_prompt[0] != observation:

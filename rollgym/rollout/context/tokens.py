@@ -1,11 +1,14 @@
 """The conversation as exact token ids. Only the environment's text is ever tokenised, and only once."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
@@ -14,6 +17,7 @@ from rollgym.core.seeds import derive_seed
 from rollgym.envs.loop import Ending, Interruption
 from rollgym.envs.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
+from rollgym.formats.template import declare_tool
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Cut, cut
@@ -24,6 +28,7 @@ from rollgym.rollout.context.oversize import is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import MID_TURN, PolicySegment, SegmentEnd
+from rollgym.tools.tool import Tool
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
@@ -39,6 +44,7 @@ class Model:
     framing: Framing
     decoders: Decoders
     chat: ChatFormat
+    _by_tools: "LRUCache[str, Model]" = field(init=False, default_factory=partial(LRUCache, 64))
 
     @property
     def fingerprint(self) -> str:
@@ -55,10 +61,24 @@ class Model:
             decoders = dataclasses.replace(decoders, free=StepDecoder(self.tokenizer, separator))
         return dataclasses.replace(self, framing=self.framing.under(limits), decoders=decoders)
 
+    def offering(self, tools: Sequence[Tool]) -> "Model":
+        """The model for an episode with these tools, which under native calls its template describes."""
+        if not self.chat.native or tuple(tools) == tuple(self.chat.template.tools):
+            return self
+        key = json.dumps(list(map(declare_tool, tools)))
+        if key not in self._by_tools:
+            chat = self.chat.offering(tools)
+            self._by_tools[key] = dataclasses.replace(self, chat=chat, framing=self.framing.using(chat))
+        return self._by_tools[key]
+
     def new_context(
-        self, plan: EpisodePlan, markers: Callable[[], Sequence[str]], saved: TokenSequence | None
+        self,
+        plan: EpisodePlan,
+        markers: Callable[[], Sequence[str]],
+        tools: Callable[[], Sequence[Tool]],
+        saved: TokenSequence | None,
     ) -> "TokenContext":
-        return TokenContext(self, plan, markers, saved)
+        return TokenContext(self, plan, markers, tools, saved)
 
     def abort(self, key: str) -> None:
         self.policy.abort(key)
@@ -75,16 +95,17 @@ class TokenBudget(NamedTuple):
 
 
 class TokenContext:
-    """`markers` gives the text that must be single tokens, once the environment has been reset."""
+    """Once the environment has been reset, `markers` gives its marker tokens and `tools` its tools."""
 
     def __init__(
         self,
         model: Model,
         plan: EpisodePlan,
         markers: Callable[[], Sequence[str]],
+        tools: Callable[[], Sequence[Tool]],
         saved: TokenSequence | None = None,
     ) -> None:
-        self._model, self._plan, self._markers = model, plan, markers
+        self._pool_model, self._plan, self._markers, self._tools = model, plan, markers, tools
         self._prompted = saved is not None
         self.sequence = TokenSequence(TokenisedPrompt()) if saved is None else saved
         #: Whether the text since the policy's last turn has opened a thought.
@@ -92,6 +113,10 @@ class TokenContext:
         self._overflowed = False
         self._last_calls: tuple[Call, ...] = ()
         self._turn_ended = time.perf_counter()
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._pool_model.offering(self._tools())
 
     def append(self, observation: Observation, calls: int = 0) -> None:
         framing = self._model.framing
