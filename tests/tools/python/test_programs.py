@@ -104,3 +104,8 @@ async def test_nothing_carries_over_from_one_test_to_the_next(sandbox):
     program = Program("print(os.listdir(), hasattr(math, 'x')); math.x = open('a', 'w'); os.mkdir('b')")
     for _ in range(3):
         assert (await sandbox.run(program, b"", Caps())).stdout == b"[] False\n"
+
+
+async def test_sympy_reads_function_names_as_its_own_and_not_as_the_predefined_ones(sandbox):
+    source = "import sympy\nprint(sympy.sympify('sin(x) + sqrt(8)'), sqrt(4))"
+    assert (await sandbox.run(Program(source), b"", Caps())).stdout == b"sin(x) + 2*sqrt(2) 2.0\n"

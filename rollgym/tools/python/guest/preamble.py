@@ -6,6 +6,7 @@ import site
 import sys
 from contextlib import suppress
 from importlib import import_module
+from types import SimpleNamespace
 
 from .nodes import ListNode, TreeNode
 
@@ -43,6 +44,9 @@ def install(site_packages: list[str], preload: list[str]) -> None:
     for name, place in predefined().items():
         module, _, attribute = place.partition(":")
         names[name] = getattr(import_module(module), attribute) if attribute else import_module(module)
+    if parser := sys.modules.get("sympy.parsing.sympy_parser"):
+        # It prefers builtin functions to its own, so it would read "sin(x)" as math.sin, and fail.
+        vars(parser)["builtins"] = SimpleNamespace(**vars(builtins))
     for name, value in names.items():
         vars(builtins).setdefault(name, value)  # math.pow and re.compile must not replace the real ones
 
