@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rollgym import Engine, InputError, Limits, Trajectory, check_env, make_env
 from rollgym.envs.gymnasium.actions import NumberedActions
 from rollgym.envs.gymnasium.colours import colours_as_words
+from rollgym.envs.written import play_response
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import read_run, write_rows
 from tests.support.replay import Abort, Replay, play
@@ -98,7 +99,7 @@ async def test_the_model_is_told_the_actions_and_sees_where_it_stands():
     episode = await episode_of(FIRM_LAKE, "down", 1, "Move Right", "2: right", "DOWN", "right")
     prompt = episode.messages[0].content
     assert "crossing a frozen lake" in prompt and "0: Move left\n1: Move down" in prompt
-    assert prompt.endswith("[on red: S]FFF\nFHFH\nFFFH\nHFFG") and "\x1b" not in episode.text
+    assert "[on red: S]FFF\nFHFH\nFFFH\nHFFG" in prompt and "\x1b" not in episode.text
     assert "SFFF\n[on red: F]HFH" in episode.segments[1].text
     assert (episode.status, episode.turn_rewards) == ("completed", (0, 0, 0, 0, 0, 1))
     assert (
@@ -124,6 +125,14 @@ async def test_an_illegal_action_is_answered_without_a_step():
     assert (episode.turn_rewards, episode.metrics) == ((-0.25, 0, 1), {"steps": 2, "illegal_actions": 1})
     assert "no legal action" in episode.segments[1].text and "1 to 8 of these" in episode.segments[1].text
     assert "password" not in episode.messages[0].content
+
+
+async def test_a_logged_episode_is_graded_as_it_was_played():
+    spec = make_env("gymnasium", id="CliffWalking-v1", illegal_reward=-5)
+    episode = await episode_of(spec.given, "up", "jump", "right", limits=Limits(turns=3))
+    async with spec.open() as pool:
+        graded = await play_response(pool.new(), *spec.read_tasks(limit=1), episode.text)
+    assert graded.turn_rewards == episode.turn_rewards == (-1, -5, -1)
 
 
 async def test_a_game_that_charges_for_steps_gets_one_warning(caplog):

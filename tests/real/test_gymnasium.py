@@ -9,7 +9,7 @@ pytestmark = pytest.mark.real
 
 def test_a_real_model_plays_frozen_lake_and_passes_the_audit(cli, tmp_path):
     lake = "gymnasium", "--set", "id=FrozenLake-v1", "--limit", 2, "-n", 2
-    short = "--max-turns", 3, "--max-turn-tokens", 96, "--seed", 0
+    short = "--max-turns", 3, "--max-turn-tokens", 48, "--temperature", 0.7, "--seed", 0
     assert cli("run", *lake, *short, "--policy", f"hf:{SMOL}", "--out", tmp_path)[0] == 0
     episodes = read_run(tmp_path)
     assert sorted(episode["env_seed"] for episode in episodes) == [0, 0, 1, 1]

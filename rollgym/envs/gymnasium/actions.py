@@ -19,6 +19,7 @@ class NumberedActions:
         self._numbers = range(int(space.start), int(space.start + space.n))
         if names and len(names) != len(self._numbers):
             raise InputError(f"the game has {len(self._numbers)} actions, but there are {len(names)} names")
+        self.example = str(self._numbers[0])
         self._names = dict(zip(self._numbers, names, strict=False))
         whole = {number: [_folded(name)] for number, name in self._names.items()}
         words = {number: re.findall(r"[^\W\d_]+", name.casefold()) for number, name in self._names.items()}
@@ -49,6 +50,8 @@ class NumberedActions:
 
 class TextActions:
     """A space of strings. The game gets the text as the model wrote it."""
+
+    example = "your action"
 
     def __init__(self, space: Space[str]) -> None:
         self._space = space

@@ -19,9 +19,7 @@ from rollgym.errors import InputError, Unavailable
 
 log = logging.getLogger(__name__)
 _TURN = Turn(stop=("</action>",))
-_RULE = "End each reply with one action, written between <action> and </action>."
-# It holds no stop tag, at which a logged response would be split.
-_ILLEGAL = "That was no legal action, so the game has not moved. End your reply with one in the <action> tag."
+_ILLEGAL = "That was no legal action, so the game has not moved."
 _STEPS_IF_UNLIMITED = 100
 
 
@@ -72,19 +70,17 @@ class Gymnasium(Env[GameOptions, Shared]):
         parts = (
             f"You are playing {manual.name}. {manual.rules}".strip(),
             colours.EXPLANATION if colours.has_colours(first.screen) else "",
-            manual.actions.describe(),
-            _RULE,
             self._shown(first),
+            self._request,
         )
         return Observation("\n\n".join(filter(None, parts)), _TURN)
 
     async def astep(self, action: Action) -> Observation:
-        actions = self.resources.manual.actions
         written = closing_body(action.reply, "action")
-        move = None if written is None else actions.read(written)
+        move = None if written is None else self.resources.manual.actions.read(written)
         if move is None:
             self._illegal += 1
-            reminder = Message("user", f"{_ILLEGAL} {actions.describe()}")
+            reminder = Message("user", self._reminder)
             return Observation((reminder,), _TURN, reward=self.options.illegal_reward or 0.0)
         step = await self._make_move(move)
         observation = Observation(
@@ -125,6 +121,26 @@ class Gymnasium(Env[GameOptions, Shared]):
                 "cannot go on. Register it with nondeterministic=True, and such episodes start over"
             )
         self._illegal = state["illegal"]
+
+    def policy_parts(self, logged: str) -> list[str]:
+        """The reminder's example must not be taken for a move."""
+        return [logged.replace(self._reminder, "")]
+
+    def junk(self, task: Task) -> dict[str, str | list[str]]:
+        """Turns that hold no action. Whether a poor move deserves a reward is for the game to say."""
+        return {"nothing": "", "no tag": ["0"], "an unclosed tag": ["<action>0"]}
+
+    @property
+    def _request(self) -> str:
+        actions = self.resources.manual.actions
+        example = f"<action>{actions.example}</action>"
+        return (
+            f"{actions.describe()}\n\nChoose one action, and end your reply with it in this form: {example}"
+        )
+
+    @property
+    def _reminder(self) -> str:
+        return f"{_ILLEGAL} {self._request}"
 
     async def _make_move(self, move: int | str) -> Step:
         assert self._game is not None
