@@ -30,7 +30,7 @@ test-verl-v1: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_verl_v1.py
 
 test-ray: .venv-verl/.ready
-	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_ray.py
+	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_ray.py tests/installed/test_packing.py
 
 benchmark-ray: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.cluster

@@ -281,7 +281,7 @@ async def test_half_a_character_in_a_reply_can_be_stored(chat):
 
 async def test_an_abort_drops_the_request_and_the_episode_goes_on_elsewhere(chat):
     async def say(body):
-        await asyncio.sleep(60 * (len(api.requests) == 2))
+        await until(lambda: len(api.requests) != 2)
         return CALLER(body)
 
     api = chat(say)

@@ -1,15 +1,8 @@
-import pickle
-import subprocess
-import sys
-
 import pytest
 
-from rollgym import ChatModel, Engine, InputError, Judge, Scorer, ScriptPolicy
+from rollgym import Engine, InputError, ScriptPolicy
 from rollgym.policies.names import make_policy
-from rollgym.rollout.ray.worker import PackedEngine
 from tests.support import QUESTIONS, TASK, read_run, search_env
-from tests.support.chat import FakeChat, verdict
-from tests.support.serving import serve
 
 SOURCE = """
 from rollgym import ChatModel, Generation, Policy
@@ -73,38 +66,3 @@ async def test_a_list_of_turns_is_a_policy():
     assert [(episode.reward, episode.metrics["searches"]) for episode in group] == [(1, 1)] * 2
     with pytest.raises(InputError, match="list of texts"):
         ScriptPolicy([turns])
-
-
-UNPACK = """
-import asyncio, pathlib, pickle, sys
-from rollgym import Task
-
-async def main(folder):
-    for packed in pickle.loads((folder / "packed").read_bytes()):
-        async with packed.unpack(folder / "worker") as engine:
-            print((await engine.run(Task(id="1", prompt="?", answer="Corvane"))).reward)
-
-asyncio.run(main(pathlib.Path(sys.argv[1])))
-"""
-
-
-@pytest.mark.real
-def test_a_users_policy_and_a_chat_api_with_a_judge_are_packed_for_ray(file, tmp_path, monkeypatch):
-    pytest.importorskip("ray")
-
-    def say(body):
-        judging = body["messages"][0]["role"] == "system"
-        return verdict(body, "yes, no") if judging else "<answer>Corvane</answer>"
-
-    monkeypatch.setenv("ROLLGYM_API_KEY", "sk-secret")
-    with serve(FakeChat(say)) as api:
-        scorer = Scorer(Judge(ChatModel(api.base), ["a", "b"]))
-        engines = [
-            Engine(f"{file}:Constant", search_env(), tokenizer="bytes"),
-            Engine(api.policy, search_env(), scorer=scorer),
-        ]
-        packed = pickle.dumps(list(map(PackedEngine.of, engines)))
-        (tmp_path / "packed").write_bytes(packed)
-        file.unlink()
-        out = subprocess.check_output([sys.executable, "-c", UNPACK, tmp_path], text=True)
-    assert out.split() == ["1.0", "0.5"] and b"sk-secret" not in packed
