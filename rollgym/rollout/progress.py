@@ -26,6 +26,10 @@ class Progress:
             return self.session.activity or "the policy"
         return "the scorer, or a server that aborted it"
 
+    @property
+    def turns(self) -> int:
+        return len(self.session.turn_rewards) if self.session else 0
+
     def stack(self) -> str:
         """Where the episode is waiting, in the layout of a traceback."""
         task = self.session and self.session.asyncio_task

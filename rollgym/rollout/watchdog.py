@@ -48,6 +48,7 @@ class Watchdog:
         self._answered, self._closed = threading.Event(), threading.Event()
         self._warned: set[str] = set()
         self._quiet_seconds, self._next_stall_report = 0.0, STALL_SECONDS
+        self._turns_played = 0
         self._overdue: Progress | None = None
         on_main_thread = threading.current_thread() is threading.main_thread()
         self._interrupt_after = episode_seconds if _INTERRUPT and on_main_thread else None
@@ -119,13 +120,18 @@ class Watchdog:
 
     def _on_the_loop(self) -> None:
         self._answered.set()
-        self._quiet_seconds = self._quiet_seconds + _POLL_SECONDS if self._episodes else 0.0
+        self._quiet_seconds += _POLL_SECONDS
+        if self._quiet_seconds < STALL_SECONDS / 10:
+            return  # which spares a healthy run the count
+        turns = sum(episode.turns for episode in self._episodes)
+        if turns != self._turns_played or not self._episodes:
+            self._turns_played, self._quiet_seconds, self._next_stall_report = turns, 0.0, STALL_SECONDS
         if self._quiet_seconds >= self._next_stall_report:
             self._next_stall_report *= 2
             now, oldest = time.monotonic(), list(self._episodes)[:_NAMED_IN_A_STALL]
             waits = (f"{e.label} ({now - e.started:.0f} s old) waits for {e.activity}" for e in oldest)
             log.warning(
-                "no episode has ended for %.0f s. Of %d that are running: %s",
+                "no turn has ended for %.0f s. Of %d running episodes: %s",
                 self._quiet_seconds,
                 len(self._episodes),
                 "; ".join(waits),

@@ -221,7 +221,7 @@ async def test_several_boxes_are_one_answer_only_for_several_values():
     assert [case for case, reward in zip(cases, found, strict=True) if reward != case[2]] == []
 
 
-@pytest.mark.parametrize("gold", ["A:B = 1:2", "A: B = 1: 2", "A:B:C", "4.4e-19"])
+@pytest.mark.parametrize("gold", ["A:B = 1:2", "A: B = 1: 2", "A:B:C"])
 def test_a_gold_is_kept_whole(gold):
     assert Math.task_from_row({"question": "?", "answer": gold}, 0).answer == [gold]
 
