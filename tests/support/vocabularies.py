@@ -16,7 +16,6 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from rollgym.policies.words import QWEN_PATTERN
 from tests.support import SMOL, shared
 
-TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 _QWEN = (None, "<|im_end|>", ["<|endoftext|>", "<|im_start|>"])
 _QWEN_PLAIN = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 _LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|python_tag|>"]
@@ -59,7 +58,7 @@ def family(template, vocabulary=None):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
         )
-    text = (TRL_TEMPLATES / f"{template}.jinja").read_text()
+    text = (trl_templates() / f"{template}.jinja").read_text()
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=text, name_or_path=template
     )
