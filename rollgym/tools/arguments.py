@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hi
 
 import msgspec
 
+from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
 from rollgym.tools.docstrings import split_docstring
 
@@ -51,6 +52,7 @@ class UncheckedArguments(Arguments):
         return self._schema
 
     def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        _check_depth(given)
         return given
 
 
@@ -81,6 +83,7 @@ class SchemaArguments(Arguments):
         import jsonschema
         import referencing.exceptions
 
+        _check_depth(given)
         # With an empty registry, a `$ref` to a URL is not fetched.
         kind = jsonschema.validators.validator_for(self._schema)
         validator = kind(self._schema, registry=referencing.Registry())
@@ -113,6 +116,10 @@ class SignatureArguments(Arguments):
 
     def __init__(self, parameters: list[Parameter], tool: str) -> None:
         self._parameters, self._tool = parameters, tool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Built anew, since Ray's pickler copies a generated `Struct` without its fields."""
+        return type(self), (self._parameters, self._tool)
 
     @abstractmethod
     def _whole_schema(self) -> Schema: ...
@@ -220,6 +227,12 @@ def signature_arguments(function: Callable[..., Any], tool: str) -> Arguments:
     if any(_uses_pydantic(parameter.hint) or _uses_pydantic(parameter.default) for parameter in parameters):
         return PydanticArguments(parameters, tool)
     return MsgspecArguments(parameters, tool)
+
+
+def _check_depth(given: dict[str, Any]) -> None:
+    """Deeper JSON breaks serialisers and validators, so a model could turn a low reward into an outage."""
+    if bounds.is_too_deep(given):
+        raise BadArguments(f"they are nested over {bounds.DEPTH} levels deep")
 
 
 def _annotated_text(hint: Any) -> str | None:

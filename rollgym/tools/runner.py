@@ -61,9 +61,9 @@ class ToolRunner:
         """`budget` is the episode's time limit for any call."""
         tool, sessions = self.tool, caller.sessions
         seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
-        if isinstance(tool, ServerTool):
-            return await self._call_server(tool, arguments, seconds, caller)
         function = tool.bind(arguments, caller.env)
+        if isinstance(tool, ServerTool):
+            return await self._call_server(tool, function.keywords, seconds, caller)
         await self._take_slot()
         thread = None
         call: Awaitable[Any]

@@ -139,11 +139,9 @@ def test_a_row_of_another_environment(name, row, other):
         list(make_env(name).read_tasks([{"question": "Go.", **row}]))
 
 
-@pytest.mark.parametrize(
-    "file", ["test_livecodebench.parquet", "primeintellect_verify.json", "mbpp.jsonl.gz"]
-)
+@pytest.mark.parametrize("file", ["test_livecodebench.parquet", "apps_with_solutions.jsonl"])
 def test_math_refuses_published_code_rows(file):
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="Math cannot grade"):
         next(iter(make_env("math").read_tasks(shared(f"data/code/{file}"))))
 
 

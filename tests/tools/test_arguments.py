@@ -1,6 +1,8 @@
 import datetime
+import pickle
 from typing import Annotated
 
+import cloudpickle
 import msgspec
 import pytest
 from pydantic import BaseModel, Field
@@ -136,6 +138,19 @@ async def test_a_reference_to_another_document_is_not_followed(tmp_path):
 def test_a_wrong_schema_is_refused(parameters, message):
     with pytest.raises(InputError, match=message):
         tool(lambda a: a, name="t", parameters=parameters)
+
+
+def test_a_scripts_tool_survives_the_pickler_that_ray_uses():
+    @tool
+    def plain(n: int):
+        return n
+
+    @tool
+    def modelled(n: int = Field(ge=1)):
+        return n
+
+    for made in pickle.loads(cloudpickle.dumps([plain, modelled])):
+        assert made.bind({"n": 2})() == 2 and made.schema["required"] == ["n"]
 
 
 @pytest.mark.real

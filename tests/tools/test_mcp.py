@@ -82,6 +82,8 @@ async def test_errors_are_results_and_a_death_is_an_outage_that_a_shared_server_
             ("Error: no such row", False),
             ("[image left out: it is not text]", True),
         ]
+        [deep] = await box.run([Call("act", {"what": json.loads("[" * 400 + "]" * 400)})])
+        assert "nested over 100 levels" in deep.text
         with pytest.raises(Unavailable, match=r"mcp_server.py` failed .* 'out of memory'"):
             await box.run([Call("act", {"what": "die"})])
         assert await box.run([Call("count")]) == [("1", True)]
