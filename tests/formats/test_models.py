@@ -40,7 +40,7 @@ from tests.support import search_env, vocabularies
 from tests.support.replay import Abort, Replay, play, spell
 
 TASK = Task(id="1", prompt="Look it up.", answer="4")
-FOLDER = Path(os.environ.get("ROLLGYM_TEMPLATES", vocabularies.TRL_TEMPLATES))
+FOLDER = Path(os.environ.get("ROLLGYM_TEMPLATES", vocabularies.trl_templates()))
 AWKWARD = "a \"b\" 'c' \\d\n  </think> <x>é</x>"
 
 
@@ -62,7 +62,7 @@ class Looking(ToolEnv):
 
 @cache
 def model(name):
-    text = INVENTED.get(name) or (vocabularies.TRL_TEMPLATES / f"{name}.jinja").read_text()
+    text = INVENTED.get(name) or (vocabularies.trl_templates() / f"{name}.jinja").read_text()
     return Tokenizer(vocabularies.for_template(text))
 
 

@@ -81,3 +81,7 @@ def for_template(text, more=()):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=text, name_or_path="model"
     )
+
+
+def trl_templates():
+    return Path(find_spec("trl").origin).parent / "chat_templates"
