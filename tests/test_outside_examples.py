@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import runpy
 from contextlib import nullcontext
 from itertools import cycle, islice
@@ -99,3 +100,10 @@ async def test_a_won_game_of_tiles_earns_the_full_reward():
     async with spec.open() as pool:
         rewards = [await grade_response(pool.new(), task, MOVES) for task in spec.read_tasks(limit=3)]
     assert max(reward.value for reward in rewards) == 1
+
+
+def test_the_index_lists_every_numbered_example_in_order():
+    listed = re.findall(
+        r"^\| \d+ \| \[.*?\]\((.*?)\)", (ROOT / "examples/README.md").read_text("utf-8"), re.M
+    )
+    assert listed == sorted(path.name for path in (ROOT / "examples").glob("[0-9]*.py"))
