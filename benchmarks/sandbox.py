@@ -19,7 +19,7 @@ from benchmarks.figures import report
 from rollgym import make_env
 from rollgym.core.fences import last_block
 from rollgym.data.rows import read_rows
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from rollgym.tools.python.records import Caps, Program
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.leaks import churn

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.policies.vllm.policy import VLLMPolicy
     from rollgym.rollout.engine import Engine
-    from rollgym.rollout.faults import Faults
+    from rollgym.rollout.faults.handling import Faults
     from rollgym.rollout.ray.engine import RayEngine
     from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory
@@ -100,7 +100,7 @@ _LAZY = {
     "ChatModel": "policies.chat.model",
     "Code": "envs.code.env",
     "Engine": "rollout.engine",
-    "Faults": "rollout.faults",
+    "Faults": "rollout.faults.handling",
     "Generation": "policies.policy",
     "Judge": "scorers.judge",
     "Math": "envs.math.env",

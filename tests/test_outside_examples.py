@@ -11,7 +11,7 @@ from itertools import cycle, islice
 import pytest
 
 from rollgym import Engine, InputError, Limits, make_env
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from rollgym.policies.script import ScriptPolicy
 from tests.support import ROOT, write_rows
 

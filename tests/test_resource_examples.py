@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 
 from rollgym import Task, Unavailable, check_env, make_env
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from rollgym.plugins import load
 from tests.support import ROOT, write_rows
 from tests.support.leaks import descendants

@@ -11,10 +11,10 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
 from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.written import play_response
 from rollgym.envs.generated import require_generator, to_seed
-from rollgym.envs.pool import Pool
 from rollgym.envs.spec import EnvSpec
-from rollgym.envs.written import play_response
 from rollgym.errors import InputError, Unavailable
 from rollgym.formats.calls import check_calls
 from rollgym.formats.logs import LogFormat, log_format

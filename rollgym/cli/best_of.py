@@ -40,7 +40,7 @@ def best_of(
     from rollgym.analysis.best_of.curve import analyse, picked_records
     from rollgym.analysis.best_of.plot import check_plot, draw
     from rollgym.analysis.json_form import json_form
-    from rollgym.runs.export import write_examples
+    from rollgym.runs.export.examples import write_examples
 
     if plot:
         check_plot(plot)

@@ -61,11 +61,11 @@ def export(
 ) -> None:
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
     from rollgym.analysis.difficulty import pass_rates, write_tasks
-    from rollgym.runs.export import write_examples
+    from rollgym.runs.export.examples import write_examples
+    from rollgym.runs.export.selection import best_of_each_task
     from rollgym.runs.folder import read_records
     from rollgym.runs.origin import Sources
-    from rollgym.runs.selection import best_of_each_task
-    from rollgym.runs.settings import has_scorer
+    from rollgym.runs.settings.description import has_scorer
 
     if Form.tasks in (forms or ()):
         for_episodes = (status, min_reward, max_reward, max_per_task, deduplicate or None)

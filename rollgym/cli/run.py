@@ -103,7 +103,7 @@ def run(
     from rollgym.policies.names import make_policy
     from rollgym.policies.policy import Sampling
     from rollgym.rollout.engine import Engine
-    from rollgym.rollout.faults import Faults
+    from rollgym.rollout.faults.handling import Faults
     from rollgym.rollout.ray.engine import RayEngine
 
     if (workers or worker_gpus) and not ray:

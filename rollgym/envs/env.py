@@ -12,12 +12,12 @@ from rollgym.core.records import Action, Call, Limits, Observation, Reward
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source, TaskFiles
 from rollgym.envs import hooks
+from rollgym.envs.episode.pool import open_pool
+from rollgym.envs.episode.session import Binding, Session
+from rollgym.envs.episode.stepping import Stepper
 from rollgym.envs.generated import TaskMaker, generates
 from rollgym.envs.hooks import OptionsT, ResourcesT
-from rollgym.envs.pool import open_pool
-from rollgym.envs.session import Binding, Session
 from rollgym.envs.space import Unicode
-from rollgym.envs.stepping import Stepper
 from rollgym.errors import InputError
 from rollgym.tools.tool import Result
 

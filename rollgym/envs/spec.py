@@ -12,9 +12,9 @@ from rollgym.core.records import Defaults, Limits
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
 from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool, open_pool
 from rollgym.envs.generated import SeedRows, TaskMaker, require_generator
 from rollgym.envs.mistakes import check_class
-from rollgym.envs.pool import Pool, open_pool
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
 from rollgym.tools.servers import ToolEntry

@@ -11,10 +11,10 @@ from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.data.columns import to_name
-from rollgym.envs import answer_junk, answer_variants
 from rollgym.envs.env import Env
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.mistakes import awaitable
+from rollgym.envs.probes import answer_junk, answer_variants
 from rollgym.tools import tag_calls
 from rollgym.tools.tool import RESULT_TAGS, BuiltInTool, Result, Tool
 

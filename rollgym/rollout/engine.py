@@ -12,7 +12,7 @@ from rollgym.core.records import Limits
 from rollgym.core.task import Task
 from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.env import Env
-from rollgym.envs.pool import Pool
+from rollgym.envs.episode.pool import Pool
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
 from rollgym.formats.calls import ParseCalls, check_calls
@@ -27,7 +27,7 @@ from rollgym.rollout.context.decoders import Decoders
 from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.faults import Faults
+from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.plan import ShouldAbort, shared_seed
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from rollgym.core.task import valid_text
 from rollgym.envs.env import Env
-from rollgym.envs.loop import Graded, Interruption, play
-from rollgym.envs.pool import Pool
-from rollgym.envs.session import Session, SessionState
+from rollgym.envs.episode.loop import Graded, Interruption, play
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import Session, SessionState
 from rollgym.errors import InputError
 from rollgym.rollout.context.chat import ChatApi, ChatContext
 from rollgym.rollout.context.framing import TokenisedPrompt

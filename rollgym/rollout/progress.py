@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from rollgym.envs.session import Session
+from rollgym.envs.episode.session import Session
 from rollgym.rollout.trajectory import Trajectory
 
 

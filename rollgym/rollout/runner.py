@@ -15,19 +15,19 @@ from rollgym.core.records import Limits
 from rollgym.core.seeds import random_seed
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.pool import Pool
+from rollgym.envs.episode.pool import Pool
 from rollgym.policies.policy import Sampling
-from rollgym.rollout.aborts import AbortRelay, through_aborts
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, unplayed
-from rollgym.rollout.faults import Faults, Hung, failure_from
+from rollgym.rollout.faults.aborts import AbortRelay, through_aborts
+from rollgym.rollout.faults.handling import Faults, Hung, failure_from
+from rollgym.rollout.faults.watchdog import Blocked, Watchdog
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
 from rollgym.rollout.progress import Progress
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.trajectory import Trajectory, as_failed
-from rollgym.rollout.watchdog import Blocked, Watchdog
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from itertools import islice
 
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.errors import Unavailable
-from rollgym.rollout.breaker import Breaker
-from rollgym.rollout.faults import raised_or_hung
+from rollgym.rollout.faults.breaker import Breaker
+from rollgym.rollout.faults.handling import raised_or_hung
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored

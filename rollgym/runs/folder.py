@@ -16,11 +16,11 @@ from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
-from rollgym.runs.changes import amend, changes, is_code_change, upgraded
 from rollgym.runs.episodes import EpisodeFile
 from rollgym.runs.json_lines import Line, read_json_lines
+from rollgym.runs.settings.changes import amend, changes, is_code_change, upgraded
+from rollgym.runs.settings.task_set import TaskSet
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import TaskSet
 
 SETTINGS = "run.json"
 TRAJECTORIES = "trajectories.jsonl"

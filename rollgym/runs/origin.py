@@ -13,7 +13,7 @@ from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, target_of
 from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings import HIDDEN
+from rollgym.runs.settings.description import HIDDEN
 
 
 class Origin(msgspec.Struct, kw_only=True):

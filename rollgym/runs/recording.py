@@ -8,7 +8,7 @@ from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import Record, decode
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
 from rollgym.runs.json_lines import mend_last_line
-from rollgym.runs.settings import choices_of, describe
+from rollgym.runs.settings.description import choices_of, describe
 
 _WAIT_SECONDS = 60.0
 

@@ -20,9 +20,9 @@ from rollgym.rollout.trajectory import flatten
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder, read_settings
 from rollgym.runs.origin import Origin
-from rollgym.runs.settings import choices_of, describe, group_seed_of
+from rollgym.runs.settings.description import choices_of, describe, group_seed_of
+from rollgym.runs.settings.task_set import survey
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import survey
 
 T = TypeVar("T")
 OnProgress = Callable[[Summary, int], None]

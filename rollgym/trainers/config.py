@@ -10,7 +10,7 @@ from rollgym.core.records import Limits
 from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.spec import EnvSpec, make_env
 from rollgym.errors import InputError
-from rollgym.rollout.faults import OnError
+from rollgym.rollout.faults.handling import OnError
 from rollgym.scorers.scorer import Scorer
 
 

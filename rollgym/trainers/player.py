@@ -14,11 +14,11 @@ from rollgym.core.task import Task
 from rollgym.envs.generated import TaskMaker
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
-from rollgym.rollout.aborts import through_aborts
-from rollgym.rollout.breaker import Breaker
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine, runner_of
-from rollgym.rollout.faults import Faults, raised_or_hung
+from rollgym.rollout.faults.aborts import through_aborts
+from rollgym.rollout.faults.breaker import Breaker
+from rollgym.rollout.faults.handling import Faults, raised_or_hung
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.trajectory import Trajectory, flatten
 from rollgym.runs.recording import append_record, begin_recording

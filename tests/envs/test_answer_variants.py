@@ -1,9 +1,14 @@
 import pytest
 
 from rollgym.data.rows import read_rows
-from rollgym.envs.answer_variants import formula_near_misses, formula_respellings, near_misses, respellings
 from rollgym.envs.math.golds import gold_answers
 from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.probes.answer_variants import (
+    formula_near_misses,
+    formula_respellings,
+    near_misses,
+    respellings,
+)
 from rollgym.envs.search_r1.matching import matches
 from tests.support import shared
 

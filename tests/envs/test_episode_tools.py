@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollgym import Call, Engine, InputError, Task, ToolEnv, make_env, python_tool, tool
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from tests.support.chat import FakeChat
 from tests.support.replay import Abort, Replay, play
 from tests.support.serving import serve

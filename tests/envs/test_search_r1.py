@@ -7,8 +7,8 @@ from aiohttp import web
 from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, InputError, Limits, Message, Task, make_env
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.search_r1 import prompt
-from rollgym.envs.written import grade_response
 from tests.support import CORPUS, QUESTIONS, TASK, search_env, shared
 from tests.support.replay import Replay, play
 from tests.support.retriever import FakeRetriever

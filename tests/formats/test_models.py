@@ -34,7 +34,7 @@ from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
-from rollgym.runs.export import write_examples
+from rollgym.runs.export.examples import write_examples
 from rollgym.trainers.config import Config
 from tests.support import search_env, vocabularies
 from tests.support.replay import Abort, Replay, play, spell

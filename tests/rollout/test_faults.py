@@ -23,8 +23,8 @@ from rollgym import (
     tool,
 )
 from rollgym.concurrency import cancelling, deadlines
-from rollgym.rollout import watchdog
 from rollgym.rollout.context import oversize
+from rollgym.rollout.faults import watchdog
 from rollgym.tools import runner
 from rollgym.tools.toolbox import Toolbox
 from rollgym.trainers.config import Config

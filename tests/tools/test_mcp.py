@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from rollgym import Call, InputError, Task, ToolEnv, Unavailable, make_env, mcp_tools
-from rollgym.envs.written import grade_response
-from rollgym.runs.settings import _environment_code
+from rollgym.envs.episode.written import grade_response
+from rollgym.runs.settings.description import _environment_code
 from rollgym.tools.toolbox import Toolbox
 from tests.support import ROOT
 from tests.support.leaks import _descriptors, descendants

@@ -10,7 +10,7 @@ from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.record import Record
 from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_records, read_settings
 from rollgym.runs.json_lines import BadLine
-from rollgym.runs.settings import has_chat_api
+from rollgym.runs.settings.description import has_chat_api
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 

@@ -15,7 +15,7 @@ from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_we
 from rollgym.rollout.trajectory import restore
 from rollgym.runs.folder import read_records, read_settings
 from rollgym.runs.score_cache import ScoreCache
-from rollgym.runs.settings import has_scorer, has_step_search
+from rollgym.runs.settings.description import has_scorer, has_step_search
 from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
 

@@ -16,11 +16,11 @@ from rollgym.concurrency.background import block_on
 from rollgym.core.records import Action, Observation
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import Session, SessionState
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.generated import TaskMaker
-from rollgym.envs.pool import Pool
-from rollgym.envs.session import Session, SessionState
 from rollgym.envs.spec import EnvSpec, make_env
-from rollgym.envs.written import grade_response
 from rollgym.errors import InputError, first_line
 
 _TAG = re.compile(r"</([\w.-]+)>")

@@ -2,8 +2,8 @@
 
 from rollgym.core.fences import fenced, last_block
 from rollgym.core.tags import closing_body
-from rollgym.envs.answer_variants import is_plain, respellings
 from rollgym.envs.code.mutants import mutants
+from rollgym.envs.probes.answer_variants import is_plain, respellings
 
 
 def respelled(reference: str) -> dict[str, str]:

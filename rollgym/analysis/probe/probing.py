@@ -12,9 +12,9 @@ from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.pool import Pool
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.spec import EnvSpec
-from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
 from rollgym.formats.calls import check_calls
 from rollgym.formats.logs import LogFormat, log_format

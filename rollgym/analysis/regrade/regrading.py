@@ -16,9 +16,9 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.loop import Graded, play
-from rollgym.envs.pool import Pool
-from rollgym.envs.session import Session
+from rollgym.envs.episode.loop import Graded, play
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import Session
 from rollgym.envs.spec import BUILT_IN, EnvSpec
 from rollgym.errors import InputError, Unavailable
 from rollgym.formats.chat_format import ChatFormat
@@ -29,9 +29,9 @@ from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, restore
 from rollgym.rollout.transcripts import question_of
 from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records
 from rollgym.runs.origin import Origin, Sources
-from rollgym.runs.settings import has_chat_api, has_step_search, with_environment
+from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment
+from rollgym.runs.settings.task_set import survey
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import survey
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 log = logging.getLogger(__name__)

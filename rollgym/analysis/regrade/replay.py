@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, Finish, Observation
-from rollgym.envs.loop import Ending
-from rollgym.envs.session import NextTurn
+from rollgym.envs.episode.loop import Ending
+from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory

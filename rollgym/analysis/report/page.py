@@ -13,7 +13,7 @@ from rollgym.analysis.report.contents import Report
 from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import sections
 from rollgym.analysis.report.trends import by_step
-from rollgym.runs.settings import has_chat_api
+from rollgym.runs.settings.description import has_chat_api
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 _CHANGES_SHOWN = 50

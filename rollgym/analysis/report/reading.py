@@ -18,7 +18,7 @@ from rollgym.rollout.record import FORMAT
 from rollgym.rollout.segments import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_settings
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.runs.settings import has_scorer
+from rollgym.runs.settings.description import has_scorer
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800

@@ -10,8 +10,6 @@ from msgspec.structs import replace
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
-from rollgym.envs import answer_junk
-from rollgym.envs.answer_variants import formula_near_misses, formula_respellings
 from rollgym.envs.env import Env
 from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.math import values
@@ -19,6 +17,8 @@ from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answe
 from rollgym.envs.math.choices import options_of
 from rollgym.envs.math.golds import gold_answers, solution_answer
 from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.probes import answer_junk
+from rollgym.envs.probes.answer_variants import formula_near_misses, formula_respellings
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
 from rollgym.tools.python.tool import python_tool

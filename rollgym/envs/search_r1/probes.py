@@ -3,8 +3,8 @@
 from rollgym.core.records import Observation
 from rollgym.core.tags import opens_thought
 from rollgym.core.task import Task
-from rollgym.envs import answer_variants
-from rollgym.envs.answer_junk import WRONG, question, wrong_answers
+from rollgym.envs.probes import answer_variants
+from rollgym.envs.probes.answer_junk import WRONG, question, wrong_answers
 from rollgym.envs.search_r1.rows import gold_answers
 
 

@@ -15,10 +15,10 @@ from rollgym.core.records import Action, Limits, Observation
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.envs.env import Env
-from rollgym.envs.loop import Ending, Interruption
-from rollgym.envs.pool import Pool
-from rollgym.envs.session import NextTurn
-from rollgym.envs.written import written_action
+from rollgym.envs.episode.loop import Ending, Interruption
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import NextTurn
+from rollgym.envs.episode.written import written_action
 from rollgym.errors import InputError
 from rollgym.formats.calls import limit_calls
 from rollgym.formats.template import declare_tool

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from rollgym.core.records import Finish
 from rollgym.core.thoughts import ANSWER_END
-from rollgym.envs.session import NextTurn
+from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.policy import Generation
 from rollgym.policies.stops import find_stop

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from rollgym.core.choices import Trie
 from rollgym.core.records import Action, Call, Limits, Observation, Turn, with_think_tags
 from rollgym.core.seeds import derive_seed
-from rollgym.envs.loop import Ending, Interruption
-from rollgym.envs.session import NextTurn
+from rollgym.envs.episode.loop import Ending, Interruption
+from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.formats.template import declare_tool
 from rollgym.policies.policy import Generation, Policy, Request

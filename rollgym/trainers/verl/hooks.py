@@ -14,7 +14,7 @@ from verl.experimental.agent_loop import AgentLoopManager as LegacyManager
 from verl.trainer.ppo import core_algos, ray_trainer
 
 from rollgym.errors import Unavailable
-from rollgym.rollout.breaker import Breaker
+from rollgym.rollout.faults.breaker import Breaker
 from rollgym.trainers.outcome import group_advantages, step_metrics
 from rollgym.trainers.verl.loop import KEY
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Task
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Sampling
 from rollgym.rollout import scoring

@@ -7,10 +7,10 @@ from rollgym.concurrency.background import block_on
 from rollgym.concurrency.holding import Holder
 from rollgym.data.columns import PROMPT, QUESTION, find
 from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.generated import TaskMaker
-from rollgym.envs.pool import Pool
 from rollgym.envs.spec import make_env
-from rollgym.envs.written import grade_response
 from rollgym.errors import Unavailable
 from rollgym.trainers.player import once
 from rollgym.trainers.rows import to_task

@@ -7,7 +7,7 @@ import pytest
 from rollgym import InputError, Task, make_env
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 
 ADD = "print(sum(map(int, input().split())))"
 STDIN = {"tests": {"inputs": ["1 2\n", "20 22\n", "100 200\n"], "outputs": ["3\n", "42\n", "300\n"]}}

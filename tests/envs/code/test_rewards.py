@@ -7,7 +7,7 @@ import pytest
 from rollgym import make_env
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from tests.support import shared
 
 BIGCODEBENCH = {

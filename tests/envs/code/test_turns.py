@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from rollgym import Engine, Limits, Unavailable, make_env
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
-from rollgym.envs.written import grade_response
+from rollgym.envs.episode.written import grade_response
 from rollgym.tools.python.sandbox import Sandbox
 from tests.support.replay import Abort, Replay, play
 

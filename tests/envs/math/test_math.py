@@ -6,9 +6,9 @@ from gymnasium.utils.env_checker import check_env
 
 from rollgym import InputError, Task, make_env
 from rollgym.data.rows import read_rows
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.math.answers import last_answer
 from rollgym.envs.math.env import Math
-from rollgym.envs.written import grade_response
 from rollgym.trainers.verl import compute_score
 from tests.support import shared
 

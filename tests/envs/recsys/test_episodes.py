@@ -5,8 +5,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, InputError, Limits, Trajectory, make_env
+from rollgym.envs.episode.written import grade_response
 from rollgym.envs.recsys.env import RecSys
-from rollgym.envs.written import grade_response
 from tests.support import read_run, write_rows
 from tests.support.models import random_model
 from tests.support.recsys import onerec_row, sid, sid_tokenizer

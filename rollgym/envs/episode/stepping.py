@@ -12,10 +12,10 @@ from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.concurrency.holding import Holder
 from rollgym.core.records import Action, Observation
-from rollgym.envs.loop import Graded, Interrupted, play
-from rollgym.envs.pool import Pool
-from rollgym.envs.session import NextTurn, Session
-from rollgym.envs.written import written_action
+from rollgym.envs.episode.loop import Graded, Interrupted, play
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import NextTurn, Session
+from rollgym.envs.episode.written import written_action
 
 Playing = asyncio.Task[Graded | Interrupted]
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rollgym.policies.policy import Sampling
-from rollgym.runs.task_set import Digests, TaskSet
+from rollgym.runs.settings.task_set import Digests, TaskSet
 from rollgym.scorers.formats import ScorerFormat
 from rollgym.scorers.scorer import HELPERS
 

@@ -10,8 +10,8 @@ from rollgym.core.records import Action, Call, Observation, Reward
 from rollgym.core.tags import stop_end
 from rollgym.core.task import Task
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
-from rollgym.envs.loop import Ending, Graded, Interruption, play
-from rollgym.envs.session import NextTurn, Playable, Session
+from rollgym.envs.episode.loop import Ending, Graded, Interruption, play
+from rollgym.envs.episode.session import NextTurn, Playable, Session
 
 
 class WrittenFormat(Protocol):

@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from rollgym.core.records import Action, End, Observation, Reward
-from rollgym.envs.session import NextTurn, Session, SessionState
+from rollgym.envs.episode.session import NextTurn, Session, SessionState
 
 
 class Ending(NamedTuple):

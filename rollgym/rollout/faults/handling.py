@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, get_args
 from rollgym.core.task import valid_text
 from rollgym.errors import InputError, ServerError, Unavailable, first_line
 from rollgym.rollout.context.framing import PromptTooLong
+from rollgym.rollout.faults.watchdog import Blocked
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.rollout.watchdog import Blocked
 
 OnError = Literal["stop", "skip"]
 _TRACEBACK = "traceback"

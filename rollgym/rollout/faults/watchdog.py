@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 STALL_SECONDS = 20.0
 _POLL_SECONDS = 0.1
 _NAMED_IN_A_STALL = 3
-_OUR_CODE = str(Path(__file__).parents[1])
+_OUR_CODE = str(Path(__file__).parents[2])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # Ignored by default, and hardly used by anything else.
 _INTERRUPT = getattr(signal, "SIGURG", None)

@@ -20,7 +20,7 @@ from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
-from rollgym.runs.task_set import as_json
+from rollgym.runs.settings.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer
 from rollgym.tools.tool import Tool

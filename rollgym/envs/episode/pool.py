@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from rollgym.core.records import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
+from rollgym.envs.episode.session import Binding, Playable
 from rollgym.envs.mistakes import check_class
-from rollgym.envs.session import Binding, Playable
 from rollgym.tools.episode_tools import EpisodeTools
 from rollgym.tools.toolbox import Toolbox
 

@@ -1,0 +1,1 @@
+"""Wrong and respelled answers, which `rollgym probe` tries on a reward."""

@@ -1,0 +1,1 @@
+"""What the engine does about errors, hangs, aborts and lasting outages."""

@@ -1,0 +1,1 @@
+"""Writes a run's episodes as a data set."""
