@@ -67,6 +67,13 @@ def seed_for(task: Task, otherwise: int) -> int:
     return task.seed if isinstance(task, GeneratedTask) else otherwise
 
 
+def require_task(task: Task) -> Task:
+    """A row in place of a task is an easy slip."""
+    if not isinstance(task, Task):
+        raise InputError(f"expected a Task, not {task!r:.60}; `make_env(...).read_tasks(rows)` makes them")
+    return task
+
+
 def valid_text(text: str) -> str:
     """Without lone surrogates, which JSON files can hold and UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -19,7 +19,7 @@ def choose_syntax(calls: str | ParseCalls, template: ChatTemplate, samples: Samp
     if prompt == _without_tools(template):
         raise InputError(
             f"the chat template of {model} ignores tools=, so the model would never learn of them; "
-            "use calls=tags"
+            "use calls=tags, or a model or --tokenizer whose template has tools"
         )
     if given := given_syntax(calls):
         if (objection := _objection(given, samples, prompt)) is None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from rollgym.core.records import Limits
-from rollgym.core.task import Task
+from rollgym.core.task import Task, require_task
 from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
@@ -188,7 +188,7 @@ class Engine:
         runner, seed = self._open, shared_seed(group_seed, self.seed)
         plans = (
             runner.plan(task, sample, should_abort, group_seed=seed)
-            for task in tasks
+            for task in map(require_task, tasks)
             for sample in range(n)
             if (*task.key, sample) not in skip
         )

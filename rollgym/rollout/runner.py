@@ -13,7 +13,7 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Limits
 from rollgym.core.seeds import random_seed
-from rollgym.core.task import Task
+from rollgym.core.task import Task, require_task
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.policies.policy import Sampling
@@ -63,6 +63,7 @@ class Runner:
         key: str | None = None,
     ) -> EpisodePlan:
         """Fill what the caller left unset from the engine's own settings."""
+        require_task(task)
         sampling = sampling or self._sampling
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=self._sampling.temperature)

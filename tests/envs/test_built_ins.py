@@ -101,7 +101,7 @@ async def test_a_subclass_adds_a_tool_and_changes_the_prompt_and_the_reward(
 
         async def grade(self, answer):
             usual = await super().grade(answer)
-            return Reward(getattr(usual, "value", usual) / 4, {"mine": 1}, notes={"why": "a quarter"})
+            return Reward(usual.value / 4, {"mine": 1}, notes={"why": "a quarter"})
 
     episode, _ = await play(qwen3, "<shout>a</shout>", *ending, env=make_env(Mine, **options), task=task)
     prompt = qwen3.decode(episode.prompt_ids)

@@ -94,3 +94,10 @@ async def test_a_reward_that_is_no_number_is_an_error_naming_the_task(smol, rewa
 async def test_an_engine_must_be_opened():
     with pytest.raises(RuntimeError, match="async with"):
         await Engine(Steady(), search_env()).run(TASK)
+
+
+async def test_a_row_in_place_of_a_task_is_explained(smol):
+    async with Engine(Steady(), search_env(), tokenizer=smol) as engine:
+        for call in (engine.run({"question": "?"}), anext(engine.stream([{"question": "?"}]))):
+            with pytest.raises(InputError, match="read_tasks"):
+                await call

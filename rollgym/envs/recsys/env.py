@@ -96,9 +96,9 @@ class RecSys(ToolEnv[RecOptions, Items]):
         own = titles.INSTRUCTIONS if self.options.titles and not self.native_calls else ""
         return "\n".join(filter(None, (own, self._tool_instructions())))
 
-    async def grade(self, answer: str) -> Reward | float:
+    async def grade(self, answer: str) -> Reward:
         """Score the text after the thought. By default, this is the metric that `reward` names."""
-        return self._metric_reward
+        return Reward(self._metric_reward)
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task

@@ -99,12 +99,12 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         bare = isinstance(self.task.prompt, str)
         return "\n".join(filter(None, (rules if bare else "", self._tool_instructions())))
 
-    async def grade(self, answer: str) -> Reward | float:
+    async def grade(self, answer: str) -> Reward:
         """1 for a right answer, and else 0. The options that shape the reward apply on top of this."""
         if self.options.preset == "paper":
-            return float(any(reward.exact_match(answer, gold) for gold in self._golds))
+            return Reward(any(reward.exact_match(answer, gold) for gold in self._golds))
         accepted = rows.with_options(self._golds, self.task.extra.get("choices"))
-        return float(any(matching.matches(answer, gold) for gold in accepted))
+        return Reward(any(matching.matches(answer, gold) for gold in accepted))
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task
