@@ -15,6 +15,7 @@ from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.math import values
 from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
 from rollgym.envs.math.choices import options_of
+from rollgym.envs.math.copies import copied_answers, may_be_copy
 from rollgym.envs.math.golds import gold_answers, solution_answer
 from rollgym.envs.math.verifier import Verifier
 from rollgym.envs.probes import answer_junk
@@ -105,6 +106,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
             "no box": f"The answer is {gold}",
         }
         responses |= _in_boxes(formula_near_misses(gold_answers(task.answer)))
+        responses |= _in_boxes(self._copied_answers(task))
         return Env.junk(self, task) | {name: [turn] for name, turn in responses.items()}
 
     def references(self, task: Task) -> list[str]:
@@ -112,7 +114,14 @@ class Math(ToolEnv[MathOptions, Verifier]):
         return [solution if last_answer(solution) else f"\\boxed{{{gold_answers(task.answer)[0]}}}"]
 
     def respellings(self, task: Task) -> dict[str, str]:
-        return _in_boxes(formula_respellings(gold_answers(task.answer)[0]))
+        gold, question = gold_answers(task.answer)[0], answer_junk.question(task)
+        others = formula_respellings(gold).items()
+        return _in_boxes({name: text for name, text in others if not may_be_copy(gold, text, question)})
+
+    def _copied_answers(self, task: Task) -> dict[str, str]:
+        question = answer_junk.question(task)
+        options = options_of(question, task.extra.get("choices"))
+        return copied_answers(question, [*gold_answers(task.answer), *options.values()])
 
     @property
     def _turn(self) -> Turn:

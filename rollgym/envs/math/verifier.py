@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rollgym.envs.math.compare import Comparison
+from rollgym.envs.math.copies import is_copy
 from rollgym.envs.math.numbers import read_number, same_number
 from rollgym.errors import Unavailable, require_extra
 from rollgym.tools.python.guards import GUARDS
@@ -53,6 +54,20 @@ class Verifier:
         self, gold: str, answer: str, question: str = "", options: Mapping[str, str] | None = None
     ) -> bool | None:
         """None if it ran out of time or memory. `options` has a multiple-choice question's, by letter."""
+        options = options or {}
+        verdict = await self._same_value(gold, answer, question, options)
+        if not verdict or gold == answer:
+            return verdict
+
+        async def is_right(text: str) -> bool:
+            # With a time limit of its own, so that a huge power in the question fails no answer.
+            return bool(await self._same_value(gold, text, question, options))
+
+        return not await is_copy(gold, answer, question, options, is_right)
+
+    async def _same_value(
+        self, gold: str, answer: str, question: str, options: Mapping[str, str]
+    ) -> bool | None:
         if gold == answer:
             return True
         if (first := read_number(gold)) and (second := read_number(answer)):
@@ -75,7 +90,7 @@ class Verifier:
             return bool(self._known[query])
 
         try:
-            return await Comparison(algebra, question, options or {}).same_answer(gold, answer)
+            return await Comparison(algebra, question, options).same_answer(gold, answer)
         except _OverLimit:
             return None
 

@@ -139,6 +139,37 @@ BY_QUESTION = [
     ("List them in increasing order.", "1, 2, 3 == 1,2,3 !! 3, 2, 1"),
     ("Find $2a+b$.", "7 == 2a+b = 7 !! 2a = 7"),
 ]
+COPIES = [
+    (
+        "Factor $pq+3q+4p+12$.",
+        r"(p+3)(q+4) == (4+q)(p+3) ;; pq+3q+4p+12 = (p+3)(q+4) !! pq+3q+4p+12 ;; 12+4p+3q+qp ;; \left(pq+3q+4p+12\right) ;; pq+3q+4p+6+6",
+    ),
+    (
+        r"Simplify $\sqrt{75}$.",
+        r"5\sqrt3 == \sqrt{3} \cdot 5 ;; \sqrt{75} = 5\sqrt{3} ;; 5√3 \approx 8.66 !! \sqrt{75} ;; √75 ;; \sqrt{75}+0 ;; 1\cdot\sqrt{75} ;; 75^{1/2} ;; x = \sqrt{75} ;; \sqrt{75} = \sqrt{75} ;; \sqrt{75}\text{ units} ;; \{\sqrt{75}\} ;; \sqrt{75} \approx 8.66 ;; \text{(A) } \sqrt{75}",
+    ),
+    (r"Write $\frac{7}{25}$ as a decimal.", r"0.28 == .280 !! \dfrac{7}{25} ;; 7/25 ;; \frac{14}{50}"),
+    (r"Write $0.\overline{45}$ as a fraction.", r"\frac{5}{11} == 5/11 !! 0.\overline{45}"),
+    (r"Reduce \(\frac{28}{6}\).", r"\frac{14}{3} == 14/3 ;; 4\frac23 !! 28/6"),
+    (
+        r"Compute \[\arccos\left(\frac12\right).\]",
+        r"\frac{\pi}{3} == \frac13\pi ;; π/3 !! \arccos(\frac12) ;; \cos^{-1}(1/2) ;; \arccos 0.5",
+    ),
+    ("Expand \\begin{align*}\n(y+1)^2\n\\end{align*}", "y^2+2y+1 == 1+2y+y^2 !! (y+1)^2 ;; (1+y)^2+0"),
+    ("What is 13 * 7?", r"91 == 91.0 ;; 13 \times 7 = 91 !! 13*7 ;; 7 \times 13"),
+    ("Give the prime factorization of 200.", r"2^3 \cdot 5^2 == 5^2 \times 2^3 !! 200"),
+    ("Solve $3t+1=13$.", "t=4 == 4 ;; 4=t !! 3t+1=13 ;; 13=1+3t"),
+    ("Solve $3t > 12$.", r"t>4 == 4<t ;; (4,\infty) !! 3t>12"),
+    ("Let $g(t)=t(t+5)$. Expand $g(t)$.", "t^2+5t == g(t)=5t+t^2 !! t(t+5) ;; g(t)=t(t+5)"),
+    ("Simplify $\\sqrt{12}$.\nA. $2\\sqrt3$\nB. $3\\sqrt2$", r"A == 2\sqrt{3} ;; (A) 2\sqrt3 !! \sqrt{12}"),
+    # These answers only happen to stand in the question.
+    ("Ann has $3$ of the 6 pens. How many has Bo?", r"3 == 3.0 ;; 3 pens ;; x=3 ;; \frac62"),
+    (r"Which is larger, $\sqrt{8}$ or $\frac52$?", r"2\sqrt2 == \sqrt8 !! \frac52"),
+    (r"A coin shows heads with probability $\frac12$. And tails?", r"0.5 == \frac12"),
+    ("Is $x+1$ or $x-1$ a factor of $x^2+x$?", "x+1 == 1+x !! x-1"),
+    ("Find the last digit of $7^{2}$ and halve it.", r"4.5 == \frac92 ;; \frac{18}{4}"),
+]
+BY_QUESTION += COPIES
 
 
 @pytest.fixture(scope="module")

@@ -229,3 +229,15 @@ def test_a_gold_is_kept_whole(gold):
 async def test_a_letter_stands_for_the_option_that_the_row_lists():
     task = Task(id="1", prompt="How many?", answer="B", extra={"choices": ["12", "24"]})
     assert await rewards((task, f"\\boxed{{{a}}}") for a in ("24", "B. 24", "12", "B. 12")) == [1, 1, 0, 0]
+
+
+async def test_the_probe_tries_the_questions_own_formula():
+    async with make_env("math").open() as pool:
+        env = pool.new()
+        junk = env.junk(Task(id="1", prompt=r"Simplify $\sqrt{75}$.", answer=r"5\sqrt3"))
+        assert junk["the question's formula"][0].endswith(r"\boxed{\sqrt{75}}")
+        simple = Task(id="2", prompt=r"Simplify $1+x$ if you can.", answer="x+1")
+        assert "the question's formula" not in env.junk(simple)
+        decimal = Task(id="3", prompt=r"Write $\frac{7}{25}$ as a decimal.", answer="0.28")
+        others = env.respellings(decimal).values()
+    assert others and all(await rewards((decimal, text) for text in others))
