@@ -46,6 +46,11 @@ _TOKEN = re.compile(
 )
 _INSIDE_A_WORD = re.compile(r"(?<=[^\W\d])[-./*_!](?=[^\W\d])")
 _NEEDLESS = re.compile(r"^\+(?=\d)|^(?:option|choice) (?=\(?[a-j]\b)")
+_MONTH = "(?P<month>january|february|march|april|may|june|july|august|september|october|november|december)"
+_DAY = r"(?P<day>[0-3]?\d)(?:st|nd|rd|th)?"
+_YEAR = r"(?:,\s*|\s+)(?P<year>\d{4})\.?"
+_DAY_FIRST = re.compile(rf"(?:the\s+)?{_DAY}\s+(?:of\s+)?{_MONTH}{_YEAR}")
+_MONTH_FIRST = re.compile(rf"{_MONTH}\s+{_DAY}{_YEAR}")
 _APOSTROPHE = re.compile(r"(?<=\w)'(?=[^\W\d])")
 # The A of "A. Smith", "A-list", "A minor" and "A and B" is a letter.
 _ARTICLE = re.compile(
@@ -96,9 +101,11 @@ def _fold(text: str) -> str:
 
 @lru_cache(1024)
 def _readings(text: str) -> list[list[str]]:
-    """With and without a leading "a", and with a hyphen as a space and as nothing."""
+    """With and without a leading "a", and with a hyphen as a space and as nothing, and a date month first."""
     text = _NEEDLESS.sub("", _APOSTROPHE.sub("", text))
-    starts = _ARTICLE.sub("", text), text
+    starts = [_ARTICLE.sub("", text), text]
+    if date := _DAY_FIRST.fullmatch(text) or _MONTH_FIRST.fullmatch(text):
+        starts.insert(0, f"{date['month']} {date['day']} {date['year']}")
     spellings = dict.fromkeys(each for start in starts for each in (start, _INSIDE_A_WORD.sub("", start)))
     return [tokens for spelling in spellings if (tokens := _tokens(spelling))]
 
