@@ -3,9 +3,9 @@
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from rollgym.envs.math import formulas
+from rollgym.envs.math import asked_units, formulas
 from rollgym.envs.math.choices import Choice, read_choice
-from rollgym.envs.math.notation import GREEK, TEXT, readable
+from rollgym.envs.math.notation import GREEK, LETTER, TEXT, readable
 from rollgym.envs.math.numbers import Number, read_number, same_number
 from rollgym.envs.math.units import Unit
 from rollgym.envs.math.values import (
@@ -30,7 +30,7 @@ from rollgym.envs.math.words import NUMBER_NAMES
 #: Answers one of the questions in `algebra.py` about spelled formulas.
 Algebra = Callable[..., Awaitable[bool]]
 
-_VARIABLE = rf"(?:[a-zA-Z]|\\(?i:{GREEK}))(?:_\{{[^{{}}]*\}})?"
+_VARIABLE = rf"{LETTER}(?:_\{{[^{{}}]*\}})?"
 _ONE_NAME = (
     rf"(?:m?\\angle|\\triangle)?(?:{_VARIABLE}|[A-Z]{{2,3}}|[a-z]{{4,}})'*(?:\^\{{-1\}})?(?:\([^()]*\))?"
 )
@@ -42,6 +42,7 @@ _ASKS_FOR_ORDER = re.compile(
 )
 _BASE_NAMES = {2: "binary", 3: "ternary", 8: "octal", 16: "hexadecimal"}
 _EULER_OR_EXPONENT = re.compile(r"(\de)([+-]1)")
+_GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"\alpha \beta \gamma")
 _MIRRORED = {"<": ">", ">": "<", "\\le": "\\ge", "\\ge": "\\le"}
 
 
@@ -164,7 +165,7 @@ class Comparison:
         wanted, offered = _members(gold), _members(given)
         if isinstance(gold, Group) and gold.kind == "()" and _is(given, LIST):
             # A bare pair is not taken for (1, 2), which may be an interval.
-            is_tuple = _names_in_order(offered) or (len(offered) > 2 and not _names(offered))
+            is_tuple = _names_in_order(offered, self._question) or (len(offered) > 2 and not _names(offered))
             return is_tuple and await self._same_in_order(gold.items, offered)
         if _is(gold, LIST) and len(_names(wanted)) > 1 and not _names(offered):
             if isinstance(given, Group) and given.kind == "()":
@@ -209,7 +210,7 @@ class Comparison:
     async def _same_quantity(self, gold: Value, given: Value) -> bool:
         first = gold if isinstance(gold, Quantity) else Quantity(gold, Unit())
         second = given if isinstance(given, Quantity) else Quantity(given, Unit())
-        if first.unit.conflicts_with(second.unit):
+        if first.unit.conflicts_with(second.unit) or not self._fits_the_question(first, second.unit):
             return False
         if isinstance(first.value, Clock) and isinstance(second.value, Clock):
             return _same_time(first.value, first.unit, second.value, second.unit)
@@ -222,6 +223,19 @@ class Comparison:
             return True
         return self._scale_is_implied(first, second) and await self._same(first.value, second.value)
 
+    def _fits_the_question(self, gold: Quantity, unit: Unit) -> bool:
+        """Whether an answer may add this unit. In a vote there is no question to go by."""
+        if unit.scale_word == "percent" and gold.unit.scale_word != "percent":
+            if gold.unit.measures:
+                return False
+            if not self._question or asked_units.may_ask_for_a_percentage(self._question):
+                return True
+            # 30% is still a way to write the share 0.3.
+            is_share = not isinstance(gold.value, Number) or 0 <= abs(gold.value.value) <= 1
+            return is_share and not asked_units.asks_for_a_measure(self._question)
+        is_the_golds_own = gold.unit.measures or gold.unit.nouns & unit.nouns
+        return bool(is_the_golds_own) or not asked_units.contradicts(unit, self._question)
+
     def _scale_is_implied(self, gold: Quantity, given: Quantity) -> bool:
         """Whether 5 may mean 5% or 5 million."""
         if gold.unit.scale_word and given.unit.scale_word:
@@ -229,8 +243,11 @@ class Comparison:
         word = gold.unit.scale_word or given.unit.scale_word
         if word != "percent":
             return bool(re.search(rf"\b(?:in|many|nearest) {word}", self._question, re.I))
-        is_share = isinstance(gold.value, Number) and 0 < abs(gold.value.value) < 1
-        return bool(gold.unit.scale_word or not is_share or "percent" in self._question.lower())
+        if gold.unit.scale_word:
+            return True
+        if isinstance(gold.value, Number) and 0 < abs(gold.value.value) < 1:
+            return "percent" in self._question.lower()
+        return not self._question or asked_units.may_ask_for_a_percentage(self._question)
 
     async def _same_statement(self, gold: Value, given: Value) -> bool:
         first, second = self._named(gold, is_gold=True), self._named(given, is_gold=False)
@@ -256,9 +273,8 @@ class Comparison:
         name, last = value.written[0], value.sides[-1]
         if _is_constant(name):
             return ("", last) if _is_constant(value.written[-1]) else None
-        if len(name) == 1 and re.search(
-            rf"(?<![a-zA-Z\\]){re.escape(name)}(?![a-z]{{2}})", value.written[-1]
-        ):
+        is_letter = re.fullmatch(LETTER, name)
+        if is_letter and re.search(rf"(?<![a-zA-Z\\]){re.escape(name)}(?![a-z]{{2}})", value.written[-1]):
             return None
         if _NAME.fullmatch(name):
             return name, last
@@ -306,9 +322,16 @@ def _names(values: Sequence[Value]) -> list[str]:
     return list(dict.fromkeys(equation.written[0] for equation in equations))
 
 
-def _names_in_order(values: Sequence[Value]) -> bool:
+def _names_in_order(values: Sequence[Value], question: str) -> bool:
+    """Whether the names stand in the order of the question's tuple, or else in the usual one."""
     names = _names(values)
-    return len(names) == len(values) and names == sorted(names)
+    if len(names) != len(values):
+        return False
+    tuples = [inside.replace(" ", "").split(",") for inside in re.findall(r"\(([^()]*)\)", question)]
+    if named := [order for order in tuples if sorted(order) == sorted(names)]:
+        return names in named
+    is_latin = not any(name.startswith("\\") for name in names)
+    return names == sorted(names) if is_latin else " ".join(names) in _GREEK_TUPLES
 
 
 def _is_constant(text: str) -> bool:

@@ -15,6 +15,7 @@ DOLLAR = "¤"
 GREEK = (
     "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega"
 )
+LETTER = rf"(?:[a-zA-Z]|\\(?i:{GREEK}))"
 _LONGEST = 1000
 _DEEPEST = 20
 

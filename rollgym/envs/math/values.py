@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from rollgym.envs.math import formulas, words
-from rollgym.envs.math.notation import TEXT, bare, closing, readable
+from rollgym.envs.math.notation import LETTER, TEXT, bare, closing, readable
 from rollgym.envs.math.numbers import Number, read_number
 from rollgym.envs.math.units import Unit, split_unit
 
@@ -72,7 +72,12 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 _MATRIX = re.compile(
     r"[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?((?:(?!\\begin).)*)\\end\{\1\}[)\]]?"
 )
-_SET_BUILDER = re.compile(r"[a-zA-Z](?: ?\\in ?\\mathbb\{R\})? ?[|:](.*(?:[<>]|\\[lgn]e).*)")
+# One term only, since 1 + 2 before a matrix is not 3 times it.
+_FACTOR = re.compile(
+    r"(-?(?:[\d.]++|\\frac\{\d+\}\{(?:\d+|\d*\\sqrt\{\d+\})\}|\\sqrt\{\d+\})|-)"
+    r" ?(?:\\cdot ?)?(?=[(\[]?\\begin)"
+)
+_SET_BUILDER = re.compile(rf"{LETTER}(?: ?\\in ?\\mathbb\{{R\}})? ?[|:](.*(?:[<>]|\\[lgn]e).*)")
 _CLOCK = re.compile(r"\d{1,2}(?: ?: ?[0-5]\d){1,2}", re.A)
 _NUMERAL = re.compile(
     r"\(?(?P<digits>-?[\dA-Z][\dA-Z.]*)\)?"
@@ -142,8 +147,12 @@ class _Reader:
         parts, _ = _split(text, _CUP)
         if len(parts) > 1:
             return Group(UNION, tuple(map(self._one, parts)))
-        if matrix := _MATRIX.fullmatch(text):
+        factor = _FACTOR.match(text)
+        if matrix := _MATRIX.fullmatch(text, factor.end() if factor else 0):
             rows = [row.split("&") for row in matrix[2].split("\\\\") if row.strip()]
+            if factor:
+                scalar = "-1" if factor[1] == "-" else factor[1]
+                rows = [[f"({scalar})\\cdot ({entry.strip()})" for entry in row] for row in rows]
             return Group("matrix", tuple(Group("row", tuple(map(self._one, row))) for row in rows))
         if text.startswith("\\{") and closing(text, 1) == len(text) - 1:
             return self._set(text[2:-2].strip())
@@ -192,7 +201,7 @@ def as_range(value: Value) -> tuple[str, Group] | None:
     if set(signs) <= {">", "\\ge"}:
         sides, written = sides[::-1], written[::-1]
         signs = tuple("<" if sign == ">" else "\\le" for sign in reversed(signs))
-    variables = [at for at, side in enumerate(written) if re.fullmatch(r"(?![ei])[a-zA-Z]|\\theta", side)]
+    variables = [at for at, side in enumerate(written) if re.fullmatch(rf"(?![ei]){LETTER}", side)]
     if len(sides) == 3 and 1 in variables:
         variables = [1]
     if len(variables) != 1 or len(sides) > 3 or (len(sides) == 3 and variables != [1]):

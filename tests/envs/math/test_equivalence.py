@@ -78,6 +78,8 @@ KINDS = {
         1 \pm \sqrt{19} == 1-\sqrt{19}, 1+\sqrt{19} ;; x = 1 ± √19 !! 1+\sqrt{19}
         (1,2), (3,4) == (3,4), (1,2) ;; \{(1,2),(3,4)\} !! (2,1), (3,4) ;; 1, 2, 3, 4
         (1,234) == (1, 234) !! 1234
+        \begin{pmatrix} 1/2 \\ -1 \end{pmatrix} == \frac12\begin{pmatrix} 1 \\ -2 \end{pmatrix} ;; -\begin{pmatrix} -0.5 \\ 1 \end{pmatrix} !! 2\begin{pmatrix} 1/2 \\ -1 \end{pmatrix} ;; 0+\begin{pmatrix} 1/2 \\ -1 \end{pmatrix}
+        (2, \pi) == r=2, \theta=\pi ;; α=2, β=π !! \theta=2, r=\pi ;; r=\pi, \theta=2
         \emptyset == \{\} ;; ∅ !! 0 ;; \{0\}
         \begin{pmatrix} 1/2 \\ -1 \end{pmatrix} == \begin{bmatrix} 0.5 \\ -1 \\ \end{bmatrix} !! \begin{pmatrix} -1 \\ 1/2 \end{pmatrix} ;; \begin{pmatrix} 1/2 & -1 \end{pmatrix}
     """,
@@ -87,6 +89,7 @@ KINDS = {
         (-\infty,2) \cup (3,\infty) == x<2 \text{ or } x>3 ;; x<2, x>3 ;; (3,\infty) ∪ (-\infty,2) !! x<2 ;; x<2 \text{ and } x>3 ;; (2,3)
         (-\infty,2) \cup (2,\infty) == x \neq 2 !! x = 2
         x \ge 2 == [2,\infty) ;; 2x \ge 4 ;; -x \le -2 !! y \ge 2 ;; -x \ge -2 ;; x > 2 ;; 2
+        (1,6] == 1 < \mu \le 6 ;; 6 ≥ λ > 1 ;; \{\alpha \mid 1 < \alpha \le 6\} !! 1 \le \mu < 6 ;; 1 < \pi \le 6
         x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5 !! y=5 ;; x=-5
         5 == x=5 ;; a+b=5 ;; 2+3=5 ;; f(2) = 5 ;; \approx 5 ;; \text{Area} = 5 !! 3=5 ;; x=3=5 ;; 2x=5 ;; x>5 ;; x \ne 5 ;; 3 \approx 5
         y = 2x+3 == 2x+3 ;; 2x-y+3=0 ;; y-3=2x !! y=2x-3 ;; x=2y+3 ;; 0=0
@@ -138,6 +141,28 @@ BY_QUESTION = [
     ("What percent is left?", r"0.5 == 0.5\% !! 5\%"),
     ("List them in increasing order.", "1, 2, 3 == 1,2,3 !! 3, 2, 1"),
     ("Find $2a+b$.", "7 == 2a+b = 7 !! 2a = 7"),
+    (r"Give $(\rho, \theta, \phi)$.", r"(1,2,3) == \rho=1, \theta=2, \phi=3 !! \phi=1, \rho=2, \theta=3"),
+    ("Find $(y, x)$.", "(1,2) == y=1, x=2 !! x=1, y=2"),
+    (
+        "A cap is 10% off. What does it cost, in dollars?",
+        r"27 == \$27 ;; 27 dollars a day !! 27\text{ cents} ;; 27\% ;; €27 ;; 2700\%",
+    ),
+    ("A cap costs $9. How much does Al pay for three?", r"27 == \$27 !! 27 cents ;; 27\%"),
+    (
+        "A lap takes 2 minutes. How many total meters does he swim a week?",
+        r"600 == 600\text{ m} ;; 600 meters per week !! 600\text{ km} ;; 600 feet",
+    ),
+    ("The rod is measured in feet. How many inches is it?", "24 == 24 inches !! 24 feet"),
+    ("Find her speed in miles per hour.", "40 == 40 mph !! 40 km/h ;; 40 miles per minute"),
+    ("How long did he run in week 2?", "3 == 3 hours"),
+    ("Find the angle, in degrees.", r"45 == 45^\circ !! 45\% ;; 45 radians"),
+    ("Find the angle.", r"45^\circ == 45 !! 45\%"),
+    ("How much profit did she make?", r"900 == 900 \text{ profit} !! 900 \text{ loss}"),
+    ("How many more has Al?", "4 == 4 more !! 4 fewer"),
+    ("Of 50 hens, 20% are red. How many are red?", r"10 == 10 hens !! 10\%"),
+    ("Of 50 hens, 10 are red. What percentage is that?", r"20 == 20\% ;; 20 percent"),
+    ("What is the chance of rain?", r"0.3 == 30\% !! 0.3\%"),
+    ("How many are left?", r"1 !! 1\%"),
 ]
 COPIES = [
     (
