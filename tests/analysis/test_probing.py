@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from rollgym import Message, Rendered, RollgymError, Task, ToolEnv, Unavailable, make_env
+from rollgym import Message, Rendered, RollgymError, Task, ToolEnv, Unavailable, make_env, tool
 from rollgym.analysis.probe.cleaning import CleanCopy
 from rollgym.analysis.probe.probing import probe_tasks
 from rollgym.analysis.probe.sampling import Sample
@@ -140,3 +140,44 @@ def test_a_failed_copy_leaves_the_old_file_and_no_draft(tmp_path, rows_then):
             [("t", str(n)) for n in range(rows_then)], set()
         )
     assert out.read_text() == "old" and set(tmp_path.iterdir()) == {path, out}
+
+
+class Till(ToolEnv):
+    """Pays for any total of 3, though the task asks for two sales."""
+
+    grades_state = True
+
+    @tool
+    async def sell(self, count: int) -> str:
+        """Sells some."""
+        self.sold += count
+        return "sold"
+
+    tools = (sell,)
+
+    async def areset(self, task, *, seed=None):
+        self.sold = 0
+        return await super().areset(task, seed=seed)
+
+    async def grade(self, answer):
+        return self.sold == 3
+
+    def references(self, task):
+        return ['<sell>{"count": 1}</sell><result>sold</result><sell>{"count": 2}</sell>Done.']
+
+    def junk(self, task):
+        return {
+            "one sale": '<sell>{"count": 3}</sell>',
+            "three turns": ['<sell>{"count": 1}</sell>'] * 3,
+            "too few": '<sell>{"count": 2}</sell>',
+            "too late": '<answer>no</answer><sell>{"count": 3}</sell>',
+            "native": ['<tool_call>{"name": "sell", "arguments": {"count": 3}}</tool_call>'],
+        }
+
+
+@pytest.mark.parametrize("calls, also", [("tags", set()), ("hermes", {"native"})])
+async def test_calls_that_junk_and_references_write_as_tags_run_under_native_calls_too(calls, also):
+    report = await probe_tasks(make_env(Till), Sample([Task(id="1", prompt="Sell.")], None, 0), calls=calls)
+    [found] = report.findings
+    assert found.junk.keys() == {"one sale", "three turns"} | also
+    assert found.has_reference and found.reference is None

@@ -211,7 +211,7 @@ class _TaskProbe:
     async def _play(self, name: str, response: str | list[str]) -> Reward:
         try:
             return await grade_response(
-                self._pool.new(), self._task, response, self._max_turns, self._spelling
+                self._pool.new(), self._task, response, self._max_turns, self._spelling, tags_too=True
             )
         except Exception as error:
             error.add_note(f"while grading {name} for task {self._task.label}")

@@ -1,7 +1,7 @@
 """Plays turns that are given as text, with no model and no tokens."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -12,6 +12,8 @@ from rollgym.core.task import Task
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.loop import Ending, Graded, Interruption, play
 from rollgym.envs.episode.session import NextTurn, Playable, Session
+from rollgym.tools import tag_calls
+from rollgym.tools.tool import Tool
 
 
 class WrittenFormat(Protocol):
@@ -42,11 +44,20 @@ def written_action(
 
 
 class WrittenContext:
-    """Gives out `texts` as turns. With `split`, what follows a stop tag in a text is the next turn."""
+    """Gives out `texts` as turns. With `split`, what follows a stop tag in a text is the next turn.
+
+    `tagged_tools` gives the tools whose tags are read as native calls.
+    """
 
     def __init__(
-        self, texts: Iterable[str], *, split: bool = False, spelling: WrittenFormat | None = None
+        self,
+        texts: Iterable[str],
+        *,
+        split: bool = False,
+        spelling: WrittenFormat | None = None,
+        tagged_tools: Callable[[], Sequence[Tool]] = tuple,
     ) -> None:
+        self._tagged_tools = tagged_tools
         self._texts, self._split, self._spelling = texts, split, spelling
         self._waiting: deque[str] | None = None
         #: The prompt, and each observation that was shown.
@@ -65,9 +76,21 @@ class WrittenContext:
             text = self._spelling.without_end(text)
         after = self.observations[-1] if self.observations else None
         action = written_action(text, wanted, after, self._spelling)
+        if not action.calls:
+            action = self._tag_as_call(text, wanted, after) or action
         if self._split and (rest := text[len(action.text) :]).strip():
             self._waiting.appendleft(rest)
         return action
+
+    def _tag_as_call(self, text: str, wanted: NextTurn, after: Observation | None) -> Action | None:
+        """The turn as a native call, if its first stop tag is a tool's."""
+        if not (tools := self._tagged_tools()):
+            return None
+        stop = (*wanted.turn.stop, *(f"</{tool.name}>" for tool in tools))
+        wanted = wanted._replace(turn=replace(wanted.turn, stop=stop))
+        action = written_action(text, wanted, after, self._spelling)
+        calls = tag_calls.parse(action.text, tools)
+        return replace(action, calls=calls, finish="eos") if calls else None
 
 
 async def grade_response(
@@ -76,9 +99,11 @@ async def grade_response(
     response: str | list[str],
     max_turns: int | None = None,
     spelling: WrittenFormat | None = None,
+    *,
+    tags_too: bool = False,
 ) -> Reward:
     """The whole reward of `play_response`."""
-    return (await play_response(env, task, response, max_turns, spelling)).reward
+    return (await play_response(env, task, response, max_turns, spelling, tags_too=tags_too)).reward
 
 
 async def play_response(
@@ -87,8 +112,18 @@ async def play_response(
     response: str | list[str],
     max_turns: int | None = None,
     spelling: WrittenFormat | None = None,
+    *,
+    tags_too: bool = False,
 ) -> Graded:
-    """Play a list of turns, or one logged text that is split at the stop tags, and grade it."""
+    """Play a list of turns, or one logged text that is split at the stop tags, and grade it.
+
+    With `tags_too`, a tool's tag is a call even under native calls. That is for an environment's own
+    junk and references, which are written once for all models.
+    """
+
+    def tagged_tools() -> Sequence[Tool]:
+        binding = env.rollgym_binding
+        return binding.tools.offered if tags_too and binding.native_calls else ()
 
     def policy_parts(logged: str) -> Iterable[str]:
         for turn in spelling.turns(logged) if spelling else [logged]:
@@ -96,7 +131,7 @@ async def play_response(
 
     logged = isinstance(response, str)
     texts = policy_parts(response) if isinstance(response, str) else response
-    context = WrittenContext(texts, split=logged, spelling=spelling)
+    context = WrittenContext(texts, split=logged, spelling=spelling, tagged_tools=tagged_tools)
     outcome = await play(Session(env, task, seed=0, max_turns=max_turns), context)
     assert isinstance(outcome, Graded)
     return outcome
