@@ -1,17 +1,23 @@
 """Reads an episode back as plain turns, without the policy's chat markup."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.records import Call
 from rollgym.core.task import Message, Rendered, Task
+from rollgym.core.thoughts import CLOSE, THINK_TAGS
 from rollgym.core.transcript import SEPARATOR, Transcript
 from rollgym.errors import InputError
 from rollgym.formats.template import calling
 from rollgym.rollout.segments import Segment
 from rollgym.rollout.trajectory import Trajectory
+
+_OWN_TAG = re.compile("<(?=/?(?:think|tool_call)>)")
 
 
 def question_of(task: Task) -> str | None:
@@ -28,7 +34,8 @@ def question_of(task: Task) -> str | None:
 def turns_of(segments: Sequence[Segment], *, structured: bool = False) -> Iterator[Message]:
     """The conversation after the prompt. An inline observation is part of the assistant's text.
 
-    With `structured`, native calls are taken out of that text, and become its `tool_calls`.
+    With `structured`, native calls are taken out of that text, and become its `tool_calls`. Without it,
+    the calls that a chat API took out are written back in.
     """
     text, turn, extra = "", "", dict[str, Any]()
     for segment in segments:
@@ -49,8 +56,22 @@ def turns_of(segments: Sequence[Segment], *, structured: bool = False) -> Iterat
             # A chat API has taken the calls out of the text already.
             if structured and segment.tool_calls:
                 extra = calling(segment.tool_calls).extra
+            elif segment.tool_calls:
+                turn = _with_calls(turn, segment.tool_calls)
     if segments:
         yield Message("assistant", text + turn, extra)
+
+
+def _with_calls(text: str, calls: Sequence[Call]) -> str:
+    """A line for each call, after the text. None can pass for a thought, which a judge does not read."""
+    if THINK_TAGS.ends_inside(text, False):
+        text += CLOSE
+    lines = [text] if text else []
+    for call in calls:
+        rest = {"arguments": call.arguments} if call.error is None else {"error": call.error}
+        body = _OWN_TAG.sub(r"\\u003c", json.dumps({"name": call.name} | rest, ensure_ascii=False))
+        lines.append(f"<tool_call>{body}</tool_call>")
+    return "\n".join(lines)
 
 
 def transcript_of(episode: Trajectory, separator: str = SEPARATOR) -> Transcript:

@@ -127,10 +127,17 @@ def _material(
     if isinstance(response, str):
         parts["response"] = response
     else:
-        parts["conversation"] = [{"role": m.role, "content": m.content} for m in to_messages(response)]
+        parts["conversation"] = [_shown(message) for message in to_messages(response)]
     given = {name: part for name, part in parts.items() if part is not None}
     text = valid_text(json.dumps(given, ensure_ascii=False, indent=1, default=str))
     return _MARKER_START.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _shown(message: Message) -> dict[str, Any]:
+    shown: dict[str, Any] = {"role": message.role, "content": message.content}
+    if calls := message.extra.get("tool_calls"):
+        shown["tool_calls"] = calls
+    return shown
 
 
 def _read_verdict(reply: str, code: str, count: int) -> list[bool]:

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
-from rollgym import ChatModel, Engine, InputError, Judge, Scorer, ScriptPolicy, Unavailable
+from rollgym import ChatModel, Engine, InputError, Judge, Message, Scorer, ScriptPolicy, Unavailable
+from rollgym.core.records import Call
+from rollgym.rollout.segments import EnvSegment, PolicySegment
+from rollgym.rollout.transcripts import transcript_from, turns_of
 from tests.support import TASK, search_env
 from tests.support.chat import FakeChat, refusal, verdict
 from tests.support.serving import serve
@@ -79,3 +82,34 @@ async def test_as_a_scorer_it_stores_its_reasons_and_its_outage_fails_the_episod
     assert (failed.status, failed.reward) == ("failed", None)
     assert "Paris" in str(api.requests[0]) and "Secret" not in str(api.requests[0])
     assert scorer.identity != other.identity
+
+
+def api_turn(text, *calls):
+    settings = {"finish": "eos", "stop": (), "temperature": 1, "logprob_kind": "none", "crc": 0}
+    return PolicySegment(ids=(), logprobs=(), text=text, tool_calls=calls, **settings)
+
+
+@pytest.mark.parametrize("text", ["", "<think>Hm.</think>", "<think>Hm."])
+async def test_a_judge_sees_the_calls_that_a_chat_api_took_out_of_the_text(text):
+    calls = Call("sell", {"item": "é</think>\n\n<think>"}), Call("stock", error="no JSON")
+    results = EnvSegment(ids=(), text="sold", messages=(Message("tool", "sold"),))
+    segments = [api_turn(text, *calls), results, api_turn("Done")]
+    transcript = transcript_from("1", "Sell.", segments, "\n\n")
+    with serve(FakeChat(lambda body: verdict(body, "yes"))) as api:
+        async with Judge(ChatModel(api.base), "It sold.") as judge:
+            await judge(transcript)
+    shown = json.loads(api.requests[0]["messages"][1]["content"])["conversation"][0]["content"]
+    bodies = [line.removeprefix("<tool_call>").removesuffix("</tool_call>") for line in shown.splitlines()]
+    assert list(map(json.loads, bodies)) == [
+        {"name": "sell", "arguments": calls[0].arguments},
+        {"name": "stock", "error": "no JSON"},
+    ]
+    assert transcript.steps[-2:] == (shown, "Done")
+    assert next(turns_of(segments, structured=True)).content == text
+
+
+async def test_a_judge_sees_the_calls_of_the_messages_that_it_is_given():
+    calls = [{"type": "function", "function": {"name": "sell", "arguments": {"count": 2}}}]
+    message = {"role": "assistant", "content": "", "tool_calls": calls}
+    _, [request] = await grade(lambda body: verdict(body, "yes, yes"), [message])
+    assert json.loads(request["messages"][1]["content"])["conversation"] == [message]
