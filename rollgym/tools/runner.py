@@ -3,21 +3,19 @@
 import asyncio
 import contextvars
 import inspect
-import json
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn, TypeVar
-
-import msgspec
+from typing import Any, TypeVar
 
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.concurrency.threads import start_thread
 from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.limiter import Limiter
+from rollgym.tools.results import Unreadable, result_text
 from rollgym.tools.servers import ServerSession, ServerTool
 from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
 
@@ -97,16 +95,11 @@ class ToolRunner:
             return await self._within(seconds, session.call(tool.own_name, arguments))
 
     def _as_text(self, value: Any, caller: Caller) -> str:
-        def refuse(_: bytes) -> NoReturn:
+        try:
+            return result_text(value)
+        except Unreadable as what:
             owner = "" if caller.env is None else f"{type(caller.env).__name__}: "
-            raise InputError(
-                f"{owner}tool {self.tool.name} returned bytes, which a model cannot read; decode them to text"
-            )
-
-        if isinstance(value, str):
-            return value
-        plain = msgspec.to_builtins(value, builtin_types=(bytes, bytearray, memoryview), enc_hook=str)
-        return json.dumps(plain, ensure_ascii=False, default=refuse)
+            raise InputError(f"{owner}tool {self.tool.name} returned {what}") from None
 
     async def _within(self, seconds: float | None, call: Awaitable[T]) -> T:
         if seconds is None:
