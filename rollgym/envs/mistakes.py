@@ -93,20 +93,39 @@ def _check_tool_methods(kind: type[Any]) -> None:
     for name, member in inspect.getmembers_static(kind):
         if name == "tools" or not isinstance(member, Tool) or member.function in functions:
             continue
-        if _is_ours(kind.tools_for) and name not in set(_attributes_used(kind)):
+        if _is_ours(kind.tools_for) and name not in _members_used(kind):
             raise InputError(
                 f"{kind.__name__}.{name} is a @tool that `tools` leaves out, so the model could never "
-                f"call it; write tools = [{name}] below it"
+                f"call it; add {name} to `tools`, which must stand below it"
             )
 
 
-def _attributes_used(kind: type) -> Iterator[str]:
-    """The names that a class's methods mention, as `areset` would to offer a tool."""
-    for base in kind.__mro__:
-        for member in vars(base).values():
-            function = getattr(member, "__func__", member)
-            if inspect.isfunction(function) and not _is_ours(function):
-                yield from _names_in(inspect.unwrap(function).__code__)
+def _members_used(kind: type) -> set[str]:
+    """The class's own members that its methods mention, as `areset` would to offer a tool."""
+    inherited = {parent for base in kind.__mro__ if _is_ours(base) for parent in base.__mro__}
+    written = [base for base in kind.__mro__ if base not in inherited]
+    members = (getattr(member, "__func__", member) for base in written for member in vars(base).values())
+    methods = [inspect.unwrap(each) for each in members if inspect.isfunction(each) and not _is_ours(each)]
+    owners = {"type", "super", "__class__", *(base.__name__ for base in kind.__mro__)}
+    used: set[str] = set()
+    for method in methods:
+        names, source = set(_names_in(method.__code__)), _parse(method)
+        # Without the source, or with a look-up by name, any mention may be of a member.
+        if source is None or names & {"getattr", "attrgetter", "vars", "__dict__"}:
+            return {name for each in methods for name in _names_in(each.__code__)}
+        selves = owners.union(method.__code__.co_varnames[:1])
+        for node in ast.walk(source):
+            if isinstance(node, ast.Attribute) and _last_name(node.value) in selves:
+                used.add(node.attr)
+        used.update(name for name in names if isinstance(method.__globals__.get(name), Tool))
+    return used
+
+
+def _last_name(expression: ast.expr) -> str | None:
+    match expression:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Call(func=ast.Name(id=name)):
+            return name
+    return None
 
 
 def _names_in(code: Any) -> Iterator[str]:
@@ -116,6 +135,8 @@ def _names_in(code: Any) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):
             yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from (item for item in constant if isinstance(item, str))
 
 
 def _is_built_in(kind: type) -> bool:

@@ -33,6 +33,11 @@ class Forgetful(Fine):
     def book(self, room: str) -> str: ...
 
 
+class Namesake(Forgetful):
+    async def grade(self, answer):
+        return self.hotel.book(self.task.extra["book"]) + self.hotel.desk().book
+
+
 class NoComma(Fine):
     tools = tool(lambda: 1, name="one")
 
@@ -65,7 +70,8 @@ class Binary(Fine):
     "kind, message",
     [
         (Plain, "Plain.grade must be a coroutine; write `async def grade`"),
-        (Forgetful, r"Forgetful.book is a @tool that `tools` leaves out.*tools = \[book\]"),
+        (Forgetful, r"Forgetful.book is a @tool that `tools` leaves out.*add book to `tools`"),
+        (Namesake, "Namesake.book is a @tool that `tools` leaves out"),
         (NoComma, "NoComma.tools must be a list"),
         (Undecorated, "Undecorated.connect .* @asynccontextmanager"),
         (StatefulMath, "StatefulMath sets grades_state.* subclass ToolEnv"),
@@ -89,6 +95,20 @@ def test_once_it_has_run(kind, turn, message):
     with kind(tasks=[TASK]) as env, pytest.raises(InputError, match=message):
         env.reset()
         env.step(turn)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda self: self.book,
+        lambda self: type(self).book,
+        lambda self: self.__class__.book,
+        lambda self: Forgetful.book,
+        lambda self: [getattr(self, name) for name in ("book",)],
+    ],
+)
+def test_a_tool_that_a_method_may_offer_need_not_be_listed(choose):
+    assert make_env(type("Chooser", (Forgetful,), {"choose": choose})).env_class.choose is choose
 
 
 def test_what_only_looks_like_a_slip_still_works():
