@@ -71,7 +71,11 @@ class Joints:
             # A call's last characters and the white space after them may make one token.
             ids = self._tokenizer.encode([(joint.lstrip(), True)] if calls else spans)
             if self._tokenizer.encode_prompt(full)[-len(ids) :] != ids:
-                raise self._unusable(role, f"{joint!r} has other ids within a full render")
+                raise self._unusable(
+                    role,
+                    f"{joint!r} has other ids within a full render, as happens when the template's "
+                    "markers are not tokens of this tokenizer",
+                )
         self._checked.add((role, bool(samples)))
 
     def _sample_calls(self, samples: Samples, turn: int) -> list[Call]:
