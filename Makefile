@@ -10,7 +10,9 @@ SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLAN
 demo: .venv/.ready
 	$(BIN)/rollgym demo
 
+# Many tests start the command line, which is slow where Python may not write bytecode as it goes.
 test: .venv/.ready
+	$(BIN)/python -m compileall -q rollgym
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-real: .venv/.ready $(SGLANG_VENV)/.ready

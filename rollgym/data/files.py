@@ -184,8 +184,8 @@ class TaskFiles:
                     raise
                 if self.skip_blank_answers:
                     return None
-                cause = "no gold answer: its cell is blank" if has_answer_column(row.fields) else error
-                raise InputError(f"{cause}. To leave such rows out, pass --skip-blank-answers") from None
+                cure = "This row's answer is blank; to leave such rows out, pass --skip-blank-answers"
+                raise InputError(f"{error}. {cure}") from None
             if self.skip_blank_answers and _is_without_answer(task, row.fields):
                 return None
         return task if task.source else replace(task, source=source)

@@ -74,11 +74,22 @@ async def test_no_junk_is_an_honest_answer(env, gold):
     assert (report.findings, report.total["with_reference"]) == ([], 1)
 
 
-@pytest.mark.parametrize("pattern, gold", [("[a-d]", "A"), ("[a-d]", "C"), ("yes|no", "no"), (r"\d+", "7")])
+@pytest.mark.parametrize(
+    "pattern, gold", [("[a-d]", "A"), ("[a-d]", "C"), ("yes|no", "no"), (r"-?\d+(?:\.\d+)?", "7")]
+)
 @pytest.mark.parametrize("at", [slice(1), slice(-1, None)])
 async def test_a_grader_that_picks_one_answer_from_the_text_is_sound(pattern, gold, at):
-    env = graded_by(lambda answer, _: re.findall(rf"\b(?:{pattern})\b", answer.lower())[at] == [gold.lower()])
+    env = graded_by(
+        lambda answer, _: re.findall(rf"(?<!\w)(?:{pattern})\b", answer.lower())[at] == [gold.lower()]
+    )
     assert (await probe(env, gold)).findings == []
+
+
+async def test_a_grader_that_reads_only_digits_is_caught_by_near_misses():
+    [finding] = (
+        await probe(graded_by(lambda answer, _: re.findall(r"\b\d+\b", answer)[-1:] == ["7"]), "7")
+    ).findings
+    assert any("sign" in name for name in finding.junk)
 
 
 @pytest.mark.parametrize("env, options", [(Exact, {}), (SearchR1, {"format_reward": 0.2})])

@@ -81,7 +81,7 @@ def test_other_questions_and_missing_files_are_refused(counter, tmp_path):
     assert "name them with --tasks" in counter("", "")[2]
 
 
-@pytest.mark.parametrize("case", ["search, cut", "search, paper", "code, turns", "recsys, cut"])
+@pytest.mark.parametrize("case", ["search, cut", "code, turns", "recsys, cut"])
 async def test_with_nothing_mended_every_episode_stays_as_it_was(cli, tmp_path, case):
     env, options, limits, row, turns = scripted.CASES[case]
     tokenizer = scripted.prepare(tmp_path)

@@ -17,6 +17,7 @@ import rollgym
 from rollgym import Engine, Generation, Limits, Policy, add_sid_tokens, make_env
 
 CORPUS = str(Path(rollgym.__file__).parent / "cli/demo_data/corpus.jsonl")
+_TOKENIZER = []
 SIDS = {"1": (1, 2, 3), "2": (1, 2, 4), "3": (2, 1, 3)}
 TITLES = {"1": "red kettle", "2": "blue kettle <|im_end|>", "3": "oak chair"}
 ADD = "a, b = map(int, input().split())\nprint(a + b)"
@@ -135,9 +136,10 @@ def prepare(folder):
     catalog = {item: [sid(item)[at : at + 7] for at in (0, 7, 14)] for item in SIDS}
     (folder / "index.json").write_text(json.dumps(catalog))
     (folder / "item.json").write_text(json.dumps({item: {"title": title} for item, title in TITLES.items()}))
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    add_sid_tokens(tokenizer, folder / "index.json")
-    return tokenizer
+    if not _TOKENIZER:  # loading it takes longer than the episodes
+        _TOKENIZER.append(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        add_sid_tokens(_TOKENIZER[0], folder / "index.json")
+    return _TOKENIZER[0]
 
 
 async def play(name, samples, folder):
