@@ -1,22 +1,18 @@
 """The agent loop that verl's V1 and legacy workers build for each episode."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from rollgym.core.seeds import derive_seed
-from rollgym.core.task import Task
-from rollgym.envs.episode.written import grade_response
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
-from rollgym.rollout import scoring
-from rollgym.rollout.engine import runner_of
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, tokens_of
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
+from rollgym.trainers.verl.metric_names import MetricNames
 from rollgym.trainers.verl.policy import VerlPolicy
 
 #: Ours, in an output's `extra_fields`.
@@ -43,10 +39,11 @@ class AgentLoop:
     async def run(self, sampling_params: Mapping[str, Any], **row: Any) -> Any:
         key = id(self._manager), repr(self._settings)
         player = await once(key, self._open)
+        names = await once((key, "metrics"), partial(_metric_names, player))
         columns = {name: value for name, value in row.items() if name not in _VERLS_COLUMNS}
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
         task = to_task(player.task_maker, columns, "verl")
-        names = await once((key, "metrics"), partial(_metric_names, player, task))
+        await names.learn_from(task)
         top_k = sampling_params.get("top_k") or -1
         sampling = Sampling(
             temperature=sampling_params["temperature"],
@@ -67,7 +64,7 @@ class AgentLoop:
                 f"episodes whose whole prompt is over data.max_prompt_length={limit} are left out"
             )
             episode = as_failed(episode, f"the prompt is over {limit} tokens")
-        output = _output(episode, player, group, names, row.get("global_steps"))
+        output = _output(episode, player, group, await names.get(), row.get("global_steps"))
         step = (
             output.extra_fields["max_global_steps"]
             if row.get("global_steps") is None
@@ -112,14 +109,8 @@ class AgentLoop:
         return "train" if training else "validation"
 
 
-async def _metric_names(player: Player, task: Task) -> tuple[str, ...]:
-    """verl needs the same metrics in every row of every worker, so they are fixed before any episode."""
-    pool = runner_of(player.engine).pool
-    more = (*player.config.metrics, *(scoring.METRICS if player.config.scorer else ()))
-    for _ in range(player.config.retries):
-        with suppress(Unavailable):
-            return (*(await grade_response(pool.new(), task, [])).metrics, *more)
-    return (*(await grade_response(pool.new(), task, [])).metrics, *more)
+async def _metric_names(player: Player) -> MetricNames:
+    return MetricNames(player)
 
 
 def _output(episode: Trajectory, player: Player, group: str, names: tuple[str, ...], step: Any) -> Any:
