@@ -4,12 +4,13 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _NAME = "rollgym-loop"
-_starting = threading.Lock()
+_starting = threading.RLock()  # a finaliser may run, and ask for the loop, while this is held
 
 
 @cache
@@ -20,13 +21,17 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
+def start_in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    with _starting:
+        loop = _loop(os.getpid())
+    return asyncio.run_coroutine_threadsafe(coroutine, loop)
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     if threading.current_thread().name == _NAME:
         coroutine.close()
         raise RuntimeError("a blocking call inside an environment's coroutine would wait for itself")
-    with _starting:
-        loop = _loop(os.getpid())
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    future = start_in_background(coroutine)
     try:
         return future.result()
     except KeyboardInterrupt:

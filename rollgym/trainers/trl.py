@@ -1,9 +1,10 @@
 """A rollout function and a reward function for TRL's GRPOTrainer."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollgym.concurrency.background import block_on
+from rollgym.concurrency.background import block_on, start_in_background
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import GeneratedTask, Task
@@ -70,6 +71,8 @@ class _Rollouts:
         self._tasks = self._index_tasks()
         self._calls = 0
         block_on(self._player.open())
+        # TRL never says that it is done, so the engine closes when the trainer is collected.
+        weakref.finalize(self, _close_soon, self._player).atexit = False
 
     async def play(self, prompts: Sequence[Any], training: bool) -> dict[str, Any]:
         trainer, args, player = self._trainer, self._trainer.args, self._player
@@ -129,6 +132,10 @@ class _Rollouts:
                         "rollgym looks rows up by their prompt, so a streamed data set will not do"
                     )
                 yield from dataset
+
+
+def _close_soon(player: Player) -> None:
+    start_in_background(player.close())
 
 
 def _substance(task: Task) -> tuple[Any, dict[str, Any]]:

@@ -1,3 +1,6 @@
+import gc
+import threading
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import count
 
@@ -106,3 +109,21 @@ def test_a_generated_environment_trains_on_rows_that_hold_only_a_seed(tiny_model
 def test_what_would_go_silently_wrong_is_refused(tiny_model, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         make_trainer(tiny_model, tmp_path, **changes).train()
+
+
+def test_the_engine_closes_when_its_trainer_is_dropped(tiny_model, tmp_path):
+    closed = threading.Event()
+
+    class Connected(Chatter):
+        @classmethod
+        @asynccontextmanager
+        async def connect(cls, options):
+            yield
+            closed.set()
+
+    trainer = make_trainer(tiny_model, tmp_path)
+    rollout_func([ROWS[0]["prompt"]] * 4, trainer, env=Connected)
+    assert not closed.is_set()
+    del trainer
+    gc.collect()
+    assert closed.wait(20)
