@@ -35,6 +35,7 @@ class Breaker:
 
     @property
     def tripped(self) -> bool:
-        return self.failures >= self._limit and len(set(self._recent) - {None}) >= min(
-            self._limit, _FEW_TASKS
-        )
+        if self.failures < self._limit:
+            return False
+        blamed = set(self._recent) - {None}
+        return len(blamed) >= min(self._limit, _FEW_TASKS)
