@@ -13,6 +13,7 @@ import typer
 
 from rollgym import make_env
 from rollgym.cli import app
+from rollgym.envs.mix import MixOptions, RouteSettings
 from rollgym.envs.spec import BUILT_IN
 from rollgym.trainers.config import Config
 
@@ -41,7 +42,8 @@ def surface():
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield from members(path, value) if inspect.isclass(value) else [path + signature(value)]
-    settings = {name: make_env(name).env_class.Options for name in BUILT_IN} | {"trainers": Config}
+    settings = {name: make_env(name).env_class.Options for name in BUILT_IN}
+    settings |= {"mix": MixOptions, "a route of mix": RouteSettings, "trainers": Config}
     for name, kind in settings.items():
         for field in msgspec.structs.fields(kind):
             yield f"{name}: {field.name}" + (

@@ -12,7 +12,8 @@ from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.errors import InputError
 
 EnvName = Annotated[
-    str, typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class.")
+    str,
+    typer.Argument(metavar="ENV", help=f"{', '.join(BUILT_IN)}, mix, package.module:Class or file.py:Class."),
 ]
 TaskPaths = Annotated[
     list[Path] | None,

@@ -121,6 +121,16 @@ def pick(row: Mapping[str, Any], names: tuple[str, ...], default: Any = None) ->
     return default if key is None else row[key]
 
 
+def source_of(row: Mapping[str, Any]) -> str:
+    """The source that the row itself names, which may be none."""
+    return to_name(pick(row, SOURCE, ""))
+
+
+def with_source(row: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+    """The row, with this source unless it names its own."""
+    return row if find(row, SOURCE) else {**row, SOURCE[0]: source}
+
+
 def unpack(value: Any) -> Any:
     """Parse a list or object that was stored as JSON or Python-literal text; leave the rest alone."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):

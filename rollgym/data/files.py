@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rollgym.core.draws import draw
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import golds_in, has_answer, has_answer_column, plain, renamed
+from rollgym.data.columns import golds_in, has_answer, has_answer_column, plain, renamed, with_source
 from rollgym.data.decimal_commas import with_decimal_point
 from rollgym.data.paths import expand, is_saved_dataset, stem
 from rollgym.data.rows import Columns, Row, read_rows
@@ -23,10 +23,16 @@ log = logging.getLogger(__name__)
 Fields = Mapping[str, Any]
 #: Files, folders or globs; or dicts or tasks, in a list, a generator, a `datasets.Dataset` or a DataFrame.
 Source = str | PathLike[str] | Iterable[Any]
+#: The source of a row that is in no file, and names none.
+_IN_MEMORY = "rows"
 
 
 class TaskFiles:
-    """Each pass reads the tasks anew, so memory holds only their keys."""
+    """Each pass reads the tasks anew, so memory holds only their keys.
+
+    `route` is given where the source decides how a row is read, and refuses a source that it does not know.
+    Every row then names its source before it is split or parsed.
+    """
 
     def __init__(
         self,
@@ -34,6 +40,7 @@ class TaskFiles:
         parse: Callable[[Fields, int], Task],
         split: Callable[[Fields], Iterable[Fields]] = lambda fields: (fields,),
         *,
+        route: Callable[[str], object] | None = None,
         columns: Columns | None = None,
         limit: int | None = None,
         subset: int | None = None,
@@ -49,6 +56,7 @@ class TaskFiles:
             )
         self._parse = parse
         self._split = split
+        self._route = route
         self.columns = columns or {}
         self._limit = limit
         self._subset = subset
@@ -128,10 +136,8 @@ class TaskFiles:
     def _from_files(self) -> Iterator[tuple[str, Task]]:
         rows_read: Counter[Path] = Counter()
         for path in self.paths:
-            # A saved data set is one source, numbered through, however many files it was cut into.
-            is_shard = path.suffix == ".arrow" and is_saved_dataset(path.parent)
-            source = path.resolve().parent.name if is_shard else stem(path)
-            first = rows_read[path.parent] if is_shard else 0
+            source = _source_of_file(path)
+            first = rows_read[path.parent] if _is_shard(path) else 0
             number = -1
             for number, row in enumerate(self._rows(path)):
                 if task := self._task(row, first + number, source):
@@ -146,10 +152,13 @@ class TaskFiles:
         index = 0
         for number, item in enumerate(self._items, 1):
             if isinstance(item, Task):
+                if self._route:
+                    with Row(f"row {number}", {}).blame():
+                        self._route(item.source)
                 yield f"row {number}", item
                 continue
-            for row in self._parts(self._row_of(item, number)):
-                if task := self._task(row, index, "rows"):
+            for row in self._parts(self._row_of(item, number), _IN_MEMORY):
+                if task := self._task(row, index, _IN_MEMORY):
                     yield row.place, task
                 else:
                     self._skipped[None, index] = row.place
@@ -163,15 +172,16 @@ class TaskFiles:
             return Row(place, renamed(plain(dict(item)), self.columns))
 
     def _rows(self, path: Path) -> Iterator[Row]:
+        source = _source_of_file(path)
         for row in read_rows(path, self.columns):
             if row.decimal_commas:
                 with row.blame():
                     row = Row(row.place, with_decimal_point(row.fields, path))
-            yield from self._parts(row)
+            yield from self._parts(row, source)
 
-    def _parts(self, row: Row) -> Iterator[Row]:
+    def _parts(self, row: Row, source: str) -> Iterator[Row]:
         with row.blame():
-            for fields in self._split(row.fields):
+            for fields in self._split(with_source(row.fields, source) if self._route else row.fields):
                 yield row if fields is row.fields else Row(row.place, dict(fields))
 
     def _task(self, row: Row, index: int, source: str) -> Task | None:
@@ -212,6 +222,15 @@ class TaskFiles:
             self._reported = self.skipped
             rows = "1 row" if self.skipped == 1 else f"{self.skipped} rows"
             log.warning("skipped %s with a blank answer; the first is %s", rows, self._first_skipped)
+
+
+def _is_shard(path: Path) -> bool:
+    """A saved data set is one source, numbered through, however many files it was cut into."""
+    return path.suffix == ".arrow" and is_saved_dataset(path.parent)
+
+
+def _source_of_file(path: Path) -> str:
+    return path.resolve().parent.name if _is_shard(path) else stem(path)
 
 
 def _is_without_answer(task: Task, fields: Fields) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Generic, get_args, get_origin
 
 import gymnasium
@@ -173,8 +173,7 @@ class Env(
 
     @cached_property
     def _tasks(self) -> list[Task]:
-        split = partial(self.split_row, options=self.options)
-        return list(TaskFiles(self._task_source, self._task_maker.from_row, split))
+        return list(TaskFiles(self._task_source, self._task_maker.from_row, self._task_maker.split_row))
 
     @cached_property
     def _task_maker(self) -> TaskMaker:

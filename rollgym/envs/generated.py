@@ -1,14 +1,15 @@
 """Makes an environment's tasks: from a row's seed if it generates them, else from its columns."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from rollgym.core.routing import BySource
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import SOURCE, find, has_answer, pick, to_name
+from rollgym.data.columns import find, has_answer, source_of, to_name, with_source
 from rollgym.envs.hooks import RowHooks
 from rollgym.errors import InputError
 
@@ -41,12 +42,18 @@ def to_seed(value: Any) -> int | None:
 
 @dataclass(frozen=True)
 class SeedRows:
-    """The rows of the first `count` seeds."""
+    """`count` rows of the first seeds. With several `sources`, each has a row for every seed."""
 
     count: int
+    sources: tuple[str, ...] = ()
 
-    def __iter__(self) -> Iterator[dict[str, int]]:
-        return ({"seed": seed} for seed in range(self.count))
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for number in range(self.count):
+            if self.sources:
+                seed, turn = divmod(number, len(self.sources))
+                yield {"seed": seed, "source": self.sources[turn]}
+            else:
+                yield {"seed": number}
 
 
 class TaskMaker:
@@ -54,6 +61,9 @@ class TaskMaker:
         self._kind, self._options = kind, options
         self.generates = generates(kind)
         self._checked = False
+
+    def split_row(self, row: Mapping[str, Any]) -> Iterable[Mapping[str, Any]]:
+        return self._kind.split_row(row, self._options)
 
     def from_row(self, row: Mapping[str, Any], index: int) -> Task:
         if not self.generates:
@@ -65,7 +75,7 @@ class TaskMaker:
             return self._kind.task_from_row(row, index)
         if (seed := to_seed(row[column])) is None:
             raise InputError(f"a seed is a whole number from 0 to 2**63 - 1, not {row[column]!r:.60}")
-        return self.from_seed(seed, to_name(pick(row, SOURCE, "")))
+        return self.from_seed(seed, source_of(row))
 
     def from_seed(self, seed: int, source: str = "") -> GeneratedTask:
         task = self._generate(seed)
@@ -91,6 +101,22 @@ class TaskMaker:
                 f"{name} must name a task for its seed, as in Task(id=seed), not {task.id!r:.60}"
             )
         return task
+
+
+class MixedTaskMaker:
+    """Has each row read by the environment of its route. The rows must name their sources."""
+
+    def __init__(self, makers: BySource[TaskMaker]) -> None:
+        self.makers = makers
+
+    def split_row(self, row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        source = source_of(row)
+        return (with_source(part, source) for part in self.makers.pick(source).split_row(row))
+
+    def from_row(self, row: Mapping[str, Any], index: int) -> Task:
+        source = source_of(row)
+        # The task is played where its source leads, so the environment cannot give it another.
+        return replace(self.makers.pick(source).from_row(row, index), source=source)
 
 
 def _overrides(kind: type[RowHooks[Any]], hook: str) -> bool:

@@ -1,20 +1,23 @@
-"""A picklable description of an environment."""
+"""A picklable description of an environment, or of a mix of them."""
 
 import inspect
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec.structs import asdict
 
 from rollgym.core.options import parse_options
 from rollgym.core.records import Defaults, Limits
+from rollgym.core.routing import OTHERS, BySource, is_glob
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool, open_pool
-from rollgym.envs.generated import SeedRows, TaskMaker, require_generator
+from rollgym.envs.generated import MixedTaskMaker, SeedRows, TaskMaker, require_generator
 from rollgym.envs.mistakes import check_class
+from rollgym.envs.mix import MIX, MixOptions, RouteSettings, blame_route, parse_limits, read_routes
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, load
 from rollgym.tools.servers import ToolEntry
@@ -28,6 +31,17 @@ BUILT_IN: dict[str, tuple[str | None, str]] = {
     # `gymnasium.make` could not pass on an option called `id`.
     "gymnasium": (None, "rollgym.envs.gymnasium.env:Gymnasium"),
 }
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where some sources' tasks are played. Its limits and calls outrank those of the whole mix."""
+
+    spec: "EnvSpec"
+    limits: Limits = field(default_factory=Limits)
+    calls: Any = None
+    #: What its metrics are reported under. None for a plain environment, which is a single route.
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,8 @@ class EnvSpec:
     @property
     def env_class(self) -> type[Env]:
         kind = self.target
+        if is_mix(self):
+            raise InputError("a mix has no single environment; use that of one of its routes")
         if isinstance(kind, str):
             kind = load(BUILT_IN[kind][1] if kind in BUILT_IN else kind, "class")
         if not (isinstance(kind, type) and issubclass(kind, Env)):
@@ -56,14 +72,16 @@ class EnvSpec:
 
     @property
     def options(self) -> Any:
-        return parse_options(self.env_class.Options, self.given, self.name)
+        return parse_options(MixOptions if is_mix(self) else self.env_class.Options, self.given, self.name)
 
     @property
     def defaults(self) -> Defaults:
-        return self.env_class.defaults(self.options)
+        return Defaults() if is_mix(self) else self.env_class.defaults(self.options)
 
     @property
     def tools(self) -> Sequence[ToolEntry]:
+        if is_mix(self):
+            return [tool for route in routes_of(self).values for tool in route.spec.tools]
         return self.env_class.tools_for(self.options)
 
     def read_tasks(
@@ -82,19 +100,21 @@ class EnvSpec:
         `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
         With `skip_blank_answers`, a row without an answer is left out, and counted in the result's `skipped`.
         With no `source`, the environment generates `limit` tasks, from the seeds 0, 1, 2 and so on.
+        The routes of a mix take turns at that.
         """
-        kind, options = self.env_class, self.options
+        maker = task_maker_of(self)
         if source is None:
-            require_generator(kind)
+            sources = generating_sources(self)
             if columns or subset or skip_blank_answers:
                 raise InputError("--subset, --column and --skip-blank-answers need a file, given by --tasks")
             if limit is None:
                 raise InputError(f"{self.name} generates its tasks, so say how many with --limit")
-            source = SeedRows(limit)
+            source = SeedRows(limit, sources)
         return TaskFiles(
             source,
-            TaskMaker(kind, options).from_row,
-            partial(kind.split_row, options=options),
+            maker.from_row,
+            maker.split_row,
+            route=routes_of(self).pick if is_mix(self) else None,
             columns=columns,
             limit=limit,
             subset=subset,
@@ -115,12 +135,83 @@ class EnvSpec:
 
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     """Describe a built-in, a `package.module:Class`, a `file.py:Class` or a class. Opens nothing."""
+    if env == MIX:
+        routes = {pattern: _anchored(route) for pattern, route in read_routes(options).items()}
+        spec = EnvSpec(MIX, {"routes": routes})
+        routes_of(spec)  # so that a wrong route fails here
+        return spec
     if isinstance(env, str) and env not in BUILT_IN:
         if ":" not in env:
             raise InputError(
-                f"no environment {env!r}: use {', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
+                f"no environment {env!r}: use {', '.join(BUILT_IN)}, {MIX}, "
+                "package.module:Class or file.py:Class"
             )
         return EnvSpec(anchored(env), options)
     spec = EnvSpec(env, options)
     spec.options  # noqa: B018  (the class is at hand, so a wrong option can fail here)
     return spec
+
+
+def as_spec(env: Any, options: Mapping[str, Any]) -> EnvSpec:
+    """The spec for the settings `env` and `options`, where `env` may be a spec already."""
+    if isinstance(env, EnvSpec):
+        return make_env(env.target, **{**env.given, **options})
+    if not isinstance(env, str | type):
+        raise InputError(f"`env` is an environment's name or class, not {env!r:.60}")
+    return make_env(env, **options)
+
+
+def is_mix(spec: EnvSpec) -> bool:
+    return spec.target == MIX
+
+
+def routes_of(spec: EnvSpec) -> BySource[Route]:
+    """Patterns with equal settings share one route, and so its indexes, sandboxes and limiters."""
+    if not is_mix(spec):
+        return BySource({OTHERS: Route(spec)})
+    routes: dict[str, Route] = {}
+    for pattern, settings in read_routes(spec.given).items():
+        with blame_route(pattern):
+            route = _to_route(settings)
+        routes[pattern] = next((other for other in routes.values() if other == route), route)
+    return BySource(routes)
+
+
+def task_maker_of(spec: EnvSpec) -> TaskMaker | MixedTaskMaker:
+    if not is_mix(spec):
+        return TaskMaker(spec.env_class, spec.options)
+    makers = routes_of(spec).map(lambda route: TaskMaker(route.spec.env_class, route.spec.options))
+    return MixedTaskMaker(makers)
+
+
+def generating_sources(spec: EnvSpec) -> tuple[str, ...]:
+    """Refuses an environment that needs a task file. Gives the sources of a mix, and else none."""
+    if not is_mix(spec):
+        require_generator(spec.env_class)
+        return ()
+    routes = routes_of(spec).patterns
+    for pattern, route in routes.items():
+        with blame_route(pattern):
+            require_generator(route.spec.env_class)
+            if is_glob(pattern):
+                raise InputError("--tasks is required, since a glob names no source to generate tasks for")
+    return tuple(routes)
+
+
+def _to_route(settings: RouteSettings) -> Route:
+    spec = as_spec(settings.env, settings.options or {})
+    if is_mix(spec):
+        raise InputError("a route cannot be a mix; list that one's routes here")
+    own_name = spec.name.rpartition(":")[2].rpartition(".")[2]
+    return Route(spec, parse_limits(settings.limits), settings.calls, settings.name or own_name)
+
+
+def _anchored(route: RouteSettings) -> dict[str, Any]:
+    """The route's settings with absolute paths to users' files, which hold in any process."""
+    settings: dict[str, Any] = asdict(route)
+    if isinstance(route.env, EnvSpec):
+        settings |= {"env": route.env.target, "options": route.env.given | (route.options or {})}
+    for key in ("env", "calls"):
+        if isinstance(settings[key], str):
+            settings[key] = anchored(settings[key])
+    return settings

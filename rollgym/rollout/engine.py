@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from rollgym.core.records import Limits
+from rollgym.core.routing import BySource
 from rollgym.core.task import Task, require_task
 from rollgym.core.transcript import SEPARATOR
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
-from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.envs.mix import blame_route
+from rollgym.envs.spec import EnvSpec, Route, is_mix, make_env
 from rollgym.errors import InputError
-from rollgym.formats.calls import ParseCalls, check_calls
+from rollgym.formats.calls import ParseCalls
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.chat.client import ChatClient
 from rollgym.policies.chat.model import ChatModel
@@ -29,6 +32,7 @@ from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.plan import ShouldAbort, shared_seed
+from rollgym.rollout.routes import OpenRoute, settle_routes
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search import voting
@@ -49,7 +53,7 @@ class Engine:
     `stream` keeps `concurrency` episodes going, and gives up after `max_failures`
     failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
     `group` and `stream` is the best of a `beam` of that width. `faults` says what becomes of an
-    episode that raises or hangs.
+    episode that raises or hangs. In a `mix`, a route's own limits and calls outrank the engine's.
     """
 
     def __init__(
@@ -78,14 +82,14 @@ class Engine:
         self.concurrency = self.policy.concurrency if concurrency is None else concurrency
         _at_least_one(concurrency=self.concurrency, max_failures=max_failures)
         sampling = sampling or Sampling()
-        unset = sampling.temperature is None
-        self.sampling = replace(sampling, temperature=self.spec.defaults.temperature) if unset else sampling
+        #: In a mix, a temperature that is unset is left to each route.
+        self.sampling = sampling if is_mix(self.spec) else _with_temperature(sampling, self.spec)
         self._given_tokenizer, self._given_limits, self.max_failures = tokenizer, limits, max_failures
         self.scoring = Scoring(scorer, scorer_weight, step_separator) if scorer else None
         self.step_beam, self.expand = step_beam, expand
         self._faults = faults or Faults()
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
-        check_calls(calls, self.spec.tools, self.spec.name)
+        self._routes()  # so that a wrong one fails here
         #: The (source, id) of each task that `stream` left out because its prompt was too long.
         self.filtered: set[tuple[str, str]] = set()
         #: Set while the engine is open.
@@ -95,19 +99,10 @@ class Engine:
         if self.runner:
             raise RuntimeError("the engine is open already")
         async with AsyncExitStack() as stack:
-            opening = self.spec.open(limits=self._given_limits, native_calls=self.calls != "tags")
-            pool = await stack.enter_async_context(opening)
-            stack.push_async_callback(self.policy.aclose)
-            model: Model | ChatApi
-            if isinstance(self.policy, ChatClient):
-                model = await self._start_chat(self.policy, pool)
-            else:
-                model = await self._start_model(self.policy, pool)
+            routes = await self._open_routes(stack)
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
-            self.runner = Runner(
-                model, pool, self.sampling, self.seed, self.scoring, self._search, self._faults
-            )
+            self.runner = Runner(routes, self.seed, self.scoring, self._search, self._faults)
             stack.push_async_callback(self.runner.aclose)
             self._stack = stack.pop_all()
         return self
@@ -119,12 +114,16 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer:
         """The open engine's tokenizer. The transformers one is its `source`."""
-        return self._open.model.tokenizer
+        return self._open.routes.values[0].model.tokenizer
 
     @property
     def limits(self) -> Limits:
-        """The limits in force: those given, over the environment's defaults."""
-        return self._open.pool.limits
+        """The limits in force: those given, over the environment's defaults.
+
+        For a mix they are only those given, since each route has its own.
+        """
+        routes = self._open.routes
+        return self._given_limits or Limits() if is_mix(self.spec) else routes.values[0].pool.limits
 
     async def run(
         self,
@@ -212,7 +211,7 @@ class Engine:
             return group[0].episode
         scores = [score for _, score in graded]
         answers = [None if rule == "best" else episode.answer for episode, _ in graded]
-        with self._open.pool.borrow(task) as env:
+        with self._open.route(task).pool.borrow(task) as env:
             classes = await voting.classify(answers, env.same_answer)
         picked = voting.pick(rule, range(len(graded)), scores, voting.vote_weights(scores), classes)
         return graded[picked].episode
@@ -231,34 +230,69 @@ class Engine:
             group = [done.result() async for _, done in finished]
         return sorted(group, key=lambda scored: scored.episode.sample)
 
-    async def _start_chat(self, client: ChatClient, pool: Pool[Env]) -> ChatApi:
-        if self._given_tokenizer is not None:
-            raise InputError("a chat API takes text, so it has no use for a tokenizer")
-        if self.calls not in ("tags", "auto"):
-            raise InputError(
-                f"a chat API reads tool calls itself, so calls is tags or auto, not {self.calls!r}"
-            )
-        if self._given_limits and self._given_limits.overlong:
-            raise InputError("a chat API cannot measure a prompt, so it has no use for `overlong`")
-        api = await ChatApi.start(client, pool, self.sampling, self.template_args)
-        if self._search:
-            api.adapted(pool.limits, self._search.scoring.separator)
-        if self._wants_seeded_samples:
-            log.warning("the seed is sent to the chat API, which need not give the same replies for it")
-        return api
+    def _routes(self) -> BySource[Route]:
+        return settle_routes(self.spec, self._given_limits, self.calls)
 
-    @property
-    def _wants_seeded_samples(self) -> bool:
-        return self.seed is not None and self.sampling.effective_temperature > 0
+    async def _open_routes(self, stack: AsyncExitStack) -> BySource[OpenRoute]:
+        """The environments open first, since they fail sooner than a model loads."""
+        routes = self._routes()
+        pools = []
+        for route in routes.values:
+            with blame_route(route.name):
+                opening = route.spec.open(limits=route.limits, native_calls=route.calls != "tags")
+                pools.append(await stack.enter_async_context(opening))
+                if isinstance(self.policy, ChatClient):
+                    self._check_chat(route, pools[-1])
 
-    async def _start_model(self, policy: Policy, pool: Pool[Env]) -> Model:
-        """Start the policy, and check that it and its template can play this environment."""
+        stack.push_async_callback(self.policy.aclose)
+        make_model = await self._start_policy()
+        opened = []
+        for route, pool in zip(routes.values, pools, strict=True):
+            with blame_route(route.name):
+                sampling = _with_temperature(self.sampling, route.spec)
+                opened.append(OpenRoute(route, pool, make_model(route, pool), sampling))
+        if self.seed is not None and any(route.sampling.effective_temperature > 0 for route in opened):
+            self._warn_if_unseeded()
+        return routes.with_values(opened)
+
+    async def _start_policy(self) -> Callable[[Route, Pool[Env]], Model | ChatApi]:
+        """Returns the function that fits the started policy to a route."""
+        if isinstance(self.policy, ChatClient):
+            await self.policy.start()
+            return partial(self._chat_api, self.policy)
         given = self._given_tokenizer
-        tokenizer = await policy.start(
+        tokenizer = await self.policy.start(
             None if given is None else await asyncio.to_thread(Tokenizer.load, given)
         )
+        return partial(self._model, self.policy, tokenizer)
+
+    def _warn_if_unseeded(self) -> None:
+        if isinstance(self.policy, ChatClient):
+            log.warning("the seed is sent to the chat API, which need not give the same replies for it")
+        elif not self.policy.seeded:
+            log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
+
+    def _check_chat(self, route: Route, pool: Pool[Env]) -> None:
+        if self._given_tokenizer is not None:
+            raise InputError("a chat API takes text, so it has no use for a tokenizer")
+        if route.calls not in ("tags", "auto"):
+            raise InputError(
+                f"a chat API reads tool calls itself, so calls is tags or auto, not {route.calls!r}"
+            )
+        if route.limits.overlong:
+            raise InputError("a chat API cannot measure a prompt, so it has no use for `overlong`")
+        ChatApi.check(pool)
+
+    def _chat_api(self, client: ChatClient, route: Route, pool: Pool[Env]) -> ChatApi:
+        api = ChatApi.of(client, pool, self.sampling, self.template_args)
+        if self._search:
+            api.adapted(pool.limits, self._search.scoring.separator)
+        return api
+
+    def _model(self, policy: Policy, tokenizer: Tokenizer, route: Route, pool: Pool[Env]) -> Model:
+        """Check that the policy and its template can play this route."""
         native = pool.native_calls
-        chat = ChatFormat(tokenizer, pool.toolbox.tools, self.calls, self.template_args)
+        chat = ChatFormat(tokenizer, pool.toolbox.tools, route.calls, self.template_args)
         if role := pool.env_class.observation_role or ("tool" if native else None):
             chat.check(role)
         with pool.borrow() as env:
@@ -268,8 +302,6 @@ class Engine:
             raise InputError(
                 f"{type(policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can"
             )
-        if self._wants_seeded_samples and not policy.seeded:
-            log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
         framing = Framing(tokenizer, chat, pool.limits)
         return Model(policy, tokenizer, framing, Decoders(tokenizer, tries), chat)
 
@@ -277,8 +309,9 @@ class Engine:
         _at_least_one(width=width, expand=expand)
         if self.scoring is None:
             raise InputError("a step search needs a scorer")
-        if self.spec.env_class.snapshot is Env.snapshot:
-            raise InputError(f"a step search branches, so {self.spec.name} needs snapshot() and arestore()")
+        for spec in (route.spec for route in self._routes().values):
+            if spec.env_class.snapshot is Env.snapshot:
+                raise InputError(f"a step search branches, so {spec.name} needs snapshot() and arestore()")
         return StepSearch(self.scoring, width, expand)
 
     @property
@@ -290,6 +323,12 @@ def runner_of(engine: Engine) -> Runner:
     if engine.runner is None:
         raise RuntimeError("the engine is not open; use it in `async with`")
     return engine.runner
+
+
+def _with_temperature(sampling: Sampling, spec: EnvSpec) -> Sampling:
+    if sampling.temperature is not None:
+        return sampling
+    return replace(sampling, temperature=spec.defaults.temperature)
 
 
 def _at_least_one(**counts: int) -> None:

@@ -80,6 +80,7 @@ def trajectory_of(plan: EpisodePlan, sequence: TokenSequence, status: Status, **
         segments=tuple(sequence.segments),
         question=question and valid_text(question),
         env_seed=plan.env_seed,
+        environment=plan.environment,
         **outcome,
     )
 

@@ -29,6 +29,8 @@ class EpisodePlan(NamedTuple):
     should_abort: ShouldAbort | None
     #: Where the episode notes how far it has come.
     progress: Progress
+    #: The name of the task's route, in a mix.
+    environment: str | None = None
 
     def aborting(self) -> bool:
         return self.should_abort is not None and self.should_abort()

@@ -70,6 +70,7 @@ class Record(Struct, kw_only=True):
     notes: dict[str, str] = {}
     turn_rewards: tuple[float, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
+    environment: str | None = None
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET

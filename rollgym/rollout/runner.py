@@ -1,4 +1,4 @@
-"""An open engine: the started model and environment pool, and the episodes that are running on them."""
+"""An open engine: its started routes, and the episodes that are running on them."""
 
 import asyncio
 import os
@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Limits
+from rollgym.core.routing import BySource
 from rollgym.core.seeds import random_seed
 from rollgym.core.task import Task, require_task
-from rollgym.envs.env import Env
-from rollgym.envs.episode.pool import Pool
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
@@ -25,6 +24,7 @@ from rollgym.rollout.faults.handling import Faults, Hung, failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
 from rollgym.rollout.progress import Progress
+from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.trajectory import Trajectory, as_failed
@@ -35,20 +35,21 @@ T = TypeVar("T")
 class Runner:
     def __init__(
         self,
-        model: Model | ChatApi,
-        pool: Pool[Env],
-        sampling: Sampling,
+        routes: BySource[OpenRoute],
         seed: int | None,
         scoring: Scoring | None,
         search: StepSearch | None,
         faults: Faults,
     ) -> None:
-        self.model, self.pool, self.scoring = model, pool, scoring
-        self._sampling, self._seed, self._search = sampling, seed, search
+        self.routes, self.scoring = routes, scoring
+        self._seed, self._search = seed, search
         self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._aborts = AbortRelay(model.abort, self.spawn)
-        self._model_for = lru_cache(16)(self._adapt_model)
+        self._aborts = {route: AbortRelay(route.model.abort, self.spawn) for route in routes.values}
+        self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
+
+    def route(self, task: Task) -> OpenRoute:
+        return self.routes.pick(task.source)
 
     def plan(
         self,
@@ -62,17 +63,17 @@ class Runner:
         group_seed: int | None = None,
         key: str | None = None,
     ) -> EpisodePlan:
-        """Fill what the caller left unset from the engine's own settings."""
-        require_task(task)
-        sampling = sampling or self._sampling
+        """Fill what the caller left unset from the settings of the task's route."""
+        route = self.route(require_task(task))
+        sampling = sampling or route.sampling
         if sampling.temperature is None:
-            sampling = replace(sampling, temperature=self._sampling.temperature)
+            sampling = replace(sampling, temperature=route.sampling.temperature)
         given_seed = self._seed if seed is None else seed
         seed = random_seed() if given_seed is None else given_seed
         return EpisodePlan(
             task=task,
             sample=sample,
-            limits=limits.over(self.pool.limits) if limits else self.pool.limits,
+            limits=limits.over(route.pool.limits) if limits else route.pool.limits,
             sampling=sampling,
             seed=seed,
             seed_was_given=given_seed is not None,
@@ -81,6 +82,7 @@ class Runner:
             key=key or os.urandom(8).hex(),
             should_abort=should_abort,
             progress=Progress(f"task {task.label}, sample {sample}"),
+            environment=route.settings.name,
         )
 
     async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
@@ -153,12 +155,16 @@ class Runner:
         self, plan: EpisodePlan, separator: str | None, resume: Trajectory | Paused | None
     ) -> Trajectory | Paused:
         """With a `separator`, the episode pauses after its next step."""
+        route = self.route(plan.task)
         if plan.should_abort:
-            self._aborts.watch(plan.key, plan.should_abort)
+            self._aborts[route].watch(plan.key, plan.should_abort)
         try:
-            return await play_episode(self._model_for(plan.limits, separator), self.pool, plan, resume)
+            return await play_episode(
+                self._model_for(route, plan.limits, separator), route.pool, plan, resume
+            )
         finally:
-            self._aborts.forget(plan.key)
+            self._aborts[route].forget(plan.key)
 
-    def _adapt_model(self, limits: Limits, separator: str | None) -> Model | ChatApi:
-        return self.model.adapted(limits, separator)
+
+def _adapt_model(route: OpenRoute, limits: Limits, separator: str | None) -> Model | ChatApi:
+    return route.model.adapted(limits, separator)

@@ -40,6 +40,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     turn_rewards: tuple[float, ...] = ()
     #: The tools as they were described to the chat template, for native calls.
     tools: tuple[dict[str, Any], ...] = ()
+    #: In a mix, the name of the route that played it.
+    environment: str | None = None
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -145,7 +147,7 @@ def restore(record: Record) -> Trajectory:
 _COMMON = (
     *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
     *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
-    *("turn_rewards", "tools"),
+    *("turn_rewards", "tools", "environment"),
 )
 
 

@@ -41,7 +41,7 @@ class EpisodeFile:
             line = line[self._file.write(line) :]
         if episode.key in self.failed:
             self._erase(self.failed.pop(episode.key))
-            self._summary.forget_failure(episode.source)
+            self._summary.forget_failure(episode)
         self._summary.add(episode)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
@@ -70,7 +70,7 @@ class EpisodeFile:
                     continue
                 if episode.key in self.failed:
                     surplus.append(self.failed.pop(episode.key))
-                    self._summary.forget_failure(episode.source)
+                    self._summary.forget_failure(episode)
                 if episode.reward is None:
                     self.failed[episode.key] = offset
                 else:

@@ -43,6 +43,7 @@ class Summary:
     def __init__(self) -> None:
         self._all = _Tally()
         self._sources: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._environments: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._truncated_by: Counter[str | None] = Counter()
         self._cut_prompts: set[tuple[str, str]] = set()
         self.last_failure: str | None = None
@@ -64,9 +65,9 @@ class Summary:
         """Whether every planned episode has been played. Some may have failed."""
         return self.planned is not None and self.episodes >= self.planned
 
-    def forget_failure(self, source: str) -> None:
+    def forget_failure(self, replay: Record) -> None:
         """Take back a failed episode that is being replaced."""
-        for tally in (self._all, self._sources[source]):
+        for tally in self._tallies(replay):
             tally.statuses["failed"] -= 1
 
     def add(self, record: Record) -> None:
@@ -81,11 +82,18 @@ class Summary:
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:
             self._cut_prompts.add((record.source, record.task_id))
-        self._all.add(record, values)
-        self._sources[record.source].add(record, values)
+        for tally in self._tallies(record):
+            tally.add(record, values)
+
+    def _tallies(self, record: Record) -> list[_Tally]:
+        tallies = [self._all, self._sources[record.source]]
+        if record.environment is not None:
+            tallies.append(self._environments[record.environment])
+        return tallies
 
     def to_dict(self) -> dict[str, Any]:
         sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}
+        environments = {name: tally.to_dict() for name, tally in sorted(self._environments.items())}
         return (
             {"finished": self.finished, "planned": self.planned}
             | self._all.to_dict()
@@ -94,4 +102,5 @@ class Summary:
                 "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
                 "sources": sources,
             }
+            | ({"environments": environments} if environments else {})
         )

@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 from rollgym.core.options import parse_options
 from rollgym.core.records import Limits
 from rollgym.core.transcript import SEPARATOR
-from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.envs.mix import parse_limits
+from rollgym.envs.spec import EnvSpec, as_spec
 from rollgym.errors import InputError
 from rollgym.rollout.faults.handling import OnError
 from rollgym.scorers.scorer import Scorer
@@ -45,9 +46,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def spec(self) -> EnvSpec:
-        if isinstance(self.env, EnvSpec):
-            return make_env(self.env.target, **self.env.given | self.options)
-        return make_env(self.env, **self.options)
+        return as_spec(self.env, self.options)
 
     def make_scorer(self) -> Scorer | None:
         if self.scorer is None or isinstance(self.scorer, Scorer):
@@ -59,7 +58,4 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def checked_limits(self) -> Limits:
-        if isinstance(self.limits, Limits):
-            return self.limits
-        limits: Limits = parse_options(Limits, self.limits or {}, "`limits`")
-        return limits
+        return parse_limits(self.limits)

@@ -34,10 +34,20 @@ def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
         "tool_calls": float(sum(segment.calls for segment in observations)),
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
-    return {"group": group, "reward": episode.reward, "values": values | episode.metrics}
+    place = {"group": group, "environment": episode.environment}
+    return place | {"reward": episode.reward, "values": values | episode.metrics}
 
 
 def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """The means of all episodes under `rollgym/`, and of a mix's routes under `rollgym/NAME/`."""
+    parts = {"rollgym": list(episodes)}
+    for episode in episodes:
+        if environment := episode.get("environment"):
+            parts.setdefault(f"rollgym/{environment}", []).append(episode)
+    return {f"{prefix}/{name}": mean for prefix, part in parts.items() for name, mean in _means(part).items()}
+
+
+def _means(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Failed episodes are counted beside the means, never inside them."""
     graded = [episode for episode in episodes if episode["reward"] is not None]
     columns: defaultdict[str, list[float]] = defaultdict(list)
@@ -48,7 +58,7 @@ def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             columns[name].append(value)
     columns["flat_groups"] = [len(rewards) == 1 for rewards in groups.values()]
     columns["failed"] = [episode["reward"] is None for episode in episodes]
-    return {f"rollgym/{name}": fmean(values) for name, values in columns.items() if values}
+    return {name: fmean(values) for name, values in columns.items() if values}
 
 
 def group_advantages(

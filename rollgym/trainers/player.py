@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from rollgym.concurrency.holding import Holder
 from rollgym.core.draws import in_share
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
-from rollgym.envs.generated import TaskMaker
+from rollgym.envs.spec import task_maker_of
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
@@ -20,8 +22,10 @@ from rollgym.rollout.faults.aborts import through_aborts
 from rollgym.rollout.faults.breaker import Breaker
 from rollgym.rollout.faults.handling import Faults, raised_or_hung
 from rollgym.rollout.plan import ShouldAbort
+from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.trajectory import Trajectory, flatten
 from rollgym.runs.recording import append_record, begin_recording
+from rollgym.runs.settings.description import choices_of
 from rollgym.trainers.config import Config
 
 log = logging.getLogger(__name__)
@@ -59,7 +63,7 @@ class Player:
             step_separator=config.step_separator,
             faults=Faults(config.on_error, config.max_episode_seconds),
         )
-        self.task_maker = TaskMaker(self.engine.spec.env_class, self.engine.spec.options)
+        self.task_maker = task_maker_of(self.engine.spec)
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.
         self._breaker = Breaker(config.max_failures, window=4 * config.max_failures)
         self._holder = Holder(self.engine)
@@ -70,7 +74,7 @@ class Player:
         try:
             #: The masked token that stands in for an empty response.
             self.filler = self.engine.tokenizer.eos_id or 0
-            if runner_of(self.engine).model.tries and not self.config.constrained_logprobs:
+            if choices_of(self.engine) and not self.config.constrained_logprobs:
                 raise InputError(
                     "this environment constrains decoding, so its log-probs are renormalised and will not "
                     "match the trainer's own. Turn off any correction that compares the two, and set "
@@ -86,10 +90,13 @@ class Player:
     async def close(self) -> None:
         await self._holder.close()
 
+    def route(self, task: Task) -> OpenRoute:
+        """Where a task is played: its `pool`, with the limits in force, and its `settings`."""
+        return runner_of(self.engine).route(task)
+
     def within(self, tokens: int | None, context: int | None = None) -> Limits:
-        """A trainer's caps on the response and on the whole sequence. They can only lower the user's."""
-        own = self.engine.limits
-        return Limits(tokens=_lowest(tokens, own.tokens), context=_lowest(context, own.context))
+        """A trainer's caps on the response and on the whole sequence, as the `limits` of `play`."""
+        return Limits(tokens=tokens or None, context=context or None)
 
     async def play(
         self,
@@ -103,8 +110,11 @@ class Player:
     ) -> Trajectory:
         """As `Engine.run`, but through a server's aborts, and with more tries after a failure.
 
+        The limits on tokens and context can only lower those of the task's route.
         Raises `Unavailable` if the episode fails all its tries, and so have many recent ones.
         """
+        route = self.route(task)
+        limits = _capped(route.pool.limits, limits or Limits())
         run = partial(
             self.engine.run, task, sample=sample, should_abort=should_abort, limits=limits, **settings
         )
@@ -120,6 +130,7 @@ class Player:
                     sample=sample,
                     status="failed",
                     reason=str(error),
+                    environment=route.settings.name,
                 )
             # A bug or a hang would come again, and may be this one task's.
             own_fault = raised_or_hung(episode)
@@ -133,7 +144,7 @@ class Player:
         match episode.reason, episode.segments:
             case "tokens", [only] if only.origin == "policy" and only.finish != "length":
                 self.warn_once(
-                    f"a response budget of {(limits or self.engine.limits).tokens} tokens cannot "
+                    f"a response budget of {limits.tokens} tokens cannot "
                     "hold one tool result, which counts toward it; raise it, or cap observation_tokens"
                 )
         return episode
@@ -162,6 +173,10 @@ class Player:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _capped(own: Limits, caps: Limits) -> Limits:
+    return replace(caps, tokens=_lowest(caps.tokens, own.tokens), context=_lowest(caps.context, own.context))
 
 
 def _lowest(*caps: int | None) -> int | None:

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain
-from rollgym.envs.generated import SEED, TaskMaker, to_seed
+from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain, source_of
+from rollgym.envs.generated import SEED, MixedTaskMaker, TaskMaker, to_seed
 from rollgym.errors import InputError
 
 # A row may hold 100 MB of tests.
@@ -17,13 +17,21 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxdict, _BRIEF.maxstring = 20, 80
 
 
-def to_task(maker: TaskMaker, row: Mapping[str, Any], source: str) -> Task:
-    """A row's number is not passed on, so one without an id is named for its content."""
+def to_task(maker: TaskMaker | MixedTaskMaker, row: Mapping[str, Any], source: str) -> Task:
+    """`source` is for a row that names none."""
     row = plain(dict(row))
     try:
-        task = maker.from_row(_with_seed(row) if maker.generates else row, 0)
+        if isinstance(maker, TaskMaker):
+            return _read(maker, row, source)
+        source = source_of(row) or source
+        return replace(_read(maker.makers.pick(source), row, source), source=source)
     except InputError as error:
         raise InputError(f"{error}. The trainer passed {_BRIEF.repr(row):.300}") from None
+
+
+def _read(maker: TaskMaker, row: Mapping[str, Any], source: str) -> Task:
+    """A row's number is not passed on, so one without an id is named for its content."""
+    task = maker.from_row(_with_seed(row) if maker.generates else row, 0)
     if isinstance(task, GeneratedTask):
         return task
     digest = hashlib.sha256(repr((task.prompt, task.answer)).encode()).hexdigest()[:12]

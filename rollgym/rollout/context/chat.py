@@ -58,16 +58,19 @@ class ChatApi:
     fingerprint: ClassVar[str] = "chat"
     tries: ClassVar[Mapping[str, Trie]] = {}
 
-    @classmethod
-    async def start(
-        cls, client: ChatClient, pool: Pool[Env], sampling: Sampling, template_args: Mapping[str, Any]
-    ) -> "ChatApi":
-        """Start the client, and refuse whatever its API cannot honour."""
+    @staticmethod
+    def check(pool: Pool[Env]) -> None:
+        """Refuse an environment that no chat API could play."""
         _check_limits(pool.limits)
         with pool.borrow() as env:
             if env.choices() or env.markers(None):
                 raise InputError(f"a chat API cannot constrain a turn or read marker tokens; {_USE_TOKENS}")
-        await client.start()
+
+    @classmethod
+    def of(
+        cls, client: ChatClient, pool: Pool[Env], sampling: Sampling, template_args: Mapping[str, Any]
+    ) -> "ChatApi":
+        """Refuses whatever the started client's API cannot honour."""
         fields: dict[str, Any] = {}
         if pool.native_calls and not client.server.parses_calls:
             raise InputError(

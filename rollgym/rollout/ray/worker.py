@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.concurrency.holding import Holder
 from rollgym.core.task import Task
+from rollgym.envs.spec import EnvSpec, is_mix, routes_of
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import load, target_of, users_files
 from rollgym.rollout.engine import Engine, runner_of
@@ -38,7 +39,10 @@ class PackedEngine(NamedTuple):
         if engine.runner:
             raise InputError("give RayEngine an engine that is not open; each worker opens its own")
         policy = target_of(type(engine.policy))
-        targets = (policy, engine.spec.target, engine.calls, engine.scoring and engine.scoring.scorer.model)
+        routes = [
+            part for route in routes_of(engine.spec).values for part in (route.spec.target, route.calls)
+        ]
+        targets = (policy, *routes, engine.calls, engine.scoring and engine.scoring.scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
@@ -63,18 +67,29 @@ class PackedEngine(NamedTuple):
             place, module = self.policy
             sys.modules[module] = sys.modules[load(f"{root}{place}", "policy").__module__]
         engine: Engine = cloudpickle.loads(self.engine)
-        if target := _file_target(engine.spec.target):
-            engine.spec = replace(engine.spec, target=f"{root}{target}")
-        if target := _file_target(engine.calls):
-            engine.calls = f"{root}{target}"
-        if engine.scoring and (target := _file_target(engine.scoring.scorer.model)):
-            engine.scoring.scorer.model = f"{root}{target}"
+        engine.spec, engine.calls = _moved_spec(engine.spec, root), _moved(engine.calls, root)
+        if engine.scoring:
+            engine.scoring.scorer.model = _moved(engine.scoring.scorer.model, root)
         return engine
 
 
 def _file_target(target: object) -> str | None:
     is_file = isinstance(target, str) and target.rpartition(":")[0].endswith(".py")
     return str(target) if is_file else None
+
+
+def _moved(target: T, root: Path) -> T | str:
+    return f"{root}{target}" if _file_target(target) else target
+
+
+def _moved_spec(spec: EnvSpec, root: Path) -> EnvSpec:
+    if not is_mix(spec):
+        return replace(spec, target=_moved(spec.target, root))
+    routes = {
+        pattern: route | {"env": _moved(route["env"], root), "calls": _moved(route.get("calls"), root)}
+        for pattern, route in spec.given["routes"].items()
+    }
+    return replace(spec, given={"routes": routes})
 
 
 class Worker:

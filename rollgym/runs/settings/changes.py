@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rollgym.policies.policy import Sampling
+from rollgym.runs.settings.description import route_descriptions
 from rollgym.runs.settings.task_set import Digests, TaskSet
 from rollgym.scorers.formats import ScorerFormat
 from rollgym.scorers.scorer import HELPERS
@@ -24,6 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """Name each difference that would make new episodes incomparable with the stored ones."""
     found = list(_differences(_settings(stored, wanted), _settings(wanted, stored), ""))
+    found += _route_changes(route_descriptions(stored), route_descriptions(wanted))
     before = stored.get("fingerprints", {})
     for name, fingerprint in wanted["fingerprints"].items():
         if before.get(name, fingerprint) != fingerprint:
@@ -82,7 +84,18 @@ def _settings(description: dict[str, Any], other: dict[str, Any]) -> Any:
         return settings
     theirs = other.get("settings", {}).get("options", {})
     defaults = {name: theirs[name] for name in other.get("default_options", ()) if name in theirs}
-    return settings | {"options": defaults | settings["options"]}
+    # Routes are compared one by one.
+    return settings | {"options": defaults | settings["options"], "routes": None}
+
+
+def _route_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
+    for pattern in stored | wanted:
+        if pattern not in stored or pattern not in wanted:
+            yield f"the route {pattern!r} was {'removed' if pattern in stored else 'added'}"
+            continue
+        old, new = stored[pattern], wanted[pattern]
+        for difference in _differences(_settings(old, new), _settings(new, old), ""):
+            yield f"route {pattern!r}: {difference}"
 
 
 def _differences(old: Any, new: Any, name: str) -> Iterator[str]:

@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rollgym.core.choices import Trie
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
-from rollgym.envs.spec import EnvSpec
+from rollgym.envs.spec import EnvSpec, is_mix, routes_of
+from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
 from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
+from rollgym.rollout.routes import OpenRoute
 from rollgym.runs.settings.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer
@@ -45,9 +48,7 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
     task_count, task_fingerprint = tasks or (None, None)
     tries, scoring = choices_of(engine).values(), engine.scoring
     settings = {
-        # Without its folder, so that a project can move; the file's content is fingerprinted.
-        "env": Path(spec.name).name,
-        "options": _hide(as_json(spec.options)),
+        **_environment(spec),
         "model": policy.model,
         "n": n,
         "seed": engine.seed,
@@ -66,13 +67,16 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "step_search": engine.step_beam and {"width": engine.step_beam, "expand": engine.expand},
         "task_count": task_count,
     }
+    if is_mix(spec):
+        routes = runner_of(engine).routes.patterns
+        settings["routes"] = {pattern: _route(route, tasks is not None) for pattern, route in routes.items()}
     if isinstance(policy, ChatClient):
         settings["chat_api"] = {"extra": _hide(as_json(policy.settings.extra))}
     fingerprints = {
         "tasks": task_fingerprint,
         "tokenizer": tokenizer and tokenizer.fingerprint,
         "chat_template": tokenizer and _digest(repr(tokenizer.chat_template).encode()),
-        "environment_code": _environment_code(spec.env_class),
+        "environment_code": _code_of(spec),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
     if target := target_of(type(policy)):
@@ -85,7 +89,7 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "settings": as_json(settings),
         # Without a seed, this is what lets a resume give a group's missing samples the same problem.
         "group_seed": random_seed() if engine.seed is None else engine.seed,
-        "default_options": _options_at_default(spec.options),
+        **_defaults(spec),
         "fingerprints": fingerprints,
         "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
@@ -95,15 +99,41 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
 def with_environment(description: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
     """A copy of a run's description, with this environment in the place of its own."""
     changed = copy.deepcopy(description)
-    changed["settings"] |= {"env": Path(spec.name).name, "options": _hide(as_json(spec.options))}
-    changed["default_options"] = _options_at_default(spec.options)
-    changed.setdefault("fingerprints", {})["environment_code"] = _environment_code(spec.env_class)
+    changed["settings"] |= _environment(spec)
+    changed |= _defaults(spec)
+    if is_mix(spec):
+        for pattern, route in routes_of(spec).patterns.items():
+            changed["settings"]["routes"][pattern] |= _environment(route.spec)
+    changed.setdefault("fingerprints", {})["environment_code"] = _code_of(spec)
     return changed
 
 
 def choices_of(engine: Engine) -> Mapping[str, Trie]:
     """The token ids that an open engine's constrained turns can choose from."""
-    return runner_of(engine).model.tries
+    tries: dict[str, Trie] = {}
+    for route in runner_of(engine).routes.values:
+        for name, trie in route.model.tries.items():
+            known = tries.setdefault(choices_key(route.settings.name, name), trie)
+            if not np.array_equal(known.table, trie.table):
+                raise InputError(
+                    f"two routes called {route.settings.name!r} constrain turns to different choices; "
+                    "give each its own `name`"
+                )
+    return tries
+
+
+def choices_key(environment: str | None, name: str) -> str:
+    """What a run stores a set of choices under. Two routes of a mix may use one name."""
+    return name if environment is None else f"{environment}/{name}"
+
+
+def route_descriptions(description: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each pattern of a stored mix, its `settings` and `default_options`, as a plain run has them."""
+    defaults = description.get("routes_default_options", {})
+    return {
+        pattern: {"settings": settings, "default_options": defaults.get(pattern, ())}
+        for pattern, settings in description.get("settings", {}).get("routes", {}).items()
+    }
 
 
 def group_seed_of(description: dict[str, Any]) -> int:
@@ -124,6 +154,34 @@ def has_chat_api(description: dict[str, Any]) -> bool:
 
 def has_step_search(description: dict[str, Any]) -> bool:
     return bool(description.get("settings", {}).get("step_search"))
+
+
+def _environment(spec: EnvSpec) -> dict[str, Any]:
+    # Without its folder, so that a project can move; the file's content is fingerprinted.
+    return {"env": Path(spec.name).name, "options": {} if is_mix(spec) else _hide(as_json(spec.options))}
+
+
+def _route(route: OpenRoute, with_sampling: bool) -> dict[str, Any]:
+    return _environment(route.settings.spec) | {
+        "name": route.settings.name,
+        "limits": as_json(route.pool.limits),
+        "calls": describe_calls(route.settings.calls),
+        "temperature": route.sampling.temperature if with_sampling else None,
+    }
+
+
+def _defaults(spec: EnvSpec) -> dict[str, Any]:
+    if not is_mix(spec):
+        return {"default_options": _options_at_default(spec.options)}
+    routes = routes_of(spec).patterns
+    by_route = {pattern: _options_at_default(route.spec.options) for pattern, route in routes.items()}
+    return {"default_options": [], "routes_default_options": by_route}
+
+
+def _code_of(spec: EnvSpec) -> str | None:
+    """The fingerprint of the user's code in all routes."""
+    found = {_environment_code(route.spec.env_class) for route in routes_of(spec).values}
+    return "+".join(sorted(filter(None, found))) or None
 
 
 def _options_at_default(options: Any) -> list[str]:

@@ -7,7 +7,6 @@ from rollgym.core.task import Task
 from rollgym.envs.episode.written import grade_response
 from rollgym.errors import Unavailable
 from rollgym.rollout import scoring
-from rollgym.rollout.engine import runner_of
 from rollgym.trainers.player import Player
 
 _WAIT_SECONDS = 30.0
@@ -44,7 +43,7 @@ class MetricNames:
         return self._names
 
     async def _of_unplayed(self, task: Task) -> list[str]:
-        pool = runner_of(self._player.engine).pool
+        pool = self._player.route(task).pool
         for _ in range(self._config.retries):
             with suppress(Unavailable):
                 return list((await grade_response(pool.new(), task, [])).metrics)

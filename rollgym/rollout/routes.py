@@ -1,0 +1,47 @@
+"""An engine's routes: each is an environment with its own limits and call format, on one shared policy."""
+
+from dataclasses import dataclass, replace
+
+from rollgym.core.records import Limits
+from rollgym.core.routing import BySource
+from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.mix import blame_route
+from rollgym.envs.spec import EnvSpec, Route, is_mix, routes_of
+from rollgym.errors import InputError
+from rollgym.formats.calls import ParseCalls, check_calls
+from rollgym.policies.policy import Sampling
+from rollgym.rollout.context.chat import ChatApi
+from rollgym.rollout.context.tokens import Model
+
+
+@dataclass(frozen=True, eq=False)
+class OpenRoute:
+    #: With its call format settled. The limits in force are the pool's.
+    settings: Route
+    pool: Pool[Env]
+    model: Model | ChatApi
+    sampling: Sampling
+
+
+def settle_routes(spec: EnvSpec, limits: Limits | None, calls: str | ParseCalls) -> BySource[Route]:
+    """The routes, with `limits` and `calls` for what they leave unset.
+
+    In a mix, `calls` is only for the routes that list tools.
+    """
+
+    def takes_calls(route: Route) -> bool:
+        return route.calls is None and (not is_mix(spec) or bool(route.spec.tools))
+
+    def settle(route: Route) -> Route:
+        with blame_route(route.name):
+            own_calls = calls if takes_calls(route) else route.calls or "tags"
+            check_calls(own_calls, route.spec.tools, route.spec.name)
+        return replace(route, limits=route.limits.over(limits or Limits()), calls=own_calls)
+
+    given = routes_of(spec)
+    settled = given.map(settle)
+    if calls != "tags" and not any(map(takes_calls, given.values)):
+        name = getattr(calls, "__name__", calls)
+        raise InputError(f"calls={name} would apply to no route: each has its own `calls`, or lists no tools")
+    return settled
