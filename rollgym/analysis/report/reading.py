@@ -37,6 +37,7 @@ _COPIED = (
 )
 # The numbers in a row of verl's that are no metrics.
 _NOT_METRICS = ("score", "reward", "step", "gts", "truncated", "failed")
+_V1_KEY = re.compile(r"(?P<group>[^_]+)_(?P<sample>\d+)_\d+")
 _STATED = re.compile(r"<answer>([^<]*)</answer>|\\boxed\{(.*)\}|#### *(\S+)")
 
 
@@ -195,13 +196,35 @@ def _dumped(folder: Path, split: str) -> Iterator[EpisodeSummary]:
         yield from _dumped_step(path, split)
 
 
-def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
-    """Read one step's dump. verl names neither tasks nor groups, so both go by the prompt."""
-    samples: Counter[str] = Counter()
+def _episode_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """One row for each episode of a dump, with its offset.
+
+    verl's V1 trainer also dumps its padding, and a row for each sequence of an episode. Of those, the last
+    is kept, under the prompt of the first. A failed episode's row is blank, and gets its group's prompt.
+    """
+    episodes: dict[object, tuple[int, str, dict[str, Any]]] = {}
+    prompts: dict[str, str] = {}
     for offset, row in _lines(path, json.loads):  # which, unlike msgspec, takes NaN
         has_prompt = isinstance(row, dict) and isinstance(row.get("input"), str)
         if not (has_prompt and "output" in row and "score" in row):
             raise InputError(f"{path}: a row of verl's has `input`, `output` and `score`")
+        key = _V1_KEY.fullmatch(str(row.get("uid")))
+        group = key["group"] if key else str(row.get("uid", ""))
+        if not (key and group.startswith("pad")):
+            prompts[group] = prompts.get(group) or row["input"]
+            if key:
+                row["failed"] = row.get("failed") or not (row["input"] or row["output"])
+            episodes[(group, key["sample"]) if key else offset] = offset, group, row
+    for offset, group, row in episodes.values():
+        if group and (row.get("failed") or _V1_KEY.fullmatch(str(row["uid"]))):
+            row["input"] = prompts[group] or group
+        yield offset, row
+
+
+def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
+    """Read one step's dump. verl names neither tasks nor groups, so both go by the prompt."""
+    samples: Counter[str] = Counter()
+    for offset, row in _episode_rows(path):
         task_id = hashlib.sha256(ascii(row["input"]).encode()).hexdigest()[:12]
         numbers = {name: float(value) for name, value in row.items() if _is_finite_number(value)}
         reward = None if numbers.get("failed") else numbers.get("score")
