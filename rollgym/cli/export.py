@@ -65,7 +65,7 @@ def export(
     from rollgym.runs.export.selection import best_of_each_task
     from rollgym.runs.folder import read_records
     from rollgym.runs.origin import Sources
-    from rollgym.runs.settings.description import has_scorer
+    from rollgym.runs.settings.description import keeps_env_reward
 
     if Form.tasks in (forms or ()):
         for_episodes = (status, min_reward, max_reward, max_per_task, deduplicate or None)
@@ -74,7 +74,7 @@ def export(
         sources = Sources(folder)
         in_split = (record for record in read_records(folder) if (record.split or Split.train) == split)
         rates = pass_rates(
-            in_split, 1.0 if passing is None else passing, scored=has_scorer(sources.description)
+            in_split, 1.0 if passing is None else passing, scored=keeps_env_reward(sources.description)
         )
         lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
         chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}

@@ -68,6 +68,9 @@ def run(
     overlong: Annotated[
         str | None, Option(help="For a longer prompt: error, filter, or cut it left, right or middle.")
     ] = None,
+    when_full: Annotated[
+        str | None, Option(help="For a full context: truncate, or go on after drop_results or summarize.")
+    ] = None,
     max_tool_seconds: Annotated[float | None, Option(help="Time for one tool call.")] = None,
     max_failures: Annotated[int, count_option("Stop after N failed episodes in a row.")] = 32,
     on_error: Annotated[str, Option(help="For an episode that raises: stop the run, or skip it.")] = "stop",
@@ -88,6 +91,10 @@ def run(
     step_separator: flags.StepSeparator = flags.BLANK_LINE,
     step_beam: Annotated[int | None, count_option("Search steps by the scorer, keeping N branches.")] = None,
     expand: Annotated[int, count_option("Next steps to try for each branch.")] = 4,
+    shape: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="SHAPE", help="A built-in or file.py:function that reshapes each reward."),
+    ] = None,
     seed: int | None = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Play on this Ray cluster, or on auto or local.")
@@ -122,6 +129,7 @@ def run(
             tool_seconds=max_tool_seconds,
             prompt_tokens=max_prompt_tokens,
             overlong=cast(Any, overlong),
+            when_full=cast(Any, when_full),
         ),
         sampling=Sampling(temperature=temperature, top_p=top_p, top_k=top_k),
         calls=calls,
@@ -143,6 +151,7 @@ def run(
         step_beam=step_beam,
         expand=expand,
         faults=Faults(cast(Any, on_error), max_episode_seconds),
+        shape=shape,
     )
     player = RayEngine(engine, ray, workers=workers, gpus=worker_gpus) if ray else engine
     summary = play(

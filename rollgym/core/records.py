@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
@@ -15,6 +15,7 @@ from rollgym.errors import InputError
 Finish = Literal["tag", "eos", "length"]
 End = Literal["completed", "truncated"]
 Overlong = Literal["error", "filter", "left", "right", "middle"]
+WhenFull = Literal["truncate", "drop_results", "summarize"]
 
 
 class Markup(Struct, frozen=True):
@@ -74,6 +75,7 @@ class Observation(Struct, frozen=True):
 
     `reward` pays the turn that this answers. The episode's reward is the sum of these and the grade.
     `end` ends the episode with that status, so the model never reads the content.
+    With `restart`, the content is the whole of a new context, and the episode goes on in a new sequence.
     """
 
     content: Content
@@ -81,11 +83,14 @@ class Observation(Struct, frozen=True):
     prefill: str = ""
     reward: float = 0.0
     end: End | None = None
+    restart: bool = False
 
     def __post_init__(self) -> None:
         force_setattr(self, "reward", _finite("a turn's reward", self.reward))
         if self.end is not None and self.end not in get_args(End):
             raise InputError(f'an observation\'s `end` is "completed" or "truncated", not {self.end!r:.60}')
+        if self.restart and self.end:
+            raise InputError("an observation cannot both end the episode and restart its context")
         content: Any = self.content
         if isinstance(content, str | Rendered):
             return
@@ -149,6 +154,18 @@ def with_think_tags(action: Action) -> str:
     return action.markers.respell(action.text, action.thinking) if action.markers else action.text
 
 
+class ContextUse(NamedTuple):
+    """How many `tokens` the model's context holds, and its `limit`, which is None where none is known."""
+
+    tokens: int = 0
+    limit: int | None = None
+
+    @property
+    def share(self) -> float:
+        """How full the context is, from 0 to 1. It is 0 without a limit."""
+        return self.tokens / self.limit if self.limit else 0.0
+
+
 class Reward(Struct, frozen=True):
     """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes.
 
@@ -196,6 +213,9 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
     is filtered out; or it is cut on the left, on the right or in the middle.
+
+    `when_full` says what becomes of an episode that outgrows its `context`: it is truncated, which is the
+    default; or it goes on in a new sequence, without its old tool results or from its own summary.
     """
 
     turns: int | None = None
@@ -206,17 +226,26 @@ class Limits(Struct, frozen=True, kw_only=True):
     tool_seconds: float | None = None
     prompt_tokens: int | None = None
     overlong: Overlong | None = None
+    when_full: WhenFull | None = None
 
     def __post_init__(self) -> None:
-        if self.overlong not in (None, *get_args(Overlong)):
-            raise InputError(f"overlong is one of {', '.join(get_args(Overlong))}, not {self.overlong!r}")
+        rules = {"overlong": get_args(Overlong), "when_full": get_args(WhenFull)}
         for name, value in asdict(self).items():
-            if name != "overlong" and value is not None and not value > 0:
+            if value is None:
+                continue
+            if name in rules and value not in rules[name]:
+                raise InputError(f"{name} is one of {', '.join(rules[name])}, not {value!r}")
+            if name not in rules and not value > 0:
                 raise InputError(f"the limit on {name.replace('_', ' ')} must be positive, not {value}")
 
     def over(self, defaults: "Limits") -> "Limits":
         """These limits, with each one that is unset taken from `defaults`."""
         return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
+
+
+def compacts(limits: Limits) -> bool:
+    """Whether a full context is replaced by a shorter one."""
+    return limits.when_full not in (None, "truncate")
 
 
 class Defaults(Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import Any, Generic, get_args, get_origin
 import gymnasium
 
 from rollgym.core.options import parse_options
-from rollgym.core.records import Action, Call, Limits, Observation, Reward
+from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, Reward
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source, TaskFiles
 from rollgym.envs import hooks
@@ -84,6 +84,13 @@ class Env(
     def native_calls(self) -> bool:
         """Whether the engine describes `tools` to the model and fills `Action.calls`."""
         return self._bound.native_calls
+
+    def context_use(self) -> ContextUse:
+        """How full the context is after the turn that `astep` is answering: `tokens`, `limit` and `share`.
+
+        Written turns, as in `step` and `rollgym score`, have no tokens, so there all are unset.
+        """
+        return self._bound.context_use
 
     async def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         """Run calls to `tools` concurrently. Each result has `text` and `ok`."""

@@ -43,6 +43,11 @@ class SetupHooks(Generic[OptionsT, ResourcesT]):
         return Defaults()
 
     @classmethod
+    def may_restart(cls, options: OptionsT) -> bool:
+        """Whether an episode may restart its context. A trainer that cannot take that refuses to start."""
+        return False
+
+    @classmethod
     @asynccontextmanager
     async def connect(cls, options: OptionsT) -> AsyncIterator[ResourcesT]:
         """Open the clients and indexes that episodes share. What this yields is `self.resources`."""

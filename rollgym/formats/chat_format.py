@@ -14,6 +14,7 @@ from rollgym.formats.calls import CallSyntax, ParseCalls, Schemas, read_calls
 from rollgym.formats.choosing import choose_syntax
 from rollgym.formats.joints import Joints, Spans
 from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
+from rollgym.formats.quoting import render_quoted
 from rollgym.formats.samples import Samples
 from rollgym.formats.template import ChatTemplate, calling
 from rollgym.formats.turns import learn_turns
@@ -99,6 +100,10 @@ class ChatFormat:
     def prompt(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the model writes."""
         return self.template.render(messages)
+
+    def prompt_spans(self, messages: Sequence[Message]) -> Spans:
+        """The same as (text, trusted) spans, in which a control token that a message spells stays text."""
+        return render_quoted(self.template, messages)
 
     def bridge(
         self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False

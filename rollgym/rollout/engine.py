@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Limits
+from rollgym.core.records import Limits, compacts
 from rollgym.core.routing import BySource
 from rollgym.core.task import Task, require_task
 from rollgym.core.transcript import SEPARATOR
@@ -37,6 +37,7 @@ from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search import voting
 from rollgym.rollout.search.steps import StepSearch
+from rollgym.rollout.shaping import Shape, Shaping
 from rollgym.rollout.streaming import FailureLimit, as_finished
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.scorers.scorer import Scorer
@@ -54,6 +55,7 @@ class Engine:
     failed ones in a row. A `scorer` gives `scorer_weight` of the reward. With `step_beam`, each episode of
     `group` and `stream` is the best of a `beam` of that width. `faults` says what becomes of an
     episode that raises or hangs. In a `mix`, a route's own limits and calls outrank the engine's.
+    A `shape` gives each finished episode the reward to train on, or masks it.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Engine:
         step_beam: int | None = None,
         expand: int = 4,
         faults: Faults | None = None,
+        shape: Shape | Sequence[Shape] | None = None,
     ) -> None:
         self.policy = engines_policy(policy)
         self.spec = env if isinstance(env, EnvSpec) else make_env(env)
@@ -86,6 +89,7 @@ class Engine:
         self.sampling = sampling if is_mix(self.spec) else _with_temperature(sampling, self.spec)
         self._given_tokenizer, self._given_limits, self.max_failures = tokenizer, limits, max_failures
         self.scoring = Scoring(scorer, scorer_weight, step_separator) if scorer else None
+        self.shaping = Shaping.of(shape, scored=scorer is not None)
         self.step_beam, self.expand = step_beam, expand
         self._faults = faults or Faults()
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
@@ -102,7 +106,7 @@ class Engine:
             routes = await self._open_routes(stack)
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
-            self.runner = Runner(routes, self.seed, self.scoring, self._search, self._faults)
+            self.runner = Runner(routes, self.seed, self.scoring, self._search, self._faults, self.shaping)
             stack.push_async_callback(self.runner.aclose)
             self._stack = stack.pop_all()
         return self
@@ -124,6 +128,15 @@ class Engine:
         """
         routes = self._open.routes
         return self._given_limits or Limits() if is_mix(self.spec) else routes.values[0].pool.limits
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether an episode may have several sequences, as far as its environment and limits tell."""
+        return any(
+            compacts(route.limits.over(route.spec.defaults.limits))
+            or route.spec.env_class.may_restart(route.spec.options)
+            for route in settle_routes(self.spec, self._given_limits, self.calls).values
+        )
 
     async def run(
         self,

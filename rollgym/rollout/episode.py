@@ -68,16 +68,20 @@ async def play_episode(
 
 def trajectory_of(plan: EpisodePlan, sequence: TokenSequence, status: Status, **outcome: Any) -> Trajectory:
     question = question_of(plan.task)
+    first, *later = sequence.sequences()
+    if status != "aborted":  # which goes on from its last prompt
+        later = [one for one in later if one.segments]
     return Trajectory(
         task_id=plan.task.id,
         source=plan.task.source,
         sample=plan.sample,
         status=status,
-        prompt=sequence.prompt.ids,
+        prompt=first.prompt,
         prompt_cut=sequence.prompt.cut,
-        messages=sequence.prompt.messages,
-        tools=sequence.prompt.tools,
-        segments=tuple(sequence.segments),
+        messages=first.messages,
+        tools=first.tools,
+        segments=first.segments,
+        later_sequences=tuple(later),
         question=question and valid_text(question),
         env_seed=plan.env_seed,
         environment=plan.environment,
@@ -124,10 +128,7 @@ def _checkpoint(
 def _copy_sequence(resume: Trajectory | Paused, checkpoint: Checkpoint) -> TokenSequence:
     """A copy, since several branches may go on from one episode."""
     if isinstance(resume, Paused):
-        prompt, segments = resume.sequence.prompt, resume.sequence.segments
+        sequences, cut = resume.sequence.sequences(), resume.sequence.prompt.cut
     else:
-        prompt = TokenisedPrompt(
-            resume.prompt, cut=resume.prompt_cut, messages=resume.messages, tools=resume.tools
-        )
-        segments = list(resume.segments)
-    return TokenSequence.restore(prompt, segments, checkpoint.pending)
+        sequences, cut = resume.sequences, resume.prompt_cut
+    return TokenSequence.restore(sequences, checkpoint.pending, cut)

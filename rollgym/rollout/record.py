@@ -45,6 +45,21 @@ class SegmentRecord(Struct, omit_defaults=True):
     quoted_answers: int = 0
     plain: str | None = None
     message: Message | None = None
+    summary: bool = False
+
+
+class SequenceRecord(Struct, kw_only=True, omit_defaults=True):
+    prompt_ids: list[int]
+    response_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    segments: list[SegmentRecord]
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    cause: str | None = None
+    #: Its `start` and `end` point into the prompt.
+    observation: SegmentRecord | None = None
+    thinking: bool = False
 
 
 class Record(Struct, kw_only=True):
@@ -71,6 +86,8 @@ class Record(Struct, kw_only=True):
     turn_rewards: tuple[float, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
     environment: str | None = None
+    later_sequences: tuple[SequenceRecord, ...] = ()
+    left_out: bool = False
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET
@@ -83,6 +100,28 @@ class Record(Struct, kw_only=True):
     @property
     def key(self) -> tuple[str, str, int]:
         return self.source, self.task_id, self.sample
+
+    @property
+    def sequences(self) -> tuple[SequenceRecord, ...]:
+        """Every sequence. The record's own fields are those of the first."""
+        first = SequenceRecord(
+            prompt_ids=self.prompt_ids,
+            response_ids=self.response_ids,
+            loss_mask=self.loss_mask,
+            logprobs=self.logprobs,
+            segments=self.segments,
+            messages=self.messages,
+            tools=self.tools,
+        )
+        return (first, *self.later_sequences)
+
+    @property
+    def all_segments(self) -> list[SegmentRecord]:
+        """Those of every sequence, with the observations that began one. Each points into its own lists."""
+        segments = list(self.segments)
+        for sequence in self.later_sequences:
+            segments += [*filter(None, [sequence.observation]), *sequence.segments]
+        return segments
 
     @property
     def is_text(self) -> bool:

@@ -27,6 +27,7 @@ from rollgym.rollout.progress import Progress
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search.steps import StepSearch
+from rollgym.rollout.shaping import Shaping
 from rollgym.rollout.trajectory import Trajectory, as_failed
 
 T = TypeVar("T")
@@ -40,9 +41,11 @@ class Runner:
         scoring: Scoring | None,
         search: StepSearch | None,
         faults: Faults,
+        shaping: Shaping | None = None,
     ) -> None:
         self.routes, self.scoring = routes, scoring
         self._seed, self._search = seed, search
+        self._shape = shaping and shaping.load()
         self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._aborts = {route: AbortRelay(route.model.abort, self.spawn) for route in routes.values}
@@ -119,7 +122,10 @@ class Runner:
         progress.started = time.monotonic()
         self._watchdog.began(progress)
         try:
-            return await self._in_time(progress, playing)
+            results = await self._in_time(progress, playing)
+            if self._shape:
+                results = [Scored(self._shape(episode), score) for episode, score in results]
+            return results
         except (Exception, Blocked) as error:
             failure = failure_from(error, self._faults)
             if failure is None:

@@ -2,10 +2,11 @@
 
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollgym.core.records import Action, Call, Turn
 from rollgym.core.task import Message
@@ -33,6 +34,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     `quoted_answers` counts the turn's answer tags that were no stops, since they stood in a thought.
     A turn's last segment has the whole turn as `plain` text, with `<think>` tags, if the model has other
     markers, and as a `message` with `tool_calls`, if it made native calls.
+    A `summary` was asked for because the context was full. It is trained, but the environment never sees it.
     """
 
     origin: ClassVar[Literal["policy"]] = "policy"
@@ -57,6 +59,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     quoted_answers: int = 0
     plain: str | None = None
     message: Message | None = None
+    summary: bool = False
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.logprobs):
@@ -67,6 +70,7 @@ class EnvSegment(Struct, frozen=True, kw_only=True):
     """An observation. `cut` counts the tokens that a limit removed. An inline one has no `messages`.
 
     `calls` counts the tool calls that it answers. A reminder answers none.
+    `trim` counts the last characters of `text` that are not the environment's, but ask for a summary.
     """
 
     origin: ClassVar[Literal["env"]] = "env"
@@ -76,6 +80,7 @@ class EnvSegment(Struct, frozen=True, kw_only=True):
     cut: int = 0
     messages: tuple[Message, ...] = ()
     calls: int = 0
+    trim: int = 0
 
     @property
     def role(self) -> str | None:
@@ -83,6 +88,71 @@ class EnvSegment(Struct, frozen=True, kw_only=True):
 
 
 Segment = PolicySegment | EnvSegment
+
+
+class EpisodeSequence(Struct, frozen=True, kw_only=True):
+    """One exact token sequence: a prompt, and the segments after it. An episode has one for each context."""
+
+    prompt: tuple[int, ...] = ()
+    segments: tuple[Segment, ...] = ()
+    #: The prompt before any template, and the tools as they were described to it.
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    #: Why it began, such as "restart". None for an episode's first.
+    cause: str | None = None
+    #: What answered the last turn of the sequence before. Its ids, if it has any, end the prompt.
+    observation: EnvSegment | None = None
+    #: Whether the first turn of a later sequence begins inside a thought.
+    thinking: bool = False
+
+    def __post_init__(self) -> None:
+        if self.segments and self.segments[-1].origin == "env":
+            raise ValueError("a trajectory cannot end on an observation")
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return list(self.prompt)
+
+    @property
+    def response_ids(self) -> list[int]:
+        ids: list[int] = []
+        for segment in self.segments:
+            ids += segment.ids
+        return ids
+
+    @property
+    def loss_mask(self) -> list[int]:
+        mask: list[int] = []
+        for segment in self.segments:
+            mask += [int(segment.origin == "policy" and not segment.masked)] * len(segment.ids)
+        return mask
+
+    @property
+    def logprobs(self) -> list[float]:
+        """0.0 for the environment's tokens."""
+        logprobs: list[float] = []
+        for segment in self.segments:
+            logprobs += segment.logprobs if segment.origin == "policy" else [0.0] * len(segment.ids)
+        return logprobs
+
+    @property
+    def text(self) -> str:
+        """The response, for reading. Tokenising it need not give `response_ids`."""
+        return "".join(segment.text for segment in self.segments)
+
+
+def as_played(sequences: Iterable[EpisodeSequence]) -> list[Segment]:
+    """The turns and observations as the environment saw them: one conversation, with no summaries."""
+    played: list[Segment] = []
+    for sequence in sequences:
+        for segment in (*filter(None, [sequence.observation]), *sequence.segments):
+            if segment.origin == "env" and segment.trim:
+                played.append(replace(segment, text=segment.text[: -segment.trim], trim=0))
+            elif segment.origin == "env" or not segment.summary:
+                played.append(segment)
+    while played and played[-1].origin == "env":
+        played.pop()
+    return played
 
 
 class Checkpoint(Struct, frozen=True):

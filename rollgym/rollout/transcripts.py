@@ -14,7 +14,7 @@ from rollgym.core.thoughts import CLOSE, THINK_TAGS
 from rollgym.core.transcript import SEPARATOR, Transcript
 from rollgym.errors import InputError
 from rollgym.formats.template import calling
-from rollgym.rollout.segments import Segment
+from rollgym.rollout.segments import Segment, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 _OWN_TAG = re.compile("<(?=/?(?:think|tool_call)>)")
@@ -75,7 +75,7 @@ def _with_calls(text: str, calls: Sequence[Call]) -> str:
 
 
 def transcript_of(episode: Trajectory, separator: str = SEPARATOR) -> Transcript:
-    return transcript_from(episode.task_id, episode.question, episode.segments, separator)
+    return transcript_from(episode.task_id, episode.question, as_played(episode.sequences), separator)
 
 
 def transcript_from(

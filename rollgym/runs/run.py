@@ -78,5 +78,5 @@ class Run:
 
 def _row(record: Record) -> dict[str, Any]:
     names = (*_OUTCOME, *_IN_TRAINING) if record.split else _OUTCOME
-    row = {name: getattr(record, name) for name in names} | usage_of(record.segments)
+    row = {name: getattr(record, name) for name in names} | usage_of(record.all_segments)
     return row | {f"metric_{name}" if name in row else name: value for name, value in record.metrics.items()}

@@ -10,6 +10,7 @@ import msgspec
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
+from rollgym.rollout.segments import as_played
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import transcript_of, turns_of
 from rollgym.runs.json_lines import read_json_lines
@@ -58,7 +59,7 @@ class ScoreCache:
 
     def _older_line(self, episode: Trajectory, question: str, separator: str) -> _Line | None:
         """Release 0.1 counted inline observations as steps. Its scores of whole responses still hold."""
-        transcript = Transcript.of(question, turns_of(episode.segments), separator)
+        transcript = Transcript.of(question, turns_of(as_played(episode.sequences)), separator)
         line = self._known.get(_key(transcript))
         return line if line is not None and len(line.steps) == 1 < len(transcript.steps) else None
 

@@ -77,7 +77,7 @@ class Summary:
         else:
             values["reward", "reward"] = record.reward
             values |= {("metrics", name): value for name, value in record.metrics.items()}
-            values |= {("per_episode", name): value for name, value in usage_of(record.segments).items()}
+            values |= {("per_episode", name): value for name, value in usage_of(record.all_segments).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:

@@ -34,6 +34,8 @@ class Config(Struct, frozen=True, kw_only=True):
     scorer: Any = None
     scorer_weight: Annotated[float, Meta(ge=0, le=1)] = 1.0
     step_separator: str = SEPARATOR
+    #: A shape, or a list of them.
+    shape: Any = None
     on_error: OnError = "stop"
     max_episode_seconds: Annotated[float, Meta(gt=0)] | None = None
 

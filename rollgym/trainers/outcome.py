@@ -25,6 +25,11 @@ def tokens_of(episode: Trajectory, filler: int) -> Tokens:
     return Tokens([filler], [filler], [0], [0.0])
 
 
+def trained_reward(episode: Trajectory) -> float | None:
+    """None for an episode that has no part in its group's baseline: a failed one, or one that is masked."""
+    return None if episode.left_out else episode.reward
+
+
 def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     """Plain data, to travel with the trainer's sample to wherever it logs."""
     observations = [segment for segment in episode.segments if segment.origin == "env"]

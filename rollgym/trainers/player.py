@@ -62,6 +62,7 @@ class Player:
             scorer_weight=config.scorer_weight,
             step_separator=config.step_separator,
             faults=Faults(config.on_error, config.max_episode_seconds),
+            shape=config.shape,
         )
         self.task_maker = task_maker_of(self.engine.spec)
         # Not a count in a row: episodes that need no tool go on succeeding while it is out.

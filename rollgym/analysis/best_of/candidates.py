@@ -15,7 +15,7 @@ from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_we
 from rollgym.rollout.trajectory import restore
 from rollgym.runs.folder import read_records, read_settings
 from rollgym.runs.score_cache import ScoreCache
-from rollgym.runs.settings.description import has_scorer, has_step_search
+from rollgym.runs.settings.description import has_scorer, has_step_search, keeps_env_reward
 from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
 
@@ -65,10 +65,11 @@ def to_candidate(record: Record, description: dict[str, Any]) -> Candidate:
     """
     from_scorer = record.metrics if has_scorer(description) else {}
     from_search = record.metrics if has_step_search(description) else {}
-    sampled = usage_of(record.segments).get("sampled_tokens", 0) if record.is_text else sum(record.loss_mask)
+    own = record.metrics if keeps_env_reward(description) else {}
+    sampled = usage_of(record.all_segments).get("sampled_tokens", 0)
     return Candidate(
         number=record.sample,
-        reward=from_scorer.get("env_reward", record.reward or 0.0),
+        reward=own.get("env_reward", record.reward or 0.0),
         tokens=from_search.get("search_tokens", sampled),
         answer=record.answer,
         score=from_scorer.get("scorer"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Finish, Observation
+from rollgym.core.records import Action, ContextUse, Finish, Observation
 from rollgym.envs.episode.loop import Ending
 from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
@@ -38,6 +38,9 @@ class RecordedContext:
     def append(self, observation: Observation, calls: int = 0) -> None:
         if self.difference is None and not self._is_as_stored(observation):
             self.difference = f"the answer to turn {self._played}" if self._played else "the prompt"
+
+    def use(self) -> ContextUse:
+        return ContextUse()
 
     async def generate(self, wanted: NextTurn) -> Action | Ending:
         episode = self._episode

@@ -18,7 +18,7 @@ from rollgym.rollout.record import FORMAT
 from rollgym.rollout.segments import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_settings
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.runs.settings.description import has_scorer
+from rollgym.runs.settings.description import keeps_env_reward
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
@@ -142,7 +142,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """
     if (folder / SETTINGS).exists() or not _dumps(folder):
         settings = read_settings(folder)
-        episodes = list(_recorded(folder / TRAJECTORIES, scored=has_scorer(settings)))
+        episodes = list(_recorded(folder / TRAJECTORIES, scored=keeps_env_reward(settings)))
     else:
         settings, episodes = {}, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))

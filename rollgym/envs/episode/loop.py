@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from rollgym.core.records import Action, End, Observation, Reward
+from rollgym.core.records import Action, ContextUse, End, Observation, Reward
 from rollgym.envs.episode.session import NextTurn, Session, SessionState
 
 
@@ -50,6 +50,9 @@ class Context(Protocol):
     def append(self, observation: Observation, calls: int = 0) -> None:
         """Add the prompt, or what answers the last turn and its `calls` tool calls."""
 
+    def use(self) -> ContextUse:
+        """How full it is."""
+
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         """The next turn, cut at its first stop tag."""
 
@@ -71,7 +74,7 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
             action = await context.generate(session.next_turn)
             if not isinstance(action, Action):
                 return action
-            observation = await session.step(action)
+            observation = await session.step(action, context.use())
             if observation is None or observation.end == "completed":
                 return Ending("completed")
             if observation.end == "truncated":

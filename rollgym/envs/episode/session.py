@@ -16,6 +16,7 @@ from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import (
     Action,
     BadReward,
+    ContextUse,
     Defaults,
     Finish,
     Limits,
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 #: Nothing cancels `aend`, so it needs a limit of its own.
 TEARDOWN_SECONDS = 60.0
+_UNKNOWN = ContextUse()
 
 
 class Binding(NamedTuple):
@@ -46,6 +48,7 @@ class Binding(NamedTuple):
     limits: Limits
     native_calls: bool
     tools: EpisodeTools
+    context_use: ContextUse = _UNKNOWN
 
 
 class Playable(Protocol):
@@ -172,8 +175,9 @@ class Session:
         last = self._max_turns is not None and number + 1 >= self._max_turns
         return NextTurn(self._turn, number, self._thinking, last, self._env.answers_in_thought())
 
-    async def step(self, action: Action) -> Observation | None:
+    async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
         """None ends the episode."""
+        self._env.rollgym_binding = self._env.rollgym_binding._replace(context_use=context_use)
         self._actions.append(action)
         calls_before = self._tools.calls
         observation = await self._in("astep", self._env.astep(action))
@@ -252,7 +256,7 @@ class Session:
 def _still_thinking(action: Action, observation: Observation) -> bool:
     """Messages end the turn, and an open thought with it. A tool's output between markup closes nothing."""
     markers = action.markers or THINK_TAGS
-    if observation.messages or not markers.ends_inside(action.text, action.thinking):
+    if observation.messages or observation.restart or not markers.ends_inside(action.text, action.thinking):
         return False
     markup = [span.text for span in observation.spans if isinstance(span, Markup)]
     return not any(map(markers.closes, markup or [observation.text]))

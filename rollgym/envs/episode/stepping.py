@@ -11,7 +11,7 @@ from numpy.random import Generator
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.concurrency.holding import Holder
-from rollgym.core.records import Action, Observation
+from rollgym.core.records import Action, ContextUse, Observation
 from rollgym.envs.episode.loop import Graded, Interrupted, play
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import NextTurn, Session
@@ -32,6 +32,9 @@ class CallerContext:
     def append(self, observation: Observation, calls: int = 0) -> None:
         self._shown = observation
         self.events.put_nowait(observation)
+
+    def use(self) -> ContextUse:
+        return ContextUse()
 
     async def generate(self, wanted: NextTurn) -> Action:
         return written_action(await self.turns.get(), wanted, self._shown)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Observation, Reward
+from rollgym.core.records import Action, Call, ContextUse, Observation, Reward
 from rollgym.core.tags import stop_end
 from rollgym.core.task import Task
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
@@ -35,7 +35,11 @@ def written_action(
     markers = spelling.markers if spelling else THINK_TAGS
     if after is not None and markers.opens(after.text):
         wanted = wanted._replace(thinking=True)
-    if spelling and spelling.opens_thought and (wanted.number == 0 or (after and after.messages)):
+    if (
+        spelling
+        and spelling.opens_thought
+        and (wanted.number == 0 or (after and (after.messages or after.restart)))
+    ):
         wanted = wanted._replace(thinking=True)
     quoted = 0 if wanted.answers_in_thought else markers.quoted_answers(text, wanted.thinking)
     end = stop_end(text, wanted.turn.stop, quoted)
@@ -65,6 +69,9 @@ class WrittenContext:
 
     def append(self, observation: Observation, calls: int = 0) -> None:
         self.observations.append(observation)
+
+    def use(self) -> ContextUse:
+        return ContextUse()
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if self._waiting is None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core import thoughts
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Limits, Observation
+from rollgym.core.records import Action, ContextUse, Limits, Observation, compacts
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.envs.env import Env
@@ -126,6 +126,8 @@ class ChatApi:
 
 
 def _check_limits(limits: Limits) -> None:
+    if compacts(limits):
+        raise InputError(f"a chat API cannot measure its context, which `when_full` needs; {_USE_TOKENS}")
     for name, flag in _COUNTED_LIMITS.items():
         if (value := getattr(limits, name)) is not None:
             raise InputError(
@@ -160,8 +162,9 @@ class ChatContext:
             raise InputError(f"a chat API cannot start a turn with a prefill; {_USE_TOKENS}")
         given = observation.messages or (Message("user", observation.text),)
         messages = tuple(replace(message, content=valid_text(str(message.content))) for message in given)
-        if self._prompted:
-            seconds, text = time.perf_counter() - self._turn_ended, valid_text(observation.text)
+        seconds = time.perf_counter() - self._turn_ended
+        if self._prompted and not observation.restart:
+            text = valid_text(observation.text)
             self.sequence.pending = EnvSegment(
                 ids=(), text=text, seconds=seconds, messages=messages, calls=calls
             )
@@ -170,7 +173,16 @@ class ChatContext:
             raise InputError(f"a chat API cannot read a rendered prompt or marker tokens; {_USE_TOKENS}")
         declared = tuple(map(declare_tool, self._tools())) if self._api.native_calls else ()
         prompt = TokenisedPrompt(messages=messages, tools=declared)
-        self.sequence, self._prompted = TokenSequence(prompt), True
+        if self._prompted:
+            self.sequence = self.sequence.restarted(prompt, seconds, calls)
+        else:
+            self.sequence, self._prompted = TokenSequence(prompt), True
+
+    def use(self) -> ContextUse:
+        """What the API counted for the last turn. It does not tell its limit."""
+        turn = self.sequence.segments[-1]
+        usage = turn.usage if turn.origin == "policy" else None
+        return ContextUse(usage.prompt_tokens + usage.completion_tokens if usage else 0)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if wanted.turn.choices is not None:

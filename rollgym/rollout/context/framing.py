@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Call, Limits, Markup, Observation, Spans
+from rollgym.core.records import Call, Limits, MarkedText, Markup, Observation, Spans
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.core.thoughts import OPEN
 from rollgym.errors import InputError
@@ -79,6 +79,27 @@ class Framing:
             self._last_prompt = observation, prompt
         return self._last_prompt[1]
 
+    def later_prompt(self, observation: Observation) -> TokenisedPrompt:
+        """A new context. Unlike a task's prompt it holds models' and tools' words, so these stay text."""
+        if isinstance(observation.content, Rendered):
+            messages, spans, add_bos = observation.messages, [(observation.content.text, True)], False
+        else:
+            messages = observation.messages or (Message("user", MarkedText.of(observation.spans)),)
+            spans, add_bos = self._chat.prompt_spans(messages), not self._chat.template.exists
+        ending = spans[-1][0]
+        if ending.rstrip().endswith(OPEN) and observation.prefill.startswith(OPEN):
+            ending = ending.rstrip().removesuffix(OPEN)
+        spans[-1] = ending + observation.prefill, True
+        if len(spans) == 1:
+            ids = self._tokenizer.encode_prompt(spans[0][0], add_bos=add_bos)
+        else:
+            ids = self._tokenizer.encode_prompt("", add_bos=add_bos) + self._tokenizer.encode(spans)
+        opens_thought = self._chat.markers.opens(spans[-1][0])
+        stored = _storable(messages, _CALL_KEYS)
+        return TokenisedPrompt(
+            tuple(ids), checksum(ids), opens_thought, 0, stored, self._chat.template.declared
+        )
+
     def _fit(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         cap, rule = self._limits.prompt_tokens, self._limits.overlong or "error"
         if cap is None or len(ids) <= cap:
@@ -101,7 +122,7 @@ class Framing:
     ) -> EnvSegment:
         """`calls` counts the calls that it answers, and `made` are the last turn's native ones."""
         if observation.prefill:
-            raise InputError("only the observation from `areset` can have a prefill")
+            raise InputError("only the observation from `areset` can have a prefill, or one that restarts")
         if messages := observation.messages:
             ids, cut = self._messages(messages, before, made)
         else:

@@ -1,15 +1,23 @@
 """The ledger of one token sequence. Ids are only ever added to its end."""
 
+from collections.abc import Sequence
 from typing import Self
 
+from msgspec.structs import replace
+
 from rollgym.rollout.context.framing import TokenisedPrompt
-from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, checksum
+from rollgym.rollout.segments import MID_TURN, EnvSegment, EpisodeSequence, PolicySegment, Segment, checksum
 
 
 class TokenSequence:
     def __init__(self, prompt: TokenisedPrompt) -> None:
         self.prompt = prompt
         self.segments: list[Segment] = []
+        #: The episode's finished sequences, and how many response tokens they hold.
+        self.earlier: tuple[EpisodeSequence, ...] = ()
+        self.earlier_tokens = 0
+        #: What this sequence was before its first turn.
+        self.start = EpisodeSequence(prompt=prompt.ids, messages=prompt.messages, tools=prompt.tools)
         #: An observation joins the segments only with the tokens that answer it.
         self.pending: EnvSegment | None = None
         #: The first `_length` are the prompt's and the segments'. Those of `pending` may follow.
@@ -18,14 +26,58 @@ class TokenSequence:
         self._crc = prompt.crc
 
     @classmethod
-    def restore(cls, prompt: TokenisedPrompt, segments: list[Segment], pending: EnvSegment | None) -> Self:
-        sequence = cls(prompt)
-        sequence.pending = pending
-        for segment in segments:
+    def restore(cls, sequences: Sequence[EpisodeSequence], pending: EnvSegment | None, cut: int = 0) -> Self:
+        """The ledger of the last of an episode's sequences. `cut` is what the limit took from its task."""
+        *earlier, last = sequences
+        crc = checksum(last.prompt)
+        sequence = cls(TokenisedPrompt(last.prompt, crc, last.thinking, cut, last.messages, last.tools))
+        sequence.earlier, sequence.start, sequence.pending = (
+            tuple(earlier),
+            replace(last, segments=()),
+            pending,
+        )
+        sequence.earlier_tokens = sum(len(segment.ids) for one in earlier for segment in one.segments)
+        for segment in last.segments:
             sequence.segments.append(segment)
             sequence._ids += segment.ids
-        sequence._length, sequence._crc = len(sequence._ids), checksum(sequence._ids)
+            crc = checksum(segment.ids, crc)
+        sequence._length, sequence._crc = len(sequence._ids), crc
         return sequence
+
+    def followed_by(self, start: EpisodeSequence) -> Self:
+        """The episode's next sequence."""
+        return self.restore([*self.sequences(), start], None, self.prompt.cut)
+
+    def sequences(self) -> tuple[EpisodeSequence, ...]:
+        """The episode's sequences so far, this one last."""
+        return (*self.earlier, replace(self.start, segments=tuple(self.segments)))
+
+    @property
+    def response_tokens(self) -> int:
+        """Those of all the episode's sequences."""
+        return self.earlier_tokens + len(self) - len(self.prompt.ids)
+
+    @property
+    def in_first_turn(self) -> bool:
+        return self.pending is None and all(
+            segment.origin == "policy" and segment.finish in MID_TURN for segment in self.segments
+        )
+
+    def restarted(self, prompt: TokenisedPrompt, seconds: float, calls: int) -> Self:
+        """The sequence that follows when the environment replaces the context with `prompt`."""
+        said = [m for segment in self.segments if segment.origin == "env" for m in segment.messages]
+        known = {(message.role, message.content) for message in (*self.start.messages, *said)}
+        # What is new in the prompt stands for the observation, wherever the episode is read as one story.
+        news = tuple(m for m in prompt.messages if m.role != "assistant" and (m.role, m.content) not in known)
+        start = EpisodeSequence(
+            prompt=prompt.ids,
+            messages=prompt.messages,
+            tools=prompt.tools,
+            cause="restart",
+            observation=EnvSegment(ids=(), text="", seconds=seconds, messages=news, calls=calls),
+            thinking=prompt.opens_thought,
+        )
+        return self.followed_by(start)
 
     def __len__(self) -> int:
         return self._length + (len(self.pending.ids) if self.pending else 0)

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Call, Limits, Observation, Turn, with_think_tags
+from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, Turn, with_think_tags
 from rollgym.core.seeds import derive_seed
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
@@ -126,6 +126,10 @@ class TokenContext:
             self.opens_thought = self.sequence.prompt.opens_thought
             return
         seconds = time.perf_counter() - self._turn_ended
+        if observation.restart:
+            self.sequence = self.sequence.restarted(framing.later_prompt(observation), seconds, calls)
+            self.opens_thought = False
+            return
         dropped = 0
         if is_oversize(observation) and (room := self._observation_room()) is not None:
             observation, dropped = shorten(observation, room, self._model.tokenizer)
@@ -139,10 +143,19 @@ class TokenContext:
             self.sequence.pending = replace(segment, cut=segment.cut + dropped) if dropped else segment
             self.opens_thought = self._model.chat.markers.opens(segment.text)
 
+    def use(self) -> ContextUse:
+        length = len(self.sequence)
+        limit, room = self._plan.limits.context, self._model.policy.room(length)
+        if room is not None and (limit is None or length + room < limit):
+            limit = length + room
+        return ContextUse(length, limit)
+
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         if self._overflowed:
             return Ending("truncated", "tokens")
-        if self.opens_thought:
+        if self.sequence.earlier and self.sequence.in_first_turn:
+            wanted = wanted._replace(thinking=self.sequence.start.thinking)
+        elif self.opens_thought:
             wanted = wanted._replace(thinking=True)
         while (outcome := await self._draw(wanted)) is None:
             pass
@@ -186,12 +199,11 @@ class TokenContext:
 
     def _budget(self, own_cap: int | None, begun: int) -> TokenBudget:
         limits, length = self._plan.limits, len(self.sequence)
-        response = length - len(self.sequence.prompt.ids)
         # On a tie the first wins: a turn that has all the tokens it asked for was not cut short.
         budgets = (
             (own_cap and own_cap - begun, None),
             (limits.turn_tokens and limits.turn_tokens - begun, "tokens"),
-            (limits.tokens and limits.tokens - response, "tokens"),
+            (limits.tokens and limits.tokens - self.sequence.response_tokens, "tokens"),
             (limits.context and limits.context - length, "context"),
             (self._model.policy.room(length), "context"),
         )
@@ -200,14 +212,16 @@ class TokenContext:
         return min(known, key=lambda budget: budget.tokens, default=last_resort)
 
     def _request(self, wanted: NextTurn, max_tokens: int) -> Request:
-        plan = self._plan
+        plan, sequence = self._plan, self.sequence
+        # No two of an episode's requests have the same place.
+        place = len(sequence) + sum(len(one.prompt) for one in sequence.earlier) + sequence.earlier_tokens
         return Request(
-            self.sequence.ids(copy=not self._model.policy.borrows_ids),
+            sequence.ids(copy=not self._model.policy.borrows_ids),
             max_tokens,
             plan.sampling,
             wanted.turn.stop,
             plan.key,
-            derive_seed(plan.sampling_seed, len(self.sequence)),
+            derive_seed(plan.sampling_seed, place),
             plan.task.key,
             wanted.number,
             seed_required=plan.seed_was_given,

@@ -26,7 +26,7 @@ async def through_aborts(
             return episode
         if should_abort and should_abort():
             return episode
-        before, kept = kept, len(episode.response_ids) if episode.checkpoint else 0
+        before, kept = kept, episode.response_tokens if episode.checkpoint else 0
         stalls = 0 if kept > before else stalls + 1
         if stalls > _STALLS:
             return as_failed(episode, "the server kept aborting it")

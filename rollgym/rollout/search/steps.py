@@ -13,7 +13,7 @@ from rollgym.errors import InputError
 from rollgym.rollout.episode import Paused
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.scoring import Scored, Scoring
-from rollgym.rollout.segments import Segment
+from rollgym.rollout.segments import EpisodeSequence, Segment, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 #: Plays a plan up to the next separator, if one is given, from its start or from a pause.
@@ -74,7 +74,7 @@ class StepSearch:
                 "a step search cannot branch without a snapshot: a tool holds state, "
                 "or the environment has attributes that its snapshot() does not save"
             )
-        return Branch(episode, await self.scoring.score_so_far(plan.task, episode.sequence.segments))
+        return Branch(episode, await self.scoring.score_so_far(plan.task, as_played(_sequences(episode))))
 
     def _best(self, branches: list[Branch]) -> list[Branch]:
         # Copies would crowd out the alternatives.
@@ -82,8 +82,12 @@ class StepSearch:
         return sorted(distinct.values(), key=lambda branch: -branch.score)[: self.width]
 
 
+def _sequences(episode: Trajectory | Paused) -> tuple[EpisodeSequence, ...]:
+    return episode.sequence.sequences() if isinstance(episode, Paused) else episode.sequences
+
+
 def _segments(episode: Trajectory | Paused) -> list[Segment]:
-    return episode.sequence.segments if isinstance(episode, Paused) else list(episode.segments)
+    return [segment for sequence in _sequences(episode) for segment in sequence.segments]
 
 
 def _response_ids(episode: Trajectory | Paused) -> tuple[int, ...]:

@@ -31,5 +31,5 @@ def best_of_each_task(
 
 
 def _digest(record: Record) -> bytes:
-    written = [segment.text for segment in record.segments if segment.origin == "policy"]
+    written = [segment.text for segment in record.all_segments if segment.origin == "policy"]
     return hashlib.blake2b(ascii(written).encode(), digest_size=16).digest()

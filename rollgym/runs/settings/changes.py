@@ -20,6 +20,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sampling": msgspec.to_builtins(Sampling()),
     "scorer.format": msgspec.to_builtins(ScorerFormat()),
 }
+_CODE = {"environment_code", "policy_code", "shape_code"}
 
 
 def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
@@ -53,7 +54,7 @@ def amend(
     if (count := settings.get("task_count")) and tasks.extends(count, fingerprints.get("tasks"), known):
         settings["task_count"], fingerprints["tasks"] = tasks.count, tasks.fingerprint
     if code_changed:
-        for name in fingerprints.keys() & wanted["fingerprints"].keys() & {"environment_code", "policy_code"}:
+        for name in fingerprints.keys() & wanted["fingerprints"].keys() & _CODE:
             fingerprints[name] = wanted["fingerprints"][name]
         if "code" in (settings.get("scorer") or ()) and "code" in (new["scorer"] or ()):
             settings["scorer"] |= {key: new["scorer"][key] for key in ("code", HELPERS)}
@@ -62,7 +63,7 @@ def amend(
 
 def is_code_change(change: str) -> bool:
     return change.startswith(
-        ("the environment code ", "the policy code ", "scorer.code ", f"scorer.{HELPERS} ")
+        ("the environment code ", "the policy code ", "the shape code ", "scorer.code ", f"scorer.{HELPERS} ")
     )
 
 

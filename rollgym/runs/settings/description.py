@@ -79,6 +79,8 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "environment_code": _code_of(spec),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
+    if engine.shaping:
+        settings["shape"], fingerprints["shape_code"] = engine.shaping.names, engine.shaping.code_fingerprint
     if target := target_of(type(policy)):
         fingerprints["policy_code"] = fingerprint(
             users_files([type(policy)], Path(target.rpartition(":")[0]))
@@ -145,6 +147,15 @@ def group_seed_of(description: dict[str, Any]) -> int:
 def has_scorer(description: dict[str, Any]) -> bool:
     """Whether a scorer had a share in the run's rewards, and so wrote its metrics."""
     return bool(description.get("settings", {}).get("scorer"))
+
+
+def has_shape(description: dict[str, Any]) -> bool:
+    return bool(description.get("settings", {}).get("shape"))
+
+
+def keeps_env_reward(description: dict[str, Any]) -> bool:
+    """Whether the metric `env_reward` is ours, and holds the reward before a scorer or a shape changed it."""
+    return has_scorer(description) or has_shape(description)
 
 
 def has_chat_api(description: dict[str, Any]) -> bool:
