@@ -93,6 +93,8 @@ class Record(Struct, kw_only=True):
     step: int | UnsetType | None = UNSET
     group: str | UnsetType = UNSET
     split: str | UnsetType = UNSET
+    #: Counts the times that the trainer was started on this folder, from 1.
+    launch: int | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         self.answer = None if self.answer is None else str(self.answer)

@@ -138,9 +138,27 @@ class RunFolder:
         else:
             self._check_settings(description)
         if tries and not (self.path / CHOICES).exists():
-            tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
-            with atomic_write(self.path / CHOICES, locked=True) as file:
-                np.savez(file, **tables)
+            self._write_choices(tries)
+
+    def share(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
+        """Join a trainer's recording. Settings that differ from its first are listed beside them."""
+        if not (self.path / SETTINGS).exists():
+            self.claim(description, tries)
+            return
+        stored, known = read_settings(self.path), read_choices(self.path)
+        if stored.get("settings", {}).get("n"):
+            raise InputError(f"{self.path} holds a run of `rollgym run`; record into another folder")
+        # One tokenizer and one table of choices must read every episode.
+        tokenizer = description["fingerprints"]["tokenizer"]
+        if stored.get("fingerprints", {}).get("tokenizer", tokenizer) != tokenizer:
+            raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
+        if any(not np.array_equal(known[name].table, tries[name].table) for name in known.keys() & tries):
+            raise InputError(f"{self.path} was recorded with other choices; record into another folder")
+        if tries.keys() - known.keys():
+            self._write_choices({**known, **tries})
+        others = stored.get("other_settings", [])
+        if all(changes(entry, description) for entry in (stored, *others)):
+            self._replace(SETTINGS, [_pretty(stored | {"other_settings": [*others, description]})])
 
     def append(self, episode: Record) -> None:
         with self._writing():
@@ -150,6 +168,11 @@ class RunFolder:
         with self._writing():
             self.episodes.sync()
             self._write_summary(finished=self.summary.finished)
+
+    def _write_choices(self, tries: Mapping[str, Trie]) -> None:
+        tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
+        with atomic_write(self.path / CHOICES, locked=True) as file:
+            np.savez(file, **tables)
 
     def _write_summary(self, *, finished: bool) -> None:
         self._replace(

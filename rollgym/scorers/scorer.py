@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from rollgym.core.transcript import Transcript
+from rollgym.devices import require_device
 from rollgym.errors import InputError, Unavailable
 from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.backend import Backend
@@ -131,6 +132,7 @@ class Scorer:
             self._function = function
             return
         if model.startswith("hf:"):
+            require_device(self._device, f"the scorer {model}", "the scorer's `device`")
             self._backend = LocalBackend(model.removeprefix("hf:"), layout, self._device, self._dtype)
         elif layout.candidates:
             self._backend = CandidatesBackend(model, self._patience)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from pathlib import Path
@@ -13,20 +14,21 @@ from rollgym.concurrency.holding import Holder
 from rollgym.core.draws import in_share
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
+from rollgym.devices import explicit_devices
 from rollgym.envs.spec import task_maker_of
 from rollgym.errors import InputError, RollgymError, Unavailable
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.faults.aborts import through_aborts
-from rollgym.rollout.faults.breaker import Breaker
 from rollgym.rollout.faults.handling import Faults, raised_or_hung
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.trajectory import Trajectory, flatten
-from rollgym.runs.recording import append_record, begin_recording
+from rollgym.runs.recording import Recording
 from rollgym.runs.settings.description import choices_of
 from rollgym.trainers.config import Config
+from rollgym.trainers.outages import OutageWatch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -65,13 +67,15 @@ class Player:
             shape=config.shape,
         )
         self.task_maker = task_maker_of(self.engine.spec)
-        # Not a count in a row: episodes that need no tool go on succeeding while it is out.
-        self._breaker = Breaker(config.max_failures, window=4 * config.max_failures)
+        #: One for each route of a mix, and under None one for all episodes.
+        self._watches: dict[str | None, OutageWatch] = defaultdict(partial(OutageWatch, config.max_failures))
+        self._recording = Recording(Path(config.record).expanduser()) if config.record else None
         self._holder = Holder(self.engine)
         self._warned: set[str] = set()
 
     async def open(self) -> "Player":
-        await self._holder.open()
+        with explicit_devices():
+            await self._holder.open()
         try:
             #: The masked token that stands in for an empty response.
             self.filler = self.engine.tokenizer.eos_id or 0
@@ -81,14 +85,16 @@ class Player:
                     "match the trainer's own. Turn off any correction that compares the two, and set "
                     "`constrained_logprobs: true`."
                 )
-            if self.config.record:
-                await asyncio.to_thread(begin_recording, Path(self.config.record), self.engine)
+            if self._recording:
+                await asyncio.to_thread(self._recording.open, self.engine)
         except BaseException:
             await self.close()
             raise
         return self
 
     async def close(self) -> None:
+        if self._recording:
+            self._recording.close()
         await self._holder.close()
 
     def route(self, task: Task) -> OpenRoute:
@@ -119,7 +125,7 @@ class Player:
         run = partial(
             self.engine.run, task, sample=sample, should_abort=should_abort, limits=limits, **settings
         )
-        breaker = self._breaker
+        watches = {name: self._watches[name] for name in (route.settings.name, None)}
         for _ in range(1 + self.config.retries):
             try:
                 episode = await through_aborts(lambda saved: run(resume=saved), resume, should_abort)
@@ -135,11 +141,12 @@ class Player:
                 )
             # A bug or a hang would come again, and may be this one task's.
             own_fault = raised_or_hung(episode)
-            breaker.record(episode.status == "failed", task.key if own_fault else None)
+            for watch in watches.values():
+                watch.record(task.key, failed=episode.status == "failed", own_fault=own_fault)
             if own_fault or episode.status != "failed":
                 break
         if episode.status == "failed":
-            self._report_failure(task, episode)
+            _report_failure(task, episode, watches)
         if any(segment.origin == "policy" and segment.ranked for segment in episode.segments):
             raise InputError("a beam's best output is no sample, so it cannot be trained on; unset `beam`")
         match episode.reason, episode.segments:
@@ -151,29 +158,35 @@ class Player:
         return episode
 
     async def record(self, episode: Trajectory, *, step: int | None, group: str, split: str) -> None:
-        """The choice depends on the group alone, so every worker makes the same one."""
-        chosen = in_share(group, self.config.record_share)
-        if not (self.config.record and chosen) or episode.status == "aborted":
+        """Call it for every episode. The group alone decides if it is kept, so all workers agree."""
+        recording = self._recording
+        if recording is None or episode.status == "aborted":
             return
-        record = flatten(episode)
-        record.step, record.group, record.split = step, group, split
         try:
-            await asyncio.to_thread(append_record, Path(self.config.record), record)
+            # A trainer may not know the step of an episode that never reached its model.
+            if step is not None and episode.status != "failed" and recording.replays((split, step)):
+                await asyncio.to_thread(recording.supersede, (split, step))
+            if in_share(group, self.config.record_share):
+                record = flatten(episode)
+                record.step, record.group, record.split = step, group, split
+                await asyncio.to_thread(recording.append, record)
         except (OSError, RollgymError) as error:
             self.warn_once(f"training goes on, but episodes are not being recorded: {error}")
-
-    def _report_failure(self, task: Task, episode: Trajectory) -> None:
-        if self._breaker.tripped:
-            share = f"{self._breaker.failures} of the last {self._breaker.outcomes}"
-            raise Unavailable(f"{share} tries failed: {episode.reason}")
-        # Only a share of episodes is recorded, so the log keeps the traceback.
-        details = "".join(f"\n{note}" for note in episode.notes.values())
-        log.warning("task %s failed and is left out: %s%s", task.label, episode.reason, details)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _report_failure(task: Task, episode: Trajectory, watches: dict[str | None, OutageWatch]) -> None:
+    for name, watch in watches.items():
+        if verdict := watch.verdict():
+            route = "" if name is None else f"route {name!r}: "
+            raise Unavailable(f"{route}{verdict}: {episode.reason}")
+    # Only a share of episodes is recorded, so the log keeps the traceback.
+    details = "".join(f"\n{note}" for note in episode.notes.values())
+    log.warning("task %s failed and is left out: %s%s", task.label, episode.reason, details)
 
 
 def _capped(own: Limits, caps: Limits) -> Limits:

@@ -34,6 +34,7 @@ class SearchOptions(Struct, frozen=True):
     retriever_concurrency: Annotated[int, Meta(ge=1)] = 256
     retriever_rate: Annotated[float, Meta(gt=0)] | None = None
     retriever_patience: Annotated[float, Meta(ge=0)] = 20.0
+    retriever_device: str | None = None
 
     def __post_init__(self) -> None:
         best_wrong = max(self.format_reward + self.retrieval_reward, self.answer_reward)
@@ -76,6 +77,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
                 concurrency=options.retriever_concurrency,
                 patience=options.retriever_patience,
                 rate=options.retriever_rate,
+                device=options.retriever_device,
             )
             async with aclosing(retriever):
                 yield retriever

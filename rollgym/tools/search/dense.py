@@ -24,10 +24,11 @@ _THOROUGH = ("nprobe=32", "efSearch=128")
 
 
 class Dense:
-    def __init__(self, path: Path, encoder: Encoder, passages: int, parameters: str | None) -> None:
+    def __init__(self, path: Path, encoder: Encoder, passages: int, parameters: str | None, *, use_gpus: bool = True) -> None:
         """`parameters` are FAISS's, such as "nprobe=64"."""
         self._encoder = encoder
-        self._index = _on_gpus(self.check(path, encoder, passages, parameters))
+        index = self.check(path, encoder, passages, parameters)
+        self._index = _on_gpus(index) if use_gpus else index
 
     @staticmethod
     def check(path: Path, encoder: Encoder, passages: int | None, parameters: str | None) -> Any:

@@ -21,13 +21,14 @@ class Encoding(Struct, frozen=True):
 
 
 class Encoder:
-    def __init__(self, encoding: Encoding) -> None:
-        require_extra("local", "torch", "Dense retrieval")
+    def __init__(self, encoding: Encoding, device: str | None = None) -> None:
+        for module in ("torch", "faiss"):
+            require_extra("local", module, "Dense retrieval")
         import torch
         from transformers import AutoModel, AutoTokenizer
 
         self.encoding = encoding
-        self._device = choose_device()
+        self._device = choose_device(device)
         self._batch = 16 if self._device == "cpu" else 128
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(encoding.model, trust_remote_code=False)

@@ -20,10 +20,12 @@ class Retriever(Protocol):
 
 
 async def open_retriever(
-    location: str, *, concurrency: int, patience: float, rate: float | None = None
+    location: str, *, concurrency: int, patience: float, rate: float | None = None, device: str | None = None
 ) -> Retriever:
     """Open a /retrieve URL, an index folder or a small corpus file. The limits apply to a URL."""
     if "://" in location:
+        if device:
+            raise InputError("a retriever's device is for a dense index folder; a server has its own")
         from rollgym.tools.search.client import RetrieveClient
 
         client = RetrieveClient(location, concurrency=concurrency, patience=patience, rate=rate)
@@ -41,4 +43,4 @@ async def open_retriever(
     from rollgym.tools.search.index import Index
     from rollgym.tools.search.searcher import Searcher
 
-    return Searcher(await asyncio.to_thread(lambda: Index(index_for(path))))
+    return Searcher(await asyncio.to_thread(lambda: Index(index_for(path), device=device)))

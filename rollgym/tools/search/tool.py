@@ -21,15 +21,16 @@ def search_tool(
     rate: float | None = None,
     patience: float = 20.0,
     name: str = "search",
+    device: str | None = None,
 ) -> Tool:
     """A tool that shows the `top_k` passages of a corpus file, an index folder or a /retrieve URL.
 
     `concurrency` caps the searches in flight, and `rate` those a second. A URL is retried for `patience`
-    seconds, and after that it is an outage.
+    seconds, and after that it is an outage. `device` is where the encoder of a dense index runs.
     """
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}")
-    service = partial(_serve, fspath(retriever), top_k, concurrency, patience)
+    service = partial(_serve, fspath(retriever), top_k, concurrency, patience, device)
     return Tool(_signature, name, DESCRIPTION, concurrency=concurrency, rate=rate, service=service)
 
 
@@ -48,10 +49,11 @@ def _signature(query: str) -> str:
 
 @asynccontextmanager
 async def _serve(
-    location: str, top_k: int, concurrency: int, patience: float
+    location: str, top_k: int, concurrency: int, patience: float, device: str | None
 ) -> AsyncIterator[Callable[[], ToolSession]]:
-    async with aclosing(await open_retriever(location, concurrency=concurrency, patience=patience)) as found:
-        yield partial(_SearchSession, found, top_k)
+    retriever = await open_retriever(location, concurrency=concurrency, patience=patience, device=device)
+    async with aclosing(retriever):
+        yield partial(_SearchSession, retriever, top_k)
 
 
 class _SearchSession:
