@@ -7,17 +7,15 @@ from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
 from typing import Any
 
+from rollgym.analysis.graders import Grader, open_graders
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
-from rollgym.envs.env import Env
-from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.written import play_response
-from rollgym.envs.generated import require_generator, to_seed
-from rollgym.envs.spec import EnvSpec
+from rollgym.envs.generated import to_seed
+from rollgym.envs.spec import EnvSpec, generating_sources
 from rollgym.errors import InputError, Unavailable
-from rollgym.formats.calls import check_calls
-from rollgym.formats.logs import LogFormat, log_format
+from rollgym.rollout.routes import settle_routes
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64
@@ -33,7 +31,7 @@ async def score_responses(
     template_args: dict[str, Any] | None = None,
 ) -> AsyncGenerator[dict[str, Any], None]:
     """A result for each response, in the file's order. An outage gives no reward, and an `error`."""
-    check_calls(calls, spec.tools, spec.name)
+    routes = settle_routes(spec, None, calls)
     responses = list(read_responses(path))
     if not responses:
         raise InputError(f"{path}: the file has no responses")
@@ -49,13 +47,11 @@ async def score_responses(
                 "%s names the source %r, but is graded as %s", response.place, response.source, task.label
             )
             break
-    max_turns = max_turns or spec.defaults.limits.turns
     running: deque[asyncio.Task[dict[str, Any]]] = deque()
-    async with spec.open(scoring=True, native_calls=calls != "tags") as pool:
-        spelling = log_format(calls, tokenizer, pool.toolbox.tools, template_args)
+    async with open_graders(routes, tokenizer, template_args, max_turns) as graders:
         try:
             for task, response in pairs:
-                running.append(asyncio.create_task(_score(pool, task, response, max_turns, spelling)))
+                running.append(asyncio.create_task(_score(graders.pick(task.source), task, response)))
                 if len(running) == _AT_ONCE:
                     yield await running.popleft()
             while running:
@@ -64,9 +60,9 @@ async def score_responses(
             await cancel_all(running)
 
 
-def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, int]]:
+def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, Any]]:
     """Rows for the generated tasks that some responses answer. Such a task's id is its seed."""
-    require_generator(spec.env_class)
+    sources = generating_sources(spec)
     seeds = set()
     for response in read_responses(path):
         if (seed := to_seed(response.task_id)) is None:
@@ -74,6 +70,8 @@ def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, int]]:
                 f"{response.place}: with no --tasks, `task_id` is a seed, not {response.task_id!r}"
             )
         seeds.add(seed)
+    if sources:
+        return [{"seed": seed, "source": source} for seed in sorted(seeds) for source in sources]
     return [{"seed": seed} for seed in sorted(seeds)]
 
 
@@ -92,15 +90,17 @@ def _match(response: Response, candidates: list[Task]) -> Task:
     raise InputError(f"{response.place}: id {response.task_id!r} is in {sources}; say which with `source`")
 
 
-async def _score(
-    pool: Pool[Env], task: Task, response: Response, max_turns: int | None, spelling: LogFormat | None
-) -> dict[str, Any]:
+async def _score(grader: Grader, task: Task, response: Response) -> dict[str, Any]:
+    names = {"task_id": task.id}
+    if grader.name is not None:
+        names |= {"source": task.source, "environment": grader.name}
     try:
-        graded = await play_response(pool.new(), task, response.written, max_turns, spelling)
+        env = grader.pool.new()
+        graded = await play_response(env, task, response.written, grader.max_turns, grader.spelling)
     except Unavailable as outage:
-        return {"task_id": task.id, "reward": None, "metrics": {}, "error": str(outage)}
+        return {**names, "reward": None, "metrics": {}, "error": str(outage)}
     reward = graded.reward
-    result = {"task_id": task.id, "reward": reward.value, "metrics": reward.metrics}
+    result = {**names, "reward": reward.value, "metrics": reward.metrics}
     if any(graded.turn_rewards):
         result["turn_rewards"] = graded.turn_rewards
     return result | {"notes": reward.notes} if reward.notes else result

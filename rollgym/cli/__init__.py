@@ -13,6 +13,7 @@ import typer
 from rollgym.cli.add_sids import add_sids
 from rollgym.cli.audit import audit
 from rollgym.cli.best_of import best_of
+from rollgym.cli.check import check
 from rollgym.cli.demo import demo
 from rollgym.cli.export import export
 from rollgym.cli.index import index
@@ -42,6 +43,7 @@ for _command in (
     regrade,
     audit,
     probe,
+    check,
     report,
     signal,
     best_of,

@@ -21,6 +21,7 @@ from rollgym.cli.terminal import say
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
 from rollgym.envs.generated import generates
+from rollgym.envs.spec import is_mix
 from rollgym.errors import InputError, RollgymError
 
 
@@ -41,9 +42,12 @@ def play(
     """Type the model's turns yourself, and see what the environment makes of them."""
     from rollgym.cli.keyboard import KeyboardPolicy, narrated
     from rollgym.rollout.engine import Engine
+    from rollgym.rollout.routes import settle_routes
     from rollgym.rollout.trajectory import Trajectory
 
     spec = env_spec(context, env, options)
+    if is_mix(spec) and tasks is None:
+        raise InputError("a mix plays a task by its source, so give --tasks FILE")
     generated = tasks is None and question is None and generates(spec.env_class)
     if (tasks is None) == (question is None) and not generated:
         raise InputError("give either --tasks FILE, or --question with its --answer")
@@ -59,12 +63,16 @@ def play(
         chosen = next((t for t in listed if task in (None, t.id, t.label)), None)
     if chosen is None:
         raise InputError(f"{tasks} has no task {task!r}")
+    route = settle_routes(spec, Limits(turns=max_turns), calls).pick(chosen.source)
     bugs: list[Exception] = []
 
     async def by_hand() -> Trajectory:
-        limits = Limits(turns=max_turns)
         async with Engine(
-            KeyboardPolicy(), narrated(spec, bugs), tokenizer=tokenizer, calls=calls, limits=limits
+            KeyboardPolicy(),
+            narrated(route.spec, bugs),
+            tokenizer=tokenizer,
+            calls=route.calls,
+            limits=route.limits,
         ) as engine:
             return await engine.run(chosen)
 

@@ -14,15 +14,18 @@ from rollgym.cli.arguments import (
     Assignments,
     Calls,
     ColumnNames,
+    Config,
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
     WritersTokenizer,
+    assignments,
     column_names,
     count_option,
     env_spec,
 )
 from rollgym.cli.terminal import print_counts, progress_bar, say
+from rollgym.envs.spec import routes_of
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
@@ -53,6 +56,7 @@ def probe(
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
+    config: Config = None,
 ) -> None:
     """Check that junk and near misses earn no reward, and that right answers earn it all."""
     from rollgym.analysis.probe.cleaning import CleanCopy
@@ -62,13 +66,16 @@ def probe(
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
     spec = env_spec(context, env, options)
-    generated = None if tasks else limit or _PER_SOURCE
+    routes = routes_of(spec)
+    generated = None if tasks else (limit or _PER_SOURCE) * len(routes.patterns)
     files = spec.read_tasks(
         tasks, limit=generated, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
     )
     if clean and not tasks:
         raise InputError('--clean copies task files; give --tasks one with rows such as {"seed": 0}')
-    others = [spec.name.rpartition(":")[0], *map(str, spec.given.values())]
+    others = list(map(str, assignments(context, "--set", options, typed=False).values()))
+    for route in routes.values:
+        others += [route.spec.name.rpartition(":")[0], *map(str, route.spec.given.values())]
     copy = CleanCopy(files, clean, others) if clean else None
     sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)
     with progress_bar("probed") as update:

@@ -12,6 +12,7 @@ from rollgym.cli.arguments import (
     Assignments,
     Calls,
     ColumnNames,
+    Config,
     EnvName,
     SkipBlankAnswers,
     TaskPaths,
@@ -38,6 +39,7 @@ def score(
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
     options: Assignments = None,
+    config: Config = None,
 ) -> None:
     """Grade existing responses, with no model. Prints a JSON line for each."""
     from rollgym.analysis.score import score_responses, seeds_named_in

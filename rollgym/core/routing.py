@@ -24,6 +24,12 @@ class BySource(Generic[T]):
         self.values = list({id(value): value for value in self.patterns.values()}.values())
         self._found: dict[str, T] = {}
 
+    @classmethod
+    def merging(cls, patterns: Mapping[str, T]) -> "BySource[T]":
+        """A table in which patterns with equal values share one."""
+        values = list(patterns.values())
+        return cls({pattern: values[values.index(value)] for pattern, value in patterns.items()})
+
     def pick(self, source: str) -> T:
         if source not in self._found:
             self._found[source] = self.patterns[self._pattern_for(source)]

@@ -38,10 +38,18 @@ class _TextLoader(_Loader):
 
 def read_mapping(path: Path, *, typed: bool = True) -> dict[str, Any]:
     """Without `typed`, YAML's numbers and booleans stay as they were spelled, such as `1.10` and `No`."""
+    settings = read_document(path, typed=typed)
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must be a mapping of names to values")
+    return settings
+
+
+def read_document(path: Path, *, typed: bool = True) -> Any:
+    """As `read_mapping`, for a file that may hold a list too."""
     text = read_text(path)
     try:
         settings = _parse(text, _Loader if typed else _TextLoader) or {}
-        if isinstance(settings, dict) and bounds.is_too_deep(settings):
+        if isinstance(settings, dict | list) and bounds.is_too_deep(settings):
             raise RecursionError
     except RecursionError:
         raise InputError(f"{path}: the settings are nested over the limit of {bounds.DEPTH} levels") from None
@@ -52,8 +60,6 @@ def read_mapping(path: Path, *, typed: bool = True) -> dict[str, Any]:
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path}: not valid YAML: {first_line(error)}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must be a mapping of names to values")
     return settings
 
 

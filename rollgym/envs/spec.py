@@ -169,12 +169,11 @@ def routes_of(spec: EnvSpec) -> BySource[Route]:
     """Patterns with equal settings share one route, and so its indexes, sandboxes and limiters."""
     if not is_mix(spec):
         return BySource({OTHERS: Route(spec)})
-    routes: dict[str, Route] = {}
+    routes = {}
     for pattern, settings in read_routes(spec.given).items():
         with blame_route(pattern):
-            route = _to_route(settings)
-        routes[pattern] = next((other for other in routes.values() if other == route), route)
-    return BySource(routes)
+            routes[pattern] = _to_route(settings)
+    return BySource.merging(routes)
 
 
 def task_maker_of(spec: EnvSpec) -> TaskMaker | MixedTaskMaker:

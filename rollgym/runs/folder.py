@@ -146,12 +146,8 @@ class RunFolder:
             self.claim(description, tries)
             return
         stored, known = read_settings(self.path), read_choices(self.path)
-        if stored.get("settings", {}).get("n"):
-            raise InputError(f"{self.path} holds a run of `rollgym run`; record into another folder")
         # One tokenizer and one table of choices must read every episode.
-        tokenizer = description["fingerprints"]["tokenizer"]
-        if stored.get("fingerprints", {}).get("tokenizer", tokenizer) != tokenizer:
-            raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
+        self.check_shareable(description["fingerprints"]["tokenizer"])
         if any(not np.array_equal(known[name].table, tries[name].table) for name in known.keys() & tries):
             raise InputError(f"{self.path} was recorded with other choices; record into another folder")
         if tries.keys() - known.keys():
@@ -159,6 +155,14 @@ class RunFolder:
         others = stored.get("other_settings", [])
         if all(changes(entry, description) for entry in (stored, *others)):
             self._replace(SETTINGS, [_pretty(stored | {"other_settings": [*others, description]})])
+
+    def check_shareable(self, tokenizer: str | None) -> None:
+        """Refuse a folder that a trainer cannot record into. `tokenizer` is a fingerprint, if it is known."""
+        stored = read_settings(self.path) if (self.path / SETTINGS).exists() else {}
+        if stored.get("settings", {}).get("n"):
+            raise InputError(f"{self.path} holds a run of `rollgym run`; record into another folder")
+        if tokenizer and stored.get("fingerprints", {}).get("tokenizer", tokenizer) != tokenizer:
+            raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
 
     def append(self, episode: Record) -> None:
         with self._writing():

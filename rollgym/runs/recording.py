@@ -14,6 +14,7 @@ import filelock
 import msgspec
 
 from rollgym.data.atomic import atomic_write
+from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.record import Record, decode
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
@@ -149,6 +150,12 @@ class Recording:
                 except (msgspec.DecodeError, UnicodeError):
                     place = _Place()  # a damaged line stays where it is, for the audit to name
                 yield line, place
+
+
+def check_folder(folder: Path, tokenizer: Tokenizer | None) -> None:
+    """Raise what `Recording.open` would about the folder itself. It is made, if it is missing."""
+    with RunFolder(folder, wait=_WAIT_SECONDS) as run:
+        run.check_shareable(None if tokenizer is None else tokenizer.fingerprint)
 
 
 def append_record(folder: Path, record: Record) -> None:

@@ -16,6 +16,7 @@ from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
+from rollgym.rollout.routes import settle_routes
 from rollgym.rollout.trajectory import flatten
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder, read_settings
@@ -48,7 +49,8 @@ async def run_to_folder(
                 engine, lambda it: (describe(it, identity, n), choices_of(it))
             )
             local = engine.engine if isinstance(engine, RayEngine) else engine
-            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, local.calls, tasks))
+            routes = settle_routes(local.spec, None, local.calls)
+            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, routes, tasks))
             folder.begin(description, choices, task_set, code_changed=code_changed)
             summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))
 

@@ -36,6 +36,7 @@ class Candidate(NamedTuple):
     overlong: bool = False
     #: A hash, to tell tasks apart that share an id.
     question: int | None = None
+    environment: str | None = None
 
 
 class Group(NamedTuple):
@@ -75,6 +76,7 @@ def to_candidate(record: Record, description: dict[str, Any]) -> Candidate:
         score=from_scorer.get("scorer"),
         overlong=bool(from_scorer.get("scorer_overlong")),
         question=None if record.question is None else hash(record.question),
+        environment=record.environment,
     )
 
 
@@ -127,12 +129,23 @@ async def read_groups(
         return first == second
 
     # A run folder may come from anyone, so it never chooses code to load.
-    if not env and read_settings(folder).get("settings", {}).get("env") == "math":
+    in_math = set() if env else _math_environments(read_settings(folder))
+    if in_math:
         env = "math"
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
         cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
         samples = await read_candidates(folder, cache, separator, progress)
         same = stack.enter_context(pool.borrow()).same_answer if pool else same_text
-        groups = {key: await to_group(group, same) for key, group in samples.items()}
+        groups = {}
+        for key, group in samples.items():
+            is_other_route = in_math and group[0].environment not in in_math
+            groups[key] = await to_group(group, same_text if is_other_route else same)
         return groups, cache.scored if cache else 0
+
+
+def _math_environments(description: dict[str, Any]) -> set[str | None]:
+    """The `environment` of the episodes that `math` played, which is None outside a mix."""
+    settings = description.get("settings", {})
+    routes = settings.get("routes", {}).values() or [settings]
+    return {route.get("name") for route in routes if route.get("env") == "math"}

@@ -1,5 +1,6 @@
 """Checks a user's environment for the faults that would otherwise stay silent."""
 
+import logging
 import math
 import re
 import traceback
@@ -14,15 +15,18 @@ from gymnasium.utils import env_checker
 
 from rollgym.concurrency.background import block_on
 from rollgym.core.records import Action, Observation
+from rollgym.core.routing import BySource
 from rollgym.core.task import GeneratedTask, Task
+from rollgym.data.files import Source
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.generated import TaskMaker
-from rollgym.envs.spec import EnvSpec, make_env
+from rollgym.envs.spec import EnvSpec, Route, is_mix, make_env, routes_of
 from rollgym.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
 _TAG = re.compile(r"</([\w.-]+)>")
 _NO_TAG = "no_such_tag"
 _MISTAKES = (
@@ -60,29 +64,55 @@ def check_env(
     """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure.
 
     `allow` is what junk may earn, for a reward that pays any tidy answer a little.
-    An environment that generates its tasks needs no `tasks`.
+    An environment that generates its tasks needs no `tasks`. A mix has `limit` tasks of each route checked.
     """
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"`allow` must be a number below the full reward of 1, not {allow}")
     spec = env if isinstance(env, EnvSpec) else make_env(env)
+    if is_mix(spec):
+        _check_mix(spec, tasks, limit, allow)
+        return
     if tasks is None or isinstance(tasks, str | PathLike):
         tasks = spec.read_tasks(tasks, limit=limit)
     maker = TaskMaker(spec.env_class, spec.options)
     some = [t if isinstance(t, Task) else maker.from_row(t, n) for n, t in enumerate(islice(tasks, limit))]
     if not some:
         raise InputError("check_env needs at least one task")
+    if faults := _faults(Route(spec), some, allow):
+        raise CheckFailed("\n- ".join([f"{spec.name} has faults:", *faults]))
 
+
+def _check_mix(spec: EnvSpec, tasks: Source | None, limit: int, allow: float) -> None:
+    routes = routes_of(spec)
+    chosen: BySource[list[Task]] = routes.map(lambda route: [])
+    for task in spec.read_tasks(tasks, limit=limit * len(routes.patterns) if tasks is None else None):
+        if len(some := chosen.pick(task.source)) < limit:
+            some.append(task)
+        if all(len(some) == limit for some in chosen.values):
+            break
+    if not any(chosen.values):
+        raise InputError("check_env needs at least one task")
+    faults = []
+    for route, some in zip(routes.values, chosen.values, strict=True):
+        if some:
+            faults += [f"route {route.name!r}: {fault}" for fault in _faults(route, some, allow)]
+        else:
+            log.warning("route %r has no task, so it was not checked", route.name)
+    if faults:
+        raise CheckFailed("\n- ".join(["mix has faults:", *faults]))
+
+
+def _faults(route: Route, tasks: list[Task], allow: float) -> list[str]:
     async def our_checks() -> list[str]:
-        async with spec.open() as pool:
-            found = [fault for task in some async for fault in _Checks(pool, task, allow).faults()]
+        async with route.spec.open(limits=route.limits) as pool:
+            found = [fault for task in tasks async for fault in _Checks(pool, task, allow).faults()]
         first_of_kind: dict[str, str] = {}
         for kind, text in found:
             first_of_kind.setdefault(kind, text)
         return list(first_of_kind.values())
 
     # Gymnasium's checker would only stumble over the same faults, and explain them less.
-    if faults := block_on(our_checks()) or _gymnasium(spec, some):
-        raise CheckFailed("\n- ".join([f"{spec.name} has faults:", *faults]))
+    return block_on(our_checks()) or _gymnasium(route.spec, tasks)
 
 
 def _gymnasium(spec: EnvSpec, tasks: list[Task]) -> list[str]:

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from rollgym.analysis.graders import Grader, open_graders
 from rollgym.analysis.probe.notes import mutated, respelled
 from rollgym.analysis.probe.sampling import Key, Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
+from rollgym.core.routing import BySource
 from rollgym.core.task import Task
-from rollgym.envs.env import Env
-from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import Unavailable
-from rollgym.formats.calls import check_calls
-from rollgym.formats.logs import LogFormat, log_format
+from rollgym.rollout.routes import settle_routes
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
 _SHOWN_CHARACTERS = 120
@@ -116,9 +115,8 @@ async def probe_tasks(
     tokenizer: Any = None,
 ) -> Report:
     """Junk may earn up to `allowed`. At most `concurrency` tasks are in memory."""
-    check_calls(calls, spec.tools, spec.name)
+    routes = settle_routes(spec, None, calls)
     report = Report({source: Counter(tasks=count) for source, count in sorted(sample.counts.items())})
-    max_turns = spec.defaults.limits.turns
     tasks, reading = iter(sample), asyncio.Lock()
     done = outages = 0
 
@@ -127,21 +125,18 @@ async def probe_tasks(
         async with reading:
             return await asyncio.to_thread(next, tasks, None)
 
-    async def work(pool: Pool[Env], spelling: LogFormat | None) -> None:
+    async def work(graders: BySource[Grader]) -> None:
         nonlocal done, outages
         while task := await next_task():
-            outcome, note = await _TaskProbe(pool, task, max_turns, spelling).run(allowed)
+            outcome, note = await _TaskProbe(graders.pick(task.source), task).run(allowed)
             del task  # before the next one is read
             report.add(outcome, note)
             done, outages = done + 1, outages + (outcome.outage is not None)
             progress(done, len(sample), outages)
 
-    async with spec.open(scoring=True, native_calls=calls != "tags") as pool:
-        # Junk and references are whole replies, and do not go on with a thought that a template opens.
-        spelling = log_format(calls, tokenizer, pool.toolbox.tools)
-        spelling = spelling and replace(spelling, opens_thought=False)
+    async with open_graders(routes, tokenizer) as graders:
         progress(0, len(sample), 0)
-        await gather_or_cancel(work(pool, spelling) for _ in range(min(concurrency, len(sample))))
+        await gather_or_cancel(work(graders) for _ in range(min(concurrency, len(sample))))
     position = {key: n for n, key in enumerate(sample.keys)}
     report.findings.sort(key=lambda outcome: position[outcome.source, outcome.task_id])
     report.notes.sort(key=lambda note: position[note.source, note.task_id])
@@ -149,11 +144,10 @@ async def probe_tasks(
 
 
 class _TaskProbe:
-    def __init__(
-        self, pool: Pool[Env], task: Task, max_turns: int | None, spelling: LogFormat | None
-    ) -> None:
-        self._spelling = spelling
-        self._pool, self._task, self._max_turns = pool, task, max_turns
+    def __init__(self, grader: Grader, task: Task) -> None:
+        # Junk and references are whole replies, and do not go on with a thought that a template opens.
+        self._spelling = grader.spelling and replace(grader.spelling, opens_thought=False)
+        self._pool, self._task, self._max_turns = grader.pool, task, grader.max_turns
         self._outcome, self._note = Outcome(*task.key), Note(*task.key)
 
     async def run(self, allowed: float) -> tuple[Outcome, Note]:

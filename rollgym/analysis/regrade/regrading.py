@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ from msgspec.structs import replace
 
 from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import cancel_all
-from rollgym.core.records import Limits
+from rollgym.core.routing import BySource
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, play
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
+from rollgym.envs.mix import blame_route
 from rollgym.envs.spec import BUILT_IN, EnvSpec
 from rollgym.errors import InputError, Unavailable
 from rollgym.formats.chat_format import ChatFormat
@@ -57,29 +59,35 @@ async def regrade(
         )
     if out.resolve() == folder.resolve():
         raise InputError("--out must be a new folder, so that the two gradings can be compared")
+    routes = sources.routes(spec)
     played = _played_tasks(folder, tasks)
-    calls = sources.origin.calls or settings.get("calls", "tags")
-    limits = msgspec.convert(settings.get("limits", {}), Limits)
 
     description = with_environment(sources.description, spec)
     description["fingerprints"]["tasks"] = survey(played.values()).fingerprint
-    description["origin"] = msgspec.to_builtins(Origin.of(spec, calls, tasks))
+    description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks))
     description["regraded_from"] = str(folder.absolute())
     if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
 
     with RunFolder(out) as target:
-        async with spec.open(limits=limits, native_calls=calls != "tags") as pool:
-            chat = None
-            if not has_chat_api(description):
-                model_tokenizer = _tokenizer(folder, tokenizer)
-                chat = ChatFormat(model_tokenizer, pool.toolbox.tools, calls, settings.get("template_args"))
+        async with AsyncExitStack() as stack:
+            model_tokenizer = None if has_chat_api(description) else _tokenizer(folder, tokenizer)
+            regraders = []
+            for route in routes.values:
+                with blame_route(route.name):
+                    opening = route.spec.open(limits=route.limits, native_calls=route.calls != "tags")
+                    pool = await stack.enter_async_context(opening)
+                    chat = None
+                    if model_tokenizer is not None:
+                        template_args = settings.get("template_args")
+                        chat = ChatFormat(model_tokenizer, pool.toolbox.tools, route.calls, template_args)
+                regraders.append(Regrader(pool, chat, played, description))
             target.begin(description, read_choices(folder))
             summary = target.summary
             summary.planned = planned_episodes(folder, sources.description)
             summary.filtered = settings["task_count"] - (summary.planned or 0) // settings["n"]
             try:
-                await _write(Regrader(pool, chat, played, description), folder, target, progress)
+                await _write(routes.with_values(regraders), folder, target, progress)
             finally:
                 target.finish()
     return summary
@@ -142,7 +150,7 @@ class Regrader:
 
 
 async def _write(
-    regrader: Regrader, folder: Path, target: RunFolder, progress: Callable[[Summary], None]
+    regraders: BySource[Regrader], folder: Path, target: RunFolder, progress: Callable[[Summary], None]
 ) -> None:
     running: deque[asyncio.Task[Record]] = deque()
     different = 0
@@ -158,7 +166,7 @@ async def _write(
     try:
         for record in read_records(folder):
             if record.key not in target.episodes.graded:
-                running.append(asyncio.create_task(regrader.again(record)))
+                running.append(asyncio.create_task(regraders.pick(record.source).again(record)))
             if len(running) == _AT_ONCE:
                 await write_oldest()
         while running:

@@ -24,7 +24,7 @@ class _Found(msgspec.Struct):
 class RetrieveClient:
     def __init__(self, url: str, *, concurrency: int, patience: float, rate: float | None) -> None:
         address = parse_url(url)
-        self._url = address.with_path("/retrieve", keep_query=True) if address.path == "/" else address
+        self.url = address.with_path("/retrieve", keep_query=True) if address.path == "/" else address
         self._http = HttpClient(timeout=_TIMEOUT, concurrency=concurrency)
         self._retrier, self._limiter = Retrier(patience), Limiter(concurrency, rate)
         #: SkyRL's server takes one `query` in place of `queries`. None until a request has succeeded.
@@ -45,6 +45,13 @@ class RetrieveClient:
                 pass
             return
 
+    async def search_once(self) -> None:
+        """Raise unless a plain query is answered at the first try."""
+        try:
+            await self._ask(_PLAIN_QUERY, 1, None)
+        except Transient as error:
+            raise Unavailable(f"the retriever does not search: {error}") from None
+
     async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
         try:
             try:
@@ -62,7 +69,7 @@ class RetrieveClient:
             async with self._limiter:
                 # Search-R1's own server crashes unless it is asked for scores.
                 reply = await self._http.send(
-                    self._url, {**asked, "topk": k, "return_scores": True}, timeout=timeout
+                    self.url, {**asked, "topk": k, "return_scores": True}, timeout=timeout
                 )
             if reply.status != 422:
                 break
@@ -70,15 +77,15 @@ class RetrieveClient:
             self._singular = singular
         else:
             raise (_Refused if reply.status in (400, 413, 422) else ServerError)(
-                self._http.explain(self._url, reply)
+                self._http.explain(self.url, reply)
             )
         try:
             [hits] = msgspec.json.decode(reply.body, type=_Found).result
             return [_passage(hit) for hit in hits[:k]]
         except (msgspec.ValidationError, InputError) as error:
-            raise ServerError(f"{shown(self._url)} does not speak /retrieve: {error}") from None
+            raise ServerError(f"{shown(self.url)} does not speak /retrieve: {error}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise Transient(f"{shown(self._url)} sent a broken reply: {error}") from None
+            raise Transient(f"{shown(self.url)} sent a broken reply: {error}") from None
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -24,7 +24,9 @@ _THOROUGH = ("nprobe=32", "efSearch=128")
 
 
 class Dense:
-    def __init__(self, path: Path, encoder: Encoder, passages: int, parameters: str | None, *, use_gpus: bool = True) -> None:
+    def __init__(
+        self, path: Path, encoder: Encoder, passages: int, parameters: str | None, *, use_gpus: bool = True
+    ) -> None:
         """`parameters` are FAISS's, such as "nprobe=64"."""
         self._encoder = encoder
         index = self.check(path, encoder, passages, parameters)

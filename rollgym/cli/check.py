@@ -1,0 +1,50 @@
+"""rollgym check"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rollgym.cli.arguments import ColumnNames, column_names, count_option
+from rollgym.cli.terminal import print_table, say
+
+
+def check(
+    context: typer.Context,
+    settings: Annotated[
+        Path,
+        Argument(
+            metavar="SETTINGS", help="slime's custom config, verl's agent loop file, or a plain mapping."
+        ),
+    ],
+    tasks: Annotated[
+        list[Path] | None, Option("--tasks", metavar="FILE", help="The trainer's rows. Repeatable.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="The model whose chat template must play each route.")
+    ] = None,
+    nodes: Annotated[int, count_option("With several, a loopback address fails the check.")] = 1,
+    limit: Annotated[int | None, count_option("Read only the first N rows of each file.")] = None,
+    seconds: Annotated[float, Option(min=0, help="How long each route may take to open.")] = 30.0,
+    columns: ColumnNames = None,
+) -> None:
+    """Check a trainer's rollgym settings, rows and services, before a GPU is taken."""
+    from rollgym.runs.runner import run_on_fast_loop
+    from rollgym.trainers.check.checking import Check
+
+    checking = Check(tasks or (), column_names(context, columns), limit, tokenizer, nodes, seconds)
+    findings = run_on_fast_loop(checking.run(settings))
+    if findings.rows:
+        rows = [(source, (route, count)) for (source, route), count in sorted(findings.rows.items())]
+        print_table("source", ("environment", "rows"), rows)
+    for line in findings.passed:
+        say(f"ok: {line}")
+    for line in findings.notes:
+        say(f"note: {line}", "yellow")
+    for line in findings.problems:
+        say(f"problem: {line}", "red")
+    if count := len(findings.problems):
+        say(f"check failed: {count} {'problem' if count == 1 else 'problems'}, listed above", "bold red")
+        raise typer.Exit(1)
+    say("check passed", "bold green")

@@ -1,0 +1,1 @@
+"""Checks a trainer's rollgym settings, rows and services before a GPU is taken."""

@@ -1,0 +1,201 @@
+"""Opens what a trainer's worker would open, one route at a time and with no model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from yarl import URL
+
+from rollgym.core.task import Task
+from rollgym.data.rows import Columns
+from rollgym.devices import explicit_devices
+from rollgym.envs.env import Env
+from rollgym.envs.episode.pool import Pool
+from rollgym.envs.episode.session import Session
+from rollgym.envs.spec import Route
+from rollgym.errors import InputError, Unavailable
+from rollgym.net import shown
+from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.rollout.context.framing import PromptTooLong
+from rollgym.rollout.engine import runner_of
+from rollgym.rollout.routes import settle_routes
+from rollgym.runs.recording import check_folder
+from rollgym.trainers.check.entries import Entry, read_entries
+from rollgym.trainers.check.findings import Findings
+from rollgym.trainers.check.rows import NATIVE_TAG, Reader, read_all
+from rollgym.trainers.check.services import is_loopback, try_retriever, urls_in
+from rollgym.trainers.config import Config
+from rollgym.trainers.player import Player
+
+#: A task, and the call tags that its prompt names.
+Sample = tuple[Task, frozenset[str]]
+
+
+class _NoModel(Policy):
+    """Aborts every turn, so that an episode goes no further than its prompt."""
+
+    scores_candidates = True
+
+    async def generate(self, request: Request) -> Generation:
+        return Generation([], [], "abort")
+
+
+@dataclass
+class Check:
+    """`seconds` is how long each route, and the scorer, may take to open and answer."""
+
+    files: Sequence[Path] = ()
+    columns: Columns = field(default_factory=dict)
+    limit: int | None = None
+    tokenizer: str | None = None
+    nodes: int = 1
+    seconds: float = 30.0
+    findings: Findings = field(default_factory=Findings)
+    _tokenizer: Tokenizer | None = field(init=False, default=None)
+
+    async def run(self, path: Path) -> Findings:
+        findings, entries = self.findings, read_entries(path)
+        configs, readers = {}, {}
+        for entry in entries:
+            if entry.settings is not None:
+                with findings.catch(_subject(entry, "settings")):
+                    config = Config.parse(entry.settings)
+                    Player(config, _NoModel(), None)  # which checks all that needs nothing opened
+                    configs[entry.name], readers[entry.name] = config, Reader(config.spec)
+                    findings.passed.append(_subject(entry, "settings"))
+
+        if self.files:
+            read_all(self.files, self.columns, self.limit, entries, readers, findings)
+        else:
+            findings.notes.append("without --tasks, no row or prompt was checked")
+        if self.tokenizer is None:
+            findings.notes.append("without --tokenizer, the chat template was not checked")
+        else:
+            with findings.catch("the tokenizer"):
+                self._tokenizer = Tokenizer.load(self.tokenizer)
+
+        for entry in entries:
+            if entry.name in configs:
+                await self._check_entry(entry, configs[entry.name], readers[entry.name])
+        return findings
+
+    async def _check_entry(self, entry: Entry, config: Config, reader: Reader) -> None:
+        findings = self.findings
+        routes = settle_routes(config.spec, config.checked_limits, config.calls)
+        for route in routes.values:
+            patterns = [pattern for pattern, other in routes.patterns.items() if other is route]
+            what = Path(route.spec.name).name if route.name is None else f"route {', '.join(patterns)}"
+            subject = _subject(entry, what)
+            samples = [
+                (task, tags)
+                for (source, tags), task in reader.samples.items()
+                if routes.pick(source) is route
+            ]
+            if self.files and not samples:
+                findings.notes.append(f"{subject}: no row goes there")
+            async with self._checking(subject, list(urls_in(route.spec.given))):
+                await self._check_route(subject, config, route, samples)
+
+        if scorer := config.make_scorer():
+            async with self._checking(_subject(entry, "the scorer"), list(urls_in(scorer.model))):
+                with explicit_devices():
+                    async with scorer:
+                        pass
+        if config.record:
+            with findings.catch(_subject(entry, "record")):
+                check_folder(Path(config.record).expanduser(), self._tokenizer)
+
+    @asynccontextmanager
+    async def _checking(self, subject: str, urls: list[URL]) -> AsyncIterator[None]:
+        findings = self.findings
+        for url in filter(is_loopback, urls):
+            warning = f"{subject}: {shown(url)} is a loopback address, which other nodes cannot reach"
+            if self.nodes > 1:
+                findings.problems.append(f"{warning}. Give the address of the node that serves it")
+            else:
+                findings.notes.append(f"{warning}. That matters only if you train on several")
+        before = len(findings.problems)
+        with findings.catch(subject):
+            try:
+                async with asyncio.timeout(self.seconds) as deadline:
+                    yield
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                waiting = f"; it uses {', '.join(map(shown, urls))}" if urls else ""
+                raise Unavailable(
+                    f"not ready within {self.seconds:g} s, which --seconds sets{waiting}"
+                ) from None
+        if len(findings.problems) == before:
+            findings.passed.append(subject)
+
+    async def _check_route(self, subject: str, config: Config, route: Route, samples: list[Sample]) -> None:
+        async with self._open(config, route) as (pool, player):
+            if advice := await try_retriever(pool):
+                self.findings.notes.append(f"{subject}: {advice}")
+            for task, tags in samples:
+                with self.findings.catch(f"{subject}: task {task.label}"):
+                    if tags:
+                        await self._check_tags(pool, route, task, tags)
+                    if player:
+                        await self._check_prompt(subject, player, task)
+
+    @asynccontextmanager
+    async def _open(self, config: Config, route: Route) -> AsyncIterator[tuple[Pool[Env], Player | None]]:
+        """With a tokenizer, the route is opened as a worker does it, which checks the template too."""
+        if self._tokenizer is None:
+            with explicit_devices():
+                async with route.spec.open(limits=route.limits, native_calls=route.calls != "tags") as pool:
+                    yield pool, None
+            return
+        own: dict[str, Any] = {"env": route.spec, "options": {}, "limits": route.limits, "calls": route.calls}
+        player = await Player(
+            replace(config, **own, scorer=None, record=None), _NoModel(), self._tokenizer
+        ).open()
+        try:
+            yield runner_of(player.engine).routes.values[0].pool, player
+        finally:
+            await player.close()
+
+    async def _check_tags(self, pool: Pool[Env], route: Route, task: Task, tags: frozenset[str]) -> None:
+        """A model that calls tools as its prompt says, and is not understood, earns nothing in silence."""
+        session = Session(pool.new(), task, seed=0, max_turns=pool.limits.turns)
+        prompt = await session.run(session.begin)
+        assert prompt is not None
+        if route.calls == "tags":
+            if tags == {NATIVE_TAG} and f"</{NATIVE_TAG}>" not in prompt.turn.stop:
+                raise InputError(
+                    f"its prompt asks for calls in <{NATIVE_TAG}>, which `calls: tags` does not read; "
+                    "set `calls` to auto or hermes"
+                )
+        elif NATIVE_TAG not in tags:
+            raise InputError(
+                f"its prompt asks for calls in <{min(tags)}>, which `calls: {route.calls}` does not read; "
+                "set `calls` to tags"
+            )
+        elif route.calls == "llama" or (route.calls == "auto" and self._template_lacks(NATIVE_TAG)):
+            raise InputError(
+                f"its prompt asks for calls in <{NATIVE_TAG}>, which is not this model's format; "
+                "take that instruction out of the prompt"
+            )
+
+    def _template_lacks(self, tag: str) -> bool:
+        return self._tokenizer is not None and f"<{tag}>" not in str(self._tokenizer.chat_template)
+
+    async def _check_prompt(self, subject: str, player: Player, task: Task) -> None:
+        try:
+            episode = await player.engine.run(task)
+        except PromptTooLong as error:
+            self.findings.notes.append(f"{subject}: a task will be left out: {error}")
+            return
+        if episode.status == "failed":
+            raise Unavailable(episode.reason)
+
+
+def _subject(entry: Entry, what: str) -> str:
+    return what if entry.name is None else f"agent loop {entry.name}, {what}"

@@ -1,0 +1,98 @@
+"""Reads every row as its trainer would pass it on, and keeps one task of each kind to try."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rollgym.core.records import Observation
+from rollgym.core.task import Task
+from rollgym.data.columns import PROMPT, QUESTION, find
+from rollgym.data.paths import expand, stem
+from rollgym.data.rows import Columns, read_rows
+from rollgym.envs.spec import EnvSpec, routes_of, task_maker_of
+from rollgym.errors import InputError
+from rollgym.tools.tool import Tool
+from rollgym.trainers.check.entries import Entry
+from rollgym.trainers.check.findings import Findings, explain
+from rollgym.trainers.rows import to_task
+
+NATIVE_TAG = "tool_call"
+_SHOWN_ROWS = 3
+
+
+class Reader:
+    """Reads the rows of one entry."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self._maker = task_maker_of(spec)
+        routes = routes_of(spec)
+        self._names = routes.map(lambda route: route.name or Path(spec.name).name)
+        self._tags = routes.map(lambda route: _call_tags(route.spec))
+        #: The first task with each source and each set of call tags in its prompt.
+        self.samples: dict[tuple[str, frozenset[str]], Task] = {}
+
+    def read(self, row: Mapping[str, Any], source: str, findings: Findings) -> None:
+        task = to_task(self._maker, row, source)
+        findings.rows[task.source, self._names.pick(task.source)] += 1
+        text = Observation(task.prompt).text
+        named = frozenset(tag for tag in self._tags.pick(task.source) if f"<{tag}>" in text)
+        self.samples.setdefault((task.source, named), task)
+
+
+def read_all(
+    files: Sequence[Path],
+    columns: Columns,
+    limit: int | None,
+    entries: Sequence[Entry],
+    readers: Mapping[str | None, Reader],
+    findings: Findings,
+) -> None:
+    """`readers` has one for each entry that is ours and is valid, by its name."""
+    trainer, names = entries[0].trainer, [entry.name for entry in entries]
+    default = next(entry.name for entry in entries if entry.settings is not None)
+    for path in _each_file(files, findings):
+        counts: Counter[str] = Counter()
+        with findings.catch("rows"):
+            for row in islice(read_rows(path, columns), limit):
+                counts["rows"] += 1
+                try:
+                    name = row.fields.get("agent_name") or default if trainer == "verl" else default
+                    if name not in names:
+                        raise InputError(f"its agent_name is {name!r}, and the file has only {names}")
+                    if name in readers:
+                        source = "verl" if trainer == "verl" else stem(path)
+                        readers[name].read(_as_passed(row.fields, trainer), source, findings)
+                except Exception as error:
+                    counts["bad"] += 1
+                    if counts["bad"] <= _SHOWN_ROWS:
+                        findings.problems.append(f"{row.place}: {explain(error)}")
+            if not counts["rows"]:
+                raise InputError(f"{path}: the file has no rows")
+        if counts["bad"] > _SHOWN_ROWS:
+            findings.problems.append(f"{path}: {counts['bad']} of {counts['rows']} rows cannot be played")
+
+
+def _each_file(files: Sequence[Path], findings: Findings) -> Iterator[Path]:
+    for given in files:
+        paths = []
+        with findings.catch("rows"):
+            paths = list(expand(given))
+        yield from paths
+
+
+def _as_passed(row: dict[str, Any], trainer: str) -> dict[str, Any]:
+    """verl and slime unpack one column into the row, and slime calls the prompt `input` by default."""
+    inner = row.get({"verl": "extra_info", "slime": "metadata"}.get(trainer, ""))
+    if trainer == "slime" and "input" in row and not find(row, PROMPT + QUESTION):
+        row = row | {"prompt": row["input"]}
+    if not isinstance(inner, Mapping):
+        return row
+    return {**inner, **row} if trainer == "verl" else {**row, **inner}
+
+
+def _call_tags(spec: EnvSpec) -> list[str]:
+    """The tags by which a prompt could tell the model to call this environment's tools."""
+    tools = spec.tools
+    return [NATIVE_TAG, *(tool.name for tool in tools if isinstance(tool, Tool))] if tools else []
