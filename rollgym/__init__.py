@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from rollgym.core.choices import Choices
+from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn
 from rollgym.core.task import Message, Rendered, Task
 from rollgym.core.transcript import Transcript
@@ -48,6 +48,7 @@ __all__ = [
     "Choices",
     "Code",
     "Defaults",
+    "DistinctGroup",
     "Engine",
     "Env",
     "EnvSpec",

@@ -29,6 +29,13 @@ class Signals(NamedTuple):
     lone: int
     by_name: dict[str, Signal]
 
+    @property
+    def ranking_width(self) -> int | None:
+        """How many items each episode's beam or group ranked, if `recsys` played the run with either."""
+        prefix = "position1_pass@"
+        cutoffs = (name.removeprefix(prefix) for name in self.by_name if name.startswith(prefix))
+        return max(map(int, filter(str.isdecimal, cutoffs)), default=None)
+
 
 def measure(records: Iterable[Record]) -> Signals:
     """Measure the signal of the reward and of each metric.

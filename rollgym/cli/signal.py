@@ -16,14 +16,19 @@ def signal(
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
     from rollgym.analysis.signal import measure
+    from rollgym.envs.recsys.ranking import RANK_AWARE
     from rollgym.runs.folder import read_records
 
-    groups, lone, signals = measure(read_records(folder))
+    measured = measure(read_records(folder))
+    groups, lone, signals = measured
     if not groups:
         raise InputError(f"{folder} holds no graded episodes outside validation")
+    width = measured.ranking_width
+    is_distinct = width is not None and RANK_AWARE in signals
     rows = []
     for name, found in signals.items():
-        if name.startswith(("repeat/", "popular/")):  # a baseline is the same for every sample
+        # A baseline is the same for every sample, and so is the ranking that a distinct group shares.
+        if name.startswith(("repeat/", "popular/")) or (is_distinct and "@" in name):
             continue
         cells = {
             "mean": found.mean,
@@ -33,7 +38,14 @@ def signal(
         rows.append((name, cells))
     print_counts("as the reward", rows)
     reward = signals["reward"]
-    if lone:
+    if width and width > 1 and not is_distinct:
+        missed = 1 - signals[f"pass@{width}"].mean
+        say(
+            f"Each episode holds a beam of {width}. As groups, {missed:.0%} of the beams would give no "
+            f"gradient under the reward exact or {RANK_AWARE}: they hold no target."
+        )
+        say(f"To compare all rewards on such groups, run with --set group={width} -n {width}, and no beam.")
+    elif lone:
         say(f"{lone} of {groups} groups have one episode, and so no advantage.")
     if reward.flat is not None:
         say(f"{reward.flat:.0%} of {groups - lone} groups give no gradient: their samples all earn the same.")

@@ -1,12 +1,14 @@
 """A closed set of outputs, such as a catalogue's semantic IDs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Table = NDArray[np.int32]
+GroupDraw = Literal["beam", "sample"]
 
 
 class Choices(NamedTuple):
@@ -14,6 +16,17 @@ class Choices(NamedTuple):
 
     markers: Sequence[str]
     table: Table
+
+
+@dataclass(frozen=True)
+class DistinctGroup:
+    """A task's `size` episodes share all that comes before their first turn with choices, and differ there.
+
+    The choices are the best of a beam, or a sample without replacement.
+    """
+
+    size: int
+    draw: GroupDraw = "beam"
 
 
 class Trie:
@@ -42,6 +55,10 @@ class Trie:
         if len(prefix) >= self.depth:
             return ()
         return self._distinct(len(prefix), self.span(prefix)) if prefix else self._first
+
+    def count_distinct(self) -> int:
+        """How many different rows there are."""
+        return len(self.table) - int((self.table[1:] == self.table[:-1]).all(axis=1).sum())
 
     def _distinct(self, level: int, rows: slice) -> tuple[int, ...]:
         return tuple(np.unique(self.table[rows, level]).tolist())

@@ -27,7 +27,7 @@ class Env(
     hooks.RowHooks[OptionsT],
     hooks.ResumeHooks,
     hooks.ScoreHooks[OptionsT],
-    hooks.DecodingHooks,
+    hooks.DecodingHooks[OptionsT],
     hooks.ProbeHooks,
     gymnasium.Env[str, str],
     ABC,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, cast
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from rollgym.core.choices import Choices
+from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Defaults, Observation
 from rollgym.core.task import Task
 from rollgym.data.columns import to_users_task
@@ -105,12 +105,17 @@ class ScoreHooks(Generic[OptionsT]):
         return first == second
 
 
-class DecodingHooks:
+class DecodingHooks(Generic[OptionsT]):
     """Constraining a turn to a closed set of outputs."""
 
     def choices(self) -> Mapping[str, Choices]:
         """The sets of outputs that a `Turn` may name. Asked once, when an engine opens."""
         return {}
+
+    @classmethod
+    def distinct_group(cls, options: OptionsT) -> DistinctGroup | None:
+        """Whether a task's episodes share their start, and each take a different one of the choices."""
+        return None
 
     def answers_in_thought(self) -> bool:
         """Whether `</answer>` ends a turn even inside a reasoning model's open thought."""

@@ -30,6 +30,7 @@ from rollgym.rollout.context.decoders import Decoders
 from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
+from rollgym.rollout.distinct import DistinctGroups, group_sizes, samples_to_play
 from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.plan import ShouldAbort, shared_seed
 from rollgym.rollout.routes import OpenRoute, settle_routes
@@ -92,6 +93,7 @@ class Engine:
         self.shaping = Shaping.of(shape, scored=scorer is not None)
         self.step_beam, self.expand = step_beam, expand
         self._faults = faults or Faults()
+        self._group_sizes = group_sizes(self.spec)
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
         self._routes()  # so that a wrong one fails here
         #: The (source, id) of each task that `stream` left out because its prompt was too long.
@@ -201,8 +203,7 @@ class Engine:
         plans = (
             runner.plan(task, sample, should_abort, group_seed=seed)
             for task in map(require_task, tasks)
-            for sample in range(n)
-            if (*task.key, sample) not in skip
+            for sample in samples_to_play(task, n, skip, self._group_sizes)
         )
         failures = FailureLimit(self.max_failures)
         async with aclosing(as_finished(runner, plans, self.concurrency, should_abort)) as finished:
@@ -238,7 +239,8 @@ class Engine:
         """Every episode is begun and returned, whatever becomes of the others."""
         _at_least_one(n=n)
         runner, seed = self._open, shared_seed(self.seed)
-        plans = (runner.plan(task, sample, should_abort, group_seed=seed) for sample in range(n))
+        samples = samples_to_play(require_task(task), n, (), self._group_sizes)
+        plans = (runner.plan(task, sample, should_abort, group_seed=seed) for sample in samples)
         async with aclosing(as_finished(runner, plans, self.concurrency)) as finished:
             group = [done.result() async for _, done in finished]
         return sorted(group, key=lambda scored: scored.episode.sample)
@@ -263,7 +265,8 @@ class Engine:
         for route, pool in zip(routes.values, pools, strict=True):
             with blame_route(route.name):
                 sampling = _with_temperature(self.sampling, route.spec)
-                opened.append(OpenRoute(route, pool, make_model(route, pool), sampling))
+                model = make_model(route, pool)
+                opened.append(OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool)))
         if self.seed is not None and any(route.sampling.effective_temperature > 0 for route in opened):
             self._warn_if_unseeded()
         return routes.with_values(opened)
@@ -322,6 +325,8 @@ class Engine:
         _at_least_one(width=width, expand=expand)
         if self.scoring is None:
             raise InputError("a step search needs a scorer")
+        if any(self._group_sizes.values):
+            raise InputError("a step search gives each episode its own thought, but these groups share one")
         for spec in (route.spec for route in self._routes().values):
             if spec.env_class.snapshot is Env.snapshot:
                 raise InputError(f"a step search branches, so {spec.name} needs snapshot() and arestore()")

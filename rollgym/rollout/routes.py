@@ -13,6 +13,7 @@ from rollgym.formats.calls import ParseCalls, check_calls
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
+from rollgym.rollout.distinct import DistinctGroups
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,8 @@ class OpenRoute:
     pool: Pool[Env]
     model: Model | ChatApi
     sampling: Sampling
+    #: Set if the environment's groups share a draw.
+    groups: DistinctGroups | None = None
 
 
 def settle_routes(spec: EnvSpec, limits: Limits | None, calls: str | ParseCalls) -> BySource[Route]:

@@ -71,6 +71,8 @@ class Runner:
         sampling = sampling or route.sampling
         if sampling.temperature is None:
             sampling = replace(sampling, temperature=route.sampling.temperature)
+        if route.groups:
+            route.groups.check(sample, sampling)
         given_seed = self._seed if seed is None else seed
         seed = random_seed() if given_seed is None else given_seed
         return EpisodePlan(
@@ -91,6 +93,8 @@ class Runner:
     async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
         """Play an episode until it ends or is aborted, and score it."""
         [scored] = await self._supervise(plan, self._scored(self._play(plan, None, resume)))
+        if groups := self.route(plan.task).groups:
+            groups.ended(plan, scored.episode, may_retry=True)
         return scored
 
     async def result(self, plan: EpisodePlan) -> Scored:
@@ -98,6 +102,8 @@ class Runner:
         if self._search is not None:
             return (await self.search(self._search, plan))[0]
         [scored] = await self._supervise(plan, self._scored(self._play_through(plan, None, None)))
+        if groups := self.route(plan.task).groups:
+            groups.ended(plan, scored.episode, may_retry=False)
         return scored
 
     async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Scored]:
@@ -165,9 +171,10 @@ class Runner:
         if plan.should_abort:
             self._aborts[route].watch(plan.key, plan.should_abort)
         try:
-            return await play_episode(
-                self._model_for(route, plan.limits, separator), route.pool, plan, resume
-            )
+            model = self._model_for(route, plan.limits, separator)
+            if route.groups:
+                return await route.groups.play(model, plan, resume)
+            return await play_episode(model, route.pool, plan, resume)
         finally:
             self._aborts[route].forget(plan.key)
 

@@ -1,19 +1,23 @@
 """trajectories.jsonl, open for writing: each episode stands in it once, and a replay replaces a failure."""
 
+import logging
 import os
 import shutil
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record, decode
 from rollgym.runs.json_lines import BadLine, mend_last_line, read_json_lines
 from rollgym.runs.summary import Summary
 
+log = logging.getLogger(__name__)
 EpisodeKey = tuple[str, str, int]
 _SYNC_SECONDS = 30.0
 
@@ -22,10 +26,11 @@ class EpisodeFile:
     """A line is removed by writing spaces over it and its newline, which makes them the next line's indent.
 
     That needs no room on the disk, and leaves valid JSON lines.
+    `group_sizes` gives the size of each source's distinct groups, which are kept only if they are whole.
     """
 
-    def __init__(self, path: Path, summary: Summary) -> None:
-        self._path, self._summary = path, summary
+    def __init__(self, path: Path, summary: Summary, group_sizes: BySource[int] | None = None) -> None:
+        self._path, self._summary, self._group_sizes = path, summary, group_sizes
         #: The episodes that have a reward.
         self.graded: set[EpisodeKey] = set()
         #: Where each episode that failed before this run lies. It stays there until it is played again.
@@ -62,10 +67,11 @@ class EpisodeFile:
         """Note what is there. After a kill, a failure may still stand before its replay."""
         surplus = []
         try:
+            broken = self._broken_groups()
             for _, offset, episode in read_json_lines(self._path, decode):
                 if episode is None:
                     continue
-                if episode.key in self.graded:
+                if episode.key in self.graded or episode.key[:2] in broken:
                     surplus.append(offset)
                     continue
                 if episode.key in self.failed:
@@ -82,6 +88,26 @@ class EpisodeFile:
             self._erase(offset)
         with self._path.open("a+b") as file:
             mend_last_line(file, decode)
+
+    def _broken_groups(self) -> set[tuple[str, str]]:
+        """The tasks whose distinct group has neither all its members graded nor all of them failed.
+
+        The rest of such a group would follow another thought, so all of it must be played again.
+        """
+        if self._group_sizes is None or not any(self._group_sizes.values):
+            return set()
+        is_graded: defaultdict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
+        for _, _, episode in read_json_lines(self._path, decode):
+            if episode is not None and self._group_sizes.pick(episode.source):
+                is_graded[episode.key[:2]][episode.sample] = episode.reward is not None
+        broken = {
+            (source, task)
+            for (source, task), members in is_graded.items()
+            if len(members) < self._group_sizes.pick(source) or len(set(members.values())) > 1
+        }
+        if broken:
+            log.warning("%d groups were left unfinished, and are played again from their start", len(broken))
+        return broken
 
     def _erase(self, offset: int) -> None:
         with self._path.open("r+b") as file:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from rollgym.core.choices import Trie
+from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.rollout import record
@@ -110,10 +111,11 @@ class RunFolder:
         tasks: TaskSet | None = None,
         *,
         code_changed: bool = False,
+        group_sizes: BySource[int] | None = None,
     ) -> None:
         """Start the run, or take it up again if it is the same one or has only grown.
 
-        With `code_changed`, the user's code may differ too.
+        With `code_changed`, the user's code may differ too. `group_sizes` is as for `EpisodeFile`.
         """
         with self._writing():
             if self._holds_no_episode():
@@ -125,7 +127,7 @@ class RunFolder:
             if tasks is not None:
                 with suppress(OSError), atomic_write(self.path / TASK_DIGESTS, locked=True) as file:
                     np.save(file, tasks.digests)
-            self.episodes = EpisodeFile(self.path / TRAJECTORIES, self.summary)
+            self.episodes = EpisodeFile(self.path / TRAJECTORIES, self.summary, group_sizes)
             self._stack.callback(self.episodes.close)
             self.summary.planned = planned_episodes(self.path, description)
             # Until the run ends, so that a kill leaves no summary that says it has.

@@ -14,6 +14,7 @@ import msgspec
 from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
 from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
+from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.routes import settle_routes
@@ -41,6 +42,8 @@ async def run_to_folder(
     code_changed: bool = False,
 ) -> Summary:
     """Open the engine and play what `out` still lacks. `tasks` is read more than once."""
+    local = engine.engine if isinstance(engine, RayEngine) else engine
+    require_group_size(local.spec, n, "-n")
     task_set = survey(tasks)
     identity = task_set.count, task_set.fingerprint
     with out if isinstance(out, RunFolder) else RunFolder(out) as folder:
@@ -48,10 +51,10 @@ async def run_to_folder(
             description, choices = await _inspect(
                 engine, lambda it: (describe(it, identity, n), choices_of(it))
             )
-            local = engine.engine if isinstance(engine, RayEngine) else engine
             routes = settle_routes(local.spec, None, local.calls)
             description["origin"] = msgspec.to_builtins(Origin.of(local.spec, routes, tasks))
-            folder.begin(description, choices, task_set, code_changed=code_changed)
+            sizes = group_sizes(local.spec)
+            folder.begin(description, choices, task_set, code_changed=code_changed, group_sizes=sizes)
             summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))
 
             def count_planned() -> int:

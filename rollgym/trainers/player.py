@@ -81,9 +81,9 @@ class Player:
             self.filler = self.engine.tokenizer.eos_id or 0
             if choices_of(self.engine) and not self.config.constrained_logprobs:
                 raise InputError(
-                    "this environment constrains decoding, so its log-probs are renormalised and will not "
-                    "match the trainer's own. Turn off any correction that compares the two, and set "
-                    "`constrained_logprobs: true`."
+                    "this environment constrains decoding, so its episodes are not drawn with the "
+                    "probabilities that the trainer computes. Turn off any correction that compares the "
+                    "sampler's log-probs with the trainer's, and set `constrained_logprobs: true`."
                 )
             if self._recording:
                 await asyncio.to_thread(self._recording.open, self.engine)
@@ -147,8 +147,8 @@ class Player:
                 break
         if episode.status == "failed":
             _report_failure(task, episode, watches)
-        if any(segment.origin == "policy" and segment.ranked for segment in episode.segments):
-            raise InputError("a beam's best output is no sample, so it cannot be trained on; unset `beam`")
+        if not route.groups and any(s.origin == "policy" and s.ranked for s in episode.segments):
+            raise InputError("a beam's best output is no sample to train on; unset `beam`, and set `group`")
         match episode.reason, episode.segments:
             case "tokens", [only] if only.origin == "policy" and only.finish != "length":
                 self.warn_once(

@@ -12,6 +12,7 @@ from rollgym.data.columns import QUESTION, pick
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
+from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics, tokens_of
 from rollgym.trainers.player import Player
@@ -62,6 +63,7 @@ class _Rollouts:
             raise InputError(
                 "rollgym samples the trainer's own model, so it cannot be sharded by FSDP or ZeRO-3"
             )
+        _check_groups(trainer, config)
         self._trainer = trainer
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
@@ -132,6 +134,19 @@ class _Rollouts:
                         "rollgym looks rows up by their prompt, so a streamed data set will not do"
                     )
                 yield from dataset
+
+
+def _check_groups(trainer: Any, config: Config) -> None:
+    """The members of a distinct group share a draw, so one process must play them all."""
+    if not any(group_sizes(config.spec).values):
+        return
+    require_group_size(config.spec, trainer.num_generations, "num_generations")
+    args, processes = trainer.args, trainer.accelerator.num_processes
+    if args.generation_batch_size // processes % trainer.num_generations:
+        raise InputError(
+            f"a group of {trainer.num_generations} shares one draw, so it cannot span processes; "
+            f"make generation_batch_size a multiple of {processes * trainer.num_generations}"
+        )
 
 
 def _close_soon(player: Player) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.choices import Choices
+from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn, with_think_tags
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
@@ -19,7 +19,7 @@ from rollgym.envs.recsys.case import Case, case_of
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.catalog_files import read_titles
 from rollgym.envs.recsys.options import RecOptions
-from rollgym.envs.recsys.ranking import ranking_metrics
+from rollgym.envs.recsys.ranking import RANK_AWARE, rank_aware_reward, ranking_metrics
 from rollgym.envs.recsys.titles import Titles
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
@@ -73,15 +73,19 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     @classmethod
     def scoring_options(cls, options: RecOptions) -> RecOptions:
-        if "@" in (options.reward or ""):
+        if "@" in (options.reward or "") or options.reward == RANK_AWARE:
             raise InputError(f"a written response has no beam, so `reward` cannot be {options.reward!r}")
-        return replace(options, constrained=False, beam=None)
+        return replace(options, constrained=False, beam=None, group=None, group_draw="beam")
+
+    @classmethod
+    def distinct_group(cls, options: RecOptions) -> DistinctGroup | None:
+        return DistinctGroup(options.group, options.group_draw) if options.group else None
 
     def choices(self) -> Mapping[str, Choices]:
         if self._limited and self.native_calls:
             raise InputError(
-                "`constrained` and `beam` put the SID right after the thought, which is where a native call "
-                "would stand; use calls=tags"
+                "`constrained`, `beam` and `group` put the SID right after the thought, which is where a "
+                "native call would stand; use calls=tags"
             )
         return {_ITEMS: self._catalog.choices} if self._catalog and self._limited else {}
 
@@ -133,10 +137,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         reply = Action(reply).reply
         metrics = reward.own_metrics(whole, reply, case, catalog)
         metrics |= reward.onerec_metrics(whole, reply, case, options.preset)
-        if options.beam and catalog:
-            beam = [sid for action in actions for text in action.ranked for sid in case.spelling.find(text)]
-            ks = sorted({k for k in (1, 10, options.beam) if k <= options.beam})
-            metrics |= ranking_metrics(beam, case, catalog, ks)
+        metrics |= self._ranking_metrics(actions, reply)
         name = options.reward or reward.REWARDS[options.preset]
         if name not in metrics:
             raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
@@ -163,6 +164,19 @@ class RecSys(ToolEnv[RecOptions, Items]):
     def references(self, task: Task) -> list[str]:
         case = self._case_of(task)
         return [f"<think>The history points this way.</think>{case.spelling.write(case.targets[0])}"]
+
+    def _ranking_metrics(self, actions: Sequence[Action], reply: str) -> dict[str, float]:
+        """Those of a beam, or of the list that the episode's group drew."""
+        case, width = self._case, self.options.beam or self.options.group
+        if not (width and self._catalog):
+            return {}
+        ranked = [sid for action in actions for text in action.ranked for sid in case.spelling.find(text)]
+        ks = sorted({k for k in (1, 10, width) if k <= width})
+        metrics = ranking_metrics(ranked, case, self._catalog, ks)
+        if self.options.group:
+            own = next(iter(case.spelling.find(reply)), None)
+            metrics[RANK_AWARE] = rank_aware_reward(own, ranked, case.targets)
+        return metrics
 
     def _case_of(self, task: Task) -> Case:
         return case_of(task, self._catalog, self.options.markers, whole_answer=bool(self.options.preset))
@@ -202,7 +216,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     @property
     def _limited(self) -> bool:
-        return bool(self.options.constrained or self.options.beam)
+        return bool(self.options.constrained or self.options.beam or self.options.group)
 
     @property
     def _turn(self) -> Turn:

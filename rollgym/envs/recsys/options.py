@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from rollgym.core.choices import GroupDraw
 from rollgym.core.records import Overlong
+from rollgym.envs.recsys.ranking import RANK_AWARE
 from rollgym.envs.recsys.reward import ONEREC_NAMES, OWN_NAMES, Preset
 from rollgym.envs.recsys.rows import Split
 
@@ -30,11 +32,19 @@ class RecOptions(Struct, frozen=True):
     beam: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     preset: Preset | None = None
     reward: str | None = None
+    group: Annotated[int, Meta(ge=2, le=100_000)] | None = None
+    group_draw: GroupDraw = "beam"
 
     def __post_init__(self) -> None:
-        for name in ("titles", "popularity", "constrained", "beam"):
+        for name in ("titles", "popularity", "constrained", "beam", "group"):
             if getattr(self, name) and not self.catalog:
                 raise ValueError(f"`{name}` needs the option `catalog`")
+        if self.group and self.beam:
+            raise ValueError("`beam` gives one episode for a ranking, and `group` one for each item; set one")
+        if not self.group and (self.group_draw != "beam" or self.reward == RANK_AWARE):
+            raise ValueError(f"`group_draw` and reward={RANK_AWARE} need the option `group`")
+        if self.group and "@" in (self.reward or ""):
+            raise ValueError(f"a group's members all have the same {self.reward}; use reward={RANK_AWARE}")
         if "{history}" not in self.template:
             raise ValueError("`template` must hold {history}")
         if not self.thinks:
@@ -44,7 +54,7 @@ class RecOptions(Struct, frozen=True):
                 )
             if self.preset == "openonerec" and self.reward in (None, "pass_at_1", "hit_reward"):
                 raise ValueError("the preset openonerec gives 0 to every response without a thought")
-        known = (*OWN_NAMES, *ONEREC_NAMES)
+        known = (*OWN_NAMES, RANK_AWARE, *ONEREC_NAMES)
         ranking = self.beam and "@" in (self.reward or "")
         if self.reward and not (self.reward in known or re.fullmatch(r"level_\d+", self.reward) or ranking):
             raise ValueError(f"`reward` is a metric: {', '.join(known)} or level_N, not {self.reward!r}")

@@ -1,4 +1,4 @@
-"""Scores a beam as a ranked list, beside two baselines that need no model."""
+"""Scores a ranked list, beside two baselines that need no model, and each item by its place in it."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from math import log2
@@ -6,6 +6,8 @@ from math import log2
 from rollgym.envs.recsys.case import Case
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import Sid
+
+RANK_AWARE = "rank_aware"
 
 
 def ranking_metrics(beam: list[Sid], case: Case, catalog: Catalog, ks: Sequence[int]) -> dict[str, float]:
@@ -21,6 +23,18 @@ def ranking_metrics(beam: list[Sid], case: Case, catalog: Catalog, ks: Sequence[
         for k in ks
         for name, value in _at(k, ranked, targets)
     }
+
+
+def rank_aware_reward(own: Sid | None, ranked: list[Sid], targets: Sequence[Sid]) -> float:
+    """MiniOneRec's ranking reward: 1 for a target, and a penalty for a miss in a list that holds one.
+
+    The penalty is the place's share of the list's NDCG discounts, so a confident miss costs the most.
+    """
+    if own in targets:
+        return 1.0
+    if own is None or own not in ranked or set(targets).isdisjoint(ranked):
+        return 0.0
+    return -_gain([ranked.index(own)]) / _gain(range(len(ranked)))
 
 
 def _items(sids: list[Sid], catalog: Catalog) -> list[str]:

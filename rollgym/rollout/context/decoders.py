@@ -4,14 +4,15 @@ A server's grammars work on text, and may spell a marker in small pieces. So cho
 walking a trie of token ids with the model's log-probs for the tokens that may come next.
 """
 
-import heapq
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from rollgym.core.choices import Trie
 from rollgym.core.records import Turn
@@ -20,10 +21,12 @@ from rollgym.policies.policy import Branch, Generation, Policy, Request, Samplin
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 
+Scores = NDArray[np.float64]
+
 
 class Drawn(NamedTuple):
     generation: Generation
-    #: A beam's texts and log-probs, best first. The generation is the best.
+    #: A beam's texts and log-probs, best first. The generation is the best, or a group member's own.
     ranked: tuple[tuple[str, float], ...] = ()
     #: How many of the ids make up the next step, if the turn is to pause there.
     step_end: int | None = None
@@ -33,7 +36,7 @@ class Decoder(Protocol):
     async def __call__(self, policy: Policy, request: Request) -> Drawn: ...
 
 
-_ABORTED = Drawn(Generation([], [], "abort"))
+ABORTED = Drawn(Generation([], [], "abort"))
 
 
 async def decode_freely(policy: Policy, request: Request) -> Drawn:
@@ -77,7 +80,7 @@ class ChoiceDecoder:
         for _ in range(min(self.trie.depth, request.max_tokens)):
             allowed = self.trie.following(path.ids)
             if (found := await policy.next_logprobs(request, [Branch(path.ids, allowed)])) is None:
-                return _ABORTED
+                return ABORTED
             [(raw, version)] = found
             at, logprob = _draw(raw, request.sampling, draws.random())
             path = path.then(allowed[at], logprob, version)
@@ -86,37 +89,29 @@ class ChoiceDecoder:
 
 @dataclass(frozen=True)
 class BeamDecoder:
-    """Ranks choices by the model's own log-probs, so that one gains nothing by having few rivals."""
+    """Gives the best choice that a beam finds, and the ranking of the whole beam."""
 
     tokenizer: Tokenizer
     trie: Trie
     width: int
 
     async def __call__(self, policy: Policy, request: Request) -> Drawn:
-        beam = [Path()]
-        for _ in range(min(self.trie.depth, request.max_tokens)):
-            branches = [Branch(path.ids, self.trie.following(path.ids)) for path in beam]
-            if (found := await policy.next_logprobs(request, branches)) is None:
-                return _ABORTED
-            totals = [sum(path.logprobs) for path in beam]
-            extensions = (
-                (-totals[parent] - logprob, parent, token, logprob)
-                for parent, (branch, (raw, _)) in enumerate(zip(branches, found, strict=True))
-                for token, logprob in zip(branch.candidates, raw, strict=True)
-            )
-            best = heapq.nsmallest(self.width, extensions)
-            beam = [beam[at].then(token, logprob, found[at].version) for _, at, token, logprob in best]
-        ranked = tuple((self.tokenizer.decode(path.ids), sum(path.logprobs)) for path in beam)
-        return Drawn(beam[0].generation(), ranked)
+        if (beam := await beam_search(policy, request, self.trie, self.width)) is None:
+            return ABORTED
+        return Drawn(beam[0].generation(), ranking_of(beam, self.tokenizer))
 
 
 @dataclass(frozen=True)
 class Decoders:
-    """Finds the decoder that a turn asks for. `free` draws a turn that names no choices."""
+    """Finds the decoder that a turn asks for.
+
+    `free` draws a turn that names no choices. `choose`, if it is set, draws every turn that names some.
+    """
 
     tokenizer: Tokenizer
     tries: Mapping[str, Trie]
     free: Decoder = decode_freely
+    choose: Callable[[Trie, Policy, Request], Coroutine[Any, Any, Drawn]] | None = None
 
     def for_turn(self, turn: Turn) -> tuple[Decoder, int | None]:
         """The decoder, and the most tokens that the turn itself may take."""
@@ -125,15 +120,87 @@ class Decoders:
         if turn.choices not in self.tries:
             raise InputError(f"a turn asks for the choices {turn.choices!r}, which `choices()` does not list")
         trie = self.tries[turn.choices]
+        if self.choose:
+            return partial(self.choose, trie), trie.depth
         decoder = ChoiceDecoder(trie) if turn.beam is None else BeamDecoder(self.tokenizer, trie, turn.beam)
         return decoder, trie.depth
 
 
+def ranking_of(paths: Sequence[Path], tokenizer: Tokenizer) -> tuple[tuple[str, float], ...]:
+    return tuple((tokenizer.decode(path.ids), sum(path.logprobs)) for path in paths)
+
+
+async def beam_search(policy: Policy, request: Request, trie: Trie, width: int) -> list[Path] | None:
+    """The likeliest choices that a beam finds, best first. None after an abort.
+
+    It ranks by the model's own log-probs, so that a choice gains nothing by having few rivals.
+    """
+    return await _search(policy, request, trie, width, lambda path, raw: sum(path.logprobs) + raw)
+
+
+async def sample_without_replacement(
+    policy: Policy, request: Request, trie: Trie, count: int
+) -> list[Path] | None:
+    """Different choices, as if `ChoiceDecoder` drew until it had `count`. The likeliest comes first.
+
+    This is stochastic beam search (Kool et al., 2019). Each choice arrives after a random wait whose rate is
+    its probability, and the first to arrive are the sample. A prefix arrives with its first choice, so a
+    beam over prefixes finds them. The paths hold the model's own log-probs, as a beam's do.
+    """
+    draws = np.random.default_rng(request.seed)
+    #: For each prefix that was extended: its tokens, their paths' log-probs, and their log arrival times.
+    children: dict[tuple[int, ...], tuple[tuple[int, ...], Scores, Scores]] = {}
+
+    def earliness(path: Path, raw: Scores) -> Scores:
+        logprob, arrival = 0.0, -np.inf
+        if path.ids:
+            tokens, their_logprobs, their_arrivals = children[path.ids[:-1]]
+            at = tokens.index(path.ids[-1])
+            logprob, arrival = their_logprobs[at], their_arrivals[at]
+        logprobs = logprob + _normalised(raw / request.sampling.effective_temperature)
+        waits = -draws.gumbel(logprobs)
+        # Shifted, so that the first child arrives just when its parent does.
+        with np.errstate(divide="ignore"):
+            delays = waits + np.log(-np.expm1(waits.min() - waits))
+        arrivals: Scores = np.logaddexp(arrival, delays)
+        children[path.ids] = trie.following(path.ids), logprobs, arrivals
+        return -arrivals
+
+    paths = await _search(policy, request, trie, count, earliness)
+    return paths and sorted(paths, key=lambda path: -sum(path.logprobs))
+
+
+async def _search(
+    policy: Policy, request: Request, trie: Trie, width: int, score: Callable[[Path, Scores], Scores]
+) -> list[Path] | None:
+    """Keep the `width` best prefixes at each level. `score` rates a path's extensions by their log-probs."""
+    beam = [Path()]
+    for _ in range(min(trie.depth, request.max_tokens)):
+        branches = [Branch(path.ids, trie.following(path.ids)) for path in beam]
+        if (found := await policy.next_logprobs(request, branches)) is None:
+            return None
+        scores = [score(path, np.array(raw)) for path, (raw, _) in zip(beam, found, strict=True)]
+        starts = np.cumsum([0, *map(len, scores)])
+        best = np.argsort(-np.concatenate(scores), kind="stable")[:width]
+        parents = starts.searchsorted(best, side="right") - 1
+        beam = [
+            beam[parent].then(
+                branches[parent].candidates[at], found[parent].logprobs[at], found[parent].version
+            )
+            for parent, at in zip(parents.tolist(), (best - starts[parents]).tolist(), strict=True)
+        ]
+    return beam
+
+
+def _normalised(logits: Scores) -> Scores:
+    shifted = logits - logits.max()
+    logprobs: Scores = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
 def _draw(raw: Sequence[float], sampling: Sampling, uniform: float) -> tuple[int, float]:
     temperature = sampling.effective_temperature
-    logits = np.array(raw) / (temperature or 1.0)
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
+    logprobs = _normalised(np.array(raw) / (temperature or 1.0))
     order = np.argsort(-logprobs, kind="stable")[: sampling.top_k if temperature else 1]
     bounds = np.exp(logprobs[order]).cumsum()
     nucleus = bounds[: bounds.searchsorted(sampling.top_p * bounds[-1]) + 1]

@@ -5,8 +5,10 @@ from collections.abc import AsyncGenerator, Container, Iterable, Iterator
 from contextlib import aclosing
 from typing import Self
 
+from rollgym.core.routing import BySource
 from rollgym.core.task import Task
 from rollgym.errors import InputError, require_extra
+from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.plan import shared_seed
 from rollgym.rollout.ray.cluster import Cluster, Group
@@ -59,13 +61,16 @@ class RayEngine:
         engine = self.engine
         groups_each, seed = math.ceil(engine.concurrency / n), shared_seed(group_seed, engine.seed)
         failures = FailureLimit(engine.max_failures)
-        async with aclosing(self.cluster.play(_groups(tasks, n, skip), groups_each, seed)) as episodes:
+        groups = _groups(tasks, n, skip, group_sizes(engine.spec))
+        async with aclosing(self.cluster.play(groups, groups_each, seed)) as episodes:
             async for episode in episodes:
                 yield episode
                 failures.check(episode)
 
 
-def _groups(tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]]) -> Iterator[Group]:
+def _groups(
+    tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]], sizes: BySource[int]
+) -> Iterator[Group]:
     for task in tasks:
-        if samples := [sample for sample in range(n) if (*task.key, sample) not in skip]:
+        if samples := samples_to_play(task, n, skip, sizes):
             yield task, samples

@@ -11,6 +11,7 @@ from rollgym.data.columns import PROMPT, QUESTION
 from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
 from rollgym.policies.sglang.policy import SGLangPolicy
+from rollgym.rollout.distinct import require_group_size
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
@@ -70,6 +71,7 @@ def _slimes_state(args: Any) -> Any:
 
 async def _open(args: Any, url: str, state: Any) -> Player:
     config = Config.parse(args.rollgym)
+    require_group_size(config.spec, getattr(args, "n_samples_per_prompt", 1), "--n-samples-per-prompt")
     if getattr(args, "group_rm", False):
         raise InputError("--group-rm would overwrite the environment's rewards; leave it out")
     rendered = bool(getattr(args, "apply_chat_template", False))

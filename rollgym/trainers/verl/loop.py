@@ -7,6 +7,7 @@ from typing import Any
 from rollgym.core.seeds import derive_seed
 from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
+from rollgym.rollout.distinct import require_group_size
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, tokens_of
@@ -43,6 +44,8 @@ class AgentLoop:
         columns = {name: value for name, value in row.items() if name not in _VERLS_COLUMNS}
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
         task = to_task(player.task_maker, columns, "verl")
+        if player.route(task).groups and "session_id" not in row:
+            raise InputError("a distinct group needs trainer.use_v1, which numbers a group's members")
         await names.learn_from(task)
         top_k = sampling_params.get("top_k") or -1
         sampling = Sampling(
@@ -80,6 +83,7 @@ class AgentLoop:
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
         config = Config.parse({name: plain(value) for name, value in self._settings.items()})
+        require_group_size(config.spec, self._rollout.n, "rollout.n")
         algorithm = self._config.algorithm
         if algorithm.adv_estimator == "rollgym_grpo" and self._rollout.n < 2:
             raise InputError("rollgym_grpo compares a group's episodes, so rollout.n must be at least 2")
