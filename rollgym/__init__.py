@@ -9,6 +9,7 @@ from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn
 from rollgym.core.task import Message, Rendered, Task
 from rollgym.core.transcript import Transcript
+from rollgym.envs.agent import AgentEnv, Endpoint
 from rollgym.envs.env import Env
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.envs.tool_env import ToolEnv
@@ -43,12 +44,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Action",
+    "AgentEnv",
     "Call",
     "ChatModel",
     "Choices",
     "Code",
     "Defaults",
     "DistinctGroup",
+    "Endpoint",
     "Engine",
     "Env",
     "EnvSpec",

@@ -20,6 +20,7 @@ from rollgym.cli.arguments import (
 from rollgym.cli.terminal import say
 from rollgym.core.records import Limits
 from rollgym.core.task import Task
+from rollgym.envs.agent import refuse_agent
 from rollgym.envs.generated import generates
 from rollgym.envs.spec import is_mix
 from rollgym.errors import InputError, RollgymError
@@ -48,6 +49,7 @@ def play(
     spec = env_spec(context, env, options)
     if is_mix(spec) and tasks is None:
         raise InputError("a mix plays a task by its source, so give --tasks FILE")
+    refuse_agent(spec.env_class)
     generated = tasks is None and question is None and generates(spec.env_class)
     if (tasks is None) == (question is None) and not generated:
         raise InputError("give either --tasks FILE, or --question with its --answer")

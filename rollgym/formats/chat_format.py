@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -16,10 +16,9 @@ from rollgym.formats.joints import Joints, Spans
 from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
 from rollgym.formats.quoting import render_quoted
 from rollgym.formats.samples import Samples
-from rollgym.formats.template import ChatTemplate, calling
+from rollgym.formats.template import ChatTemplate, Described, calling
 from rollgym.formats.turns import learn_turns
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.tools.tool import Tool
 
 
 class Reply(NamedTuple):
@@ -38,7 +37,9 @@ class TurnParser(NamedTuple):
     schemas: Schemas
 
     @classmethod
-    def of(cls, markers: ThoughtMarkers, syntax: CallSyntax | None, tools: Sequence[Tool]) -> "TurnParser":
+    def of(
+        cls, markers: ThoughtMarkers, syntax: CallSyntax | None, tools: Sequence[Described]
+    ) -> "TurnParser":
         if syntax is None:
             return cls(markers, None, {})
         return cls(replace(markers, call=syntax.opening), syntax, {tool.name: tool.schema for tool in tools})
@@ -66,7 +67,7 @@ class ChatFormat:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Described] = (),
         calls: str | ParseCalls = "tags",
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
@@ -84,13 +85,13 @@ class ChatFormat:
         #: The control tokens that end a turn, beside the tokenizer's EOS.
         self.end_ids = (self._reply_end.ids | self._calls_end(samples)) - {tokenizer.eos_id}
 
-    def offering(self, tools: Sequence[Tool]) -> "ChatFormat":
+    def offering(self, tools: Sequence[Described]) -> Self:
         """The same format for an episode with other tools. What was learned of the template is kept."""
         other = copy.copy(self)
         other.declare(tools)
         return other
 
-    def declare(self, tools: Sequence[Tool]) -> None:
+    def declare(self, tools: Sequence[Described]) -> None:
         """The joints change too, since some templates list the tools before the last user message."""
         self.template = ChatTemplate(self._tokenizer, tools, self.template.arguments, self.template.style)
         self._joints = Joints(self.template, self._samples)

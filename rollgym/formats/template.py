@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jinja2 import TemplateError
 
@@ -11,9 +11,19 @@ from rollgym.core.task import Message
 from rollgym.errors import InputError, first_line
 from rollgym.formats.pieces import QUESTION, call_id
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.tools.tool import Tool
 
 ASKING = Message("user", QUESTION)
+
+
+class Described(Protocol):
+    """What a template is told of a tool."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def schema(self) -> dict[str, Any]: ...
 
 
 class CallStyle(NamedTuple):
@@ -31,7 +41,7 @@ class ChatTemplate:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        tools: Sequence[Tool],
+        tools: Sequence[Described],
         arguments: Mapping[str, Any],
         style: CallStyle | None = None,
     ) -> None:
@@ -115,7 +125,7 @@ def _styled(call: Mapping[str, Any], number: int, style: CallStyle) -> dict[str,
     return {"id": style.id_for(function["name"], number), "type": "function", **call, "function": function}
 
 
-def declare_tool(tool: Tool) -> dict[str, Any]:
+def declare_tool(tool: Described) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
     return {"type": "function", "function": function}
 

@@ -13,6 +13,7 @@ from rollgym.core.records import Limits, compacts
 from rollgym.core.routing import BySource
 from rollgym.core.task import Task, require_task
 from rollgym.core.transcript import SEPARATOR
+from rollgym.envs.agent import AgentEnv
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.mix import blame_route
@@ -32,8 +33,9 @@ from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.distinct import DistinctGroups, group_sizes, samples_to_play
 from rollgym.rollout.faults.handling import Faults
+from rollgym.rollout.gateway.gateway import Gateway
 from rollgym.rollout.plan import ShouldAbort, shared_seed
-from rollgym.rollout.routes import OpenRoute, settle_routes
+from rollgym.rollout.routes import OpenRoute, has_agent, settle_routes
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring
 from rollgym.rollout.search import voting
@@ -265,8 +267,12 @@ class Engine:
         for route, pool in zip(routes.values, pools, strict=True):
             with blame_route(route.name):
                 sampling = _with_temperature(self.sampling, route.spec)
-                model = make_model(route, pool)
-                opened.append(OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool)))
+                model, gateway = make_model(route, pool), None
+                if has_agent(route) and isinstance(model, Model):
+                    gateway = await stack.enter_async_context(Gateway(model, pool, route.calls))
+                opened.append(
+                    OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool), gateway)
+                )
         if self.seed is not None and any(route.sampling.effective_temperature > 0 for route in opened):
             self._warn_if_unseeded()
         return routes.with_values(opened)
@@ -289,6 +295,11 @@ class Engine:
             log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
 
     def _check_chat(self, route: Route, pool: Pool[Env]) -> None:
+        if has_agent(route):
+            raise InputError(
+                f"{route.spec.name} is an AgentEnv, which records token ids, and a chat API gives none; "
+                "use an SGLang URL, vllm:URL or hf:MODEL"
+            )
         if self._given_tokenizer is not None:
             raise InputError("a chat API takes text, so it has no use for a tokenizer")
         if route.calls not in ("tags", "auto"):
@@ -307,9 +318,10 @@ class Engine:
 
     def _model(self, policy: Policy, tokenizer: Tokenizer, route: Route, pool: Pool[Env]) -> Model:
         """Check that the policy and its template can play this route."""
-        native = pool.native_calls
-        chat = ChatFormat(tokenizer, pool.toolbox.tools, route.calls, self.template_args)
-        if role := pool.env_class.observation_role or ("tool" if native else None):
+        # An agent's tools come with its requests, and the gateway sets up their format.
+        calls = "tags" if has_agent(route) else route.calls
+        chat = ChatFormat(tokenizer, pool.toolbox.tools, calls, self.template_args)
+        if role := pool.env_class.observation_role or ("tool" if chat.native else None):
             chat.check(role)
         with pool.borrow() as env:
             marker_ids(tokenizer, env.markers(None))
@@ -328,6 +340,8 @@ class Engine:
         if any(self._group_sizes.values):
             raise InputError("a step search gives each episode its own thought, but these groups share one")
         for spec in (route.spec for route in self._routes().values):
+            if issubclass(spec.env_class, AgentEnv):
+                raise InputError(f"a step search branches, and the agent of {spec.name} cannot be copied")
             if spec.env_class.snapshot is Env.snapshot:
                 raise InputError(f"a step search branches, so {spec.name} needs snapshot() and arestore()")
         return StepSearch(self.scoring, width, expand)

@@ -59,7 +59,7 @@ async def play_episode(
         model.release(plan.key)
 
     if isinstance(outcome, Graded):
-        return _graded_trajectory(plan, context.sequence, outcome)
+        return graded_trajectory(plan, context.sequence, outcome)
     checkpoint = outcome.state and _checkpoint(outcome.state, context, model, plan)
     if outcome.cause is Interruption.PAUSE:
         return Paused(context.sequence, checkpoint)
@@ -93,7 +93,7 @@ def unplayed(plan: EpisodePlan) -> Trajectory:
     return trajectory_of(plan, TokenSequence(TokenisedPrompt()), "aborted")
 
 
-def _graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Graded) -> Trajectory:
+def graded_trajectory(plan: EpisodePlan, sequence: TokenSequence, graded: Graded) -> Trajectory:
     ending, reward = graded.ending, graded.reward
     return trajectory_of(
         plan,

@@ -48,7 +48,9 @@ class Runner:
         self._shape = shaping and shaping.load()
         self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._aborts = {route: AbortRelay(route.model.abort, self.spawn) for route in routes.values}
+        self._aborts = {
+            route: AbortRelay((route.gateway or route.model).abort, self.spawn) for route in routes.values
+        }
         self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
 
     def route(self, task: Task) -> OpenRoute:
@@ -171,6 +173,8 @@ class Runner:
         if plan.should_abort:
             self._aborts[route].watch(plan.key, plan.should_abort)
         try:
+            if route.gateway:
+                return await route.gateway.play(plan)
             model = self._model_for(route, plan.limits, separator)
             if route.groups:
                 return await route.groups.play(model, plan, resume)

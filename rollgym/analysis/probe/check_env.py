@@ -18,6 +18,7 @@ from rollgym.core.records import Action, Observation
 from rollgym.core.routing import BySource
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source
+from rollgym.envs.agent import AgentEnv, refuse_agent
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState
@@ -72,6 +73,7 @@ def check_env(
     if is_mix(spec):
         _check_mix(spec, tasks, limit, allow)
         return
+    refuse_agent(spec.env_class)
     if tasks is None or isinstance(tasks, str | PathLike):
         tasks = spec.read_tasks(tasks, limit=limit)
     maker = TaskMaker(spec.env_class, spec.options)
@@ -94,7 +96,9 @@ def _check_mix(spec: EnvSpec, tasks: Source | None, limit: int, allow: float) ->
         raise InputError("check_env needs at least one task")
     faults = []
     for route, some in zip(routes.values, chosen.values, strict=True):
-        if some:
+        if issubclass(route.spec.env_class, AgentEnv):
+            log.warning("route %r has an agent, which needs a policy, so it was not checked", route.name)
+        elif some:
             faults += [f"route {route.name!r}: {fault}" for fault in _faults(route, some, allow)]
         else:
             log.warning("route %r has no task, so it was not checked", route.name)

@@ -16,6 +16,7 @@ from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.routing import BySource
 from rollgym.core.task import Task
+from rollgym.envs.agent import refuse_agent
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, play
 from rollgym.envs.episode.pool import Pool
@@ -51,6 +52,7 @@ async def regrade(
     progress: Callable[[Summary], None] = lambda summary: None,
 ) -> Summary:
     """The same call again resumes."""
+    refuse_agent(spec.env_class)
     sources = Sources(folder)
     settings = sources.settings
     if not settings.get("n"):

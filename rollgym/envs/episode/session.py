@@ -156,8 +156,7 @@ class Session:
 
     async def begin(self) -> Observation | None:
         """The prompt, or None for a saved episode, which has had its prompt."""
-        if not self._reused:
-            gymnasium.Env.reset(self._gymnasium_env, seed=self._seed)
+        self._seed_instance()
         if self._saved is not None:
             await self._restore(self._saved)
             return None
@@ -213,6 +212,10 @@ class Session:
         actions, rewards = tuple(self._actions), tuple(self.turn_rewards)
         state, tools = _through_json(snapshot), self._tools.save()
         return SessionState(state, actions, self._turn, self._thinking, random, rewards, tools)
+
+    def _seed_instance(self) -> None:
+        if not self._reused:
+            gymnasium.Env.reset(self._gymnasium_env, seed=self._seed)
 
     def _mistake(self, what: str) -> InputError:
         return InputError(f"{type(self._env).__name__}, task {self._task.label}: {what}")

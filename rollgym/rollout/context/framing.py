@@ -67,7 +67,7 @@ class Framing:
                 text = text.rstrip().removesuffix(OPEN)  # or the thought would be opened twice
             text += observation.prefill
             whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
-            ids = self._fit(whole)
+            ids = self.fit(whole)
             prompt = TokenisedPrompt(
                 ids,
                 checksum(ids),
@@ -100,7 +100,8 @@ class Framing:
             tuple(ids), checksum(ids), opens_thought, 0, stored, self._chat.template.declared
         )
 
-    def _fit(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+    def fit(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """An episode's first prompt, within its limit."""
         cap, rule = self._limits.prompt_tokens, self._limits.overlong or "error"
         if cap is None or len(ids) <= cap:
             return ids

@@ -9,7 +9,7 @@ from rollgym.rollout.trajectory import Trajectory, as_failed
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
-_STALLS = 8
+MOST_STALLS = 8
 
 
 async def through_aborts(
@@ -28,7 +28,7 @@ async def through_aborts(
             return episode
         before, kept = kept, episode.response_tokens if episode.checkpoint else 0
         stalls = 0 if kept > before else stalls + 1
-        if stalls > _STALLS:
+        if stalls > MOST_STALLS:
             return as_failed(episode, "the server kept aborting it")
         await asyncio.sleep(POLL_SECONDS * stalls)
 

@@ -1,0 +1,106 @@
+"""The base class for an agent that already exists, and that calls its model over HTTP."""
+
+import asyncio
+import inspect
+from abc import abstractmethod
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+from rollgym.concurrency.threads import start_thread
+from rollgym.core.records import Action, Defaults, Limits, Observation, Reward
+from rollgym.core.task import Task
+from rollgym.envs.env import Env
+from rollgym.envs.episode.session import Session
+from rollgym.envs.hooks import OptionsT, ResourcesT
+from rollgym.errors import InputError
+
+#: What an agent does for itself, so that an override would never be called.
+_UNUSED_HOOKS = ("areset", "astep", "agrade", "snapshot", "arestore", "choices", "distinct_group")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where one episode's agent finds the policy. `url` ends in `/v1`, and `key` dies with the episode."""
+
+    url: str
+    key: str = field(repr=False)
+
+
+class AgentEnv(Env[OptionsT, ResourcesT]):
+    """An environment that runs an agent written for OpenAI's or Anthropic's API. Write `solve`.
+
+    Each request of the agent is a turn. A request that only adds messages goes on from the stored token
+    ids, and any other begins another sequence of the same episode.
+    """
+
+    #: The address that the endpoint listens on.
+    host: ClassVar[str] = "127.0.0.1"
+    #: Whether the model still reads a thought that the agent did not send back. If not, that is an edit.
+    keep_thoughts: ClassVar[bool] = True
+
+    @abstractmethod
+    def solve(self, task: Task, endpoint: Endpoint) -> Awaitable[Reward | float] | Reward | float:
+        """Run the agent against `endpoint`, and return the reward.
+
+        Write it with `async def`. For an agent that blocks, use a plain `def`, which gets its own thread.
+        """
+
+    @classmethod
+    def defaults(cls, options: OptionsT) -> Defaults:
+        return Defaults(Limits(turns=64))
+
+    @classmethod
+    def may_restart(cls, options: OptionsT) -> bool:
+        return True
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for hook in _UNUSED_HOOKS:
+            if inspect.getattr_static(cls, hook) is not inspect.getattr_static(AgentEnv, hook):
+                raise InputError(
+                    f"{cls.__name__} is an AgentEnv, so its {hook} would never be called; "
+                    "set up, play and grade in `solve`, and clean up in `aend`"
+                )
+
+    async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
+        raise _needs_a_policy(type(self))
+
+    async def astep(self, action: Action) -> Observation | None:
+        raise _needs_a_policy(type(self))
+
+    async def agrade(self, actions: Sequence[Action]) -> Reward | float:
+        raise _needs_a_policy(type(self))
+
+
+def refuse_agent(kind: type[Env]) -> None:
+    """For whatever plays turns that were written earlier, or typed."""
+    if issubclass(kind, AgentEnv):
+        raise _needs_a_policy(kind)
+
+
+def _needs_a_policy(kind: type) -> InputError:
+    return InputError(
+        f"{kind.__name__} is an AgentEnv: its agent asks for turns, and cannot be handed written ones. "
+        "Play it with `rollgym run`, an Engine or a trainer; `--policy script:FILE` gives it fixed replies."
+    )
+
+
+class AgentSession(Session):
+    """A session in which the environment, and not the episode loop, asks for each turn."""
+
+    async def solve(self, endpoint: Endpoint) -> Reward:
+        self._seed_instance()
+        return await self._in("solve", self._solve(endpoint))
+
+    async def _solve(self, endpoint: Endpoint) -> Reward:
+        assert isinstance(self._env, AgentEnv)
+        solve = partial(self._env.solve, self._task, endpoint)
+        if inspect.iscoroutinefunction(solve):
+            reward = await solve()
+        else:
+            reward = await asyncio.wrap_future(start_thread(solve))
+        if inspect.isawaitable(reward):  # from a coroutine under a plain decorator
+            reward = await reward
+        return reward if isinstance(reward, Reward) else Reward(reward)

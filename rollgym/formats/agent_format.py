@@ -1,0 +1,126 @@
+"""A model's format for an agent, whose prompts and tools are all untrusted, and which may demand a call."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rollgym.core.records import Call
+from rollgym.core.task import Message
+from rollgym.errors import InputError
+from rollgym.formats.calls import ParseCalls
+from rollgym.formats.chat_format import ChatFormat
+from rollgym.formats.joints import Spans
+from rollgym.formats.pieces import KEY, MARKER, NAME, THOUGHT, VALUE
+from rollgym.formats.shield import Shield
+from rollgym.formats.template import Described, calling
+from rollgym.formats.turns import THOUGHT_KEYS, written_turn
+from rollgym.policies.tokenizer import Tokenizer
+
+_CALL = Call(NAME, {KEY: VALUE})
+_AFTER_NAME = re.compile(rf"{MARKER.pattern}|[^\w\s]*\n?")
+#: Enough for the control token that most prompts begin with.
+_HEAD_CHARACTERS = 64
+
+
+class _Tool(NamedTuple):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class ThoughtFrame(NamedTuple):
+    #: What opens the thought. Empty if the template's prompt does that.
+    opening: str
+    #: The white space after its closing marker.
+    gap: str
+
+
+class AgentFormat(ChatFormat):
+    """With `calls` other than "tags" it is learned on a stand-in tool. `offering` then gives it real ones."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, calls: str | ParseCalls, template_args: Mapping[str, Any]
+    ) -> None:
+        schema = {"type": "object", "properties": {KEY: {"type": "string", "description": "A value."}}}
+        tools = [] if calls == "tags" else [_Tool(NAME, "A tool.", schema)]
+        super().__init__(tokenizer, tools, calls, template_args)
+        self._shield = Shield(tokenizer.control_texts)
+
+    def declare(self, tools: Sequence[Described]) -> None:
+        hide = self._shield.hide
+        super().declare([_Tool(tool.name, hide(tool.description), hide(tool.schema)) for tool in tools])
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        """The conversation up to where the model writes. Its only control tokens are the template's own."""
+        hide = self._shield.hide
+        text = self.prompt([Message(m.role, hide(m.content), hide(m.extra)) for m in messages])
+        spans = self._shield.reveal(text)
+        # `encode` is much the faster, but it knows nothing of how a tokenizer treats the start of a text.
+        first = self._tokenizer.find_controls(text[:_HEAD_CHARACTERS])[:1]
+        if len(spans) > 1 or (first and first[0].start == 0):
+            return self._tokenizer.encode(spans)
+        return self._tokenizer.encode_prompt(text)
+
+    def bridge(
+        self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False
+    ) -> Spans:
+        """Some templates list the tools again in a joint."""
+        spans: Spans = []
+        for text, trusted in super().bridge(messages, calls, again=again):
+            spans += self._shield.reveal(text) if trusted else [(text, False)]
+        return spans
+
+    @cached_property
+    def thought_key(self) -> str:
+        """Where the template looks for a message's thought."""
+        return next((key for key in THOUGHT_KEYS if key in self.template.source), THOUGHT_KEYS[0])
+
+    @cached_property
+    def opens_thought(self) -> bool:
+        """Whether each turn begins inside a thought."""
+        return self.markers.opens(self._turn_header)
+
+    @cached_property
+    def thought_frame(self) -> ThoughtFrame | None:
+        """How a turn's thought begins and ends. None if this model, with these arguments, has none."""
+        extra: dict[str, Any] = {self.thought_key: THOUGHT}
+        message = calling([_CALL], **extra) if self._samples else Message("assistant", VALUE, extra)
+        opening, found, rest = written_turn(self.template, message).partition(THOUGHT)
+        after = rest.partition(self.markers.closing)[2]
+        gap = after.removesuffix(after.lstrip())
+        if self.opens_thought:
+            return ThoughtFrame("", gap)
+        if found and self.markers.own and not self.markers.closes(self._turn_header):
+            return ThoughtFrame(self._at_turn_start(opening), gap)
+        return None
+
+    def call_opening(self, name: str | None) -> str:
+        """The markup after which the model can only write a call, or a call to the tool of this name."""
+        if self._samples is None or self.parser.syntax is None:
+            raise InputError(f"the chat template of {self._tokenizer.name} does not show how a call begins")
+        before, _, after = self._samples.calls(_CALL).partition(NAME)
+        before = before.lstrip() if self.thought_frame else self._at_turn_start(before)
+        if name is None:
+            marker = re.search(self.parser.syntax.opening, before)
+            return before[: marker.end()] if marker and marker[0] else before
+        # What ends the name, or the model could make a longer one of it.
+        delimiter = next(_AFTER_NAME.finditer(after))[0]
+        needs_arguments = not self._samples.calls(Call(NAME)).partition(NAME)[2].startswith(delimiter)
+        return before + name + ("" if needs_arguments else delimiter)
+
+    @cached_property
+    def call_closing(self) -> str | None:
+        """The marker that ends a call, if another call could follow it."""
+        if self._samples is None or not self._samples.parallel:
+            return None
+        call = self._samples.calls(_CALL)
+        return next((marker for marker in MARKER.findall(call) if call.endswith(marker)), None)
+
+    @cached_property
+    def _turn_header(self) -> str:
+        return self.template.after_question(prompt=True)
+
+    def _at_turn_start(self, markup: str) -> str:
+        """Without the white space that the turn's header has written already."""
+        return markup.lstrip() if self._turn_header[-1:].isspace() else markup

@@ -1,0 +1,1 @@
+"""The HTTP endpoint through which an existing agent calls the policy."""

@@ -1,0 +1,187 @@
+"""Anthropic's Messages."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from rollgym.rollout.gateway.apis import fields
+from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Stops
+from rollgym.rollout.gateway.neutral import (
+    AgentMessage,
+    AgentReply,
+    AgentRequest,
+    AgentTool,
+    Problem,
+    Refusal,
+    ToolChoice,
+)
+
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_STOP_REASONS = {"end": "end_turn", "stop": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
+_ERROR_TYPES = {
+    Problem.KEY: "authentication_error",
+    Problem.ROUTE: "not_found_error",
+    Problem.SIZE: "request_too_large",
+    Problem.STOPPED: "api_error",
+}
+
+
+class _Block(Struct):
+    """The fields of all the kinds of block that can be read."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: Content = None
+
+
+class _Message(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class _Choice(Struct, frozen=True):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Body(Struct):
+    messages: list[_Message]
+    model: str = ""
+    system: Content = None
+    tools: list[_Tool] = []
+    tool_choice: _Choice = _Choice()
+    stop_sequences: Stops = []
+    max_tokens: Positive | None = None
+    stream: bool = False
+    output_config: Json = {}
+
+
+def read(body: Json) -> AgentRequest:
+    given, sampling = fields.read_body(body, _Body)
+    fields.require("output_config.format", given.output_config.get("format"), [None])
+    if given.output_config:
+        sampling["output_config"] = given.output_config
+    messages = [part for message in given.messages for part in _read_message(message)]
+    prefill = ""
+    if messages and messages[-1].role == "assistant" and not messages[-1].calls:
+        prefill = messages.pop().text
+    choice = given.tool_choice
+    return AgentRequest(
+        messages=messages,
+        instructions=fields.text_of(given.system, "\n\n"),
+        prefill=prefill,
+        tools=tuple(map(_read_tool, given.tools)),
+        tool_choice=_CHOICES[choice.type],
+        tool_name=choice.name if choice.type == "tool" else None,
+        parallel_calls=not choice.disable_parallel_tool_use,
+        stop=tuple(given.stop_sequences),
+        max_tokens=given.max_tokens,
+        sampling=sampling,
+        model=given.model,
+        stream=given.stream,
+    )
+
+
+def _read_message(message: _Message) -> Iterator[AgentMessage]:
+    """Each result in a user's message becomes a message of its own, before the user's words."""
+    if isinstance(message.content, str):
+        yield AgentMessage(message.role, message.content)
+        return
+    texts, thought, calls = [], "", []
+    for block in message.content:
+        match message.role, block.type:
+            case _, "text":
+                texts.append(block.text)
+            case "assistant", "thinking":
+                thought += block.thinking
+            case "assistant", "tool_use":
+                calls.append(fields.read_call(block.name, block.input, block.id))
+            case "user", "tool_result":
+                yield AgentMessage("tool", fields.text_of(block.content), call_id=block.tool_use_id)
+            case role, kind:
+                raise fields.unsupported(f"content of type {kind!r:.40} from the {role}", "messages")
+    if texts or message.role == "assistant":
+        yield AgentMessage(message.role, "".join(texts), thought, tuple(calls))
+
+
+def _read_tool(tool: _Tool) -> AgentTool:
+    fields.require("tools.type", tool.type, [None, "custom"])
+    return fields.read_tool(tool.name, tool.description, tool.input_schema)
+
+
+def write(reply: AgentReply, request: AgentRequest) -> Json:
+    return {
+        "id": f"msg_{reply.id}",
+        "type": "message",
+        "role": "assistant",
+        "model": request.model,
+        "content": list(_write_blocks(reply)),
+        "stop_reason": _STOP_REASONS[reply.end],
+        "stop_sequence": reply.message.stop or None,
+        "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.sampled_tokens},
+    }
+
+
+def _write_blocks(reply: AgentReply) -> Iterator[Json]:
+    message = reply.message
+    if message.thought:
+        yield {"type": "thinking", "thinking": message.thought, "signature": reply.id}
+    if message.text or not message.calls:
+        yield {"type": "text", "text": message.text}
+    for call in message.calls:
+        yield {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+
+
+def stream(reply: AgentReply, request: AgentRequest) -> Iterator[bytes]:
+    for data in _events(write(reply, request), reply):
+        yield fields.event(data, named=True)
+
+
+def _events(whole: Json, reply: AgentReply) -> Iterator[Json]:
+    usage = whole["usage"]
+    begun = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage | {"output_tokens": 0}}
+    yield {"type": "message_start", "message": whole | begun}
+    calls = iter(reply.message.calls)
+    for index, block in enumerate(whole["content"]):
+        if block["type"] == "thinking":
+            empty: Json = {"thinking": "", "signature": ""}
+            deltas = [{"type": f"{part}_delta", part: block[part]} for part in empty]
+        elif block["type"] == "text":
+            empty = {"text": ""}
+            deltas = [{"type": "text_delta", "text": block["text"]}]
+        else:
+            empty = {"input": {}}
+            deltas = [{"type": "input_json_delta", "partial_json": fields.arguments_text(next(calls))}]
+        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    ending = {"stop_reason": whole["stop_reason"], "stop_sequence": whole["stop_sequence"]}
+    yield {"type": "message_delta", "delta": ending, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def error(refusal: Refusal) -> Json:
+    message = refusal.message
+    if refusal.problem is Problem.LIMIT:
+        message = f"prompt is too long: {message}"  # words that clients look for
+    kind = _ERROR_TYPES.get(refusal.problem, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def stream_error(refusal: Refusal) -> bytes:
+    return fields.event(error(refusal), named=True)

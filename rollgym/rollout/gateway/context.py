@@ -1,0 +1,212 @@
+"""The token context of one request: where its ids come from, and how its turn is drawn."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Finish, Observation, Turn
+from rollgym.core.task import Message
+from rollgym.envs.episode.loop import Ending, Interruption
+from rollgym.envs.episode.session import NextTurn
+from rollgym.errors import InputError, Unavailable
+from rollgym.formats.agent_format import AgentFormat
+from rollgym.formats.joints import Spans
+from rollgym.formats.template import calling, declare_tool
+from rollgym.rollout.context.framing import TokenisedPrompt
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
+from rollgym.rollout.faults.aborts import MOST_STALLS, POLL_SECONDS
+from rollgym.rollout.gateway.history import StoredTurn
+from rollgym.rollout.gateway.neutral import AgentRequest, Refusal
+from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.segments import EnvSegment, checksum
+
+
+class LimitReached(Exception):
+    """One of the episode's limits cut the turn, or left no room for it."""
+
+    def __init__(self, limit: str) -> None:
+        self.limit = limit
+
+
+class WrittenTurn(NamedTuple):
+    #: All of the turn, with any markup that was written for the model.
+    text: str
+    #: Whether it began inside a thought.
+    thinking: bool
+    finish: Finish
+    sampled_tokens: int
+
+
+class RequestContext(TokenContext):
+    """Call `begin`, `extend` or `branch`, and then `draw`.
+
+    A turn that must be a call, or must begin with given words, gets that start as the environment's
+    tokens. A reasoning model thinks first.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        plan: EpisodePlan,
+        request: AgentRequest,
+        number: int,
+        sequences: Sequence[TokenSequence],
+    ) -> None:
+        """`number` counts the requests before this one. `sequences` is the episode's own, growing list."""
+        super().__init__(model, plan, markers=tuple, tools=tuple)
+        assert isinstance(model.chat, AgentFormat)
+        self._model = model  # which has the request's tools already
+        self._chat, self._asked, self._number = model.chat, request, number
+        self._sequences = sequences
+        self._forced: Spans = []
+        if request.tool_choice == "required":
+            self._forced = [(self._chat.call_opening(request.tool_name), True)]
+        elif request.prefill:
+            self._forced = [(request.prefill, False)]
+        self._text, self._sampled = "", 0
+
+    @property
+    def begins_thinking(self) -> bool:
+        return self._chat.opens_thought
+
+    def begin(self) -> None:
+        """Start a sequence with the whole conversation, rendered afresh."""
+        with _template_refusals():
+            ids = self._chat.prompt_ids(self._conversation(thoughts=True))
+        self._start(ids)
+
+    def extend(self, parent: StoredTurn) -> None:
+        """Add the new messages to the sequence that ends with this turn."""
+        self._follow(parent, parent.sequence)
+
+    def branch(self, parent: StoredTurn) -> None:
+        """Start a sequence with the ids up to this turn, and the new messages. All of that is its prompt."""
+        so_far = replace(parent.sequence.start, segments=tuple(parent.sequence.segments[: parent.end]))
+        self._follow(parent, TokenSequence.restore([so_far], None))
+        self._start(self.sequence.ids())
+
+    async def draw(self) -> WrittenTurn:
+        markers, thinking = self._chat.markers, self.begins_thinking
+        self.opens_thought = thinking
+        if self._forced and (frame := self._chat.thought_frame):
+            self._write([(frame.opening, True)])
+            self.opens_thought = True
+            text, finish = await self._sample((markers.closing,))
+            if finish != "tag":
+                return WrittenTurn(text, thinking, finish, self._sampled)
+            self.opens_thought = False
+            self._write([(frame.gap, True)])
+        self._write(self._forced)
+
+        stop = self._asked.stop
+        if not self._asked.parallel_calls and self._asked.tool_choice != "none" and self._chat.call_closing:
+            stop += (self._chat.call_closing,)
+        while True:
+            text, finish = await self._sample(stop)
+            # A stop text is meant for the reply, so one in a thought does not count.
+            self.opens_thought = markers.ends_inside(text, thinking)
+            if finish != "tag" or not self.opens_thought:
+                return WrittenTurn(text, thinking, finish, self._sampled)
+
+    def _follow(self, parent: StoredTurn, sequence: TokenSequence) -> None:
+        self.sequence, self._prompted = sequence, True
+        self._last_calls, self._turn_ended = parent.written_calls, parent.ended_at
+        added = self._asked.messages[len(parent.messages) + 1 :]
+        results = sum(message.role == "tool" for message in added)
+        with _template_refusals():
+            self.append(Observation(tuple(Message(message.role, message.text) for message in added)), results)
+        if self._overflowed:
+            raise LimitReached("tokens")
+
+    def _start(self, ids: Sequence[int]) -> None:
+        kept = self._model.framing.fit(tuple(ids)) if self._number == 0 else tuple(ids)
+        prompt = TokenisedPrompt(
+            kept,
+            checksum(kept),
+            cut=len(ids) - len(kept),
+            messages=tuple(self._conversation(thoughts=False)),
+            tools=tuple(map(declare_tool, self._asked.tools)),
+        )
+        self.sequence, self._prompted = TokenSequence(prompt), True
+
+    def _conversation(self, *, thoughts: bool) -> list[Message]:
+        """As a template takes it. Many allow one system message only, so those at the start are joined."""
+        asked = self._asked
+        leading = list(takewhile(lambda message: message.role == "system", asked.messages))
+        system = "\n\n".join(filter(None, (asked.instructions, *(message.text for message in leading))))
+        messages = [Message("system", system)] if system else []
+        for message in asked.messages[len(leading) :]:
+            extra: dict[str, Any] = {}
+            if thoughts and message.thought:
+                extra[self._chat.thought_key] = message.thought
+            if message.calls:
+                # The template gives them ids of the form that it needs.
+                calls = [replace(call, id=None) for call in message.calls]
+                messages.append(calling(calls, message.text, **extra))
+            else:
+                messages.append(Message(message.role, message.text, extra))
+        return messages
+
+    def _write(self, spans: Spans) -> None:
+        """Add the environment's tokens to the turn."""
+        if not (ids := tuple(self._model.tokenizer.encode(spans))):
+            return
+        text = self._model.tokenizer.decode(ids)
+        self._text += text
+        pending = self.sequence.pending or EnvSegment(ids=(), text="")
+        self.sequence.pending = replace(pending, ids=pending.ids + ids, text=pending.text + text)
+
+    async def _sample(self, stop: tuple[str, ...]) -> tuple[str, Finish]:
+        """Generate once, through any pause of the server. Returns the turn's text so far."""
+        cap = self._asked.max_tokens and self._asked.max_tokens - self._sampled
+        if cap == 0:
+            return self._text, "length"
+        wanted = NextTurn(Turn(stop, cap), self._number, thinking=False, last=False, answers_in_thought=True)
+        segments, first = self.sequence.segments, len(self.sequence.segments)
+        stalls, known = 0, first
+        while isinstance(outcome := await self.generate(wanted), Interruption):
+            if self._plan.aborting():
+                await asyncio.Future()  # the episode is about to cancel this
+            stalls, known = 0 if len(segments) > known else stalls + 1, len(segments)
+            if stalls > MOST_STALLS:
+                raise Unavailable("the server kept aborting it")
+            await asyncio.sleep(POLL_SECONDS * stalls)
+        if isinstance(outcome, Ending):
+            raise LimitReached(outcome.reason or "tokens")
+
+        text = self._text + outcome.text
+        # The last token may run past a stop text, and the turn may yet go on after it.
+        ids = [token for segment in segments[first:] if segment.origin == "policy" for token in segment.ids]
+        self._sampled += len(ids)
+        if outcome.finish == "tag":
+            self._text += self._model.tokenizer.decode(ids)
+        return text, outcome.finish
+
+    def _budget(self, own_cap: int | None, begun: int) -> TokenBudget:
+        """The limit on a turn covers all of its generations, and the one on tokens all of the sequences."""
+        budgets, limits = [super()._budget(own_cap, begun)], self._plan.limits
+        if limits.turn_tokens is not None:
+            budgets.append(TokenBudget(limits.turn_tokens - self._sampled - begun, "tokens"))
+        if limits.tokens is not None:
+            others = sum(_answered_tokens(one) for one in self._sequences if one is not self.sequence)
+            budgets.append(TokenBudget(limits.tokens - others - self.sequence.response_tokens, "tokens"))
+        return min(budgets, key=lambda budget: budget.tokens)
+
+
+def _answered_tokens(sequence: TokenSequence) -> int:
+    """The length of its response, without messages that got no turn."""
+    return sequence.response_tokens - (len(sequence.pending.ids) if sequence.pending else 0)
+
+
+@contextmanager
+def _template_refusals() -> Iterator[None]:
+    """Messages that the chat template will not take are the request's fault, and not the episode's."""
+    try:
+        yield
+    except InputError as error:
+        raise Refusal(str(error), field="messages") from None

@@ -1,0 +1,164 @@
+"""Plays the episodes of an `AgentEnv`: runs its agent against an endpoint, and keeps what was sampled."""
+
+import asyncio
+import logging
+import traceback
+from functools import partial
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.records import Limits, Reward, compacts
+from rollgym.envs.agent import AgentEnv, AgentSession
+from rollgym.envs.env import Env
+from rollgym.envs.episode.loop import Ending, Graded
+from rollgym.envs.episode.pool import Pool
+from rollgym.errors import InputError, RollgymError, first_line
+from rollgym.formats.calls import ParseCalls
+from rollgym.rollout.context.framing import TokenisedPrompt
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.context.tokens import Model
+from rollgym.rollout.episode import graded_trajectory, trajectory_of
+from rollgym.rollout.gateway.conversation import Conversation
+from rollgym.rollout.gateway.forks import fork_metrics
+from rollgym.rollout.gateway.models import ToolModels
+from rollgym.rollout.gateway.neutral import AgentRequest
+from rollgym.rollout.gateway.server import HIDDEN_KEY, Server
+from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.segments import EpisodeSequence
+from rollgym.rollout.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    """Use it in `async with`, which starts and stops its server."""
+
+    def __init__(self, model: Model, pool: Pool[Env], calls: str | ParseCalls) -> None:
+        assert issubclass(pool.env_class, AgentEnv)
+        self._model, self._pool, self._env_class = model, pool, pool.env_class
+        self._check(pool.limits)
+        self._models = ToolModels(model, calls)
+        self._server = Server()
+        #: For each running episode, what is set to abort it.
+        self._aborts: dict[str, asyncio.Future[None]] = {}
+        self._warned: set[str] = set()
+
+    async def __aenter__(self) -> Self:
+        await self._server.start(self._env_class.host)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._server.aclose()
+
+    def abort(self, key: str) -> None:
+        if (aborted := self._aborts.get(key)) and not aborted.done():
+            aborted.set_result(None)
+
+    async def play(self, plan: EpisodePlan) -> Trajectory:
+        """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
+        self._check(plan.limits)
+        session = AgentSession(self._pool.new(plan.limits), plan.task, seed=plan.env_seed, max_turns=None)
+        conversation = Conversation(
+            plan,
+            partial(self._model_for, plan),
+            on_turn=partial(session.turn_rewards.append, 0.0),
+            keep_thoughts=self._env_class.keep_thoughts,
+        )
+
+        def so_far() -> Trajectory:
+            first, later = _kept(conversation.sequences)
+            return replace(trajectory_of(plan, first, "aborted"), later_sequences=later)
+
+        plan.progress.session, plan.progress.so_far = session, so_far
+        aborted = self._aborts[plan.key] = asyncio.get_running_loop().create_future()
+        agent = asyncio.create_task(session.run(partial(self._solve, session, conversation)))
+        try:
+            endings: list[asyncio.Future[Any]] = [agent, aborted, conversation.fault]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            finished = agent.done()
+        finally:
+            self._aborts.pop(plan.key, None)
+            try:
+                await cancel_all([agent])
+            finally:
+                plan.progress.session = None
+                for key in conversation.policy_keys:
+                    self._model.release(key)
+
+        if conversation.fault.done():
+            raise conversation.fault.result()
+        if not finished:
+            return so_far()
+        return self._graded(plan, conversation, agent.result(), tuple(session.turn_rewards))
+
+    async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
+        try:
+            with self._server.admit(conversation) as endpoint:
+                return _without_key(await session.solve(endpoint), endpoint.key)
+        except Exception as error:
+            # Most agents do not catch the error with which a limit reaches them.
+            if conversation.limit and not isinstance(error, RollgymError):
+                crash = f"{type(error).__name__}: {first_line(error)[:300]}"
+                return _without_key(Reward(0.0, notes={"agent_error": crash}), endpoint.key)
+            _refuse_key_in(error, endpoint.key)
+            raise
+        finally:
+            await conversation.aclose()
+
+    def _graded(
+        self, plan: EpisodePlan, conversation: Conversation, reward: Reward, turn_rewards: tuple[float, ...]
+    ) -> Trajectory:
+        if not conversation.sequences:
+            self._warn_once("silent", "ended an episode without a request; does its agent use endpoint.url?")
+        ending = Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
+        first, later = _kept(conversation.sequences)
+        episode = graded_trajectory(plan, first, Graded(ending, reward, turn_rewards))
+        episode = replace(episode, later_sequences=later)
+        return replace(episode, metrics=fork_metrics(episode.sequences) | episode.metrics)
+
+    def _check(self, limits: Limits) -> None:
+        if compacts(limits):
+            raise InputError(
+                f"{self._env_class.__name__} is an AgentEnv, whose agent decides what its context holds, "
+                f"so when_full={limits.when_full} cannot apply"
+            )
+
+    def _model_for(self, plan: EpisodePlan, request: AgentRequest) -> Model:
+        in_force = {"temperature": plan.sampling.temperature, "top_p": plan.sampling.top_p}
+        if ignored := sorted(name for name, value in request.sampling.items() if in_force.get(name) != value):
+            self._warn_once(
+                "sampling",
+                f"has an agent that sets {', '.join(ignored)}; the run's or the trainer's settings are used",
+            )
+        return self._models.offering(request.tools, plan.limits)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s %s", self._env_class.__name__, message)
+
+
+def _kept(sequences: list[TokenSequence]) -> tuple[TokenSequence, tuple[EpisodeSequence, ...]]:
+    """The first sequence in which something was sampled, and the others. Failing that, the first prompt."""
+    sampled = [sequence for sequence in sequences if sequence.segments]
+    first, *later = sampled or sequences[:1] or [TokenSequence(TokenisedPrompt())]
+    return first, tuple(sequence.sequences()[0] for sequence in later)
+
+
+def _without_key(reward: Reward, key: str) -> Reward:
+    notes = {name: note.replace(key, HIDDEN_KEY) for name, note in reward.notes.items()}
+    return Reward(
+        reward.value, reward.metrics, reward.answer and reward.answer.replace(key, HIDDEN_KEY), notes
+    )
+
+
+def _refuse_key_in(error: Exception, key: str) -> None:
+    """A failed episode keeps its traceback, which may quote the command line that started the agent."""
+    trace = "".join(traceback.format_exception(error))
+    if key in trace:
+        kind = type(error) if isinstance(error, RollgymError) else RuntimeError
+        masked = kind(f"{type(error).__name__}: {error}".replace(key, HIDDEN_KEY))
+        masked.add_note(trace.replace(key, HIDDEN_KEY))
+        raise masked from None

@@ -1,0 +1,191 @@
+"""Finds the earlier turn that a request continues, or says why there is none."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Call
+from rollgym.core.thoughts import CLOSE, OPEN
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, AgentTool, Refusal
+
+Cause = Literal["branch", "repeat", "edit", "tools", "thought", "ambiguous", "new"]
+
+
+@dataclass(eq=False)
+class StoredTurn:
+    """One request. The fields after `sequence` are set once it has its reply."""
+
+    id: str
+    instructions: str
+    tools: tuple[AgentTool, ...]
+    #: What was asked, with each earlier turn as the model wrote it.
+    messages: Sequence[AgentMessage]
+    sequence: TokenSequence
+    reply: AgentMessage | None = None
+    #: The reply's calls, with the model's own ids for them.
+    written_calls: tuple[Call, ...] = ()
+    #: How many of the sequence's segments there were at the turn's end, and when that was.
+    end: int = 0
+    ended_at: float = 0.0
+    #: Whether a later request has taken the place after this turn in its sequence.
+    continued: bool = False
+
+    @property
+    def conversation(self) -> list[AgentMessage]:
+        assert self.reply is not None
+        return [*self.messages, self.reply]
+
+    @property
+    def checksum(self) -> int:
+        """Of all the ids up to the turn's end."""
+        last = self.sequence.segments[self.end - 1]
+        assert last.origin == "policy"
+        return last.crc
+
+
+class Placement(NamedTuple):
+    #: The turn whose ids the request goes on from. With None, it is rendered afresh.
+    parent: StoredTurn | None
+    #: Why it begins a sequence. None if it extends its parent's, or is the episode's first.
+    cause: Cause | None
+
+
+class History:
+    """An episode's turns. They are matched by what they say, so a client may respell a call's JSON."""
+
+    def __init__(self, keep_thoughts: bool) -> None:
+        self._keep_thoughts = keep_thoughts
+        self._by_id: dict[str, StoredTurn] = {}
+        self._by_length: defaultdict[int, list[StoredTurn]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def add(self, turn: StoredTurn) -> None:
+        self._by_id[turn.id] = turn
+        self._by_length[len(turn.messages)].append(turn)
+
+    def complete(self, request: AgentRequest) -> AgentRequest:
+        """The request with its whole conversation, in the form in which turns are compared."""
+        messages = list(request.messages)
+        if request.previous is not None:
+            earlier = self._by_id.get(request.previous)
+            if earlier is None or earlier.reply is None:
+                raise Refusal("this episode has no such previous response", field="previous_response_id")
+            messages[:0] = earlier.conversation
+        if not messages or messages[-1].role == "assistant":
+            raise Refusal(
+                "the conversation must end with a message for the model to answer", field="messages"
+            )
+        return replace(request, messages=_tidy(messages))
+
+    def place(self, request: AgentRequest) -> Placement:
+        if not self._by_id:
+            return Placement(None, None)
+        messages = request.messages
+        last = next((at for at in reversed(range(len(messages))) if messages[at].role == "assistant"), -1)
+        echo = messages[: last + 1]
+        echoed = [turn for turn in self._by_length.get(last, ()) if _echoes(echo, turn, request)]
+        usable = [turn for turn in echoed if turn.tools == request.tools]
+        thoughtful = [turn for turn in usable if self._keep_thoughts or _same_thoughts(echo, turn)]
+        parent = _the_only(thoughtful, echo)
+        if parent is not None and not parent.continued:
+            return Placement(parent, None)
+        if self._was_asked(request):
+            return Placement(parent, "repeat")
+        if parent is not None:
+            return Placement(parent, "branch")
+        if echoed:
+            return Placement(None, "ambiguous" if thoughtful else "thought" if usable else "tools")
+        return Placement(None, "edit" if echo and self._is_related(messages) else "new")
+
+    def _was_asked(self, request: AgentRequest) -> bool:
+        return any(
+            (turn.instructions, turn.tools) == (request.instructions, request.tools)
+            and all(map(_says_the_same, request.messages, turn.messages))
+            for turn in self._by_length.get(len(request.messages), ())
+        )
+
+    def _is_related(self, messages: Sequence[AgentMessage]) -> bool:
+        """Whether it opens with an earlier request's question, or holds an earlier reply."""
+        question = _question(messages)
+        turns = self._by_id.values()
+        if any(_question(turn.messages) == question for turn in turns):
+            return True
+        replies = [turn.reply for turn in turns if turn.reply]
+        return any(_says_the_same(message, reply) for message in messages for reply in replies)
+
+
+def _echoes(echo: Sequence[AgentMessage], turn: StoredTurn, request: AgentRequest) -> bool:
+    if turn.reply is None or turn.instructions != request.instructions:
+        return False
+    return all(map(_says_the_same, echo, turn.conversation))
+
+
+def _says_the_same(sent: AgentMessage, stored: AgentMessage) -> bool:
+    """A client may drop a thought, give calls other ids, and put back the stop text that a reply lacks."""
+    if sent.role != stored.role:
+        return False
+    if sent.role != "assistant":
+        return sent.text == stored.text
+    if sent.thought not in ("", stored.thought):
+        return False
+    if sent.text != stored.text and not (stored.stop and _without(sent.text, stored.stop) == stored.text):
+        return False
+    return sent.calls == stored.calls or _without_ids(sent.calls) == _without_ids(stored.calls)
+
+
+def _without(text: str, stop: str) -> str:
+    return text.removesuffix(stop.strip()).rstrip()
+
+
+def _without_ids(calls: Sequence[Call]) -> list[Call]:
+    return [replace(call, id=None) for call in calls]
+
+
+def _same_thoughts(echo: Sequence[AgentMessage], turn: StoredTurn) -> bool:
+    return all(sent.thought == stored.thought for sent, stored in zip(echo, turn.conversation, strict=True))
+
+
+def _the_only(turns: list[StoredTurn], echo: Sequence[AgentMessage]) -> StoredTurn | None:
+    """Several turns may say the same after different thoughts. Only their calls' ids tell them apart."""
+    if len(turns) > 1:
+        turns = [turn for turn in turns if _call_ids(turn.conversation) == _call_ids(echo)] or turns
+    if len({turn.checksum for turn in turns}) != 1:
+        return None
+    return min(turns, key=lambda turn: turn.continued)
+
+
+def _call_ids(messages: Sequence[AgentMessage]) -> list[str | None]:
+    return [call.id for message in messages for call in message.calls]
+
+
+def _question(messages: Sequence[AgentMessage]) -> str | None:
+    return next((message.text for message in messages if message.role == "user"), None)
+
+
+def _tidy(messages: Sequence[AgentMessage]) -> list[AgentMessage]:
+    """Results go in the order of their calls, since most templates show the model no ids."""
+    tidy: list[AgentMessage] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            run = list(map(_tidy_turn, run))
+        elif role == "tool" and len(run) > 1 and tidy:
+            order = {call.id: at for at, call in enumerate(tidy[-1].calls)}
+            run.sort(key=lambda result: order.get(result.call_id, len(order)))
+        tidy += run
+    return tidy
+
+
+def _tidy_turn(message: AgentMessage) -> AgentMessage:
+    """Some clients send a thought back as part of the text."""
+    text, thought = message.text.strip(), message.thought
+    if text.startswith(OPEN) and CLOSE in text:
+        thought, _, text = text.removeprefix(OPEN).partition(CLOSE)
+    return replace(message, text=text.strip(), thought=thought.strip())

@@ -1,0 +1,157 @@
+"""The HTTP side of the gateway: keys, routes, sizes, errors and streams."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from rollgym.envs.agent import Endpoint
+from rollgym.errors import InputError
+from rollgym.rollout.gateway.apis import chat_completions, messages, responses
+from rollgym.rollout.gateway.apis.fields import Api, Json
+from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
+from rollgym.rollout.gateway.retries import Retries
+
+MAX_REQUEST_BYTES = 32 * 2**20
+#: A stream begins with its reply, or after this long. Until then an error can still be an HTTP status.
+KEEP_ALIVE_SECONDS = 15.0
+#: What stands for an episode's key in anything that is stored.
+HIDDEN_KEY = "[key]"
+
+_APIS: dict[str, Api] = {
+    "/chat/completions": chat_completions,
+    "/responses": responses,
+    "/messages": messages,
+}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_MODELS = {
+    "object": "list",
+    "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "rollgym"}],
+}
+#: A whole batch of agents connects at once.
+_BACKLOG = 4096
+
+
+class Answerer(Protocol):
+    def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
+        """The task, or this call itself, raises `Refusal` if there is to be no reply."""
+
+
+class Server:
+    """Serves on the running event loop. A request's key decides which episode answers it."""
+
+    def __init__(self) -> None:
+        self._episodes: dict[str, tuple[Answerer, Retries]] = {}
+        application = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        application.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(
+            application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
+
+    async def start(self, host: str) -> None:
+        if host in ("", "0.0.0.0", "::"):
+            raise InputError(f"`host` goes into the agent's URL, so it is one address, not {host!r}")
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, 0, backlog=_BACKLOG).start()
+        except OSError as error:
+            raise InputError(f"the endpoint cannot listen on {host!r}: {error}") from None
+        address, port = self._runner.addresses[0][:2]
+        self._url = str(URL.build(scheme="http", host=address, port=port, path="/v1"))
+
+    async def aclose(self) -> None:
+        await self._runner.cleanup()
+
+    @contextmanager
+    def admit(self, episode: Answerer) -> Iterator[Endpoint]:
+        """An endpoint with a new key, which works until the block ends."""
+        key = f"rg-{secrets.token_hex(24)}"
+        self._episodes[key] = episode, Retries()
+        try:
+            yield Endpoint(self._url, key)
+        finally:
+            del self._episodes[key]
+
+    async def _handle(self, http: web.Request) -> web.StreamResponse:
+        # Anthropic's client adds a /v1 of its own.
+        path = http.path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
+        api = _APIS.get(path, messages if "anthropic-version" in http.headers else chat_completions)
+        try:
+            key = self._key(http)
+            if (http.method, path) == ("GET", "/models"):
+                return _json(_MODELS)
+            if http.method != "POST" or path not in _APIS:
+                served = ", ".join(f"/v1{route}" for route in _APIS)
+                raise Refusal(f"this endpoint takes a POST to {served}", Problem.ROUTE)
+            # An agent that reads its own environment would put the key into the episode's record.
+            body = (await _read(http)).replace(key.encode(), HIDDEN_KEY.encode())
+            return await self._answer(http, api, body)
+        except Refusal as refusal:
+            response = _json(api.error(refusal), refusal.problem.status)
+            response.headers["X-Should-Retry"] = "false"
+            return response
+
+    def _key(self, http: web.Request) -> str:
+        bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
+        for key in (bearer, http.headers.get("X-Api-Key", "")):
+            if key in self._episodes:
+                return key
+        raise Refusal("the key is not that of a running episode; use `endpoint.key`", Problem.KEY)
+
+    async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
+        episode, retries = self._episodes[self._key(http)]  # it may have ended while the body came
+        try:
+            request = api.read(msgspec.json.decode(body, type=Json))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise Refusal(f"the body is not a JSON object: {error}") from None
+        exchange = retries.exchange(body, http.headers, lambda: episode.answer(request))
+        try:
+            await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)
+            if not exchange.reply.done():
+                return await _slow_stream(http, api, request, exchange.reply)
+        except asyncio.CancelledError:
+            exchange.abandoned = True  # the turn goes on, for the retry
+            raise
+        reply = _result(exchange.reply)
+        if request.stream:
+            return web.Response(body=b"".join(api.stream(reply, request)), headers=_STREAM_HEADERS)
+        return _json(api.write(reply, request))
+
+
+async def _read(http: web.Request) -> bytes:
+    try:
+        return await http.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise Refusal(f"a request may have up to {MAX_REQUEST_BYTES >> 20} MiB", Problem.SIZE) from None
+
+
+async def _slow_stream(
+    http: web.Request, api: Api, request: AgentRequest, reply: asyncio.Task[AgentReply]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    with suppress(ConnectionError):
+        await response.prepare(http)
+        while not reply.done():
+            await response.write(b": keep-alive\n\n")
+            await asyncio.wait([reply], timeout=KEEP_ALIVE_SECONDS)
+        try:
+            events = b"".join(api.stream(_result(reply), request))
+        except Refusal as refusal:
+            events = api.stream_error(refusal)
+        await response.write_eof(events)
+    return response
+
+
+def _result(reply: asyncio.Task[AgentReply]) -> AgentReply:
+    if reply.cancelled():
+        raise Refusal("the episode has ended", Problem.STOPPED)
+    return reply.result()
+
+
+def _json(data: Json, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(data), status=status, content_type="application/json")
