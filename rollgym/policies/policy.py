@@ -151,6 +151,9 @@ class Policy(ABC):
 
     #: Names the model in a run's settings. Set by `start` at the latest.
     model: str = ""
+    #: What the model runs in: "float32", "bfloat16" or "float16". A run records it for the audit.
+    #: None if that is unknown, or if the model is quantised.
+    precision: str | None = None
     #: How many episodes at once keep this policy busy.
     concurrency: int = 64
     #: Whether a request's seed decides what is sampled.

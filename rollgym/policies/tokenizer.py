@@ -172,6 +172,11 @@ class Tokenizer:
         token: int | None = self._whole.token_to_id(marker)
         return token if token in self._controls else None
 
+    def special_id(self, role: str) -> int | None:
+        """The id of the token with a role such as "pad_token", if there is one."""
+        text = self._source.special_tokens_map.get(role)
+        return None if text is None else self.single_id(text)
+
     def is_control(self, token: int) -> bool:
         return token in self._controls
 

@@ -15,11 +15,13 @@ from rollgym.core.choices import Trie
 from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
+from rollgym.policies.precision import coarsest
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
 from rollgym.runs.episodes import EpisodeFile
 from rollgym.runs.json_lines import Line, read_json_lines
 from rollgym.runs.settings.changes import amend, changes, is_code_change, upgraded
+from rollgym.runs.settings.description import precision_of
 from rollgym.runs.settings.task_set import TaskSet
 from rollgym.runs.summary import Summary
 
@@ -217,6 +219,8 @@ class RunFolder:
             current = current | {"origin": description["origin"]}
         if changed := changes(current, description):
             self._refuse(changed)
+        if recorded := precision_of(stored):  # the audit must allow for the noisiest episodes
+            current = current | {"precision": coarsest([recorded, precision_of(description)])}
         if current != stored:
             self._replace(SETTINGS, [_pretty(current)])
 

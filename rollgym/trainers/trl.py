@@ -12,6 +12,7 @@ from rollgym.data.columns import QUESTION, pick
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.policy import Sampling
+from rollgym.policies.precision import precision_named
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics, tokens_of
@@ -67,6 +68,7 @@ class _Rollouts:
         self._trainer = trainer
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
+        self._policy.precision = precision_named(trainer.accelerator.mixed_precision)
         self._player = Player(
             config, self._policy, trainer.processing_class, trainer.args.chat_template_kwargs
         )

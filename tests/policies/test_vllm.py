@@ -27,10 +27,15 @@ class FakeVLLM:
         self.cards = [{"id": "m", "owned_by": "vllm", "root": SMOL, "max_model_len": context}]
         self.cards += ({"id": name, "root": f"/{name}", "parent": "m"} for name in adapters)
         self.hanging = self.hung_up = False
+        #: What a server in development mode says about itself.
+        self.info = {}
 
     async def handle(self, request):
         if request.path == "/v1/models":
             return web.json_response({"data": self.cards})
+        if request.path == "/server_info":
+            assert request.query["config_format"] == "json"
+            return web.json_response(self.info, status=200 if self.info else 404)
         body = await request.json()
         if request.path == "/tokenize":
             return web.json_response({"tokens": self.tokenizer.encode_prompt(body["prompt"])})
@@ -192,3 +197,19 @@ def test_an_adapter_is_chosen_by_name(cli, smol, tmp_path):
         assert cli(*command, "--model", "tuned")[0] == 0
     assert vllm.requests[0]["model"] == "tuned" and len(read_run(tmp_path)[0]["segments"]) == 3
     assert cli("audit", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "cache", "precision"),
+    [
+        (None, None, None),
+        ({"dtype": "torch.float16", "quantization": None}, "auto", "float16"),
+        ({"dtype": "torch.bfloat16", "quantization": "awq"}, "auto", None),
+        ({"dtype": "torch.bfloat16", "quantization": None}, "fp8", None),
+    ],
+)
+async def test_the_precision_is_known_if_the_server_tells_it(vllm, smol, model, cache, precision):
+    if model:
+        vllm.info = {"vllm_config": {"model_config": model, "cache_config": {"cache_dtype": cache}}}
+    async with Engine(VLLMPolicy(vllm.url), search_env(), tokenizer=smol) as engine:
+        assert engine.policy.precision == precision

@@ -12,6 +12,7 @@ from rollgym.concurrency.batching import Batcher
 from rollgym.errors import InputError, require_extra
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.policy import Branch, Generation, Lookahead, Policy, Request, WeightSpan
+from rollgym.policies.precision import coarsest, precision_named
 from rollgym.policies.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -57,6 +58,11 @@ class TransformersPolicy(Policy):
         by_name = isinstance(self._source, str)
         model = load_model(self._source, self._device, self._dtype) if by_name else self._source
         tokenizer = given or Tokenizer.load(self._name)
+        if getattr(model, "hf_quantizer", None) is None:
+            # A trainer that wraps the model in autocast has already set a precision.
+            self.precision = coarsest([self.precision, precision_named(model.dtype)])
+        else:
+            self.precision = None
         self._id_limit = model.get_input_embeddings().num_embeddings
         if given and by_name and given.name != self._name and not _is_own(given, self._name):
             raise InputError(f"the tokenizer {given.name!r} is not that of {self.model}: it gives other ids")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from typing import Protocol
+from typing import Any, Protocol
 
 from yarl import URL
 
@@ -61,14 +61,19 @@ async def check_tokenizer(http: HttpClient, server: Server, tokenizer: Tokenizer
         )
 
 
-def embedding_rows(server: Server) -> int | None:
-    """The model's own vocabulary size, where its config can be had. The server does not report it."""
+def model_config(server: Server) -> dict[str, Any]:
+    """The served model's config.json, with its text part on top. Empty if that cannot be had here."""
     if server.model is None:
-        return None
+        return {}
     try:
         path = model_folder(server.model, ["config.json"]) / "config.json"
-        config = json.loads(path.read_bytes())
+        config: dict[str, Any] = json.loads(path.read_bytes())
     except (OSError, ValueError):
-        return None
-    size = (config.get("text_config") or config).get("vocab_size")
+        return {}
+    return config | (config.get("text_config") or {})
+
+
+def embedding_rows(config: dict[str, Any]) -> int | None:
+    """The model's own vocabulary size. The server does not report it."""
+    size = config.get("vocab_size")
     return size if isinstance(size, int) else None

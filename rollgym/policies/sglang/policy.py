@@ -16,6 +16,7 @@ from rollgym.policies.policy import (
     check_extra_parameters,
     check_ids,
 )
+from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
 from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
 from rollgym.policies.sglang import wire
@@ -98,8 +99,9 @@ class SGLangPolicy(Policy):
         self._checks = {server: ModelCheck(control, server) for server in self._servers}
         self.model = first.model or tokenizer.name
         self.seeded = all(server.deterministic for server in self._servers)
-        rows = await asyncio.to_thread(vocabulary.embedding_rows, first)
-        self._id_limit = rows or tokenizer.size
+        config = await asyncio.to_thread(vocabulary.model_config, first)
+        self.precision = coarsest(server.precision(config) for server in self._servers)
+        self._id_limit = vocabulary.embedding_rows(config) or tokenizer.size
         self._stop_hints = lru_cache(64)(partial(wire.stop_hints, tokenizer=tokenizer))
         return tokenizer
 

@@ -9,6 +9,7 @@ from yarl import URL
 
 from rollgym.errors import InputError
 from rollgym.net import HttpClient, parse_url, shown
+from rollgym.policies.precision import is_quantised_cache, precision_named
 from rollgym.policies.served.asking import ask, first_answer, route
 from rollgym.policies.sglang.window import Window, draft_tokens
 
@@ -42,6 +43,10 @@ class Server:
     version: tuple[int, ...] | None = None
     window: Window | None = None
     deterministic: bool | None = None
+    #: Its --dtype, which may be "auto".
+    dtype: str | None = None
+    #: Whether it was told to quantise its weights or its cache.
+    quantises: bool = False
     #: Differs from one start of the server to the next.
     launch: object = None
     is_router: bool = False
@@ -54,6 +59,19 @@ class Server:
 
     def older_than(self, *version: int) -> bool:
         return self.version is not None and self.version < version
+
+    def precision(self, config: dict[str, Any]) -> str | None:
+        """What it runs in. It does not say what "auto" became, so that takes the model's `config`."""
+        if self.quantises or config.get("quantization_config"):
+            return None
+        if self.dtype != "auto":
+            return precision_named(self.dtype)
+        if not config:
+            return None
+        saved = precision_named(config.get("dtype") or config.get("torch_dtype") or "float32")
+        if saved != "float32":
+            return saved
+        return "bfloat16" if config.get("model_type", "").startswith("gemma") else "float16"
 
 
 async def workers(http: HttpClient, router: URL) -> list[URL] | None:
@@ -102,6 +120,8 @@ async def discover(http: HttpClient, url: URL) -> Server:
         version=version if version > (0, 1) else None,  # a build from source calls itself 0.0.0
         window=await _window(http, url, info, drafts),
         deterministic=info.get("enable_deterministic_inference"),
+        dtype=info.get("dtype"),
+        quantises=bool(info.get("quantization")) or is_quantised_cache(info.get("kv_cache_dtype")),
         launch=launch_of(info),
         is_router=bool(drops),
         drops=drops,

@@ -13,12 +13,13 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
 from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
 from rollgym.policies.served.asking import route
 from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.policies.vllm import wire
-from rollgym.policies.vllm.server import Server, discover
+from rollgym.policies.vllm.server import Server, ask_precision, discover
 
 _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
 
@@ -65,6 +66,7 @@ class VLLMPolicy(Policy):
                 )
             await vocabulary.check_tokenizer(http, server, tokenizer)
         self.model = first.model
+        self.precision = coarsest([await ask_precision(http, server) for server in servers])
         self._context = min((server.context for server in servers if server.context), default=None)
         self._fleet.use(servers)
         return tokenizer

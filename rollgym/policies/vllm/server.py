@@ -6,8 +6,11 @@ import msgspec
 from yarl import URL
 
 from rollgym.errors import InputError
-from rollgym.net import HttpClient, shown
-from rollgym.policies.served.asking import first_answer, route
+from rollgym.net import HttpClient, Transient, shown
+from rollgym.policies.precision import is_quantised_cache, precision_named
+from rollgym.policies.served.asking import first_answer, json_object, route
+
+_TIMEOUT = 20.0
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,17 @@ async def discover(http: HttpClient, url: URL, name: str | None) -> Server:
     card = by_name[name]
     base = by_name.get(card.parent or "", card)
     return Server(url, card.id, card.root or card.id, base.root or base.id, base.max_model_len)
+
+
+async def ask_precision(http: HttpClient, server: Server) -> str | None:
+    """What the server runs in. vLLM tells only if it was started with VLLM_SERVER_DEV_MODE=1."""
+    url = route(server.url, "server_info").update_query(config_format="json")
+    try:
+        info = json_object(await http.send(url, timeout=_TIMEOUT))
+    except Transient:
+        return None
+    match info.get("vllm_config"):
+        case {"model_config": dict(model), "cache_config": dict(cache)}:
+            quantises = model.get("quantization") or is_quantised_cache(cache.get("cache_dtype"))
+            return None if quantises else precision_named(model.get("dtype"))
+    return None

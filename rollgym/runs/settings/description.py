@@ -20,6 +20,7 @@ from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
 from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
+from rollgym.policies.precision import precision_named
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.routes import OpenRoute
@@ -93,6 +94,8 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "group_seed": random_seed() if engine.seed is None else engine.seed,
         **_defaults(spec),
         "fingerprints": fingerprints,
+        # Not a setting, so that a run may go on in another precision, or begin without this.
+        "precision": None if isinstance(policy, ChatClient) else precision_named(policy.precision),
         "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
     }
@@ -142,6 +145,11 @@ def group_seed_of(description: dict[str, Any]) -> int:
     """A run from release 0.1 has none, so its own seed serves."""
     seed: int = description.get("group_seed", description["settings"].get("seed") or 0)
     return seed
+
+
+def precision_of(description: dict[str, Any]) -> str | None:
+    """What the sampler ran in, if the run records that."""
+    return precision_named(description.get("precision"))
 
 
 def has_scorer(description: dict[str, Any]) -> bool:

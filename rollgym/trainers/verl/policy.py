@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from rollgym.errors import Unavailable, first_line
 from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, Sampling, WeightSpan
+from rollgym.policies.precision import precision_named
 from rollgym.policies.sglang.wire import stop_hints
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -17,6 +18,7 @@ _CONTEXT_MARGIN = 7  # SGLang refuses a prompt within 6 of the context length
 class VerlPolicy(Policy):
     def __init__(self, manager: Any, rollout: Any, model: str) -> None:
         self._manager, self._rollout, self.model = manager, rollout, model
+        self.precision = None if rollout.get("quantization") else precision_named(rollout.get("dtype"))
         #: One token's routed experts from any reply, as a pattern for episodes that have none.
         self.experts_row: Any = None
         self._is_sglang = rollout.get("name") == "sglang"
