@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from rollgym.cli.audit import audit
+from rollgym.cli.audit import print_audit
 from rollgym.cli.run import play
 from rollgym.cli.terminal import console, printable, say
 from rollgym.core.records import Limits
@@ -26,6 +26,8 @@ def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="Keep the run in this folder.")] = None,
 ) -> None:
     """Play search-r1 on bundled data with a small local model, then audit the run."""
+    from rollgym.analysis.audit.folder import audit_folder
+    from rollgym.analysis.audit.options import LogprobOptions
     from rollgym.policies.policy import Sampling
     from rollgym.rollout.engine import Engine
     from rollgym.runs.folder import read_lines
@@ -49,7 +51,7 @@ def demo(
         say(f"Question: {task.prompt}\n", "bold")
         _print_by_mask(best)
         say(f"\ngold answer: {task.answer[0]}   reward: {best.reward}\n")
-        audit(folder, model=model)
+        print_audit(audit_folder(folder, LogprobOptions(model)))
 
 
 def _print_by_mask(episode: "Record") -> None:

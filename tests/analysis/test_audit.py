@@ -3,7 +3,7 @@ import copy
 
 import pytest
 
-from rollgym import Engine, Limits, Sampling
+from rollgym import Engine, Env, Limits, Message, Observation, Sampling, Turn
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.policy import WeightSpan
@@ -145,3 +145,48 @@ def test_what_cannot_be_reproduced_is_counted_as_unchecked(with_model, sampled):
         "sampled by weight version old": 10,
         "sampled under a constraint or penalty": turn.end,
     }
+
+
+class Forgetful(Env):
+    """Starts a new context after each of its first two turns."""
+
+    @classmethod
+    def may_restart(cls, options):
+        return True
+
+    async def areset(self, task, *, seed=None):
+        self.turns = 0
+        return Observation(task.prompt, Turn(max_tokens=12))
+
+    async def astep(self, action):
+        self.turns += 1
+        messages = [Message(role="user", content=f"Try {self.turns} more.")]
+        return Observation(messages, Turn(max_tokens=12), restart=True) if self.turns < 3 else None
+
+    async def agrade(self, actions):
+        return 0.0
+
+
+async def test_every_sequence_of_an_episode_is_checked(with_model, tiny_model):
+    async with Engine(f"hf:{tiny_model}", Forgetful, seed=0) as engine:
+        clean = flatten(await engine.run(TASK))
+    assert len(clean.sequences) == 3 and with_model.check(clean) is None
+    assert with_model.recomputed == with_model.sampled == sum(sum(s.loss_mask) for s in clean.sequences)
+    damages = {
+        "has log-prob": lambda sequence: sequence.logprobs.__setitem__(1, sequence.logprobs[1] - 0.01),
+        "the mask is 0": lambda sequence: sequence.loss_mask.__setitem__(1, 0),
+        "not the recorded text": lambda sequence: setattr(sequence.segments[0], "text", "other"),
+    }
+    for number in (2, 3):
+        for message, damage in damages.items():
+            record = copy.deepcopy(clean)
+            damage(record.sequences[number - 1])
+            text = with_model.check(record).text
+            assert text.startswith(f"in sequence {number} of 3, ") and message in text
+    clean.later_sequences[1].prompt_ids[3] += 1
+    assert "in sequence 3 of 3, the ids from the prompt's start" in Audit().check(clean).text
+
+
+def test_an_episode_that_is_left_out_must_not_be_trained_on(record):
+    record.left_out = True
+    assert "left out of training" in Audit().check(record).text

@@ -1,18 +1,19 @@
 """Checks that stored episodes hold exactly what the model saw and sampled."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollgym.analysis.audit import structure, text
-from rollgym.analysis.audit.logprobs import SampledToken, recompute
+from rollgym.analysis.audit.logprobs.check import LogprobCheck
+from rollgym.analysis.audit.logprobs.comparison import SampledToken
+from rollgym.analysis.audit.logprobs.reference import Reference
 from rollgym.analysis.audit.result import AuditResult, Fault, Problem
-from rollgym.analysis.audit.tolerance import judge_differences
 from rollgym.core.choices import Trie
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import Record, SegmentRecord
+from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord
 
 # A model's embedding table is often padded beyond its tokenizer's vocabulary.
 _VOCABULARY_PADDING = 4096
@@ -22,20 +23,25 @@ _VOCABULARY_PADDING = 4096
 class Audit:
     """Checks episodes one at a time, and keeps count in `result`.
 
-    Text and stop tags need the `tokenizer`, and log-probs the `model`. `versions` names the weight
-    versions that the model stands for; None is all. `tries` holds the choices of constrained turns.
+    Text and stop tags need the `tokenizer`. Log-probs need the `model`, which is a `Reference` or a
+    transformers model in float32. `versions` names the weight versions that the model stands for; None is
+    all. `tries` holds the choices of constrained turns. Call `conclude` after the last episode.
     """
 
     tokenizer: Tokenizer | None = None
     model: Any = None
-    tolerance: float = 1e-3
+    tolerance: float | None = None
     versions: Collection[str] | None = None
     tries: Mapping[str, Trie] = field(default_factory=dict)
     result: AuditResult = field(default_factory=AuditResult)
 
     def __post_init__(self) -> None:
-        if not self.tolerance >= 0:
-            raise InputError(f"the tolerance must be 0 or more, not {self.tolerance}")
+        self._reference: Reference | None = self.model
+        if self.model is not None and not isinstance(self.model, Reference):
+            from rollgym.analysis.audit.logprobs.local import LocalReference  # it needs torch
+
+            self._reference = LocalReference(self.model)
+        self.logprobs = LogprobCheck(self._reference.precision if self._reference else None, self.tolerance)
 
     @property
     def sampled(self) -> int:
@@ -49,97 +55,125 @@ class Audit:
     def unchecked(self) -> Counter[str]:
         return self.result.unchecked
 
-    def check(self, record: Record) -> Problem | None:
-        """Find the first problem in an episode that rollgym recorded."""
-        self._count(record)
-        return next(self._problems(record), None)
+    def check(self, record: Record, *, name: str = "the episode", in_sample: bool = True) -> Problem | None:
+        """Find the first problem in an episode that rollgym recorded, in any of its sequences.
 
-    def check_outside(self, record: Record, *, has_logprobs: bool) -> list[tuple[Fault, Problem]]:
+        `name` is what a diagnosis calls it. Unless it is `in_sample`, its log-probs are not recomputed.
+        """
+        self._count(record.sequences)
+        if problem := next(structure.check_outcome(record), None):
+            return problem
+        count = len(record.sequences)
+        for number, sequence in enumerate(record.sequences, 1):
+            label = f"sequence {number} of {count}"
+            problems = self._problems(sequence, name if count == 1 else f"{name}, {label}", in_sample)
+            if problem := next(problems, None):
+                return problem if count == 1 else Problem(problem.position, f"in {label}, {problem.text}")
+        return None
+
+    def check_outside(
+        self, sequence: SequenceRecord, *, has_logprobs: bool, name: str, in_sample: bool
+    ) -> list[tuple[Fault, Problem]]:
         """Find every problem in another pipeline's episode, of which only the tokens are known."""
-        self._count(record)
-        return list(self._faults(record, has_logprobs))
+        self._count([sequence])
+        return list(self._faults(sequence, has_logprobs, name, in_sample))
 
-    def _count(self, record: Record) -> None:
+    def conclude(self) -> AuditResult:
+        """Test all log-probs together, and name the cause if any failed."""
+        self.logprobs.conclude(self.result)
+        return self.result
+
+    def _count(self, sequences: Sequence[SequenceRecord]) -> None:
         self.result.episodes += 1
-        self.result.sampled += sum(s.end - s.start for s in record.segments if s.origin == "policy")
+        for sequence in sequences:
+            self.result.sampled += sum(s.end - s.start for s in sequence.segments if s.origin == "policy")
         self.result.text_checked = self.tokenizer is not None
 
-    def _problems(self, record: Record) -> Iterator[Problem]:
+    def _problems(self, sequence: SequenceRecord, name: str, in_sample: bool) -> Iterator[Problem]:
         """Each check relies on those before it, so only the first problem may be asked for."""
-        yield from structure.check_outcome(record)
-        yield from structure.check_layout(record)
-        yield from structure.check_mask(record)
+        yield from structure.check_ids(sequence)
+        yield from structure.check_layout(sequence)
+        yield from structure.check_mask(sequence)
         if self.tokenizer:
-            yield from text.check_text(record, self.tokenizer)
-            yield from text.check_stops(record, self.tokenizer)
-        yield from structure.check_choices(record, self.tries)
-        if problem := self._check_logprobs(record):
+            yield from text.check_text(sequence, self.tokenizer)
+            yield from text.check_stops(sequence, self.tokenizer)
+        yield from structure.check_choices(sequence, self.tries)
+        if problem := self._check_logprobs(sequence, name, in_sample):
             yield problem
-        yield from structure.check_checksums(record)
+        yield from structure.check_checksums(sequence)
 
-    def _faults(self, record: Record, has_logprobs: bool) -> Iterator[tuple[Fault, Problem]]:
-        ids, masks, logprobs = len(record.response_ids), len(record.loss_mask), len(record.logprobs)
+    def _faults(
+        self, sequence: SequenceRecord, has_logprobs: bool, name: str, in_sample: bool
+    ) -> Iterator[tuple[Fault, Problem]]:
+        ids, masks, logprobs = len(sequence.response_ids), len(sequence.loss_mask), len(sequence.logprobs)
         if masks != ids or (has_logprobs and logprobs != ids):
             yield Fault.LENGTHS, Problem(None, f"{ids} ids, {masks} mask entries and {logprobs} log-probs")
             return
         if self.tokenizer:
-            yield from self._text_faults(record, self.tokenizer)
-        if not (has_logprobs and record.prompt_ids):
+            yield from self._text_faults(sequence, self.tokenizer)
+        if not (has_logprobs and sequence.prompt_ids):
             self.result.unchecked_episodes += 1
         if not has_logprobs:
             return
-        for position, logprob in enumerate(record.logprobs):
-            if record.loss_mask[position] and not structure.is_logprob(logprob):
+        for position, logprob in enumerate(sequence.logprobs):
+            if sequence.loss_mask[position] and not structure.is_logprob(logprob):
                 yield Fault.LOGPROBS, Problem(position, f"the log-prob is {logprob}")
                 return
-        if record.prompt_ids and (problem := self._check_logprobs(record)):
+        if sequence.prompt_ids and (problem := self._check_logprobs(sequence, name, in_sample)):
             yield Fault.DRIFT, problem
 
-    def _text_faults(self, record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Fault, Problem]]:
-        highest = max(record.prompt_ids + record.response_ids, default=0)
+    def _text_faults(self, sequence: SequenceRecord, tokenizer: Tokenizer) -> Iterator[tuple[Fault, Problem]]:
+        highest = max(sequence.prompt_ids + sequence.response_ids, default=0)
         if highest >= tokenizer.size + _VOCABULARY_PADDING:
             raise InputError(f"the tokenizer has no id {highest}; is it the model's?")
-        for segment, after_tag in text.find_stop_tags(record, tokenizer):
-            rest = [] if after_tag is None else record.response_ids[after_tag : segment.end]
+        for segment, after_tag in text.find_stop_tags(sequence, tokenizer):
+            rest = [] if after_tag is None else sequence.response_ids[after_tag : segment.end]
             # Other pipelines let the model end its turn after an answer, which is no overrun.
             ends_turn = len(rest) == 1 and tokenizer.is_control(rest[0])
             if rest and not ends_turn:
                 self.result.after_stop += len(rest)
                 excerpt = tokenizer.decode(rest)[:60]
                 yield Fault.AFTER_STOP, Problem(after_tag, f"{len(rest)} tokens, {excerpt!r}")
-        for problem in text.check_retokenising(record, tokenizer):
+        for problem in text.check_retokenising(sequence, tokenizer):
             yield Fault.RETOKENISED, problem
 
-    def _check_logprobs(self, record: Record) -> Problem | None:
-        tokens = [token for segment in record.segments for token in self._reproducible(record, segment)]
-        if not tokens:
+    def _check_logprobs(self, sequence: SequenceRecord, name: str, in_sample: bool) -> Problem | None:
+        tokens = [token for s in sequence.segments for token in self._reproducible(sequence, s, in_sample)]
+        if not tokens or self._reference is None:
             return None
-        highest = max(record.prompt_ids + record.response_ids)
-        if highest >= self.model.get_input_embeddings().num_embeddings:
+        highest = max(sequence.prompt_ids + sequence.response_ids)
+        if highest >= self._reference.id_limit:
             return Problem(None, f"the model has no id {highest}; is it the one that was sampled?")
-        return judge_differences(recompute(self.model, record, tokens), self.tolerance, self.result)
+        comparison = self._reference.compare(sequence.prompt_ids, sequence.response_ids, tokens)
+        self.result.recomputed += len(tokens)
+        return self.logprobs.judge(comparison, name)
 
-    def _reproducible(self, record: Record, segment: SegmentRecord) -> Iterator[SampledToken]:
+    def _reproducible(
+        self, sequence: SequenceRecord, segment: SegmentRecord, in_sample: bool
+    ) -> Iterator[SampledToken]:
         """The segment's sampled tokens whose log-probs can be recomputed. The rest count as unchecked."""
         if segment.origin == "env":
             return
-        logprobs = segment.masked_logprobs or record.logprobs[segment.start : segment.end]
+        logprobs = segment.masked_logprobs or sequence.logprobs[segment.start : segment.end]
         temperature = 1.0 if segment.logprob_kind == "raw" else segment.temperature or 1.0
         for position, logprob in enumerate(logprobs, segment.start):
-            if reason := self._why_unchecked(segment, position):
-                self.result.unchecked[reason] += 1
+            reason = self._why_unchecked(segment, position, len(sequence.prompt_ids))
+            if reason or not in_sample:
+                self.result.unchecked[reason or "not in the sample"] += 1
                 continue
             allowed: tuple[int, ...] = ()
             if segment.logprob_kind == "constrained":
                 trie = self.tries[segment.choices or ""]
-                allowed = trie.following(record.response_ids[segment.start : position])
-            yield SampledToken(position, record.response_ids[position], logprob, temperature, allowed)
+                allowed = trie.following(sequence.response_ids[segment.start : position])
+            yield SampledToken(position, sequence.response_ids[position], logprob, temperature, allowed)
 
-    def _why_unchecked(self, segment: SegmentRecord, position: int) -> str | None:
+    def _why_unchecked(self, segment: SegmentRecord, position: int, prompt_length: int) -> str | None:
         if segment.logprob_kind == "none":
             return "scripted, so no model sampled them"
-        if self.model is None:
+        if self._reference is None:
             return "no model was given"
+        if not self._reference.can_score(prompt_length + position + 1):
+            return "beyond the longest prompt that the server takes"
         if segment.logprob_kind == "constrained" and segment.choices not in self.tries:
             return "sampled under a constraint or penalty"
         if segment.logprob_kind is None:

@@ -1,67 +1,81 @@
 """Reads a run folder, and audits its episodes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from rollgym.analysis.audit.checks import Audit
+from rollgym.analysis.audit.logprobs.loading import open_reference
+from rollgym.analysis.audit.options import LogprobOptions
 from rollgym.analysis.audit.result import AuditResult, Fault, Problem
 from rollgym.errors import InputError
-from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.record import Record
-from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_records, read_settings
+from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_settings
 from rollgym.runs.json_lines import BadLine
-from rollgym.runs.settings.description import has_chat_api
+from rollgym.runs.settings.description import has_chat_api, precision_of
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 
 def audit_folder(
     folder: Path,
+    options: LogprobOptions,
     *,
-    model: str | None = None,
     tokenizer: str | None = None,
-    device: str | None = None,
-    tolerance: float = 1e-3,
     versions: Collection[str] = (),
     progress: Callable[[int], None] = lambda episodes: None,
 ) -> AuditResult:
     """Audit a run's episodes as far as the first bad one."""
-    if has_chat_api(read_settings(folder)):
+    description = read_settings(folder)
+    if has_chat_api(description):
         raise InputError(
             f"{folder} is unchecked: a chat API played it, so it holds text and no token ids to audit"
         )
-    audit = Audit(tolerance=tolerance, tries=read_choices(folder))
-    result = audit.result
+    options = replace(options, precision=options.precision or precision_of(description))
+    result = AuditResult(precision=options.precision)
     try:
-        audit.tokenizer = load_run_tokenizer(folder, tokenizer, fallback=model)
+        loaded = load_run_tokenizer(folder, tokenizer, fallback=options.local_model)
     except NoTokenizer as why:
+        loaded = None
         result.notes.append(f"unchecked: text and stop tags, since {why}; name a copy with --tokenizer")
     try:
-        if model:
-            audit.versions = _versions_to_check(folder, versions, result.notes)
-            audit.model = load_model(model, device)
-        failure = _first_failure(folder, audit, progress)
+        checked, sample = _choose_episodes(folder, options, versions, result.notes)
     except BadLine as error:
-        failure = str(error)
-    if failure:
-        result.add_fault(Fault.BAD_RECORD, failure)
+        result.add_fault(Fault.BAD_RECORD, str(error))
+        return result
+    with open_reference(options, loaded) as (reference, _):
+        audit = Audit(loaded, reference, options.tolerance, checked, read_choices(folder), result)
+        failures = []
+        for failure in _failures(folder, audit, sample):
+            if failure:
+                failures.append(failure)
+            # One short episode may be too little to name the cause, so a few more are read.
+            if failures and not audit.logprobs.needs_more_to_diagnose:
+                break
+            progress(result.episodes)
+    if failures:
+        result.add_fault(Fault.BAD_RECORD, failures[0])
     elif not result.episodes:
         raise InputError(f"{folder / TRAJECTORIES} holds no episodes")
-    return result
+    return audit.conclude()
 
 
-def _first_failure(folder: Path, audit: Audit, progress: Callable[[int], None]) -> str | None:
+def _failures(folder: Path, audit: Audit, sample: Collection[int] | None) -> Iterator[str | None]:
+    """For each episode, its first problem in words, or None. `sample` holds line numbers."""
     seen = set()
-    for number, _, record in read_lines(folder):
-        if record is None:
-            audit.result.notes.append(f"unchecked: line {number}, which is only partly written")
-            continue
-        problem = Problem(None, "the episode is stored twice") if record.key in seen else audit.check(record)
-        if problem:
-            return problem.describe(f"{_name(record)} (line {number})")
-        if not record.split:  # training comes back to its tasks
-            seen.add(record.key)
-        progress(audit.result.episodes)
-    return None
+    try:
+        for number, _, record in read_lines(folder):
+            if record is None:
+                audit.result.notes.append(f"unchecked: line {number}, which is only partly written")
+                continue
+            name = f"{_name(record)} (line {number})"
+            problem: Problem | None = Problem(None, "the episode is stored twice")
+            if record.key not in seen:
+                problem = audit.check(record, name=name, in_sample=sample is None or number in sample)
+            if not record.split:  # training comes back to its tasks
+                seen.add(record.key)
+            yield problem.describe(name) if problem else None
+    except BadLine as error:
+        yield str(error)
 
 
 def _name(record: Record) -> str:
@@ -69,10 +83,37 @@ def _name(record: Record) -> str:
     return f"{name}, step {record.step}" if record.split else name
 
 
-def _versions_to_check(folder: Path, given: Collection[str], notes: list[str]) -> Collection[str] | None:
-    """The weight versions that the model stands for. None is all of them."""
-    segments = (segment for record in read_records(folder) for segment in record.segments)
-    present = sorted({span.version for segment in segments for span in segment.weight_versions or ()})
+def _choose_episodes(
+    folder: Path, options: LogprobOptions, given: Collection[str], notes: list[str]
+) -> tuple[Collection[str] | None, Collection[int] | None]:
+    """The weight versions that the model stands for, and the lines to recompute. None is all of them."""
+    if not options.model:
+        return None, None
+    lines: dict[str | None, list[int]] = {}
+    for number, _, record in read_lines(folder):
+        for version in _versions_in(record) if record else ():
+            lines.setdefault(version, []).append(number)
+    versions = _versions_to_check(sorted(filter(None, lines)), given, notes)
+    if options.sample is None:
+        return versions, None
+    checkable = {number for version in (lines if versions is None else versions) for number in lines[version]}
+    return versions, options.choose(sorted(checkable))
+
+
+def _versions_in(record: Record) -> set[str | None]:
+    """The weight versions that sampled an episode. None stands for tokens that have no version."""
+    versions: set[str | None] = set()
+    for segment in record.all_segments:
+        if segment.weight_versions:
+            versions.update(span.version for span in segment.weight_versions)
+        elif segment.origin == "policy":
+            versions.add(None)
+    return versions
+
+
+def _versions_to_check(
+    present: list[str], given: Collection[str], notes: list[str]
+) -> Collection[str] | None:
     if unknown := sorted(set(given).difference(present)):
         raise InputError(
             f"the run has no weight version {unknown[0]!r}; it has {', '.join(present) or 'none'}"

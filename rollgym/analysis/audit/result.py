@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from rollgym.analysis.audit.statistics import Statistics
+
 
 class Problem(NamedTuple):
     #: An index into `response_ids`, where the problem has a place.
@@ -24,8 +26,38 @@ class Fault(Enum):
     LENGTHS = "ids, mask and log-probs differ in length"
     LOGPROBS = "a trained token has no valid log-prob"
     AFTER_STOP = "tokens after a stop tag are trained on"
+    PADDING = "padding is trained on"
     DRIFT = "log-probs are not the model's for these ids"
+    OVERALL_DRIFT = "each episode passes, but their log-probs together are not the model's"
     RETOKENISED = "a context tokenises differently as text, which is drift if the pipeline sends text"
+
+
+class Cause(Enum):
+    """Why log-probs are not the model's."""
+
+    SHIFT = "shift"
+    TEMPERATURE = "temperature"
+    TOKEN = "token"
+    DRIFT = "drift"
+    UNKNOWN = "unknown"
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    text: str
+    #: For another temperature: the estimate, over the recorded one.
+    factor: float | None = None
+    #: For a changed token: its index in `response_ids`.
+    position: int | None = None
+
+
+class MeasuredNoise(NamedTuple):
+    precision: str
+    #: The root mean square of the differences that this precision explains, and of those that were found.
+    expected: float
+    found: float
+    #: A temperature that is off by less than this share would pass.
+    temperature_error: float
 
 
 @dataclass
@@ -37,16 +69,20 @@ class Tally:
 
 @dataclass
 class AuditResult:
+    #: What the sampler ran in, if that is known.
+    precision: str | None = None
     episodes: int = 0
     #: Tokens that the policy sampled.
     sampled: int = 0
     #: Sampled tokens that follow a stop tag in another pipeline's episodes.
     after_stop: int = 0
-    #: Sampled tokens whose log-probs were recomputed and passed, and the largest difference among them.
+    #: Another pipeline's episodes from which padding was removed.
+    padded: int = 0
+    #: Sampled tokens whose log-probs were recomputed.
     recomputed: int = 0
-    largest_error: float = 0.0
-    #: The largest difference among those that did not pass.
-    largest_drift: float = 0.0
+    statistics: Statistics | None = None
+    noise: MeasuredNoise | None = None
+    diagnosis: Diagnosis | None = None
     #: Sampled tokens whose log-probs were not recomputed, by reason.
     unchecked: Counter[str] = field(default_factory=Counter)
     #: Another pipeline's episodes that lack log-probs or a prompt, so that drift cannot be checked.

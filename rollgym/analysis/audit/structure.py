@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from rollgym.analysis.audit.result import Problem
 from rollgym.core.choices import Trie
-from rollgym.rollout.record import Record
+from rollgym.rollout.record import Record, SequenceRecord
 from rollgym.rollout.segments import checksum
 
 # Rounding can put a certain token's log-prob just above zero.
@@ -20,22 +20,27 @@ def is_logprob(value: float) -> bool:
 def check_outcome(record: Record) -> Iterator[Problem]:
     if (record.reward is None) != (record.status in ("failed", "aborted")):
         yield Problem(None, f"the episode is {record.status}, yet its reward is {record.reward}")
-    if record.response_ids and not record.prompt_ids:
+    if record.left_out and any(1 in one.loss_mask for one in record.sequences):
+        yield Problem(None, "the episode is left out of training, yet its mask is not all 0")
+
+
+def check_ids(sequence: SequenceRecord) -> Iterator[Problem]:
+    if sequence.response_ids and not sequence.prompt_ids:
         yield Problem(None, "the prompt is empty")
-    ids = record.prompt_ids + record.response_ids
+    ids = sequence.prompt_ids + sequence.response_ids
     if ids and not 0 <= min(ids) <= max(ids) < 2**31:
         yield Problem(None, f"its ids run from {min(ids)} to {max(ids)}, which no vocabulary does")
 
 
-def check_layout(record: Record) -> Iterator[Problem]:
+def check_layout(sequence: SequenceRecord) -> Iterator[Problem]:
     """The ids, mask and log-probs are of one length, and the segments cover them without gaps."""
-    ids, masks, logprobs = len(record.response_ids), len(record.loss_mask), len(record.logprobs)
+    ids, masks, logprobs = len(sequence.response_ids), len(sequence.loss_mask), len(sequence.logprobs)
     if not ids == masks == logprobs:
         yield Problem(
             min(ids, masks, logprobs), f"{ids} ids have {masks} mask entries and {logprobs} log-probs"
         )
     at = 0
-    for segment in record.segments:
+    for segment in sequence.segments:
         if segment.start != at or not at <= segment.end <= ids:
             yield Problem(at, f"the next segment spans {segment.start} to {segment.end} of {ids} ids")
         if segment.masked_logprobs is not None and len(segment.masked_logprobs) != segment.end - at:
@@ -43,16 +48,16 @@ def check_layout(record: Record) -> Iterator[Problem]:
         at = segment.end
     if at != ids:
         yield Problem(at, f"the segments cover {at} of {ids} ids")
-    if record.segments and record.segments[-1].origin == "env":
-        yield Problem(record.segments[-1].start, "the episode ends on an observation")
+    if sequence.segments and sequence.segments[-1].origin == "env":
+        yield Problem(sequence.segments[-1].start, "the response ends on an observation")
 
 
-def check_mask(record: Record) -> Iterator[Problem]:
+def check_mask(sequence: SequenceRecord) -> Iterator[Problem]:
     """Only the policy's tokens are trained on, and only those have log-probs."""
-    for segment in record.segments:
+    for segment in sequence.segments:
         trained = segment.origin == "policy" and segment.masked_logprobs is None
         for position in range(segment.start, segment.end):
-            mask, logprob = record.loss_mask[position], record.logprobs[position]
+            mask, logprob = sequence.loss_mask[position], sequence.logprobs[position]
             if mask != trained:
                 yield Problem(position, f"the mask is {mask} on a token from the {segment.origin}")
             valid = is_logprob(logprob) if trained else logprob == 0
@@ -60,21 +65,21 @@ def check_mask(record: Record) -> Iterator[Problem]:
                 yield Problem(position, f"the log-prob is {logprob} under mask {mask}")
 
 
-def check_choices(record: Record, tries: Mapping[str, Trie]) -> Iterator[Problem]:
+def check_choices(sequence: SequenceRecord, tries: Mapping[str, Trie]) -> Iterator[Problem]:
     """Each constrained turn spells one of its choices."""
-    for segment in record.segments:
+    for segment in sequence.segments:
         if trie := tries.get(segment.choices or ""):
-            ids = record.response_ids[segment.start : segment.end]
+            ids = sequence.response_ids[segment.start : segment.end]
             for at, token in enumerate(ids):
                 if token not in trie.following(ids[:at]):
                     yield Problem(segment.start + at, f"id {token} is not among the turn's choices")
 
 
-def check_checksums(record: Record) -> Iterator[Problem]:
+def check_checksums(sequence: SequenceRecord) -> Iterator[Problem]:
     """No id has changed since the model had it."""
-    crc, verified = checksum(record.prompt_ids), 0
-    for segment in record.segments:
-        crc = checksum(record.response_ids[segment.start : segment.end], crc)
+    crc, verified = checksum(sequence.prompt_ids), 0
+    for segment in sequence.segments:
+        crc = checksum(sequence.response_ids[segment.start : segment.end], crc)
         if segment.crc not in (None, crc):
             start = "here" if verified else "the prompt's start"
             yield Problem(verified, f"the ids from {start} to {segment.end} are not those that the model had")

@@ -1,0 +1,1 @@
+"""Recomputes the log-probs of sampled tokens, and decides what a difference means."""
