@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from rollgym.core.gold import gold_text
 from rollgym.core.task import valid_text
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, Interruption, play
@@ -83,6 +84,7 @@ def trajectory_of(plan: EpisodePlan, sequence: TokenSequence, status: Status, **
         segments=first.segments,
         later_sequences=tuple(later),
         question=question and valid_text(question),
+        gold=gold_text(plan.task.answer),
         env_seed=plan.env_seed,
         environment=plan.environment,
         **outcome,

@@ -88,6 +88,7 @@ class Record(Struct, kw_only=True):
     environment: str | None = None
     later_sequences: tuple[SequenceRecord, ...] = ()
     left_out: bool = False
+    gold: str | None = None
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET

@@ -49,6 +49,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     later_sequences: tuple[EpisodeSequence, ...] = ()
     #: Whether a shape masked the episode. It keeps its reward, but has no part in training.
     left_out: bool = False
+    #: The task's answer as short text, for whoever reads the episode. No model is shown it.
+    gold: str | None = None
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -161,7 +163,7 @@ def restore(record: Record) -> Trajectory:
 _COMMON = (
     *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
     *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
-    *("turn_rewards", "tools", "environment", "left_out"),
+    *("turn_rewards", "tools", "environment", "left_out", "gold"),
 )
 _COMMON_TO_SEQUENCES = ("messages", "tools", "cause", "thinking")
 

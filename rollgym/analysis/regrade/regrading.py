@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.gold import gold_text
 from rollgym.core.routing import BySource
 from rollgym.core.task import Task
 from rollgym.envs.agent import refuse_agent
@@ -106,6 +107,7 @@ class Regrader:
         if record.reward is None:
             return record
         episode, task = restore(record), self.tasks[record.source, record.task_id]
+        episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended
         context = RecordedContext(episode, self.chat)
         session = Session(
             self.pool.new(), task, seed=self._seed(episode, task), max_turns=self.pool.limits.turns

@@ -58,6 +58,9 @@ class Suite:
     def __repr__(self) -> str:
         return f"Suite({len(self.cases)} {self.rules.kind}, {self.digest})"
 
+    def __str__(self) -> str:
+        return f"the task's tests ({len(self.cases):,}, {self.rules.kind})"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Suite) and self.digest == other.digest
 

@@ -145,7 +145,9 @@ class RecSys(ToolEnv[RecOptions, Items]):
         self._metric_reward = metrics[name]
         graded = await self._grade(reply) if reply else Reward(metrics[name])
         answer = graded.answer or (first[0] if first else None)
-        return replace(graded, metrics=metrics | graded.metrics, answer=answer)
+        # A row of item ids has no answer, so the report would have no gold to show.
+        gold = {} if self.task.answer else {"gold": "\n".join(map(case.spelling.write, case.targets))}
+        return replace(graded, metrics=metrics | graded.metrics, answer=answer, notes=gold | graded.notes)
 
     def snapshot(self) -> dict[str, Any]:
         return {"thought_turns": self._thought_turns, "answering": self._answering}

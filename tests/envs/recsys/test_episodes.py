@@ -155,6 +155,7 @@ async def test_a_history_of_item_ids_is_shown_as_sids(catalog, tokenizer):
     task = RecSys.task_from_row({"history": [1, 2], "item_id": 0}, 0)
     episode, _ = await play(tokenizer, GOLD, env=make_env("recsys", catalog=catalog), task=task)
     assert sid(1, 2, 4, marked=True) + sid(1, 2, 9, marked=True) in tokenizer.decode(episode.prompt)
+    assert episode.notes == {"gold": episode.answer} and episode.reward == 1
 
 
 @pytest.mark.parametrize(
