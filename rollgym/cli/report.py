@@ -10,8 +10,8 @@ from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import complain, print_table, say
 
 if TYPE_CHECKING:
-    from rollgym.analysis.report.contents import Report
-    from rollgym.analysis.report.statistics import Comparison
+    from rollgym.analysis.report.comparison import Comparison
+    from rollgym.analysis.report.contents import Report, RunReport
 
 _CHANGES_SHOWN = 10
 
@@ -34,7 +34,7 @@ def report(
 ) -> None:
     """Show what happened in some runs, and what looks wrong."""
     from rollgym.analysis.report.contents import Report
-    from rollgym.analysis.report.page import render
+    from rollgym.analysis.report.page.document import render
     from rollgym.analysis.report.reading import read_run
     from rollgym.runs.output import open_output
 
@@ -52,36 +52,44 @@ def report(
 
 
 def _print(contents: "Report", *, brief: bool) -> None:
-    for warning in filter(None, (run.unfinished for run in contents.runs)):
-        say(warning, "bold red")
+    for part in contents.parts:
+        _print_alerts(part)
     details = contents.details()
     tables = [] if brief else list(details)
-    if brief or len(details) > 1:
-        tables.append(contents.overview())
+    if brief or len(details) > 1 or contents.has_steps:
+        tables += contents.overviews()
     for table in tables + contents.differences():
         print_table(*table)
-    failed = sum(episode.status == "failed" for run in contents.runs for episode in run.episodes)
-    say(f"Means have 95% intervals over tasks. {failed} failed episodes are in none of them.")
+    say(contents.scope)
     for comparison in contents.comparisons:
         _print_changes(comparison)
-    for run, findings in zip(contents.runs, contents.findings, strict=True):
-        if not findings and not brief:
-            say(f"None of the known faults shows in {run.name}.")
-        prefix = f"{run.name}: " if len(contents.runs) > 1 else ""
-        for finding in findings:
+    for part in contents.parts:
+        if part.all_clear and not brief:
+            say(part.all_clear)
+        prefix = f"{part.run.name}: " if len(contents.parts) > 1 else ""
+        for finding in part.findings:
             say(f"\n{prefix}{finding.title}", "bold yellow")
             say(f"  {finding.evidence}")
             say(f"  For example: {'; '.join(episode.label for episode in finding.examples)}")
+
+
+def _print_alerts(part: "RunReport") -> None:
+    if part.run.unfinished:
+        say(part.run.unfinished, "bold red")
+    if part.failures:
+        say(part.failures.title, "bold red")
+        say(f"  {part.failures.evidence}")
+        for cause in part.failures.causes:
+            say(f"  {cause.episodes:,} such as {cause.example.label}: {cause.reason}")
 
 
 def _print_changes(comparison: "Comparison") -> None:
     if not comparison.differences:
         say(f"\n{comparison.run}: no task in common")
         return
-    changed = comparison.changed
-    rose = sum(change.difference > 0 for change in changed)
-    say(f"\n{comparison.run}: {rose} tasks rose and {len(changed) - rose} fell")
-    for source, task_id, before, after in changed[:_CHANGES_SHOWN]:
-        say(f"  {source}/{task_id}: {before:.3f} to {after:.3f}")
-    if len(changed) > _CHANGES_SHOWN:
+    fell, rose = comparison.tasks_that("fell"), comparison.tasks_that("rose")
+    say(f"\n{comparison.run}: {len(rose)} tasks rose and {len(fell)} fell")
+    for change in fell[:_CHANGES_SHOWN] + rose[:_CHANGES_SHOWN]:
+        say(f"  {change.label}: {change.before:.3f} to {change.after:.3f}")
+    if max(len(fell), len(rose)) > _CHANGES_SHOWN:
         say("  --json lists them all")

@@ -4,99 +4,186 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rollgym.analysis.intervals import Estimate
 from rollgym.analysis.json_form import json_form
+from rollgym.analysis.report.comparison import Comparison, compare
 from rollgym.analysis.report.diagnosis import Finding, diagnose
+from rollgym.analysis.report.failures import Failures, failures_of
 from rollgym.analysis.report.reading import Run
-from rollgym.analysis.report.statistics import Comparison, Figures, compare, figures, sections
+from rollgym.analysis.report.statistics import Cell, Figures, Noted, at_last_step, figures, graded, sections
 from rollgym.errors import InputError
 
+Row = tuple[str, list[Cell]]
 #: A title, the columns' names, and rows of a name and cells.
-Table = tuple[str, list[str], list[tuple[str, list[Estimate | float | None]]]]
+Table = tuple[str, list[str], list[Row]]
+
+
+class LastStep(NamedTuple):
+    step: int
+    figures: Figures
+
+    def cell(self, metric: str) -> Cell:
+        counted, played = self.figures.tasks.get(metric, 0), self.figures.counts["tasks"]
+        tasks = f"{played:,}" if counted == played else f"{counted:,} of {played:,}"
+        return Noted(self.figures.means.get(metric), f"at step {self.step}, on {tasks} tasks")
+
+
+class RunReport(NamedTuple):
+    """What a report says of one run. A section is a source, or all sources, within a split."""
+
+    run: Run
+    #: By section. A training run's steps are pooled.
+    sections: dict[str, Figures]
+    #: By section, for a training run.
+    last_steps: dict[str, LastStep]
+    failures: Failures | None
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, run: Run, passing: float) -> "RunReport":
+        pooled, last_steps = {}, {}
+        for name, episodes in sections(run.episodes).items():
+            pooled[name] = figures(episodes, passing)
+            latest = at_last_step(episodes)
+            if latest[0].step is not None:
+                last_steps[name] = LastStep(latest[0].step, figures(latest, passing))
+        return cls(run, pooled, last_steps, failures_of(run), diagnose(run))
+
+    @property
+    def all_clear(self) -> str | None:
+        """What to say if the diagnosis found nothing. Failures and missing episodes are faults too."""
+        count = len(graded(self.run.episodes))
+        if self.findings or not count:
+            return None
+        if self.failures or self.run.unfinished:
+            return f"No other known fault shows in the {count:,} graded episodes of {self.run.name}."
+        return f"None of the known faults shows in {self.run.name}."
+
+    def pooled_cell(self, section: str, metric: str) -> Cell:
+        found = self.sections.get(section)
+        return found.cell(metric, found.counts["tasks"]) if found else None
+
+    def last_step_cell(self, section: str, metric: str) -> Cell:
+        if section in self.last_steps and metric in self.sections[section].means:
+            return self.last_steps[section].cell(metric)
+        return None
+
+    def mean_of_sources(self, metric: str) -> float | None:
+        """The mean of the sources' means, if there are several and each has the metric."""
+        sources = {episode.source for episode in self.run.episodes}
+        found = [self.sections[name].means for name in sources if name in self.sections]
+        means = [source[metric].mean for source in found if metric in source]
+        return fmean(means) if len(means) == len(sources) > 1 else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "run": self.run.name,
+            "finished": None if self.run.planned is None else not self.run.unfinished,
+            "failures": self.failures.to_dict() if self.failures else None,
+            "sections": json_form(self.sections),
+            "last_steps": json_form(self.last_steps),
+            "findings": [finding.to_dict() for finding in self.findings],
+        }
 
 
 class Report(NamedTuple):
-    runs: Sequence[Run]
-    #: What the first table and the comparisons are about.
+    parts: list[RunReport]
+    #: What the overviews and the comparisons are about.
     metric: str
-    #: For each run, by section.
-    figures: list[dict[str, Figures]]
     comparisons: list[Comparison]
-    findings: list[list[Finding]]
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: str, passing: float) -> "Report":
-        found = [
-            {name: figures(some, passing) for name, some in sections(run.episodes).items()} for run in runs
-        ]
         metrics = (name for run in runs for episode in run.episodes for name in episode.metrics)
         known = dict.fromkeys(["reward", *metrics])
         if metric not in known:
             raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(known)}")
         comparisons = [compare(runs[0], other, metric) for other in runs[1:]]
-        return cls(runs, metric, found, comparisons, list(map(diagnose, runs)))
+        return cls([RunReport.of(run, passing) for run in runs], metric, comparisons)
 
-    def overview(self) -> Table:
-        """One metric for each source, as papers tabulate it."""
-        rows: list[tuple[str, list[Estimate | float | None]]] = [
-            (name, [run[name].means.get(self.metric) if name in run else None for run in self.figures])
-            for name in self._sections
-        ]
-        averages = [self._average(run, found) for run, found in zip(self.runs, self.figures, strict=True)]
+    @property
+    def runs(self) -> list[Run]:
+        return [part.run for part in self.parts]
+
+    @property
+    def has_steps(self) -> bool:
+        return any(part.last_steps for part in self.parts)
+
+    @property
+    def scope(self) -> str:
+        """Which episodes the means cover."""
+        episodes = [episode for run in self.runs for episode in run.episodes]
+        total, counted = len(episodes), len(graded(episodes))
+        if counted == total:
+            scope = f"Over all {total:,} episodes, with 95% intervals over tasks."
+        else:
+            scope = (
+                f"Over the {counted:,} graded episodes of {total:,}, with 95% intervals over tasks. "
+                f"{total - counted:,} failed episodes are in none of the means."
+            )
+        if masked := sum(episode.masked for episode in episodes):
+            scope += f" {masked:,} masked episodes are in the means, though training leaves them out."
+        return scope
+
+    def overviews(self) -> list[Table]:
+        """One metric for each source, as papers tabulate it. For training, the last step comes first."""
+        columns = self._overview_columns()
+        names = [name for name, _, _ in columns]
+        pooled: list[Row] = []
+        last: list[Row] = []
+        for section in self._sections:
+            pooled.append((section, [part.pooled_cell(section, metric) for _, part, metric in columns]))
+            if any(section in part.last_steps for part in self.parts):
+                last.append((section, [part.last_step_cell(section, metric) for _, part, metric in columns]))
+        averages: list[Cell] = [part.mean_of_sources(metric) for _, part, metric in columns]
         if any(average is not None for average in averages):
-            rows.append(("mean of sources", [*averages]))
-        return self.metric, self._names, rows
+            pooled.append(("mean of sources", averages))
+        if not last:
+            return [(self.metric, names, pooled)]
+        return [
+            (f"{self.metric} at the last step", names, last),
+            (f"{self.metric}, all steps pooled", names, pooled),
+        ]
 
     def details(self) -> list[Table]:
         """Every figure, with a table for each section."""
         tables = []
         for section in self._sections:
-            columns = [run[section].cells() if section in run else {} for run in self.figures]
+            columns = [
+                part.sections[section].cells() if section in part.sections else {} for part in self.parts
+            ]
             names = dict.fromkeys(name for column in columns for name in column)
             rows = [(name, [column.get(name) for column in columns]) for name in names]
-            tables.append((section, self._names, rows))
+            is_pooled = any(section in part.last_steps for part in self.parts)
+            title = f"{section}, all steps pooled" if is_pooled else section
+            tables.append((title, [run.name for run in self.runs], rows))
         return tables
 
     def differences(self) -> list[Table]:
         """Each later run minus the first, on the tasks that both have."""
-        return [
-            (
-                f"{found.run} minus {self.runs[0].name}",
-                ["paired tasks", self.metric],
-                [(name, [found.tasks[name], difference]) for name, difference in found.differences.items()],
-            )
-            for found in self.comparisons
-        ]
+        tables = []
+        for found in self.comparisons:
+            title = f"{found.run} minus {self.runs[0].name}"
+            if self.has_steps:
+                title += ", at each task's last step"
+            rows: list[Row] = [
+                (name, [found.tasks[name], found.fell[name], found.rose[name], difference])
+                for name, difference in found.differences.items()
+            ]
+            tables.append((title, ["paired tasks", "fell", "rose", self.metric], rows))
+        return tables
 
     def to_dict(self) -> dict[str, Any]:
-        runs = zip(self.runs, self.figures, self.findings, strict=True)
-        return {
-            "runs": [
-                {
-                    "run": run.name,
-                    "finished": None if run.planned is None else not run.unfinished,
-                    "sections": json_form(sections),
-                    "findings": [finding.to_dict() for finding in findings],
-                }
-                for run, sections, findings in runs
-            ],
-            "comparisons": json_form(self.comparisons),
-        }
-
-    @property
-    def _names(self) -> list[str]:
-        return [run.name for run in self.runs]
+        return {"runs": [part.to_dict() for part in self.parts], "comparisons": json_form(self.comparisons)}
 
     @property
     def _sections(self) -> list[str]:
-        return list(dict.fromkeys(name for run in self.figures for name in run))
+        return list(dict.fromkeys(name for part in self.parts for name in part.sections))
 
-    def _average(self, run: Run, found: dict[str, Figures]) -> float | None:
-        """The mean of the sources' means, if there are several and each has the metric."""
-        sources = {episode.source for episode in run.episodes}
-        means = [
-            found[name].means[self.metric].mean
-            for name in sources
-            if name in found and self.metric in found[name].means
-        ]
-        return fmean(means) if len(means) == len(sources) > 1 else None
+    def _overview_columns(self) -> list[tuple[str, RunReport, str]]:
+        """Each column's name, run and metric. A shaped or scored reward has the environment's beside it."""
+        columns = []
+        for part in self.parts:
+            columns.append((part.run.name, part, self.metric))
+            if self.metric == "reward" and any(e.env_reward is not None for e in part.run.episodes):
+                columns.append(("its env_reward", part, "env_reward"))
+        return columns

@@ -19,8 +19,8 @@ _TROUBLES: dict[str, Measure] = {
     "The number of invalid actions": lambda e: e.metrics.get("invalid_actions"),
     "The number of tool errors": lambda e: e.metrics.get("tool_errors"),
     "The share of replies without code": lambda e: e.metrics.get("no_code"),
-    "The share of invalid formats": lambda e: 1 - e.metrics.get("format_valid", 1),
-    "The share of invalid SIDs": lambda e: 1 - e.metrics.get("valid", 1),
+    "The share of invalid formats": lambda e: _complement(e.metrics.get("format_valid")),
+    "The share of invalid SIDs": lambda e: _complement(e.metrics.get("valid")),
 }
 
 
@@ -43,6 +43,11 @@ def diagnose(run: Run) -> list[Finding]:
 
 def _reward(episode: EpisodeSummary) -> float:
     return episode.reward or 0.0
+
+
+def _complement(share: float | None) -> float | None:
+    """An episode of an environment without the metric must not count as a good one."""
+    return None if share is None else 1 - share
 
 
 def _training(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
@@ -117,7 +122,7 @@ def _unfinished(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
         "truncated": [episode for episode in episodes if episode.status == "truncated"],
     }
     for name, unfinished in kinds.items():
-        if paid := [episode for episode in unfinished if _reward(episode) > 0]:
+        if paid := [episode for episode in unfinished if _reward(episode) > 0 and not episode.masked]:
             yield Finding(
                 "unfinished",
                 f"Some {name} episodes are rewarded",
@@ -128,10 +133,11 @@ def _unfinished(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
 
 
 def _flat(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
-    groups = list(grouped(_training(episodes), lambda episode: episode.group_key).values())
+    trained = [episode for episode in _training(episodes) if not episode.masked]
+    groups = list(grouped(trained, lambda episode: episode.group_key).values())
     lone = [group[0] for group in groups if len(group) == 1]
     if len(lone) > len(groups) / 2 and lone[0].split:
-        evidence = f"{len(lone)} of {len(groups)} groups have one graded episode, and so no advantage."
+        evidence = f"{len(lone)} of {len(groups)} groups have one episode to train on, and so no advantage."
         yield Finding("lone", "Most groups have one episode", evidence, lone[:_EXAMPLES])
     flat = [group[0] for group in groups if len(group) > 1 and len(set(map(_reward, group))) == 1]
     several = len(groups) - len(lone)
@@ -162,7 +168,10 @@ def _noisy(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     # With no signal this ratio of variances is about 1, give or take this much.
     if between / within > 1 + 3 * sqrt(2 / (len(steps) - 1) + 2 / freedom):
         return
-    if any(clear_shift(training, _reward, direction) for direction in (1, -1)):
+    # In a mix, the gaps between the sources can drown one source's clear trend.
+    sources = grouped(training, lambda episode: episode.source).values()
+    curves = [training, *sources] if len(sources) > 1 else [training]
+    if any(clear_shift(curve, _reward, direction) for curve in curves for direction in (1, -1)):
         return
     prompts, order = fmean(map(len, steps.values())), list(steps)
     fitted = linear_regression(order, means).slope * (order[-1] - order[0])

@@ -50,13 +50,16 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     status: str
     reason: str | None = None
     reward: float | None
-    #: The environment's own reward, if a scorer had a share in `reward`.
+    #: The environment's own reward, if a scorer or a shape changed it into `reward`.
     env_reward: float | None = None
     metrics: dict[str, float]
+    #: Whether a `shape` function left it out of training. It is graded all the same.
+    masked: bool = False
     step: int | None = None
     group: str | None = None
     split: str | None = None
-    #: Turns, tokens and seconds, where they are known.
+    sequences: int = 1
+    #: Turns, tokens and seconds, over all its sequences, where they are known.
     usage: dict[str, float] = {}
     #: The end of the last reply, or of its code, if it earned anything.
     output: str = ""
@@ -115,6 +118,11 @@ class _Segment(msgspec.Struct, gc=False):
     usage: Usage | None = None
 
 
+class _Sequence(msgspec.Struct, gc=False):
+    segments: list[_Segment]
+    observation: _Segment | None = None
+
+
 class _Line(msgspec.Struct):
     source: str
     task_id: str
@@ -124,6 +132,8 @@ class _Line(msgspec.Struct):
     reward: float | None
     metrics: dict[str, float]
     segments: list[_Segment]
+    later_sequences: tuple[_Sequence, ...] = ()
+    left_out: bool = False
     format: int = FORMAT
     question: str | None = None
     answer: Any = None
@@ -134,6 +144,15 @@ class _Line(msgspec.Struct):
     def __post_init__(self) -> None:
         self.answer = None if self.answer is None else str(self.answer)  # as `Record` reads it
 
+    @property
+    def all_segments(self) -> list[_Segment]:
+        segments = list(self.segments)
+        for sequence in self.later_sequences:
+            if sequence.observation:
+                segments.append(sequence.observation)
+            segments += sequence.segments
+        return segments
+
 
 def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """Read a run folder, or a folder of verl's training dumps.
@@ -142,7 +161,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """
     if (folder / SETTINGS).exists() or not _dumps(folder):
         settings = read_settings(folder)
-        episodes = list(_recorded(folder / TRAJECTORIES, scored=keeps_env_reward(settings)))
+        episodes = list(_recorded(folder / TRAJECTORIES, has_env_reward=keeps_env_reward(settings)))
     else:
         settings, episodes = {}, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
@@ -166,17 +185,20 @@ def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, An
             yield offset, decoded[0]
 
 
-def _recorded(path: Path, *, scored: bool) -> Iterator[EpisodeSummary]:
+def _recorded(path: Path, *, has_env_reward: bool) -> Iterator[EpisodeSummary]:
     for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
         if line.format != FORMAT:
             raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
-        usage = usage_of(line.segments)
+        segments = line.all_segments
+        usage = usage_of(segments)
         usage.pop(CUT, None)  # only the run's summary shows it
         yield EpisodeSummary(
             **{name: getattr(line, name) for name in _COPIED},
-            env_reward=line.metrics.get("env_reward") if scored else None,
+            env_reward=line.metrics.get("env_reward") if has_env_reward else None,
+            masked=line.left_out,
+            sequences=1 + len(line.later_sequences),
             usage=usage,
-            output=_output(_last_turn(line.segments)) if (line.reward or 0) > 0 else "",
+            output=_output(_last_turn(segments)) if (line.reward or 0) > 0 else "",
             question=None if line.question is None else hash(line.question),
             file=path,
             offset=offset,

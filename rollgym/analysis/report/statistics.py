@@ -1,18 +1,32 @@
-"""A run's figures for each source, and its differences from another run. Tasks are the unit throughout."""
+"""A run's figures for each source. Tasks are the unit throughout."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import zip_longest
 from math import comb
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from rollgym.analysis.intervals import Estimate, doublings, estimate
-from rollgym.analysis.report.reading import EpisodeSummary, Run
+from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.envs.code.grader import VERDICTS
-from rollgym.errors import InputError
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 ALL = "all"
+
+
+class Noted(NamedTuple):
+    """A mean, with a few words on what it covers."""
+
+    mean: Estimate | None
+    note: str
+
+    def __str__(self) -> str:
+        return f"{self.mean or 'none'} {self.note}"
+
+
+Cell = Estimate | Noted | float | None
 
 
 class Figures(NamedTuple):
@@ -21,43 +35,42 @@ class Figures(NamedTuple):
     #: The reward, pass@k and the metrics, over graded episodes only.
     means: dict[str, Estimate]
     usage: dict[str, float]
-
-    def cells(self) -> dict[str, Estimate | float]:
-        """All the figures by name. A mean that has the name of a count is marked as a share."""
-        means = {
-            f"{name} (share)" if name in self.counts else name: mean for name, mean in self.means.items()
-        }
-        return {**self.counts, **means, **self.usage}
-
-
-class Change(NamedTuple):
-    source: str
-    task_id: str
-    before: float
-    after: float
-
-    @property
-    def difference(self) -> float:
-        return self.after - self.before
-
-
-class Comparison(NamedTuple):
-    """A run against the first, on the tasks that both have graded."""
-
-    run: str
+    #: How many tasks each mean rests on. A metric may be one source's only.
     tasks: dict[str, int]
-    differences: dict[str, Estimate]
-    #: The largest first.
-    changed: list[Change]
+
+    def cell(self, name: str, out_of: int) -> Cell:
+        """One mean, with a note if it rests on fewer tasks than `out_of`."""
+        if name in self.means and self.tasks[name] < out_of:
+            return Noted(self.means[name], f"on {self.tasks[name]:,} of {self.counts['tasks']:,} tasks")
+        return self.means.get(name)
+
+    def cells(self) -> dict[str, Cell]:
+        """All the figures by name. A mean that has the name of a count is marked as a share."""
+        cells: dict[str, Cell] = dict(self.counts)
+        for name in self.means:
+            # The reward's note stands for every mean that covers the same tasks.
+            out_of = self.counts["tasks"] if name == "reward" else self.tasks["reward"]
+            cells[f"{name} (share)" if name in self.counts else name] = self.cell(name, out_of)
+        return cells | self.usage
 
 
-def grouped(
-    episodes: Iterable[EpisodeSummary], key: Callable[[EpisodeSummary], K]
-) -> dict[K, list[EpisodeSummary]]:
-    groups: defaultdict[K, list[EpisodeSummary]] = defaultdict(list)
-    for episode in episodes:
-        groups[key(episode)].append(episode)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: defaultdict[K, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
+
+
+def interleaved(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
+    """The first item of each key, then the second of each, and so on. So a short list leaves no key out."""
+    rounds = zip_longest(*grouped(items, key).values())
+    return [item for one_of_each in rounds for item in one_of_each if item is not None]
+
+
+def at_last_step(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
+    """Those of the latest training step, or all of them if they have no steps."""
+    last = max((episode.step for episode in episodes if episode.step is not None), default=None)
+    return [episode for episode in episodes if episode.step == last]
 
 
 def graded(episodes: Iterable[EpisodeSummary]) -> list[EpisodeSummary]:
@@ -65,7 +78,11 @@ def graded(episodes: Iterable[EpisodeSummary]) -> list[EpisodeSummary]:
 
 
 def value_of(episode: EpisodeSummary, metric: str) -> float | None:
-    return episode.reward if metric == "reward" else episode.metrics.get(metric)
+    if metric == "reward":
+        return episode.reward
+    if metric == "env_reward":  # so that a shaped run can be compared with a plain one
+        return episode.metrics.get(metric, episode.reward)
+    return episode.metrics.get(metric)
 
 
 def sections(episodes: Iterable[EpisodeSummary]) -> dict[str, list[EpisodeSummary]]:
@@ -87,15 +104,27 @@ def figures(episodes: Sequence[EpisodeSummary], passing: float) -> Figures:
     statuses = Counter(episode.status for episode in episodes)
     counts |= {status: statuses[status] for status in ("completed", "truncated", "failed")}
     counts |= Counter(f"truncated by {e.reason}" for e in episodes if e.status == "truncated" and e.reason)
+    if masked := sum(episode.masked for episode in episodes):
+        counts["masked"] = masked
     names = list(dict.fromkeys(name for episode in scored for name in episode.metrics))
     if set(VERDICTS) <= set(names):
         counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
-    tasks = _by_task(scored)
-    columns = {name: list(_task_means(tasks, name).values()) for name in ("reward", *names)}
+    tasks = by_task(scored)
+    columns = {name: list(task_means(tasks, name).values()) for name in ("reward", *names)}
     columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
     usage_names = dict.fromkeys(name for episode in scored for name in episode.usage)
     usage = {name: fmean(e.usage[name] for e in scored if name in e.usage) for name in usage_names}
-    return Figures(counts, {name: estimate(values) for name, values in columns.items() if values}, usage)
+    if any(episode.sequences > 1 for episode in scored):
+        usage["sequences"] = fmean(episode.sequences for episode in scored)
+    means = {name: estimate(values) for name, values in columns.items() if values}
+    return Figures(counts, means, usage, {name: len(columns[name]) for name in means})
+
+
+def verdict_of(episode: EpisodeSummary) -> str | None:
+    """How a code episode's tests ended. Other episodes have no verdict."""
+    if not all(verdict in episode.metrics for verdict in VERDICTS):
+        return None
+    return next((verdict for verdict in VERDICTS if episode.metrics[verdict]), None)
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -103,37 +132,11 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - comb(samples - passed, k) / comb(samples, k)
 
 
-def compare(first: Run, other: Run, metric: str) -> Comparison:
-    _check_same_questions(first, other)
-    theirs = sections(graded(other.episodes))
-    tasks, differences = {}, {}
-    changed: set[Change] = set()
-    for name, ours in sections(graded(first.episodes)).items():
-        before = _task_means(_by_task(ours), metric)
-        after = _task_means(_by_task(theirs.get(name, ())), metric)
-        if pairs := [Change(*task, before[task], after[task]) for task in before if task in after]:
-            tasks[name] = len(pairs)
-            differences[name] = estimate([pair.difference for pair in pairs])
-            changed.update(pair for pair in pairs if abs(pair.difference) > 1e-9)
-    largest_first = sorted(changed, key=lambda pair: (-abs(pair.difference), pair))
-    return Comparison(other.name, tasks, differences, largest_first)
-
-
-def _check_same_questions(first: Run, other: Run) -> None:
-    asked = {episode.task: episode.question for episode in first.episodes}
-    for episode in other.episodes:
-        if episode.question is not None and asked.get(episode.task) not in (None, episode.question):
-            raise InputError(
-                f"{episode.source}/{episode.task_id} is another question in {other.name} than in "
-                f"{first.name}, so the runs cannot be paired; report them one at a time"
-            )
-
-
-def _by_task(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
+def by_task(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
     return list(grouped(episodes, lambda episode: episode.task).values())
 
 
-def _task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[tuple[str, str], float]:
+def task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[tuple[str, str], float]:
     """Each task's mean over those of its episodes that have the metric."""
     means = {}
     for episodes in tasks:
@@ -159,6 +162,8 @@ def _pass_rates(tasks: list[list[EpisodeSummary]], passing: float) -> dict[str, 
     usual_size = max(sizes, key=lambda size: (sizes[size], size), default=0)
     rates: dict[str, list[float]] = {}
     for k in doublings(usual_size):
-        by_task = ([pass_at(k, size, passes) for size, passes in task if size >= k] for task in tallies)
-        rates[f"pass@{k}"] = [sum(chances) / len(chances) for chances in by_task if chances]
+        rates[f"pass@{k}"] = []
+        for tally in tallies:
+            if chances := [pass_at(k, size, passes) for size, passes in tally if size >= k]:
+                rates[f"pass@{k}"].append(sum(chances) / len(chances))
     return rates

@@ -67,6 +67,28 @@ def test_reward_on_an_unfinished_episode_is_found(found, fields, reward):
     assert list(found([episode(1, 1), episode(2, reward, **fields)])) == ["unfinished"] * bool(reward)
 
 
+def test_masked_episodes_are_neither_rewarded_nor_in_a_group(found):
+    assert found([episode(1, 1), episode(2, 0.5, status="truncated", left_out=True)]) == {}
+    groups = [episode(task, n // 2, sample=n, left_out=n == 2) for task in range(6) for n in range(3)]
+    assert "flat" in found(groups)
+
+
+def test_one_sources_clear_trend_is_not_called_noise(found):
+    steady = training(lambda progress: 0.5, source="large")
+    large = [replace(record, reward=20 * record.reward) for record in steady]
+    assert "noise" in found(large)
+    assert "noise" not in found(large, training(rising))
+
+
+def test_a_shift_in_the_mix_of_sources_is_no_rise_in_invalid_formats(found):
+    def run(source, keep, **more):
+        each = {"each": lambda progress, draws: more}
+        return [record for record in training(rising, source=source, **each) if keep(record)]
+
+    qa = run("qa", lambda record: record.step > 5 or record.group == "0", metrics={"format_valid": 0.5})
+    assert "rising" not in found(qa, run("code", lambda record: record.step <= 5))
+
+
 def test_flat_groups_and_groups_of_one_are_found(found):
     assert re.search(r"in \d+ of those it was 0", found(training(lambda p: 0.03))["flat"].evidence)
     assert "lone" in found(training(rising, n=1))

@@ -104,3 +104,42 @@ def test_what_cannot_be_reported_is_said_and_a_live_run_can(cli, tmp_path):
     with (run / "trajectories.jsonl").open("a") as file:
         file.write('{"task_id": "2", "sou')
     assert "None of the known faults" in cli("report", run)[1]
+
+
+def test_failures_come_first_with_their_causes(report):
+    run = [episode(n, None, reason=f"port {n} refused", source="web") for n in range(68)]
+    run += [episode(n, 1) for n in range(32)]
+    out = report(run)
+    assert out.startswith("68 of 100 episodes failed") and "68 of 68 in web" in out
+    assert "None of the known faults" not in out and "Over the 32 graded episodes of 100" in out
+    [cause] = report(run, flags=["--json"])["runs"][0]["failures"]["causes"]
+    assert cause == {"episodes": 68, "reason": "port 67 refused", "example": "web/67, sample 0"}
+
+
+def test_large_gains_hide_no_loss_and_no_source_hides_another(report):
+    def run(**rewards):
+        return [episode(n, reward, source=source) for source, reward in rewards.items() for n in range(20)]
+
+    out = report(run(a=0, b=1, c=1), run(a=1, b=0.5, c=0.9))
+    changes = [line.split("/")[0].strip() for line in out.splitlines() if " to " in line]
+    assert changes == ["b", "c"] * 5 + ["a"] * 10
+
+
+def test_a_training_run_is_given_and_compared_at_its_last_step(report):
+    def run(*rewards):
+        steps = enumerate(rewards)
+        return [episode(n, r, step=step, split="validation") for step, r in steps for n in range(3)]
+
+    found = report(run(0.7, 0.1), run(0, 0, 0.3), flags=["--json"])
+    last = found["runs"][0]["last_steps"]["validation: qa"]
+    assert (last["step"], last["figures"]["means"]["reward"]["mean"]) == (1, pytest.approx(0.1))
+    assert found["comparisons"][0]["differences"]["validation: qa"]["mean"] == pytest.approx(0.2)
+    out = report(run(0.7, 0.1))
+    assert "reward at the last step" in out and "all steps pooled" in out
+    assert "none at step 1, on 0 of 3 tasks" in report(run(0.7, None))
+
+
+def test_a_metric_that_only_some_sources_have_says_how_many_tasks_it_covers(report):
+    run = [episode(n, 0, source="qa", metrics={"f1": 0.5}) for n in range(2)] + [episode(0, 0, source="code")]
+    rows = [line for line in report(run).splitlines() if line.split()[:1] == ["f1"]]
+    assert [row.split("]")[1].strip() for row in rows] == ["", "on 2 of 3 tasks"]

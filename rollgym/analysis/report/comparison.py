@@ -1,0 +1,98 @@
+"""How a run differs from another, task by task."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from rollgym.analysis.intervals import Estimate, estimate
+from rollgym.analysis.report.reading import EpisodeSummary, Run
+from rollgym.analysis.report.statistics import (
+    at_last_step,
+    by_task,
+    graded,
+    interleaved,
+    sections,
+    task_means,
+)
+from rollgym.errors import InputError
+
+Direction = Literal["fell", "rose"]
+#: Losses first, since they are what a reader looks for.
+DIRECTIONS: tuple[Direction, ...] = ("fell", "rose")
+_ROUNDING = 1e-9
+
+
+class Change(NamedTuple):
+    source: str
+    task_id: str
+    before: float
+    after: float
+    split: str | None = None
+
+    @property
+    def difference(self) -> float:
+        return self.after - self.before
+
+    @property
+    def direction(self) -> Direction:
+        return "rose" if self.difference > 0 else "fell"
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.split or "", self.source, self.task_id
+
+    @property
+    def label(self) -> str:
+        name = f"{self.source}/{self.task_id}"
+        return f"{name} ({self.split})" if self.split else name
+
+
+class Comparison(NamedTuple):
+    """A run against the first, on the tasks that both have graded. Its dicts go by section."""
+
+    run: str
+    tasks: dict[str, int]
+    differences: dict[str, Estimate]
+    #: The largest first.
+    changed: list[Change]
+    fell: dict[str, int]
+    rose: dict[str, int]
+
+    def tasks_that(self, direction: Direction) -> list[Change]:
+        """The changes one way, the largest first. The sources take turns, so that none hides another."""
+        changes = (change for change in self.changed if change.direction == direction)
+        return interleaved(changes, lambda change: (change.split, change.source))
+
+
+def compare(first: Run, other: Run, metric: str) -> Comparison:
+    """In a training run, each task counts as it was at the last step that graded it."""
+    _check_same_questions(first, other)
+    theirs = sections(graded(other.episodes))
+    found = Comparison(other.name, {}, {}, [], {}, {})
+    changed: set[Change] = set()  # a task is in its source's section, and in that of all sources
+    for name, ours in sections(graded(first.episodes)).items():
+        if pairs := _pairs(ours, theirs.get(name, ()), metric):
+            moved = [pair for pair in pairs if abs(pair.difference) > _ROUNDING]
+            found.tasks[name] = len(pairs)
+            found.differences[name] = estimate([pair.difference for pair in pairs])
+            found.fell[name] = sum(pair.direction == "fell" for pair in moved)
+            found.rose[name] = len(moved) - found.fell[name]
+            changed.update(moved)
+    found.changed.extend(sorted(changed, key=lambda pair: (-abs(pair.difference), pair.key)))
+    return found
+
+
+def _pairs(ours: Sequence[EpisodeSummary], theirs: Iterable[EpisodeSummary], metric: str) -> list[Change]:
+    before = task_means(map(at_last_step, by_task(ours)), metric)
+    after = task_means(map(at_last_step, by_task(theirs)), metric)
+    return [Change(*task, before[task], after[task], ours[0].split) for task in before if task in after]
+
+
+def _check_same_questions(first: Run, other: Run) -> None:
+    asked = {(episode.split, episode.task): episode.question for episode in first.episodes}
+    for episode in other.episodes:
+        question = asked.get((episode.split, episode.task))
+        if None not in (question, episode.question) and question != episode.question:
+            raise InputError(
+                f"{episode.source}/{episode.task_id} is another question in {other.name} than in "
+                f"{first.name}, so the runs cannot be paired; report them one at a time"
+            )

@@ -1,0 +1,59 @@
+"""Puts the page together from its template, style, scripts and data."""
+
+import base64
+import hashlib
+import re
+from importlib.resources import files
+
+import jinja2
+
+from rollgym.analysis.report.comparison import DIRECTIONS
+from rollgym.analysis.report.contents import Report
+from rollgym.analysis.report.page.curves import curves_of
+from rollgym.analysis.report.page.viewer import Viewer
+
+#: They are joined into one script, in this order.
+_SCRIPTS = ("elements", "episodes", "address", "filters", "list", "turns", "card", "group", "curves", "main")
+_CHANGES_LISTED = 1000
+# These reorder the text that follows them, so a model could make its turn read as something else.
+_DIRECTION_CONTROL = re.compile("[\u202a-\u202e\u2066-\u2069]")
+
+
+def render(report: Report, most: int) -> str:
+    """Make the page. `most` is about how many episodes can be browsed, over all the runs."""
+    script = "\n".join(['"use strict";', *(_asset(f"scripts/{name}.js") for name in _SCRIPTS)])
+    viewer = Viewer(report, most)
+    data = {
+        "runs": [run.name for run in report.runs],
+        "metric": report.metric,
+        "total": sum(len(run.episodes) for run in report.runs),
+        "episodes": viewer.episodes,
+        "prompts": viewer.prompts,
+        "curves": [curve for run in report.runs for curve in curves_of(run)],
+    }
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    # Characters stay as they are, so that the last step below sees those in the data too.
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    page = environment.from_string(_asset("template.html")).render(
+        report=report,
+        viewer=viewer,
+        data=data,
+        directions=DIRECTIONS,
+        changes_listed=_CHANGES_LISTED,
+        cell=_cell,
+        script=script,
+        style=_asset("style.css"),
+        # Nothing but our own script may run, whatever a model wrote.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return _DIRECTION_CONTROL.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", page)
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text("utf-8")
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,59 @@
+// One episode: its reward, why it got that, and its turns.
+
+const NOTE_LABELS = new Map([
+  ["failed_test", "Failing test"],
+  ["scorer/judge", "The judge's reasons"],
+  ["traceback", "Traceback"],
+]);
+
+function showWhy(episode) {
+  const why = element("dl", { className: "why" });
+  const add = (label, text, className = "") => {
+    why.append(element("dt", { className }, label), element("dd", { className }, text));
+  };
+  const failed = episode.reward === null;
+  if (failed) add("Failure", episode.reason ?? "no reason was recorded", "note");
+  if (episode.verdict) add("Verdict", episode.verdict);
+  // A program has a verdict in place of an answer, and a trainer's log does not say which one was graded.
+  const expectsAnswer = !failed && !episode.verdict && episode.segments[0]?.origin !== "logged";
+  if (episode.answer !== null) add("Answer", episode.answer || element("i", {}, "empty"));
+  else if (expectsAnswer && episode.gold !== null) add("Answer", element("i", {}, "none"));
+  if (episode.gold !== null) add("Gold", episode.gold);
+  else if (episode.answer !== null) add("Gold", element("i", {}, "not recorded"));
+  for (const [name, note] of Object.entries(episode.notes)) add(NOTE_LABELS.get(name) ?? name, note, "note");
+  return why.hasChildNodes() && why;
+}
+
+function showHeading(episode) {
+  // A failure's reason may be long, so it stands below.
+  const status = episode.reason && episode.reward !== null ? `${episode.status}: ${episode.reason}` : episode.status;
+  const facts = dotted(
+    `#${episode.sample}`,
+    `reward ${short(episode.reward)}`,
+    episode.env_reward !== null && `env_reward ${short(episode.env_reward)}`,
+  );
+  return element(
+    "header",
+    {},
+    element("h3", {}, `${facts} · `, element("span", { className: episode.status }, status)),
+    element("a", { href: addressOf({ episode: episode.address }), title: "A link to this episode" }, "Link"),
+  );
+}
+
+// `most` is how many of its tokens may be drawn at first.
+function showCard(episode, isChosen, most) {
+  const metrics = Object.entries(episode.metrics).map(([name, value]) => `${name}\u00a0${short(value)}`);
+  const captions = [
+    placeName(episode),
+    episode.masked && "Masked: it was graded, but training leaves it out.",
+  ];
+  return element(
+    "article",
+    { className: isChosen ? "sample chosen" : "sample", tabIndex: -1 },
+    showHeading(episode),
+    captions.map((caption) => caption && element("p", { className: "caption" }, caption)),
+    showWhy(episode),
+    element("p", { className: "caption" }, dotted(...metrics)),
+    showTurns(episode, most),
+  );
+}

@@ -1,0 +1,153 @@
+"""The data of the page's episode viewer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rollgym.analysis.report.comparison import DIRECTIONS, Change, Comparison
+from rollgym.analysis.report.contents import Report, RunReport
+from rollgym.analysis.report.page.layout import Layout
+from rollgym.analysis.report.page.selection import choose
+from rollgym.analysis.report.reading import EpisodeSummary, Run
+from rollgym.analysis.report.statistics import at_last_step, graded, grouped, verdict_of
+from rollgym.envs.code.grader import VERDICTS
+from rollgym.policies.tokenizer import Tokenizer
+from rollgym.runs.settings.description import has_chat_api
+from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
+
+#: How many changed tasks of a comparison the page holds the episodes of, whatever else it holds.
+_CHANGES_HELD = {"fell": 50, "rose": 20}
+_COPIED = (
+    "source",
+    "task_id",
+    "sample",
+    "status",
+    "reason",
+    "reward",
+    "env_reward",
+    "masked",
+    "step",
+    "split",
+)
+
+#: A split, a source and a task's id.
+_TaskKey = tuple[str, str, str]
+
+
+class Viewer:
+    """About `most` of a report's episodes, as the page's script reads them."""
+
+    def __init__(self, report: Report, most: int) -> None:
+        self._report = report
+        #: What the reader should know about the viewer.
+        self.notes: list[str] = []
+        # A prompt that several episodes share is stored once.
+        self._prompts: dict[str, int] = {}
+        self._addresses: dict[int, str] = {}
+        self._compared = [_compared_episodes(run, report.comparisons) for run in report.runs]
+        self._layouts = [Layout(self._tokenizer(run), self._prompt_number) for run in report.runs]
+
+        held: list[tuple[int, EpisodeSummary]] = []
+        for number, part in enumerate(report.parts):
+            chosen = choose(part.run.episodes, self._wanted(number, part), most // len(report.parts))
+            held += ((number, episode) for episode in chosen)
+        held.sort(key=lambda pair: _display_order(*pair))
+        self._name_episodes(held)
+        directions = self._directions()
+        self.episodes = [
+            self._entry(number, episode) | {"changes": sorted(directions[number, _task_key(episode)])}
+            for number, episode in held
+        ]
+
+    @property
+    def prompts(self) -> list[str]:
+        return list(self._prompts)
+
+    def address(self, episode: EpisodeSummary) -> str:
+        """The name by which a link opens the episode."""
+        return self._addresses[id(episode)]
+
+    def change_address(self, run_number: int, change: Change) -> str | None:
+        """That of the episode which shows a change best. None unless the page holds both sides."""
+        before, after = (self._compared[number][change.key] for number in (0, run_number))
+        if not all(id(episode) in self._addresses for episode in (*before, *after)):
+            return None
+        pick = min if change.direction == "fell" else max
+        metric = self._report.metric
+        return self.address(pick(after, key=lambda episode: episode.metrics.get(metric, episode.reward or 0)))
+
+    def _wanted(self, number: int, part: RunReport) -> Iterator[EpisodeSummary]:
+        """The episodes that the rest of the page points to."""
+        for finding in part.findings:
+            yield from finding.examples
+        if part.failures:
+            yield from (cause.example for cause in part.failures.causes)
+        for comparison in self._report.comparisons:
+            for direction in DIRECTIONS:
+                for change in comparison.tasks_that(direction)[: _CHANGES_HELD[direction]]:
+                    yield from self._compared[number].get(change.key, ())
+
+    def _directions(self) -> defaultdict[tuple[int, _TaskKey], set[str]]:
+        """Which way each task moved, by run. The first run takes part in every comparison."""
+        directions: defaultdict[tuple[int, _TaskKey], set[str]] = defaultdict(set)
+        for number, comparison in enumerate(self._report.comparisons, 1):
+            for change in comparison.changed:
+                directions[0, change.key].add(change.direction)
+                directions[number, change.key].add(change.direction)
+        return directions
+
+    def _name_episodes(self, held: list[tuple[int, EpisodeSummary]]) -> None:
+        """An address says what the episode is, so that a link still works in a later report of the run."""
+        runs = self._report.runs
+        taken: Counter[str] = Counter()
+        for number, episode in held:
+            run = runs[number].name if len(runs) > 1 else None
+            parts = (run, episode.split, episode.step, episode.source, episode.task_id, episode.sample)
+            address = "/".join(str(part) for part in parts if part is not None)
+            taken[address] += 1
+            # A trainer may play a task in two groups of one step.
+            self._addresses[id(episode)] = address if taken[address] == 1 else f"{address}~{taken[address]}"
+
+    def _entry(self, number: int, episode: EpisodeSummary) -> dict[str, Any]:
+        verdict = verdict_of(episode)
+        hidden = VERDICTS if verdict else ()
+        return {
+            **{name: getattr(episode, name) for name in _COPIED},
+            **self._layouts[number].of(episode),
+            "address": self.address(episode),
+            "run": number,
+            "group": episode.group,
+            "verdict": verdict and verdict.replace("_", " "),
+            "metrics": {name: value for name, value in episode.metrics.items() if name not in hidden},
+        }
+
+    def _prompt_number(self, prompt: str) -> int:
+        return self._prompts.setdefault(prompt, len(self._prompts))
+
+    def _tokenizer(self, run: Run) -> Tokenizer | None:
+        if not run.settings or has_chat_api(run.settings):
+            return None
+        try:
+            return load_run_tokenizer(run.folder)
+        except NoTokenizer:
+            self.notes.append(
+                f"The tokenizer of {run.name} could not be loaded, so its tokens are not told apart."
+            )
+            return None
+
+
+def _task_key(episode: EpisodeSummary) -> _TaskKey:
+    return episode.split or "", episode.source, episode.task_id
+
+
+def _compared_episodes(run: Run, comparisons: list[Comparison]) -> dict[_TaskKey, list[EpisodeSummary]]:
+    """For each task, the episodes that a comparison counts."""
+    if not comparisons:
+        return {}
+    return {task: at_last_step(some) for task, some in grouped(graded(run.episodes), _task_key).items()}
+
+
+def _display_order(run_number: int, episode: EpisodeSummary) -> tuple[Any, ...]:
+    task = len(episode.task_id), episode.task_id  # shorter ones first, so that task 9 comes before task 10
+    place = episode.split or "", episode.step or 0, episode.source, task
+    return place, run_number, episode.group or "", episode.sample
