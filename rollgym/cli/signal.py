@@ -1,13 +1,16 @@
 """rollgym signal"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import print_counts, say
 from rollgym.errors import InputError
+
+if TYPE_CHECKING:
+    from rollgym.analysis.signal import Signals
 
 
 def signal(
@@ -16,13 +19,28 @@ def signal(
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
     from rollgym.analysis.signal import measure
-    from rollgym.envs.recsys.ranking import RANK_AWARE
     from rollgym.runs.folder import read_records
 
     measured = measure(read_records(folder))
-    groups, lone, signals = measured
-    if not groups:
+    if not measured.groups:
         raise InputError(f"{folder} holds no graded episodes outside validation")
+    # A mix's environments differ in their metrics, and one may teach nothing while the others hide that.
+    environments = sorted({record.environment for record in read_records(folder) if record.environment})
+    if len(environments) > 1:
+        for name in environments:
+            own = measure(record for record in read_records(folder) if record.environment == name)
+            if own.groups:
+                say(f"environment {name}", "bold")
+                _print(own, prompts)
+                say("")
+        say("all environments", "bold")
+    _print(measured, prompts)
+
+
+def _print(measured: "Signals", prompts: int) -> None:
+    from rollgym.envs.recsys.ranking import RANK_AWARE
+
+    groups, lone, signals = measured
     width = measured.ranking_width
     is_distinct = width is not None and RANK_AWARE in signals
     rows = []

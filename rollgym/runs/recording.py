@@ -7,8 +7,10 @@ some steps, as it does after loading a checkpoint, moves their earlier episodes 
 import logging
 import os
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import filelock
 import msgspec
@@ -48,8 +50,11 @@ class _Launch(msgspec.Struct):
 class Recording:
     """One writer of the folder. Its methods block."""
 
+    _in_this_process: ClassVar["weakref.WeakSet[Recording]"] = weakref.WeakSet()
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._in_this_process.add(self)
+        self.folder = folder
         self._launch = _Launch(0, set())
         # Held for as long as this writer lives. The system drops it if the process dies.
         self._alive = filelock.FileLock(folder / _WRITERS / uuid.uuid4().hex, thread_local=False)
@@ -58,11 +63,18 @@ class Recording:
         description, choices = describe(engine, None, None), choices_of(engine)
         with self._locked() as run:
             run.share(description, choices)
-            if self._has_living_writers() and (self._folder / _LAUNCH).exists():
+            if self._has_living_writers() and (self.folder / _LAUNCH).exists():
                 self._launch = self._read_launch()
             else:
                 self._begin_launch()
             self._alive.acquire()
+
+    def take_over(self, engine: Engine) -> None:
+        """Open again, as this process's only writer. A trainer that has ended may not have closed its own."""
+        for other in list(self._in_this_process):
+            if other.folder == self.folder:
+                other.close()
+        self.open(engine)
 
     def close(self) -> None:
         self._alive.release()
@@ -84,20 +96,20 @@ class Recording:
                     "%s step %d is played again, so %d earlier episodes were moved to %s",
                     *stage,
                     moved,
-                    self._folder / SUPERSEDED,
+                    self.folder / SUPERSEDED,
                 )
             self._launch = launch
 
     def append(self, record: Record) -> None:
         record.launch = self._launch.number
-        append_record(self._folder, record)
+        append_record(self.folder, record)
 
     def _locked(self) -> RunFolder:
-        return RunFolder(self._folder, wait=_WAIT_SECONDS)
+        return RunFolder(self.folder, wait=_WAIT_SECONDS)
 
     def _has_living_writers(self) -> bool:
-        (self._folder / _WRITERS).mkdir(exist_ok=True)
-        for path in list((self._folder / _WRITERS).iterdir()):
+        (self.folder / _WRITERS).mkdir(exist_ok=True)
+        for path in list((self.folder / _WRITERS).iterdir()):
             try:
                 with filelock.FileLock(path, timeout=0):
                     pass
@@ -116,17 +128,17 @@ class Recording:
         self._write_launch(self._launch)
 
     def _read_launch(self) -> _Launch:
-        return msgspec.json.decode((self._folder / _LAUNCH).read_bytes(), type=_Launch)
+        return msgspec.json.decode((self.folder / _LAUNCH).read_bytes(), type=_Launch)
 
     def _write_launch(self, launch: _Launch) -> None:
-        with atomic_write(self._folder / _LAUNCH, locked=True) as file:
+        with atomic_write(self.folder / _LAUNCH, locked=True) as file:
             file.write(msgspec.json.encode(launch))
 
     def _move(self, is_superseded: Callable[[_Place], bool]) -> int:
         moved = 0
         with (
-            atomic_write(self._folder / TRAJECTORIES, locked=True) as kept,
-            (self._folder / SUPERSEDED).open("a+b") as aside,
+            atomic_write(self.folder / TRAJECTORIES, locked=True) as kept,
+            (self.folder / SUPERSEDED).open("a+b") as aside,
         ):
             mend_last_line(aside, decode)
             for line, place in self._lines():
@@ -141,7 +153,7 @@ class Recording:
         return moved
 
     def _lines(self) -> Iterator[tuple[bytes, _Place]]:
-        with (self._folder / TRAJECTORIES).open("a+b") as file:
+        with (self.folder / TRAJECTORIES).open("a+b") as file:
             mend_last_line(file, decode)
             file.seek(0)
             for line in file:

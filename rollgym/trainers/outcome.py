@@ -32,14 +32,14 @@ def trained_reward(episode: Trajectory) -> float | None:
 
 def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     """Plain data, to travel with the trainer's sample to wherever it logs."""
-    observations = [segment for segment in episode.segments if segment.origin == "env"]
+    observations = [segment for segment in episode.all_segments if segment.origin == "env"]
     values = {
         "truncated": float(episode.status == "truncated"),
-        "turns": float(len(observations) + bool(episode.segments)),
+        "turns": float(len(observations) + sum(bool(part.segments) for part in episode.sequences)),
         "tool_calls": float(sum(segment.calls for segment in observations)),
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
-    place = {"group": group, "environment": episode.environment}
+    place = {"group": group, "environment": episode.environment, "left_out": episode.left_out}
     return place | {"reward": episode.reward, "values": values | episode.metrics}
 
 
@@ -58,7 +58,8 @@ def _means(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     columns: defaultdict[str, list[float]] = defaultdict(list)
     groups: defaultdict[str, set[float]] = defaultdict(set)
     for episode in graded:
-        groups[episode["group"]].add(episode["reward"])
+        if not episode.get("left_out"):
+            groups[episode["group"]].add(episode["reward"])
         for name, value in {**episode["values"], "reward": episode["reward"]}.items():
             columns[name].append(value)
     columns["flat_groups"] = [len(rewards) == 1 for rewards in groups.values()]

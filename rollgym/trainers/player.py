@@ -69,7 +69,7 @@ class Player:
         self.task_maker = task_maker_of(self.engine.spec)
         #: One for each route of a mix, and under None one for all episodes.
         self._watches: dict[str | None, OutageWatch] = defaultdict(partial(OutageWatch, config.max_failures))
-        self._recording = Recording(Path(config.record).expanduser()) if config.record else None
+        self._recording = Recording(Path(config.record).expanduser().absolute()) if config.record else None
         self._holder = Holder(self.engine)
         self._warned: set[str] = set()
 
@@ -96,6 +96,11 @@ class Player:
         if self._recording:
             self._recording.close()
         await self._holder.close()
+
+    async def begin_launch(self) -> None:
+        """For a trainer that can be started again within one process, and may then replay steps."""
+        if self._recording:
+            await asyncio.to_thread(self._recording.take_over, self.engine)
 
     def route(self, task: Task) -> OpenRoute:
         """Where a task is played: its `pool`, with the limits in force, and its `settings`."""

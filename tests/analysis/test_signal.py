@@ -8,9 +8,8 @@ from rollgym.analysis.signal import measure
 
 
 def episode(task, reward, step=None, split=None, **metrics):
-    return SimpleNamespace(
-        source="", task_id=task, group=None, reward=reward, step=step, split=split, metrics=metrics
-    )
+    place = {"source": "", "environment": None, "task_id": task, "group": None, "step": step, "split": split}
+    return SimpleNamespace(**place, reward=reward, metrics=metrics)
 
 
 def test_flat_groups_are_counted_for_each_choice_of_reward():

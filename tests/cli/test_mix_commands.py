@@ -45,8 +45,13 @@ def test_a_run_reports_each_environment_and_resumes_only_under_the_same_routes(c
     first = read_run(tmp_path / "run")
     assert cli(*RUN, "-n", 2)[0] == 0
     assert read_run(tmp_path / "run")[:3] == first and len(read_run(tmp_path / "run")) == 6
-    for command in ("audit", "report", "signal", "best-of"):
+    for command in ("audit", "report", "best-of"):
         assert cli(command, "run")[0] == 0
+    sections = cli("signal", "run")[1].split("environment")[1:]
+    assert [(part.split()[0], "letters" in part) for part in sections[:2]] == [
+        ("Dice", False),
+        ("Reverse", True),
+    ]
 
     project["nq"]["options"]["top_k"], project["nq"]["limits"]["turns"] = 2, 4
     save(project | {"more": project["dice"]})

@@ -189,3 +189,23 @@ def test_generated_tasks_keep_their_seeds_on_the_workers(cluster, cli, tmp_path)
         assert cli("run", *lake, "--policy", f"script:{script}", "--out", tmp_path / name, *flags)[0] == 0
         played.append(sorted((e["env_seed"], e["response_ids"]) for e in read_run(tmp_path / name)))
     assert played[0] == played[1] and [seed for seed, _ in played[1]] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+async def test_a_mix_takes_each_routes_files_to_the_workers(cluster, project, monkeypatch):
+    from rollgym.rollout.ray.worker import PackedEngine
+
+    def pack_and_delete(engine, pack=PackedEngine.of):
+        packed = pack(engine)
+        shutil.rmtree(project / "project")
+        return packed
+
+    routes = {
+        "timed": {"env": f"{project}/project/timed.py:Timed"},
+        "*": {"env": "search-r1", "options": {"retriever": "none"}, "limits": {"turns": 1}},
+    }
+    engine = Engine(f"script:{project}/script.jsonl", make_env("mix", routes=routes))
+    mixed = [Task(id=1, source=source, prompt="q", answer="no") for source in ("timed", "nq")]
+    monkeypatch.setattr(PackedEngine, "of", pack_and_delete)
+    async with RayEngine(engine, cluster.address, workers=1) as on_ray:
+        episodes = [(e.environment, e.status, e.reward) async for e in on_ray.stream(mixed)]
+    assert sorted(episodes) == [("Timed", "completed", 1), ("search-r1", "truncated", 0)]

@@ -10,11 +10,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from rollgym import InputError, Task, ToolEnv, Unavailable, search_tool
+from rollgym import InputError, Task, ToolEnv, Trajectory, Unavailable, search_tool
 from rollgym.policies.script import ScriptPolicy
 from rollgym.trainers import outages
 from rollgym.trainers.config import Config
+from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player
 from tests.support import ROOT, read_run
 
@@ -110,6 +112,21 @@ async def test_a_replayed_step_is_set_aside_even_if_none_of_it_is_recorded(open_
     await earlier.close()
     await train(await open_player(record=str(tmp_path), record_share=0), [2])
     assert [episode["step"] for episode in read_run(tmp_path)] == [1]
+
+
+def test_a_masked_episode_does_not_make_its_group_less_flat():
+    graded = Trajectory(task_id="1", source="", sample=0, status="completed", reward=1.0)
+    masked = replace(graded, reward=0.0, left_out=True)
+    logged = step_metrics([statistics_of(episode, "group") for episode in (graded, graded, masked)])
+    assert (logged["rollgym/flat_groups"], logged["rollgym/failed"]) == (1, 0)
+
+
+async def test_a_trainer_can_be_resumed_within_its_process(open_player, tmp_path):
+    await train(await open_player(record=str(tmp_path)), [1, 2])
+    resumed = await open_player(record=str(tmp_path))
+    await resumed.begin_launch()
+    await train(resumed, [2])
+    assert stages(tmp_path / "trajectories.jsonl") == ["t1@1", "t2@2"]
 
 
 @pytest.fixture

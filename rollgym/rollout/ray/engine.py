@@ -35,7 +35,7 @@ class RayEngine:
         require_extra("ray", "ray", "Running on Ray")
         if workers is not None and workers < 1:
             raise InputError(f"workers must be at least 1, not {workers}")
-        self.engine = engine
+        self.engine, self._group_sizes = engine, group_sizes(engine.spec)
         self.cluster = Cluster(engine, address, workers, gpus, patience)
         #: As `Engine.filtered`.
         self.filtered = self.cluster.filtered
@@ -61,7 +61,7 @@ class RayEngine:
         engine = self.engine
         groups_each, seed = math.ceil(engine.concurrency / n), shared_seed(group_seed, engine.seed)
         failures = FailureLimit(engine.max_failures)
-        groups = _groups(tasks, n, skip, group_sizes(engine.spec))
+        groups = _groups(tasks, n, skip, self._group_sizes)
         async with aclosing(self.cluster.play(groups, groups_each, seed)) as episodes:
             async for episode in episodes:
                 yield episode
