@@ -54,7 +54,7 @@ def best_of(
         )
     if reward_model:
         complain(f"scored {fresh} transcripts that were not in the cache")
-    picked = picked_records(folder, groups, rule) if winners else ()
+    picked = list(picked_records(folder, groups, rule)) if winners else []
     points, other_runs, counts = analyse(groups, theirs, seed)
     if as_json:
         print(json.dumps({**counts, "points": json_form(points), "others": json_form(other_runs)}))
@@ -63,7 +63,7 @@ def best_of(
     if plot:
         draw(points, other_runs, plot)
     if winners:
-        count = write_examples(picked, winners, ("ids", "messages"))
+        count = write_examples(lambda: picked, winners, ("ids", "messages")).episodes
         complain(f"wrote {count} winners to {winners}")
 
 

@@ -94,6 +94,8 @@ def export(
         # Validation episodes must not slip into a set to train on.
         if (record.split or Split.train) != split or record.status not in statuses:
             return False
+        if record.left_out:
+            return False
         if record.reward is None:
             return (low, high) == (-inf, inf)
         return low <= record.reward <= high
@@ -101,7 +103,9 @@ def export(
     def read() -> "Iterator[Record]":
         return filter(wanted, read_records(folder))
 
-    thinned = max_per_task is not None or deduplicate
-    records = best_of_each_task(read, max_per_task, distinct=deduplicate) if thinned else read()
-    count = write_examples(records, out, forms or [Form.ids])
-    say(f"wrote {count} episodes to {out}")
+    def chosen_episodes() -> "Iterator[Record]":
+        thinned = max_per_task is not None or deduplicate
+        return best_of_each_task(read, max_per_task, distinct=deduplicate) if thinned else read()
+
+    episodes, rows = write_examples(chosen_episodes, out, forms or [Form.ids])
+    say(f"wrote {episodes} episodes to {out}" + (f", as {rows} sequences" if rows > episodes else ""))

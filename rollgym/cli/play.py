@@ -86,7 +86,7 @@ def play(
         "bold green",
     )
     say("".join(f"  {name} {value:g}\n" for name, value in episode.metrics.items()).rstrip())
-    say(f"  {len(episode.response_ids)} response tokens, {sum(episode.loss_mask)} of them trained on")
+    say(f"  {episode.response_tokens} response tokens, {episode.sampled_tokens} of them trained on")
     if bugs or episode.status == "failed":
         raise RollgymError(
             "a tool raised an exception, which would stop a run" if bugs else "the episode failed"

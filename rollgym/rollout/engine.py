@@ -27,6 +27,7 @@ from rollgym.policies.names import engines_policy
 from rollgym.policies.policy import Policy, Sampling
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.chat import ChatApi
+from rollgym.rollout.context.compaction import check_context_limit
 from rollgym.rollout.context.decoders import Decoders
 from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
@@ -318,6 +319,7 @@ class Engine:
 
     def _model(self, policy: Policy, tokenizer: Tokenizer, route: Route, pool: Pool[Env]) -> Model:
         """Check that the policy and its template can play this route."""
+        check_context_limit(pool.limits, policy)
         # An agent's tools come with its requests, and the gateway sets up their format.
         calls = "tags" if has_agent(route) else route.calls
         chat = ChatFormat(tokenizer, pool.toolbox.tools, calls, self.template_args)

@@ -1,5 +1,6 @@
 """Plays one planned episode, and makes a trajectory of it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState
 from rollgym.errors import InputError
 from rollgym.rollout.context.chat import ChatApi, ChatContext
+from rollgym.rollout.context.compaction import STRATEGIES
 from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenContext
@@ -50,7 +52,10 @@ async def play_episode(
     env = pool.new(plan.limits)
     session = Session(env, plan.task, seed=plan.env_seed, max_turns=plan.limits.turns, saved=state)
     tools = env.rollgym_binding.tools
-    context = model.new_context(plan, partial(env.markers, plan.task), lambda: tools.offered, sequence)
+    new_context: Callable[..., TokenContext | ChatContext] = model.new_context
+    if isinstance(model, Model) and plan.limits.when_full in STRATEGIES:
+        new_context = partial(STRATEGIES[plan.limits.when_full], model)
+    context = new_context(plan, partial(env.markers, plan.task), lambda: tools.offered, sequence)
     plan.progress.session = session
     plan.progress.so_far = lambda: trajectory_of(plan, context.sequence, "aborted")
     try:

@@ -43,7 +43,7 @@ def turns_of(segments: Sequence[Segment], *, structured: bool = False) -> Iterat
             text, turn = text + turn, ""
             if segment.messages:
                 yield from (Message("assistant", text, extra), *segment.messages)
-                text, extra = "", {}
+                text, extra = segment.text[len(segment.text) - segment.trim :], {}
             else:
                 text += segment.text
         elif structured and segment.message:

@@ -534,7 +534,7 @@ async def test_messages_are_exported_with_their_tools_and_structured_calls(tmp_p
     turns = f"{HARMONY_CALL}<|call|>", f"{ANALYSIS}So.{NEXT}{FINAL}4"
     episode, _ = await play(model("gptoss"), *turns, env=Looking, task=TASK, calls="auto")
     for name in ("a.jsonl", "a.parquet"):
-        write_examples([flatten(Trajectory.from_json(episode.to_json()))], tmp_path / name, ["messages"])
+        write_examples([flatten(Trajectory.from_json(episode.to_json()))].copy, tmp_path / name, ["messages"])
     row = json.loads((tmp_path / "a.jsonl").read_text())
     call = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": "a"}}}
     assert row["messages"][1:] == [

@@ -24,9 +24,11 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 """
 
 
-def test_a_users_policy_and_a_chat_api_with_a_judge_are_packed_for_ray(tmp_path, monkeypatch):
+def test_a_users_policy_and_shape_and_a_chat_api_with_a_judge_are_packed_for_ray(tmp_path, monkeypatch):
     file = tmp_path / "mine.py"
     file.write_text(SOURCE)
+    shape = tmp_path / "shapes.py"
+    shape.write_text("def triple(episode):\n    return 3 * episode.reward\n")
 
     def say(body):
         judging = body["messages"][0]["role"] == "system"
@@ -38,9 +40,11 @@ def test_a_users_policy_and_a_chat_api_with_a_judge_are_packed_for_ray(tmp_path,
         engines = [
             Engine(f"{file}:Constant", search_env(), tokenizer="bytes"),
             Engine(api.policy, search_env(), scorer=scorer),
+            Engine(f"{file}:Constant", search_env(), tokenizer="bytes", shape=f"{shape}:triple"),
         ]
         packed = pickle.dumps(list(map(PackedEngine.of, engines)))
         (tmp_path / "packed").write_bytes(packed)
         file.unlink()
+        shape.unlink()
         out = subprocess.check_output([sys.executable, "-c", UNPACK, tmp_path], text=True)
-    assert out.split() == ["1.0", "0.5"] and b"sk-secret" not in packed
+    assert out.split() == ["1.0", "0.5", "3.0"] and b"sk-secret" not in packed

@@ -1,6 +1,7 @@
 """A context that gives the loop a stored episode's turns, as the environment got them the first time."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -8,19 +9,29 @@ from rollgym.core.records import Action, ContextUse, Finish, Observation
 from rollgym.envs.episode.loop import Ending
 from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
-from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment
+from rollgym.rollout.segments import MID_TURN, EnvSegment, EpisodeSequence, PolicySegment
 from rollgym.rollout.trajectory import Trajectory
 
 # Enough of a prompt's end to see whether its template opened a thought.
 _PROMPT_TAIL = 32
 
 
-class RecordedContext:
-    """`chat` is the format of the model that played, or None for a chat API."""
+class _Turn(NamedTuple):
+    """A turn in the pieces that aborts and pauses left, with the observation before it, if there is one."""
 
-    def __init__(self, episode: Trajectory, chat: ChatFormat | None) -> None:
-        self._episode, self._chat = episode, chat
-        self._turns, self._observations = _split(episode.segments)
+    pieces: list[PolicySegment]
+    observation: EnvSegment | None
+    sequence: EpisodeSequence
+    #: How many tokens of its sequence stand before it.
+    start: int
+
+
+class RecordedContext:
+    """`chat` is the format of the model that played, or None for a chat API. `limit` is its context's."""
+
+    def __init__(self, episode: Trajectory, chat: ChatFormat | None, limit: int | None = None) -> None:
+        self._episode, self._chat, self._limit = episode, chat, limit
+        self._turns = _turns_of(episode)
         self._played = 0
         #: Where the environment first said something else than it had, if it did.
         self.difference: str | None = None
@@ -40,34 +51,39 @@ class RecordedContext:
             self.difference = f"the answer to turn {self._played}" if self._played else "the prompt"
 
     def use(self) -> ContextUse:
-        return ContextUse()
+        turn = self._turns[self._played - 1]
+        if usage := turn.pieces[-1].usage:
+            return ContextUse(usage.prompt_tokens + usage.completion_tokens)
+        return ContextUse(turn.start + sum(len(piece.ids) for piece in turn.pieces), self._limit)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending:
         episode = self._episode
         if self._played == len(self._turns):
             self._asked_beyond_the_end = episode.status == "completed"
             return Ending("truncated", episode.reason)
-        pieces = self._turns[self._played]
-        action = self._action(pieces, wanted)
+        turn = self._turns[self._played]
+        pieces, action = turn.pieces, self._action(turn, wanted)
         self._played += 1
         is_last = self._played == len(self._turns)
         if is_last and episode.reason in ("tokens", "context") and _was_cut_by_a_limit(pieces, wanted):
             return Ending("truncated", episode.reason, action)
         return action
 
-    def _action(self, pieces: Sequence[PolicySegment], wanted: NextTurn) -> Action:
-        last, chat = pieces[-1], self._chat
+    def _action(self, turn: _Turn, wanted: NextTurn) -> Action:
+        pieces, last, chat = turn.pieces, turn.pieces[-1], self._chat
         finish: Finish = "length" if last.finish in ("abort", "step") else last.finish
         if chat is None:
             return replace(wanted._replace(thinking=False).action(last.text, finish), calls=last.tool_calls)
         tokenizer = chat.template.tokenizer
         text = tokenizer.decode([token for piece in pieces for token in piece.ids])
         text = text[: len(text) - last.trim]
-        if self._played:
-            before = self._observations[self._played - 1].text
+        if turn.sequence.cause and turn.start == len(turn.sequence.prompt):
+            thinking = turn.sequence.thinking
+        elif turn.observation:
+            thinking = wanted.thinking or chat.markers.opens(turn.observation.text)
         else:
-            before = tokenizer.decode(self._episode.prompt[-_PROMPT_TAIL:])
-        wanted = wanted._replace(thinking=wanted.thinking or chat.markers.opens(before))
+            thinking = chat.markers.opens(tokenizer.decode(turn.sequence.prompt[-_PROMPT_TAIL:]))
+        wanted = wanted._replace(thinking=thinking)
         calls = chat.parse(text, wanted.thinking).calls if chat.native else ()
         ranked = tuple(text for text, _ in last.ranked)
         return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
@@ -75,26 +91,44 @@ class RecordedContext:
     def _is_as_stored(self, observation: Observation) -> bool:
         """True also where that cannot be told, as for an observation that was cut or never shown."""
         texts = [message.content for message in observation.messages or ()]
-        if not self._played:
-            stored = [message.content for message in self._episode.messages]
-            return not stored or stored == (texts or [replace(observation, prefill="").text])
-        if self._played > len(self._observations) or (segment := self._observations[self._played - 1]).cut:
+        if self._played and self._played == len(self._turns):
             return True
-        return (texts or [observation.text]) == ([m.content for m in segment.messages] or [segment.text])
+        turn = self._turns[self._played] if self._turns else None
+        is_prompt = turn is None or not self._played or _follows_a_restart(turn)
+        if self._played and observation.restart != is_prompt:
+            return False
+        if is_prompt:
+            stored = [message.content for message in (turn.sequence if turn else self._episode).messages]
+            return not stored or stored == (texts or [replace(observation, prefill="").text])
+        if turn is None or (segment := turn.observation) is None or segment.cut:
+            return True
+        said = segment.text[: len(segment.text) - segment.trim]
+        return (texts or [observation.text]) == ([m.content for m in segment.messages] or [said])
 
 
-def _split(segments: Sequence[Segment]) -> tuple[list[list[PolicySegment]], list[EnvSegment]]:
-    """The turns, each in the pieces that aborts and pauses left, and the observations between them."""
-    turns: list[list[PolicySegment]] = []
-    observations: list[EnvSegment] = []
-    for segment in segments:
-        if segment.origin == "env":
-            observations.append(segment)
-        elif len(turns) > len(observations):
-            turns[-1].append(segment)
-        else:
-            turns.append([segment])
-    return turns, observations
+def _turns_of(episode: Trajectory) -> list[_Turn]:
+    """Those that the environment got, so no summaries."""
+    turns: list[_Turn] = []
+    observation: EnvSegment | None = None
+    for sequence in episode.sequences:
+        observation, length = sequence.observation or observation, len(sequence.prompt)
+        for segment in sequence.segments:
+            if segment.origin == "env":
+                observation = segment
+            elif segment.summary:
+                pass
+            elif observation is None and turns:
+                turns[-1].pieces.append(segment)
+            else:
+                turns.append(_Turn([segment], observation, sequence, length))
+                observation = None
+            length += len(segment.ids)
+    return turns
+
+
+def _follows_a_restart(turn: _Turn) -> bool:
+    """Whether the environment wrote the turn's whole context."""
+    return turn.sequence.cause == "restart" and turn.start == len(turn.sequence.prompt)
 
 
 def _was_cut_by_a_limit(pieces: Sequence[PolicySegment], wanted: NextTurn) -> bool:

@@ -27,7 +27,7 @@ from rollgym.rollout.context.markers import marker_ids
 from rollgym.rollout.context.oversize import is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import EpisodePlan
-from rollgym.rollout.segments import MID_TURN, PolicySegment, SegmentEnd
+from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, SegmentEnd
 from rollgym.tools.tool import Tool
 
 # A turn's cap when no limit is set and the policy does not know its context length.
@@ -130,18 +130,12 @@ class TokenContext:
             self.sequence = self.sequence.restarted(framing.later_prompt(observation), seconds, calls)
             self.opens_thought = False
             return
-        dropped = 0
-        if is_oversize(observation) and (room := self._observation_room()) is not None:
-            observation, dropped = shorten(observation, room, self._model.tokenizer)
         try:
-            segment = framing.observation(
-                observation, self.sequence.segments, seconds, calls, self._last_calls
-            )
+            self.sequence.pending = self._frame(observation, seconds, calls)
         except TooManyMessages:
             self._overflowed = True
         else:
-            self.sequence.pending = replace(segment, cut=segment.cut + dropped) if dropped else segment
-            self.opens_thought = self._model.chat.markers.opens(segment.text)
+            self.opens_thought = self._model.chat.markers.opens(self.sequence.pending.text)
 
     def use(self) -> ContextUse:
         length = len(self.sequence)
@@ -188,6 +182,22 @@ class TokenContext:
         if action.finish == "length" and limit:
             return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
         return action
+
+    def _frame(
+        self, observation: Observation, seconds: float, calls: int, limits: Limits | None = None
+    ) -> EnvSegment:
+        """The observation's ids, under the episode's limits or under `limits`."""
+        framing = self._model.framing if limits is None else self._model.framing.under(limits)
+        dropped = 0
+        if is_oversize(observation) and (room := self._observation_room()) is not None:
+            observation, dropped = shorten(observation, room, self._model.tokenizer)
+        segment = framing.observation(
+            observation, self._segments_in_context(), seconds, calls, self._last_calls
+        )
+        return replace(segment, cut=segment.cut + dropped) if dropped else segment
+
+    def _segments_in_context(self) -> Sequence[Segment]:
+        return self.sequence.segments
 
     def _observation_room(self) -> int | None:
         """How many tokens of an observation can matter. With more, it is cut or it ends the episode."""

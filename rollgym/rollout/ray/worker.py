@@ -1,6 +1,7 @@
 """What runs in a Ray actor: a copy of the engine, with the user's files that it needs."""
 
 import asyncio
+import dataclasses
 import os
 import sys
 import tempfile
@@ -42,7 +43,8 @@ class PackedEngine(NamedTuple):
         routes = [
             part for route in routes_of(engine.spec).values for part in (route.spec.target, route.calls)
         ]
-        targets = (policy, *routes, engine.calls, engine.scoring and engine.scoring.scorer.model)
+        shapes = engine.shaping.shapes if engine.shaping else ()
+        targets = (policy, *routes, *shapes, engine.calls, engine.scoring and engine.scoring.scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
@@ -70,6 +72,9 @@ class PackedEngine(NamedTuple):
         engine.spec, engine.calls = _moved_spec(engine.spec, root), _moved(engine.calls, root)
         if engine.scoring:
             engine.scoring.scorer.model = _moved(engine.scoring.scorer.model, root)
+        if engine.shaping:
+            shapes = tuple(_moved(shape, root) for shape in engine.shaping.shapes)
+            engine.shaping = dataclasses.replace(engine.shaping, shapes=shapes)
         return engine
 
 

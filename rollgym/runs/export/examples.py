@@ -1,19 +1,21 @@
 """Writes episodes as a data set: their exact ids, their chat messages, or both."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet
+from msgspec.structs import replace
 
 from rollgym.core.task import to_messages
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.formats.template import CallStyle, as_dicts
-from rollgym.rollout.record import Record
+from rollgym.rollout.record import Record, SequenceRecord
+from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import restore
 from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.output import gzip_if_named, open_output
@@ -45,15 +47,22 @@ _COLUMNS_WITH_CALLS = {
 }
 
 
-def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]) -> int:
-    """Write a row for each episode, and return how many there are. No empty file is written.
+class Written(NamedTuple):
+    episodes: int
+    rows: int
 
-    `forms` holds "ids", "messages" or both.
+
+def write_examples(read: Callable[[], Iterable[Record]], path: Path, forms: Collection[str]) -> Written:
+    """Write a row for each sequence of each episode. No empty file is written.
+
+    `forms` holds "ids", "messages" or both. `read` is called twice, since all rows need the same columns.
     """
     name = path.name.lower()
     if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
-    rows = (_row(record, forms) for record in records)
+    sequences = [1 + len(record.later_sequences) for record in read()]
+    numbered = any(count > 1 for count in sequences)
+    rows = (row for record in read() for row in _rows(record, forms, numbered))
     with open_output(path) as file:
         if name.endswith(".parquet"):
             count = _write_parquet(rows, file, forms)
@@ -61,32 +70,45 @@ def write_examples(records: Iterable[Record], path: Path, forms: Collection[str]
             count = _write_lines(rows, file, path)
         if not count:
             raise InputError("no episode passes the filters, so nothing was written")
-    return count
+    return Written(len(sequences), count)
 
 
-def _row(record: Record, forms: Collection[str]) -> dict[str, Any]:
-    row = {name: getattr(record, name) for name in _COMMON_COLUMNS}
-    if "ids" in forms:
-        if record.is_text:
-            raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
-        prompt_length = len(record.prompt_ids)
-        row["input_ids"] = record.prompt_ids + record.response_ids
-        row["prompt_length"] = prompt_length
-        row["loss_mask"] = [0] * prompt_length + record.loss_mask
-        row["logprobs"] = [0.0] * prompt_length + record.logprobs
-    if "messages" in forms:
-        if record.prompt_ids and not record.messages:
-            raise InputError(
-                f"task {record.task_id} came as a rendered prompt, so it can be exported only as ids"
-            )
-        # A transcript gives back the opening of a thought that the template wrote.
-        turns = Transcript.of("", turns_of(restore(record).segments, structured=True)).turns
-        row["messages"] = as_dicts((*record.messages, *turns), CallStyle())
-        if record.tools:
-            row["tools"] = list(record.tools)
-    if record.segments and (beam := record.segments[-1].ranked):
-        row["ranked"] = [text for text, _ in beam]
-    return row
+def _rows(record: Record, forms: Collection[str], numbered: bool) -> Iterator[dict[str, Any]]:
+    common = {name: getattr(record, name) for name in _COMMON_COLUMNS}
+    if "ids" in forms and record.is_text:
+        raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
+    played = restore(record).sequences if "messages" in forms else ()
+    for number, sequence in enumerate(record.sequences):
+        row = common | {"sequence": number} if numbered else dict(common)
+        if "ids" in forms:
+            row |= _ids(sequence)
+        if played:
+            row |= _messages(played[number], record.task_id)
+        if sequence.segments and (beam := sequence.segments[-1].ranked):
+            row["ranked"] = [text for text, _ in beam]
+        yield row
+
+
+def _ids(sequence: SequenceRecord) -> dict[str, Any]:
+    prompt_length = len(sequence.prompt_ids)
+    return {
+        "input_ids": sequence.prompt_ids + sequence.response_ids,
+        "prompt_length": prompt_length,
+        "loss_mask": [0] * prompt_length + sequence.loss_mask,
+        "logprobs": [0.0] * prompt_length + sequence.logprobs,
+    }
+
+
+def _messages(sequence: EpisodeSequence, task_id: str) -> dict[str, Any]:
+    if sequence.prompt and not sequence.messages:
+        raise InputError(f"task {task_id} came as a rendered prompt, so it can be exported only as ids")
+    # A transcript gives back the opening of a thought that the template wrote.
+    turns = list(Transcript.of("", turns_of(sequence.segments, structured=True)).turns)
+    prompt = list(sequence.messages)
+    if sequence.cause and turns and prompt[-1].role == "assistant":  # which the first turn continues
+        turns[0] = replace(turns[0], content=prompt.pop().content + turns[0].content)
+    row: dict[str, Any] = {"messages": as_dicts((*prompt, *turns), CallStyle())}
+    return row | {"tools": list(sequence.tools)} if sequence.tools else row
 
 
 def _write_lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
@@ -101,6 +123,8 @@ def _write_lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) ->
 def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Collection[str]) -> int:
     batch = list(islice(rows, _ROWS_AT_ONCE))
     columns = _COMMON_COLUMNS | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
+    if any("sequence" in row for row in batch):
+        columns["sequence"] = pa.int64()
     if any("ranked" in row for row in batch):
         columns["ranked"] = pa.list_(pa.string())
     if any(map(_has_calls, batch)):

@@ -1,0 +1,215 @@
+"""Goes on in a shorter context when one is nearly full: the limit `when_full`.
+
+A new context is put together from ids, so it works under any template and for any kind of call.
+The environment sees none of it.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from rollgym.core.records import Action, Call, Limits, Observation, Turn, compacts
+from rollgym.core.task import Message
+from rollgym.envs.episode.loop import Ending, Interruption
+from rollgym.envs.episode.session import NextTurn
+from rollgym.errors import InputError
+from rollgym.policies.policy import Policy
+from rollgym.rollout.context.cutting import Cut
+from rollgym.rollout.context.decoders import Drawn
+from rollgym.rollout.context.framing import TooManyMessages
+from rollgym.rollout.context.tokens import TokenContext
+from rollgym.rollout.segments import EnvSegment, EpisodeSequence, PolicySegment, Segment, as_played
+from rollgym.rollout.transcripts import turns_of
+
+DROPPED = "[dropped]"
+# Both stand in the assistant's own turn, so they need no role that a template might lack.
+SUMMARY_REQUEST = (
+    "\nMy context is nearly full. I will summarise what I have done and found, and what is left to do."
+    "\n<summary>\n"
+)
+SUMMARY_OPENING = (
+    "My earlier work on this task was cleared to make room. This is my summary of it.\n<summary>\n"
+)
+SUMMARY_END = "</summary>"
+
+_OPENING_TAG = re.compile(r"\s*<[\w.|-]+>")
+_CLOSING_TAGS = re.compile(r"\s*</[\w.|-]+>(?:\s*</?[\w.|-]+>)*\s*\Z")
+# Enough of a text's end to hold its last tags.
+_TAIL = 128
+
+
+def check_context_limit(limits: Limits, policy: Policy) -> None:
+    if compacts(limits) and limits.context is None and policy.room(0) is None:
+        raise InputError(
+            f"when_full={limits.when_full} needs the limit `context` (--max-context), "
+            "since this policy does not tell its context length"
+        )
+
+
+class _CompactingContext(TokenContext):
+    #: The `cause` of the sequences that this strategy begins.
+    cause: str
+
+    @property
+    def _limit(self) -> int:
+        check_context_limit(self._plan.limits, self._model.policy)
+        return self.use().limit or 0
+
+    def _since_base(self) -> list[EpisodeSequence]:
+        """The sequences from the last prompt that the environment wrote, which comes first."""
+        sequences = self.sequence.sequences()
+        base = max(n for n, sequence in enumerate(sequences) if sequence.cause != self.cause)
+        return [replace(sequences[base], observation=None), *sequences[base + 1 :]]
+
+    def _observation_room(self) -> int | None:
+        return self._plan.limits.observation_tokens or self._limit
+
+
+class DroppingContext(_CompactingContext):
+    """Once two thirds full, it keeps every turn and the latest result, and drops the results before that."""
+
+    cause = "drop_results"
+
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        latest = self.sequence.pending
+        if latest is not None and len(self.sequence) > self._limit * 2 / 3:
+            self._drop_before(latest, wanted.thinking or self.opens_thought)
+        return await super().generate(wanted)
+
+    def _segments_in_context(self) -> Sequence[Segment]:
+        return as_played(self._since_base())
+
+    def _drop_before(self, latest: EnvSegment, thinking: bool) -> None:
+        base, kept = self._since_base()[0], list[Segment]()
+        for segment in self._segments_in_context():
+            if segment.origin == "env" and segment.calls:
+                kept.append(self._without_result(segment, kept))
+            else:
+                kept.append(segment)
+        kept.append(latest)
+        prompt = base.prompt + tuple(token for segment in kept for token in segment.ids)
+        # A new sequence costs a prefill and a row of the batch, which a few tokens are not worth.
+        if len(self.sequence) - len(prompt) < self._limit / 10:
+            return
+        history = (m for m in turns_of(kept, structured=True) if m != Message("assistant", ""))
+        start = EpisodeSequence(
+            prompt=prompt,
+            messages=base.messages and (*base.messages, *history),
+            tools=base.tools,
+            cause=self.cause,
+            observation=latest,
+            thinking=thinking,
+        )
+        self.sequence = self.sequence.followed_by(start)
+
+    def _without_result(self, result: EnvSegment, before: Sequence[Segment]) -> EnvSegment:
+        """The observation's markup around a placeholder, unless that is no shorter."""
+        if result.messages:
+            emptied = Observation(tuple(Message(message.role, DROPPED) for message in result.messages))
+            calls = _calls_of(before[-1], len(result.messages)) if self._model.chat.native else ()
+            stub = self._model.framing.under(Limits()).observation(emptied, before, 0.0, result.calls, calls)
+        else:
+            opening, closing = _OPENING_TAG.match(result.text), _CLOSING_TAGS.search(result.text[-_TAIL:])
+            spans = [self._span(opening, result), (DROPPED, False), self._span(closing, result)]
+            ids = self._model.tokenizer.encode(spans)
+            stub = EnvSegment(ids=tuple(ids), text=self._model.tokenizer.decode(ids))
+        return stub if len(stub.ids) < len(result.ids) else result
+
+    def _span(self, tag: re.Match[str] | None, result: EnvSegment) -> tuple[str, bool]:
+        """A tag may be a control token only if it was one in the result, where a tool's text makes none."""
+        text = tag[0] if tag else "\n"
+        return text, all(control.id in result.ids for control in self._model.tokenizer.find_controls(text))
+
+
+class SummarizingContext(_CompactingContext):
+    """When another round might leave no room for it, the policy writes a summary and goes on from that."""
+
+    cause = "summarize"
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        super().append(observation, calls)
+        sequence, tokenizer = self.sequence, self._model.tokenizer
+        if sequence.pending is None:
+            return
+        request = tuple(tokenizer.encode_text(SUMMARY_REQUEST))
+        free = self._limit - len(sequence) - len(request) - self._summary_tokens
+        gain = len(sequence) - len(self._since_base()[0].prompt) - self._summary_tokens - len(request)
+        if free >= max(self._limit // 6, _longest_round([*sequence.segments, sequence.pending])) or gain <= 0:
+            return
+        if free < 0 and not self._cut_pending(observation, len(sequence.pending.ids) + free):
+            return
+        ids, text = sequence.pending.ids + request, tokenizer.decode(request)
+        sequence.pending = replace(
+            sequence.pending, ids=ids, text=sequence.pending.text + text, trim=len(text)
+        )
+
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        if self._summarizing:
+            turn = Turn(stop=(SUMMARY_END,), max_tokens=self._summary_tokens)
+            summary = await super().generate(wanted._replace(turn=turn))
+            if isinstance(summary, Ending):
+                return summary._replace(unfinished=None)
+            if isinstance(summary, Interruption):
+                return summary
+            self._go_on_from(summary.text.removesuffix(SUMMARY_END).strip())
+        return await super().generate(wanted)
+
+    @property
+    def _summary_tokens(self) -> int:
+        most = max(self._limit // 6, 1)
+        return min(most, self._plan.limits.turn_tokens or most)
+
+    @property
+    def _summarizing(self) -> bool:
+        """Read from the sequence, so that it holds after an abort too."""
+        last = self.sequence.pending or next(reversed(self.sequence.segments), None)
+        return last is not None and (last.summary if last.origin == "policy" else last.trim > 0)
+
+    def _cut_pending(self, observation: Observation, tokens: int) -> bool:
+        """Cut the observation to `tokens`, unless its markup alone is longer."""
+        whole = self.sequence.pending
+        assert whole is not None
+        with suppress(InputError, TooManyMessages):
+            limits = Limits(observation_tokens=tokens)
+            self.sequence.pending = self._frame(observation, whole.seconds, whole.calls, limits)
+            return True
+        return False
+
+    def _go_on_from(self, summary: str) -> None:
+        base, tokenizer = self._since_base()[0], self._model.tokenizer
+        text = f"{SUMMARY_OPENING}{summary}\n{SUMMARY_END}\n"
+        start = EpisodeSequence(
+            prompt=base.prompt + tuple(tokenizer.encode_text(text)),
+            messages=base.messages and (*base.messages, Message("assistant", text)),
+            tools=base.tools,
+            cause=self.cause,
+            thinking=self._model.chat.markers.opens(tokenizer.decode(base.prompt[-_TAIL:])),
+        )
+        self.sequence, self.opens_thought = self.sequence.followed_by(start), False
+
+    def _segment(
+        self, drawn: Drawn, turn: Turn, begun: list[int], kept: Cut, action: Action | None, seconds: float
+    ) -> PolicySegment:
+        segment = super()._segment(drawn, turn, begun, kept, action, seconds)
+        return replace(segment, summary=True, message=None) if self._summarizing else segment
+
+
+STRATEGIES = {kind.cause: kind for kind in (DroppingContext, SummarizingContext)}
+
+
+def _calls_of(turn: Segment, count: int) -> list[Call]:
+    """The names and ids of a turn's native calls, which some templates repeat beside the results."""
+    if turn.origin == "env" or turn.message is None:
+        return [Call("unknown")] * count
+    return [Call(call["function"]["name"], id=call.get("id")) for call in turn.message.extra["tool_calls"]]
+
+
+def _longest_round(segments: Sequence[Segment]) -> int:
+    """The tokens of the longest turn and of the longest observation."""
+    longest = {"policy": 0, "env": 0}
+    for origin, stretch in groupby(segments, key=lambda segment: segment.origin):
+        longest[origin] = max(longest[origin], sum(len(segment.ids) for segment in stretch))
+    return sum(longest.values())
