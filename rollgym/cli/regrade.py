@@ -19,6 +19,9 @@ def regrade(
     env: RunsEnv = None,
     tasks: RunsTasks = None,
     tokenizer: Annotated[str | None, Option(help="By default, the run's.")] = None,
+    shape: Annotated[
+        list[str] | None, Option("--shape", metavar="SHAPE", help="By default, the run's shapes.")
+    ] = None,
     columns: ColumnNames = None,
     options: Assignments = None,
 ) -> None:
@@ -37,7 +40,7 @@ def regrade(
             update(summary.episodes, summary.planned, summary.failed)
 
         summary = asyncio.run(
-            regrading.regrade(folder, out, spec, listed, tokenizer=tokenizer, progress=show)
+            regrading.regrade(folder, out, spec, listed, tokenizer=tokenizer, shape=shape, progress=show)
         )
     print_summary(summary.to_dict())
     if summary.failed:

@@ -14,7 +14,7 @@ from rollgym.core.records import BadReward, Reward
 from rollgym.core.thoughts import ANSWER_END, CLOSE
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, fingerprint, load, users_files
-from rollgym.rollout.segments import PolicySegment, as_played
+from rollgym.rollout.segments import PolicySegment, Segment, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 ShapeFunction = Callable[[Trajectory], float | None]
@@ -116,6 +116,21 @@ class Shaping:
                     f"the shape {_name(shape)} returned {reward!r:.60}, and not a finite number or None"
                 ) from None
         return episode
+
+
+def taken_back_in(episode: Trajectory, *, shares_thought: bool) -> Trajectory:
+    """The episode as it was before a shape masked it. What a group of distinct items shares stays masked."""
+    if not episode.left_out:
+        return episode
+
+    def unmasked(segments: Sequence[Segment]) -> tuple[Segment, ...]:
+        return tuple(
+            replace(s, masked=shares_thought and not s.choices) if s.origin == "policy" else s
+            for s in segments
+        )
+
+    later = tuple(replace(one, segments=unmasked(one.segments)) for one in episode.later_sequences)
+    return replace(episode, segments=unmasked(episode.segments), later_sequences=later, left_out=False)
 
 
 def _names_a_function(shape: Any) -> bool:

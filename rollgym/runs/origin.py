@@ -16,8 +16,9 @@ from rollgym.envs.mix import MIX, blame_route
 from rollgym.envs.spec import BUILT_IN, EnvSpec, Route, is_mix, make_env, routes_of
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, target_of
+from rollgym.rollout.shaping import Shaping
 from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings.description import HIDDEN, route_descriptions
+from rollgym.runs.settings.description import HIDDEN, has_scorer, has_shape, route_descriptions
 
 
 class RouteOrigin(msgspec.Struct):
@@ -41,11 +42,15 @@ class Origin(msgspec.Struct, kw_only=True):
     task_files: list[str] = []
     columns: dict[str, str] = {}
     skip_blank_answers: bool = False
+    #: The shapes, unless one was a function.
+    shape: list[str] = []
     #: For each pattern of a mix.
     routes: dict[str, RouteOrigin] = {}
 
     @classmethod
-    def of(cls, spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task]) -> "Origin":
+    def of(
+        cls, spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], shaping: Shaping | None
+    ) -> "Origin":
         """`routes` are the spec's, with their calls settled."""
         places = {
             pattern: RouteOrigin.of(route.spec, route.calls) for pattern, route in routes.patterns.items()
@@ -57,6 +62,8 @@ class Origin(msgspec.Struct, kw_only=True):
         if isinstance(tasks, TaskFiles):
             origin.task_files = [str(path.absolute()) for path in tasks.paths]
             origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
+        if shaping and all(isinstance(shape, str) for shape in shaping.shapes):
+            origin.shape = list(map(str, shaping.shapes))
         return origin
 
 
@@ -118,6 +125,13 @@ class Sources:
                     f"the option {key} was not stored, as it may be a secret; give it with {flags[1]}"
                 )
         return make_env(name, **(stored | dict(options)))
+
+    def shaping(self, given: Sequence[str] | None) -> Shaping | None:
+        shapes = given or self.origin.shape
+        if has_shape(self.description) and not shapes:
+            names = ", ".join(self.settings["shape"])
+            raise InputError(f"{self._folder} does not say where its shape {names} is; name it with --shape")
+        return Shaping.of(shapes, scored=has_scorer(self.description))
 
     def tasks(self, spec: EnvSpec, files: Sequence[Path] | None, columns: Mapping[str, str]) -> TaskFiles:
         """Every task of the files, of which the run may have played only some."""

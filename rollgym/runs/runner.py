@@ -52,7 +52,7 @@ async def run_to_folder(
                 engine, lambda it: (describe(it, identity, n), choices_of(it))
             )
             routes = settle_routes(local.spec, None, local.calls)
-            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, routes, tasks))
+            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, routes, tasks, local.shaping))
             sizes = group_sizes(local.spec)
             folder.begin(description, choices, task_set, code_changed=code_changed, group_sizes=sizes)
             summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))

@@ -93,7 +93,10 @@ async def test_a_chat_api_is_sent_only_the_new_context():
     with serve(FakeChat(lambda body: next(replies))) as api:
         async with Engine(api.policy, Forgetful) as engine:
             episode = await engine.run(TASK)
-    assert [message["content"] for message in api.requests[-1]["messages"]] == ["Go on.", f"You noted: {NOTE}"]
+    assert [message["content"] for message in api.requests[-1]["messages"]] == [
+        "Go on.",
+        f"You noted: {NOTE}",
+    ]
     assert (len(episode.sequences), episode.reward) == (2, 2.5)
 
 
@@ -133,7 +136,9 @@ async def test_with_native_calls_the_new_context_is_what_the_template_would_writ
 async def test_the_policy_writes_a_summary_that_is_trained_and_that_the_environment_never_sees(smol):
     whole, _ = await play(smol, *looks("oak", "elm", "ash"), ANSWER, env=Looking)
     limits = Limits(context=len(whole.prompt) + 270, when_full="summarize", turns=4)
-    episode, _ = await play(smol, *looks("oak", "elm"), SUMMARY, *looks("ash"), ANSWER, env=Looking, limits=limits)
+    episode, _ = await play(
+        smol, *looks("oak", "elm"), SUMMARY, *looks("ash"), ANSWER, env=Looking, limits=limits
+    )
     first, second = episode.sequences
     assert first.text.endswith(f"</result>\n{SUMMARY_REQUEST}{SUMMARY}")
     assert all(first.loss_mask[-len(spell(smol, SUMMARY)) :])
@@ -217,7 +222,9 @@ async def test_every_sampled_token_is_trained_once_after_the_context_that_produc
             when_full=draw.choice([None, "drop_results", "summarize", "summarize"]),
         )
         policy, episode = Chaotic(seed), None
-        async with Engine(policy, draw.choice([Looking, Looking, Forgetful]), tokenizer=smol, limits=limits) as engine:
+        async with Engine(
+            policy, draw.choice([Looking, Looking, Forgetful]), tokenizer=smol, limits=limits
+        ) as engine:
             while episode is None or episode.status == "aborted":
                 episode = await engine.run(TASK, resume=episode and Trajectory.from_json(episode.to_json()))
 
@@ -230,11 +237,26 @@ async def test_every_sampled_token_is_trained_once_after_the_context_that_produc
                     trained.append(logprob)
                     assert policy.ledger[logprob] == ids[: start + at + 1], seed
         assert trained == list(policy.ledger), seed
-        assert episode.response_tokens <= (limits.tokens or 10**6) and len(episode.turn_rewards) <= limits.turns
+        assert (
+            episode.response_tokens <= (limits.tokens or 10**6) and len(episode.turn_rewards) <= limits.turns
+        )
         assert Audit(smol).check(flatten(episode)) is None, seed
         seen |= {one.cause for one in episode.later_sequences} | {episode.reason}
-        seen |= {"aborted summary" for s in episode.all_segments if getattr(s, "summary", 0) and s.finish == "abort"}
-    assert seen == {None, "restart", "drop_results", "summarize", "aborted summary", "turns", "tokens", "context"}
+        seen |= {
+            "aborted summary"
+            for s in episode.all_segments
+            if getattr(s, "summary", 0) and s.finish == "abort"
+        }
+    assert seen == {
+        None,
+        "restart",
+        "drop_results",
+        "summarize",
+        "aborted summary",
+        "turns",
+        "tokens",
+        "context",
+    }
 
 
 @pytest.mark.parametrize(
@@ -256,10 +278,14 @@ def test_a_run_with_several_sequences_is_counted_exported_and_graded_again(cli, 
     assert len(sequences) > 1 and summary["per_episode"]["sampled_tokens"] == sampled
 
     for name in ("out.jsonl", "out.parquet"):
-        status, out, _ = cli("export", tmp_path / "run", "--out", tmp_path / name, "--as", "ids", "--as", "messages")
+        status, out, _ = cli(
+            "export", tmp_path / "run", "--out", tmp_path / name, "--as", "ids", "--as", "messages"
+        )
         assert status == 0 and f"as {len(sequences)} sequences" in " ".join(out.split())
     rows = [json.loads(row) for row in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert [row["input_ids"] for row in rows] == [one["prompt_ids"] + one["response_ids"] for one in sequences]
+    assert [row["input_ids"] for row in rows] == [
+        one["prompt_ids"] + one["response_ids"] for one in sequences
+    ]
     assert [row["sequence"] for row in rows] == list(range(len(sequences)))
     assert [message["role"] for message in rows[-1]["messages"]][-2:] == ["user", "assistant"]
 

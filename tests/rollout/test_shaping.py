@@ -117,3 +117,11 @@ def test_a_run_records_its_shape_and_notices_a_change(cli, tmp_path):
     assert "shape was" in cli(*command)[2]
     shapes.write_text("def halve(episode):\n    return episode.reward / 4\n")
     assert "the shape code changed" in cli(*command, "--shape", f"{shapes}:halve")[2]
+
+    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again")[0] == 0
+    again = {
+        line["task_id"]: (line["reward"], all(line["loss_mask"])) for line in read_run(tmp_path / "again")
+    }
+    assert again == {right["task_id"]: (0.25, True), wrong["task_id"]: (0, True)}
+    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "other", "--shape", "mask_truncated")[0] == 0
+    assert sorted(line["reward"] for line in read_run(tmp_path / "other")) == [0, 1]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,11 +29,12 @@ from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout import scoring
 from rollgym.rollout.plan import sampling_seed
 from rollgym.rollout.record import Record
+from rollgym.rollout.shaping import taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, restore
 from rollgym.rollout.transcripts import question_of
 from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records
 from rollgym.runs.origin import Origin, Sources
-from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment
+from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment, with_shaping
 from rollgym.runs.settings.task_set import survey
 from rollgym.runs.summary import Summary
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
@@ -50,10 +51,10 @@ async def regrade(
     tasks: Iterable[Task],
     *,
     tokenizer: str | None = None,
+    shape: Sequence[str] | None = None,
     progress: Callable[[Summary], None] = lambda summary: None,
 ) -> Summary:
-    """The same call again resumes."""
-    refuse_agent(spec.env_class)
+    """The same call again resumes. A `shape` replaces the run's own."""
     sources = Sources(folder)
     settings = sources.settings
     if not settings.get("n"):
@@ -63,11 +64,14 @@ async def regrade(
     if out.resolve() == folder.resolve():
         raise InputError("--out must be a new folder, so that the two gradings can be compared")
     routes = sources.routes(spec)
+    for route in routes.values:
+        refuse_agent(route.spec.env_class)
+    shaping = sources.shaping(shape)
     played = _played_tasks(folder, tasks)
 
-    description = with_environment(sources.description, spec)
+    description = with_shaping(with_environment(sources.description, spec), shaping)
     description["fingerprints"]["tasks"] = survey(played.values()).fingerprint
-    description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks))
+    description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks, shaping))
     description["regraded_from"] = str(folder.absolute())
     if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
@@ -84,7 +88,9 @@ async def regrade(
                     if model_tokenizer is not None:
                         template_args = settings.get("template_args")
                         chat = ChatFormat(model_tokenizer, pool.toolbox.tools, route.calls, template_args)
-                regraders.append(Regrader(pool, chat, played, description))
+                shaper = shaping.load() if shaping else None
+                shares_thought = pool.env_class.distinct_group(pool.options) is not None
+                regraders.append(Regrader(pool, chat, played, description, shaper, shares_thought))
             target.begin(description, read_choices(folder))
             summary = target.summary
             summary.planned = planned_episodes(folder, sources.description)
@@ -102,13 +108,15 @@ class Regrader:
     chat: ChatFormat | None
     tasks: Mapping[tuple[str, str], Task]
     description: dict[str, Any]
+    shape: Callable[[Trajectory], Trajectory] | None
+    shares_thought: bool
 
     async def again(self, record: Record) -> Record:
         if record.reward is None:
             return record
         episode, task = restore(record), self.tasks[record.source, record.task_id]
         episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended
-        context = RecordedContext(episode, self.chat)
+        context = RecordedContext(episode, self.chat, self.pool.limits.context)
         session = Session(
             self.pool.new(), task, seed=self._seed(episode, task), max_turns=self.pool.limits.turns
         )
@@ -122,7 +130,10 @@ class Regrader:
         assert isinstance(outcome, Graded)
         if context.mismatch:
             return flatten(as_failed(episode, context.mismatch))
-        return flatten(self._with_grade(episode, outcome, context.difference))
+        graded = self._with_grade(episode, outcome, context.difference)
+        if self.shape:
+            graded = self.shape(taken_back_in(graded, shares_thought=self.shares_thought))
+        return flatten(graded)
 
     def _seed(self, episode: Trajectory, task: Task) -> int:
         if episode.env_seed is not None:

@@ -24,6 +24,7 @@ from rollgym.policies.precision import precision_named
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.record import FORMAT
 from rollgym.rollout.routes import OpenRoute
+from rollgym.rollout.shaping import Shaping
 from rollgym.runs.settings.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer
@@ -80,14 +81,12 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "environment_code": _code_of(spec),
         "choices": _digest(b"".join(trie.table.tobytes() for trie in tries)) if tries else None,
     }
-    if engine.shaping:
-        settings["shape"], fingerprints["shape_code"] = engine.shaping.names, engine.shaping.code_fingerprint
     if target := target_of(type(policy)):
         fingerprints["policy_code"] = fingerprint(
             users_files([type(policy)], Path(target.rpartition(":")[0]))
         )
     versions = {name: version(name) for name in ("rollgym", "transformers", "tokenizers")}
-    return {
+    description = {
         "format": FORMAT,
         "settings": as_json(settings),
         # Without a seed, this is what lets a resume give a group's missing samples the same problem.
@@ -99,6 +98,15 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
     }
+    return with_shaping(description, engine.shaping)
+
+
+def with_shaping(description: dict[str, Any], shaping: Shaping | None) -> dict[str, Any]:
+    if shaping is None:
+        return description
+    settings = description["settings"] | {"shape": shaping.names}
+    fingerprints = description["fingerprints"] | {"shape_code": shaping.code_fingerprint}
+    return description | {"settings": settings, "fingerprints": fingerprints}
 
 
 def with_environment(description: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
