@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 
 class RollgymError(Exception):
-    """A problem whose message is all that the user needs."""
+    """The base of rollgym's errors. The message says all that the user needs, so no traceback is shown."""
 
 
 class InputError(RollgymError, ValueError):

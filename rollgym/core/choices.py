@@ -12,7 +12,10 @@ GroupDraw = Literal["beam", "sample"]
 
 
 class Choices(NamedTuple):
-    """Each row of `table` is one output, as indexes into `markers`. A marker must be one token."""
+    """A closed set of outputs, to which a turn can be constrained.
+
+    Each row of `table` is one output, as indexes into `markers`. A marker must be one token.
+    """
 
     markers: Sequence[str]
     table: Table
@@ -20,7 +23,9 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class DistinctGroup:
-    """A task's `size` episodes share all that comes before their first turn with choices, and differ there.
+    """A group of `size` episodes that share their start, and then each take a different choice.
+
+    They share all that comes before their first turn with choices.
 
     The choices are the best of a beam, or a sample without replacement.
     """

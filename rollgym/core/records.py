@@ -100,26 +100,30 @@ class Observation(Struct, frozen=True):
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """Empty for inline content."""
+        """The content's chat messages. Empty if the content is text or spans."""
         parts = self.content if isinstance(self.content, tuple) else ()
         return tuple(part for part in parts if isinstance(part, Message))
 
     @property
     def spans(self) -> Spans:
-        """Empty for messages."""
+        """The content as pieces of text and `Markup`. Empty if the content is messages."""
         if isinstance(self.content, tuple):
             return tuple(part for part in self.content if not isinstance(part, Message))
         return (self.content if isinstance(self.content, str) else Markup(self.content.text),)
 
     @property
     def text(self) -> str:
+        """The content and the prefill as one plain text. Messages are joined by blank lines."""
         if messages := self.messages:
             return "\n\n".join(message.content for message in messages) + self.prefill
         return "".join(span if isinstance(span, str) else span.text for span in self.spans) + self.prefill
 
 
 class Call(Struct, frozen=True):
-    """A tool call as the model wrote it. `error` says why it could not be parsed. Few write an `id`."""
+    """A tool call as the model wrote it.
+
+    `error` says why it could not be parsed. `id` is set only in formats that give calls an id.
+    """
 
     name: str
     arguments: dict[str, Any] = {}
@@ -209,7 +213,7 @@ def _finite(name: str, value: Any) -> float:
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """An episode's budgets. One left unset falls to the environment's default.
+    """The caps on an episode's turns, tokens and tool time. One left unset is the environment's default.
 
     `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
     is filtered out; or it is cut on the left, on the right or in the middle.

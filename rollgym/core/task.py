@@ -48,6 +48,7 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> tuple[str, str]:
+        """The task's source and id, which together identify it."""
         return self.source, self.id
 
     @property

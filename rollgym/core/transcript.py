@@ -15,7 +15,9 @@ _THINK = re.compile(f"{OPEN}|{CLOSE}")
 
 
 class Transcript(Struct, frozen=True):
-    """`turns` follow the question, and `steps` are what the policy wrote, in stripped pieces.
+    """An episode as a reward model reads it: plain text, without the policy's chat template.
+
+    `turns` are the messages after the question. `steps` are the pieces that the policy wrote, stripped.
 
     A tool result that continued the assistant's turn is part of that turn, but of no step.
     """
@@ -26,7 +28,10 @@ class Transcript(Struct, frozen=True):
 
     @classmethod
     def of(cls, question: str, response: str | Iterable[Message], separator: str = SEPARATOR) -> "Transcript":
-        """`separator` is what the policy writes between steps. It becomes a blank line."""
+        """Make a transcript of a question and a response, which is text or messages.
+
+        `separator` is what the policy writes between steps. It becomes a blank line.
+        """
         if not separator:
             raise InputError("the step separator cannot be empty")
         turns, steps = [], list[str]()
@@ -40,6 +45,7 @@ class Transcript(Struct, frozen=True):
 
     @property
     def response(self) -> str:
+        """All the turns as one text, with a blank line between them."""
         return SEPARATOR.join(turn.content for turn in self.turns)
 
 

@@ -18,7 +18,7 @@ ResourcesT = TypeVar("ResourcesT", default=Any)
 
 
 class NoOptions(Struct, frozen=True):
-    pass
+    """The options of an environment that declares none."""
 
 
 class SetupHooks(Generic[OptionsT, ResourcesT]):
@@ -114,7 +114,7 @@ class DecodingHooks(Generic[OptionsT]):
 
     @classmethod
     def distinct_group(cls, options: OptionsT) -> DistinctGroup | None:
-        """Whether a task's episodes share their start, and each take a different one of the choices."""
+        """A `DistinctGroup` if a task's episodes should each take a different choice, and else None."""
         return None
 
     def answers_in_thought(self) -> bool:
@@ -130,7 +130,7 @@ class ProbeHooks:
     """Responses with a known reward, which `rollgym probe` and `check_env` try."""
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
-        """Responses that deserve no reward, by name."""
+        """Responses that deserve no reward, each under a name that says what it tries."""
         return {
             "nothing": "",
             "None lines": "None\n" * 8,
@@ -139,7 +139,7 @@ class ProbeHooks:
         }
 
     def references(self, task: Task) -> list[str]:
-        """Right responses, if the task has any. One of them must earn the full reward."""
+        """Responses that are known to be right, if any are. One of them must earn the full reward."""
         return []
 
     def respellings(self, task: Task) -> dict[str, str]:

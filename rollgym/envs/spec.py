@@ -46,18 +46,23 @@ class Route:
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """Made by `make_env`. It holds no resource, so it can be sent to another process."""
+    """An environment and its options, before anything is opened. `make_env` makes one.
+
+    It holds no resource, so it can be sent to another process.
+    """
 
     target: str | type[Env]
     given: dict[str, Any]
 
     @property
     def name(self) -> str:
+        """The built-in's name, or else the class as `module:Class` or `file.py:Class`."""
         target = self.target
         return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
     @property
     def env_class(self) -> type[Env]:
+        """The subclass of `Env`, imported if need be. A mix has none, and raises `InputError`."""
         kind = self.target
         if is_mix(self):
             raise InputError("a mix has no single environment; use that of one of its routes")
@@ -72,14 +77,17 @@ class EnvSpec:
 
     @property
     def options(self) -> Any:
+        """The given options, checked and converted into an instance of the class's `Options`."""
         return parse_options(MixOptions if is_mix(self) else self.env_class.Options, self.given, self.name)
 
     @property
     def defaults(self) -> Defaults:
+        """The limits and temperature that the environment asks for under these options."""
         return Defaults() if is_mix(self) else self.env_class.defaults(self.options)
 
     @property
     def tools(self) -> Sequence[ToolEntry]:
+        """The tools and MCP servers that the environment offers. A mix gives those of all its routes."""
         if is_mix(self):
             return [tool for route in routes_of(self).values for tool in route.spec.tools]
         return self.env_class.tools_for(self.options)
@@ -134,7 +142,10 @@ class EnvSpec:
 
 
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
-    """Describe a built-in, a `package.module:Class`, a `file.py:Class` or a class. Opens nothing."""
+    """Describe an environment and its options, for an engine or a trainer to open later.
+
+    `env` is a built-in's name, `package.module:Class`, `file.py:Class` or a class.
+    """
     if env == MIX:
         routes = {pattern: _anchored(route) for pattern, route in read_routes(options).items()}
         spec = EnvSpec(MIX, {"routes": routes})

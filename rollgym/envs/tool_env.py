@@ -29,7 +29,9 @@ _OUR_ATTRIBUTES = {"task", "tools", "rollgym_binding", "call_counts", "_plain_at
 
 
 class ToolEnv(Env[OptionsT, ResourcesT]):
-    """List `tools` and write `grade`. A turn that calls no tool ends the episode.
+    """An environment in which the model calls tools and then answers. List `tools` and write `grade`.
+
+    A turn that calls no tool ends the episode.
 
     Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
     """
@@ -48,10 +50,13 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     @abstractmethod
     async def grade(self, answer: str) -> Reward | float:
-        """Score the body of the answer tag, or else the last reply. With neither, see `grades_state`."""
+        """Score the model's answer: the body of the answer tag, or else the last reply.
+
+        If there is neither, the reward is 0 and this is not called, unless `grades_state` is set.
+        """
 
     def instructions(self) -> str:
-        """Goes before the task's first user message."""
+        """The text that tells the model how to call and answer. It goes before the first user message."""
         rule = _STATE_RULE if self.grades_state else _ANSWER_RULE
         return f"{self._tool_instructions()}\n{rule}".lstrip()
 
@@ -75,7 +80,10 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return replace(reward, metrics=metrics | reward.metrics, answer=reward.answer or answer or None)
 
     def snapshot(self) -> Any:
-        """None if a subclass keeps attributes of its own, which it must then save itself."""
+        """The episode's call counts, which are all the state of a plain `ToolEnv`.
+
+        This gives None if a subclass keeps attributes of its own. Override it and `arestore` to save those.
+        """
         plain = vars(self).keys() <= self._plain_attributes and self._bound.tools.restorable
         return list(self.call_counts) if plain else None
 

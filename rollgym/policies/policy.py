@@ -40,7 +40,7 @@ def check_extra_parameters(names: Iterable[str]) -> None:
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """A temperature left unset is the environment's default. Zero is greedy.
+    """How tokens are sampled. A temperature left unset is the environment's default, and 0 is greedy.
 
     `extra` holds further sampling parameters for an SGLang server, under its own names. Those that the
     engine controls, such as `temperature` and `max_new_tokens`, are refused there.
@@ -62,13 +62,18 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
     @property
     def effective_temperature(self) -> float:
-        """0 for every spelling of greedy. With top_k=1, SGLang's log-probs would depend on other traffic."""
+        """The temperature to sample at, which is 0 for every way of asking for greedy decoding.
+
+        `top_k=1` counts as greedy, since SGLang's log-probs under it would depend on other traffic.
+        """
         temperature = 1.0 if self.temperature is None else self.temperature
         return 0.0 if self.top_k == 1 or temperature < 1e-6 else temperature
 
 
 class Request(Struct, frozen=True):
-    """Continue `ids`. `key` is the same for all of an episode's requests, and no other's.
+    """A request to a policy to continue `ids`.
+
+    `key` is the same for all of an episode's requests, and differs from every other episode's.
 
     With `candidates`, the generation's `per_token["candidates"]` holds their log-probs at each position.
     `seed_required` says that the user gave the seed. Otherwise a policy may leave it out.
@@ -88,7 +93,10 @@ class Request(Struct, frozen=True):
     end_ids: tuple[int, ...] = ()
 
     def check_ids(self, limit: int) -> None:
-        """An id beyond the embedding would take down an SGLang server, or a CUDA context."""
+        """Raise `InputError` if the prompt is empty, or an id is outside a vocabulary of size `limit`.
+
+        An id beyond the embedding would take down an SGLang server, or a CUDA context.
+        """
         check_ids(self.ids, limit)
         if self.candidates:
             check_ids(self.candidates, limit)
@@ -109,7 +117,7 @@ class WeightSpan(Struct, frozen=True):
 
 
 class Generation(Struct, frozen=True):
-    """Sampled ids, with the stop tag or end-of-turn token kept.
+    """A policy's reply: the sampled ids and their log-probs, with the stop tag or end-of-turn token kept.
 
     `finish` is "length" with fewer ids than were asked for when the context is full. `per_token`
     holds server data with an entry for each id, which is cut with them; `meta` holds the rest.
@@ -147,7 +155,7 @@ class Lookahead(NamedTuple):
 
 
 class Policy(ABC):
-    """A model behind one coroutine. The engine starts and closes it."""
+    """The base class for a model that plays. Write `generate`; the engine starts and closes the policy."""
 
     #: Names the model in a run's settings. Set by `start` at the latest.
     model: str = ""
@@ -172,10 +180,16 @@ class Policy(ABC):
 
     @abstractmethod
     async def generate(self, request: Request) -> Generation:
-        """Stops are a hint, since the engine cuts at them itself. Raises `Unavailable` in an outage."""
+        """Sample a continuation of `request.ids`. Raise `Unavailable` in an outage.
+
+        The request's stops are only a hint, since the engine cuts at them itself.
+        """
 
     async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
-        """One for each branch, which are all equally long. None if the request was aborted."""
+        """For each branch, give the log-probs of its candidates as the token after the branch's ids.
+
+        The branches are all equally long. The result is None if the request was aborted.
+        """
         asked = (
             replace(request, ids=[*request.ids, *ids], candidates=candidates, **_ONE_RAW_TOKEN)
             for ids, candidates in branches
@@ -193,7 +207,7 @@ class Policy(ABC):
         """Ask the episode's running generation to return early with what it has."""
 
     def release(self, key: str) -> None:  # noqa: B027
-        """The episode is over; drop what was kept for it."""
+        """Drop what was kept for an episode that is over."""
 
     async def aclose(self) -> None:  # noqa: B027
         """Free what `start` took."""

@@ -50,7 +50,9 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Use as `async with Engine(policy, env) as engine`. Entering checks everything that can be checked.
+    """Plays episodes of an environment with a policy, many at once.
+
+    Use it as `async with Engine(policy, env) as engine`. Entering checks all that can be checked early.
 
     `policy` is an SGLang URL or several, `vllm:URL`, `openai:URL`, `hf:MODEL`, `script:FILE`,
     `file.py:Class`, a `Policy` or a `ChatModel`. `calls` is "tags", "auto" for the model's own format,
@@ -184,7 +186,7 @@ class Engine:
         return (await self._open.attempt(plan, resume)).episode
 
     async def group(self, task: Task, n: int, *, should_abort: ShouldAbort | None = None) -> list[Trajectory]:
-        """`n` episodes of one task, in the order of their samples."""
+        """Play `n` episodes of one task, and return them in the order of their samples."""
         return [scored.episode for scored in await self._group(task, n, should_abort)]
 
     async def stream(
@@ -196,7 +198,9 @@ class Engine:
         should_abort: ShouldAbort | None = None,
         group_seed: int | None = None,
     ) -> AsyncGenerator[Trajectory, None]:
-        """`n` episodes of each task, as they finish, less those whose (source, task_id, sample) is in `skip`.
+        """Play `n` episodes of each task, and yield them as they finish.
+
+        An episode whose (source, task_id, sample) is in `skip` is not played.
 
         Once `should_abort()` is true, the running episodes come back aborted and no more are begun.
         A stream that makes up for another's missing samples needs that one's `group_seed`, or a `seed`.
@@ -218,7 +222,7 @@ class Engine:
                 failures.check(episode)
 
     async def best_of(self, task: Task, n: int, rule: voting.Rule = "best") -> Trajectory:
-        """The pick among `n` episodes: by score, by majority, or by a vote weighted by score.
+        """Play `n` episodes and pick one: by score, by majority, or by a vote weighted by score.
 
         Failed episodes take no part, and one is returned only if all failed.
         """
@@ -234,7 +238,10 @@ class Engine:
         return graded[picked].episode
 
     async def beam(self, task: Task, width: int, expand: int = 4) -> list[Trajectory]:
-        """Up to `width` episodes, best first. At each step every branch is continued `expand` times."""
+        """Run a step search, and return up to `width` episodes, best first.
+
+        At each step, every branch is continued `expand` times and the scorer picks those that stay.
+        """
         found = await self._open.search(self._step_search(width, expand), self._open.plan(task))
         return [replace(episode, sample=rank) for rank, (episode, _) in enumerate(found)]
 

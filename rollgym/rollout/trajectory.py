@@ -14,7 +14,9 @@ from rollgym.rollout.segments import Checkpoint, EnvSegment, EpisodeSequence, Po
 
 
 class Trajectory(Struct, frozen=True, kw_only=True):
-    """One episode. Only a completed or truncated one has a reward.
+    """The record of one episode: its tokens, log-probs, loss mask and reward.
+
+    Only a completed or truncated episode has a reward.
 
     An episode whose context was restarted has several `sequences`. The prompt, ids, mask, log-probs and
     text here are then those of the first.

@@ -12,7 +12,10 @@ from rollgym.errors import InputError
 
 
 class ScorerFormat(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """With a `step_tag` there is a score for each step, and otherwise one for the whole."""
+    """How a reward model's input is laid out, and where its score is read.
+
+    With a `step_tag` there is a score for each step, and otherwise one for the whole response.
+    """
 
     #: "chat" is the scorer's own chat template, and "pair" its tokenizer's two segments.
     template: str = "chat"

@@ -32,7 +32,9 @@ _QUOTED_CHARACTERS = 200
 
 
 class Judge:
-    """Use as `async with Judge(ChatModel(url, model), rubric) as judge`, or give it to a `Scorer`.
+    """Grades a response against a rubric, by asking a chat model.
+
+    Use it as `async with Judge(ChatModel(url, model), rubric) as judge`, or give it to a `Scorer`.
 
     `rubric` is a criterion, a list of them, or a mapping from each to its weight. The reward is the weighted
     share that are met. With `temperature=None`, the API chooses; some reasoning models take no other.

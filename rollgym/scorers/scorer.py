@@ -37,6 +37,8 @@ HELPERS = "helpers"
 
 
 class Score(NamedTuple):
+    """A scorer's verdict on one transcript. `value` is the `steps` reduced to one number."""
+
     value: float
     #: One for each step, or a single one from an outcome model.
     steps: tuple[float, ...]
@@ -45,7 +47,9 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """Use as `async with Scorer(model, format) as scorer`, or give it to an `Engine`.
+    """A reward model, which scores a whole response or each of its steps.
+
+    Use it as `async with Scorer(model, format) as scorer`, or give it to an `Engine`.
 
     `model` is `hf:MODEL`, an SGLang URL, `file.py:function`, `package.module:function`, or a function
     from a `Transcript` to a number or to one for each step. A `Judge` is such a function.
@@ -93,11 +97,12 @@ class Scorer:
             await self._close()
 
     async def score(self, transcript: Transcript) -> Score:
+        """Score one transcript. Raises `Unavailable` in an outage."""
         score, _ = await self.score_with_notes(transcript)
         return score
 
     async def score_with_notes(self, transcript: Transcript) -> tuple[Score, dict[str, str]]:
-        """The score, and the text that came with it: a judge's reasons."""
+        """Score one transcript, and return any notes that came with the score, such as a judge's reasons."""
         if isinstance(self._function, Judge):
             reward = await self._function(transcript)
             return self.reduced([reward.value]), reward.notes

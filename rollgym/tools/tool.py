@@ -38,7 +38,10 @@ class ToolSession(Protocol):
 
 @dataclass(frozen=True)
 class Tool(Generic[P, R]):
-    """A declaration only: each open environment pool keeps its own limiters. Made by `@tool`."""
+    """A function that a model can call, with its name, description and limits. `@tool` makes one.
+
+    It only declares the limits. Each open environment keeps its own count against them.
+    """
 
     function: Callable[P, R]
     name: str

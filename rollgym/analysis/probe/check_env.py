@@ -62,7 +62,9 @@ def check_env(
     limit: int = 5,
     allow: float = 0.0,
 ) -> None:
-    """Plays the first `limit` tasks, with real tools. Raises AssertionError with each fault and its cure.
+    """Test an environment on its first `limit` tasks, with real tools and no model.
+
+    Raises AssertionError with each fault and its cure.
 
     `allow` is what junk may earn, for a reward that pays any tidy answer a little.
     An environment that generates its tasks needs no `tasks`. A mix has `limit` tasks of each route checked.

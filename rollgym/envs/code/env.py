@@ -31,6 +31,8 @@ from rollgym.tools.tool import BuiltInTool, Tool
 
 
 class CodeOptions(Struct, frozen=True):
+    """The options of the `code` environment."""
+
     tests: int | str = "all"
     seconds: Annotated[float, Meta(gt=0, le=86400)] = 6.0
     memory_mb: Annotated[int, Meta(ge=64)] = 1024
@@ -82,7 +84,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
             )
 
     def instructions(self) -> str:
-        """Goes after the problem. A row's own prompt has said how to answer."""
+        """The text after the problem, which describes the tools and, for a bare statement, how to answer."""
         parts = []
         if isinstance(self.task.prompt, str):
             parts.append(prompt.answer_rule(self._suite.rules))
@@ -108,7 +110,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
         return await self._grade(code) if code.strip() else self._reward(["no_code"])
 
     def snapshot(self) -> list[None]:
-        """Every run starts afresh, so there is nothing to keep."""
+        """An empty state. Every program runs in a fresh process, so there is nothing to keep."""
         return []
 
     async def arestore(self, task: Task, state: Any) -> None:

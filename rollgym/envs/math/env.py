@@ -29,6 +29,8 @@ _RULE = "Solve the problem step by step. End with the answer alone in \\boxed{}.
 
 
 class MathOptions(Struct, frozen=True):
+    """The options of the `math` environment."""
+
     python: bool = False
     python_state: bool = False
     unguarded: str | tuple[str, ...] = ()
@@ -37,7 +39,10 @@ class MathOptions(Struct, frozen=True):
 
 
 class Math(ToolEnv[MathOptions, Verifier]):
-    """The last boxed or tagged answer after the thought is compared with the task's."""
+    """The `math` environment: the model solves a problem, and its final answer is compared with the task's.
+
+    The final answer is the last box or answer tag after the thought.
+    """
 
     Options = MathOptions
 
@@ -69,7 +74,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
             yield verifier
 
     def instructions(self) -> str:
-        """A row's own prompt has said how to answer."""
+        """The text that describes the tools and, for a bare question, how to answer."""
         rule = _RULE if isinstance(self.task.prompt, str) else ""
         return "\n".join(filter(None, (self._tool_instructions(), rule)))
 

@@ -96,7 +96,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         return [*case.spelling.tokens(case.targets[0]), *filter(None, [case.delimiters.begin])]
 
     def instructions(self) -> str:
-        """Goes before the first user message."""
+        """The text that describes the tools. It goes before the first user message."""
         own = titles.INSTRUCTIONS if self.options.titles and not self.native_calls else ""
         return "\n".join(filter(None, (own, self._tool_instructions())))
 

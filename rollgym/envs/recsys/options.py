@@ -15,6 +15,8 @@ _Count = Annotated[int, Meta(ge=1)]
 
 
 class RecOptions(Struct, frozen=True):
+    """The options of the `recsys` environment."""
+
     catalog: str | None = None
     titles: str | None = None
     popularity: str | None = None

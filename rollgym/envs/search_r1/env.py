@@ -24,6 +24,8 @@ _Share = Annotated[float, Meta(ge=0, lt=1)]
 
 
 class SearchOptions(Struct, frozen=True):
+    """The options of the `search-r1` environment."""
+
     retriever: str | None = None
     top_k: Annotated[int, Meta(ge=1)] = 3
     examples: Annotated[int, Meta(ge=0, le=len(prompt.EXAMPLES))] = 0
@@ -96,7 +98,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         return replace(options, retriever=options.retriever or "none")
 
     def instructions(self) -> str:
-        """Goes before the question. A row's own prompt has said how to search and answer."""
+        """The text before the question, which says how to search and answer if the row's prompt does not."""
         rules = prompt.NATIVE_INSTRUCTIONS if self.native_calls else prompt.INSTRUCTIONS
         bare = isinstance(self.task.prompt, str)
         return "\n".join(filter(None, (rules if bare else "", self._tool_instructions())))

@@ -12,7 +12,9 @@ from rollgym.policies.chat.client import ChatClient, ChatRequest, ChatSettings
 
 
 class ChatModel:
-    """Give it to an `Engine` as the policy, or use it as `async with ChatModel(url, model) as chat`.
+    """A model behind an OpenAI-compatible chat API. It gives text, and no token ids.
+
+    Give it to an `Engine` as the policy, or use it as `async with ChatModel(url, model) as chat`.
 
     `url` is the API's base, which usually ends in /v1. `model` may be left out if the API lists only one.
     `api_key` defaults to ROLLGYM_API_KEY, and "" sends none. A request is retried for `patience` seconds,

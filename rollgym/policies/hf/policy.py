@@ -84,7 +84,7 @@ class TransformersPolicy(Policy):
         return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
 
     async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
-        """The branches go through the model together, over one copy of the prefix's cache."""
+        """Score all the branches' candidates together, over one copy of the prefix's cache."""
         from rollgym.policies.hf.batch import Job
 
         if not self._batch.can_branch:

@@ -34,7 +34,9 @@ _OURS = ("input_ids", "rid", "stream", "return_logprob", "stop", "text", "input_
 
 
 class SGLangPolicy(Policy):
-    """An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
+    """Samples from one or more SGLang servers, or from their router.
+
+    An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
     A request is retried for `patience` seconds, and each try has `timeout` seconds in all. `api_key`
     defaults to ROLLGYM_API_KEY. `extra` adds fields to each request, `sampling_params` included.

@@ -25,7 +25,9 @@ _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |m
 
 
 class VLLMPolicy(Policy):
-    """An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
+    """Samples from one or more vLLM servers, exact to the token.
+
+    An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
     `model` chooses among a server's models and adapters. `api_key`, `patience` and `timeout` are as for
     `SGLangPolicy`, and `extra` adds fields to each request. `logprobs_mode` must be the server's own

@@ -17,7 +17,9 @@ from rollgym.rollout.trajectory import Trajectory
 
 
 class RayEngine:
-    """Use as `async with RayEngine(Engine(...), address) as engine`. Each worker opens a copy of the engine.
+    """Spreads an engine's episodes over a Ray cluster. Each worker opens a copy of the engine.
+
+    Use it as `async with RayEngine(Engine(...), address) as engine`.
 
     `address` is a cluster's, "auto" or "local"; a Ray that is already connected is used as it is. By default
     there is a worker for each node, and at least two. With none ready for `patience` seconds, it gives up.
@@ -55,7 +57,10 @@ class RayEngine:
         skip: Container[tuple[str, str, int]] = (),
         group_seed: int | None = None,
     ) -> AsyncGenerator[Trajectory, None]:
-        """As `Engine.stream`. A task's episodes are played by one worker, and come together."""
+        """Play `n` episodes of each task, as `Engine.stream` does.
+
+        A task's episodes are played by one worker, and are yielded together.
+        """
         if n < 1:
             raise InputError(f"n must be at least 1, not {n}")
         engine = self.engine

@@ -24,7 +24,10 @@ def python_tool(
     unguarded: str | Iterable[str] = (),
     name: str = "python",
 ) -> Tool:
-    """Runs the model's code in the sandbox. With `state`, variables and files last through an episode."""
+    """Make a tool that runs the model's Python in the sandbox.
+
+    With `state`, variables and files last through an episode.
+    """
     caps, waived = Caps(seconds=seconds, memory_mb=memory_mb), parse_names(unguarded)
     memory = "Variables are kept between calls." if state else "Each call starts afresh."
     description = f"Runs Python and shows what it prints. {memory}"
