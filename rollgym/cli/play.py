@@ -49,7 +49,6 @@ def play(
     spec = env_spec(context, env, options)
     if is_mix(spec) and tasks is None:
         raise InputError("a mix plays a task by its source, so give --tasks FILE")
-    refuse_agent(spec.env_class)
     generated = tasks is None and question is None and generates(spec.env_class)
     if (tasks is None) == (question is None) and not generated:
         raise InputError("give either --tasks FILE, or --question with its --answer")
@@ -66,6 +65,7 @@ def play(
     if chosen is None:
         raise InputError(f"{tasks} has no task {task!r}")
     route = settle_routes(spec, Limits(turns=max_turns), calls).pick(chosen.source)
+    refuse_agent(route.spec.env_class)
     bugs: list[Exception] = []
 
     async def by_hand() -> Trajectory:

@@ -24,7 +24,7 @@ from rollgym.cli.arguments import (
     count_option,
     env_spec,
 )
-from rollgym.cli.terminal import print_counts, progress_bar, say
+from rollgym.cli.terminal import complain, print_counts, progress_bar, say
 from rollgym.envs.spec import routes_of
 from rollgym.errors import InputError, RollgymError
 
@@ -62,6 +62,7 @@ def probe(
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample
+    from rollgym.rollout.routes import has_agent
 
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
@@ -77,7 +78,13 @@ def probe(
     for route in routes.values:
         others += [route.spec.name.rpartition(":")[0], *map(str, route.spec.given.values())]
     copy = CleanCopy(files, clean, others) if clean else None
-    sample = Sample(files, limit or (None if clean else _PER_SOURCE), seed)
+    # An agent takes no written turns. That is an error, unless a mix has other routes to probe.
+    agents = list(filter(has_agent, routes.values))
+    skipped = agents if len(agents) < len(routes.values) else []
+    for route in skipped:
+        complain(f"warning: route {route.name!r} is not probed, since its agent takes no written turns")
+    per_source = limit or (None if clean else _PER_SOURCE)
+    sample = Sample(files, per_source, seed, lambda source: routes.pick(source) not in skipped)
     with progress_bar("probed") as update:
         report = asyncio.run(
             probe_tasks(

@@ -60,7 +60,7 @@ class BySource(Generic[T]):
             return OTHERS
         raise InputError(
             f"no route for the source {source!r}; the routes are {', '.join(map(repr, self.patterns))}. "
-            "A row's source is its `data_source` or `source` column, or else its file's name"
+            "A row without a `data_source` or `source` column gets its file's name, or its trainer's"
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollgym import check_env, make_env
+from rollgym import AgentEnv, check_env, make_env
 from tests.support import ROOT, mixed, read_run, write_rows
 from tests.support.games import throws_of
 
@@ -131,3 +131,19 @@ def test_a_stored_mix_and_a_resumed_recording_still_open(cli, tmp_path, monkeypa
     assert rewards(tmp_path / "mix/run") == {"closed-book": 0, "search-r1": 1}
     assert "audit passed: 2 episodes" in cli("audit", "recorded")[1]
     assert [episode["launch"] for episode in read_run(tmp_path / "mix/recorded")] == [1, 2]
+
+
+class Idle(AgentEnv):
+    async def solve(self, task, endpoint):
+        return 0
+
+
+def test_an_agents_route_is_skipped_by_probe_and_check_env(cli, project, tmp_path, caplog):
+    save({"words": project["words"], "*": {"env": f"{__name__}:Idle"}})
+    write_rows(tmp_path / "rows.jsonl", mixed.ROWS[1:3])
+    check_env(make_env("mix", routes="routes.yaml"), "rows.jsonl")
+    assert "route 'Idle' has an agent" in caplog.text
+    status, out, err = cli("probe", *MIX, "--json")
+    probed = {source: counts["probed"] for source, counts in json.loads(out)["sources"].items()}
+    assert (status, probed) == (0, {"openai/gsm8k": 0, "words": 1})
+    assert "route 'Idle' is not probed" in err

@@ -12,7 +12,7 @@ from rollgym.errors import InputError
 from rollgym.rollout.record import Record
 from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_settings
 from rollgym.runs.json_lines import BadLine
-from rollgym.runs.settings.description import has_chat_api, precision_of
+from rollgym.runs.settings.description import choices_key, has_chat_api, precision_of
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 
@@ -67,6 +67,8 @@ def _failures(folder: Path, audit: Audit, sample: Collection[int] | None) -> Ite
             if record is None:
                 audit.result.notes.append(f"unchecked: line {number}, which is only partly written")
                 continue
+            for segment in record.all_segments:
+                segment.choices = segment.choices and choices_key(record.environment, segment.choices)
             name = f"{_name(record)} (line {number})"
             problem: Problem | None = Problem(None, "the episode is stored twice")
             if record.key not in seen:

@@ -8,7 +8,7 @@ from rollgym.errors import InputError, first_line, require_extra
 
 
 class Entry(NamedTuple):
-    #: Also the source of a row that names none. Empty for a plain mapping.
+    #: A plain mapping is taken for TRL's, which has no file of its own.
     trainer: str
     #: What a row's `agent_name` calls it, in verl.
     name: str | None
@@ -22,7 +22,7 @@ def read_entries(path: Path) -> list[Entry]:
     if isinstance(document, dict) and "rollgym" in document:
         return [Entry("slime", None, document["rollgym"] or {})]
     if isinstance(document, dict) and "env" in document:
-        return [Entry("", None, document)]
+        return [Entry("trl", None, document)]
     if not (isinstance(document, list) and all(isinstance(item, dict) for item in document)):
         raise InputError(
             f"{path} holds no settings of rollgym: expected a mapping with `env`, slime's custom config "

@@ -62,7 +62,8 @@ def read_all(
                     if name not in names:
                         raise InputError(f"its agent_name is {name!r}, and the file has only {names}")
                     if name in readers:
-                        source = "verl" if trainer == "verl" else stem(path)
+                        # Only slime's adapter knows which file a row came from.
+                        source = stem(path) if trainer == "slime" else trainer
                         readers[name].read(_as_passed(row.fields, trainer), source, findings)
                 except Exception as error:
                     counts["bad"] += 1

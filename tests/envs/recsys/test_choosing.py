@@ -167,3 +167,26 @@ async def test_a_trainer_must_opt_in_to_constrained_log_probs_and_cannot_train_o
     assert (await filtering.play(TASK)).status == "failed"
     for opened in (allowed, beam, filtering):
         await opened.close()
+
+
+def test_each_route_of_a_mix_is_audited_against_its_own_catalogue(cli, catalog, sid_model, tmp_path):
+    items = json.loads(catalog.read_text())
+    (tmp_path / "small.json").write_text(json.dumps(dict(list(items.items())[:3])))
+    routes = {
+        source: {"env": "recsys", "options": {"catalog": str(path), "constrained": True, "think": False}}
+        for source, path in (("large", catalog), ("small", tmp_path / "small.json"))
+    }
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [onerec_row(history=[(1, 2, 4)]) | {"source": s} for s in routes]
+    )
+    run = "run", "mix", "--tasks", rows, "--policy", f"hf:{sid_model}", "--out", tmp_path / "run", "-n", 4
+    assert "give each its own `name`" in cli(*run, "--set", f"routes={json.dumps(routes)}")[2]
+    routes["small"]["name"] = "small"
+    assert cli(*run, "--seed", 0, "--set", f"routes={json.dumps(routes)}")[0] == 0
+    status, out, _ = cli("audit", tmp_path / "run", "--model", sid_model)
+    assert status == 0 and "unchecked" not in out
+    write_rows(
+        tmp_path / "run/trajectories.jsonl",
+        [e | {"environment": "small"} for e in read_run(tmp_path / "run")],
+    )
+    assert "is not among the turn's choices" in cli("audit", tmp_path / "run")[1]
