@@ -9,7 +9,7 @@ from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player
 from rollgym.trainers.rows import to_task
-from tests.support import mixed, write_rows
+from tests.support import mixed, shared, write_rows
 from tests.support.games import Dice
 
 
@@ -68,13 +68,13 @@ async def test_a_routes_settings_outrank_the_engines_which_outrank_the_environme
     call = '<tool_call>{"name": "double", "arguments": {"number": 2}}</tool_call>'
     policy = ScriptPolicy([call] * 9)
     async with Engine(policy, spec, tokenizer=qwen, limits=Limits(turns=3), calls="hermes") as engine:
-        own, shared, toolless = [
+        own, common, toolless = [
             await engine.run(Task(id=1, source=source, prompt="Go"))
             for source in ("own", "shared", "toolless")
         ]
     assert (own.segments[0].tool_calls, own.tools) == ((), ())
-    assert [segment.calls for segment in shared.segments[1::2]] == [1, 1]
-    assert [episode.segments[0].temperature for episode in (shared, toolless)] == [0.25, 1.0]
+    assert [segment.calls for segment in common.segments[1::2]] == [1, 1]
+    assert [episode.segments[0].temperature for episode in (common, toolless)] == [0.25, 1.0]
     policy = ScriptPolicy(["<double>2</double>"] * 9)
     async with Engine(policy, spec, limits=Limits(turns=3), sampling=Sampling(temperature=0.5)) as engine:
         own = await engine.run(Task(id=1, source="own", prompt="Go"))
@@ -166,3 +166,15 @@ async def test_a_trainer_caps_each_routes_own_limits_and_gets_metrics_for_each(t
     assert (logged["rollgym/math/reward"], logged["rollgym/Reverse/reward"]) == (1, 0)
     assert logged["rollgym/Reverse/letters"] == 8
     assert "rollgym/math/letters" not in logged
+
+
+def test_public_files_give_the_same_tasks_in_a_mix_as_alone():
+    files = {
+        "nq": ("search-r1", "search/searchr1_nq_test.parquet"),
+        "gsm8k*": ("math", "math/gsm8k_test.jsonl.gz"),
+        "HumanEval": ("code", "code/HumanEval.jsonl.gz"),
+    }
+    spec = mix(**{source: {"env": env} for source, (env, _) in files.items()})
+    for env, name in files.values():
+        path = shared(f"data/{name}")
+        assert list(spec.read_tasks(path, limit=100)) == list(make_env(env).read_tasks(path, limit=100))
