@@ -19,7 +19,7 @@ def test_episodes_are_read_with_all_their_sequences(cli):
     ]
     assert episodes[1].reward < episodes[1].metrics["env_reward"] == 1
     assert (
-        "audit passed: 3 episodes" in cli("audit", STORED / "trajectories.jsonl", "--tokenizer", "bytes")[1]
+        "audit passed: 6 episodes" in cli("audit", STORED / "trajectories.jsonl", "--tokenizer", "bytes")[1]
     )
 
 

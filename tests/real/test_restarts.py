@@ -1,7 +1,9 @@
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
-from rollgym import Engine, Limits, Sampling, SearchR1, SGLangPolicy, Trajectory, make_env
+from rollgym import Engine, Limits, Run, Sampling, SearchR1, SGLangPolicy, make_env
 from tests.support import CORPUS, SMOL, TASK
 
 pytestmark = pytest.mark.real
@@ -22,31 +24,29 @@ def _brief(observation):
     return replace(observation, turn=replace(observation.turn, max_tokens=12))
 
 
-class Interrupting(SGLangPolicy):
-    """Asks for an abort during each new turn."""
+class Interrupted(SGLangPolicy):
+    """Has the server abort each turn once, as it does when it loads new weights."""
 
-    resuming = stopping = False
+    aborts = 0
+    _resuming = False
 
     async def generate(self, request):
-        self.stopping, self.resuming = not self.resuming, False
-        return await super().generate(request)
+        generating = asyncio.create_task(super().generate(request))
+        while not (self._resuming or generating.done()):
+            await asyncio.wait([generating], timeout=0.3)
+            self.abort(request.key)
+        generation = await generating
+        self._resuming = generation.finish == "abort"
+        self.aborts += self._resuming
+        return generation
 
 
 @pytest.mark.parametrize("strategy", ["drop_results", "summarize"])
-async def test_a_search_that_outgrows_its_context_passes_the_audit_across_aborts(
-    cli, sglang, tmp_path, strategy
-):
-    env, policy = make_env(Thorough, retriever=CORPUS), Interrupting(sglang.url)
+def test_a_search_that_outgrows_its_context_passes_the_audit_across_aborts(cli, sglang, tmp_path, strategy):
+    env, policy = make_env(Thorough, retriever=CORPUS), Interrupted(sglang.url)
     limits = Limits(turns=6, turn_tokens=20, context=640, when_full=strategy)
-    short = Sampling(temperature=0.7, extra={"min_new_tokens": 6})
-    episode = None
-    async with Engine(policy, env, limits=limits, sampling=short) as engine:
-        while episode is None or episode.status == "aborted":
-            policy.resuming, policy.stopping = episode is not None, False
-            saved = episode and Trajectory.from_json(episode.to_json())
-            episode = await engine.run(TASK, resume=saved, should_abort=lambda: policy.stopping)
+    engine = Engine(policy, env, limits=limits, sampling=Sampling(temperature=0.7))
+    [episode] = asyncio.run(Run.play(engine, [TASK], tmp_path)).trajectories()
     assert episode.reason == "turns" and {one.cause for one in episode.later_sequences} == {strategy}
-    assert any(segment.origin == "policy" and segment.finish == "abort" for segment in episode.all_segments)
-    (tmp_path / "episodes.jsonl").write_text(episode.to_json())
-    status, out, err = cli("audit", tmp_path / "episodes.jsonl", "--model", SMOL)
-    assert status == 0 and f"{episode.sampled_tokens} recomputed" in out, out + err
+    status, out, err = cli("audit", tmp_path, "--model", SMOL)
+    assert policy.aborts and status == 0 and f"{episode.sampled_tokens} recomputed" in out, out + err

@@ -60,7 +60,11 @@ def audit_file(
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    return iter(read_dump(path) if zipfile.is_zipfile(path) else read_rows(path))
+    """A line that rollgym wrote may hold further sequences, each of which is a row here."""
+    for row in read_dump(path) if zipfile.is_zipfile(path) else read_rows(path):
+        yield row
+        for number, fields in enumerate(row.fields.get("later_sequences") or (), 2):
+            yield row._replace(fields=fields, place=f"{row.place}, sequence {number}")
 
 
 def _to_sequence(rollout: Rollout, stops: Sequence[str], temperature: float) -> SequenceRecord:
