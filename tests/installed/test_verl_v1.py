@@ -47,7 +47,7 @@ def test_v1_workers_store_our_episodes_and_the_hook_reads_them(tiny_model, tmp_p
             time.sleep(1)
             tags = queue.kv_list("train").get("train", {})
         assert [tags.pop(uid)["status"] for uid in "ab"] == ["finished"] * 2
-        assert sorted(tag["min_global_steps"] for tag in tags.values()) == [3] * 6 + [5] * 2
+        assert sorted(tag["min_global_steps"] for tag in tags.values()) == [3] * 6 + [4] * 2
         data = queue.kv_batch_get(
             keys=list(tags), partition_id="train", select_fields=["rm_scores", "num_turns"]
         )

@@ -1,12 +1,16 @@
 """verl's configuration as the example script gives it, and a stand-in for its server manager."""
 
 import os
+import pickle
 import subprocess
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import verl
 import yaml
 from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 from verl.workers.rollout.replica import TokenOutput
 
 from tests.support import CORPUS, ROOT
@@ -24,17 +28,24 @@ ROW = {
 }
 
 
+@cache
+def example_config():
+    """Pickled, since Hydra takes a second to compose it."""
+    with tempfile.TemporaryDirectory() as folder:
+        python = Path(folder) / "python3"
+        python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        python.chmod(0o755)
+        environment = {
+            "PATH": f"{folder}:{os.environ['PATH']}",
+            "TRAIN_DATA": "a.parquet",
+            "TEST_DATA": "b.parquet",
+        }
+        arguments = subprocess.check_output([ROOT / "examples/verl/train.sh"], env=environment, text=True)
+    with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        return pickle.dumps(compose("ppo_trainer", arguments.splitlines()[2:]))
+
+
 def configure(model, folder, *overrides):
-    (folder / "python3").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (folder / "python3").chmod(0o755)
-    environment = {
-        "PATH": f"{folder}:{os.environ['PATH']}",
-        "TRAIN_DATA": "a.parquet",
-        "TEST_DATA": "b.parquet",
-    }
-    example = subprocess.check_output(
-        [ROOT / "examples/verl/train.sh"], env=environment, text=True
-    ).splitlines()[2:]
     [entry] = yaml.safe_load((ROOT / "examples/verl/agent_loops.yaml").read_text())
     entry |= {
         "options": {"retriever": str(CORPUS), "top_k": 1},
@@ -48,8 +59,11 @@ def configure(model, folder, *overrides):
         "+actor_rollout_ref.model.override_config.attn_implementation=eager",
         *("data.max_prompt_length=64", "data.max_response_length=256"),
     ]
-    with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-        return compose("ppo_trainer", [*example, *ours, *overrides])
+    config = pickle.loads(example_config())
+    for override in (*ours, *overrides):
+        path, _, value = override.partition("=")
+        OmegaConf.update(config, path.lstrip("+"), yaml.safe_load(value), force_add=path.startswith("+"))
+    return config
 
 
 class Servers:

@@ -5,23 +5,29 @@ from functools import partial
 from typing import Any
 
 from rollgym.core.seeds import derive_seed
-from rollgym.errors import InputError
+from rollgym.core.task import Task
+from rollgym.envs.spec import is_mix
+from rollgym.errors import InputError, Unavailable
 from rollgym.policies.policy import Sampling
-from rollgym.rollout.distinct import require_group_size
+from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.trajectory import Trajectory, as_failed
+from rollgym.runs.settings.description import choices_of
 from rollgym.trainers.config import Config
-from rollgym.trainers.outcome import statistics_of, tokens_of
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
+from rollgym.trainers.verl import settings
+from rollgym.trainers.verl.loop_file import our_entries
 from rollgym.trainers.verl.metric_names import MetricNames
+from rollgym.trainers.verl.outputs import outputs_of, reward_info, statistics_for
+from rollgym.trainers.verl.place import SAMPLE, SPARE, SPLIT, STEP, Place, place_of
 from rollgym.trainers.verl.policy import VerlPolicy
+from rollgym.trainers.verl.settings import HOOKS
+from rollgym.trainers.verl.stopping import send_error
 
-#: Ours, in an output's `extra_fields`.
-KEY = "rollgym"
 _VERLS_ARGUMENTS = ("name", "processor", "hf_model_type", "dataset_cls", "data_config", "tools")
-_VERLS_COLUMNS = (
+_NOT_THE_TASKS = (
     *("raw_prompt", "index", "uid", "session_id", "global_steps", "priority"),
-    *("dummy_tensor", "tools_kwargs", "interaction_kwargs"),
+    *("dummy_tensor", "tools_kwargs", "interaction_kwargs", SPLIT, STEP, SAMPLE),
 )
 
 
@@ -34,127 +40,138 @@ class AgentLoop:
     def __init__(self, trainer_config: Any, server_manager: Any, tokenizer: Any, **keys: Any) -> None:
         self._config = trainer_config.config
         self._rollout = self._config.actor_rollout_ref.rollout
-        self._manager, self._tokenizer = server_manager, tokenizer
+        self._manager, self._tokenizer, self._name = server_manager, tokenizer, keys.get("name", "")
         self._settings = {name: value for name, value in keys.items() if name not in _VERLS_ARGUMENTS}
+        self._key = id(server_manager), repr(self._settings)
 
     async def run(self, sampling_params: Mapping[str, Any], **row: Any) -> Any:
-        key = id(self._manager), repr(self._settings)
-        player = await once(key, self._open)
-        names = await once((key, "metrics"), partial(_metric_names, player))
-        columns = {name: value for name, value in row.items() if name not in _VERLS_COLUMNS}
+        """verl's output for the episode, or a list with one for each of its sequences."""
+        place = place_of(row, sampling_params, self._rollout)
+        try:
+            outputs = await self._run(sampling_params, row, place)
+        except Exception as error:
+            if place.v1 and place.managed:
+                await send_error(error)
+            raise
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    async def _run(self, sampling_params: Mapping[str, Any], row: Mapping[str, Any], place: Place) -> Any:
+        player = await once(self._key, partial(self._open, place))
+        columns = {name: value for name, value in row.items() if name not in _NOT_THE_TASKS}
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
         task = to_task(player.task_maker, columns, "verl")
-        if player.route(task).groups and "session_id" not in row:
-            raise InputError("a distinct group needs trainer.use_v1, which numbers a group's members")
-        await names.learn_from(task)
-        top_k = sampling_params.get("top_k") or -1
+        group = str(row.get("uid", task.id))
+        fixed_names = None
+        if not (place.v1 or place.managed):
+            fixed_names = await once((self._key, "metrics"), partial(self._metric_names, player))
+            await fixed_names.learn_from(task)
+        try:
+            episode = await self._play(player, task, group, place, sampling_params)
+        except Unavailable as outage:
+            await _record(player, _lost(player, task, place, outage), group, place)
+            raise
+        await _record(player, episode, group, place)
+
+        statistics = statistics_for(episode, group, self._config.algorithm.adv_estimator)
+        names = (*episode.metrics, *player.config.metrics)
+        if fixed_names:
+            names = await fixed_names.get()
+            fixed_names.warn_of_others(episode)
+            if statistics["turn_scores"]:
+                player.warn_once(f"turn rewards are trained as their sum, without {HOOKS}.LegacyManager")
+        return outputs_of(
+            episode,
+            statistics,
+            reward_info(episode, names),
+            filler=player.filler,
+            version=place.weight_version,
+            blank_experts=_policy(player).experts_row,
+        )
+
+    async def _play(
+        self, player: Player, task: Task, group: str, place: Place, parameters: Mapping[str, Any]
+    ) -> Trajectory:
+        top_k = parameters.get("top_k") or -1
         sampling = Sampling(
-            temperature=sampling_params["temperature"],
-            top_p=sampling_params["top_p"],
+            temperature=parameters["temperature"],
+            top_p=parameters["top_p"],
             top_k=top_k if top_k > 0 else None,
         )
-        group = str(row.get("uid", task.id))
+        prompt_length, response_length = self._rollout.prompt_length, self._rollout.response_length
+        # A later sequence's prompt has no cap of its own, but the whole row must fit.
+        context = prompt_length + response_length if player.engine.may_restart else None
         episode = await player.play(
             task,
-            sample=int(row.get("session_id", 0)),
+            sample=place.sample,
             sampling=sampling,
-            limits=player.within(self._rollout.response_length),
+            limits=player.within(response_length, context),
             # verl gives a row a new uid at each step, so it then gets a new game.
-            group_seed=derive_seed(group, str(row.get("global_steps"))),
+            group_seed=derive_seed(group, str(place.step)),
         )
-        if len(episode.prompt) > (limit := self._rollout.prompt_length):
+        if len(episode.prompt) > prompt_length:
             player.warn_once(
-                f"episodes whose whole prompt is over data.max_prompt_length={limit} are left out"
+                f"episodes whose whole prompt is over data.max_prompt_length={prompt_length} are left out"
             )
-            episode = as_failed(episode, f"the prompt is over {limit} tokens")
-        output = _output(episode, player, group, await names.get(), row.get("global_steps"))
-        step = (
-            output.extra_fields["max_global_steps"]
-            if row.get("global_steps") is None
-            else row["global_steps"]
-        )
-        await player.record(episode, step=int(step), group=group, split=self._split(sampling_params, row))
-        return output
+            return as_failed(episode, f"the prompt is over data.max_prompt_length={prompt_length}")
+        return episode
 
-    async def _open(self) -> Player:
-        from omegaconf import OmegaConf
-
-        def plain(value: Any) -> Any:
-            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-
-        config = Config.parse({name: plain(value) for name, value in self._settings.items()})
+    async def _open(self, place: Place) -> Player:
+        config = Config.parse({name: _plain(value) for name, value in self._settings.items()})
+        warnings = settings.check_settings(self._config, {self._name, *our_entries(self._config)})
+        if place.v1 and not place.managed:
+            warnings.append(f"an error or a lasting outage cannot stop training without {HOOKS}.Manager")
         require_group_size(config.spec, self._rollout.n, "rollout.n")
-        algorithm = self._config.algorithm
-        if algorithm.adv_estimator == "rollgym_grpo" and self._rollout.n < 2:
-            raise InputError("rollgym_grpo compares a group's episodes, so rollout.n must be at least 2")
-        filtering = algorithm.get("filter_groups") or {}
-        if filtering.get("enable") and filtering.get("metric") != "reward":
-            raise InputError("algorithm.filter_groups.metric must be `reward`: a failed episode has no other")
+        if any(group_sizes(config.spec).values) and not place.v1:
+            raise InputError("a distinct group needs trainer.use_v1, which plays a group in one worker")
         policy = VerlPolicy(self._manager, self._rollout, str(self._config.actor_rollout_ref.model.path))
-        player = Player(
-            config, policy, self._tokenizer, plain(self._config.data.get("apply_chat_template_kwargs"))
-        )
-        if algorithm.adv_estimator == "grpo":
-            player.warn_once(
-                "a failed episode will count as a reward of 0 in its group's baseline; "
-                "use algorithm.adv_estimator=rollgym_grpo with rollgym.trainers.verl.hooks"
-            )
-        return await player.open()
+        template_args = _plain(self._config.data.get("apply_chat_template_kwargs"))
+        player = Player(config, policy, self._tokenizer, template_args)
+        if player.engine.may_restart:
+            settings.check_several_sequences(self._config, v1=place.v1)
+        for warning in warnings:
+            player.warn_once(warning)
+        await player.open()
+        if choices_of(player.engine):
+            try:
+                settings.check_constrained_decoding(self._config)
+            except InputError:
+                await player.close()
+                raise
+        return player
 
-    def _split(self, parameters: Mapping[str, Any], row: Mapping[str, Any]) -> str:
-        """verl does not tell a loop that it is validating, but validation has its own sampling settings."""
-        names = ("temperature", "top_p", "top_k")
-        training, validation = (
-            all(parameters.get(name) == settings[name] for name in names)
-            for settings in (self._rollout, self._rollout.val_kwargs)
-        )
-        if training == validation:
-            training = (row.get("extra_info") or {}).get("split", "train") == "train"
-        return "train" if training else "validation"
-
-
-async def _metric_names(player: Player) -> MetricNames:
-    return MetricNames(player)
+    async def _metric_names(self, player: Player) -> MetricNames:
+        entries = our_entries(self._config)
+        if len(entries) <= 1 and not is_mix(player.engine.spec):
+            return MetricNames(player)
+        # Each worker may meet another environment first, so only the listed names are safe.
+        listed = {name for entry in entries.values() for name in entry.get("metrics", ())}
+        return MetricNames(player, only=sorted(listed))
 
 
-def _output(episode: Trajectory, player: Player, group: str, names: tuple[str, ...], step: Any) -> Any:
-    from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+async def _record(player: Player, episode: Trajectory, group: str, place: Place) -> None:
+    if place.split != SPARE:
+        step = _policy(player).latest_version if place.step is None else place.step
+        await player.record(episode, step=step, group=group, split=place.split)
 
-    tokens = tokens_of(episode, player.filler)
-    failed = episode.reward is None
-    turns = [] if failed else [segment for segment in episode.segments if segment.origin == "policy"]
-    statistics = statistics_of(episode, group)
-    if unlisted := sorted(episode.metrics.keys() - set(names)):
-        player.warn_once(f"to see {', '.join(unlisted)} in verl's validation, list them under `metrics`")
-    info = {name: None if failed else statistics["values"].get(name) for name in ("truncated", *names)}
-    # The V1 trainer casts these to integers, even for an episode that never generated.
-    steps = [n for turn in turns for n in turn.meta["steps"]] or [int(step or 0)]
-    return AgentLoopOutput(
-        prompt_ids=tokens.prompt,
-        response_ids=tokens.response,
-        response_mask=tokens.mask,
-        response_logprobs=tokens.logprobs,
-        routed_experts=_experts(turns, len(tokens.prompt + tokens.response) - 1, player),
-        reward_score=episode.reward or 0.0,
-        num_turns=len(episode.segments) + 1,
-        metrics={
-            "generate_sequences": sum(turn.seconds for turn in turns),
-            "tool_calls": statistics["values"]["tool_seconds"],
-            "num_preempted": sum(turn.meta["num_preempted"] or 0 for turn in turns),
-        },
-        extra_fields={
-            "reward_extra_info": info | {"score": episode.reward, "failed": float(failed)},
-            "min_global_steps": min(steps),
-            "max_global_steps": max(steps),
-            KEY: statistics,
-        },
+
+def _lost(player: Player, task: Task, place: Place, outage: Unavailable) -> Trajectory:
+    """What is recorded of an episode whose failure stops training."""
+    return Trajectory(
+        task_id=task.id,
+        source=task.source,
+        sample=place.sample,
+        status="failed",
+        reason=str(outage),
+        environment=player.route(task).settings.name,
     )
 
 
-def _experts(turns: list[Any], rows: int, player: Player) -> Any:
-    policy = player.engine.policy
-    assert isinstance(policy, VerlPolicy)
-    if turns and (experts := turns[-1].meta["routed_experts"]) is not None:
-        return experts[:rows]
-    # With routing replay every row needs the field, a masked one too.
-    return policy.experts_row
+def _policy(player: Player) -> VerlPolicy:
+    assert isinstance(player.engine.policy, VerlPolicy)
+    return player.engine.policy
+
+
+def _plain(value: Any) -> Any:
+    from omegaconf import OmegaConf
+
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

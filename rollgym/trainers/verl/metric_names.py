@@ -1,13 +1,19 @@
-"""verl needs the same metrics in every row of every worker, so their names are fixed before any episode."""
+"""The metrics that go to verl's own legacy worker, where `LegacyManager` is not there to join them.
+
+That worker needs the same metrics in every row of every worker, so their names are fixed before any episode.
+"""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 
 from rollgym.core.task import Task
 from rollgym.envs.episode.written import grade_response
 from rollgym.errors import Unavailable
 from rollgym.rollout import scoring
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.player import Player
+from rollgym.trainers.verl.settings import HOOKS
 
 _WAIT_SECONDS = 30.0
 
@@ -15,10 +21,18 @@ _WAIT_SECONDS = 30.0
 class MetricNames:
     """They are those of an episode with no turn, on the first task that can be graded so."""
 
-    def __init__(self, player: Player) -> None:
+    def __init__(self, player: Player, only: Sequence[str] | None = None) -> None:
+        """With `only`, those are the names, and no task is asked."""
         self._player, self._config = player, player.config
-        self._names = (*player.config.metrics, *(scoring.METRICS if player.config.scorer else ()))
         self._learning, self._known = asyncio.Lock(), asyncio.Event()
+        self._names = self._config.metrics
+        if self._config.scorer:
+            self._names += tuple(scoring.METRICS)
+        if self._config.shape:
+            self._names += ("env_reward", "masked")
+        if only is not None:
+            self._names = tuple(only)
+            self._known.set()
 
     async def learn_from(self, task: Task) -> None:
         async with self._learning:
@@ -41,6 +55,13 @@ class MetricNames:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._known.wait(), _WAIT_SECONDS)
         return self._names
+
+    def warn_of_others(self, episode: Trajectory) -> None:
+        if others := sorted(episode.metrics.keys() - set(self._names)):
+            self._player.warn_once(
+                f"to see {', '.join(others)} in verl's validation, use {HOOKS}.LegacyManager, "
+                "or list them under `metrics`"
+            )
 
     async def _of_unplayed(self, task: Task) -> list[str]:
         pool = self._player.route(task).pool

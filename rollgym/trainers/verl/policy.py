@@ -2,14 +2,25 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
 from rollgym.errors import Unavailable, first_line
-from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, Sampling, WeightSpan
+from rollgym.policies.policy import (
+    Branch,
+    Generation,
+    LogprobKind,
+    Lookahead,
+    Policy,
+    Request,
+    Sampling,
+    WeightSpan,
+)
 from rollgym.policies.precision import precision_named
 from rollgym.policies.sglang.wire import stop_hints
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.trainers.verl.direct import DirectServers
 
 log = logging.getLogger(__name__)
 _CONTEXT_MARGIN = 7  # SGLang refuses a prompt within 6 of the context length
@@ -21,7 +32,11 @@ class VerlPolicy(Policy):
         self.precision = None if rollout.get("quantization") else precision_named(rollout.get("dtype"))
         #: One token's routed experts from any reply, as a pattern for episodes that have none.
         self.experts_row: Any = None
+        #: The newest version of the weights that has answered.
+        self.latest_version = 0
         self._is_sglang = rollout.get("name") == "sglang"
+        self.scores_candidates = self._is_sglang
+        self._direct: DirectServers | None = None
         override = ((rollout.get("engine_kwargs") or {}).get("sglang") or {}).get("skip_tokenizer_init")
         skips = rollout.get("skip_tokenizer_init", True) if override is None else override
         # A stop string would crash a scheduler that has no tokenizer.
@@ -30,6 +45,7 @@ class VerlPolicy(Policy):
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         tokenizer = await super().start(tokenizer)
         self._hints = lru_cache(64)(partial(stop_hints, tokenizer=tokenizer))
+        self._direct = DirectServers(self._manager, tokenizer)
         if not self._can_stop:
             log.warning(
                 "SGLang has no tokenizer, so each turn runs on past its stop tag and is cut afterwards; "
@@ -81,6 +97,7 @@ class VerlPolicy(Policy):
         steps = [
             extra[name] for name in ("min_global_steps", "max_global_steps") if extra.get(name) is not None
         ]
+        self.latest_version = max([self.latest_version, *steps])
         versions = (WeightSpan("-".join(map(str, sorted(set(steps)))), 0, len(ids)),) if steps else ()
         meta = {
             "steps": steps,
@@ -88,6 +105,18 @@ class VerlPolicy(Policy):
             "num_preempted": output.num_preempted,
         }
         return Generation(ids, logprobs, finish, self._logprob_kind(sampling), versions, meta)
+
+    async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
+        assert self._direct is not None
+        return await self._direct.next_logprobs(request, branches)
+
+    def release(self, key: str) -> None:
+        if self._direct:
+            self._direct.release(key)
+
+    async def aclose(self) -> None:
+        if self._direct:
+            await self._direct.aclose()
 
     def _logprob_kind(self, sampling: Sampling) -> LogprobKind:
         processed = self._is_sglang or self._rollout.get("logprobs_mode") == "processed_logprobs"

@@ -1,0 +1,179 @@
+"""Refuses the settings of verl's that would do nothing, or the wrong thing, with rollgym's episodes."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from rollgym.errors import InputError
+from rollgym.trainers.verl.loop_file import DEFAULT_LOOP
+
+ROLLOUT = "actor_rollout_ref.rollout"
+MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class"
+HOOKS = "rollgym.trainers.verl.hooks"
+#: verl's estimators that compare each row's summed score with those of its group.
+GROUP_ESTIMATORS = (
+    *("grpo", "grpo_vectorized", "grpo_passk", "gdpo", "gpg", "opo"),
+    *("rloo", "rloo_vectorized", "reinforce_plus_plus_baseline"),
+)
+
+
+class Unread(NamedTuple):
+    """Settings that only verl's own loops and reward workers read."""
+
+    #: With the older spellings, which verl 0.9.1 still accepts.
+    paths: tuple[str, ...]
+    instead: str
+    #: The values that ask for nothing, apart from null and false.
+    neutral: tuple[Any, ...] = ()
+
+
+_TURNS = f"{ROLLOUT}.multi_turn"
+_UNREAD = (
+    Unread(
+        ("reward.custom_reward_function.path", "custom_reward_function.path"),
+        "Put the function in the environment's `agrade`, or name it under `shape`",
+    ),
+    Unread(("reward.reward_model.enable", "reward_model.enable"), "Name the model under `scorer`"),
+    Unread(
+        ("reward.reward_manager.name", "reward_model.reward_manager"),
+        "Use `shape` to change the reward",
+        # Without its overlong buffer, `dapo` does what `naive` does.
+        neutral=("naive", "dapo"),
+    ),
+    Unread(
+        ("reward.reward_manager.module.path", "reward_model.reward_loop_module_path"),
+        "Use `shape` to change the reward",
+    ),
+    Unread(
+        ("reward.sandbox_fusion.url", "sandbox_fusion.url"),
+        "The `code` environment runs programs in its own sandbox",
+    ),
+    Unread((f"{_TURNS}.max_assistant_turns", f"{_TURNS}.max_user_turns"), "Set `turns` under `limits`"),
+    Unread((f"{_TURNS}.max_tool_response_length",), "Set `observation_tokens` under `limits`", (256,)),
+    Unread((f"{_TURNS}.tool_response_truncate_side",), "Shorten the result in the tool", ("middle",)),
+    Unread((f"{_TURNS}.format",), "Name the format under `calls`", ("hermes",)),
+    Unread((f"{_TURNS}.max_parallel_calls",), "The environment decides how many calls a turn makes", (1,)),
+    Unread(
+        (f"{_TURNS}.tool_config_path", f"{_TURNS}.function_tool_path"), "List the tools in the environment"
+    ),
+    Unread((f"{ROLLOUT}.ignore_eos",), "A turn always ends at the end-of-turn token"),
+)
+#: Where verl's recipes have put DAPO's overlong buffer.
+_OVERLONG_BUFFERS = (
+    "reward.reward_kwargs.overlong_buffer_cfg",
+    "reward_model.reward_kwargs.overlong_buffer_cfg",
+    "reward_model.overlong_buffer",
+)
+
+
+def setting(config: Any, path: str) -> Any:
+    """None if the configuration has no such key."""
+    from omegaconf import OmegaConf
+
+    return OmegaConf.select(config, path)
+
+
+def check_settings(config: Any, our_loops: Collection[str]) -> list[str]:
+    """Raises `InputError` with every setting that is refused. Returns warnings about the rest."""
+    refusals, warnings = list(_conflicts(config)), []
+    unread = list(_unread(config))
+    if setting(config, DEFAULT_LOOP) in our_loops:
+        refusals += unread
+    else:
+        # Other loops play the rest of the rows, and the settings may be meant for those.
+        warnings += unread
+    if refusals:
+        raise InputError("\n".join(refusals))
+    if (estimator := config.algorithm.adv_estimator) in GROUP_ESTIMATORS:
+        warnings.append(
+            f"with {estimator}, a failed episode will count as a reward of 0 in its group's baseline; "
+            f"use algorithm.adv_estimator=rollgym_grpo with {HOOKS}"
+        )
+    return warnings
+
+
+def check_several_sequences(config: Any, *, v1: bool) -> None:
+    """For an environment that may restart its context, so that an episode is several rows."""
+    if not v1:
+        problem = (
+            "verl's legacy worker takes one row for each episode. Use main_ppo with trainer.use_v1=True."
+        )
+    elif config.algorithm.adv_estimator not in ("rollgym_grpo", "grpo"):
+        problem = (
+            f"the estimator {config.algorithm.adv_estimator} would take each for an episode of its own. "
+            "Use algorithm.adv_estimator=rollgym_grpo."
+        )
+    elif setting(config, "distillation.enabled"):
+        problem = "verl asks the teacher about the last one only. Turn off distillation, or the restarts."
+    else:
+        return
+    raise InputError(f"this environment's episodes may have several sequences, and {problem}")
+
+
+def check_constrained_decoding(config: Any) -> None:
+    """The chosen tokens' log-probs come from SGLang's own port, without what verl adds to its requests."""
+    model = "actor_rollout_ref.model"
+    has_lora = setting(config, f"{model}.lora_rank") or setting(config, f"{model}.lora.rank")
+    if has_lora and not setting(config, f"{model}.lora.merge"):
+        raise InputError(
+            f"constrained decoding would sample without the LoRA adapter. Set {model}.lora.merge=True."
+        )
+    for name in ("skip_tokenizer_init", "disaggregation.enabled", "enable_rollout_routing_replay"):
+        if setting(config, f"{ROLLOUT}.{name}"):
+            raise InputError(f"constrained decoding does not work with {ROLLOUT}.{name}. Turn it off.")
+    for name in ("rollout_is", "rollout_rs", "bypass_mode"):
+        if setting(config, f"algorithm.rollout_correction.{name}"):
+            raise InputError(
+                f"algorithm.rollout_correction.{name} compares the rollout's log-probs with the trainer's, "
+                "but constrained decoding does not draw by the trainer's. Turn it off."
+            )
+
+
+def is_legacy(config: Any) -> bool:
+    return not config.trainer.use_v1 or setting(config, MANAGER) == f"{HOOKS}.LegacyManager"
+
+
+def _conflicts(config: Any) -> Iterator[str]:
+    if config.algorithm.adv_estimator == "rollgym_grpo" and setting(config, f"{ROLLOUT}.n") < 2:
+        yield "rollgym_grpo compares a group's episodes, so rollout.n must be at least 2"
+    if setting(config, "algorithm.filter_groups.enable"):
+        yield from _filter_conflicts(config)
+    if not config.trainer.use_v1 and setting(config, MANAGER) == f"{HOOKS}.Manager":
+        yield f"with trainer.use_v1=False, {MANAGER} must be {HOOKS}.LegacyManager"
+    reward_model = config.reward.reward_model
+    if reward_model.enable and not reward_model.enable_resource_pool and not is_legacy(config):
+        yield "a colocated reward.reward_model would overwrite rollgym's rewards. Name it under `scorer`."
+
+
+def _filter_conflicts(config: Any) -> Iterator[str]:
+    metric = config.algorithm.filter_groups.get("metric")
+    if metric not in ("reward", "env_reward"):
+        yield "algorithm.filter_groups.metric must be `reward`, or `env_reward` for the reward before shaping"
+    if is_legacy(config):
+        yield "verl's legacy trainer never reads algorithm.filter_groups. Use trainer.use_v1=True."
+    elif not setting(config, MANAGER):
+        yield (
+            "algorithm.filter_groups would take a failed episode for a reward of 0, and keep its flat group. "
+            f"Set +{MANAGER}={HOOKS}.Manager."
+        )
+
+
+def _unread(config: Any) -> Iterator[str]:
+    for unread in _UNREAD:
+        for path in unread.paths:
+            if (value := setting(config, path)) and value not in unread.neutral:
+                yield f"{path}={value} does nothing for rollgym's episodes. {unread.instead}."
+    for path in _OVERLONG_BUFFERS:
+        if setting(config, f"{path}.enable"):
+            yield (
+                f"{path} does nothing for rollgym's episodes. "
+                f"Put this in the agent loop file: shape: {_overlong_penalty(config, path)}"
+            )
+
+
+def _overlong_penalty(config: Any, path: str) -> str:
+    """The `shape` that does what the buffer at `path` asks for."""
+    parent, buffer = path.rpartition(".")[0], setting(config, path)
+    limit = setting(config, f"{parent}.max_resp_len") or config.data.max_response_length
+    factor = buffer.get("penalty_factor", 1)
+    arguments = f"limit={limit}, buffer={buffer.get('len')}" + ("" if factor == 1 else f", penalty={factor}")
+    return f"overlong_penalty({arguments})"

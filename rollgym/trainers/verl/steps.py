@@ -1,0 +1,65 @@
+"""What both of verl's trainers must do about the episodes of a step that have nothing to train."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollgym.errors import InputError, Unavailable
+from rollgym.rollout.faults.breaker import Breaker
+
+Statistics = Mapping[str, Any]
+_BAD_STEPS = 3
+
+
+class LostSteps:
+    """Stops training that keeps losing half of its episodes or more, however the workers share the losses."""
+
+    def __init__(self) -> None:
+        self._breaker = Breaker(_BAD_STEPS)
+
+    def count(self, episodes: Sequence[Statistics]) -> None:
+        failed = _causes(episodes).total()
+        self._breaker.record(failed > 0 and 2 * failed >= len(episodes))
+        if self._breaker.tripped:
+            raise Unavailable(
+                f"half of the episodes or more failed in {_BAD_STEPS} steps in a row, and {failed} of "
+                f"{len(episodes)} in the last: {_commonest_cause(episodes)}"
+            )
+
+
+def require_tokens(trained: Sequence[bool], episodes: Sequence[Statistics]) -> None:
+    """verl cannot take a step with no token to train, and its own message would not say why there is none."""
+    if any(trained) or not episodes:
+        return
+    if failed := _causes(episodes).total():
+        raise Unavailable(
+            f"this step has nothing to train, since {failed} of its {len(episodes)} episodes failed: "
+            f"{_commonest_cause(episodes)}"
+        )
+    raise InputError(
+        f"this step has nothing to train, since all {len(episodes)} episodes are masked or empty. "
+        "Raise the limits, or let `shape` mask less."
+    )
+
+
+def rows_to_update(trained: Sequence[bool], worker_group: Any, role: str, mini_batch: int) -> list[int]:
+    """All rows but those of the mini-batches with no token to train, whose loss would be 0 / 0.
+
+    verl gives each data-parallel rank an equal run of rows, and a mini-batch is a slice of each run.
+    """
+    rows = range(len(trained))
+    if all(trained):
+        return list(rows)
+    ranks = max(worker_group._query_dispatch_info(role)) + 1  # noqa: SLF001  (verl has no public way)
+    mini_batch_of = [row % (len(rows) // ranks) // (mini_batch // ranks) for row in rows]
+    kept = {mini_batch_of[row] for row in rows if trained[row]}
+    return [row for row in rows if mini_batch_of[row] in kept]
+
+
+def _causes(episodes: Sequence[Statistics]) -> Counter[str]:
+    return Counter(episode["failure"] for episode in episodes if episode.get("failure"))
+
+
+def _commonest_cause(episodes: Sequence[Statistics]) -> str:
+    [(cause, _)] = _causes(episodes).most_common(1)
+    return cause

@@ -1,0 +1,269 @@
+"""verl's own trainer loops over our agent loop. A prompt lists what becomes of its group's episodes."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from verl.experimental.teacher_loop import teacher_manager
+
+from rollgym import InputError, RollgymError, Unavailable
+from tests.installed.told import OUTAGE
+from tests.installed.verl_in_process import MANAGER, MODES, ROLLOUT, TOLD, Verl
+from tests.support import read_run
+
+pytestmark = pytest.mark.usefixtures("close_players")
+every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+both_trainers = pytest.mark.parametrize("mode", [MODES["sync"], MODES["legacy"]], ids=["v1", "legacy"])
+v1_modes = pytest.mark.parametrize("mode", [MODES["sync"], MODES["async"]], ids=["sync", "async"])
+OTHER, RESTARTING = "tests.installed.told:Other", "tests.installed.told:Restarting"
+MASKING = "tests.installed.told:mask_if_told"
+FILTER = "algorithm.filter_groups.enable=True"
+
+
+@pytest.fixture
+def verl(tiny_model, tmp_path, monkeypatch):
+    return Verl(tiny_model, tmp_path, monkeypatch)
+
+
+def advantages(update):
+    return sorted((row.text, round(row.advantage, 5)) for row in update if row.advantage is not None)
+
+
+@every_mode
+async def test_failed_and_masked_episodes_are_in_no_baseline(verl, mode):
+    loops = [verl.loop(shape=MASKING)]
+    trained = await verl.fit(["1 0 down masked", "1 down 0 masked"], *mode, loops=loops)
+    assert advantages(trained.updates[0]) == [("0", -0.70711)] * 2 + [("1", 0.70711)] * 2
+    assert trained.steps[1]["rollgym/failed"] == 0.25
+
+
+@both_trainers
+async def test_each_episode_is_recorded_with_its_step_sample_and_split(verl, mode):
+    # Validation samples as training does, and has a row too few for the two workers.
+    settings = "trainer.total_training_steps=2", f"{ROLLOUT}.val_kwargs.temperature=1.0"
+    await verl.fit(["1 0 silent 0", "0 0 1 silent"], *mode, *settings, validation=["1", "0", "silent"])
+    places = sorted((each["split"], each["step"], each["sample"]) for each in read_run(verl.record))
+    training = [("train", step, sample) for step in (1, 2) for sample in (0, 0, 1, 1, 2, 2, 3, 3)]
+    assert places == training + [("validation", 0, 0)] * 3
+
+
+async def test_a_failed_episode_is_as_fresh_as_its_step(verl):
+    trained = await verl.fit(["1 0 silent 0", "0 0 1 down"], "trainer.total_training_steps=2")
+    for step in trained.steps.values():
+        assert [step[f"training/off_policy/trajectory_staleness/{end}"] for end in ("min", "max")] == [0, 0]
+
+
+@both_trainers
+@pytest.mark.parametrize("routing", ["agent_name", "mix"])
+async def test_workers_that_play_different_environments_need_no_list_of_metrics(verl, mode, routing):
+    rows = [{"prompt": "1 0", "data_source": "a"}, {"prompt": "2 down 4 6", "data_source": "b"}]
+    loops = [verl.loop(env="mix", options={"routes": {"a": {"env": TOLD}, "b": {"env": OTHER}}})]
+    if routing == "agent_name":
+        rows[1]["agent_name"] = "second"
+        loops = [verl.loop(), verl.loop("second", env=OTHER)]
+    trained = await verl.fit(rows, *mode, loops=loops, validation=rows)
+    before, step = trained.steps[0], trained.steps[1]
+    assert (before["val-aux/a/told/mean@1"], before["val-aux/b/other/mean@1"]) == (1, 2)
+    assert "val-aux/a/other/mean@1" not in before
+    assert (step["rollgym/told"], step["rollgym/other"]) == (0.5, 4)
+    assert len(read_run(verl.record)) == 2 + 8
+
+
+async def test_a_legacy_validation_in_batches_keeps_to_one_set_of_metrics(verl):
+    rows = [{"prompt": "1", "agent_name": name} for name in ("rollgym", "rollgym", "second", "second")]
+    loops = [verl.loop(), verl.loop("second", env=OTHER)]
+    settings = *MODES["legacy"], "data.val_batch_size=2", "trainer.test_freq=1"
+    trained = await verl.fit(rows, *settings, loops=loops, validation=rows)
+    assert trained.steps[1]["val-aux/told/other/mean@1"] == 1
+
+
+@every_mode
+async def test_rows_that_would_never_reach_rollgym_are_refused(verl, mode):
+    with pytest.raises(InputError, match=r"would play no episode.*default_agent_loop=rollgym"):
+        await verl.fit(["1 0", "0 1"], *mode, f"{ROLLOUT}.agent.default_agent_loop=single_turn_agent")
+
+
+async def test_a_loop_that_the_rows_name_in_place_of_ours_is_pointed_out(verl, caplog):
+    await verl.fit(["1 0", {"prompt": "0 1", "agent_name": "missing"}])
+    assert "rollgym does not play the rows whose `agent_name` is missing" in caplog.text
+    assert verl.trained.steps[1]["rollgym/failed"] == 0.5
+
+
+@v1_modes
+@pytest.mark.parametrize("flat", ["1 1 1 down", "1 1 1 masked", "down down down 1", "masked"])
+async def test_a_group_that_is_flat_but_for_a_left_out_episode_does_not_pass_the_filter(verl, mode, flat):
+    trained = await verl.fit([flat, "2 3 down 2"], *mode, FILTER, loops=[verl.loop(shape=MASKING)])
+    assert {row.text for row in trained.updates[0]} == {"2", "3", ""}
+    assert trained.steps[1]["training/filter_groups/evicted_samples"] >= 1
+
+
+@pytest.mark.parametrize("metric, texts", [("reward", {"1", "1.0", "2", "3"}), ("env_reward", {"2", "3"})])
+async def test_the_filter_may_look_at_the_reward_before_shaping(verl, metric, texts):
+    loops = [verl.loop(shape="overlong_penalty(limit=8, buffer=8)")]
+    trained = await verl.fit(
+        ["1 1.0", "2 3"], FILTER, f"algorithm.filter_groups.metric={metric}", loops=loops
+    )
+    assert {row.text for row in trained.updates[0]} == texts
+
+
+@pytest.mark.parametrize("mode", [*MODES.values(), [FILTER]], ids=[*MODES, "filter"])
+@pytest.mark.parametrize("validating", [False, True])
+async def test_a_lasting_outage_stops_training_and_names_the_service(verl, mode, validating):
+    rows, loops = ["down 1 down down", "down"], [verl.loop(max_failures=3)]
+    with pytest.raises(Unavailable, match=f"tries failed: {OUTAGE}"):
+        await verl.fit(rows, *mode, loops=loops, validation=["down"] * 4 if validating else None)
+    assert not verl.trained.steps and not verl.trained.updates
+
+
+async def test_the_episodes_that_stop_training_are_recorded(verl):
+    with pytest.raises(Unavailable):
+        await verl.fit(["down", "1 down"], loops=[verl.loop(max_failures=2)])
+    assert sorted(each["status"] for each in read_run(verl.record)) == ["completed"] * 2 + ["failed"] * 6
+
+
+@every_mode
+async def test_losing_exactly_half_of_each_step_stops_training(verl, mode):
+    with pytest.raises(Unavailable, match=f"3 steps in a row, and 4 of 8 in the last: {OUTAGE}"):
+        await verl.fit(["1 down 0 down", "down 1 down 0"], *mode, "trainer.total_training_steps=4")
+    assert list(verl.trained.steps) == [1, 2]
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "rows, error, message",
+    [
+        (["down", "masked down"], Unavailable, f"6 of its 8 episodes failed: {OUTAGE}"),
+        (["masked", "masked"], InputError, "all 8 episodes are masked"),
+    ],
+)
+async def test_a_step_with_nothing_to_train_says_why(verl, mode, rows, error, message):
+    # Without a batch sampled ahead, the asynchronous trainer's first step is these rows.
+    settings = *mode, "trainer.v1.colocate_async.num_warmup_batches=0"
+    with pytest.raises(error, match=message):
+        await verl.fit(rows, *settings, loops=[verl.loop(shape=MASKING)])
+
+
+@v1_modes
+@pytest.mark.parametrize(
+    "settings, message",
+    [({}, "KeyError.*a bug"), ({"env": "search-r1", "options": {"retriever": "none.jsonl"}}, r"none\.jsonl")],
+)
+async def test_any_error_in_a_v1_worker_stops_the_trainer(verl, mode, settings, message):
+    with pytest.raises(RollgymError, match=message):
+        await verl.fit(["1 bug", "0 bug"], *mode, loops=[verl.loop(**settings)])
+
+
+async def test_an_error_that_an_earlier_run_left_in_the_queue_is_forgotten(verl):
+    with pytest.raises(RollgymError):
+        await verl.fit(["bug", "bug"], loops=[verl.loop(record=None)])
+    verl.queue.tags["train"].clear()
+    assert (await verl.fit(["1 0", "0 1"])).steps[1]["rollgym/reward"] == 0.5
+
+
+@both_trainers
+@pytest.mark.parametrize("ranks", [1, 2])
+async def test_no_mini_batch_is_without_a_token_to_train(verl, mode, ranks):
+    verl.ranks = ranks
+    rows = ["1 down down 0", "down", "down", "down"]
+    trained = await verl.fit(rows, *mode, "actor_rollout_ref.actor.ppo_mini_batch_size=1")
+    [update] = trained.updates
+    assert advantages(update) == [("0", -0.70711), ("1", 0.70711)]
+    # Each rank takes an equal run of the rows, and a mini-batch of 4 is a slice of each run.
+    tokens = torch.tensor([sum(row.mask) for row in update]).reshape(ranks, -1, 4 // ranks)
+    assert tokens.sum((0, 2)).all()
+
+
+@both_trainers
+async def test_a_report_on_verls_dump_agrees_with_what_was_logged(verl, mode, cli):
+    dump = verl.folder / "dump"
+    trained = await verl.fit(["1 0 down 1", "down 0 0 0"], *mode, f"trainer.rollout_data_dir={dump}")
+    [run] = json.loads(cli("report", dump, "--json")[1])["runs"]
+    [section] = run["sections"].values()
+    assert (section["counts"]["tasks"], section["counts"]["episodes"]) == (2, 8)
+    assert section["counts"]["failed"] / 8 == trained.steps[1]["rollgym/failed"] == 0.25
+
+
+@pytest.mark.parametrize("estimator", ["rollgym_grpo", "grpo"])
+async def test_an_episode_of_three_sequences_counts_once(verl, estimator):
+    loops = [verl.loop(env=RESTARTING)]
+    rows = ["1 0 0 0", "1/3 0 0 0"]
+    trained = await verl.fit(rows, f"algorithm.adv_estimator={estimator}", loops=loops)
+    # Two groups differ only in that one episode restarts twice.
+    assert advantages(trained.updates[0]) == [("0", -0.5)] * 6 + [("1", 1.5)] + [("1/3", 1.5)] * 3
+    step = trained.steps[1]
+    assert (step["rollgym/reward"], step["rollgym/failed"]) == (0.25, 0)
+
+
+@v1_modes
+async def test_sequences_and_their_padding_leave_failures_and_masks_as_they_are(verl, mode, cli):
+    loops = [verl.loop(env=RESTARTING, shape=MASKING)]
+    dump = verl.folder / "dump"
+    rows = ["1/3 0/2 down masked", "0/2 masked 1/3 down"]
+    trained = await verl.fit(rows, *mode, f"trainer.rollout_data_dir={dump}", loops=loops, validation=rows)
+    assert advantages(trained.updates[0]) == [("0/2", -0.70711)] * 4 + [("1/3", 0.70711)] * 6
+    assert trained.steps[1]["rollgym/failed"] == 0.25
+    assert trained.steps[0]["val-aux/told/score/mean@1"] == 0.5
+    assert cli("audit", verl.record)[0] == 0
+
+
+async def test_an_agent_that_calls_the_policy_over_http_is_trained_on_its_exact_tokens(verl, cli):
+    trained = await verl.fit(["1 0 0 0", "5"], loops=[verl.loop(env="tests.installed.told:Agent")])
+    # The first sequence has two replies, and the second has one.
+    wrong, right = [("0", -0.5)] * 3 + [("00", -0.5)] * 3, [("1", 1.5), ("11", 1.5)]
+    assert advantages(trained.updates[0]) == wrong + right + [("5", 0)] * 4 + [("55", 0)] * 4
+    assert trained.steps[1]["rollgym/turns"] == 3
+    assert cli("audit", verl.record)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "settings, advice",
+    [
+        (MODES["legacy"], "trainer.use_v1=True"),
+        (["algorithm.adv_estimator=rloo"], "rloo would take each for an episode"),
+        (["algorithm.adv_estimator=reinforce_plus_plus"], "adv_estimator=rollgym_grpo"),
+    ],
+)
+async def test_several_sequences_are_refused_where_they_cannot_be_trained(verl, settings, advice):
+    with pytest.raises(InputError, match=f"several sequences.*{advice}"):
+        await verl.fit(["1", "0"], *settings, loops=[verl.loop(env=RESTARTING)])
+    assert not verl.server.words
+
+
+@both_trainers
+async def test_a_turns_reward_lies_on_its_last_token_for_an_estimator_that_reads_it(verl, mode):
+    trained = await verl.fit(["1+2+4", "0"], *mode, "algorithm.adv_estimator=reinforce_plus_plus")
+    row = next(row for row in trained.updates[0] if row.text == "1+2+4" * 3)
+    last_tokens = [at for at, kept in enumerate(row.mask) if kept and not any(row.mask[at + 1 : at + 2])]
+    assert {at: score for at, score in enumerate(row.scores) if score} == dict(
+        zip(last_tokens, [1, 2, 4], strict=True)
+    )
+    # What a turn has been paid is no part of a later turn's return.
+    first, second, third = (row.advantages[at] for at in last_tokens)
+    assert (first - second) / (second - third) == pytest.approx(1 / 2, rel=1e-4)
+
+
+async def test_equal_sums_of_different_turn_rewards_give_no_advantage(verl):
+    trained = await verl.fit(["0.1+0.2+0.4 0.4+0.1+0.2 0.7", "0"])
+    assert {row.advantage for row in trained.updates[0]} == {0}
+
+
+async def test_a_teacher_is_asked_about_the_exact_tokens(verl, monkeypatch):
+    async def teach(sequence_ids, **_):
+        ids = torch.tensor(sequence_ids)[:, None]
+        return ids, torch.zeros(ids.shape)
+
+    teacher = SimpleNamespace(compute_teacher_logprobs_single=teach)
+    monkeypatch.setattr(teacher_manager, "AsyncTeacherLLMServerManager", lambda **_: teacher)
+    trained = await verl.fit(["1+2 down 0 0", "0 1"], "distillation.enabled=True")
+    for row in trained.updates[0]:
+        assert torch.equal(row.fields["teacher_ids"][:, 0], row.fields["input_ids"])
+    with pytest.raises(InputError, match=r"several sequences.*Turn off distillation"):
+        await verl.fit(["1", "0"], "distillation.enabled=True", loops=[verl.loop(env=RESTARTING)])
+
+
+async def test_v1_trains_without_our_manager_and_says_what_is_missing(verl, caplog):
+    trained = await verl.fit(["1 0", "0 1"], f"{MANAGER}=null", "algorithm.adv_estimator=grpo")
+    assert len(advantages(trained.updates[0])) == 8
+    assert "cannot stop training without rollgym.trainers.verl.hooks.Manager" in caplog.text
+    assert "a failed episode will count as a reward of 0" in caplog.text
