@@ -5,7 +5,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-ray test-slime lint benchmark benchmark-ray
+.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-ray benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -22,7 +22,7 @@ test-browser: .venv/.ready
 	$(BIN)/pytest -m browser
 
 test-verl: .venv-verl/.ready
-	.venv-verl/bin/pytest tests/installed/test_verl.py
+	.venv-verl/bin/pytest $(addprefix tests/installed/test_verl,.py _settings.py _trainers.py _direct.py)
 
 # Ray reaches for outside addresses when it starts, so it gets a network with nothing but loopback.
 LOOPBACK_ONLY := RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_OFFLINE=1 \
@@ -31,11 +31,20 @@ LOOPBACK_ONLY := RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_OFFLINE=
 test-verl-v1: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_verl_v1.py
 
+test-verl-train: .venv-verl/.ready
+	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_verl_train.py
+
+test-verl-modes: .venv-verl/.ready
+	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_verl_modes.py
+
 test-ray: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_ray.py tests/installed/test_packing.py
 
 benchmark-ray: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.cluster
+
+benchmark-verl: .venv-verl/.ready
+	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.verl_learning
 
 test-slime: .venv-verl/.ready .venv-sglang/.ready
 	.venv-verl/bin/pytest tests/installed/test_slime.py

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # GRPO on search-r1 with verl 0.9.1: Qwen2.5-3B-Instruct on four GPUs. This script has not been run on a GPU.
-# Start a /retrieve server first, and install rollgym on every node.
+# Start a /retrieve server first, and install rollgym on every node. This then tries both, in seconds:
+#   rollgym check examples/verl/agent_loops.yaml --tasks "$TRAIN_DATA" --tokenizer Qwen/Qwen2.5-3B-Instruct
+# Arguments are further overrides. A second launch in the same folder resumes from the last checkpoint.
 set -euo pipefail
 : "${TRAIN_DATA:?a Parquet file of Search-R1 rows}" "${TEST_DATA:?another, for validation}"
 here=$(cd "$(dirname "$0")" && pwd)
@@ -20,5 +22,13 @@ actor=(
 )
 rollout=(actor_rollout_ref.rollout.{name=sglang,n=8,tensor_model_parallel_size=1,gpu_memory_utilization=0.6})
 trainer=(trainer.{nnodes=1,n_gpus_per_node=4,total_training_steps=500,test_freq=50,logger=console})
+checkpoints=(
+  trainer.{save_freq=50,max_actor_ckpt_to_keep=2,default_local_dir=out/verl-checkpoints}
+  # hf_model is a copy that transformers can load, in global_step_N/actor/huggingface.
+  'actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]'
+)
 
-python3 -m verl.trainer.main_ppo "${rollgym[@]}" "${data[@]}" "${actor[@]}" "${rollout[@]}" "${trainer[@]}" "$@"
+# Otherwise Hydra prints a hint of its own after an error's message.
+export HYDRA_FULL_ERROR=1
+python3 -m verl.trainer.main_ppo \
+  "${rollgym[@]}" "${data[@]}" "${actor[@]}" "${rollout[@]}" "${trainer[@]}" "${checkpoints[@]}" "$@"
