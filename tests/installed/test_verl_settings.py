@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import verl
+import yaml
 from hydra import compose, initialize_config_dir
 from verl.experimental.fully_async_policy.detach_utils import prepare_single_generation_data
 from verl.utils import device
@@ -74,6 +75,16 @@ def test_a_setting_that_would_be_ignored_is_refused_with_what_to_use(tmp_path, o
 )
 def test_other_launches_start(tmp_path, overrides):
     start(configure("model", tmp_path, *overrides.split()))
+
+
+@pytest.mark.parametrize("overrides", [MODES["legacy"], ["algorithm.adv_estimator=gae"]])
+def test_an_environment_that_restarts_is_refused_before_ray_starts(tmp_path, overrides):
+    config = configure("model", tmp_path, *overrides)
+    start(config)
+    entry = {"name": "rollgym", "_target_": "rollgym.trainers.verl.AgentLoop"}
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry | {"env": "tests.installed.told:Agent"}]))
+    with pytest.raises(InputError, match="several sequences"):
+        start(config)
 
 
 async def test_the_loop_refuses_too_where_plug_ins_are_turned_off(tiny_model, tmp_path, monkeypatch):

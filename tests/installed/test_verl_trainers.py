@@ -1,6 +1,7 @@
 """verl's own trainer loops over our agent loop. A prompt lists what becomes of its group's episodes."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -76,6 +77,24 @@ async def test_a_legacy_validation_in_batches_keeps_to_one_set_of_metrics(verl):
     settings = *MODES["legacy"], "data.val_batch_size=2", "trainer.test_freq=1"
     trained = await verl.fit(rows, *settings, loops=loops, validation=rows)
     assert trained.steps[1]["val-aux/told/other/mean@1"] == 1
+
+
+async def test_the_legacy_trainer_without_our_manager_routes_and_reports_the_listed_metrics(verl, caplog):
+    rows = [{"prompt": "1 0 down 0", "agent_name": "rollgym"}, {"prompt": "2", "agent_name": "second"}]
+    loops = [verl.loop(metrics=["told"]), verl.loop("second", env=OTHER)]
+    settings = "trainer.use_v1=False", f"{MANAGER}=null", "algorithm.adv_estimator=grpo"
+    trained = await verl.fit(rows, *settings, loops=loops, validation=rows)
+    assert trained.steps[0]["val-aux/told/told/mean@1"] == 1
+    assert "to see other in verl's validation" in caplog.text
+    samples = [each["sample"] for each in read_run(verl.record) if each["split"] == "train"]
+    assert sorted(samples) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+async def test_gdpo_trains_on_a_metric_that_a_failed_episode_lacks(verl):
+    settings = "algorithm.adv_estimator=gdpo", "+algorithm.gdpo_reward_keys=[told]"
+    trained = await verl.fit(["1 0 down 0", "0"], *MODES["legacy"], *settings)
+    assert max(advantages(trained.updates[0]), key=lambda pair: pair[1])[0] == "1"
+    assert all(map(math.isfinite, (value for row in trained.updates[0] for value in row.advantages)))
 
 
 @every_mode
@@ -193,6 +212,16 @@ async def test_an_episode_of_three_sequences_counts_once(verl, estimator):
     assert advantages(trained.updates[0]) == [("0", -0.5)] * 6 + [("1", 1.5)] + [("1/3", 1.5)] * 3
     step = trained.steps[1]
     assert (step["rollgym/reward"], step["rollgym/failed"]) == (0.25, 0)
+
+
+async def test_an_episodes_kl_penalty_is_the_same_however_it_is_split(verl):
+    settings = "algorithm.use_kl_in_reward=True", "algorithm.kl_ctrl.kl_coef=0.1"
+    # Both words are said in 12 tokens: one three times, and the other once.
+    rows = ["1/3 1.000000000 0 0", "0"]
+    trained = await verl.fit(rows, *settings, loops=[verl.loop(env=RESTARTING)])
+    by_text = dict(advantages(trained.updates[0]))
+    assert by_text["1/3"] == by_text["1.000000000"] > 0
+    assert trained.steps[1]["actor/reward_kl_penalty"] > 0
 
 
 @v1_modes

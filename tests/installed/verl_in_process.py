@@ -19,6 +19,7 @@ import transfer_queue
 import yaml
 from tensordict import NonTensorStack, TensorDict
 from transformers import AutoTokenizer
+from verl.experimental.agent_loop import AgentLoopManager
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
@@ -148,16 +149,19 @@ class Actor:
     def _query_dispatch_info(self, role):
         return list(range(self.ranks))
 
-    def compute_log_prob(self, batch):
+    def compute_log_prob(self, batch, value=-1.0):
         if isinstance(batch, TensorDict):  # the legacy trainer's
-            return tensordict_utils.get_tensordict(self._log_probs(batch), {"metrics": {"mfu": 0}})
+            return tensordict_utils.get_tensordict(self._log_probs(batch, value), {"metrics": {"mfu": 0}})
         rows = self.queue.kv_batch_get(batch.keys, batch.partition_id)
         return self.queue.kv_batch_put(
-            batch.keys, batch.partition_id, TensorDict(self._log_probs(rows), len(rows))
+            batch.keys, batch.partition_id, TensorDict(self._log_probs(rows, value), len(rows))
         )
 
-    def _log_probs(self, rows):
-        values = _stack([torch.full((len(ids),), -1.0) for ids in rows["input_ids"].unbind()])
+    def compute_ref_log_prob(self, batch):
+        return self.compute_log_prob(batch, -1.5)
+
+    def _log_probs(self, rows, value):
+        values = _stack([torch.full((len(ids),), value) for ids in rows["input_ids"].unbind()])
         return {"log_probs": values, "entropy": values}
 
     def update_actor(self, batch):
@@ -281,6 +285,7 @@ class Verl:
 
     def _add_stand_ins(self, trainer):
         trainer.actor_rollout_wg = Actor(self.queue, self.tokenizer, self.trained, self.ranks)
+        trainer.ref_policy_wg, trainer.ref_in_actor = trainer.actor_rollout_wg, False
         trainer.checkpoint_manager = MagicMock(update_weights=self.server.update_weights)
         trainer.resource_pool_manager = SimpleNamespace(get_n_gpus=lambda: 1)
         trainer.reward_loop_manager = SimpleNamespace(reward_loop_worker_handles=[])
@@ -288,7 +293,8 @@ class Verl:
     def _manager(self, config, awaited):
         name = config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
         client = self.make_client(config)
-        manager = (load_class_from_fqn(name) if name else AgentLoopManagerTQ)(config, client)
+        verls_own = AgentLoopManagerTQ if config.trainer.use_v1 else AgentLoopManager
+        manager = (load_class_from_fqn(name) if name else verls_own)(config, client)
         worker_class = manager.agent_loop_workers_class.__ray_actor_class__
         worker = worker_class(config, client, None, [])
         self._workers = [worker, copy.copy(worker)]

@@ -9,8 +9,19 @@ from typing import Any
 from verl.utils import device
 
 from rollgym.errors import InputError
+from rollgym.trainers.config import Config
+from rollgym.trainers.player import Player
 from rollgym.trainers.verl.loop_file import our_entries
-from rollgym.trainers.verl.settings import HOOKS, MANAGER, ROLLOUT, check_settings, setting
+from rollgym.trainers.verl.policy import VerlPolicy
+from rollgym.trainers.verl.settings import (
+    HOOKS,
+    MANAGER,
+    ROLLOUT,
+    check_settings,
+    check_several_sequences,
+    is_legacy,
+    setting,
+)
 from rollgym.trainers.verl.wrapping import around
 
 _USE_V1 = "main_ppo with trainer.v1.trainer_mode=separate_async"
@@ -28,6 +39,16 @@ def check_launch(config: Any) -> None:
     elif config.algorithm.adv_estimator == "rollgym_grpo" and not setting(config, MANAGER):
         raise InputError(f"rollgym_grpo comes with the manager. Set +{MANAGER}={HOOKS}.Manager.")
     check_settings(config, entries)
+    if any(_may_restart(config, settings) for settings in entries.values()):
+        check_several_sequences(config, v1=not (is_legacy(config) or "async_training" in config))
+
+
+def _may_restart(config: Any, settings: dict[str, Any]) -> bool:
+    policy = VerlPolicy(None, config.actor_rollout_ref.rollout, "")
+    try:
+        return Player(Config.parse(settings), policy, None).engine.may_restart
+    except InputError:
+        return False  # The settings may name files that only the workers have. They will check again.
 
 
 def _check_fully_async(config: Any) -> None:

@@ -39,7 +39,7 @@ SMALL = [
     f"{ACTOR}.optim.lr=1e-3",
     f"{ROLLOUT}.n=4",
     f"{ROLLOUT}.agent.num_workers=1",
-    "reward.num_workers=1",
+    "reward.num_workers=0",
     "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
     "trainer.total_training_steps=3",
     "trainer.logger=[console,file]",
@@ -59,7 +59,7 @@ def example_loop(name):
     return entry
 
 
-def launch(script, folder, model, loop, *overrides, seconds=1200):
+def launch(script, folder, model, loop, *overrides, seconds=1800):
     """`folder` holds train.parquet and test.parquet, and gets all that the run writes."""
     (folder / "loops.yaml").write_text(yaml.safe_dump([loop]))
     command = [
