@@ -8,6 +8,7 @@ another pipeline's file, so that only the log-probs can give a fault away.
 
 import argparse
 import copy
+import functools
 import random
 import tempfile
 from collections import Counter
@@ -40,6 +41,7 @@ class CachedReference(LocalReference):
             each.forward = self.keeping_last_pass(name, each.forward)
 
     def keeping_last_pass(self, name, forward):
+        @functools.wraps(forward)
         def cached(ids, *, logits_to_keep, **options):
             if options["use_cache"]:
                 return forward(ids, logits_to_keep=logits_to_keep, **options)

@@ -169,7 +169,7 @@ def _print_logprobs(result: "AuditResult", outcome: str) -> None:
             f"  noise: {noise.precision} explains differences of {noise.expected:.2g}, "
             f"and these are {noise.found:.2g} (root mean square)"
         )
-    if noise and not diagnosis:
+    if noise and noise.decides and not diagnosis:
         error = noise.temperature_error
         temperature = (
             f"a temperature less than {error:.1%} off" if math.isfinite(error) else "any temperature"

@@ -15,6 +15,7 @@ from rollgym import (
     Limits,
     Rendered,
     Request,
+    Run,
     Sampling,
     SGLangPolicy,
     Task,
@@ -25,7 +26,7 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.rollout.trajectory import flatten
 from tests.real.processes import ADMIN_KEY, router
-from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared
+from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared, write_rows
 from tests.support.replay import spell
 
 pytestmark = pytest.mark.real
@@ -67,6 +68,20 @@ def test_real_questions_are_searched_and_pass_the_audit(cli, sglang, fully_audit
         "<information>Doc 1" in s["text"] for e in episodes for s in e["segments"]
     )
     fully_audited(tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["precision"] == "float32"
+
+
+async def test_the_server_is_a_reference_for_the_audit(cli, sglang, tmp_path):
+    settings = {"limits": Limits(turn_tokens=16), "sampling": Sampling(temperature=0.7)}
+    await Run.play(
+        Engine(sglang.url, Free, **settings), [Task(id="1", prompt=Rendered("One day,"))], tmp_path
+    )
+    [episode] = read_run(tmp_path)
+    status, out, _ = cli("audit", tmp_path, "--model", sglang.url)
+    assert status == 0 and f"{sum(episode['loss_mask'])} recomputed" in out, out
+    episode["segments"][0]["temperature"] = 1.0
+    write_rows(tmp_path / "trajectories.jsonl", [episode])
+    assert cli("audit", tmp_path, "--model", sglang.url)[0] == 1
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,8 @@ class MeasuredNoise(NamedTuple):
     found: float
     #: A temperature that is off by less than this share would pass.
     temperature_error: float
+    #: False if a tolerance decided what passes.
+    decides: bool
 
 
 @dataclass

@@ -17,7 +17,7 @@ _RESPONSE = ("response_ids", "completion_ids")
 _MASK = ("loss_mask", "response_mask", "env_mask", "tool_mask", "mask")
 _LOGPROBS = (
     *("logprobs", "log_probs", "rollout_log_probs", "response_logprobs", "rollout_logprobs"),
-    "sampling_per_token_logps",
+    *("sampling_per_token_logps", "completion_logprobs"),
 )
 
 
@@ -52,12 +52,13 @@ def read_rollout(row: Mapping[str, Any], tokenizer: Tokenizer) -> Rollout:
     prompt, response = _read_ids(row, mask, logprobs, attention)
 
     prompt_flags, response_flags = _flags(row, ("prompt_mask",)), _flags(row, ("completion_mask",))
+    # Some pipelines give these two names to the loss mask, which is 0 on the prompt and on observations.
+    if prompt_flags and 1 not in prompt_flags:
+        prompt_flags = None
+        if mask is None:
+            mask, response_flags = response_flags, None
     if attention is not None:
-        if len(attention) != len(prompt) + len(response):
-            raise InputError(
-                f"`attention_mask` has {len(attention)} entries for {len(prompt + response)} ids"
-            )
-        prompt_flags, response_flags = attention[: len(prompt)], attention[len(prompt) :]
+        prompt_flags, response_flags = _split_attention(attention, len(prompt), len(response))
     before = _prompt_padding(prompt, prompt_flags, tokenizer)
     after = _response_padding(response, response_flags, mask, logprobs, tokenizer)
     real_prompt, real_response = before.strip(prompt), after.strip(response)
@@ -76,7 +77,7 @@ def read_rollout(row: Mapping[str, Any], tokenizer: Tokenizer) -> Rollout:
     logprobs, trained_padding = of_response(logprobs), 0
     if len(mask) == len(response):
         # TRL pads its mask with ones, and multiplies it by `completion_mask`.
-        if not find(row, ("completion_mask",)):
+        if attention is not None or response_flags is None:
             trained_padding = sum(mask) - sum(after.strip(mask))
         mask = after.strip(mask)
     if logprobs and len(logprobs) == len(response):
@@ -121,6 +122,22 @@ def _response_start(
     return max(0, width - length - (0 if counts_pads else pads))
 
 
+def _split_attention(
+    attention: list[int], prompt: int, response: int
+) -> tuple[list[int] | None, list[int] | None]:
+    """The entries for a prompt and a response of these lengths. The mask may cover only one of them."""
+    if len(attention) == prompt + response:
+        return attention[:prompt], attention[prompt:]
+    if 0 not in attention:
+        return None, None
+    if prompt != response and len(attention) in (prompt, response):
+        return (attention, None) if len(attention) == prompt else (None, attention)
+    raise InputError(
+        f"`attention_mask` has {len(attention)} entries, "
+        f"for a prompt of {prompt} ids and a response of {response}"
+    )
+
+
 def _prompt_padding(prompt: list[int], flags: list[int] | None, tokenizer: Tokenizer) -> _Padding:
     """Without flags, a prompt is padded if it starts with the pad or end token, or a negative id."""
     if flags is not None:
@@ -153,8 +170,10 @@ def _response_padding(
     count = _run_length(response[::-1], response[-1])
     if response[-1] < 0:
         return _Padding(right=count)
+    # Lists that only leave out the end of the turn are a fault, and not padding.
+    lacks_last_end = count == 1 and response[-1] == tokenizer.eos_id
     for unpadded in (mask, logprobs):
-        if unpadded and 0 < len(response) - len(unpadded) <= count and count > 1:
+        if unpadded and 0 < len(response) - len(unpadded) <= count and not lacks_last_end:
             return _Padding(right=len(response) - len(unpadded))
     # The model may have sampled the first, to end its turn, or more if it was told to ignore the end.
     if mask and not mask[-1]:

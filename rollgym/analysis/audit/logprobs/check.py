@@ -63,6 +63,7 @@ class LogprobCheck:
                 expected=_root_mean_square(noise.standard_deviations(pool)),
                 found=_root_mean_square(pool.difference),
                 temperature_error=noise.smallest_visible_temperature_error(pool),
+                decides=noise is self._limit,
             )
         if self._failures or self._limit.is_off_as_a_whole(pool):
             if not self._failures:
@@ -70,7 +71,7 @@ class LogprobCheck:
                     Fault.OVERALL_DRIFT, f"{len(pool)} log-probs together are further off than noise explains"
                 )
             result.diagnosis = diagnose(self._passed, self._failures, self._limit)
-        elif noise and not noise.passes(pool):
+        elif noise and noise is not self._limit and not noise.passes(pool):
             result.notes.append(
                 f"--tolerance lets these log-probs pass, but they differ by more than {noise.precision} "
                 "explains; leave it out to see why"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from inspect import signature
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ def logits_by_span(
     `offset` is the index in `ids` of the response's first token.
     """
     cached = _continues_from_cache(model)
+    # The name changed within transformers 5.
+    cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     cache = None
     for span in spans:
         if not (cached or span.tokens):
@@ -30,11 +33,11 @@ def logits_by_span(
         fed = torch.tensor([ids[start : span.end]], device=model.device)
         caching: dict[str, Any] = {"use_cache": cached and (cache is not None or span.end < len(ids))}
         if cache is not None:
-            caching["past_key_values"] = cache
+            caching[cache_name] = cache
         with _arithmetic(model):
             output = model(fed, logits_to_keep=keep, **caching)
         if caching["use_cache"]:
-            cache = output.past_key_values
+            cache = getattr(output, cache_name)
         logits = output.logits[0]
         if len(logits) != len(rows):  # the model ignored `logits_to_keep`
             logits = logits[keep]

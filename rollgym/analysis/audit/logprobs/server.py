@@ -33,15 +33,13 @@ from rollgym.policies.tokenizer import Tokenizer
 _SPAN = 1024
 #: How many of the likeliest tokens it is asked for at each position.
 _LISTED = 64
+#: How many of the groups of unlikely tokens stand for those that it does not list.
+_UNLISTED_GROUPS = 10
 _PATIENCE, _TIMEOUT, _CONCURRENCY = 30.0, 600.0, 16
 #: The noise is measured on this many tokens after each of the first few prompts.
 _CONTROL_TOKENS, _CONTROL_PROMPTS = 48, 3
 #: A server's logits are not known, but the likeliest are about this large, and are rounded accordingly.
 _TYPICAL_LOGIT = 16.0
-
-#: The tokens that are not listed are guessed to be four groups: their shares, and how far below the last
-#: listed token they lie. Only the estimate of a wrong temperature depends on this.
-_UNLISTED_SHARES, _UNLISTED_BELOW = np.array([0.45, 0.3, 0.17, 0.08]), np.array([0.8, 2.5, 4.5, 7.0])
 
 #: A log-prob, its id, and no text.
 _Entry = tuple[float | None, int, Any]
@@ -129,7 +127,7 @@ class ServerReference(Reference):
             self._temper(token, found, ids, offset) for token, found in zip(tokens, raw, strict=True)
         )
         listed = [[*found.likeliest.values(), *[IMPOSSIBLE] * _LISTED][:_LISTED] for found in tempered]
-        group_total, group_mean = _group_tail(np.array(listed))
+        group_total, group_mean = _group_tail(np.array(listed), self.id_limit)
         return Comparison.of(
             tokens,
             expected=[found.logprob for found in tempered],
@@ -250,12 +248,19 @@ def _renormalised(raw: _Scored, temperature: float) -> _Scored:
     )
 
 
-def _group_tail(listed: Floats) -> tuple[Floats, Floats]:
-    """Group the tokens after the first `TOP` of each row. Returns log totals and mean log-probs."""
-    groups = listed[:, TOP:].reshape(len(listed), GROUPS - len(_UNLISTED_SHARES), -1)
-    unlisted = 1 - np.exp(listed).sum(axis=1, keepdims=True)
-    # Less than this is the rounding of those that are listed.
-    guessed = np.where(unlisted > 1e-6, np.log(np.maximum(unlisted, 1e-6) * _UNLISTED_SHARES), IMPOSSIBLE)
-    totals = np.hstack([np.logaddexp.reduce(groups, axis=2), guessed])
-    means = np.hstack([groups.mean(axis=2), listed[:, -1:] - _UNLISTED_BELOW])
+def _group_tail(listed: Floats, vocabulary_size: int) -> tuple[Floats, Floats]:
+    """Group the tokens after the first `TOP` of each row. Returns log totals and mean log-probs.
+
+    Those that are not listed are taken to fall off with a power of their rank, as steeply as gives them
+    the probability that is left. Only the estimate of a wrong temperature depends on that.
+    """
+    groups = listed[:, TOP:].reshape(len(listed), GROUPS - _UNLISTED_GROUPS, -1)
+    edges = np.geomspace(_LISTED, max(vocabulary_size, _LISTED + 1), _UNLISTED_GROUPS + 1)
+    counts, ranks = np.diff(edges), np.sqrt(edges[:-1] * edges[1:])
+    falls = -np.linspace(0, 8, 161)[:, None] * np.log(ranks / _LISTED)
+    left = np.maximum(1 - np.exp(listed).sum(axis=1, keepdims=True), 1e-30)
+    misfits = np.abs(listed[:, -1:] + np.log(np.exp(falls) @ counts) - np.log(left))
+    unlisted = listed[:, -1:] + falls[misfits.argmin(axis=1)]
+    totals = np.hstack([np.logaddexp.reduce(groups, axis=2), unlisted + np.log(counts)])
+    means = np.hstack([groups.mean(axis=2), unlisted])
     return totals, np.where(totals > IMPOSSIBLE / 2, means, 0.0)
