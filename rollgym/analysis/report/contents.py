@@ -121,7 +121,7 @@ class Report(NamedTuple):
                 f"{total - counted:,} failed episodes are in none of the means."
             )
         if masked := sum(episode.masked for episode in episodes):
-            scope += f" {masked:,} masked episodes are in the means, though training leaves them out."
+            scope += f" The means include those that a shape kept out of training ({masked:,} masked)."
         return scope
 
     def overviews(self) -> list[Table]:

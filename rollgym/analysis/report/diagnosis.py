@@ -175,13 +175,16 @@ def _noisy(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
         return
     prompts, order = fmean(map(len, steps.values())), list(steps)
     fitted = linear_regression(order, means).slope * (order[-1] - order[0])
+    chance = 1.96 * sqrt(within / prompts)
+    if abs(fitted) > chance:  # the trend already stands out, if not yet clearly
+        return
     change = max(abs(fitted), abs(overall) / 10, 1e-3)
     extremes = [order[means.index(pick(means))] for pick in (min, max)]
     yield Finding(
         "noise",
         "The reward curve's swings are sampling noise",
         f"Step means run from {min(means):.3f} to {max(means):.3f}. With {prompts:.0f} recorded prompts "
-        f"a step, chance alone gives {overall:.3f} ± {1.96 * sqrt(within / prompts):.3f}. "
+        f"a step, chance alone gives {overall:.3f} ± {chance:.3f}. "
         f"To see a change of {change:.3f} from one step's mean would take about "
         f"{ceil(within * (1.96 / change) ** 2)} prompts a step.",
         [next(episode for episode in training if episode.step == step) for step in extremes],

@@ -80,6 +80,14 @@ def test_one_sources_clear_trend_is_not_called_noise(found):
     assert "noise" not in found(large, training(rising))
 
 
+def test_a_steady_climb_that_stands_out_from_chance_is_not_called_noise(found):
+    def run(climb):
+        rewards = [(step, n, climb * step + n % 2 * 0.4) for step in range(6) for n in range(6)]
+        return [episode(f"{step}-{n}", reward, step=step) for step, n, reward in rewards]
+
+    assert "noise" in found(run(0.01)) and "noise" not in found(run(0.045))
+
+
 def test_a_shift_in_the_mix_of_sources_is_no_rise_in_invalid_formats(found):
     def run(source, keep, **more):
         each = {"each": lambda progress, draws: more}

@@ -68,7 +68,8 @@ class Layout:
         rewards = iter(record.turn_rewards if any(record.turn_rewards) else ())
         turn, turn_is_open = 0, False
         for number, sequence in enumerate(record.sequences, 1):
-            if sequence.observation:  # it answers the turn before, though its ids end this prompt
+            # It answers the turn before, though its ids end this prompt. A plain restart's is empty.
+            if sequence.observation and sequence.observation.text:
                 yield self._observation(sequence.observation, sequence) | {"turn": turn}
             if number > 1:
                 yield self._restart(sequence, number)

@@ -110,7 +110,10 @@ class Viewer:
 
     def _entry(self, number: int, episode: EpisodeSummary) -> dict[str, Any]:
         verdict = verdict_of(episode)
-        hidden = VERDICTS if verdict else ()
+        # The card gives these metrics in words.
+        hidden: set[str] = set(VERDICTS if verdict else ())
+        if episode.env_reward is not None:
+            hidden |= {"env_reward", "masked"}
         return {
             **{name: getattr(episode, name) for name in _COPIED},
             **self._layouts[number].of(episode),

@@ -1,20 +1,29 @@
 """The page of runs that the engine really played, and that trainers really recorded."""
 
+import asyncio
 import json
 import shutil
+from collections import Counter, defaultdict
 from contextlib import chdir
 from pathlib import Path
+from statistics import fmean
 
 import pytest
+from msgspec.structs import replace
 
-from rollgym import Env, Observation, Reward
+from rollgym import Env, Limits, Observation, Reward
 from rollgym.cli import main
-from tests.support import CORPUS, write_rows
+from rollgym.rollout.trajectory import flatten
+from tests.support import CORPUS, SMOL, read_run, write_rows
 from tests.support.chat import FakeChat, verdict
+from tests.support.replay import play
+from tests.support.restarting import Looking
+from tests.support.runs import write_run
 from tests.support.serving import serve
 
 pytestmark = pytest.mark.browser
 FORMATS = Path(__file__).parents[3] / "formats"
+RECORDED = Path(__file__).parent / "recorded"
 ROWS = [
     {"source": "qa", "question": "What is the capital of Vessany?", "answer": ["Corvane", "Corvane City"]},
     {"source": "code", "question": "Add.", "tests": {"inputs": ["1 2", "2 2"], "outputs": ["3", "4"]}},
@@ -74,6 +83,26 @@ def played(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compacted(tmp_path_factory, smol):
+    """Two episodes whose context filled up. One went on from a summary, and one dropped its results."""
+    oak, elm, ash, yew = (f"<look>{tree}</look>" for tree in ("oak", "elm", "ash", "yew"))
+    turns = {"summarize": [oak, elm, "All is plain.\n</summary>", ash], "drop_results": [oak, elm, ash, yew]}
+
+    async def both():
+        short, _ = await play(smol, "<answer>no</answer>", env=Looking)
+        records = []
+        for sample, (strategy, some) in enumerate(turns.items()):
+            limits = Limits(context=len(short.prompt) + 270, when_full=strategy)
+            episode, _ = await play(smol, *some, "<answer>no</answer>", env=Looking, limits=limits)
+            records.append(replace(flatten(episode), sample=sample))
+        return records
+
+    folder = write_run(tmp_path_factory.mktemp("compacted"), asyncio.run(both()))
+    (folder / "run.json").write_text(json.dumps({"format": 1, "settings": {}, "tokenizer": SMOL}))
+    return folder
+
+
 def why(page):
     """What the open episode says of its reward, by label."""
     card = page.locator(".chosen")
@@ -112,6 +141,17 @@ def test_each_sequence_is_shown_and_counted(page_of, played):
     assert [float(figures[name]) for name in ("turns", "sequences", "sampled_tokens")] == [4, 2, sampled]
 
 
+def test_a_full_context_says_what_was_done_and_loses_no_turn_or_result(page_of, compacted):
+    summarized, dropped = page_of(compacted).locator(".sample").all()
+    headings = summarized.locator(".fold strong").all_inner_texts()
+    assert headings[:5] == ["Turn 1", "Turn 2", "Turn 3, a summary", "Sequence 2 of 2", "Turn 4"]
+    assert "went on from its summary" in summarized.locator(".restart").inner_text()
+    assert "results were dropped" in dropped.locator(".restart").first.inner_text()
+    # A result that came just before a new sequence is stored in that one's prompt.
+    turns = dropped.locator(".turn").all_inner_texts()
+    assert [turn.count("</result>") for turn in turns] == [1, 1, 1, 1, 0]
+
+
 def test_a_shaped_run_shows_both_rewards_and_a_masked_episode_is_no_failure(page_of, played):
     page = page_of(played / "mix")
     assert page.locator(".alert").count() == 0 and "1 masked" in page.inner_text("#figures")
@@ -125,3 +165,44 @@ def test_a_shaped_run_shows_both_rewards_and_a_masked_episode_is_no_failure(page
 def test_a_released_run_opens_without_its_gold(page_of, tmp_path):
     page = page_of(shutil.copytree(FORMATS / "1/run", tmp_path / "released"))
     assert why(page)["Gold"] == "not recorded" and why(page)["Answer"]
+
+
+@pytest.mark.parametrize("trainer", ["verl", "slime", "trl"])
+def test_a_run_that_a_trainer_recorded_shows_its_steps_and_failures(page_of, trainer):
+    lines = read_run(RECORDED / trainer)
+    page = page_of(RECORDED / trainer)
+    failed = sum(line["status"] == "failed" for line in lines)
+    assert page.locator(".alert h2").count() == bool(failed)
+    assert not failed or page.inner_text(".alert").startswith(f"{failed} of {len(lines)} episodes failed")
+
+    splits = sorted({line["split"] for line in lines})
+    assert page.locator("figcaption strong").all_inner_texts() == splits
+    for split, figure in zip(splits, page.locator("figure").all(), strict=True):
+        step = max(line["step"] for line in lines if line["split"] == split)
+        last = [line for line in lines if (line["split"], line["step"]) == (split, step)]
+        row = page.locator("table").first.locator("tr", has_text=f"{split}:").last
+        assert row.inner_text().split()[2] == f"{mean_over_tasks(last):.3f}"
+        figure.locator(".chart").press("Enter")
+        places = [label.split(" · ")[:2] for label in page.locator("#list small").all_inner_texts()]
+        assert places == [[split, f"step {step}"]] * len(last)
+        group = page.locator(".sample").count()
+        assert group in Counter(line["group"] for line in last).values()
+        assert page.locator(".sample .tokens").first.text_content() in {
+            line["segments"][0]["text"] for line in last if line["segments"]
+        }
+
+
+def mean_over_tasks(lines):
+    rewards = defaultdict(list)
+    for line in lines:
+        if line["reward"] is not None:
+            rewards[line["source"], line["task_id"]].append(line["reward"])
+    return fmean(map(fmean, rewards.values()))
+
+
+def test_verls_own_dump_shows_its_text_and_gold(page_of):
+    page = page_of(RECORDED / "verl-dump")
+    page.fill("[name=least]", "1")
+    page.press("[name=least]", "Enter")
+    gold = why(page)["Gold"]
+    assert page.text_content(".chosen .tokens").endswith(f"<answer>{gold}</answer>")

@@ -108,13 +108,13 @@ def test_a_phone_shows_the_whole_width(page_of):
 
 
 def long_episode(task, sample, turns=30):
-    texts = [text for turn in range(1, turns + 1) for text in (f"move{turn} " * 40, f"seen{turn}. " * 60)]
+    texts = [text for turn in range(1, turns + 1) for text in (f"move{turn} " * 8, f"seen{turn}. " * 10)]
     return episode(task, 0, *texts[:-1], sample=sample)
 
 
 def test_typing_does_not_draw_the_open_group_again(page_of):
     page = page_of([*(long_episode(1, sample) for sample in range(8)), episode(2, 0, "a finch")])
-    assert page.locator(".tokens span").count() < 3000  # of 160,000 tokens
+    assert page.locator(".tokens span").count() < 1000  # of 31,000 tokens
     page.clock.install()
     page.clock.pause_at(4_000_000_000)
     card = page.locator(".sample").first.element_handle()
@@ -137,10 +137,10 @@ def test_a_long_episode_has_numbered_turns_that_fold_and_a_wide_view(page_of):
     page = page_of([long_episode(1, sample) for sample in range(2)])
     card = page.locator(".chosen")
     assert card.locator(".fold strong").all_inner_texts() == [f"Turn {n}" for n in range(1, 31)]
-    assert card.locator(".tokens:visible").all_text_contents() == ["move30 " * 40]
+    assert card.locator(".tokens:visible").all_text_contents() == ["move30 " * 8]
     third = card.locator(".fold").nth(2)
     third.click()
-    assert card.locator(".tokens:visible").all_text_contents()[:2] == ["move3 " * 40, "seen3. " * 60]
+    assert card.locator(".tokens:visible").all_text_contents()[:2] == ["move3 " * 8, "seen3. " * 10]
     third.click()
     assert card.locator(".tokens:visible").count() == 1
     card.get_by_text("Unfold all").click()

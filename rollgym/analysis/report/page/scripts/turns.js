@@ -5,6 +5,19 @@ const UNFOLDED_TOKENS = 2000;
 // Text that is not split into tokens is measured at this rate.
 const CHARACTERS_A_TOKEN = 4;
 const PREVIEW_CHARACTERS = 200;
+// Why a sequence began, by its recorded cause.
+const CAUSES = new Map([
+  ["restart", "the environment began a new context"],
+  ["drop_results", "the context was full, so older tool results were dropped"],
+  ["summarize", "the context was full, so the model went on from its summary"],
+  ["new", "the agent began another conversation"],
+  ["branch", "the agent went on from an earlier turn"],
+  ["repeat", "the agent sent a request again"],
+  ["edit", "the agent changed its earlier messages"],
+  ["tools", "the agent changed its tools"],
+  ["thought", "the agent changed or dropped an earlier thought"],
+  ["ambiguous", "several earlier turns matched the agent's request"],
+]);
 
 function sizeOf(segment) {
   if (segment.origin === "restart") return 0;
@@ -100,6 +113,7 @@ function showRestart(restart, sequences) {
   const label = [
     element("strong", {}, `Sequence ${restart.sequence} of ${sequences}`),
     restart.cause && ` · cause: ${restart.cause}`,
+    CAUSES.has(restart.cause) && ` (${CAUSES.get(restart.cause)})`,
     restart.tokens && ` · a new prompt of ${counted(restart.tokens, "token")}`,
   ];
   const prompt = segmentText(restart);
