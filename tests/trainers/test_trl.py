@@ -38,23 +38,34 @@ class Chatter(Env):
         return 5 + sum(action.text.encode()[0] for action in actions if action.text) / 100
 
 
-def make_trainer(tiny_model, tmp_path, rows=ROWS, rewards=reward_func, env=Chatter, **changes):
+def make_trainer(
+    tiny_model, tmp_path, rows=ROWS, rewards=reward_func, env=Chatter, ours=None, held_out=None, **changes
+):
     settings = {"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 8, "learning_rate": 0.01}
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "logging_steps": 1}
     return GRPOTrainer(
         model=tiny_model,
         processing_class=AutoTokenizer.from_pretrained(tiny_model),
         train_dataset=Dataset.from_list(rows),
-        rollout_func=partial(rollout_func, env=env, retries=0, record=tmp_path / "run", record_share=1),
+        eval_dataset=held_out,
+        rollout_func=partial(
+            rollout_func, env=env, retries=0, record=tmp_path / "run", record_share=1, **ours or {}
+        ),
         reward_funcs=rewards,
         args=GRPOConfig(output_dir=str(tmp_path), temperature=0.8, **settings | quiet | changes),
     )
 
 
-def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, tmp_path, cli):
-    trainer, batches = make_trainer(tiny_model, tmp_path), []
-    score = trainer._generate_and_score_completions
+def watch_batches(trainer):
+    """A list that gets each batch, as TRL has scored it."""
+    batches, score = [], trainer._generate_and_score_completions
     trainer._generate_and_score_completions = lambda inputs: batches.append(score(inputs)) or batches[-1]
+    return batches
+
+
+def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, tmp_path, cli):
+    trainer = make_trainer(tiny_model, tmp_path)
+    batches = watch_batches(trainer)
     before = trainer.model.lm_head.weight.clone()
     trainer.train()
     assert not torch.equal(before, trainer.model.lm_head.weight)

@@ -1,0 +1,102 @@
+"""TRL's rollout function: plays an episode for each prompt, on the trainer's own model."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rollgym.concurrency.background import block_on, start_in_background
+from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.seeds import derive_seed
+from rollgym.policies.hf.policy import TransformersPolicy
+from rollgym.policies.policy import Sampling
+from rollgym.policies.precision import precision_named
+from rollgym.trainers.config import Config
+from rollgym.trainers.outcome import Tokens, statistics_of
+from rollgym.trainers.player import Player
+from rollgym.trainers.trl.rows import Span, to_row
+from rollgym.trainers.trl.settings import check_settings
+from rollgym.trainers.trl.tasks import TasksByPrompt
+from rollgym.trainers.trl.trainer import Batches, extend
+
+_BATCH = 32
+
+
+def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[str, Any]:
+    """Pass `functools.partial(rollout_func, env=..., options=...)`. It samples the trainer's model."""
+    if not hasattr(trainer, "rollgym"):
+        trainer.rollgym = _Rollouts(trainer, Config.parse(settings))
+    rollouts: _Rollouts = trainer.rollgym
+    return rollouts.generate(prompts)
+
+
+class _Played(NamedTuple):
+    row: Tokens
+    spans: list[Span]
+    statistics: dict[str, Any]
+
+
+class _Rollouts:
+    def __init__(self, trainer: Any, config: Config) -> None:
+        check_settings(trainer, config)
+        self._trainer, self._batches, self._calls = trainer, Batches(), 0
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        self._policy = TransformersPolicy(model, batch_size=_BATCH)
+        self._policy.precision = precision_named(trainer.accelerator.mixed_precision)
+        self._player = Player(
+            config, self._policy, trainer.processing_class, trainer.args.chat_template_kwargs
+        )
+        block_on(self._player.open())
+        # TRL never says that it is done, so the engine closes when the trainer is collected.
+        weakref.finalize(self, _close_soon, self._player).atexit = False
+        self._tasks = TasksByPrompt(trainer, self._player)
+        extend(trainer, self._batches, may_restart=self._player.engine.may_restart)
+
+    def generate(self, prompts: Sequence[Any]) -> dict[str, Any]:
+        from accelerate.utils import gather_object
+
+        model, training = self._trainer.model, self._trainer.model.training
+        model.eval()
+        try:
+            played = block_on(self._play_all(prompts, training))
+        finally:
+            model.train(training)
+        rows, statistics = [each.row for each in played], [each.statistics for each in played]
+        split = {(*row.prompt, *row.response): spans for row, spans, _ in played if len(spans) > 1}
+        self._batches.add("train" if training else "eval", split, gather_object(statistics))
+        return {
+            "prompt_ids": [row.prompt for row in rows],
+            "completion_ids": [row.response for row in rows],
+            "logprobs": [row.logprobs for row in rows],
+            "env_mask": [row.mask for row in rows],
+            "rollgym": statistics,
+        }
+
+    async def _play_all(self, prompts: Sequence[Any], training: bool) -> list[_Played]:
+        self._policy.weight_version = str(self._trainer.state.global_step)
+        self._calls += 1
+        # The prompts come repeated, and a group may span processes.
+        first = self._trainer.accelerator.process_index * len(prompts)
+        return await gather_or_cancel(
+            self._play(prompt, position, training) for position, prompt in enumerate(prompts, first)
+        )
+
+    async def _play(self, prompt: Any, position: int, training: bool) -> _Played:
+        trainer, args, player = self._trainer, self._trainer.args, self._player
+        step = trainer.state.global_step
+        number, sample = divmod(
+            position, trainer.num_generations if training else trainer.num_generations_eval
+        )
+        group = f"{step}-{self._calls}-{number}"
+        episode = await player.play(
+            self._tasks.find(prompt, training),
+            sample=sample,
+            sampling=Sampling(temperature=args.temperature, top_p=args.top_p, top_k=args.top_k or None),
+            limits=player.within(args.max_completion_length),
+            seed=derive_seed(args.seed, group),
+        )
+        await player.record(episode, step=step, group=group, split="train" if training else "validation")
+        return _Played(*to_row(episode, player.filler), statistics_of(episode, group))
+
+
+def _close_soon(player: Player) -> None:
+    start_in_background(player.close())

@@ -1,0 +1,80 @@
+"""Refuses those of TRL's settings that would be ignored or would mislead, and says what to use instead."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from rollgym.errors import InputError
+from rollgym.rollout.distinct import group_sizes, require_group_size
+from rollgym.trainers.config import Config
+
+log = logging.getLogger(__name__)
+_OWN_SAMPLER = "rollgym samples from the trainer's own model"
+#: For each setting of the trainer or of its GRPOConfig, why it must stay unset.
+_UNSUPPORTED = {
+    "use_vllm": _OWN_SAMPLER,
+    "use_transformers_continuous_batching": f"{_OWN_SAMPLER}, in batches of its own",
+    "cache_implementation": f"{_OWN_SAMPLER}, with a cache of its own",
+    "generation_kwargs": "rollgym samples with temperature, top_p and top_k only",
+    "tools": "TRL would ignore the environment's mask; list the tools in the environment",
+    "environment_factories": "rollgym's environment plays the episodes, and `mix` routes rows to several",
+    "mask_truncated_completions": (
+        "TRL takes every episode that ends on a stop tag for truncated; "
+        "give rollout_func shape='mask_truncated'"
+    ),
+}
+
+
+def check_settings(trainer: Any, config: Config) -> None:
+    if problems := [*_sampling_problems(trainer, config), *_reward_problems(trainer, config)]:
+        raise InputError("\n".join(problems))
+    _check_groups(trainer, config)
+    if not _takes_our_rewards(trainer.reward_funcs[0]):
+        log.warning(
+            "the reward function has no `rollgym` parameter, so the environment's reward may be only "
+            "recorded, and a failed episode may count in its baseline; pass reward_funcs=reward_func"
+        )
+
+
+def _sampling_problems(trainer: Any, config: Config) -> Iterator[str]:
+    args = trainer.args
+    for name, why in _UNSUPPORTED.items():
+        if getattr(args if hasattr(args, name) else trainer, name, None):
+            yield f"leave `{name.replace('factories', 'factory')}` unset: {why}"
+    if args.repetition_penalty not in (None, 1) or args.min_p:
+        yield "rollgym samples with temperature, top_p and top_k only"
+    if args.max_tool_calling_iterations is not None:
+        yield "leave `max_tool_calling_iterations` unset: give rollout_func limits={'turns': ...}"
+    if config.constrained_logprobs and args.off_policy_mask_threshold is not None:
+        yield "leave `off_policy_mask_threshold` unset: it needs the model's own log-probs"
+    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    if trainer.is_fsdp_enabled or (deepspeed and deepspeed.zero_stage == 3):
+        yield "rollgym samples the trainer's own model, so it cannot be sharded by FSDP or ZeRO-3"
+
+
+def _reward_problems(trainer: Any, config: Config) -> Iterator[str]:
+    if len(trainer.reward_funcs) > 1:
+        yield (
+            "beside a second reward function TRL counts a failed episode as 0; add that reward with "
+            "rollout_func's `shape`, such as 'overlong_penalty(limit=4096, buffer=512)', or its `scorer`"
+        )
+    elif config.shape and not _takes_our_rewards(trainer.reward_funcs[0]):
+        yield "the reward function would not get what `shape` gives; pass reward_funcs=reward_func"
+
+
+def _check_groups(trainer: Any, config: Config) -> None:
+    """The members of a distinct group share a draw, so one process must play them all."""
+    if not any(group_sizes(config.spec).values):
+        return
+    require_group_size(config.spec, trainer.num_generations, "num_generations")
+    args, processes = trainer.args, trainer.accelerator.num_processes
+    if args.generation_batch_size // processes % trainer.num_generations:
+        raise InputError(
+            f"a group of {trainer.num_generations} shares one draw, so it cannot span processes; "
+            f"make generation_batch_size a multiple of {processes * trainer.num_generations}"
+        )
+
+
+def _takes_our_rewards(function: Any) -> bool:
+    return "rollgym" in inspect.signature(function).parameters

@@ -1,0 +1,100 @@
+"""Environments and rows with which a test decides what each episode of a group comes to."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rollgym import AgentEnv, Env, Observation, Reward, Turn, Unavailable
+from tests.support.agents import post
+
+_TURN = Turn(max_tokens=4)
+
+
+class Scripted(Env):
+    """Three turns. The task's answer lists what becomes of a group's episodes, in the order they begin.
+
+    An entry is a reward, `fail` or `mask`. With a `*` after it, each turn has a sequence of its own.
+    """
+
+    #: How many episodes have begun, for each seed. A group shares its seed.
+    begun: ClassVar = Counter()
+
+    @dataclass
+    class Options:
+        restarts: bool = False
+
+    @classmethod
+    def may_restart(cls, options):
+        return options.restarts
+
+    async def areset(self, task, *, seed=None):
+        fates = task.answer.split()
+        self.fate, self.turns = fates[self.begun[seed] % len(fates)], 0
+        self.begun[seed] += 1
+        return Observation(task.prompt, _TURN)
+
+    async def astep(self, action):
+        if self.fate == "fail":
+            raise Unavailable("the judge is out")
+        self.turns += 1
+        if self.turns == 3:
+            return None
+        if self.fate.endswith("*"):
+            return Observation(f"Part {self.turns + 1}.", _TURN, restart=True)
+        return Observation(" [go on] ", _TURN)
+
+    async def agrade(self, actions):
+        fate = self.fate.rstrip("*")
+        return Reward(7, {"to_mask": 1}) if fate == "mask" else Reward(float(fate), {"to_mask": 0})
+
+    def snapshot(self):
+        return [self.fate, self.turns]
+
+    async def arestore(self, task, state):
+        self.fate, self.turns = state
+
+
+class Forking(AgentEnv):
+    """Makes two requests. Half of a group's agents start afresh for the second, and they earn 1."""
+
+    async def solve(self, task, endpoint):
+        game = self.np_random.integers(2**62)  # the same for a group
+        Scripted.begun[game] += 1
+        forks = Scripted.begun[game] % 2
+
+        async def reply_to(*messages):
+            reply = await post(endpoint, {"messages": messages, "max_tokens": 4})
+            return reply["choices"][0]["message"]
+
+        first, second = ({"role": "user", "content": text} for text in ("Begin.", "Go on."))
+        answer = await reply_to(first)
+        await (reply_to(second) if forks else reply_to(first, answer, second))
+        return forks
+
+
+def mask_marked(episode):
+    return None if episode.metrics["to_mask"] else episode.reward
+
+
+def mix_routes(retriever):
+    search = {
+        "env": "search-r1",
+        "options": {"retriever": str(retriever), "top_k": 1},
+        "limits": {"turns": 2},
+    }
+    return {"nq": search, "taco": {"env": "code"}, "*math*": {"env": "math"}}
+
+
+def mix_rows(numbers):
+    """A row of each source for each number, in verl's format."""
+
+    def row(source, question, truth):
+        prompt = [{"role": "user", "content": question}]
+        return {"data_source": source, "prompt": prompt, "reward_model": {"ground_truth": truth}}
+
+    for n in numbers:
+        tests = json.dumps({"inputs": [""], "outputs": [f"{n}\n"]})
+        yield row("nq", f"Which town is number {n}?", "Corvane")
+        yield row("taco", f"Write a program that prints {n}.", tests)
+        yield row("deepmath", f"What is {n} + 0?", str(n))
