@@ -47,7 +47,7 @@ benchmark-verl: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.verl_learning
 
 test-slime: .venv-verl/.ready .venv-sglang/.ready
-	.venv-verl/bin/pytest tests/installed/test_slime.py
+	.venv-verl/bin/pytest tests/installed/test_slime*.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

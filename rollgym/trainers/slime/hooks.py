@@ -1,61 +1,97 @@
-"""Keeps failed episodes out of slime's baselines and means, and adds our metrics to its log."""
+"""Baselines and logs that count each episode once, and leave out those that failed or were masked."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from rollgym.trainers.outcome import group_advantages, step_metrics
-from rollgym.trainers.slime.samples import KEY
+from rollgym.trainers.slime.samples import KEY, is_failed, is_later_sequence, is_left_out
 
+log = logging.getLogger(__name__)
 _SCALED = ("grpo", "gspo", "cispo")
 
 
 def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
-    """For `--custom-reward-post-process-path`: slime's own rule, over the episodes that did not fail."""
-    rewards = [None if _failed(sample) else float(sample.get_reward_value(args)) for sample in samples]
-    raw = _filled(rewards)
-    if (
-        args.advantage_estimator not in (*_SCALED, "reinforce_plus_plus_baseline")
-        or not args.rewards_normalization
-    ):
-        return raw, raw
-    scale = args.advantage_estimator in _SCALED and args.grpo_std_normalization
-    return raw, group_advantages(rewards, (sample.group_index for sample in samples), scale=scale)
+    """For `--custom-reward-post-process-path`: slime's own rule, applied to episodes and not to samples.
+
+    Returns each sample's reward and its advantage, which an episode's samples share.
+    """
+    episode_of = [_episode_key(sample, position) for position, sample in enumerate(samples)]
+    episodes = dict(zip(episode_of, samples, strict=True))
+    rewards = [_trained_reward(sample, args) for sample in episodes.values()]
+    raw = advantages = _filled(rewards)
+    if uses_baseline(args):
+        scale = args.advantage_estimator in _SCALED and args.grpo_std_normalization
+        groups = [sample.group_index for sample in episodes.values()]
+        advantages = group_advantages(rewards, groups, scale=scale)
+    place = {key: at for at, key in enumerate(episodes)}
+    return [raw[place[key]] for key in episode_of], [advantages[place[key]] for key in episode_of]
+
+
+def uses_baseline(args: Any) -> bool:
+    has_groups = args.advantage_estimator in (*_SCALED, "reinforce_plus_plus_baseline")
+    return has_groups and bool(args.rewards_normalization)
 
 
 def log_rollout(rollout_id: int, args: Any, samples: Sequence[Any], metrics: Any, seconds: float) -> bool:
     """For `--custom-rollout-log-function-path`. False lets slime log as usual, with ours added."""
-    if metrics is not None:
-        metrics.update({f"rollout/{name}": value for name, value in _metrics(samples).items()})
+    for sample in samples:
+        sample.get_reward_value(args)  # raises an error that the fully asynchronous rollout could not
+    ours = {f"rollout/{name}": value for name, value in _metrics(samples).items()}
+    if metrics is None:  # as from the fully asynchronous rollout
+        _log(args, rollout_id, ours, "rollout/step")
+    else:
+        metrics.update(ours)
     return False
 
 
 def log_eval(rollout_id: int, args: Any, data: dict[str, Any], metrics: Any) -> bool:
-    """For `--custom-eval-rollout-log-function-path`."""
-    from slime.observability import logging_utils
-    from slime.observability.metric_utils import compute_rollout_step
-
+    """For `--custom-eval-rollout-log-function-path`. Logs each set, and each source of a set with several."""
     ours: dict[str, float] = {}
     for name, results in data.items():
-        pairs = zip(results["rewards"], results["samples"], strict=True)
-        results["rewards"] = _filled([None if _failed(sample) else reward for reward, sample in pairs])
-        ours |= {f"eval/{name}/{key}": value for key, value in _metrics(results["samples"]).items()}
-    # slime's own evaluation passes no dictionary to add to.
-    logging_utils.log(
-        args, ours | {"eval/step": compute_rollout_step(args, rollout_id)}, step_key="eval/step"
-    )
+        samples = results["samples"]
+        pairs = zip(results["rewards"], samples, strict=True)
+        # A masked episode counts here, or a model would score higher for being cut off.
+        results["rewards"] = _filled([None if is_failed(sample) else reward for reward, sample in pairs])
+        for prefix, part in _with_sources(name, samples).items():
+            ours |= {f"eval/{prefix}/{key}": value for key, value in _metrics(part).items()}
+    _log(args, rollout_id, ours, "eval/step")  # slime's own evaluation passes no dictionary to add to
     return False
 
 
-def _failed(sample: Any) -> bool:
-    return bool(sample.status.value == "failed")
+def _episode_key(sample: Any, position: int) -> tuple[str, int]:
+    rollout_id = getattr(sample, "rollout_id", None)
+    return ("alone", position) if rollout_id is None else ("rollout", rollout_id)
+
+
+def _trained_reward(sample: Any, args: Any) -> float | None:
+    reward = sample.get_reward_value(args)  # first, since it may raise an error of the rollout's
+    return None if is_left_out(sample) else float(reward)
 
 
 def _filled(rewards: Sequence[float | None]) -> list[float]:
-    """A failed episode gets the others' mean, which leaves the mean that slime logs as it is."""
+    """An episode that is left out gets the others' mean, which leaves the mean that slime logs as it is."""
     mean = fmean([reward for reward in rewards if reward is not None] or [0.0])
     return [mean if reward is None else reward for reward in rewards]
 
 
+def _with_sources(name: str, samples: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    by_source: dict[str, list[Any]] = {}
+    for sample in samples:
+        if KEY in sample.metadata:
+            by_source.setdefault(f"{name}/{sample.metadata[KEY]['source']}", []).append(sample)
+    return {name: samples, **by_source} if len(by_source) > 1 else {name: samples}
+
+
 def _metrics(samples: Sequence[Any]) -> dict[str, float]:
-    return step_metrics([sample.metadata[KEY] for sample in samples if KEY in sample.metadata])
+    episodes = [sample for sample in samples if KEY in sample.metadata and not is_later_sequence(sample)]
+    return step_metrics([sample.metadata[KEY] for sample in episodes])
+
+
+def _log(args: Any, rollout_id: int, metrics: Mapping[str, float], step_key: str) -> None:
+    from slime.observability import logging_utils
+    from slime.observability.metric_utils import compute_rollout_step
+
+    log.info("%s %d: %s", step_key, rollout_id, metrics)
+    logging_utils.log(args, {**metrics, step_key: compute_rollout_step(args, rollout_id)}, step_key=step_key)

@@ -1,66 +1,167 @@
-"""slime's generate function: one of its samples in, the same sample out."""
+"""slime's generate function: one of its samples in, and a sample for each of the episode's sequences out."""
 
+import asyncio
+import logging
 import sys
+import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Rendered, Task
 from rollgym.data.columns import PROMPT, QUESTION
+from rollgym.envs.spec import is_mix
 from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.rollout.distinct import require_group_size
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import samples
+from rollgym.trainers.slime.flags import check_flags, warn_of_flags
+from rollgym.trainers.slime.groups import Groups
+from rollgym.trainers.slime.origins import Origin, Origins
+from rollgym.trainers.slime.siblings import Siblings, each_sample
+from rollgym.trainers.slime.teacher import Teacher, has_served_teacher, trains_on_teacher_alone
+
+log = logging.getLogger(__name__)
 
 # The engine sets the first five, and the rest shape only the reply's text, which it never reads.
 _HANDLED = (
     *("temperature", "top_p", "top_k", "max_new_tokens", "sampling_seed"),
     *("skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens"),
 )
+#: The thread of slime's fully asynchronous rollout, which logs an exception and carries on.
+_FULLY_ASYNC_THREAD = "fully-async-rollout"
 
 
 async def generate(
     args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool = False
 ) -> Any:
-    """For `--custom-generate-function-path`. The settings are under `rollgym` in slime's custom config."""
-    settings = getattr(args, "rollgym", None)
-    if settings is None:
-        raise InputError("no `rollgym` key: pass --custom-config-path a YAML file with rollgym: {env: ...}")
-    url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}"
-    state = _slimes_state(args)
-    player = await once((url, repr(settings)), partial(_open, args, url, state))
-    task = _task(player, args, sample)
-    group = f"eval-{task.id}" if sample.group_index is None else str(sample.group_index)
-    size = getattr(args, "n_samples_per_eval_prompt" if evaluation else "n_samples_per_prompt", 1) or 1
-    top_k = sampling_params.get("top_k") or -1
-    context = getattr(args, "eval_max_context_len" if evaluation else "rollout_max_context_len", None)
-    episode = await player.play(
-        task,
-        resume=samples.saved_episode(sample),
-        sample=(sample.index or 0) % size,
-        should_abort=(lambda: bool(state.aborted)) if state else None,
-        sampling=Sampling(
-            temperature=sampling_params.get("temperature", 1.0),
-            top_p=sampling_params.get("top_p", 1.0),
-            top_k=top_k if top_k > 0 else None,
-            extra={name: value for name, value in sampling_params.items() if value and name not in _HANDLED},
-        ),
-        limits=player.within(sampling_params.get("max_new_tokens"), context),
-        key=sample.session_id,
-        seed=sampling_params.get("sampling_seed"),
-        # slime numbers its groups across all steps, so a row that comes back gets a new game.
-        group_seed=derive_seed(getattr(args, "rollout_seed", None), group),
-    )
-    samples.fill(sample, episode, args, filler=player.filler, group=group, evaluation=evaluation)
-    # slime tells a generate function nothing of the step, but keeps it for its sample hooks.
-    step = getattr(sys.modules.get("slime.rollout.sample_hooks"), "_current_rollout_id", None)
-    await player.record(episode, step=step, group=group, split="validation" if evaluation else "train")
-    return sample
+    """For `--custom-generate-function-path`. The settings are under `rollgym` in slime's custom config.
+
+    In training, an environment whose episodes may have several sequences gives a list of samples.
+    """
+
+    async def begin() -> _Rollouts:
+        return _Rollouts(args)
+
+    key = "slime", _router_url(args), repr(getattr(args, "rollgym", None))
+    rollouts = await once(key, begin)
+    sample = each_sample(sample)[0]  # a partial rollout gives a failed episode's list back
+    if threading.current_thread().name == _FULLY_ASYNC_THREAD:
+        return await rollouts.generate_or_stop_training(sample, sampling_params)
+    return await rollouts.generate(sample, sampling_params, evaluation)
+
+
+class _Rollouts:
+    """What the episodes of one slime job share."""
+
+    def __init__(self, args: Any) -> None:
+        self._args = args
+        self._groups = Groups(args)
+        self._returns_lists = False
+        self._fatal: Exception | None = None
+
+    async def generate(self, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool) -> Any:
+        args = self._args
+        player = await once(self, self._open)
+        if evaluation:
+            origin = self._origins.of_evaluation(sample, sampling_params)
+        else:
+            origin = self._origins.of_training(sample)
+        task = _task(player, args, sample, origin.source)
+        origin = origin._replace(group=origin.group or f"eval-{task.id}")
+        episode = await self._play(player, task, sample, origin, sampling_params, evaluation)
+        filled = samples.fill(
+            sample, episode, args, filler=player.filler, group=origin.group, evaluation=evaluation
+        )
+        _check_reward_key(args, player.config, episode)
+        await _record(player, episode, origin, evaluation)
+        if evaluation or episode.status == "aborted":
+            return sample
+        if self._teacher:
+            for sequence in filled:
+                await self._teacher.score(sequence)
+        # slime cannot flatten a batch in which only some episodes are lists.
+        result = Siblings(filled) if self._returns_lists else sample
+        if not trains_on_teacher_alone(args):
+            self._groups.add(result, origin.number)
+        return result
+
+    async def generate_or_stop_training(self, sample: Any, sampling_params: Mapping[str, Any]) -> Any:
+        """After an error, gives samples that raise it when the training step reads their reward.
+
+        They come back at once, so the step that is waiting for a batch gets one.
+        """
+        if self._fatal is None:
+            try:
+                return await self.generate(sample, sampling_params, evaluation=False)
+            except Exception as error:
+                if self._fatal is None:
+                    log.error("training will stop at its next step: %s", error)
+                    self._fatal = error
+        sample.status, sample.reward = type(sample).Status("failed"), 0.0
+        sample.get_reward_value = partial(_raise, self._fatal)
+        return Siblings([sample]) if self._returns_lists else sample
+
+    async def _open(self) -> Player:
+        args = self._args
+        if getattr(args, "rollgym", None) is None:
+            raise InputError(
+                "no `rollgym` key: pass --custom-config-path a YAML file with rollgym: {env: ...}"
+            )
+        config = Config.parse(args.rollgym)
+        require_group_size(config.spec, getattr(args, "n_samples_per_prompt", 1), "--n-samples-per-prompt")
+        replays_routing = getattr(args, "use_rollout_routing_replay", False)
+        policy = SGLangPolicy(
+            _router_url(args),
+            api_key=getattr(args, "sglang_api_key", None),
+            patience=config.patience,
+            extra={"return_routed_experts": True} if replays_routing else None,
+            router_forwards=True,  # slime builds a router of its own; `fill` checks that the data came
+        )
+        tokenizer = getattr(_slimes_state(args), "tokenizer", None) or args.hf_checkpoint
+        player = Player(config, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
+        check_flags(args, config, may_restart=player.engine.may_restart)
+        warn_of_flags(args, player)
+        self._returns_lists = player.engine.may_restart
+        self._teacher = Teacher(args, config.patience) if has_served_teacher(args) else None
+        self._origins = await asyncio.to_thread(Origins, args, routed=is_mix(player.engine.spec))
+        return await player.open()
+
+    async def _play(
+        self,
+        player: Player,
+        task: Task,
+        sample: Any,
+        origin: Origin,
+        sampling_params: Mapping[str, Any],
+        evaluation: bool,
+    ) -> Trajectory:
+        args, state = self._args, _slimes_state(self._args)
+        context = getattr(args, "eval_max_context_len" if evaluation else "rollout_max_context_len", None)
+        return await player.play(
+            task,
+            resume=samples.saved_episode(sample),
+            sample=origin.number,
+            should_abort=(lambda: bool(state.aborted)) if state else None,
+            sampling=_sampling(sampling_params),
+            limits=player.within(sampling_params.get("max_new_tokens"), context),
+            key=sample.session_id,
+            seed=sampling_params.get("sampling_seed"),
+            # slime numbers its groups across all steps, so a row that comes back gets a new game.
+            group_seed=derive_seed(getattr(args, "rollout_seed", None), origin.group),
+        )
+
+
+def _router_url(args: Any) -> str:
+    return f"http://{args.sglang_router_ip}:{args.sglang_router_port}"
 
 
 def _slimes_state(args: Any) -> Any:
@@ -69,49 +170,50 @@ def _slimes_state(args: Any) -> Any:
     return module and module.GenerateState(args)
 
 
-async def _open(args: Any, url: str, state: Any) -> Player:
-    config = Config.parse(args.rollgym)
-    require_group_size(config.spec, getattr(args, "n_samples_per_prompt", 1), "--n-samples-per-prompt")
-    if getattr(args, "group_rm", False):
-        raise InputError("--group-rm would overwrite the environment's rewards; leave it out")
-    rendered = bool(getattr(args, "apply_chat_template", False))
-    for dataset in getattr(args, "eval_datasets", None) or ():
-        # A generate function is not told which set a sample is from.
-        for name in ("apply_chat_template", "apply_chat_template_kwargs", "input_key"):
-            if getattr(dataset, name, None) not in (None, getattr(args, name, None)):
-                raise InputError(f"the evaluation set {dataset.name} must have the same {name} as training")
-    policy = SGLangPolicy(
-        url,
-        api_key=getattr(args, "sglang_api_key", None),
-        patience=config.patience,
-        extra={"return_routed_experts": True} if getattr(args, "use_rollout_routing_replay", False) else None,
-        router_forwards=True,  # slime builds a router of its own; `fill` checks that the data came
+def _sampling(parameters: Mapping[str, Any]) -> Sampling:
+    top_k = parameters.get("top_k") or -1
+    return Sampling(
+        temperature=parameters.get("temperature", 1.0),
+        top_p=parameters.get("top_p", 1.0),
+        top_k=top_k if top_k > 0 else None,
+        extra={name: value for name, value in parameters.items() if value and name not in _HANDLED},
     )
-    tokenizer = getattr(state, "tokenizer", None) or args.hf_checkpoint
-    player = Player(config, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
-    if not getattr(args, "custom_reward_post_process_path", None):
-        player.warn_once(
-            "a failed episode will count as a reward of 0 in its group's baseline; pass "
-            "--custom-reward-post-process-path rollgym.trainers.slime.normalize_rewards"
-        )
-    if rendered and (player.engine.spec.tools or getattr(args, "input_key", None) in QUESTION):
-        player.warn_once(
-            "with --apply-chat-template the environment cannot add its instructions or tools to a prompt; "
-            "leave the flag out unless the rows have them already"
-        )
-    return await player.open()
 
 
-def _task(player: Player, args: Any, sample: Any) -> Task:
+def _task(player: Player, args: Any, sample: Any, source: str) -> Task:
     if any((getattr(sample, "multimodal_inputs", None) or {}).values()):
         raise InputError("the sample has images or other media, and rollgym plays text only")
     metadata = sample.metadata or {}
+    if metadata.get("rm_type"):
+        player.warn_once("a row's `rm_type` is not used: the environment grades, and `mix` routes by source")
     # Leave out what changes between an abort and its resume, and what would outrank the prompt.
-    row = {k: v for k, v in metadata.items() if k not in (samples.KEY, "start_rollout_id", *PROMPT)}
+    row = {key: value for key, value in metadata.items() if key not in (*samples.ADDED_METADATA, *PROMPT)}
     if isinstance(sample.prompt, str) and getattr(args, "apply_chat_template", False):
         row["prompt"] = Rendered(sample.prompt)
     else:
         row["question" if getattr(args, "input_key", None) in QUESTION else "prompt"] = sample.prompt
     if sample.label is not None:
         row["reward_model"] = sample.label
-    return to_task(player.task_maker, row, metadata.get("source_name") or "slime")
+    return to_task(player.task_maker, row, metadata.get("source_name") or source)
+
+
+def _check_reward_key(args: Any, config: Config, episode: Trajectory) -> None:
+    """An environment names its metrics only when it grades, so this cannot be checked earlier."""
+    key = getattr(args, "reward_key", None)
+    if config.shape and key in episode.metrics:
+        raise InputError(
+            f"--reward-key {key} would train on that metric, and not on what `shape` gives. "
+            "Leave the flag out, and have the `shape` function return the metric"
+        )
+
+
+async def _record(player: Player, episode: Trajectory, origin: Origin, evaluation: bool) -> None:
+    # slime tells a generate function nothing of the step, but keeps it for its sample hooks.
+    step = getattr(sys.modules.get("slime.rollout.sample_hooks"), "_current_rollout_id", None)
+    if origin.set_name:
+        episode = replace(episode, source=f"{origin.set_name}/{episode.source}")
+    await player.record(episode, step=step, group=origin.group, split="validation" if evaluation else "train")
+
+
+def _raise(error: Exception, args: Any) -> NoReturn:
+    raise error

@@ -1,25 +1,29 @@
-"""Writes an episode into a slime Sample, and reads an aborted one back out."""
+"""Writes an episode into slime's samples, and reads an aborted one back out."""
 
 import base64
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from rollgym.errors import ServerError
-from rollgym.rollout.segments import PolicySegment
+from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.trainers.outcome import statistics_of, tokens_of
+from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 
 #: Ours, in `Sample.metadata`.
 KEY = "rollgym"
+#: The keys that a sample's metadata gains while it is played.
+ADDED_METADATA = (KEY, "start_rollout_id")
 _NEEDS_SLIMES_BUILDS = (
     "It needs slime's own builds of SGLang and its router; the stock router drops the request."
 )
 
 
 def saved_episode(sample: Any) -> Trajectory | None:
-    saved = (sample.metadata or {}).get(KEY, {}).get("saved")
+    saved = _ours(sample).get("saved")
     if saved is None:
         return None
     episode = Trajectory.from_json(saved)
@@ -27,33 +31,88 @@ def saved_episode(sample: Any) -> Trajectory | None:
     return episode if any(sample.loss_mask or ()) else episode.masked()
 
 
-def fill(sample: Any, episode: Trajectory, args: Any, *, filler: int, group: str, evaluation: bool) -> None:
-    """Every field is set anew, so a resumed, restarted or retried episode leaves nothing stale."""
-    tokens = tokens_of(episode, filler)
-    turns = [] if episode.status == "failed" else [s for s in episode.segments if s.origin == "policy"]
-    sample.tokens = tokens.prompt + tokens.response
-    sample.response, sample.response_length = episode.text if turns else "", len(tokens.response)
-    sample.loss_mask, sample.rollout_log_probs = tokens.mask, tokens.logprobs
-    sample.status = type(sample).Status(episode.status)
-    sample.remove_sample = episode.status == "failed"
-    sample.reward = _reward(episode, args, evaluation)
-    sample.weight_versions = [span.version for turn in turns for span in turn.weight_versions]
+def is_failed(sample: Any) -> bool:
+    return bool(sample.status.value == "failed")
+
+
+def is_left_out(sample: Any) -> bool:
+    """Whether its episode failed or was masked."""
+    return is_failed(sample) or bool(_ours(sample).get("left_out"))
+
+
+def is_later_sequence(sample: Any) -> bool:
+    """Whether another sample of the batch already stands for its episode."""
+    return bool(_ours(sample).get("sequence"))
+
+
+def fill(
+    sample: Any, episode: Trajectory, args: Any, *, filler: int, group: str, evaluation: bool
+) -> list[Any]:
+    """Write the episode into `sample`, and its later sequences into copies. Returns them all.
+
+    Every field is set anew, so a resumed, restarted or retried episode leaves nothing stale.
+    """
+    _fill_outcome(sample, episode, args, group, evaluation)
+    is_trained = not evaluation and episode.status != "aborted"
+    sequences = [] if episode.status == "failed" else [each for each in episode.sequences if each.segments]
+    if episode.status == "aborted" or not sequences:
+        _fill_sequence(
+            sample, tokens_of(episode, filler), episode.segments if sequences else (), args, is_trained
+        )
+        return [sample]
+    if evaluation:
+        sequences = sequences[-1:]  # slime's means would count the episode once for each sample
+    if len(sequences) > 1:
+        sample.rollout_id = sample.index  # by which slime's loss knows the samples of one episode
+    siblings = [sample, *(_sibling(sample, number) for number in range(1, len(sequences)))]
+    for sibling, sequence in zip(siblings, sequences, strict=True):
+        _fill_sequence(sibling, _tokens(sequence), sequence.segments, args, is_trained)
+    return siblings
+
+
+def _ours(sample: Any) -> dict[str, Any]:
+    ours: dict[str, Any] = (sample.metadata or {}).get(KEY, {})
+    return ours
+
+
+def _tokens(sequence: EpisodeSequence) -> Tokens:
+    return Tokens(sequence.prompt_ids, sequence.response_ids, sequence.loss_mask, sequence.logprobs)
+
+
+def _sibling(first: Any, number: int) -> Any:
+    sibling = copy.copy(first)
+    sibling.metadata = {**first.metadata, KEY: {**_ours(first), "sequence": number}}
+    return sibling
+
+
+def _fill_outcome(sample: Any, episode: Trajectory, args: Any, group: str, evaluation: bool) -> None:
+    """The fields that are the same for all of an episode's samples."""
     statistics = statistics_of(episode, group)
+    sample.status = type(sample).Status(episode.status)
+    sample.remove_sample = episode.status == "failed" or episode.left_out
+    sample.reward = _reward(episode, args, evaluation)
     sample.non_generation_time = statistics["values"]["tool_seconds"]
     if episode.status == "aborted":
         statistics["saved"] = _slimmed(episode).to_json()
-    sample.metadata = {**(sample.metadata or {}), KEY: statistics}
-    for name in ("prefix_cache_info", "spec_info")[
-        : 1 + bool(getattr(args, "sglang_speculative_algorithm", None))
-    ]:
-        if hasattr(sample, name):
-            setattr(sample, name, counters := type(getattr(sample, name))())
-            for turn in turns:
-                counters.add(turn.meta)
-    if evaluation or episode.status == "aborted":
+    sample.metadata = {**(sample.metadata or {}), KEY: statistics | {"source": episode.source}}
+
+
+def _fill_sequence(
+    sample: Any, tokens: Tokens, segments: Sequence[Segment], args: Any, is_trained: bool
+) -> None:
+    turns = [segment for segment in segments if segment.origin == "policy"]
+    sample.tokens = tokens.prompt + tokens.response
+    sample.response = "".join(segment.text for segment in segments)
+    sample.response_length = len(tokens.response)
+    sample.loss_mask, sample.rollout_log_probs = tokens.mask, tokens.logprobs
+    sample.weight_versions = [span.version for turn in turns for span in turn.weight_versions]
+    _count(sample, "prefix_cache_info", turns)
+    if getattr(args, "sglang_speculative_algorithm", None):
+        _count(sample, "spec_info", turns)
+    if not is_trained:
         return
     if getattr(args, "rollout_top_p", 1.0) != 1.0:
-        ids, offsets = _top_p(episode) if turns else (np.zeros(0), np.zeros(2))
+        ids, offsets = _top_p(segments) if turns else (np.zeros(0), np.zeros(2))
         sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = _tensor(ids), _tensor(offsets)
     if getattr(args, "use_rollout_routing_replay", False):
         shape = len(sample.tokens) - 1, args.num_layers, args.moe_router_topk
@@ -62,32 +121,49 @@ def fill(sample: Any, episode: Trajectory, args: Any, *, filler: int, group: str
         sample.rollout_routed_experts = _tensor(experts)
 
 
+def _count(sample: Any, name: str, turns: Sequence[PolicySegment]) -> None:
+    """Replace one of the sample's counters of what the server reported."""
+    if not hasattr(sample, name):
+        return
+    counters = type(getattr(sample, name))()
+    for turn in turns:
+        counters.add(turn.meta)
+    setattr(sample, name, counters)
+
+
 def _reward(episode: Trajectory, args: Any, evaluation: bool) -> Any:
     if episode.status == "aborted":
         return None
     # slime needs a number even for a failed episode. The hooks keep it out of every mean.
     value = episode.reward or 0.0
-    key = (evaluation and getattr(args, "eval_reward_key", None)) or getattr(args, "reward_key", None)
-    if not key:
+    keys = [getattr(args, "reward_key", None), getattr(args, "eval_reward_key", None) if evaluation else None]
+    if not any(keys):
         return value
-    return {key: value, getattr(args, "reward_key", None) or key: value, **episode.metrics}
+    rewards: dict[str, float | None] = {}
+    if category := getattr(args, "log_reward_category", None):
+        rewards[category] = None  # a failed episode has no metrics, and a mix's routes have different ones
+    return rewards | {key: value for key in keys if key} | episode.metrics
 
 
 def _slimmed(episode: Trajectory) -> Trajectory:
-    """Each turn's routed experts cover the whole sequence, so only the last turn's are needed."""
-    earlier = (
-        replace(s, meta={k: v for k, v in s.meta.items() if k != "routed_experts"})
-        if s.origin == "policy"
-        else s
-        for s in episode.segments[:-1]
-    )
-    return replace(episode, segments=(*earlier, *episode.segments[-1:]))
+    """Each turn's routed experts cover the whole sequence, so only each sequence's last turn's are needed."""
+    later = tuple(replace(each, segments=_slim(each.segments)) for each in episode.later_sequences)
+    return replace(episode, segments=_slim(episode.segments), later_sequences=later)
 
 
-def _top_p(episode: Trajectory) -> tuple[Any, Any]:
+def _slim(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    slim = list(segments)
+    for at, segment in enumerate(segments[:-1]):
+        if segment.origin == "policy":
+            meta = {key: value for key, value in segment.meta.items() if key != "routed_experts"}
+            slim[at] = replace(segment, meta=meta)
+    return tuple(slim)
+
+
+def _top_p(segments: Sequence[Segment]) -> tuple[Any, Any]:
     """Each token's nucleus, as ragged ids and offsets. An observation's tokens have empty ones."""
     nuclei, sizes = [], [np.zeros(1)]
-    for segment in episode.segments:
+    for segment in segments:
         count = len(segment.ids)
         if segment.origin == "env":
             sizes.append(np.zeros(count))
