@@ -18,6 +18,7 @@ class _Segment(Protocol):
     cut: int
     seconds: float | None
     usage: Usage | None
+    summary: bool
 
     @property
     def origin(self) -> str: ...
@@ -30,7 +31,7 @@ def usage_of(segments: Sequence[_Segment]) -> dict[str, float]:
     usage = dict.fromkeys(_NAMES, 0.0)
     for segment in segments:
         sampled = segment.origin == "policy"
-        if sampled and segment.finish not in MID_TURN:
+        if sampled and segment.finish not in MID_TURN and not segment.summary:
             usage["turns"] += 1
         usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
         usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from rollgym.errors import InputError
+from rollgym.rollout.segments import EpisodeSequence, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -32,15 +34,21 @@ def trained_reward(episode: Trajectory) -> float | None:
 
 def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     """Plain data, to travel with the trainer's sample to wherever it logs."""
-    observations = [segment for segment in episode.all_segments if segment.origin == "env"]
+    observations = [segment for segment in as_played(episode.sequences) if segment.origin == "env"]
     values = {
         "truncated": float(episode.status == "truncated"),
-        "turns": float(len(observations) + sum(bool(part.segments) for part in episode.sequences)),
+        "turns": float(sum(map(_turns_in, episode.sequences))),
         "tool_calls": float(sum(segment.calls for segment in observations)),
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
     place = {"group": group, "environment": episode.environment, "left_out": episode.left_out}
     return place | {"reward": episode.reward, "values": values | episode.metrics}
+
+
+def _turns_in(sequence: EpisodeSequence) -> int:
+    """A summary is no turn."""
+    stretches = (next(stretch) for _, stretch in groupby(sequence.segments, lambda segment: segment.origin))
+    return sum(first.origin == "policy" and not first.summary for first in stretches)
 
 
 def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from rollgym import (
     Engine,
@@ -17,6 +18,7 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.rollout.context.compaction import SUMMARY_REQUEST
 from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
+from rollgym.trainers.outcome import statistics_of
 from tests.support import QUESTIONS, TASK, read_run, write_rows
 from tests.support.chat import FakeChat
 from tests.support.replay import Abort, Replay, play, spell
@@ -29,6 +31,11 @@ NATIVE_CALL = '<tool_call>\n{"name": "look", "arguments": {"thing": "%s"}}\n</to
 
 def looks(*things):
     return [f"<look>{thing}</look>" for thing in things]
+
+
+def logged(episode):
+    values = statistics_of(replace(episode, metrics={}), "group")["values"]
+    return values["turns"], values["tool_calls"]
 
 
 async def test_a_restart_begins_a_sequence_from_its_messages_alone(smol):
@@ -117,7 +124,7 @@ async def test_old_results_are_dropped_and_every_turn_and_the_latest_result_stay
     context = smol.decode(episode.later_sequences[0].prompt[len(whole.prompt) :])
     assert context.startswith("<look>oak</look>\n<result>[dropped]</result>\n<look>elm</look>")
     assert context.count(" is very") == 1 and context.endswith("plain.<|im_end|></result>\n")
-    assert transcript_of(episode) == transcript_of(whole)
+    assert transcript_of(episode) == transcript_of(whole) and logged(episode) == logged(whole)
 
 
 async def test_with_native_calls_the_new_context_is_what_the_template_would_write(qwen):
@@ -145,7 +152,7 @@ async def test_the_policy_writes_a_summary_that_is_trained_and_that_the_environm
     assert second.prompt[: len(whole.prompt)] == whole.prompt
     assert smol.decode(second.prompt).endswith("<summary>\nAll is plain.\n</summary>\n")
     assert (episode.status, episode.reward, len(episode.turn_rewards)) == ("completed", 1, 4)
-    assert transcript_of(episode) == transcript_of(whole)
+    assert transcript_of(episode) == transcript_of(whole) and logged(episode) == logged(whole)
 
 
 async def test_an_answer_in_a_summary_earns_nothing(smol):
@@ -276,6 +283,7 @@ def test_a_run_with_several_sequences_is_counted_exported_and_graded_again(cli, 
     sampled = sum(sum(sequence["loss_mask"]) for sequence in sequences)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert len(sequences) > 1 and summary["per_episode"]["sampled_tokens"] == sampled
+    assert summary["per_episode"]["turns"] == len(turns)
 
     for name in ("out.jsonl", "out.parquet"):
         status, out, _ = cli(

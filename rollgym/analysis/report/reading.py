@@ -116,6 +116,7 @@ class _Segment(msgspec.Struct, gc=False):
     trim: int = 0
     cut: int = 0
     usage: Usage | None = None
+    summary: bool = False
 
 
 class _Sequence(msgspec.Struct, gc=False):
