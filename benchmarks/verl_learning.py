@@ -1,7 +1,8 @@
 """Does verl's real trainer learn search-r1 through rollgym? Run by `make benchmark-verl`.
 
 A tiny model is first shown four guesses for each episode that searches and answers. GRPO must bring out the
-rarer habit. Each seed has its own model, order of rows and samples.
+rarer habit. Each seed has its own model, order of rows and samples, and the seeds take turns among verl's
+trainers.
 """
 
 import sys
@@ -9,20 +10,21 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from tests.installed.verl_cpu.launch import ACTOR, ROLLOUT, example_loop, launch
+from tests.installed.verl_cpu.launch import ACTOR, MODES, ROLLOUT, example_loop, launch
 from tests.installed.verl_cpu.model import save_model, write_rows
 from tests.support import CORPUS
 from tests.support.network import loopback_only
 
-STEPS = 12
+STEPS = 8
 
 
-def train(seed: int, folder: Path) -> list[dict[str, float]]:
+def train(seed: int, trainer: str, folder: Path) -> list[dict[str, float]]:
     model = save_model(folder / "model", seed, wrong_copies=4)
     write_rows(folder / "train.parquet", ["nq"], copies=12)
     write_rows(folder / "test.parquet", ["nq"], copies=1)
     loop = example_loop("agent_loops.yaml") | {"options": {"retriever": str(CORPUS), "top_k": 1}}
     overrides = [
+        *MODES[trainer],
         *(f"trainer.total_training_steps={STEPS}", "trainer.val_before_train=False", "trainer.test_freq=-1"),
         *(f"data.seed={seed}", f"{ROLLOUT}.seed={seed}", f"{ACTOR}.optim.lr=2e-3"),
     ]
@@ -36,9 +38,10 @@ def main() -> None:
     if not loopback_only():
         sys.exit("run make benchmark-verl")
     for seed in map(int, sys.argv[1:] or range(3)):
+        trainer = list(MODES)[seed % len(MODES)]
         with tempfile.TemporaryDirectory() as folder:
-            steps = train(seed, Path(folder))
-        print(f"seed {seed}: reward by step", *(f"{step['rollgym/reward']:.2f}" for step in steps))
+            steps = train(seed, trainer, Path(folder))
+        print(f"seed {seed}, {trainer}: reward by step", *(f"{step['rollgym/reward']:.2f}" for step in steps))
         for name in ("reward", "searches"):
             first, last = (
                 fmean(step[f"rollgym/{name}"] for step in part) for part in (steps[:2], steps[-2:])

@@ -10,7 +10,8 @@ from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from rollgym import InputError
-from tests.installed.verl_in_process import MODES, ROLLOUT, Verl
+from tests.installed.verl_cpu.launch import MODES, ROLLOUT
+from tests.installed.verl_in_process import Verl
 from tests.support import read_run
 from tests.support.recsys import save_sid_model, sid, sid_tokenizer, write_catalog
 from tests.support.serving import serve

@@ -4,9 +4,14 @@ from collections import Counter
 
 import pytest
 
-from tests.installed.verl_cpu.launch import ROLLOUT, assert_exact_while_the_weights_move, example_loop, launch
+from tests.installed.verl_cpu.launch import (
+    MODES,
+    ROLLOUT,
+    assert_exact_while_the_weights_move,
+    example_loop,
+    launch,
+)
 from tests.installed.verl_cpu.model import write_rows
-from tests.installed.verl_in_process import MODES
 from tests.support import CORPUS, read_run
 from tests.support.network import loopback_only
 from tests.support.retriever import FakeRetriever

@@ -12,7 +12,8 @@ from verl.experimental.fully_async_policy.detach_utils import prepare_single_gen
 from verl.utils import device
 
 from rollgym import InputError
-from tests.installed.verl_in_process import MANAGER, MODES, ROLLOUT, Verl
+from tests.installed.verl_cpu.launch import MANAGER, MODES, ROLLOUT
+from tests.installed.verl_in_process import Verl
 from tests.installed.verl_setup import configure
 from tests.support import ROOT
 

@@ -10,7 +10,8 @@ from verl.experimental.teacher_loop import teacher_manager
 
 from rollgym import InputError, RollgymError, Unavailable
 from tests.installed.told import OUTAGE
-from tests.installed.verl_in_process import MANAGER, MODES, ROLLOUT, TOLD, Verl
+from tests.installed.verl_cpu.launch import MANAGER, MODES, ROLLOUT
+from tests.installed.verl_in_process import TOLD, Verl
 from tests.support import read_run
 
 pytestmark = pytest.mark.usefixtures("close_players")

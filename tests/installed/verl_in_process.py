@@ -27,15 +27,9 @@ from verl.utils import tensordict_utils, tracking
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.replica import TokenOutput
 
+from tests.installed.verl_cpu.launch import ROLLOUT
 from tests.installed.verl_setup import configure
 
-ROLLOUT = "actor_rollout_ref.rollout"
-MANAGER = f"++{ROLLOUT}.agent.agent_loop_manager_class"
-MODES = {
-    "sync": [],
-    "async": ["trainer.v1.trainer_mode=colocate_async"],
-    "legacy": ["trainer.use_v1=False", f"{MANAGER}=rollgym.trainers.verl.hooks.LegacyManager"],
-}
 TOLD = "tests.installed.told:Told"
 
 

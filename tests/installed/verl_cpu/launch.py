@@ -16,6 +16,12 @@ from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples/verl"
 ACTOR, REFERENCE, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "ref", "rollout"))
+MANAGER = f"++{ROLLOUT}.agent.agent_loop_manager_class"
+MODES = {
+    "sync": [],
+    "async": ["trainer.v1.trainer_mode=colocate_async"],
+    "legacy": ["trainer.use_v1=False", f"{MANAGER}=rollgym.trainers.verl.hooks.LegacyManager"],
+}
 ON_THE_CPU = [
     "trainer.device=cpu",
     "trainer.n_gpus_per_node=1",
