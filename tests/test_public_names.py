@@ -5,13 +5,15 @@ A line that goes, or changes other than by a new optional argument, breaks someb
 
 import enum
 import inspect
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
 import msgspec
 import typer
 
-from rollgym import make_env
+from rollgym import Policy, make_env
 from rollgym.cli import app
 from rollgym.envs.mix import MixOptions, RouteSettings
 from rollgym.envs.spec import BUILT_IN
@@ -61,6 +63,45 @@ def surface():
 
 def test_the_public_names_and_signatures_are_those_released():
     assert list(surface()) == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+
+
+def has_docstring(value):
+    # A dataclass or named tuple that has none is given its signature as one.
+    return bool(value.__doc__) and not value.__doc__.startswith(f"{getattr(value, '__name__', '')}(")
+
+
+def undocumented(name, value):
+    """An override may rely on the docstring of what it overrides. Plain attributes cannot have one."""
+    if not has_docstring(value):
+        yield name
+    bases = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("rollgym")]
+    for member in sorted({member for base in bases for member in vars(base) if not member.startswith("_")}):
+        versions = [getattr(base, member) for base in bases if member in vars(base)]
+        is_code = callable(versions[0]) or isinstance(versions[0], property | cached_property)
+        if is_code and not any(map(has_docstring, versions)):
+            yield f"{name}.{member}"
+
+
+def test_every_public_name_has_a_docstring():
+    missing = []
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            missing += undocumented(f"{module.__name__}.{name}", getattr(module, name))
+    assert missing == []
+
+
+def test_a_missing_docstring_is_found():
+    @dataclass
+    class Bare(Policy):
+        __module__ = "rollgym.bare"
+        size = property(lambda self: 0)
+
+        async def generate(self, request): ...
+
+        @classmethod
+        def make(cls): ...
+
+    assert list(undocumented("Bare", Bare)) == ["Bare", "Bare.make", "Bare.size"]
 
 
 if __name__ == "__main__":

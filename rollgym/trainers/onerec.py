@@ -16,7 +16,10 @@ def compute_score(
     extra_info: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, float]:
-    """The same six values. `options` are those of `recsys`, and start from its `openonerec` preset."""
+    """Grade a response in place of OpenOneRec's own reward function, and return the same six values.
+
+    `options` are those of `recsys`, and start from its `openonerec` preset.
+    """
     options = {"preset": "openonerec", **options}
     scores = verl.compute_score(data_source, solution_str, ground_truth, None, env="recsys", **options)
     return {name: scores[name] for name in ("score", *ONEREC_NAMES)}

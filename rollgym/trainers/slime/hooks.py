@@ -13,7 +13,9 @@ _SCALED = ("grpo", "gspo", "cispo")
 
 
 def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
-    """For `--custom-reward-post-process-path`: slime's own rule, applied to episodes and not to samples.
+    """Normalise each group's rewards by slime's own rule, applied to episodes and not to samples.
+
+    Give it as `--custom-reward-post-process-path`.
 
     Returns each sample's reward and its advantage, which an episode's samples share.
     """
@@ -35,7 +37,10 @@ def uses_baseline(args: Any) -> bool:
 
 
 def log_rollout(rollout_id: int, args: Any, samples: Sequence[Any], metrics: Any, seconds: float) -> bool:
-    """For `--custom-rollout-log-function-path`. False lets slime log as usual, with ours added."""
+    """Add rollgym's metrics to a step's log. Give it as `--custom-rollout-log-function-path`.
+
+    It returns False, so that slime goes on to log as usual.
+    """
     for sample in samples:
         sample.get_reward_value(args)  # raises an error that the fully asynchronous rollout could not
     ours = {f"rollout/{name}": value for name, value in _metrics(samples).items()}
@@ -47,7 +52,10 @@ def log_rollout(rollout_id: int, args: Any, samples: Sequence[Any], metrics: Any
 
 
 def log_eval(rollout_id: int, args: Any, data: dict[str, Any], metrics: Any) -> bool:
-    """For `--custom-eval-rollout-log-function-path`. Logs each set, and each source of a set with several."""
+    """Log the metrics of each evaluation set, and of each source in a set that has several.
+
+    Give it as `--custom-eval-rollout-log-function-path`.
+    """
     ours: dict[str, float] = {}
     for name, results in data.items():
         samples = results["samples"]

@@ -43,7 +43,9 @@ _FULLY_ASYNC_THREAD = "fully-async-rollout"
 async def generate(
     args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool = False
 ) -> Any:
-    """For `--custom-generate-function-path`. The settings are under `rollgym` in slime's custom config.
+    """Play one of slime's samples as an episode. Give it as `--custom-generate-function-path`.
+
+    The settings are under `rollgym` in slime's custom config.
 
     In training, an environment whose episodes may have several sequences gives a list of samples.
     """

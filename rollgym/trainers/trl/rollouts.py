@@ -22,7 +22,10 @@ _BATCH = 32
 
 
 def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[str, Any]:
-    """Pass `functools.partial(rollout_func, env=..., options=...)`. It samples the trainer's model."""
+    """Play an episode for each of TRL's prompts, sampling from the trainer's own model.
+
+    Pass it as `functools.partial(rollout_func, env=..., options=...)`.
+    """
     if not hasattr(trainer, "rollgym"):
         trainer.rollgym = _Rollouts(trainer, Config.parse(settings))
     rollouts: _Rollouts = trainer.rollgym

@@ -32,7 +32,9 @@ _NOT_THE_TASKS = (
 
 
 class AgentLoop:
-    """The `_target_` of an entry in verl's agent loop file. The entry's other keys are the settings.
+    """The agent loop that plays verl's rows as rollgym episodes.
+
+    Name it as the `_target_` of an entry in verl's agent loop file. The entry's other keys are the settings.
 
     verl only calls `run`. Its base class is not used, since that builds a tokeniser for each episode.
     """

@@ -29,7 +29,10 @@ def compute_score(
     env: Any,
     **options: Any,
 ) -> dict[str, float]:
-    """`score` and the metrics. Here verl cannot leave an episode out, so a lasting outage is raised."""
+    """Grade a one-turn response as verl's custom reward function, and return `score` and the metrics.
+
+    Here verl cannot leave an episode out, so a lasting outage is raised.
+    """
     options = {name: value for name, value in options.items() if name not in _VERLS_ARGUMENTS}
     row = {**(extra_info or {}), "data_source": data_source, "reward_model": {"ground_truth": ground_truth}}
     if find(row, PROMPT + QUESTION) is None:
