@@ -46,6 +46,15 @@ def test_the_native_calls_example(run, qwen, tmp_path):
     assert "<tool_response>\n15457753\n" in out and out.endswith("reward: 1.0\n")
 
 
+@pytest.mark.real  # OpenAI's client takes seconds to import
+def test_the_agent_example(run, qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    qwen.source.save_pretrained(tmp_path / "qwen")
+    call = '<tool_call>\n{"name": "order_status", "arguments": {"order": "B42"}}\n</tool_call>'
+    out = run(14, script(tmp_path, call, "Delayed."), tmp_path / "qwen")
+    assert "<tool_response>\ndelayed\n" in out and out.endswith("sequences: 1 reward: 1.0\n")
+
+
 def test_the_web_search_example_reads_results_and_fails_in_an_outage(run, monkeypatch):
     class Api:
         status = 200

@@ -18,6 +18,7 @@ from rollgym.formats.turns import THOUGHT_KEYS, written_turn
 from rollgym.policies.tokenizer import Tokenizer
 
 _CALL = Call(NAME, {KEY: VALUE})
+_DESCRIPTION = "zqdescription"
 _AFTER_NAME = re.compile(rf"{MARKER.pattern}|[^\w\s]*\n?")
 #: Enough for the control token that most prompts begin with.
 _HEAD_CHARACTERS = 64
@@ -43,13 +44,21 @@ class AgentFormat(ChatFormat):
         self, tokenizer: Tokenizer, calls: str | ParseCalls, template_args: Mapping[str, Any]
     ) -> None:
         schema = {"type": "object", "properties": {KEY: {"type": "string", "description": "A value."}}}
-        tools = [] if calls == "tags" else [_Tool(NAME, "A tool.", schema)]
+        tools = [] if calls == "tags" else [_Tool(NAME, _DESCRIPTION, schema)]
         super().__init__(tokenizer, tools, calls, template_args)
         self._shield = Shield(tokenizer.control_texts)
+        self._joints_list_tools = self.native and any(
+            _DESCRIPTION in text
+            for role, calls_made in (("user", []), ("tool", [_CALL]))
+            for text, _ in self._joints.joint([Message(role, VALUE)], calls_made, again=False)
+        )
 
     def declare(self, tools: Sequence[Described]) -> None:
         hide = self._shield.hide
+        joints = self._joints
         super().declare([_Tool(tool.name, hide(tool.description), hide(tool.schema)) for tool in tools])
+        if not self._joints_list_tools:
+            self._joints = joints  # which are checked already, and spare each turn a render of every schema
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """The conversation up to where the model writes. Its only control tokens are the template's own."""

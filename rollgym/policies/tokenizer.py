@@ -66,6 +66,8 @@ class Tokenizer:
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_tokens(list(self._controls.values()))
         self._found_ids = {self._finder.token_to_id(t.content): n for n, t in self._controls.items()}
+        initials = sorted({re.escape(token.content[0]) for token in self._controls.values()})
+        self._control_initial = re.compile("|".join(initials))
         self._split_markup = lru_cache(256)(self._split)
         # Decoders strip the space that a text starts with, so ids are decoded behind a known token.
         self._anchor = self._plain.encode("a", add_special_tokens=False).ids
@@ -181,6 +183,8 @@ class Tokenizer:
         return token in self._controls
 
     def find_controls(self, text: str) -> list[Control]:
+        if not self._control_initial.search(text):
+            return []
         found = self._finder.encode(valid_text(text), add_special_tokens=False)
         return [
             Control(at[0], at[1], self._found_ids[n])

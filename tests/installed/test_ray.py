@@ -209,3 +209,26 @@ async def test_a_mix_takes_each_routes_files_to_the_workers(cluster, project, mo
     async with RayEngine(engine, cluster.address, workers=1) as on_ray:
         episodes = [(e.environment, e.status, e.reward) async for e in on_ray.stream(mixed)]
     assert sorted(episodes) == [("Timed", "completed", 1), ("search-r1", "truncated", 0)]
+
+
+AGENT = """
+import aiohttp
+from rollgym import AgentEnv
+
+class Twice(AgentEnv):
+    async def solve(self, task, endpoint):
+        async with aiohttp.ClientSession(headers={"X-Api-Key": endpoint.key}) as http:
+            for question in ("One?", "Two?"):
+                async with http.post(f"{endpoint.url}/responses", json={"input": question}) as response:
+                    reply = await response.json()
+        return float(reply["output"][0]["content"][0]["text"] == "yes")
+"""
+
+
+async def test_an_agent_has_its_endpoint_on_the_worker(cluster, project):
+    (project / "project/twice.py").write_text(AGENT)
+    script = write_rows(project / "turns.jsonl", [{"response": ["no", "yes"]}])
+    engine = Engine(f"script:{script}", f"{project}/project/twice.py:Twice")
+    async with RayEngine(engine, cluster.address, workers=1) as on_ray:
+        episodes = [e async for e in on_ray.stream(tasks(2), 2)]
+    assert [(e.reward, [one.cause for one in e.sequences]) for e in episodes] == [(1, [None, "new"])] * 4

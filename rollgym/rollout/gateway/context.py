@@ -101,6 +101,8 @@ class RequestContext(TokenContext):
                 return WrittenTurn(text, thinking, finish, self._sampled)
             self.opens_thought = False
             self._write([(frame.gap, True)])
+        # A transcript reads an observation's messages, and so would miss a start that is written after them.
+        start_is_hidden = bool(self._forced and self.sequence.pending and self.sequence.pending.messages)
         self._write(self._forced)
 
         stop = self._asked.stop
@@ -111,7 +113,10 @@ class RequestContext(TokenContext):
             # A stop text is meant for the reply, so one in a thought does not count.
             self.opens_thought = markers.ends_inside(text, thinking)
             if finish != "tag" or not self.opens_thought:
-                return WrittenTurn(text, thinking, finish, self._sampled)
+                break
+        if start_is_hidden:
+            self.sequence.segments[-1] = replace(self.sequence.segments[-1], plain=text)
+        return WrittenTurn(text, thinking, finish, self._sampled)
 
     def _follow(self, parent: StoredTurn, sequence: TokenSequence) -> None:
         self.sequence, self._prompted = sequence, True

@@ -8,7 +8,6 @@ from itertools import count, takewhile
 
 from msgspec.structs import replace
 
-from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message
 from rollgym.formats.chat_format import ChatFormat
@@ -45,6 +44,7 @@ class Conversation:
         #: In the order in which they began. One that a limit left no room has no segments.
         self.sequences: list[TokenSequence] = []
         self._running: set[asyncio.Task[AgentReply]] = set()
+        self._closed = False
         #: The names under which the policy knows this episode, and whether each is generating.
         self.policy_keys: dict[str, bool] = {}
         #: The first of the episode's limits that a request ran into.
@@ -53,14 +53,17 @@ class Conversation:
         self.fault: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
+        if self._closed:
+            raise Refusal("the episode has ended", Problem.STOPPED)
         task = asyncio.create_task(self._answer(request))
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
 
-    async def aclose(self) -> None:
-        """Give up the turns that nobody waits for any more."""
-        await cancel_all(self._running)
+    def close(self) -> list[asyncio.Task[AgentReply]]:
+        """Take no more requests. Returns the turns that are still running, for the caller to cancel."""
+        self._closed = True
+        return list(self._running)
 
     def _finished(self, task: asyncio.Task[AgentReply]) -> None:
         self._running.discard(task)

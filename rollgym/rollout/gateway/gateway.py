@@ -81,7 +81,7 @@ class Gateway:
         finally:
             self._aborts.pop(plan.key, None)
             try:
-                await cancel_all([agent])
+                await cancel_all([agent, *conversation.close()])
             finally:
                 plan.progress.session = None
                 for key in conversation.policy_keys:
@@ -105,7 +105,7 @@ class Gateway:
             _refuse_key_in(error, endpoint.key)
             raise
         finally:
-            await conversation.aclose()
+            await cancel_all(conversation.close())
 
     def _graded(
         self, plan: EpisodePlan, conversation: Conversation, reward: Reward, turn_rewards: tuple[float, ...]

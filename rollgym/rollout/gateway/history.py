@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import islice, takewhile
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -129,6 +129,8 @@ def _echoes(echo: Sequence[AgentMessage], turn: StoredTurn, request: AgentReques
 
 def _says_the_same(sent: AgentMessage, stored: AgentMessage) -> bool:
     """A client may drop a thought, give calls other ids, and put back the stop text that a reply lacks."""
+    if sent == stored:
+        return True
     if sent.role != stored.role:
         return False
     if sent.role != "assistant":
@@ -171,15 +173,13 @@ def _question(messages: Sequence[AgentMessage]) -> str | None:
 
 def _tidy(messages: Sequence[AgentMessage]) -> list[AgentMessage]:
     """Results go in the order of their calls, since most templates show the model no ids."""
-    tidy: list[AgentMessage] = []
-    for role, group in groupby(messages, lambda message: message.role):
-        run = list(group)
-        if role == "assistant":
-            run = list(map(_tidy_turn, run))
-        elif role == "tool" and len(run) > 1 and tidy:
-            order = {call.id: at for at, call in enumerate(tidy[-1].calls)}
-            run.sort(key=lambda result: order.get(result.call_id, len(order)))
-        tidy += run
+    tidy = [_tidy_turn(message) if message.role == "assistant" else message for message in messages]
+    for at, message in enumerate(messages):
+        if len(message.calls) > 1:
+            order = {call.id: place for place, call in enumerate(message.calls)}
+            results = list(takewhile(lambda later: later.role == "tool", islice(tidy, at + 1, None)))
+            results.sort(key=lambda result: order.get(result.call_id, len(order)))
+            tidy[at + 1 : at + 1 + len(results)] = results
     return tidy
 
 

@@ -14,7 +14,7 @@ ToolChoice = Literal["auto", "none", "required"]
 ReplyEnd = Literal["end", "calls", "stop", "length"]
 
 
-class AgentMessage(Struct, frozen=True):
+class AgentMessage(Struct, frozen=True, gc=False):
     """Only the assistant's has a `thought` and `calls`. A tool's names the call that it answers."""
 
     role: Role

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rollgym.rollout.gateway.neutral import AgentReply
@@ -11,8 +12,23 @@ from rollgym.rollout.gateway.neutral import AgentReply
 @dataclass
 class Exchange:
     reply: asyncio.Task[AgentReply]
-    #: Whether the client hung up before it had the reply.
-    abandoned: bool = False
+    _waiting: int = 0
+    _delivered: bool = False
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether every client that asked has hung up before it had the reply."""
+        return not (self._waiting or self._delivered)
+
+    @contextmanager
+    def delivering(self) -> Iterator[None]:
+        """Around a client's wait, which is cancelled if it hangs up. The turn goes on, for the retry."""
+        self._waiting += 1
+        try:
+            yield
+            self._delivered = True
+        finally:
+            self._waiting -= 1
 
 
 class Retries:
@@ -28,7 +44,6 @@ class Retries:
         key = headers.get("Idempotency-Key")
         earlier = self._exchanges[len(body), hash(body), key]
         if abandoned := next((exchange for exchange in earlier if exchange.abandoned), None):
-            abandoned.abandoned = False
             return abandoned
         # OpenAI's and Anthropic's clients count their tries in this header.
         is_retry = key is not None or headers.get("X-Stainless-Retry-Count", "0") != "0"

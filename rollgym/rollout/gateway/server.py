@@ -13,7 +13,7 @@ from yarl import URL
 from rollgym.envs.agent import Endpoint
 from rollgym.errors import InputError
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
-from rollgym.rollout.gateway.apis.fields import Api, Json
+from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
 from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
 from rollgym.rollout.gateway.retries import Retries
 
@@ -106,17 +106,14 @@ class Server:
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
         episode, retries = self._episodes[self._key(http)]  # it may have ended while the body came
         try:
-            request = api.read(msgspec.json.decode(body, type=Json))
+            request = api.read(decode_object(body))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal(f"the body is not a JSON object: {error}") from None
         exchange = retries.exchange(body, http.headers, lambda: episode.answer(request))
-        try:
+        with exchange.delivering():
             await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)
             if not exchange.reply.done():
                 return await _slow_stream(http, api, request, exchange.reply)
-        except asyncio.CancelledError:
-            exchange.abandoned = True  # the turn goes on, for the retry
-            raise
         reply = _result(exchange.reply)
         if request.stream:
             return web.Response(body=b"".join(api.stream(reply, request)), headers=_STREAM_HEADERS)

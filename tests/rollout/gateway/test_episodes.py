@@ -18,6 +18,7 @@ from rollgym import (
     InputError,
     Limits,
     Reward,
+    Scorer,
     ScriptPolicy,
     Task,
     Unavailable,
@@ -186,6 +187,36 @@ async def test_an_abort_cancels_the_agent_and_its_turn_and_it_then_starts_over()
         assert events == ["stalled", "cancelled", "ended"]
         episode = await engine.run(QUESTION, resume=aborted)
     assert episode.reward == 1 and [request.turn for request in policy.requests] == [0, 1, 0, 1, 2]
+
+
+async def test_an_agent_that_is_being_cancelled_gets_no_more_turns():
+    async def agent(endpoint):
+        try:
+            await asyncio.Future()
+        finally:
+            with pytest.raises(Refused, match="has ended"):
+                await chat(endpoint, [ASK])
+            refused.append(True)
+
+    refused = []
+    _, policy = await play(agent, ["Yes."], faults=Faults(episode_seconds=0.02))
+    assert refused and not policy.requests
+
+
+async def test_a_shape_and_a_scorer_get_the_whole_episode():
+    async def agent(endpoint):
+        for question in ("One?", "Two?"):
+            await chat(endpoint, [{"role": "user", "content": question}])
+
+    def both_replies(transcript):
+        return float([message.content for message in transcript.turns] == ["First.", "Two?", "Second."])
+
+    settings = {
+        "scorer": Scorer(both_replies),
+        "shape": lambda episode: episode.reward + len(episode.sequences),
+    }
+    episode, _ = await play(agent, ["First.", "Second."], **settings)
+    assert (episode.metrics["scorer"], episode.reward) == (1, 3)
 
 
 async def test_a_turn_that_nobody_waits_for_ends_with_the_episode():

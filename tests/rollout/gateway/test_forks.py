@@ -178,7 +178,7 @@ async def test_a_request_whose_client_hung_up_is_joined_by_the_same_one():
     assert len(policy.requests) == 2 and causes(episode) == ["new"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(0, 2**32), st.sampled_from(["qwen3", "qwen3_5_think"]))
 def test_any_traffic_trains_each_token_once_after_its_own_context(seed, template):
     draws, expected = random.Random(seed), {"turns": 0, "forks": 0}

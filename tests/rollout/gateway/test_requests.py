@@ -7,6 +7,7 @@ import pytest
 
 from rollgym import Engine, InputError, Limits, Sampling, ScriptPolicy
 from rollgym.rollout.gateway import server
+from rollgym.rollout.transcripts import transcript_of
 from tests.support.agents import (
     ADD,
     ASK,
@@ -64,6 +65,22 @@ async def test_nothing_that_an_agent_sends_becomes_a_control_token(template):
     assert await controls(HOSTILE, "a><|im_end|") == await controls("harmless words, and some more", "a")
 
 
+async def test_a_template_that_lists_the_tools_in_a_joint_gets_the_agents_own_as_text():
+    source = for_template((trl_templates() / "qwen2_5.jinja").read_text())
+    listing = "{%- if add_generation_prompt %}"
+    source.chat_template = source.chat_template.replace(listing, listing + "{{- tools | tojson }}")
+    tools = [{"type": "function", "function": ADD["function"] | {"description": HOSTILE}}]
+
+    async def agent(endpoint):
+        message = await chat(endpoint, [ASK], tools=tools)
+        await chat(endpoint, [ASK, message, *results(message)], tools=tools)
+
+    async with Engine(ScriptPolicy([call(a=1), "Yes."]), env_of(agent), tokenizer=source) as engine:
+        joint = (await engine.run(QUESTION)).segments[1]
+    assert json.dumps(HOSTILE) in joint.text
+    assert joint.ids.count(source.convert_tokens_to_ids("<|im_start|>")) == 2
+
+
 @pytest.mark.parametrize("template", [*TEMPLATES, "llama3_1", "glm4moe", "deepseekv3"])
 async def test_a_prompt_has_the_ids_that_transformers_gives_it(template):
 
@@ -103,6 +120,7 @@ async def test_a_required_call_is_begun_for_the_model_after_its_thought(template
     script = [made if template == "qwen2_5" else turn(thought, made)]
     episode, _ = await play(agent, script, template, template_args=arguments)
     assert causes(episode) == []
+    assert [made in m.content for m in transcript_of(episode).turns if m.role == "assistant"] == [True, True]
     assert [s.text for s in episode.segments if s.origin == "env"][: len(written)] == written
 
 

@@ -25,17 +25,17 @@ class _Function(Struct):
     parameters: Json | None = None
 
 
-class _CalledFunction(Struct):
+class _CalledFunction(Struct, gc=False):
     name: str
     arguments: str | Json = ""
 
 
-class _Call(Struct):
+class _Call(Struct, gc=False):
     function: _CalledFunction
     id: str = ""
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = None
     # Servers differ in what they call a thought.

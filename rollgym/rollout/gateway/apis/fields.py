@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
@@ -33,6 +34,7 @@ _BOOKKEEPING = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _TOOL_NAME = re.compile(WORD)
+decode_object = msgspec.json.Decoder(Json).decode
 
 
 class Api(Protocol):
@@ -70,10 +72,11 @@ def require(field: str, value: Any, supported: Collection[Any]) -> None:
         raise unsupported(f"`{field}` = {value!r:.80}", field)
 
 
-def text_of(content: Content, joiner: str = "") -> str:
+def text_of(content: Content) -> str:
+    """Each of several parts starts a line."""
     if isinstance(content, str):
         return content
-    return joiner.join(map(_text_of_part, content or ()))
+    return "\n".join(map(_text_of_part, content or ()))
 
 
 def _text_of_part(part: Json) -> str:
@@ -90,15 +93,14 @@ def read_tool(name: str, description: str | None, schema: Json | None) -> AgentT
 
 def read_call(name: str, arguments: str | Json, call_id: str) -> Call:
     """Arguments are parsed, so that a client's spacing does not count."""
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments or "{}", type=Json)
-        except (msgspec.DecodeError, RecursionError):
-            raise Refusal(f"the arguments of the call to {name!r:.80} are not a JSON object") from None
-    assert isinstance(arguments, dict)
-    return Call(_tool_name(name), arguments, id=call_id)
+    try:
+        parsed = decode_object(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (msgspec.DecodeError, RecursionError):
+        raise Refusal(f"the arguments of the call to {name!r:.80} are not a JSON object") from None
+    return Call(_tool_name(name), parsed, id=call_id)
 
 
+@lru_cache(1024)
 def _tool_name(name: str) -> str:
     if not is_tool_name(name):
         raise Refusal(f"a tool's name is up to 128 letters, digits, dots, _ and -, not {name!r:.80}")

@@ -27,7 +27,7 @@ _ERROR_TYPES = {
 }
 
 
-class _Block(Struct):
+class _Block(Struct, gc=False):
     """The fields of all the kinds of block that can be read."""
 
     type: str
@@ -40,7 +40,7 @@ class _Block(Struct):
     content: Content = None
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block]
 
@@ -82,7 +82,7 @@ def read(body: Json) -> AgentRequest:
     choice = given.tool_choice
     return AgentRequest(
         messages=messages,
-        instructions=fields.text_of(given.system, "\n\n"),
+        instructions=fields.text_of(given.system),
         prefill=prefill,
         tools=tuple(map(_read_tool, given.tools)),
         tool_choice=_CHOICES[choice.type],
@@ -115,7 +115,7 @@ def _read_message(message: _Message) -> Iterator[AgentMessage]:
             case role, kind:
                 raise fields.unsupported(f"content of type {kind!r:.40} from the {role}", "messages")
     if texts or message.role == "assistant":
-        yield AgentMessage(message.role, "".join(texts), thought, tuple(calls))
+        yield AgentMessage(message.role, "\n".join(texts), thought, tuple(calls))
 
 
 def _read_tool(tool: _Tool) -> AgentTool:

@@ -25,7 +25,7 @@ class _Function(Struct):
     parameters: Json | None = None
 
 
-class _Item(Struct):
+class _Item(Struct, gc=False):
     """The fields of all the kinds of item that can be read."""
 
     type: str = "message"
