@@ -20,11 +20,12 @@ from aiohttp import web
 
 from benchmarks.figures import report
 from benchmarks.stand_in import generate_reply, read_prose
+from rollgym.net import raise_file_limit
 from tests.support.vocabularies import family
 
 TURN_TOKENS, RESULT_TOKENS, LONG_TOKENS = 63, 500, 22_000
 #: How many turns are measured at each length, and how many agents play in the comparisons.
-TURNS, FEW_AGENTS = 4, 16
+TURNS, FEW_AGENTS = 3, 8
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 TOOLS = [{"type": "function", "function": {"name": "search", "description": "Finds.", "parameters": SCHEMA}}]
 
@@ -34,7 +35,7 @@ class Traffic:
 
     def __init__(self, tokenizer, folder):
         self.tokenizer, self.folder = tokenizer, folder
-        prose = itertools.cycle(tokenizer.encode(read_prose()[:3_000_000]))
+        prose = itertools.cycle(tokenizer.encode(read_prose()[:1_200_000]))
 
         def excerpt(count):
             return tokenizer.decode(list(itertools.islice(prose, count)))
@@ -46,7 +47,7 @@ class Traffic:
             return tokenizer.encode(text.format(excerpt(TURN_TOKENS - len(tokenizer.encode(text))).strip()))
 
         self.turns = itertools.cycle([turn() for _ in range(64)])
-        self.results = itertools.cycle([excerpt(RESULT_TOKENS) for _ in range(1024)])
+        self.results = itertools.cycle([excerpt(RESULT_TOKENS) for _ in range(512)])
 
     async def generate(self, request):
         """In SGLang's form."""
@@ -108,6 +109,7 @@ class Traffic:
 
 async def measure(traffic, model_url, name, agents, python=sys.executable):
     """Milliseconds of the gateway's CPU time for a request: early, late, and one that begins a sequence."""
+    few = agents == FEW_AGENTS
     command = [python, "-m", "benchmarks.gateways", name, model_url, traffic.folder, str(agents)]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "no_proxy": "127.0.0.1"}
     gateway = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, env=offline)
@@ -128,8 +130,8 @@ async def measure(traffic, model_url, name, agents, python=sys.executable):
 
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             short = [traffic.conversation(0) for _ in keys]
-            await cost(short, 2)
-            early, _ = await cost(short, TURNS)
+            await cost(short, 2 if few else 1)
+            early = f"{(await cost(short, TURNS))[0]:.2f} ms early, " if few else ""
             long = [traffic.conversation(LONG_TOKENS - TURNS * RESULT_TOKENS // 2) for _ in keys]
             fresh, _ = await cost(long, 1)
             late, length = await cost(long, TURNS)
@@ -137,7 +139,7 @@ async def measure(traffic, model_url, name, agents, python=sys.executable):
         gateway.kill()
         await gateway.wait()
     print(
-        f"  {name}, {agents} agents: {early:.2f} ms early, {late:.2f} ms up to {length:,} tokens, "
+        f"  {name}, {agents} agents: {early}{late:.2f} ms up to {length:,} tokens, "
         f"{fresh:.1f} ms to begin a sequence of that length",
         flush=True,
     )
@@ -145,6 +147,7 @@ async def measure(traffic, model_url, name, agents, python=sys.executable):
 
 
 async def main(options):
+    raise_file_limit()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = family("qwen3")
         tokenizer.save_pretrained(folder)

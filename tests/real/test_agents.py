@@ -51,4 +51,3 @@ def test_an_agent_that_appends_branches_and_edits_passes_the_audit(cli, sglang, 
     sampled = sum(sum(sequence["loss_mask"]) for sequence in (episode, *episode["later_sequences"]))
     status, out, _ = cli("audit", tmp_path / "run", "--model", SMOL)
     assert status == 0 and f"{sampled} recomputed" in out and "unchecked" not in out, out
-    print(out)

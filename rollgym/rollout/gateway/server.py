@@ -12,6 +12,7 @@ from yarl import URL
 
 from rollgym.envs.agent import Endpoint
 from rollgym.errors import InputError
+from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
 from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
@@ -56,6 +57,7 @@ class Server:
     async def start(self, host: str) -> None:
         if host in ("", "0.0.0.0", "::"):
             raise InputError(f"`host` goes into the agent's URL, so it is one address, not {host!r}")
+        raise_file_limit()  # an agent in this process holds both ends of its connection
         await self._runner.setup()
         try:
             await web.TCPSite(self._runner, host, 0, backlog=_BACKLOG).start()
