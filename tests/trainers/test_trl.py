@@ -140,3 +140,12 @@ def test_the_engine_closes_when_its_trainer_is_dropped(tiny_model, tmp_path):
     del trainer
     gc.collect()
     assert closed.wait(20)
+
+
+def test_steps_that_a_resumed_trainer_replays_are_recorded_once(tiny_model, tmp_path):
+    first = make_trainer(tiny_model, tmp_path, save_strategy="steps", save_steps=1)
+    first.train()
+    make_trainer(tiny_model, tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    kept = [(episode["step"], episode["launch"]) for episode in read_run(tmp_path / "run")]
+    assert kept == [(0, 1)] * 8 + [(1, 2)] * 8
+    assert len((tmp_path / "run/superseded.jsonl").read_text().splitlines()) == 8

@@ -42,6 +42,7 @@ class _Rollouts:
     def __init__(self, trainer: Any, config: Config) -> None:
         check_settings(trainer, config)
         self._trainer, self._batches, self._calls = trainer, Batches(), 0
+        self._state: object = None
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
         self._policy.precision = precision_named(trainer.accelerator.mixed_precision)
@@ -75,6 +76,10 @@ class _Rollouts:
         }
 
     async def _play_all(self, prompts: Sequence[Any], training: bool) -> list[_Played]:
+        # Each call of `train` makes a new state, and may replay steps that this process has recorded.
+        if self._trainer.state is not self._state:
+            self._state = self._trainer.state
+            await self._player.begin_launch()
         self._policy.weight_version = str(self._trainer.state.global_step)
         self._calls += 1
         # The prompts come repeated, and a group may span processes.
