@@ -62,6 +62,7 @@ def probe(
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample
+    from rollgym.envs.agent import refuse_agent
     from rollgym.rollout.routes import has_agent
 
     if not (math.isfinite(allow) and allow < 1):
@@ -81,6 +82,8 @@ def probe(
     # An agent takes no written turns. That is an error, unless a mix has other routes to probe.
     agents = list(filter(has_agent, routes.values))
     skipped = agents if len(agents) < len(routes.values) else []
+    if not skipped and agents:
+        refuse_agent(agents[0].spec.env_class)
     for route in skipped:
         complain(f"warning: route {route.name!r} is not probed, since its agent takes no written turns")
     per_source = limit or (None if clean else _PER_SOURCE)

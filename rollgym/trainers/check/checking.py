@@ -23,7 +23,7 @@ from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import runner_of
-from rollgym.rollout.routes import settle_routes
+from rollgym.rollout.routes import has_agent, settle_routes
 from rollgym.runs.recording import check_folder
 from rollgym.trainers.check.entries import Entry, read_entries
 from rollgym.trainers.check.findings import Findings
@@ -138,6 +138,9 @@ class Check:
         async with self._open(config, route) as (pool, player):
             if advice := await try_retriever(pool):
                 self.findings.notes.append(f"{subject}: {advice}")
+            if has_agent(route):
+                self.findings.notes.append(f"{subject}: its agent needs a model, so it was not started")
+                return
             for task, tags in samples:
                 with self.findings.catch(f"{subject}: task {task.label}"):
                     if tags:

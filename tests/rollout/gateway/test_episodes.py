@@ -334,6 +334,9 @@ def test_run_records_an_agent_and_what_needs_written_turns_refuses_it(cli, tmp_p
     assert cli("run", env, *tasks, "--policy", f"script:{script}", "-n", 2, "--out", out)[0] == 0
     assert [episode["reward"] for episode in read_run(out)] == [2, 2]
     assert cli("audit", out)[0] == 0 and cli("report", out)[0] == 0
+    (tmp_path / "settings.json").write_text(json.dumps({"env": env}))
+    status, said, _ = cli("check", tmp_path / "settings.json", *tasks, "--tokenizer", "bytes")
+    assert status == 0 and "so it was not started" in said
     for command in (
         ["score", env, *tasks, "--responses", script],
         ["probe", env, *tasks],
