@@ -5,10 +5,13 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: demo test test-real test-browser test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-ray benchmark-verl
+.PHONY: install demo test test-real test-browser test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-ray benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
+
+# The environments that CI uses. Each target also builds those that it needs.
+install: .venv/.ready .venv-verl/.ready $(SGLANG_VENV)/.ready
 
 # Many tests start the command line, which is slow where Python may not write bytecode as it goes.
 test: .venv/.ready
