@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 Table = NDArray[np.int32]
 GroupDraw = Literal["beam", "sample"]
+# Beams keep coming back to the same likely prefixes.
+_REMEMBERED_PREFIXES = 1 << 14
 
 
 class Choices(NamedTuple):
@@ -45,6 +48,7 @@ class Trie:
         self.table: Table = np.asfortranarray(table[self.order], dtype=np.int32)
         self.depth: int = table.shape[1]
         self._first = self._distinct(0, slice(None))
+        self._following: LRUCache[tuple[int, ...], tuple[int, ...]] = LRUCache(_REMEMBERED_PREFIXES)
 
     def span(self, prefix: Sequence[int]) -> slice:
         """The sorted rows that start with `prefix`."""
@@ -59,7 +63,12 @@ class Trie:
         """What may come after `prefix`, in ascending order."""
         if len(prefix) >= self.depth:
             return ()
-        return self._distinct(len(prefix), self.span(prefix)) if prefix else self._first
+        if not prefix:
+            return self._first
+        key = tuple(prefix)
+        if (tokens := self._following.get(key)) is None:
+            tokens = self._following[key] = self._distinct(len(prefix), self.span(prefix))
+        return tokens
 
     def count_distinct(self) -> int:
         """How many different rows there are."""

@@ -176,7 +176,9 @@ class DistinctGroups:
     ) -> _Draw:
         """An abort or an outage meets every member that waited. After any other error, the next one tries."""
         attempts = group.attempts
+        plan.progress.awaits_group = True
         async with group.lock:
+            plan.progress.awaits_group = False
             if group.attempts == attempts and not group.is_drawn:
                 try:
                     group.outcome = await self._draw(model, plan, resume)

@@ -16,6 +16,8 @@ class Progress:
         self.started = time.monotonic()
         #: Set while the episode loop runs.
         self.session: Session | None = None
+        #: Whether another member of its distinct group is playing their shared start.
+        self.awaits_group = False
         #: Makes a trajectory of what has been played so far.
         self.so_far: Callable[[], Trajectory] | None = None
 
@@ -24,6 +26,8 @@ class Progress:
         """What the episode is waiting for, in words."""
         if self.session is not None:
             return self.session.activity or "the policy"
+        if self.awaits_group:
+            return "its group's shared draw"
         return "the scorer, or a server that aborted it"
 
     @property

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
@@ -16,6 +16,8 @@ from rollgym.envs.recsys.sids import ONEREC, Sid, Spelling, delimiters_in, spell
 from rollgym.errors import InputError
 
 _LARGEST_CODE = 10**9
+# Every member of a group looks up the whole group's SIDs.
+_REMEMBERED_SIDS = 1 << 14
 _ANY_SPELLING = "<a_1><b_2>…, <s_a_1><s_b_2>…, <item_a_1><item_b_2>… or a list of codes"
 
 
@@ -42,6 +44,7 @@ class Catalog:
         self._codes = np.array(codes, np.int32).reshape(len(self._items), -1)
         self._popularity = np.array(popularity)
         self._trie = Trie(self._codes, ties=-self._popularity)
+        self._items_of = lru_cache(_REMEMBERED_SIDS)(self._find_items)
         self._rows = {item: row for row, item in enumerate(self._items)}
         if len(self._rows) < len(self._items):
             for row, item in enumerate(self._items):
@@ -63,6 +66,9 @@ class Catalog:
 
     def items_of(self, sid: Sid) -> list[str]:
         """The most popular first. Empty if the SID names no item."""
+        return list(self._items_of(sid))
+
+    def _find_items(self, sid: Sid) -> list[str]:
         if not all(len(code) < 10 and str(int(code)) == code for code in sid):
             return []
         rows = self._trie.order[self._trie.span(list(map(int, sid)))]

@@ -8,8 +8,19 @@ from math import log2, prod
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from rollgym import Engine, Faults, InputError, Limits, Sampling, TransformersPolicy, Unavailable, make_env
+from rollgym import (
+    Engine,
+    Faults,
+    InputError,
+    Limits,
+    Sampling,
+    TransformersPolicy,
+    Unavailable,
+    make_env,
+    tool,
+)
 from rollgym.core.choices import Trie
 from rollgym.envs.recsys.env import RecSys
 from rollgym.envs.recsys.ranking import rank_aware_reward
@@ -178,6 +189,64 @@ async def test_cancelling_the_member_that_thinks_leaves_the_others_their_group(e
         members = [asyncio.create_task(engine.run(TASK, sample=n, group_seed=1)) for n in range(4)]
         others = await asyncio.gather(*members[1:])
     assert [e.segments[-1].text for e in others] == [text for text, _ in others[0].segments[-1].ranked[1:]]
+
+
+async def test_members_that_wait_for_a_hung_thought_say_so(engine_for):
+    async def hang(generation):
+        await asyncio.Event().wait()
+
+    async with engine_for(interfere=hang, seed=0) as engine:
+        plans = [engine.runner.plan(TASK, sample) for sample in range(2)]
+        for plan in plans:
+            engine.runner.spawn(engine.runner.attempt(plan))
+        while not engine.policy.thoughts:
+            await asyncio.sleep(0)
+        assert [plan.progress.activity for plan in plans] == ["the policy", "its group's shared draw"]
+
+
+async def test_a_tool_in_the_thought_runs_once_for_the_group(engine_for, tokenizer):
+    calls = []
+
+    @tool
+    def recall(text: str) -> str:
+        """Recalls something."""
+        calls.append(text)
+        return f"memory {len(calls)}"
+
+    class WithTool(RecSys):
+        tools = (recall,)
+
+    async def call_the_tool(generation):
+        ids = tokenizer.encode([("<think><recall>x</recall>", True)])
+        return Generation(ids, [-1.0] * len(ids), "stop")
+
+    async with engine_for({"think_tokens": 30}, call_the_tool, WithTool) as engine:
+        group = await engine.group(TASK, 4)
+    assert_one_group(group)
+    assert calls == ["x"] and "memory 1" in group[3].text and sum(group[3].loss_mask) == 3
+
+
+async def test_an_environment_that_cannot_be_saved_is_refused(engine_for):
+    class Unsaved(RecSys):
+        def snapshot(self):
+            return None
+
+    async with engine_for(env=Unsaved) as engine:
+        with pytest.raises(InputError, match="Unsaved needs snapshot"):
+            await engine.group(TASK, 4)
+
+
+async def test_in_a_mix_only_the_route_that_asks_for_it_shares_a_draw(catalog, tokenizer, model):
+    options = {"catalog": catalog, "think_tokens": 5}
+    routes = {
+        "video": {"env": "recsys", "options": options | {"group": 4}},
+        "*": {"env": "recsys", "options": options, "name": "free"},
+    }
+    async with Engine(Counting(model), make_env("mix", routes=routes), tokenizer=tokenizer) as engine:
+        assert_one_group(await engine.group(TASK, 4))
+        assert engine.policy.thoughts == 1
+        others = await engine.group(replace(TASK, source="ads"), 3)
+    assert len({episode.segments[0].ids for episode in others}) == 3
 
 
 async def test_a_member_that_is_tried_again_gets_its_own_item(engine_for):
