@@ -1,202 +1,178 @@
-"""Trains a small transformer to recommend, supervised and then with GRPO, on a CPU.
+"""Trains a small recommender with GRPO on beams of 32 distinct items, on a CPU.
 
     python examples/recsys/train.py Beauty.index.json Beauty.inter.json out/recsys
 
-Each user's last item is held out. GRPO's tasks are the items before those, and supervised training
-sees the rest. Every seed goes on to four GRPO runs: exact or prefix reward, free or constrained.
+Each seed's supervised model is trained further on users' last item but one: by GRPO with each reward in
+`--rewards`, and as a control by supervised learning on the same tasks. Every model then ranks users' last
+items. Some users are set aside for choosing settings, and `--validate` ranks theirs.
 """
 
 import argparse
 import asyncio
 import json
 import random
-from collections import defaultdict
+import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+from itertools import compress
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast, logging
+from batched import Ranker, item_logprobs
+from supervised import T, descend, load_supervised, one_quiet_thread, recsys, supervise
 
-from rollgym import Engine, TransformersPolicy, add_sid_tokens, make_env
+from rollgym import Engine, Task, TransformersPolicy
 
-HISTORY, GROUP, PROMPTS = 10, 8, 16
-REWARDS = ("exact", "prefix_credit")
-# Student's t at 95%, by the number of seeds.
-T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}
-
-
-def recsys(options, **more):
-    files = {"catalog": options.catalog, "popularity": options.sequences}
-    return make_env("recsys", **files, think=False, template="{history}", history=HISTORY, **more)
+GROUP, PROMPTS, VALIDATION_USERS = 32, 128, 8000
+START, CONTROL = "start", "supervised"
+METRICS = ("recall@10", "ndcg@10")
+# Under these rewards, a group without a target is flat.
+HIT_REWARDS = ("exact", "rank_aware")
 
 
-def new_tokenizer(options):
-    from tokenizers import Tokenizer, decoders, models
-
-    backend = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1}, unk_token="<unk>"))
-    backend.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
-    add_sid_tokens(tokenizer, options.catalog)
-    return tokenizer
+class Example(NamedTuple):
+    task: Task
+    prompt: list[int]
+    target: list[int]
 
 
-def weighted_loss(model, sequences, weights):
-    """Each token's negative log-prob times its weight, summed."""
-    ids = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
-    weight = pad_sequence([torch.tensor(row, dtype=torch.float) for row in weights], batch_first=True)[:, 1:]
-    used = weight != 0
-    logits = model.lm_head(model.model(ids[:, :-1], use_cache=False).last_hidden_state[used])
-    return torch.nn.functional.cross_entropy(logits, ids[:, 1:][used], reduction="none") @ weight[used]
-
-
-def descend(optimizer, loss):
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-async def histories(options, tokenizer):
-    """The environment spells each validation task's history, which is all that may be trained on."""
-    files = {"catalog": options.catalog, "split": "validation"}
-    spec = make_env("recsys", **files, template="{history}", history=10_000)
+async def examples_of(spec, tasks, tokenizer):
+    """The tasks with their prompts and targets, as the environment spells them."""
+    prompts, targets = [], []
     async with spec.open() as pool:
-        texts = [(await pool.new().areset(task)).text for task in spec.read_tasks(options.sequences)]
-    levels = texts[0].count("<") // texts[0].count("a_")
-    return tokenizer(texts).input_ids, levels
+        env = pool.new()
+        for task in tasks:
+            prompts.append((await env.areset(task)).text)
+            targets.append(env.references(task)[0].partition("</think>")[2])
+    return list(map(Example, tasks, tokenizer(prompts).input_ids, tokenizer(targets).input_ids))
 
 
-def supervise(options, seed):
-    torch.manual_seed(seed)
-    draws, tokenizer = random.Random(seed), new_tokenizer(options)
-    sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=1, tie_word_embeddings=True, **sizes)
-    model = AutoModelForCausalLM.from_config(config)
-    whole, levels = asyncio.run(histories(options, tokenizer))
-    stride = HISTORY * levels
-    windows = [ids[at : at + stride + levels] for ids in whole for at in range(0, len(ids) - levels, stride)]
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
-    steps = options.epochs * -(-len(windows) // 64)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, steps + 1, pct_start=0.1)
-    for _ in range(options.epochs):
-        windows.sort(key=lambda ids: (len(ids), draws.random()))  # so that little is padding
-        batches = [windows[at : at + 64] for at in range(0, len(windows), 64)]
-        for batch in draws.sample(batches, len(batches)):
-            weights = [[0] * levels + [1e-3] * (len(ids) - levels) for ids in batch]
-            descend(optimizer, weighted_loss(model, batch, weights))
-            schedule.step()
-    for part in (model, tokenizer):
-        part.save_pretrained(options.out / f"supervised-{seed}")
+async def new_ranker(options, model, tokenizer):
+    async with recsys(options, constrained=True).open() as pool:
+        [(markers, table)] = pool.new().choices().values()
+    return Ranker(model, np.array(tokenizer.convert_tokens_to_ids(markers))[table].tolist())
 
 
-def engine_for(model, tokenizer, spec, seed):
-    return Engine(TransformersPolicy(model, batch_size=GROUP * PROMPTS), spec, tokenizer=tokenizer, seed=seed)
+def ranks_of(ranker, examples, width):
+    return ranker.ranks([one.prompt for one in examples], [one.target for one in examples], width)
 
 
-async def grpo(options, model, tokenizer, seed, **settings):
-    """On policy, one update for each step, so there is no ratio to clip."""
-    spec = recsys(options, split="validation", **settings)
+async def steps(options, model, tokenizer, seed, rate):
+    """Yields each step's examples, and the optimizer. The rate falls linearly to 0."""
+    spec = recsys(options, split="validation")
+    tasks = random.Random(seed).sample(list(spec.read_tasks(options.sequences)), options.steps * PROMPTS)
+    examples = await examples_of(spec, tasks, tokenizer)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
+    for step in range(options.steps):
+        optimizer.param_groups[0]["lr"] = rate * (1 - step / options.steps)
+        yield examples[step * PROMPTS : (step + 1) * PROMPTS], optimizer
+
+
+async def grpo(options, model, tokenizer, seed, reward, ranker):
+    """One update for each step, so there is no ratio to clip. Returns the share of flat groups."""
+    spec, useful = recsys(options, group=GROUP, reward=reward), 0
+    async with Engine(TransformersPolicy(model), spec, tokenizer=tokenizer, seed=seed) as engine:
+        async for batch, optimizer in steps(options, model, tokenizer, seed, options.rate):
+            if reward in HIT_REWARDS:  # only to save time: the update is the same without it
+                batch = list(compress(batch, ranks_of(ranker, batch, GROUP).isfinite()))
+            played = await asyncio.gather(*(engine.group(example.task, GROUP) for example in batch))
+            groups = [group for group in played if len({episode.reward for episode in group}) > 1]
+            if not groups:
+                continue
+            useful += len(groups)
+            rewards = torch.tensor([[episode.reward for episode in group] for group in groups])
+            advantages = (rewards - rewards.mean(1, keepdim=True)) / rewards.std(1, keepdim=True)
+            items = torch.tensor([[episode.response_ids for episode in group] for group in groups])
+            logprobs = item_logprobs(model, [group[0].prompt_ids for group in groups], items)
+            descend(optimizer, -(advantages * logprobs).sum() / (GROUP * PROMPTS))
+    return 1 - useful / (options.steps * PROMPTS)
+
+
+async def control(options, model, tokenizer, seed):
+    """Supervised learning on GRPO's tasks, in the same steps."""
+    async for batch, optimizer in steps(options, model, tokenizer, seed, options.control_rate):
+        targets = torch.tensor([[example.target] for example in batch])
+        descend(optimizer, -item_logprobs(model, [example.prompt for example in batch], targets).mean())
+
+
+async def evaluate(options, ranker, tokenizer):
+    """Each metric for each user, in an order that is the same for every model."""
+    spec = recsys(options)
     tasks = list(spec.read_tasks(options.sequences))
-    draws = random.Random(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.rate, weight_decay=0, fused=True)
-    async with engine_for(model, tokenizer, spec, seed) as engine:
-        for _ in range(options.steps):
-            groups = await asyncio.gather(*(engine.group(t, GROUP) for t in draws.sample(tasks, PROMPTS)))
-            sequences, weights = [], []
-            for group in groups:
-                rewards = np.array([episode.reward for episode in group])
-                if rewards.min() < rewards.max():
-                    for episode, advantage in zip(
-                        group, (rewards - rewards.mean()) / rewards.std(), strict=True
-                    ):
-                        sequences.append(episode.prompt_ids + episode.response_ids)
-                        weights.append([0] * len(episode.prompt) + [advantage * m for m in episode.loss_mask])
-            if sequences:
-                descend(optimizer, weighted_loss(model, sequences, weights) / (GROUP * PROMPTS))
+    random.Random(0).shuffle(tasks)
+    tasks = tasks[:VALIDATION_USERS] if options.validate else tasks[VALIDATION_USERS:]
+    ranks = ranks_of(ranker, await examples_of(spec, tasks[: options.ranked], tokenizer), 10)
+    return {"recall@10": ranks.isfinite().int().tolist(), "ndcg@10": (1 / (ranks + 1).log2()).tolist()}
 
 
-async def evaluate(options, model, tokenizer, seed, constrained):
-    held_out = list(recsys(options).read_tasks(options.sequences))
-    random.Random(0).shuffle(held_out)
-
-    async def play(spec, count, n):
-        async with engine_for(model, tokenizer, spec, seed) as engine:
-            return [e async for e in engine.stream(held_out[:count], n)]
-
-    samples = await play(recsys(options, constrained=constrained), options.sampled, GROUP)
-    beams = await play(recsys(options, beam=10), options.ranked, 1)
-    found = {name: np.mean([e.metrics[name] for e in samples]) for name in (*REWARDS, "valid", "copied")}
-    for name in REWARDS:
-        groups = defaultdict(set)
-        for episode in samples:
-            groups[episode.task_id].add(episode.metrics[name])
-        found[f"flat/{name}"] = np.mean([len(values) == 1 for values in groups.values()])
-    recalls = [f"{system}item_recall@10" for system in ("", "popular/", "repeat/")]
-    return found | {name: np.mean([e.metrics[name] for e in beams]) for name in recalls}
+async def train_and_evaluate(options, seed, training):
+    model, tokenizer = load_supervised(options, seed)
+    ranker, flat = await new_ranker(options, model, tokenizer), None
+    if training == CONTROL:
+        await control(options, model, tokenizer, seed)
+    elif training != START:
+        flat = await grpo(options, model, tokenizer, seed, training, ranker)
+    return flat, await evaluate(options, ranker, tokenizer)
 
 
-def trial(options, seed, constrained, reward):
-    """With no reward, the supervised model as it is."""
-    folder = options.out / f"supervised-{seed}"
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    if reward:
-        asyncio.run(grpo(options, model, tokenizer, seed, constrained=constrained, reward=reward))
-    found = asyncio.run(evaluate(options, model, tokenizer, seed, constrained))
-    print(
-        json.dumps(result := {"seed": seed, "constrained": constrained, "reward": reward, **found}),
-        flush=True,
-    )
-    return result
+def trial(options, seed, training):
+    started = time.process_time()
+    flat, by_user = asyncio.run(train_and_evaluate(options, seed, training))
+    seconds = round(time.process_time() - started)
+    result = {"seed": seed, "training": training, "flat": flat, "cpu_seconds": seconds}
+    print(json.dumps(result | {name: np.mean(by_user[name]) for name in METRICS}), flush=True)
+    return result | by_user
 
 
-def print_table(results):
-    def cell(rows, name):
-        values = [100 * row[name] for row in rows]
-        spread = T.get(len(values), 2) * np.std(values, ddof=1) / len(values) ** 0.5 if len(values) > 1 else 0
-        return f"{np.mean(values):.2f} ± {spread:.2f}"
+def print_tables(results):
+    """In percent. A difference has two 95% intervals: over the paired users, and over the seeds."""
 
-    names = ["flat/exact", "flat/prefix_credit", *REWARDS, "valid", "copied", "item_recall@10"]
-    print("| Decoding | GRPO reward |", " | ".join(names), "|")
-    for constrained, reward in product((False, True), (None, *REWARDS)):
-        rows = [row for row in results if (row["constrained"], row["reward"]) == (constrained, reward)]
-        cells = (cell(rows, name) for name in names)
-        print(
-            f"| {'constrained' if constrained else 'free'} | {reward or 'before'} |", " | ".join(cells), "|"
-        )
-    for system in ("popular", "repeat"):
-        print(f"{system}: item_recall@10 {100 * results[0][f'{system}/item_recall@10']:.2f}")
+    def scores(training, name):
+        return 100 * np.array([result[name] for result in results if result["training"] == training])
 
+    def difference(training, baseline, name):
+        gains = scores(training, name) - scores(baseline, name)
+        seeds, users = gains.shape
+        over_users = 1.96 * gains.mean(0).std(ddof=1) / users**0.5
+        over_seeds = T.get(seeds, 2) * gains.mean(1).std(ddof=1) / seeds**0.5 if seeds > 1 else np.nan
+        return f"{gains.mean():+.2f} ± {over_users:.2f} (± {over_seeds:.2f})"
 
-def one_quiet_thread():
-    torch.set_num_threads(1)
-    logging.disable_progress_bar()
+    trainings = list(dict.fromkeys(result["training"] for result in results))
+    print("| Training |", " | ".join(METRICS), "|")
+    for training in trainings:
+        print(f"| {training} |", " | ".join(f"{scores(training, name).mean():.2f}" for name in METRICS), "|")
+    print("\n| Difference |", " | ".join(METRICS), "|")
+    for at, training in enumerate(trainings):
+        for baseline in trainings[:at]:
+            cells = (difference(training, baseline, name) for name in METRICS)
+            print(f"| {training} - {baseline} |", " | ".join(cells), "|")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("catalog", "sequences", "out"):
         parser.add_argument(name, type=Path)
-    counts = {"seeds": 3, "epochs": 4, "steps": 100, "sampled": 600, "ranked": 2000, "workers": 2}
-    for name, default in counts.items():
+    for name, default in {"seeds": 3, "epochs": 4, "steps": 64, "ranked": 6000, "workers": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--rate", type=float, default=3e-4)
+    parser.add_argument("--rate", type=float, default=2e-4)
+    parser.add_argument("--control-rate", type=float, default=8e-4)
+    parser.add_argument("--rewards", nargs="+", default=["rank_aware"])
+    parser.add_argument("--validate", action="store_true")
     options = parser.parse_args()
-    options.out.mkdir(parents=True)
-    seeds = range(options.seeds)
+    options.out.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(options.workers, get_context("spawn"), one_quiet_thread) as pool:
+        starts = [pool.submit(supervise, options, seed) for seed in range(options.seeds)]
         trials = []
-        for seed, supervised in enumerate([pool.submit(supervise, options, seed) for seed in seeds]):
-            supervised.result()
-            trials += [
-                pool.submit(trial, options, seed, *kind) for kind in product((False, True), (None, *REWARDS))
-            ]
-        results = [finished.result() for finished in trials]
-    (options.out / "results.json").write_text(json.dumps(results, indent=2))
-    print_table(results)
+        for seed, start in enumerate(starts):
+            start.result()
+            trials += [pool.submit(trial, options, seed, name) for name in (START, CONTROL, *options.rewards)]
+        results = []
+        for finished in trials:
+            results.append(finished.result())
+            (options.out / "results.json").write_text(json.dumps(results))
+    print_tables(results)
 
 
 if __name__ == "__main__":
