@@ -4,6 +4,7 @@ It prints its URL and a key for each agent, and then its CPU time for each line 
 """
 
 import asyncio
+import gc
 import json
 import re
 import sys
@@ -11,6 +12,9 @@ import time
 
 
 async def report_cpu(url, keys):
+    # Or one full collection of the imported libraries would outweigh a short measurement.
+    gc.collect()
+    gc.freeze()
     print(json.dumps([url, keys]), flush=True)
     while await asyncio.to_thread(sys.stdin.readline):
         print(time.process_time(), flush=True)

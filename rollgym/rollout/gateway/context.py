@@ -99,6 +99,8 @@ class RequestContext(TokenContext):
             text, finish = await self._sample((markers.closing,))
             if finish != "tag":
                 return WrittenTurn(text, thinking, finish, self._sampled)
+            if self._sampled == self._asked.max_tokens:
+                return WrittenTurn(text, thinking, "length", self._sampled)
             self.opens_thought = False
             self._write([(frame.gap, True)])
         # A transcript reads an observation's messages, and so would miss a start that is written after them.
@@ -175,8 +177,8 @@ class RequestContext(TokenContext):
         segments, first = self.sequence.segments, len(self.sequence.segments)
         stalls, known = 0, first
         while isinstance(outcome := await self.generate(wanted), Interruption):
-            if self._plan.aborting():
-                await asyncio.Future()  # the episode is about to cancel this
+            while self._plan.aborting():
+                await asyncio.sleep(POLL_SECONDS)  # the episode is about to cancel this
             stalls, known = 0 if len(segments) > known else stalls + 1, len(segments)
             if stalls > MOST_STALLS:
                 raise Unavailable("the server kept aborting it")
@@ -213,5 +215,5 @@ def _template_refusals() -> Iterator[None]:
     """Messages that the chat template will not take are the request's fault, and not the episode's."""
     try:
         yield
-    except InputError as error:
+    except (InputError, RecursionError) as error:
         raise Refusal(str(error), field="messages") from None

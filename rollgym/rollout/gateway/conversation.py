@@ -172,7 +172,9 @@ def _check_tool_choice(request: AgentRequest) -> None:
 
 def _store_reply(turn: StoredTurn, written: WrittenTurn, request: AgentRequest, chat: ChatFormat) -> ReplyEnd:
     """No API has a form for a call that cannot be read, so a turn with only such calls is text."""
-    stop = max(filter(written.text.endswith, request.stop), key=len, default="") * (written.finish == "tag")
+    stop = ""
+    if written.finish == "tag":
+        stop = max(filter(written.text.endswith, request.stop), key=len, default="")
     thought, text, written_calls = chat.parse(written.text, written.thinking)
     calls = [call for call in written_calls if call.error is None and is_tool_name(call.name)]
     if request.tool_choice == "none" or not calls:

@@ -189,6 +189,17 @@ async def test_an_abort_cancels_the_agent_and_its_turn_and_it_then_starts_over()
     assert episode.reward == 1 and [request.turn for request in policy.requests] == [0, 1, 0, 1, 2]
 
 
+async def test_an_abort_that_is_withdrawn_at_once_leaves_no_turn_waiting():
+    answers = iter([True, True])
+
+    def should_abort():
+        return bool(policy.requests) and next(answers, False)
+
+    policy = Puppet(counting("qwen3", 2))
+    async with engine_for(until_done, policy, faults=Faults(episode_seconds=30)) as engine:
+        assert (await engine.run(QUESTION, should_abort=should_abort)).status != "failed"
+
+
 async def test_an_agent_that_is_being_cancelled_gets_no_more_turns():
     async def agent(endpoint):
         try:

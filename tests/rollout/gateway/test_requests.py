@@ -134,6 +134,7 @@ async def test_a_required_call_is_begun_for_the_model_after_its_thought(template
         ({}, turn("Hm.", call("no name!")), call("no name!"), 0, "stop"),
         ({"stop": ["END", "x"]}, turn("No END yet.", "One END two"), "One", 0, "stop"),
         ({"stop": "END"}, turn("Hm.", "So", call(a=1), "END"), "So", 1, "tool_calls"),
+        ({"max_tokens": 5, "tool_choice": "required"}, turn("Hm.", call(a=1)), "", 0, "length"),
         ({"max_tokens": 12}, turn("Hm.", "One two three"), "One", 0, "length"),
     ],
 )
