@@ -22,6 +22,8 @@ def layouts(left, right, pad, filler):
     whole = {"input_ids": prompt + response, "attention_mask": before + after}
     parts = {"prompt_ids": prompt, "response_ids": response}
     padded, plain = {"loss_mask": mask, "logprobs": logprobs}, {"loss_mask": MASK, "logprobs": LOGPROBS}
+    prompt_marks = {"attention_mask": before} if len(prompt) != len(response) else {}
+    loss_masks = {"prompt_mask": lead, "completion_mask": mask, "completion_logprobs": logprobs}
     return {
         "verl": whole
         | {"prompts": prompt, "responses": response, "response_mask": mask, "rollout_log_probs": logprobs},
@@ -41,11 +43,8 @@ def layouts(left, right, pad, filler):
         "plain length, padded lists": whole | padded | {"response_length": len(RESPONSE)},
         "whole lists": whole | {"loss_mask": lead + mask, "logprobs": lead + logprobs},
         "parts": parts | padded | {"attention_mask": before + after},
-        "parts, prompt marked": parts
-        | padded
-        | {"attention_mask": before if len(prompt) != len(response) else None},
-        "masks of the loss": parts
-        | {"prompt_mask": lead, "completion_mask": mask, "completion_logprobs": logprobs},
+        "parts, prompt marked": parts | padded | prompt_marks,
+        "masks of the loss": parts | loss_masks,
         "parts, unmarked": parts | padded,
         "parts, unmarked, plain lists": parts | plain,
         "whole, unmarked": {"tokens": prompt + response} | padded,
