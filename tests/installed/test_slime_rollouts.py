@@ -1,6 +1,5 @@
 """slime's own rollouts, filters, evaluation and conversion, over a stand-in server."""
 
-import asyncio
 import re
 from itertools import count
 
@@ -50,6 +49,20 @@ def job(tmp_path, router):
 def trained_tokens(data):
     rows = zip(data["tokens"], data["loss_masks"], strict=True)
     return [token for ids, mask in rows for token, on in zip(ids[-len(mask) :], mask, strict=True) if on]
+
+
+def hold_up(router, *, stalls, first_row_may_end):
+    """A request whose text `stalls` waits in mid-turn for an abort. The first row's group ends the step."""
+    generate = router._generate
+
+    async def held(body):
+        text = router.tokenizer.decode(body["input_ids"])
+        if "Row 0" in text:
+            await until(first_row_may_end)
+        router.stall_after = 2 if stalls(text) else None
+        return await generate(body)
+
+    router._generate = held
 
 
 def by_episode(data, key):
@@ -109,22 +122,15 @@ def test_a_flat_group_with_an_episode_left_out_does_not_pass_the_filter(job, set
 
 
 @pytest.mark.parametrize("mask_old", [False, True])
-def test_a_partial_rollout_resumes_episodes_with_several_sequences(job, router, smol, tmp_path, mask_old):
+def test_a_partial_rollout_resumes_episodes_with_several_sequences(job, router, tmp_path, mask_old):
     """Of the group that is put aside, two episodes have finished, one has failed and one is in mid-turn."""
 
-    async def generate(body, generate=router._generate):
-        text = smol.decode(body["input_ids"])
-        if "Part 3" in text and next(last_parts) == 1:
-            router.stall_after = 2
-            waiting = asyncio.ensure_future(generate(body))
-            await asyncio.sleep(0)
-            router.stall_after = None
-            return await waiting
-        if "Row 0" in text:
-            await until(lambda: router.running and record.read_bytes().count(b"\n") >= 3)
-        return await generate(body)
-
-    last_parts, router._generate, record = count(), generate, tmp_path / "run/trajectories.jsonl"
+    last_parts, record = count(), tmp_path / "run/trajectories.jsonl"
+    hold_up(
+        router,
+        stalls=lambda text: "Part 3" in text and next(last_parts) == 1,
+        first_row_may_end=lambda: router.running and record.read_bytes().count(b"\n") >= 3,
+    )
     flags = ["--partial-rollout", "--over-sampling-batch-size", 2] + [
         "--mask-offpolicy-in-partial-rollout"
     ] * mask_old
@@ -397,6 +403,30 @@ def test_an_agent_that_sometimes_forks_is_trained(job, router, tmp_path, flags):
         assert turns and all(tuple(tokens[:turn]) in sent for turn in turns)
     assert len(data["tokens"]) == 6 and len(set(trained_tokens(data))) == len(trained_tokens(data)) == 4 * 8
     assert sorted(by_episode(data, "rewards")) == pytest.approx([-0.866] * 2 + [0.866] * 2, abs=1e-3)
+
+
+def test_an_agent_that_a_partial_rollout_aborts_is_played_again(job, router):
+    stalling = True
+    hold_up(
+        router,
+        stalls=lambda text: stalling and "Row 1" in text,
+        first_row_may_end=lambda: len(router.running) == 4,
+    )
+    with job({"env": Forking}, ["none"] * 2, "--partial-rollout", "--over-sampling-batch-size", 2) as running:
+        running.step(0)
+        [waiting] = running.manager.data_source.buffer
+        assert [sample.status.value for sample in waiting] == ["aborted"] * 4
+        stalling, running.args.over_sampling_batch_size = False, 1
+        data = running.step(1)
+    assert set(data["sample_indices"]) == {4, 5, 6, 7} and by_episode(data, "rollout_mask_sums") == [8] * 4
+
+
+def test_a_sample_hook_sees_every_sequence(job, monkeypatch):
+    seen = []
+    with job(RESTARTING, ["1* 0 0 0"], "--rollout-sample-hook-path", "slime.hook") as running:
+        monkeypatch.setattr("slime.hook", lambda args, sample: seen.append(sample.tokens), raising=False)
+        data = running.step(0)
+    assert sorted(seen) == sorted(data["tokens"]) and len(seen) == 6
 
 
 def test_distinct_items_are_one_group_in_training_and_in_evaluation(tmp_path, router, monkeypatch):

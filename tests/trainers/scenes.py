@@ -67,7 +67,9 @@ class Forking(AgentEnv):
             reply = await post(endpoint, {"messages": messages, "max_tokens": 4})
             return reply["choices"][0]["message"]
 
-        first, second = ({"role": "user", "content": text} for text in ("Begin.", "Go on."))
+        first, second = (
+            {"role": "user", "content": text} for text in (Observation(task.prompt).text, "Go on.")
+        )
         answer = await reply_to(first)
         await (reply_to(second) if forks else reply_to(first, answer, second))
         return forks

@@ -55,12 +55,12 @@ def _subclass(base: Any) -> type:
             logits_to_keep: int,
             *others: Any,
             **options: Any,
-        ) -> tuple[Any, Any, Any]:
+        ) -> Any:
             """Scores each of a row's sequences after its own prompt, not after the sequences before it."""
             score = super()._get_per_token_logps_and_entropies
             known = self.rollgym_batches.spans(self._rollgym_mode)
             if not known:
-                return score(model, input_ids, attention_mask, logits_to_keep, *others, **options)  # type: ignore[no-any-return]
+                return score(model, input_ids, attention_mask, logits_to_keep, *others, **options)
             batch = SplitBatch(input_ids, attention_mask, logits_to_keep, known)
             logprobs, entropies, aux_loss = score(
                 model, batch.ids, batch.attention, batch.width, *others, **options
