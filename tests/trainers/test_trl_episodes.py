@@ -1,5 +1,8 @@
 """TRL's own steps over shaped, mixed and restarting episodes."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from datasets import Dataset
@@ -7,7 +10,7 @@ from trl import GRPOTrainer
 
 from rollgym import InputError, Unavailable
 from rollgym.rollout.record import decode
-from tests.support import CORPUS, read_run
+from tests.support import CORPUS, ROOT, read_run
 from tests.support.recsys import onerec_row, save_sid_model, write_catalog
 from tests.trainers.reports import check_report_agrees
 from tests.trainers.scenes import Forking, Scripted, mask_marked, mix_routes, mix_rows
@@ -172,6 +175,21 @@ def test_named_evaluation_sets_stay_apart_in_the_record(scripted, tmp_path):
 def test_a_lasting_outage_stops_training_and_names_the_service(scripted):
     with pytest.raises(Unavailable, match="the judge is out"):
         scripted(["fail"] * 2, {"max_failures": 4}).train()
+
+
+@pytest.mark.real
+def test_an_outage_is_the_last_thing_that_a_script_prints(tiny_model, tmp_path):
+    script = f"""
+from pathlib import Path
+from tests.trainers.scenes import Scripted
+from tests.trainers.test_trl import make_trainer
+
+rows = [{{"prompt": prompt, "answer": "fail"}} for prompt in "ab"]
+make_trainer({tiny_model!r}, Path({str(tmp_path)!r}), rows, env=Scripted, ours={{"max_failures": 4}}).train()
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    *_, after = done.stderr.rpartition("rollgym.errors.Unavailable: ")
+    assert done.returncode == 1 and "the judge is out" in after.splitlines()[0] and "Traceback" not in after
 
 
 def accuracy(completions, **columns):

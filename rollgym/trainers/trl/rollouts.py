@@ -1,7 +1,9 @@
 """TRL's rollout function: plays an episode for each prompt, on the trainer's own model."""
 
+import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 from rollgym.concurrency.background import block_on, start_in_background
@@ -19,6 +21,7 @@ from rollgym.trainers.trl.tasks import TasksByPrompt
 from rollgym.trainers.trl.trainer import Batches, extend
 
 _BATCH = 32
+_CLOSING_SECONDS = 10.0
 
 
 def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[str, Any]:
@@ -50,8 +53,8 @@ class _Rollouts:
             config, self._policy, trainer.processing_class, trainer.args.chat_template_kwargs
         )
         block_on(self._player.open())
-        # TRL never says that it is done, so the engine closes when the trainer is collected.
-        weakref.finalize(self, _close_soon, self._player).atexit = False
+        # TRL never says that it is done, so the engine closes when the trainer is collected, or at exit.
+        weakref.finalize(self, _close, self._player)
         self._tasks = TasksByPrompt(trainer, self._player)
         extend(trainer, self._batches, may_restart=self._player.engine.may_restart)
 
@@ -106,5 +109,9 @@ class _Rollouts:
         return _Played(*to_row(episode, player.filler), statistics_of(episode, group))
 
 
-def _close_soon(player: Player) -> None:
-    start_in_background(player.close())
+def _close(player: Player) -> None:
+    """Waits only at exit, where an engine that is still open would end the output with a traceback."""
+    closing = start_in_background(player.close())
+    if not threading.main_thread().is_alive():
+        # Its error is dropped: by now Python has ended the worker threads that closing asks for.
+        wait([closing], timeout=_CLOSING_SECONDS)
