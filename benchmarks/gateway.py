@@ -154,14 +154,16 @@ async def main(options):
         traffic = Traffic(tokenizer, folder)
         server = await traffic.serve()
         url = f"http://127.0.0.1:{server.addresses[0][1]}"
-        await measure(traffic, url, "rollgym", FEW_AGENTS)
-        ours = await measure(traffic, url, "rollgym", options.agents)
+        ours = {
+            count: await measure(traffic, url, "rollgym", count) for count in (FEW_AGENTS, options.agents)
+        }
         others = {"plain": await measure(traffic, url, "plain", FEW_AGENTS)}
         if options.verifiers:
             others["verifiers"] = await measure(traffic, url, "verifiers", FEW_AGENTS, options.verifiers)
         await server.cleanup()
-    for name, cost in others.items():
-        report(f"CPU a request at {LONG_TOKENS:,} tokens, over that of {name}", ours / cost, at_most=0.2)
+    for (name, theirs), (count, cost) in itertools.product(others.items(), ours.items()):
+        what = f"CPU at {LONG_TOKENS:,} tokens, rollgym with {count} agents over {name} with {FEW_AGENTS}"
+        report(what, cost / theirs, at_most=0.2)
 
 
 if __name__ == "__main__":

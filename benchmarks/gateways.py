@@ -12,9 +12,10 @@ import time
 
 
 async def report_cpu(url, keys):
-    # Or one full collection of the imported libraries would outweigh a short measurement.
+    # Every gateway gets the collector's settings of `rollgym run`.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(100_000)
     print(json.dumps([url, keys]), flush=True)
     while await asyncio.to_thread(sys.stdin.readline):
         print(time.process_time(), flush=True)
