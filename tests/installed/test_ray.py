@@ -15,6 +15,7 @@ import pytest
 from rollgym import Engine, InputError, Limits, RayEngine, Scorer, Task, make_env
 from tests.support import read_run, write_rows
 from tests.support.network import loopback_only
+from tests.support.recsys import onerec_row, save_sid_model, write_catalog
 
 pytestmark = pytest.mark.skipif(not loopback_only(), reason="run make test-ray")
 
@@ -232,3 +233,16 @@ async def test_an_agent_has_its_endpoint_on_the_worker(cluster, project):
     async with RayEngine(engine, cluster.address, workers=1) as on_ray:
         episodes = [e async for e in on_ray.stream(tasks(2), 2)]
     assert [(e.reward, [one.cause for one in e.sequences]) for e in episodes] == [(1, [None, "new"])] * 4
+
+
+async def test_a_distinct_group_shares_its_thought_on_a_worker(cluster, tmp_path):
+    catalog = write_catalog(tmp_path)
+    spec = make_env("recsys", catalog=catalog, group=4, think_tokens=5)
+    engine = Engine(f"hf:{save_sid_model(tmp_path / 'model', catalog)}", spec, concurrency=3)
+    rows = spec.read_tasks([onerec_row()])
+    async with RayEngine(engine, cluster.address, workers=1) as on_ray:
+        group = [episode async for episode in on_ray.stream(rows, 4)]
+        with pytest.raises(InputError, match="n must be 4, not 2"):
+            await anext(on_ray.stream(rows, 2))
+    assert len({episode.segments[0].ids for episode in group}) == 1
+    assert len({episode.segments[-1].ids for episode in group}) == 4
