@@ -122,3 +122,33 @@ def test_verls_rows_go_by_their_agent_name_and_a_wrong_key_is_named(check):
     _, [settings, row] = check(loops, rows)
     assert "agent loop b, settings" in settings and "Did you mean limits" in settings
     assert "line 3: its agent_name is 'tool_agent'" in row
+
+
+@pytest.mark.parametrize(
+    ("rows", "dropped"),
+    [
+        ([{"prompt": "?", "label": "1", "tests": "t", "id": 0, "data_source": "a"}], ["tests", "id"]),
+        ([{"prompt": "?", "answer": "1"}, {"question": "?", "label": "1"}], ["question", "label"]),
+        ([{"prompt": "?", "tests": "t", "metadata": {"tests": "t"}}, {"prompt": "?", "tests": None}], None),
+        ([{"prompt": "?", "reward_model": {"ground_truth": "1"}, "extra_info": {"index": 0}}], None),
+        ([{"input": "?", "label": "1", "metadata": {"id": 0}}], None),
+    ],
+)
+def test_the_columns_that_slime_drops_are_named(check, rows, dropped):
+    assert check({"rollgym": {"env": DOUBLING}}, rows) == (0, [])
+    assert ("slime will drop" in check.out) == bool(dropped)
+    assert not dropped or f"drop the columns {dropped}" in check.out
+    check({"env": DOUBLING}, rows)
+    assert "slime will drop" not in check.out
+
+
+def test_a_renamed_column_is_not_taken_to_reach_the_trainer(check):
+    assert check({"env": DOUBLING}, [{"Frage": "?"}], "--column", "question=Frage") == (0, [])
+    assert "For training, rename Frage to question in the rows" in check.out
+
+
+def test_a_misspelt_agent_loop_is_refused(cli, tmp_path):
+    loop = LOOP | {"_target_": "rollgym.trainers.verl.Agentloop", "env": DOUBLING}
+    (tmp_path / "loops.json").write_text(json.dumps([loop]))
+    status, _, error = cli("check", tmp_path / "loops.json")
+    assert status == 2 and "Write rollgym.trainers.verl.AgentLoop" in error

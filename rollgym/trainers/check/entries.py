@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from rollgym.data.settings import read_document
 from rollgym.errors import InputError, first_line, require_extra
 
+_LOOP_TARGETS = ("rollgym.trainers.verl.AgentLoop", "rollgym.trainers.verl.loop.AgentLoop")
+
 
 class Entry(NamedTuple):
     #: A plain mapping is taken for TRL's, which has no file of its own.
@@ -38,7 +40,10 @@ def read_entries(path: Path) -> list[Entry]:
 
 def _verl_entry(item: dict[str, Any]) -> Entry:
     settings = {key: value for key, value in item.items() if key not in ("name", "_target_")}
-    is_ours = str(item.get("_target_")).startswith("rollgym.")
+    target = str(item.get("_target_"))
+    is_ours = target.startswith("rollgym.")
+    if is_ours and target not in _LOOP_TARGETS:
+        raise InputError(f"`_target_: {target}` names no agent loop. Write {_LOOP_TARGETS[0]}")
     return Entry("verl", item.get("name"), settings if is_ours else None)
 
 

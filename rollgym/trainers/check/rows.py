@@ -16,6 +16,7 @@ from rollgym.errors import InputError
 from rollgym.tools.tool import Tool
 from rollgym.trainers.check.entries import Entry
 from rollgym.trainers.check.findings import Findings, explain
+from rollgym.trainers.check.slime_columns import SlimeColumns
 from rollgym.trainers.rows import to_task
 
 NATIVE_TAG = "tool_call"
@@ -52,11 +53,16 @@ def read_all(
     """`readers` has one for each entry that is ours and is valid, by its name."""
     trainer, names = entries[0].trainer, [entry.name for entry in entries]
     default = next(entry.name for entry in entries if entry.settings is not None)
+    if columns:
+        findings.notes.append(_about_renaming(columns, trainer))
     for path in _each_file(files, findings):
         counts: Counter[str] = Counter()
+        slime_columns = SlimeColumns()
         with findings.catch("rows"):
             for row in islice(read_rows(path, columns), limit):
                 counts["rows"] += 1
+                if trainer == "slime":
+                    slime_columns.add(row.fields)
                 try:
                     name = row.fields.get("agent_name") or default if trainer == "verl" else default
                     if name not in names:
@@ -71,8 +77,16 @@ def read_all(
                         findings.problems.append(f"{row.place}: {explain(error)}")
             if not counts["rows"]:
                 raise InputError(f"{path}: the file has no rows")
+            if warning := slime_columns.warning():
+                findings.notes.append(f"{path}: {warning}")
         if counts["bad"] > _SHOWN_ROWS:
             findings.problems.append(f"{path}: {counts['bad']} of {counts['rows']} rows cannot be played")
+
+
+def _about_renaming(columns: Columns, trainer: str) -> str:
+    renamings = ", ".join(f"{theirs} to {ours}" for ours, theirs in columns.items())
+    flags = ", or name the prompt and answer with --input-key and --label-key" if trainer == "slime" else ""
+    return f"--column holds only for this check. For training, rename {renamings} in the rows{flags}"
 
 
 def _each_file(files: Sequence[Path], findings: Findings) -> Iterator[Path]:
