@@ -111,7 +111,9 @@ def figures(episodes: Sequence[EpisodeSummary], passing: float) -> Figures:
         counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
     tasks = by_task(scored)
     columns = {name: list(task_means(tasks, name).values()) for name in ("reward", *names)}
-    columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
+    # A ranked list has its own pass@k. An estimate for another k would read as one of that series.
+    if not any(name.startswith("pass@") for name in names):
+        columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
     usage_names = dict.fromkeys(name for episode in scored for name in episode.usage)
     usage = {name: fmean(e.usage[name] for e in scored if name in e.usage) for name in usage_names}
     if any(episode.sequences > 1 for episode in scored):

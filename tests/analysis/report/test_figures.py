@@ -143,3 +143,10 @@ def test_a_metric_that_only_some_sources_have_says_how_many_tasks_it_covers(repo
     run = [episode(n, 0, source="qa", metrics={"f1": 0.5}) for n in range(2)] + [episode(0, 0, source="code")]
     rows = [line for line in report(run).splitlines() if line.split()[:1] == ["f1"]]
     assert [row.split("]")[1].strip() for row in rows] == ["", "on 2 of 3 tasks"]
+
+
+def test_a_ranked_lists_own_pass_rates_are_not_mixed_with_estimates(report):
+    ranked = {"pass@1": 0, "pass@4": 1}
+    run = [episode(1, reward, sample=n, metrics=ranked) for n, reward in enumerate([0, 0, 0, 1])]
+    [found] = sections(report, run).values()
+    assert {name: mean["mean"] for name, mean in found["means"].items()} == {"reward": 0.25, **ranked}
