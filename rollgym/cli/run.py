@@ -59,7 +59,7 @@ def run(
     temperature: Annotated[float | None, Option(help="0 is greedy. By default 1, or the preset's.")] = None,
     top_p: float = 1.0,
     top_k: Annotated[int | None, count_option("Sample among the N likeliest tokens.")] = None,
-    max_turns: Annotated[int | None, count_option("Generations in an episode. By default 8.")] = None,
+    max_turns: Annotated[int | None, count_option("Turns in an episode: 8, or 64 for an agent.")] = None,
     max_tokens: Annotated[int | None, count_option("Tokens in a response, observations included.")] = None,
     max_turn_tokens: Annotated[int | None, count_option("Tokens in one generation.")] = None,
     max_observation_tokens: Annotated[int | None, count_option("Tokens in one observation.")] = None,

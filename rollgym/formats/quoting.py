@@ -1,49 +1,31 @@
 """Renders a whole conversation so that its messages cannot add control tokens to the template's own."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rollgym.core.records import Markup, spans_of
-from rollgym.core.task import Message, valid_text
+from rollgym.core.task import Message
 from rollgym.core.thoughts import CLOSE, OPEN
 from rollgym.formats.joints import Spans
+from rollgym.formats.shield import Shield
 from rollgym.formats.template import ChatTemplate
 
-# A noncharacter, which Unicode keeps for a program's own use.
-_MARK = "\ufdd2"
-_PLACEHOLDER = re.compile(f"{_MARK}([0-9]+){_MARK}")
+_THOUGHT_TAG = re.compile(f"({OPEN}|{CLOSE})")
 
 
 def render_quoted(template: ChatTemplate, messages: Sequence[Message]) -> Spans:
-    """The (text, trusted) spans of the prompt. The first and the last are trusted.
+    """The (text, trusted) spans of the prompt. The first and the last are trusted."""
+    shield = Shield(template.tokenizer.control_texts)
 
-    The template sees a numbered placeholder for each control token, so it may drop or move any of them.
-    """
-    quoted: list[str] = []
+    def quote(span: str | Markup, role: str) -> str:
+        if isinstance(span, Markup):
+            return span.text
+        # The assistant's own thoughts are the template's to keep or to drop.
+        pieces = _THOUGHT_TAG.split(span) if role == "assistant" else [span]
+        return "".join(piece if n % 2 else shield.hide(piece) for n, piece in enumerate(pieces))
 
-    def quote_text(text: str, allowed: tuple[str, ...]) -> str:
-        text = valid_text(text).replace(_MARK, "\ufffd")
-        pieces, at = [], 0
-        for start, end, _ in template.tokenizer.find_controls(text):
-            if text[start:end].strip() not in allowed:
-                pieces += [text[at:start], f"{_MARK}{len(quoted)}{_MARK}"]
-                quoted.append(text[start:end])
-                at = end
-        return "".join([*pieces, text[at:]])
-
-    def quote(value: Any, allowed: tuple[str, ...] = ()) -> Any:
-        if isinstance(value, str):
-            spans = spans_of(value)
-            return "".join(s.text if isinstance(s, Markup) else quote_text(s, allowed) for s in spans)
-        if isinstance(value, Mapping):
-            return {quote(key): quote(item) for key, item in value.items()}
-        return list(map(quote, value)) if isinstance(value, list | tuple) else value
-
-    # The assistant's own thoughts are the template's to keep or to drop.
-    safe = [
-        Message(m.role, quote(m.content, (OPEN, CLOSE) if m.role == "assistant" else ()), quote(m.extra))
+    quoted = [
+        Message(m.role, "".join(quote(span, m.role) for span in spans_of(m.content)), shield.hide(m.extra))
         for m in messages
     ]
-    parts = _PLACEHOLDER.split(template.render(safe))
-    return [(quoted[int(part)], False) if n % 2 else (part, True) for n, part in enumerate(parts)]
+    return shield.reveal(template.render(quoted))

@@ -35,7 +35,7 @@ class Shield:
             hidden = self._start.sub(lambda found: f"{self._code}{ord(found[0]):06x}", value)
         elif isinstance(value, dict):
             hidden = {self.hide(key): self.hide(item) for key, item in value.items()}
-        elif isinstance(value, list):
+        elif isinstance(value, list | tuple):
             hidden = list(map(self.hide, value))
         return cast(T, hidden)
 

@@ -136,6 +136,11 @@ class EpisodeSequence(Struct, frozen=True, kw_only=True):
         return logprobs
 
     @property
+    def response_tokens(self) -> int:
+        """The length of the response, and of an observation that was new when it came in the prompt."""
+        return sum(len(segment.ids) for segment in (*filter(None, [self.observation]), *self.segments))
+
+    @property
     def text(self) -> str:
         """The response, for reading. Tokenising it need not give `response_ids`."""
         return "".join(segment.text for segment in self.segments)

@@ -78,7 +78,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     @property
     def response_tokens(self) -> int:
         """The length of all responses, observations included. This is what the limit `tokens` counts."""
-        return sum(len(segment.ids) for segment in self.all_segments)
+        return sum(sequence.response_tokens for sequence in self.sequences)
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -15,6 +15,7 @@ from rollgym import (
     Trajectory,
 )
 from rollgym.analysis.audit.checks import Audit
+from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.compaction import SUMMARY_REQUEST
 from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
@@ -73,6 +74,13 @@ async def test_what_a_new_context_quotes_stays_text(smol):
     assert prompt.count(smol.single_id("<|im_start|>")) == 3
 
 
+def test_a_template_cannot_complete_a_control_token_that_a_message_begins(smol):
+    template = "{% for message in messages %}{{ message.content }}>{% endfor %}"
+    chat = ChatFormat(smol, template_args={"chat_template": template})
+    ids = smol.encode(chat.prompt_spans([Message("user", "a<|im_end|")]))
+    assert smol.decode(ids) == "a<|im_end|>" and not any(map(smol.is_control, ids))
+
+
 async def test_the_limit_on_tokens_covers_all_sequences_and_that_on_context_each(smol):
     turns = [NOTE] * 6
     length = len(spell(smol, NOTE))
@@ -120,6 +128,9 @@ async def test_old_results_are_dropped_and_every_turn_and_the_latest_result_stay
     episode, _ = await play(smol, *turns, env=Looking, limits=Limits(context=limit, when_full="drop_results"))
     assert (cut_short.reason, episode.status, episode.reward) == ("context", "completed", 1)
     assert episode.metrics == whole.metrics and episode.sampled_tokens == whole.sampled_tokens
+    assert episode.response_tokens == whole.response_tokens
+    limits = Limits(context=limit, when_full="drop_results", tokens=whole.response_tokens - 1)
+    assert (await play(smol, *turns, env=Looking, limits=limits))[0].reason == "tokens"
     assert {one.cause for one in episode.later_sequences} == {"drop_results"}
     context = smol.decode(episode.later_sequences[0].prompt[len(whole.prompt) :])
     assert context.startswith("<look>oak</look>\n<result>[dropped]</result>\n<look>elm</look>")

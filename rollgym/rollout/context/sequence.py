@@ -13,7 +13,7 @@ class TokenSequence:
     def __init__(self, prompt: TokenisedPrompt) -> None:
         self.prompt = prompt
         self.segments: list[Segment] = []
-        #: The episode's finished sequences, and how many response tokens they hold.
+        #: The episode's finished sequences, and how many response tokens came before this one's segments.
         self.earlier: tuple[EpisodeSequence, ...] = ()
         self.earlier_tokens = 0
         #: What this sequence was before its first turn.
@@ -36,7 +36,7 @@ class TokenSequence:
             replace(last, segments=()),
             pending,
         )
-        sequence.earlier_tokens = sum(len(segment.ids) for one in earlier for segment in one.segments)
+        sequence.earlier_tokens = sum(one.response_tokens for one in (*earlier, sequence.start))
         for segment in last.segments:
             sequence.segments.append(segment)
             sequence._ids += segment.ids

@@ -1,6 +1,7 @@
 """The HTTP side of the gateway: keys, routes, sizes, errors and streams."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
 from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
 from rollgym.rollout.gateway.retries import Retries
+
+log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 32 * 2**20
 #: A stream begins with its reply, or after this long. Until then an error can still be an HTTP status.
@@ -48,6 +51,7 @@ class Server:
 
     def __init__(self) -> None:
         self._episodes: dict[str, tuple[Answerer, Retries]] = {}
+        self._warned: set[tuple[Problem, str | None]] = set()
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(
@@ -94,9 +98,17 @@ class Server:
             body = (await _read(http)).replace(key.encode(), HIDDEN_KEY.encode())
             return await self._answer(http, api, body)
         except Refusal as refusal:
+            self._warn_once(refusal)
             response = _json(api.error(refusal), refusal.problem.status)
             response.headers["X-Should-Retry"] = "false"
             return response
+
+    def _warn_once(self, refusal: Refusal) -> None:
+        """An agent may swallow the error, and its episodes would then only score badly."""
+        kind = refusal.problem, refusal.field
+        if refusal.problem in (Problem.INVALID, Problem.ROUTE, Problem.SIZE) and kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("an agent's request was refused: %.300r", refusal.message)
 
     def _key(self, http: web.Request) -> str:
         bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")

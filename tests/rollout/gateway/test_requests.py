@@ -227,6 +227,18 @@ async def test_what_cannot_be_honoured_is_refused_and_samples_nothing(monkeypatc
     assert (episode.status, causes(episode), len(policy.requests)) == ("completed", [], 1)
 
 
+async def test_a_refusal_that_the_agent_swallows_is_pointed_out_once(caplog):
+    async def agent(endpoint):
+        for _ in range(2):
+            with pytest.raises(Refused):
+                await chat(endpoint, [ASK], n=2)
+        await chat(endpoint, [ASK])
+
+    await play(agent, ["Yes."])
+    [warning] = caplog.messages
+    assert "request was refused" in warning
+
+
 async def test_the_runs_sampling_wins_with_one_warning(caplog):
     async def agent(endpoint):
         await chat(endpoint, [ASK], temperature=0.5)
