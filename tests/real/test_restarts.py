@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollgym import Engine, Limits, Run, Sampling, SearchR1, SGLangPolicy, make_env
+from tests.real.processes import ADMIN_KEY
 from tests.support import CORPUS, SMOL, TASK
 
 pytestmark = pytest.mark.real
@@ -33,7 +34,7 @@ class Interrupted(SGLangPolicy):
     async def generate(self, request):
         generating = asyncio.create_task(super().generate(request))
         while not (self._resuming or generating.done()):
-            await asyncio.wait([generating], timeout=0.3)
+            await asyncio.wait([generating], timeout=0.15)
             self.abort(request.key)
         generation = await generating
         self._resuming = generation.finish == "abort"
@@ -43,7 +44,7 @@ class Interrupted(SGLangPolicy):
 
 @pytest.mark.parametrize("strategy", ["drop_results", "summarize"])
 def test_a_search_that_outgrows_its_context_passes_the_audit_across_aborts(cli, sglang, tmp_path, strategy):
-    env, policy = make_env(Thorough, retriever=CORPUS), Interrupted(sglang.url)
+    env, policy = make_env(Thorough, retriever=CORPUS), Interrupted(sglang.url, api_key=ADMIN_KEY)
     limits = Limits(turns=6, turn_tokens=20, context=640, when_full=strategy)
     engine = Engine(policy, env, limits=limits, sampling=Sampling(temperature=0.7))
     [episode] = asyncio.run(Run.play(engine, [TASK], tmp_path)).trajectories()
