@@ -63,9 +63,7 @@ class Framing:
                 messages = observation.messages or (Message("user", bare.text),)
                 text = self._chat.prompt(messages)
                 add_bos = not self._chat.template.exists
-            if text.rstrip().endswith(OPEN) and observation.prefill.startswith(OPEN):
-                text = text.rstrip().removesuffix(OPEN)  # or the thought would be opened twice
-            text += observation.prefill
+            text = _with_prefill(text, observation.prefill)
             whole = tuple(self._tokenizer.encode_prompt(text, add_bos=add_bos))
             ids = self.fit(whole)
             prompt = TokenisedPrompt(
@@ -86,10 +84,7 @@ class Framing:
         else:
             messages = observation.messages or (Message("user", MarkedText.of(observation.spans)),)
             spans, add_bos = self._chat.prompt_spans(messages), not self._chat.template.exists
-        ending = spans[-1][0]
-        if ending.rstrip().endswith(OPEN) and observation.prefill.startswith(OPEN):
-            ending = ending.rstrip().removesuffix(OPEN)
-        spans[-1] = ending + observation.prefill, True
+        spans[-1] = _with_prefill(spans[-1][0], observation.prefill), True
         if len(spans) == 1:
             ids = self._tokenizer.encode_prompt(spans[0][0], add_bos=add_bos)
         else:
@@ -194,6 +189,12 @@ class Framing:
 
     def _too_small(self, needed: int) -> InputError:
         return InputError(f"observations are limited to {self._cap} tokens, but their markup needs {needed}")
+
+
+def _with_prefill(prompt: str, prefill: str) -> str:
+    if prompt.rstrip().endswith(OPEN) and prefill.startswith(OPEN):
+        prompt = prompt.rstrip().removesuffix(OPEN)  # or the thought would be opened twice
+    return prompt + prefill
 
 
 def _storable(messages: Sequence[Message], keys: Sequence[str] = ()) -> tuple[Message, ...]:
