@@ -13,7 +13,7 @@ from rollgym.envs.agent import AgentEnv, Endpoint
 from rollgym.envs.env import Env
 from rollgym.envs.spec import BUILT_IN, EnvSpec, make_env
 from rollgym.envs.tool_env import ToolEnv
-from rollgym.errors import InputError, RollgymError, ServerError, ToolError, Unavailable
+from rollgym.errors import InputError, Refused, RollgymError, ServerError, ToolError, TooLong, Unavailable
 from rollgym.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from rollgym.tools.python.tool import python_tool
     from rollgym.tools.search.tool import search_tool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Action",
     "AgentEnv",
@@ -67,6 +67,7 @@ __all__ = [
     "Policy",
     "RayEngine",
     "RecSys",
+    "Refused",
     "Rendered",
     "Request",
     "Reward",
@@ -81,6 +82,7 @@ __all__ = [
     "SearchR1",
     "ServerError",
     "Task",
+    "TooLong",
     "Tool",
     "ToolEnv",
     "ToolError",

@@ -1,6 +1,14 @@
-"""The exception tree. Any exception outside it is a bug, and keeps its traceback."""
+"""The exception tree. Each class says whose fault an event is, and any exception outside it is a bug.
+
+An edge, such as a policy, a tool or a judge, only raises the class that fits. `rollout.faults` decides
+what follows.
+"""
 
 from importlib.util import find_spec
+from typing import Literal
+
+#: Whose fault a failed episode is. The model is not among them, since what it does is graded.
+Fault = Literal["service", "setup", "bug"]
 
 
 class RollgymError(Exception):
@@ -15,8 +23,19 @@ class ToolError(RollgymError):
     """The model called a tool wrongly. It reads the message as the tool's result."""
 
 
+class TooLong(RollgymError):
+    """The model wrote more than a service can read. The episode is truncated, and graded."""
+
+
 class Unavailable(RollgymError):
-    """A service is out. The episode fails and gets no reward."""
+    """A service is out. The episode fails and gets no reward, and another try may succeed."""
+
+
+class Refused(RollgymError):
+    """Something that this episode needs was refused, as by a content filter or for a spent quota.
+
+    The episode fails and gets no reward. It is not tried again at once, and the others go on.
+    """
 
 
 class ServerError(RollgymError):

@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from rollgym.core.records import Call
 from rollgym.core.task import Message
-from rollgym.errors import InputError
+from rollgym.errors import Fault, InputError
 from rollgym.policies.chat.wire import Usage
 from rollgym.policies.policy import LogprobKind, WeightSpan
 from rollgym.rollout.segments import Checkpoint, SegmentEnd, Status
@@ -89,6 +89,7 @@ class Record(Struct, kw_only=True):
     later_sequences: tuple[SequenceRecord, ...] = ()
     left_out: bool = False
     gold: str | None = None
+    fault: Fault | None = None
     format: int = FORMAT
     #: Only episodes recorded during training have these.
     step: int | UnsetType | None = UNSET

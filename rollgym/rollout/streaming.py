@@ -7,7 +7,6 @@ from itertools import islice
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.errors import Unavailable
 from rollgym.rollout.faults.breaker import Breaker
-from rollgym.rollout.faults.handling import raised_or_hung
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored
@@ -45,7 +44,7 @@ class FailureLimit:
         failed = episode.status == "failed"
         # An outage between the prompt and the first token is the model's, which no task can help.
         unanswered = bool(episode.prompt or episode.messages) and not episode.segments
-        model_is_out = unanswered and not raised_or_hung(episode)
+        model_is_out = unanswered and episode.fault != "bug"
         self._breaker.record(failed, None if model_is_out else (episode.source, episode.task_id))
         if failed and self._breaker.tripped:
             count = self._breaker.failures

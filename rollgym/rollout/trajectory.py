@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollgym.core.task import Message
-from rollgym.errors import InputError
+from rollgym.errors import Fault, InputError
 from rollgym.policies.policy import WeightSpan
 from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord, decode
 from rollgym.rollout.segments import Checkpoint, EnvSegment, EpisodeSequence, PolicySegment, Segment, Status
@@ -53,6 +53,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     left_out: bool = False
     #: The task's answer as short text, for whoever reads the episode. No model is shown it.
     gold: str | None = None
+    #: Whose fault it is that the episode failed. Only a service's is worth another try at once.
+    fault: Fault | None = None
 
     def __post_init__(self) -> None:
         if (self.reward is None) != (self.status in ("aborted", "failed")):
@@ -126,9 +128,13 @@ class Trajectory(Struct, frozen=True, kw_only=True):
         return restore(decode(text))
 
 
-def as_failed(episode: Trajectory, reason: str, notes: dict[str, str] | None = None) -> Trajectory:
+def as_failed(
+    episode: Trajectory, fault: Fault, reason: str, notes: dict[str, str] | None = None
+) -> Trajectory:
     """The same tokens, with no reward and no way to go on."""
-    ungraded = replace(episode, status="failed", reward=None, metrics={}, answer=None, checkpoint=None)
+    ungraded = replace(
+        episode, status="failed", fault=fault, reward=None, metrics={}, answer=None, checkpoint=None
+    )
     later = tuple(sequence for sequence in episode.later_sequences if sequence.segments)
     return replace(
         ungraded, reason=reason, notes=notes or {}, turn_rewards=(), later_sequences=later, left_out=False
@@ -165,7 +171,7 @@ def restore(record: Record) -> Trajectory:
 _COMMON = (
     *("task_id", "source", "sample", "status", "reason", "reward", "metrics"),
     *("checkpoint", "prompt_cut", "question", "messages", "answer", "env_seed", "notes"),
-    *("turn_rewards", "tools", "environment", "left_out", "gold"),
+    *("turn_rewards", "tools", "environment", "left_out", "gold", "fault"),
 )
 _COMMON_TO_SEQUENCES = ("messages", "tools", "cause", "thinking")
 

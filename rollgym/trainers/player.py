@@ -21,7 +21,7 @@ from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine, runner_of
 from rollgym.rollout.faults.aborts import through_aborts
-from rollgym.rollout.faults.handling import Faults, raised_or_hung
+from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.trajectory import Trajectory, flatten
@@ -141,11 +141,12 @@ class Player:
                     source=task.source,
                     sample=sample,
                     status="failed",
+                    fault="setup",
                     reason=str(error),
                     environment=route.settings.name,
                 )
-            # A bug or a hang would come again, and may be this one task's.
-            own_fault = raised_or_hung(episode)
+            # A bug or a refusal would come again, and may be this one task's.
+            own_fault = episode.fault in ("bug", "setup")
             for watch in watches.values():
                 watch.record(task.key, failed=episode.status == "failed", own_fault=own_fault)
             if own_fault or episode.status != "failed":

@@ -123,13 +123,13 @@ class Regrader:
         try:
             outcome = await play(session, context)
         except Unavailable as outage:
-            return flatten(as_failed(episode, str(outage)))
+            return flatten(as_failed(episode, "service", str(outage)))
         except Exception as error:
             error.add_note(f"while grading task {task.label}, sample {episode.sample}")
             raise
         assert isinstance(outcome, Graded)
         if context.mismatch:
-            return flatten(as_failed(episode, context.mismatch))
+            return flatten(as_failed(episode, "setup", context.mismatch))
         graded = self._with_grade(episode, outcome, context.difference)
         if self.shape:
             graded = self.shape(taken_back_in(graded, shares_thought=self.shares_thought))

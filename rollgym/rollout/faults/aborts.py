@@ -29,7 +29,7 @@ async def through_aborts(
         before, kept = kept, episode.response_tokens if episode.checkpoint else 0
         stalls = 0 if kept > before else stalls + 1
         if stalls > MOST_STALLS:
-            return as_failed(episode, "the server kept aborting it")
+            return as_failed(episode, "service", "the server kept aborting it")
         await asyncio.sleep(POLL_SECONDS * stalls)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from rollgym.core.task import valid_text
-from rollgym.errors import InputError, ServerError, Unavailable, first_line
+from rollgym.errors import Fault, InputError, Refused, ServerError, Unavailable, first_line
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.faults.watchdog import Blocked
 from rollgym.rollout.trajectory import Trajectory
@@ -17,15 +17,16 @@ _TRACEBACK_CHARACTERS = 20_000
 
 
 class Failure(NamedTuple):
+    fault: Fault
     reason: str
     notes: dict[str, str]
 
     @classmethod
-    def of(cls, reason: str, trace: str | None = None) -> "Failure":
+    def of(cls, fault: Fault, reason: str, trace: str | None = None) -> "Failure":
         if trace is not None and len(trace) > _TRACEBACK_CHARACTERS:
             half = _TRACEBACK_CHARACTERS // 2
             trace = f"{trace[:half]}\n[...]\n{trace[-half:]}"
-        return cls(valid_text(reason), {} if trace is None else {_TRACEBACK: valid_text(trace)})
+        return cls(fault, valid_text(reason), {} if trace is None else {_TRACEBACK: valid_text(trace)})
 
 
 @dataclass(frozen=True)
@@ -58,19 +59,16 @@ class Hung(Exception):
 def failure_from(error: BaseException, faults: Faults) -> Failure | None:
     """How this exception fails its episode, or None if it must reach the caller."""
     if isinstance(error, Hung):
-        return Failure.of(f"over {faults.episode_seconds:g} s, waiting for {error.activity}", error.stack)
+        return Failure.of("bug", f"over {faults.episode_seconds:g} s, waiting for {error.activity}", error.stack)
     if isinstance(error, Blocked):
         trace = "".join(traceback.format_tb(error.__traceback__)[:-1])  # the last is the signal's handler
-        return Failure.of(f"over {faults.episode_seconds:g} s, blocking in {error}", trace)
+        return Failure.of("bug", f"over {faults.episode_seconds:g} s, blocking in {error}", trace)
     if isinstance(error, Unavailable):
-        return Failure.of(str(error))
+        return Failure.of("service", str(error))
+    if isinstance(error, Refused):
+        return Failure.of("setup", str(error))
     # A server's refusal would meet every episode, and a filtered task is no failure.
     if faults.on_error == "stop" or isinstance(error, ServerError | PromptTooLong):
         return None
     reason = f"{type(error).__name__}: {first_line(error)[:300]}"
-    return Failure.of(reason, "".join(traceback.format_exception(error)))
-
-
-def raised_or_hung(episode: Trajectory) -> bool:
-    """Whether it failed through its own code, and not through an outage."""
-    return episode.status == "failed" and _TRACEBACK in episode.notes
+    return Failure.of("bug", reason, "".join(traceback.format_exception(error)))

@@ -114,7 +114,7 @@ class AgentLoop:
             player.warn_once(
                 f"episodes whose whole prompt is over data.max_prompt_length={prompt_length} are left out"
             )
-            return as_failed(episode, f"the prompt is over data.max_prompt_length={prompt_length}")
+            return as_failed(episode, "setup", f"the prompt is over data.max_prompt_length={prompt_length}")
         return episode
 
     async def _open(self, place: Place) -> Player:
