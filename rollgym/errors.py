@@ -27,19 +27,41 @@ class TooLong(RollgymError):
     """The model wrote more than a service can read. The episode is truncated, and graded."""
 
 
-class Unavailable(RollgymError):
+class EpisodeFailed(RollgymError):
+    """One episode cannot be graded, and the others go on. `fault_of` says whose fault that is."""
+
+
+class Unavailable(EpisodeFailed):
     """A service is out. The episode fails and gets no reward, and another try may succeed."""
 
 
-class Refused(RollgymError):
+class Refused(EpisodeFailed):
     """Something that this episode needs was refused, as by a content filter or for a spent quota.
 
     The episode fails and gets no reward. It is not tried again at once, and the others go on.
     """
 
 
+class Hung(EpisodeFailed):
+    """A time limit ran out. `stack` shows where the episode was waiting."""
+
+    def __init__(self, message: str, stack: str = "") -> None:
+        super().__init__(message)
+        self.stack = stack
+
+
 class ServerError(RollgymError):
     """A server refused a request or broke its contract. Trying again cannot help, so the run stops."""
+
+
+def fault_of(error: BaseException) -> Fault:
+    """Whose fault it is, if this error leaves an episode without a grade."""
+    if isinstance(error, Unavailable):
+        return "service"
+    # The session grades a `TooLong` that the model can have caused.
+    if isinstance(error, Refused | TooLong | InputError | ServerError):
+        return "setup"
+    return "bug"
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
