@@ -33,21 +33,24 @@ _LEAST_TRIES = 3
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
-class Transient(Exception):
-    """This attempt failed, and another may succeed. The server may have asked for a wait, in seconds."""
+class Reply(NamedTuple):
+    status: int
+    body: bytes
 
-    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+
+class Transient(Exception):
+    """This attempt failed, and another may succeed.
+
+    The server may have asked for a wait, in seconds. `reply` is its error reply, if it sent one.
+    """
+
+    def __init__(self, message: str, retry_after: float = 0.0, reply: Reply | None = None) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after, self.reply = retry_after, reply
 
 
 class Unreachable(Transient):
     """No whole reply came."""
-
-
-class Reply(NamedTuple):
-    status: int
-    body: bytes
 
 
 def parse_url(text: str) -> URL:
@@ -128,7 +131,8 @@ class HttpClient:
                 cause = first_line(error).replace(str(url), shown(url))
                 raise Unreachable(f"{shown(url)}: {cause}") from None
         if reply.status in (408, 429) or reply.status >= 500:
-            raise Transient(self.explain(url, reply), _seconds_until(response.headers.get("Retry-After", "")))
+            wait = _seconds_until(response.headers.get("Retry-After", ""))
+            raise Transient(self.explain(url, reply), wait, reply)
         return reply
 
     def explain(self, url: URL, reply: Reply) -> str:
@@ -138,9 +142,13 @@ class HttpClient:
             match msgspec.json.decode(reply.body):
                 case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)}:
                     pass
+        return f"{shown(url)} answered {reply.status}: {self.quote(text)}"
+
+    def quote(self, text: str) -> str:
+        """A server's words on one short line, without the key that they may repeat."""
         if self._api_key:
             text = text.replace(self._api_key, "[API key]")
-        return f"{shown(url)} answered {reply.status}: {' '.join(text.split())[:400]}"
+        return " ".join(text.split())[:400]
 
     async def aclose(self) -> None:
         if self._session:

@@ -38,7 +38,6 @@ async def test_the_reward_is_the_weighted_share_that_is_met_and_keeps_the_reason
         lambda body: f"<think>{verdict(body, 'yes, yes')}\n</think>Unsure.",
         lambda body: verdict(body, "yes, yes") + "\nNo, wait." * 99,
         lambda body: refusal("down", 503),
-        lambda body: refusal("over the maximum context length"),
     ],
 )
 async def test_an_outage_or_an_unclear_verdict_is_never_a_grade(say):

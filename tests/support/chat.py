@@ -13,10 +13,10 @@ class FakeChat:
     Like the real ones, it takes a stop string off. Only as "sglang" or "vllm" does it say which matched.
     """
 
-    def __init__(self, say, owner="openai", models=("m",), settings=None):
+    def __init__(self, say, owner="openai", models=("m",), settings=None, window=None):
         self.say, self.owner, self.models, self.settings = say, owner, models, settings
         self.names_stop = {"sglang": "matched_stop", "vllm": "stop_reason"}.get(owner)
-        self.requests, self.keys = [], []
+        self.window, self.requests, self.keys = window, [], []
 
     @property
     def base(self):
@@ -28,7 +28,8 @@ class FakeChat:
 
     async def handle(self, request):
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": name, "owned_by": self.owner} for name in self.models]})
+            card = {"owned_by": self.owner, "max_model_len": self.window}
+            return web.json_response({"data": [{"id": name, **card} for name in self.models]})
         if request.path == "/server_info" and self.settings:
             return web.json_response(self.settings)
         if request.path != "/v1/chat/completions":
@@ -38,6 +39,8 @@ class FakeChat:
         self.keys.append(request.headers.get("Authorization"))
         if fault := _fault_in(body):
             return refusal(fault)
+        if self.window and _prompt_tokens(body) + body.get("max_tokens", 1) > self.window:
+            return refusal(f"This model's maximum context length is {self.window} tokens.")
         said = self.say(body)
         said = await said if asyncio.iscoroutine(said) else said
         if isinstance(said, web.Response):
@@ -48,6 +51,7 @@ class FakeChat:
         thought, text = message.get("reasoning_content", ""), message.get("content") or ""
         whole, reason, matched = thought + text, "tool_calls" if "tool_calls" in message else "stop", None
         limit = body.get("max_tokens") or body.get("max_completion_tokens")
+        limit = limit or (self.window and self.window - _prompt_tokens(body))
         if limit and len(whole) > limit:
             whole, reason = whole[:limit], "length"
         count = len(whole)
@@ -60,8 +64,12 @@ class FakeChat:
         choice = {"message": message, "finish_reason": reason}
         if self.names_stop:
             choice[self.names_stop] = matched
-        prompt = sum(len(message["content"]) for message in body["messages"])
-        return {"choices": [choice], "usage": {"prompt_tokens": prompt, "completion_tokens": count}}
+        usage = {"prompt_tokens": _prompt_tokens(body), "completion_tokens": count}
+        return {"choices": [choice], "usage": usage}
+
+
+def _prompt_tokens(body):
+    return sum(len(message["content"]) for message in body["messages"])
 
 
 def _fault_in(body):
@@ -83,6 +91,10 @@ def _fault_in(body):
 
 def refusal(message, status=400, **headers):
     return web.json_response({"error": {"message": message}}, status=status, headers=headers)
+
+
+def error(status, message, **fields):
+    return web.json_response({"error": {"message": message, **fields}}, status=status)
 
 
 def turns(*replies):

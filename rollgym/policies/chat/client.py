@@ -10,13 +10,16 @@ from msgspec import UNSET
 from yarl import URL
 
 from rollgym.core.task import Message
-from rollgym.errors import InputError, ServerError, Unavailable
-from rollgym.net import HttpClient, Retrier, Transient, shown
+from rollgym.errors import InputError, Refused, ServerError
+from rollgym.net import HttpClient, Reply, Retrier, Transient, shown
 from rollgym.policies.chat import wire
+from rollgym.policies.chat.refusals import Cause, Refusal
 from rollgym.policies.chat.server import discover, route
 from rollgym.policies.chat.wire import Completion
 
 _MOST_STOPS = 4
+#: Servers keep a few tokens of the context to themselves.
+_RESERVED_TOKENS = 16
 _OURS = frozenset(
     {"model", "messages", "stream", "n", "stop", "seed", "max_tokens", "max_completion_tokens"}
     | {"temperature", "top_p", "top_k", "tools", "chat_template_kwargs"}
@@ -46,10 +49,6 @@ class ChatRequest(NamedTuple):
     max_tokens: int | None = None
     #: A hint. The caller must cut the reply at the first of these itself.
     stop: tuple[str, ...] = ()
-
-
-class _ContextFull(Exception):
-    pass
 
 
 class ChatClient:
@@ -87,59 +86,90 @@ class ChatClient:
 
     async def complete(self, request: ChatRequest) -> Completion | None:
         """The reply, or None if the conversation no longer fits the model's context."""
-        try:
-            completion = await self._retrier.run(partial(self._attempt, request, request.max_tokens))
-        except _ContextFull:
-            if request.max_tokens is None:
-                return None
+        crowded = False
+        completion = await self._retrier.run(partial(self._attempt, request))
+        if completion is None and request.max_tokens is not None:
             # The prompt may fit, with less room than was asked for. Without a limit, it gets that room.
-            try:
-                completion = await self._retrier.run(partial(self._attempt, request, None))
-            except _ContextFull:
-                return None
-        used = completion.usage.completion_tokens if completion.usage else 0
+            crowded = True
+            completion = await self._retrier.run(partial(self._attempt, request._replace(max_tokens=None)))
+        if completion is None:
+            return None
+
+        usage = completion.usage
+        used = usage.completion_tokens - completion.counted_apart if usage else 0
         if request.max_tokens is not None and used > request.max_tokens:
             raise ServerError(
                 f"{shown(self._url)} wrote {used} tokens, though the limit was {request.max_tokens}"
             )
+        # "length" also stands for the end of the context, and for a limit of the API's own.
+        if usage and self.server.window:
+            crowded = usage.prompt_tokens + usage.completion_tokens >= self.server.window - _RESERVED_TOKENS
+        at_limit = usage and request.max_tokens and usage.completion_tokens >= request.max_tokens
+        if completion.finish == "length" and crowded and not at_limit:
+            return completion._replace(finish="context")
         return completion
 
-    async def _attempt(self, request: ChatRequest, max_tokens: int | None) -> Completion:
+    async def _attempt(self, request: ChatRequest) -> Completion | None:
         if (http := self._http) is None:
             raise RuntimeError("the chat model is not open; use it in `async with`")
         body = request.fields | self.settings.extra
         body |= {"model": self.model, "messages": wire.encode_messages(request.messages)}
-        if max_tokens is not None:
-            body[self._limit_field] = max_tokens
+        if request.max_tokens is not None:
+            body[self._limit_field] = request.max_tokens
         if stops := request.stop[:_MOST_STOPS] if self._sends_stops else ():
             body["stop"] = stops
 
-        reply = await http.send(self._url, body)
-        if reply.status != 200:
-            self._adapt_or_raise(reply.status, http.explain(self._url, reply), body)
-            return await self._attempt(request, max_tokens)
-        if (completion := wire.parse_reply(reply.body, stops)) is None:
-            raise Transient(http.explain(self._url, reply))
+        try:
+            reply = await http.send(self._url, body)
+        except Transient as error:
+            if error.reply is None or Refusal.of(*error.reply).cause is Cause.OUTAGE:
+                raise
+            reply = error.reply
+        if reply.status != 200 or (completion := wire.parse_reply(reply.body, stops)) is None:
+            return await self._after_refusal(http, reply, request, body)
 
         # A stop would end a thought that only quotes the tag, and a chat API cannot go on from there.
         if completion.thought or completion.matched is UNSET:
             self._sends_stops = False
         in_thought = completion.thought and completion.text == completion.matched
         if stops and (in_thought or (completion.matched is UNSET and completion.finish == "stop")):
-            return await self._attempt(request, max_tokens)
+            return await self._attempt(request)
         return completion
 
-    def _adapt_or_raise(self, status: int, refusal: str, body: dict[str, Any]) -> None:
-        """Returns if the request can be put in another way, which means the same."""
-        if status in (401, 403):
-            raise ServerError(f"{refusal}. The API's key comes from ROLLGYM_API_KEY.")
-        if status == 413 or wire.CONTEXT_FULL.search(refusal):
-            raise _ContextFull
-        if wire.FILTERED.search(refusal):
-            raise Unavailable(refusal)
-        if "max_tokens" in body and "max_completion_tokens" in refusal:
+    async def _after_refusal(
+        self, http: HttpClient, reply: Reply, request: ChatRequest, body: dict[str, Any]
+    ) -> Completion | None:
+        """What the model did, if the error tells of that. Otherwise it raises the class that fits."""
+        refusal = Refusal.of(*reply)
+        said = http.quote(refusal.message)
+        answered = f"{shown(self._url)} answered {reply.status}: {said}"
+        match refusal.cause:
+            case Cause.CONTEXT_FULL:
+                return None
+            case Cause.CUT:
+                return Completion(finish="length")
+            case Cause.BAD_CALL:
+                return Completion.bad_call(said, refusal.generation)
+            case Cause.OUTAGE:
+                raise Transient(answered)
+            case Cause.FILTER:
+                raise Refused(f"the API's content filter refused the request: {answered}")
+            case Cause.QUOTA:
+                raise Refused(f"the account's quota is spent: {answered}")
+            case Cause.TOO_LARGE:
+                raise Refused(f"the request is larger than the account or a proxy allows: {answered}")
+            case Cause.KEY:
+                raise ServerError(f"{answered}. The API's key comes from ROLLGYM_API_KEY.")
+        if not self._adapt(refusal, body):
+            raise ServerError(answered)
+        return await self._attempt(request)
+
+    def _adapt(self, refusal: Refusal, body: dict[str, Any]) -> bool:
+        """Whether the request can be put in another way, which means the same. Later ones are put so too."""
+        if "max_tokens" in body and refusal.mentions("max_completion_tokens"):
             self._limit_field = "max_completion_tokens"
-        elif "stop" in body and "stop" in refusal.rpartition(" answered ")[2].lower():
+        elif "stop" in body and refusal.mentions("stop"):
             self._sends_stops = False
         else:
-            raise ServerError(refusal)
+            return False
+        return True

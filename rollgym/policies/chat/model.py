@@ -1,14 +1,22 @@
 """A model behind a chat API: a policy to evaluate, or one for an environment to call."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
-from rollgym.core.records import Action
+from rollgym.core import thoughts
 from rollgym.core.task import Message, to_messages
-from rollgym.errors import Unavailable
+from rollgym.errors import Refused, TooLong, Unavailable
 from rollgym.net import parse_url
 from rollgym.policies.chat.client import ChatClient, ChatRequest, ChatSettings
+
+_SETUP_ROLES = ("system", "developer")
+#: The lowest limit on new tokens that every API takes.
+_FEWEST_TOKENS = 16
+_THOUGHT = re.compile(rf"\s*{thoughts.OPEN}.*?{thoughts.CLOSE}", re.S)
+#: One that the chat template opened. A model ends it on a line of its own, and a mention is in a sentence.
+_OPENED_THOUGHT = re.compile(rf"(?:(?!{thoughts.OPEN}|```).)*?^{thoughts.CLOSE}\n\n", re.S | re.M)
 
 
 class ChatModel:
@@ -63,7 +71,9 @@ class ChatModel:
     ) -> str:
         """The model's next message, without its thought. A setting left unset is the API's own.
 
-        Raises `Unavailable`, which fails the episode, in an outage and for a reply that is empty or cut off.
+        Raises `TooLong` if the conversation is more than the model can read, and `Refused` if its system
+        messages alone are, or for a content filter or a spent quota. Raises `Unavailable` in an outage, and
+        for a reply that is empty or cut off.
         """
         conversation = (Message("user", messages),) if isinstance(messages, str) else to_messages(messages)
         given = {"temperature": temperature, "seed": seed}
@@ -71,11 +81,32 @@ class ChatModel:
         completion = await self.client.complete(ChatRequest(conversation, fields, max_tokens))
         name = self.client.model
         if completion is None:
-            raise Unavailable(f"the conversation is too long for {name}")
-        if completion.finish == "length":
+            await self._too_long(conversation)
+        usage = completion.usage
+        # A reply that rambles to the end of a roomy context is this model's own doing.
+        if completion.finish == "context" and not (usage and usage.completion_tokens > usage.prompt_tokens):
+            await self._too_long(conversation)
+        if completion.finish != "stop":
             raise Unavailable(f"the reply of {name} was cut off by a limit on its length")
-        # A server without a reasoning parser leaves the thought in the text.
-        text = completion.text if completion.thought else Action(completion.text).reply
+        if completion.rejected:
+            raise Unavailable(f"{name} wrote a tool call in place of a reply")
+        text = completion.text if completion.thought else self._after_thought(completion.text)
         if not text.strip():
             raise Unavailable(f"the reply of {name} is empty")
         return text.strip()
+
+    async def _too_long(self, conversation: Sequence[Message]) -> NoReturn:
+        """Blames the policy, unless the system messages leave no room even for a word of its own."""
+        name = self.client.model
+        if setup := [message for message in conversation if message.role in _SETUP_ROLES]:
+            least = ChatRequest([*setup, Message("user", "Hello")], {}, _FEWEST_TOKENS)
+            if len(setup) == len(conversation) or await self.client.complete(least) is None:
+                raise Refused(f"the system prompt alone is too long for {name}; shorten it")
+        raise TooLong(f"the conversation is too long for {name}")
+
+    def _after_thought(self, text: str) -> str:
+        """A server without a reasoning parser leaves the thought at the start of the text."""
+        thought, server = _THOUGHT.match(text), self.client.server
+        if not thought and server.is_extended and not server.parses_thoughts:
+            thought = _OPENED_THOUGHT.match(text)
+        return text[thought.end() :] if thought else text

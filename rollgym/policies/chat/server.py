@@ -23,11 +23,23 @@ class ChatServer(NamedTuple):
     parses_calls: bool = True
     #: True if it is known to take thoughts out of the text.
     parses_thoughts: bool = False
+    #: How many tokens the model's context holds, if the API lists that.
+    window: int | None = None
 
 
 class _Card(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    # The context's size, as SGLang and vLLM, OpenRouter, Groq and Mistral name it.
+    max_model_len: Any = None
+    context_length: Any = None
+    context_window: Any = None
+    max_context_length: Any = None
+
+    @property
+    def window(self) -> int | None:
+        sizes = self.max_model_len, self.context_length, self.context_window, self.max_context_length
+        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
 class _Cards(msgspec.Struct):
@@ -49,7 +61,8 @@ async def discover(http: HttpClient, base: URL, model: str | None, patience: flo
     model = model or names[0]
     owners = {card.owned_by for card in cards}
     if owners not in ({"sglang"}, {"vllm"}):
-        return ChatServer(model)  # others take names that they do not list
+        # Others take names that they do not list.
+        return ChatServer(model, window=next((card.window for card in cards if card.id == model), None))
     # SGLang would answer to any name. It writes an adapter's after its model's, with a colon between.
     if model not in names and not set(model.split(":")).issubset(names):
         raise InputError(f"{shown(base)} serves {', '.join(names)}, not {model}")
@@ -59,6 +72,7 @@ async def discover(http: HttpClient, base: URL, model: str | None, patience: flo
         is_extended=True,
         parses_calls=settings.get("tool_call_parser", "unknown") is not None,
         parses_thoughts=bool(settings.get("reasoning_parser")),
+        window=next(filter(None, (card.window for card in cards)), None),  # an adapter has its model's
     )
 
 

@@ -1,8 +1,7 @@
 """The messages and replies of /chat/completions."""
 
 import json
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -11,17 +10,23 @@ from msgspec import UNSET, Struct, UnsetType
 
 from rollgym.core.records import Call
 from rollgym.core.task import Message, valid_text
-from rollgym.errors import ServerError, Unavailable
+from rollgym.errors import Refused, ServerError
 from rollgym.net import Transient
 
-_STOPPED = ("stop", "tool_calls", "eos", "eos_token", "end_turn")
-_CUT = ("length", "max_tokens", "model_length")
-CONTEXT_FULL = re.compile(
-    r"context[ _](length|window|size)|prompt is too long|maximum model length|maximum allowed length"
-    r"|exceeds the maximum number of tokens|input tokens exceed",
-    re.I,
+Finish = Literal["stop", "length", "context"]
+
+# The finish reasons, by what they mean. Gemini's come in capitals, and after a prefix and a colon.
+_FINISHES: dict[str, Finish] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "stop"),
+    **dict.fromkeys(("length", "max_tokens"), "length"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "context"),
+}
+_FILTERED = frozenset(
+    {"content_filter", "refusal", "sensitive", "guardrail_intervened"}
+    | {"safety", "recitation", "blocklist", "prohibited_content", "spii"}
 )
-FILTERED = re.compile(r"content (management )?policy|content_filter|usage policy|invalid_prompt", re.I)
+_BAD_CALLS = frozenset({"malformed_function_call", "unexpected_tool_call"})
 
 
 class Usage(Struct, frozen=True):
@@ -34,15 +39,24 @@ class Usage(Struct, frozen=True):
 class Completion(NamedTuple):
     """A reply. `text` has the stop string that the server took off, and may run on past a stop tag."""
 
-    text: str
-    thought: str
-    calls: tuple[Call, ...]
-    finish: Literal["stop", "length"]
-    usage: Usage | None
+    text: str = ""
+    thought: str = ""
+    calls: tuple[Call, ...] = ()
+    #: "length" if a limit on new tokens cut it, and "context" if the end of the model's context did.
+    finish: Finish = "stop"
+    usage: Usage | None = None
+    #: How many of the completion's tokens the API counted apart, as some do a thought's.
+    counted_apart: int = 0
     #: The stop string that ended it, or None. Unset if the server does not say.
-    matched: str | UnsetType | None
+    matched: str | UnsetType | None = None
     #: The message's other fields. Some APIs want a turn's calls back with their signatures and thoughts.
-    extra: dict[str, Any]
+    extra: Mapping[str, Any] = {}
+    #: The API rejected the call that the model wrote. `calls` holds the error, and `text` what is left of it.
+    rejected: bool = False
+
+    @classmethod
+    def bad_call(cls, error: str, written: str = "") -> "Completion":
+        return cls(valid_text(written), calls=(Call("", error=valid_text(error)),), rejected=True)
 
 
 class _Function(Struct):
@@ -63,8 +77,11 @@ class _Message(Struct):
 
 
 class _Choice(Struct):
-    message: dict[str, Any]
+    message: dict[str, Any] | None = None
     finish_reason: str | None = None
+    #: The provider's own, where a router gives one of OpenAI's in its place.
+    native_finish_reason: str | None = None
+    error: Any = None
     # SGLang's and vLLM's names for what ended the reply: a string, a token's id, or null.
     matched_stop: str | int | UnsetType | None = UNSET
     stop_reason: str | int | UnsetType | None = UNSET
@@ -73,6 +90,7 @@ class _Choice(Struct):
 class _Counts(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
 
 
 class _Reply(Struct):
@@ -81,44 +99,56 @@ class _Reply(Struct):
 
 
 def parse_reply(body: bytes, stops: tuple[str, ...]) -> Completion | None:
-    """Read the 200 reply to a request with these `stops`. None if it has no choice, as an error has not."""
+    """Read the 200 reply to a request with these `stops`. None if it holds an error, or nothing."""
     try:
         # Not msgspec's parser, which refuses the half of a surrogate pair that a cut reply may end in.
         reply = msgspec.convert(json.loads(body), _Reply)
-        if not reply.choices:
+        if not reply.choices or reply.choices[0].error:
             return None
         choice = reply.choices[0]
-        message = msgspec.convert(choice.message, _Message)
+        fields = choice.message or {}
+        message = msgspec.convert(fields, _Message)
     except msgspec.ValidationError as error:
         raise ServerError(f"the reply is not a chat completion: {error}") from None
     except (ValueError, RecursionError) as error:
         raise Transient(f"the reply is broken: {error}") from None
 
+    text = _text(message.content) or message.refusal or ""
+    thought = valid_text(message.reasoning_content or message.reasoning or "")
+    usage, apart = _usage(reply.usage)
+    if _BAD_CALLS & _reasons(choice):
+        bad_call = Completion.bad_call("the tool call is malformed, or names no tool that is offered", text)
+        return bad_call._replace(thought=thought, usage=usage, counted_apart=apart)
+
     finish = _finish(choice)
     matched = choice.stop_reason if choice.matched_stop is UNSET else choice.matched_stop
-    if matched is not UNSET and (finish == "length" or matched not in stops):
+    if matched is not UNSET and (finish != "stop" or matched not in stops):
         matched = None
     assert not isinstance(matched, int)
-    text = _text(message.content) or message.refusal or ""
     if matched and not text.endswith(matched):
         text += matched
     calls = tuple(_call(call.function) for call in message.tool_calls or ())
-    extra = {key: value for key, value in choice.message.items() if value and key not in ("role", "content")}
-    thought = message.reasoning_content or message.reasoning or ""
-    return Completion(
-        valid_text(text), valid_text(thought), calls, finish, _usage(reply.usage), matched, _valid(extra)
-    )
+    # A model that chose to say nothing has still written the token that ends its turn.
+    if finish == "stop" and not (text or thought or calls or (usage and usage.completion_tokens)):
+        return None
+    extra = {key: value for key, value in fields.items() if value and key not in ("role", "content")}
+    return Completion(valid_text(text), thought, calls, finish, usage, apart, matched, _valid(extra))
 
 
-def _finish(choice: _Choice) -> Literal["stop", "length"]:
+def _reasons(choice: _Choice) -> set[str]:
+    given = f"{choice.finish_reason}:{choice.native_finish_reason}"
+    return {reason.strip() for reason in given.lower().split(":")}
+
+
+def _finish(choice: _Choice) -> Finish:
     reason = choice.finish_reason
-    if reason == "content_filter":
-        raise Unavailable("the API's content filter withheld the reply")
+    if filtered := _FILTERED & _reasons(choice):
+        raise Refused(f"the API's content filter withheld the reply ({', '.join(sorted(filtered))})")
     if choice.matched_stop == "NaN happened":
         raise Transient("the model produced NaN")
-    if reason not in (*_STOPPED, *_CUT):
+    if (finish := _FINISHES.get(str(reason).lower())) is None:
         raise Transient(f"the reply ended with the finish_reason {reason!r:.40}")
-    return "length" if reason in _CUT else "stop"
+    return "context" if _FINISHES.get(str(choice.native_finish_reason)) == "context" else finish
 
 
 def _text(content: str | list[dict[str, Any]] | None) -> str:
@@ -127,10 +157,15 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
     return content or ""
 
 
-def _usage(counts: _Counts | None) -> Usage | None:
-    if counts is None or counts.prompt_tokens is None or counts.completion_tokens is None:
-        return None
-    return Usage(counts.prompt_tokens, counts.completion_tokens)
+def _usage(counts: _Counts | None) -> tuple[Usage | None, int]:
+    """The usage, and how many of its new tokens are only in the total, as Gemini's and xAI's thoughts are."""
+    if counts is None or counts.prompt_tokens is None:
+        return None, 0
+    if counts.completion_tokens is None and counts.total_tokens is None:
+        return None, 0
+    listed = counts.completion_tokens or 0
+    apart = max(0, (counts.total_tokens or 0) - counts.prompt_tokens - listed)
+    return Usage(counts.prompt_tokens, listed + apart), apart
 
 
 def _call(function: _Function) -> Call:

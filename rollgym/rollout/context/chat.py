@@ -204,9 +204,11 @@ class ChatContext:
 
         if action.finish != "length":
             return action
-        if cap is None or (completion.usage and completion.usage.completion_tokens < cap):
+        if completion.finish == "context":
             return Ending("truncated", "context", action)
-        return action if cap == own_cap else Ending("truncated", "tokens", action)
+        # The environment reads a turn that its own limit cut. A lower limit, the API's too, ends the episode.
+        reached = cap and (completion.usage is None or completion.usage.completion_tokens >= cap)
+        return action if reached and cap == own_cap else Ending("truncated", "tokens", action)
 
     def _request(self, wanted: NextTurn, cap: int | None) -> ChatRequest:
         sequence, fields = self.sequence, self._fields
@@ -233,12 +235,12 @@ class ChatContext:
         """Record the reply up to its first stop tag. A thought that came apart from it ends no turn."""
         action = written_action(completion.text, wanted, None)
         message: dict[str, Any] = {"content": action.text}
-        if action.finish != "tag" and completion.finish == "length":
+        if action.finish != "tag" and completion.finish != "stop":
             action = replace(action, finish="length")
         # Calls follow the text, so a stop tag has cut them off.
         if action.finish != "tag" and completion.calls and self._api.native_calls:
             action = replace(action, calls=limit_calls(completion.calls))
-            message["extra"] = completion.extra
+            message["extra"] = dict(completion.extra)
         action = replace(action, text=_marked(completion.thought) + action.text)
         segment = PolicySegment(
             ids=(),

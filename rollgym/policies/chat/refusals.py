@@ -1,0 +1,127 @@
+"""Tells what a chat API's error means. No other code reads the codes or the words of one."""
+
+import json
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+
+class Cause(Enum):
+    #: The API may answer another try.
+    OUTAGE = auto()
+    CONTEXT_FULL = auto()
+    #: The limit on new tokens was spent before the first visible one.
+    CUT = auto()
+    #: The model wrote a tool call that the API could not read.
+    BAD_CALL = auto()
+    FILTER = auto()
+    QUOTA = auto()
+    #: The request is larger than the account or a proxy allows, whatever the model could read.
+    TOO_LARGE = auto()
+    KEY = auto()
+    #: The API does not take a request of this form.
+    REQUEST = auto()
+
+
+_CODES = {
+    "tool_use_failed": Cause.BAD_CALL,
+    "output_parse_failed": Cause.BAD_CALL,
+    "insufficient_quota": Cause.QUOTA,
+    "context_length_exceeded": Cause.CONTEXT_FULL,
+    "content_filter": Cause.FILTER,
+    "content_policy_violation": Cause.FILTER,
+}
+_WORDS = {
+    Cause.BAD_CALL: r"^error parsing tool call",
+    Cause.CUT: r"max_tokens or model output limit was reached",
+    Cause.CONTEXT_FULL: (
+        r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum model length"
+        r"|maximum (allowed|input|prompt) length|exceeds the maximum number of tokens|input tokens exceed"
+        r"|too many input tokens|current length is \d+ while limit is|`inputs` tokens \+ `max_new_tokens`"
+    ),
+    Cause.FILTER: r"(content|management|usage) polic|content_filter|requires moderation|safety system",
+    Cause.QUOTA: r"credit balance is too low",
+}
+_STATUSES = {401: Cause.KEY, 402: Cause.QUOTA, 403: Cause.KEY, 408: Cause.OUTAGE, 413: Cause.TOO_LARGE}
+
+
+class Refusal(NamedTuple):
+    """An error as the API gave it. A router's also holds that of the provider behind it."""
+
+    status: int
+    codes: tuple[str, ...]
+    message: str
+    metadata: dict[str, Any]
+    #: What the model wrote, if the API hands back a call that it rejected.
+    generation: str
+
+    @classmethod
+    def of(cls, status: int, body: bytes) -> "Refusal":
+        errors = list(_errors_in(body.decode(errors="replace")))
+        first = errors[0]
+        if status == 200:  # it was sent before the error came, whose own status is then its code
+            code = str(first.get("code"))
+            status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502
+            if code == "invalid_request_error" or first.get("type") == "invalid_request_error":
+                status = 400
+        metadata = _metadata(first)
+        codes = [
+            metadata.get("error_type"),
+            *(error.get(key) for error in errors for key in ("code", "type")),
+        ]
+        return cls(
+            status,
+            tuple(code for code in codes if isinstance(code, str)),
+            ": ".join(str(error["message"]) for error in errors if error.get("message")),
+            metadata,
+            "".join(str(error.get("failed_generation") or "") for error in errors),
+        )
+
+    @property
+    def cause(self) -> Cause:
+        """Codes count before words, since a message may quote the model."""
+        for code in self.codes:
+            if code in _CODES:
+                return _CODES[code]
+        if "flagged_input" in self.metadata:
+            return Cause.FILTER
+        # A rate limit speaks of tokens and lengths too. With 413, one request is over it, so no wait helps.
+        if self.status == 429 or "rate_limit_exceeded" in self.codes:
+            return Cause.TOO_LARGE if self.status == 413 else Cause.OUTAGE
+        for cause, words in _WORDS.items():
+            if re.search(words, self.message, re.I):
+                return cause
+        return _STATUSES.get(self.status, Cause.OUTAGE if self.status >= 500 else Cause.REQUEST)
+
+    def mentions(self, field: str) -> bool:
+        return field in self.message.lower()
+
+
+def _errors_in(body: object, depth: int = 3) -> Iterator[dict[str, Any]]:
+    """The error object of a body, and then those that routers have wrapped in its `metadata.raw`."""
+    try:
+        data = json.loads(body) if isinstance(body, str) else body
+    except (ValueError, RecursionError):
+        data = body
+    match data:
+        case (
+            {"error": dict(error)}
+            | [{"error": dict(error)}]
+            | {"choices": [{"error": dict(error)}]}
+            | ({"message": str()} as error)
+        ):
+            yield dict(error)
+            if depth and (raw := _metadata(error).get("raw")):
+                yield from _errors_in(raw, depth - 1)
+        case {"error": str(message)} | {"detail": str(message)}:
+            yield {"message": message}
+        case {"choices": _}:
+            yield {"message": "the reply holds no answer"}
+        case _:
+            yield {"message": body}
+
+
+def _metadata(error: dict[str, Any]) -> dict[str, Any]:
+    metadata = error.get("metadata")
+    return metadata if isinstance(metadata, dict) else {}
