@@ -62,10 +62,18 @@ class Dial(Door):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    for kind in (Door, Dial):
+    for kind in (Door, Dial, Toll):
         name = f"{kind.__name__}-v0"
         spec = gymnasium.envs.registration.EnvSpec(name, kind, disable_env_checker=True)
         monkeypatch.setitem(gymnasium.registry, name, spec)
+    for name in ("Blackjack-v1", "MountainCar-v0", "Acrobot-v1"):
+        spec = gymnasium.envs.registration.EnvSpec(
+            f"{name}-words",
+            lambda name=name: InWords(gymnasium.make(name)),
+            max_episode_steps=gymnasium.spec(name).max_episode_steps,
+            disable_env_checker=True,
+        )
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     Door.made.clear()
 
 
@@ -135,10 +143,70 @@ async def test_a_logged_episode_is_graded_as_it_was_played():
     assert graded.turn_rewards == episode.turn_rewards == (-1, -5, -1)
 
 
-async def test_a_game_that_charges_for_steps_gets_one_warning(caplog):
-    for options in ({}, {"illegal_reward": 0}):
-        await episode_of({"id": "CliffWalking-v1", **options}, 0, 0, limits=Limits(turns=2))
-    assert caplog.text.count("set illegal_reward") == 1
+class InWords(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return str(observation)
+
+
+class Toll(gymnasium.Env):
+    """Only a player who knows the word meets the toll, and any other word raises."""
+
+    observation_space, action_space = spaces.Text(9), spaces.Text(9)
+
+    def reset(self, *, seed=None, options=None):
+        return "Gate", {}
+
+    def step(self, action):
+        return "Gate", {"pay": -7}[action], False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("name", "never_playing"),
+    [
+        ("FrozenLake-v1", 0),
+        ("CliffWalking-v1", -20_000),
+        (TAXI, -4010),
+        ("Blackjack-v1-words", -1),
+        ("MountainCar-v0-words", -401),
+        ("Acrobot-v1-words", -1001),
+    ],
+)
+async def test_stalling_or_being_cut_never_beats_playing_on(name, never_playing):
+    spec, draws = make_env("gymnasium", id=name), random.Random(0)
+    async with spec.open() as pool:
+
+        async def reward(task, moves, limit=None):
+            return (await play_response(pool.new(), task, tagged(*moves), limit)).reward.value
+
+        for task in spec.read_tasks(limit=6):
+            moves = [draws.choice([0, 1, 1, "?"]) for _ in range(10)]
+            cut = draws.randrange(len(moves))
+            playing_on = await reward(task, moves)
+            assert await reward(task, []) == never_playing <= playing_on
+            assert await reward(task, moves[:cut]) <= playing_on
+            assert await reward(task, moves, cut + 1) <= playing_on
+            assert await reward(task, moves[:cut] + ["?"] * 10, 10) <= playing_on
+            assert await reward(task, [*moves[:cut], "?", *moves[cut:]]) <= playing_on
+        assert await reward(task, ["?"] * pool.limits.turns) == never_playing
+
+
+@pytest.mark.parametrize("limit", [{"turns": 2}, {"tokens": 30}, {"turn_tokens": 5}, {"context": 700}])
+async def test_no_limit_cuts_a_walk_to_more_than_its_best_path_or_a_walk_off_the_cliff(limit):
+    cliff, best = {"id": "CliffWalking-v1"}, ["up", *["right"] * 11, "down"]
+    assert (await episode_of(cliff, *best)).reward == -13
+    cut = await episode_of(cliff, *best, limits=Limits(**limit))
+    assert cut.status == "truncated" and cut.reward < (await episode_of(cliff, "right", *best)).reward
+
+
+async def test_a_penalty_that_random_play_misses_counts_once_the_episode_meets_it():
+    episode = await episode_of({"id": "Toll-v0"}, "", "pay", "", limits=Limits(turns=3))
+    assert (episode.turn_rewards, episode.reward) == ((0, -7, -7), -7 * 199)
+
+
+def test_probe_finds_that_junk_earns_less_than_wandering_unless_the_charges_are_off(cli):
+    probe = "probe", "gymnasium", "--set", "id=CliffWalking-v1", "--limit", 1, "--allow", -200
+    assert cli(*probe)[0] == 0
+    assert cli(*probe, "--set", "illegal_reward=0", "--set", "unplayed_reward=0")[0] == 1
 
 
 async def test_an_aborted_game_goes_on_as_it_would_have():
@@ -160,7 +228,7 @@ async def test_a_game_that_replays_differently_fails_and_is_not_graded():
 
 
 async def test_a_blocked_step_leaves_the_loop_free_and_every_game_is_closed_on_its_own_thread():
-    spec = make_env("gymnasium", id="Door-v0")
+    spec = make_env("gymnasium", id="Door-v0", illegal_reward=0, unplayed_reward=0)
     [task] = spec.read_tasks(limit=1)
     async with Engine(Replay(*tagged("wait", "open", "break")), spec, tokenizer=BYTES) as engine:
         blocked = asyncio.create_task(engine.run(task))

@@ -1,10 +1,9 @@
 """Plays a Gymnasium game in words, with the game's own rewards and endings."""
 
-import logging
 import zlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from rollgym.core.records import Action, Defaults, End, Limits, Observation, Reward, Turn
@@ -14,23 +13,18 @@ from rollgym.envs.env import Env
 from rollgym.envs.gymnasium import colours
 from rollgym.envs.gymnasium.actions import NumberedActions
 from rollgym.envs.gymnasium.game import Game, Step
-from rollgym.envs.gymnasium.manual import GameOptions, Manual, find_game, write_manual
+from rollgym.envs.gymnasium.manual import GameOptions, Manual, default_turns, find_game, write_manual
 from rollgym.errors import InputError, Unavailable
 
-log = logging.getLogger(__name__)
 _TURN = Turn(stop=("</action>",))
 _ILLEGAL = "That was no legal action, so the game has not moved."
-_STEPS_IF_UNLIMITED = 100
 
 
-@dataclass
-class Shared:
-    manual: Manual
-    warned_of_penalties: bool = False
+class Gymnasium(Env[GameOptions, Manual]):
+    """A task is a seed. Each turn is one step of the game, and is paid that step's reward.
 
-
-class Gymnasium(Env[GameOptions, Shared]):
-    """A task is a seed. Each turn is one step of the game, and is paid that step's reward."""
+    A turn that is illegal, or that an unfinished game never gets, is paid as the game's worst step.
+    """
 
     observation_role = "user"
     _game: Game | None = None
@@ -48,20 +42,17 @@ class Gymnasium(Env[GameOptions, Shared]):
 
     @classmethod
     def defaults(cls, options: GameOptions) -> Defaults:
-        """Twice the game's own limit, since an illegal action takes a turn and no step."""
-        steps = options.kwargs.get("max_episode_steps") or find_game(options).max_episode_steps
-        if not (isinstance(steps, int) and steps > 0):
-            steps = _STEPS_IF_UNLIMITED
-        return Defaults(Limits(turns=2 * steps))
+        return Defaults(Limits(turns=default_turns(options)))
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, options: GameOptions) -> AsyncIterator[Shared]:
-        yield Shared(await write_manual(options))
+    async def connect(cls, options: GameOptions) -> AsyncIterator[Manual]:
+        yield await write_manual(options)
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
-        manual = self.resources.manual
+        manual = self.resources
         self._seed, self._illegal = seed, 0
+        self._penalties, self._ended = manual.penalties, False
         self._moves: list[int | str] = []
         #: Of all that the game has shown and paid, to tell whether a replay came out the same.
         self._checksum = 0
@@ -77,22 +68,21 @@ class Gymnasium(Env[GameOptions, Shared]):
 
     async def astep(self, action: Action) -> Observation:
         written = closing_body(action.reply, "action")
-        move = None if written is None else self.resources.manual.actions.read(written)
+        move = None if written is None else self.resources.actions.read(written)
         if move is None:
             self._illegal += 1
+            reward = self.options.illegal_reward
             reminder = Message("user", self._reminder)
-            return Observation((reminder,), _TURN, reward=self.options.illegal_reward or 0.0)
+            return Observation((reminder,), _TURN, reward=self._penalties.step if reward is None else reward)
         step = await self._make_move(move)
-        observation = Observation(
+        return Observation(
             (Message("user", self._shown(step)),), _TURN, reward=step.reward, end=_end_of(step)
         )
-        if observation.reward < 0 and self.options.illegal_reward is None:
-            self._warn_of_penalties()
-        return observation
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
-        """The turns have been paid already."""
-        return Reward(0.0, {"steps": len(self._moves), "illegal_actions": self._illegal})
+        """The turns have been paid already, so a game that has ended gets nothing more."""
+        reward = 0.0 if self._ended else self._unplayed_reward()
+        return Reward(reward, {"steps": len(self._moves), "illegal_actions": self._illegal})
 
     async def aend(self) -> None:
         game, self._game = self._game, None
@@ -101,7 +91,7 @@ class Gymnasium(Env[GameOptions, Shared]):
 
     def snapshot(self) -> Any:
         """A game cannot be saved as data, so it is restored by making the same moves again."""
-        if not self.resources.manual.repeatable:
+        if not self.resources.repeatable:
             return None
         return {
             "seed": self._seed,
@@ -117,7 +107,7 @@ class Gymnasium(Env[GameOptions, Shared]):
                 break
         if self._checksum != state["checksum"]:
             raise Unavailable(
-                f"{self.resources.manual.name} went differently for the same seed and moves, so the episode "
+                f"{self.resources.name} went differently for the same seed and moves, so the episode "
                 "cannot go on. Register it with nondeterministic=True, and such episodes start over"
             )
         self._illegal = state["illegal"]
@@ -132,7 +122,7 @@ class Gymnasium(Env[GameOptions, Shared]):
 
     @property
     def _request(self) -> str:
-        actions = self.resources.manual.actions
+        actions = self.resources.actions
         example = f"<action>{actions.example}</action>"
         return (
             f"{actions.describe()}\n\nChoose one action, and end your reply with it in this form: {example}"
@@ -145,7 +135,11 @@ class Gymnasium(Env[GameOptions, Shared]):
     async def _make_move(self, move: int | str) -> Step:
         assert self._game is not None
         self._moves.append(move)
-        return self._noted(await self._game.step(move))
+        step = self._noted(await self._game.step(move))
+        self._ended = step.terminated or step.truncated
+        if isinstance(step.reward, Real):  # the observation refuses any other
+            self._penalties = self._penalties.including(float(step.reward), self._ended)
+        return step
 
     def _noted(self, step: Step) -> Step:
         self._checksum = zlib.crc32(ascii((step.screen, str(step.reward))).encode(), self._checksum)
@@ -153,19 +147,18 @@ class Gymnasium(Env[GameOptions, Shared]):
 
     def _shown(self, step: Step) -> str:
         screen = colours.colours_as_words(step.screen).strip("\n")
-        actions = self.resources.manual.actions
+        actions = self.resources.actions
         if step.action_mask is None or not isinstance(actions, NumberedActions):
             return screen
         return f"{screen}\n{actions.describe_mask(step.action_mask)}"
 
-    def _warn_of_penalties(self) -> None:
-        if not self.resources.warned_of_penalties:
-            self.resources.warned_of_penalties = True
-            log.warning(
-                "%s charges for some steps, while an illegal action costs nothing. "
-                "For training, set illegal_reward, or the model may learn not to play",
-                self.resources.manual.name,
-            )
+    def _unplayed_reward(self) -> float:
+        """The least that playing on could have earned. A turn limit below the default is a cut as well."""
+        turns = max(self.limits.turns or 0, self.resources.turns)
+        left = max(0, turns - len(self._moves) - self._illegal)
+        if self.options.unplayed_reward is not None:
+            return left * self.options.unplayed_reward
+        return left * self._penalties.step + self._penalties.ending
 
 
 def _end_of(step: Step) -> End | None:

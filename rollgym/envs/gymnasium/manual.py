@@ -16,12 +16,14 @@ from msgspec import Struct
 
 from rollgym.envs.gymnasium.actions import NumberedActions, TextActions
 from rollgym.envs.gymnasium.game import Game
+from rollgym.envs.gymnasium.penalties import Penalties, find_penalties
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import import_place
 
 log = logging.getLogger(__name__)
 AnyEnv = gymnasium.Env[Any, Any]
 _ACTIONS_HEADING = "## Action Space"
+_STEPS_IF_UNLIMITED = 100
 
 
 class GameOptions(Struct, frozen=True):
@@ -32,8 +34,10 @@ class GameOptions(Struct, frozen=True):
     #: What the model is told of the game, and the names of its discrete actions. By default, the game's own.
     rules: str | None = None
     actions: tuple[str, ...] = ()
-    #: What a turn with no legal action is paid. By default nothing.
+    #: What a turn with no legal action is paid. By default the game's worst step, or 0 if no step is charged.
     illegal_reward: float | None = None
+    #: What an unfinished game is paid for each turn left. By default the same, and its worst ending once.
+    unplayed_reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,9 @@ class Manual:
     actions: NumberedActions | TextActions
     #: Whether the seed and the actions decide an episode, so that it can be replayed.
     repeatable: bool
+    #: The default limit on turns.
+    turns: int
+    penalties: Penalties
 
 
 def find_game(options: GameOptions) -> EnvSpec:
@@ -60,11 +67,18 @@ def find_game(options: GameOptions) -> EnvSpec:
         raise InputError(f"Gymnasium has no game {name!r}: {error}{hint}") from None
 
 
+def default_turns(options: GameOptions) -> int:
+    """Twice the game's own limit, since an illegal action takes a turn and no step."""
+    steps = options.kwargs.get("max_episode_steps") or find_game(options).max_episode_steps
+    return 2 * (steps if isinstance(steps, int) and steps > 0 else _STEPS_IF_UNLIMITED)
+
+
 async def write_manual(options: GameOptions) -> Manual:
     """Make the game and reset it, so that whatever is wrong shows before any episode."""
     spec = find_game(options)
     if options.kwargs.get("render_mode") not in (None, "ansi"):
         raise InputError('a model reads text, so `render_mode` is "ansi" or unset')
+    turns = default_turns(options)
     game = Game(spec.id, options.kwargs)
     try:
         try:
@@ -73,6 +87,9 @@ async def write_manual(options: GameOptions) -> Manual:
             raise InputError(f"{spec.id} cannot be made with these kwargs: {first_line(error)}") from error
         actions = await game.inspect(partial(_actions_of, spec.id, options.actions))
         rendered = await game.inspect(partial(_needs_rendering, spec.id))
+        penalties = Penalties()
+        if options.illegal_reward is None or options.unplayed_reward is None:
+            penalties = await game.inspect(partial(find_penalties, turns))
     finally:
         await game.close()
     kwargs = options.kwargs | {"render_mode": "ansi"} if rendered else options.kwargs
@@ -80,7 +97,7 @@ async def write_manual(options: GameOptions) -> Manual:
     if not repeatable:
         log.warning("%s starts differently for the same seed, so a group will not play one game", spec.id)
     rules = rules if options.rules is None else options.rules
-    return Manual(spec.id, kwargs, rules, actions, repeatable and not spec.nondeterministic)
+    return Manual(spec.id, kwargs, rules, actions, repeatable and not spec.nondeterministic, turns, penalties)
 
 
 async def _first_screen(name: str, kwargs: dict[str, Any]) -> str:
