@@ -2,8 +2,10 @@
 
 rollgym run examples/13_simulated_user.py:HelpDesk --tasks TASKS --policy POLICY --out DIR --set chat=URL
 A task: {"prompt": "Where is my kettle?", "goal": "Your order is A7. If it is lost, you want a refund."}
+If the chat API needs a key, put it in CUSTOMER_API_KEY.
 """
 
+import os
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -39,7 +41,8 @@ class HelpDesk(ToolEnv[Options]):
     @classmethod
     @asynccontextmanager
     async def connect(cls, options):
-        async with ChatModel(options.chat, options.model) as customer, Judge(customer, RUBRIC) as judge:
+        customer = ChatModel(options.chat, options.model, api_key=os.environ.get("CUSTOMER_API_KEY"))
+        async with customer, Judge(customer, RUBRIC) as judge:
             yield customer, judge
 
     async def areset(self, task, *, seed=None):

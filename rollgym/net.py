@@ -74,7 +74,8 @@ def shown(url: URL) -> str:
 class HttpClient:
     """Sends at most `concurrency` requests at once, or as many as the open-file limit allows.
 
-    A request has `timeout` seconds from when it is sent until the last byte of its reply.
+    A request has `timeout` seconds from when it is sent until the last byte of its reply. `key_name` is
+    where the user puts the `api_key`. A redirect is never followed, so it cannot take the key elsewhere.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class HttpClient:
         timeout: float,
         concurrency: int | None = None,
         api_key: str | None = None,
+        key_name: str = "`api_key`",
         max_reply_bytes: int = MAX_REPLY_BYTES,
     ) -> None:
         # Half of the descriptors, since an episode talks to a model server and to a tool's.
@@ -91,11 +93,11 @@ class HttpClient:
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self._api_key = api_key
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise InputError("the API key holds a line break or another character that no header can")
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InputError("the API key holds a line break or another character that no header can")
+        self.key_name = key_name
+        #: The origins that are sent no key.
+        self.strangers: set[URL] = set()
         self._session: aiohttp.ClientSession | None = None
         #: How many connections have been opened so far.
         self.connections = 0
@@ -109,8 +111,10 @@ class HttpClient:
         timeout: float | None = None,
     ) -> Reply:
         """GET, or POST `body` as JSON. Raises `Transient` for no whole reply in time, 408, 429 or 5xx."""
-        if self._api_key and url.raw_user:
-            raise InputError(f"{shown(url)} has both a user name and an API key; give only one")
+        if self._api_key and not (self.strangers and url.origin() in self.strangers):
+            if url.raw_user:
+                raise InputError(f"{shown(url)} has both a user name and an API key; give only one")
+            headers = {**(headers or {}), "Authorization": f"Bearer {self._api_key}"}
         timeout = timeout or self._timeout
         session = self._session or self._open()
         async with self._slots:
@@ -161,7 +165,7 @@ class HttpClient:
             connector=aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=self._new_socket
             ),
-            headers=self._headers,
+            headers={"Content-Type": "application/json"},
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding"),
         )

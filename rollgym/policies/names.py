@@ -53,7 +53,7 @@ def make_policy(
 def engines_policy(name: str | Sequence[str] | Policy | ChatModel) -> Policy | ChatClient:
     """What an engine starts and closes. It gets its own client, since others may share a `ChatModel`."""
     policy = make_policy(name)
-    return ChatClient(policy.settings) if isinstance(policy, ChatModel) else policy
+    return ChatClient(policy.settings, is_policy=True) if isinstance(policy, ChatModel) else policy
 
 
 def _load_policy(target: str) -> Policy | ChatModel:

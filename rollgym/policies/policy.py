@@ -119,8 +119,9 @@ class WeightSpan(Struct, frozen=True):
 class Generation(Struct, frozen=True):
     """A policy's reply: the sampled ids and their log-probs, with the stop tag or end-of-turn token kept.
 
-    `finish` is "length" with fewer ids than were asked for when the context is full. `per_token`
-    holds server data with an entry for each id, which is cut with them; `meta` holds the rest.
+    `finish` is "length" with fewer ids than were asked for when the context is full, or, if it is
+    `capped`, when the server has a lower limit on new tokens. `per_token` holds server data with an entry
+    for each id, which is cut with them; `meta` holds the rest.
     """
 
     ids: list[int]
@@ -130,6 +131,7 @@ class Generation(Struct, frozen=True):
     weight_versions: tuple[WeightSpan, ...] = ()
     meta: dict[str, Any] = {}
     per_token: dict[str, list[Any]] = {}
+    capped: bool = False
 
     def __post_init__(self) -> None:
         if any(len(values) != len(self.ids) for values in (self.logprobs, *self.per_token.values())):

@@ -1,6 +1,5 @@
 import asyncio
 import json
-from contextlib import ExitStack
 
 import pytest
 from aiohttp import web
@@ -30,12 +29,6 @@ from tests.support.serving import free_port, serve, until
 
 OWNERS = ["openai", "sglang", "vllm"]
 SEARCHER = turns("<search>Vessany</search><information>Paris", "<answer>Corvane</answer> or Paris")
-
-
-@pytest.fixture
-def chat():
-    with ExitStack() as stack:
-        yield lambda *arguments, **more: stack.enter_context(serve(FakeChat(*arguments, **more)))
 
 
 class Plain(ToolEnv):
@@ -208,6 +201,7 @@ async def test_sampling_is_sent_in_full_to_a_server_that_has_defaults_of_its_own
     await play(api, sampling=Sampling(top_k=5), template_args={"enable_thinking": False}, seed=1)
     wanted = {"top_k": 5, "top_p": 1, "temperature": 1, "chat_template_kwargs": {"enable_thinking": False}}
     assert api.requests[0].items() >= (wanted | {"repetition_penalty": 1}).items()
+    assert (api.requests[0]["presence_penalty"], api.requests[0]["frequency_penalty"]) == (0, 0)
     assert api.requests[0]["seed"] != api.requests[1]["seed"]
     plain = chat(SEARCHER)
     await play(plain)

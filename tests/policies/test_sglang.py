@@ -17,6 +17,7 @@ from rollgym import (
     Task,
     Unavailable,
 )
+from rollgym.errors import Refused
 from rollgym.policies.sglang.wire import parse_reply
 from tests.support import TASK, search_env, shared
 from tests.support.replay import spell
@@ -368,3 +369,13 @@ async def test_an_abort_ends_a_wait_that_the_server_asked_for(smol, caplog):
         await until(lambda: "trying again" in caplog.text)
         policy.abort(REQUEST.key)
         assert (await asyncio.wait_for(generating, 30)).finish == "abort"
+
+
+@pytest.mark.parametrize(
+    ("status", "body"), [(413, "too large"), (402, "pay"), (429, {"error": {"code": "insufficient_quota"}})]
+)
+async def test_a_proxys_limit_or_a_spent_quota_is_refused_and_not_retried(smol, status, body):
+    server = FakeSGLang(smol, lambda body: IDS, fault=answer(status, body))
+    with pytest.raises(Refused, match=f"answered {status}"):
+        await generate(smol, server)
+    assert len(server.bodies) == 1

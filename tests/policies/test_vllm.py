@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import aclosing
 
 import pytest
 from aiohttp import web
@@ -213,3 +214,40 @@ async def test_the_precision_is_known_if_the_server_tells_it(vllm, smol, model, 
         vllm.info = {"vllm_config": {"model_config": model, "cache_config": {"cache_dtype": cache}}}
     async with Engine(VLLMPolicy(vllm.url), search_env(), tokenizer=smol) as engine:
         assert engine.policy.precision == precision
+
+
+def in_dev_mode(vllm, mode):
+    vllm.info = {"vllm_config": {"model_config": {"logprobs_mode": mode}, "cache_config": {}}}
+
+
+async def test_log_probs_are_labelled_by_the_mode_that_the_server_announces(vllm):
+    in_dev_mode(vllm, "processed_logprobs")
+    assert (await play(f"vllm:{vllm.url}")).segments[0].logprob_kind == "tempered"
+    with pytest.raises(InputError, match="processed_logprobs, not raw_logprobs"):
+        await play(VLLMPolicy(vllm.url, logprobs_mode="raw_logprobs"))
+    in_dev_mode(vllm, "raw_logits")
+    with pytest.raises(InputError, match="returns logits"):
+        await play(f"vllm:{vllm.url}")
+
+
+async def test_weight_versions_are_asked_for_and_recorded(vllm):
+    spans = [{"version": "1", "start": 0, "end": 2}, {"version": "2", "start": 2, "end": 4}]
+    vllm.faults = [{"weight_versions": spans}]
+    episode = await play(f"vllm:{vllm.url}")
+    assert vllm.requests[0]["return_weight_versions"] is True
+    assert [(span.version, span.end) for span in episode.segments[0].weight_versions] == [("1", 2), ("2", 4)]
+
+
+async def test_the_servers_own_cap_is_told_from_a_full_context(vllm, smol):
+    vllm.faults = [{"finish_reason": "length"}]
+    async with aclosing(VLLMPolicy(vllm.url)) as policy:
+        await policy.start(smol)
+        assert (await policy.generate(Request([5], 99, stop=("a",)))).capped
+        full = await policy.generate(Request([5] * 2046, 99))
+    assert (full.finish, len(full.ids), full.capped) == ("length", 2, False)
+
+
+async def test_a_proxys_limit_on_a_requests_size_fails_one_episode(vllm):
+    vllm.faults = [{}, web.Response(status=413)]
+    episode = await play(f"vllm:{vllm.url}")
+    assert (episode.status, episode.fault, len(vllm.requests)) == ("failed", "setup", 2)

@@ -1,7 +1,6 @@
 """Sends conversations to a chat API, and copes with the ways in which such APIs differ."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +10,12 @@ from yarl import URL
 
 from rollgym.core.task import Message
 from rollgym.errors import InputError, Refused, ServerError
-from rollgym.net import HttpClient, Reply, Retrier, Transient, shown
+from rollgym.net import HttpClient, Retrier, Transient, shown
 from rollgym.policies.chat import wire
-from rollgym.policies.chat.refusals import Cause, Refusal
 from rollgym.policies.chat.server import discover, route
 from rollgym.policies.chat.wire import Completion
+from rollgym.policies.keys import Key, policy_key
+from rollgym.policies.refusals import Cause, Refusal, raise_if_refused
 
 _MOST_STOPS = 4
 #: Servers keep a few tokens of the context to themselves.
@@ -49,6 +49,8 @@ class ChatRequest(NamedTuple):
     max_tokens: int | None = None
     #: A hint. The caller must cut the reply at the first of these itself.
     stop: tuple[str, ...] = ()
+    #: The thoughts of the model's earlier turns, by their places in `messages`. Some APIs want them back.
+    thoughts: Mapping[int, str] = {}
 
 
 class ChatClient:
@@ -61,20 +63,23 @@ class ChatClient:
     #: How many episodes at once, by default. Rate limits come long before the client's own.
     concurrency = 32
 
-    def __init__(self, settings: ChatSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: ChatSettings, *, is_policy: bool = False) -> None:
+        self.settings, self._is_policy = settings, is_policy
         self.model = settings.model or ""
         self._url = route(settings.url, "chat/completions")
         self._retrier = Retrier(settings.patience)
         self._limit_field = "max_tokens"
+        self._returns_thoughts = False
+        self._has_answered = False
         self._http: HttpClient | None = None
 
     async def start(self) -> None:
         settings = self.settings
-        key = settings.api_key
-        if key is None:
-            key = os.environ.get("ROLLGYM_API_KEY", "").strip()
-        self._http = HttpClient(timeout=settings.timeout, api_key=key)
+        if self._is_policy:
+            key = policy_key(settings.api_key)
+        else:
+            key = Key(api_key=settings.api_key or "", key_name="ChatModel(..., api_key=...)")
+        self._http = HttpClient(timeout=settings.timeout, **key)
         self.server = await discover(self._http, settings.url, settings.model, settings.patience)
         self.model = self.server.model
         self._sends_stops = self.server.is_extended and not self.server.parses_thoughts
@@ -113,7 +118,10 @@ class ChatClient:
         if (http := self._http) is None:
             raise RuntimeError("the chat model is not open; use it in `async with`")
         body = request.fields | self.settings.extra
-        body |= {"model": self.model, "messages": wire.encode_messages(request.messages)}
+        messages = request.messages
+        if self._returns_thoughts:
+            messages = wire.with_thoughts(messages, request.thoughts)
+        body |= {"model": self.model, "messages": wire.encode_messages(messages)}
         if request.max_tokens is not None:
             body[self._limit_field] = request.max_tokens
         if stops := request.stop[:_MOST_STOPS] if self._sends_stops else ():
@@ -126,49 +134,55 @@ class ChatClient:
                 raise
             reply = error.reply
         if reply.status != 200 or (completion := wire.parse_reply(reply.body, stops)) is None:
-            return await self._after_refusal(http, reply, request, body)
+            return await self._after_refusal(http, Refusal.of(*reply), request, body)
+        self._has_answered = True
+        if not completion.thought:
+            # Only a server without a reasoning parser passes on a thought that the template opened.
+            unparsed = self.server.is_extended and not self.server.parses_thoughts
+            completion = completion._replace(thought_end=wire.thought_end(completion.text, unparsed))
 
         # A stop would end a thought that only quotes the tag, and a chat API cannot go on from there.
-        if completion.thought or completion.matched is UNSET:
+        stopped_in_thought = completion.matched and completion.ends_in_thought
+        hidden_stop = completion.matched is UNSET and completion.finish == "stop" and not completion.rejected
+        if stopped_in_thought or hidden_stop or completion.thinks_unmarked:
             self._sends_stops = False
-        in_thought = completion.thought and completion.text == completion.matched
-        if stops and (in_thought or (completion.matched is UNSET and completion.finish == "stop")):
+        if stops and (stopped_in_thought or hidden_stop):
             return await self._attempt(request)
         return completion
 
     async def _after_refusal(
-        self, http: HttpClient, reply: Reply, request: ChatRequest, body: dict[str, Any]
+        self, http: HttpClient, refusal: Refusal, request: ChatRequest, body: dict[str, Any]
     ) -> Completion | None:
         """What the model did, if the error tells of that. Otherwise it raises the class that fits."""
-        refusal = Refusal.of(*reply)
-        said = http.quote(refusal.message)
-        answered = f"{shown(self._url)} answered {reply.status}: {said}"
+        raise_if_refused(refusal, http, self._url)
+        answered = refusal.explain(http, self._url)
         match refusal.cause:
             case Cause.CONTEXT_FULL:
                 return None
             case Cause.CUT:
                 return Completion(finish="length")
             case Cause.BAD_CALL:
-                return Completion.bad_call(said, refusal.generation)
+                return Completion.bad_call(http.quote(refusal.message), refusal.generation)
             case Cause.OUTAGE:
                 raise Transient(answered)
-            case Cause.FILTER:
-                raise Refused(f"the API's content filter refused the request: {answered}")
-            case Cause.QUOTA:
-                raise Refused(f"the account's quota is spent: {answered}")
-            case Cause.TOO_LARGE:
-                raise Refused(f"the request is larger than the account or a proxy allows: {answered}")
-            case Cause.KEY:
-                raise ServerError(f"{answered}. The API's key comes from ROLLGYM_API_KEY.")
-        if not self._adapt(refusal, body):
-            raise ServerError(answered)
-        return await self._attempt(request)
+            case Cause.REQUEST if self._adapt(refusal, body):
+                return await self._attempt(request)
+        # An API that has answered other requests takes our key and our form, so it is this one that is amiss.
+        if self._has_answered and refusal.status in (400, 403, 422):
+            raise Refused(answered)
+        if refusal.cause is Cause.KEY:
+            raise ServerError(f"{answered}. Put the API's key in {http.key_name}.")
+        raise ServerError(answered)
 
     def _adapt(self, refusal: Refusal, body: dict[str, Any]) -> bool:
         """Whether the request can be put in another way, which means the same. Later ones are put so too."""
-        if "max_tokens" in body and refusal.mentions("max_completion_tokens"):
+        turns = [message for message in body["messages"] if message["role"] == "assistant"]
+        lacks_thoughts = not all(turn.get("reasoning_content") for turn in turns)
+        if "max_tokens" in body and refusal.says("max_completion_tokens"):
             self._limit_field = "max_completion_tokens"
-        elif "stop" in body and refusal.mentions("stop"):
+        elif lacks_thoughts and refusal.says("reasoning_content") and refusal.says("passed back|missing"):
+            self._returns_thoughts = True
+        elif "stop" in body and refusal.says("stop"):
             self._sends_stops = False
         else:
             return False

@@ -1,11 +1,9 @@
 """A model behind a chat API: a policy to evaluate, or one for an environment to call."""
 
 import asyncio
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from rollgym.core import thoughts
 from rollgym.core.task import Message, to_messages
 from rollgym.errors import Refused, TooLong, Unavailable
 from rollgym.net import parse_url
@@ -14,9 +12,6 @@ from rollgym.policies.chat.client import ChatClient, ChatRequest, ChatSettings
 _SETUP_ROLES = ("system", "developer")
 #: The lowest limit on new tokens that every API takes.
 _FEWEST_TOKENS = 16
-_THOUGHT = re.compile(rf"\s*{thoughts.OPEN}.*?{thoughts.CLOSE}", re.S)
-#: One that the chat template opened. A model ends it on a line of its own, and a mention is in a sentence.
-_OPENED_THOUGHT = re.compile(rf"(?:(?!{thoughts.OPEN}|```).)*?^{thoughts.CLOSE}\n\n", re.S | re.M)
 
 
 class ChatModel:
@@ -25,8 +20,8 @@ class ChatModel:
     Give it to an `Engine` as the policy, or use it as `async with ChatModel(url, model) as chat`.
 
     `url` is the API's base, which usually ends in /v1. `model` may be left out if the API lists only one.
-    `api_key` defaults to ROLLGYM_API_KEY, and "" sends none. A request is retried for `patience` seconds,
-    and each try has `timeout` seconds in all. `extra` adds fields to each request.
+    Only as an engine's policy does `api_key` default to ROLLGYM_API_KEY, and "" then sends none. A request
+    is retried for `patience` seconds, and each try has `timeout` seconds in all. `extra` adds fields to each.
     """
 
     def __init__(
@@ -90,7 +85,7 @@ class ChatModel:
             raise Unavailable(f"the reply of {name} was cut off by a limit on its length")
         if completion.rejected:
             raise Unavailable(f"{name} wrote a tool call in place of a reply")
-        text = completion.text if completion.thought else self._after_thought(completion.text)
+        text = completion.text[completion.thought_end :]
         if not text.strip():
             raise Unavailable(f"the reply of {name} is empty")
         return text.strip()
@@ -103,10 +98,3 @@ class ChatModel:
             if len(setup) == len(conversation) or await self.client.complete(least) is None:
                 raise Refused(f"the system prompt alone is too long for {name}; shorten it")
         raise TooLong(f"the conversation is too long for {name}")
-
-    def _after_thought(self, text: str) -> str:
-        """A server without a reasoning parser leaves the thought at the start of the text."""
-        thought, server = _THOUGHT.match(text), self.client.server
-        if not thought and server.is_extended and not server.parses_thoughts:
-            thought = _OPENED_THOUGHT.match(text)
-        return text[thought.end() :] if thought else text

@@ -97,7 +97,7 @@ async def _list_models(http: HttpClient, base: URL, patience: float, *, needed: 
         return []
     # A key may be allowed to chat and not to list.
     if reply.status in (401, 403) and needed:
-        raise InputError(f"{http.explain(url, reply)}. Put the API's key in ROLLGYM_API_KEY.")
+        raise InputError(f"{http.explain(url, reply)}. Put the API's key in {http.key_name}.")
     with suppress(msgspec.DecodeError, UnicodeError):
         return msgspec.json.decode(reply.body, type=_Cards).data
     return []

@@ -1,15 +1,18 @@
 """The messages and replies of /chat/completions."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from rollgym.core.records import Call
 from rollgym.core.task import Message, valid_text
+from rollgym.core.thoughts import CLOSE, OPEN
 from rollgym.errors import Refused, ServerError
 from rollgym.net import Transient
 
@@ -27,6 +30,9 @@ _FILTERED = frozenset(
     | {"safety", "recitation", "blocklist", "prohibited_content", "spii"}
 )
 _BAD_CALLS = frozenset({"malformed_function_call", "unexpected_tool_call"})
+_THOUGHT = re.compile(rf"\s*{OPEN}.*?{CLOSE}", re.S)
+#: One that the chat template opened. A model ends it on a line of its own, and a mention is in a sentence.
+_OPENED_THOUGHT = re.compile(rf"(?:(?!{OPEN}|```).)*?^{CLOSE}(?=\n\n)", re.S | re.M)
 
 
 class Usage(Struct, frozen=True):
@@ -53,10 +59,23 @@ class Completion(NamedTuple):
     extra: Mapping[str, Any] = {}
     #: The API rejected the call that the model wrote. `calls` holds the error, and `text` what is left of it.
     rejected: bool = False
+    #: Where the thought ends that the API left at the start of `text`. 0 if there is no whole one.
+    thought_end: int = 0
 
     @classmethod
     def bad_call(cls, error: str, written: str = "") -> "Completion":
         return cls(valid_text(written), calls=(Call("", error=valid_text(error)),), rejected=True)
+
+    @property
+    def ends_in_thought(self) -> bool:
+        if self.thought:
+            return self.text == (self.matched or "")
+        return not self.thought_end and self.text.lstrip().startswith(OPEN)
+
+    @property
+    def thinks_unmarked(self) -> bool:
+        """Whether it has a thought that no opening tag in the text announces."""
+        return bool(self.thought or (self.thought_end and not self.text.lstrip().startswith(OPEN)))
 
 
 class _Function(Struct):
@@ -135,6 +154,12 @@ def parse_reply(body: bytes, stops: tuple[str, ...]) -> Completion | None:
     return Completion(valid_text(text), thought, calls, finish, usage, apart, matched, _valid(extra))
 
 
+def thought_end(text: str, may_be_opened: bool) -> int:
+    """Where the thought ends that opens this text, or 0. `may_be_opened`: the template may have begun it."""
+    thought = _THOUGHT.match(text) or (may_be_opened and _OPENED_THOUGHT.match(text))
+    return thought.end() if thought else 0
+
+
 def _reasons(choice: _Choice) -> set[str]:
     given = f"{choice.finish_reason}:{choice.native_finish_reason}"
     return {reason.strip() for reason in given.lower().split(":")}
@@ -189,6 +214,16 @@ def _arguments(given: Any) -> dict[str, Any] | None:
 def _valid(data: dict[str, Any]) -> dict[str, Any]:
     cleaned: dict[str, Any] = json.loads(valid_text(json.dumps(data, ensure_ascii=False)))
     return cleaned
+
+
+def with_thoughts(messages: Sequence[Message], thoughts: Mapping[int, str]) -> list[Message]:
+    """Each of the assistant's turns with its thought, as DeepSeek wants. A space stands for none."""
+    returned = list(messages)
+    for place, message in enumerate(messages):
+        if message.role == "assistant":
+            thought = message.extra.get("reasoning_content") or thoughts.get(place) or " "
+            returned[place] = replace(message, extra={**message.extra, "reasoning_content": thought})
+    return returned
 
 
 def encode_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:

@@ -37,7 +37,7 @@ async def first_answer(
         if reply.status in (401, 403):
             refusal = http.explain(url, reply)  # a gateway may let only the other name through
     if refusal:
-        raise InputError(f"{refusal}. Put the server's API key in ROLLGYM_API_KEY.")
+        raise InputError(f"{refusal}. Put the server's API key in {http.key_name}.")
     return urls[-1], {}
 
 

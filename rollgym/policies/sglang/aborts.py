@@ -56,10 +56,15 @@ class Aborter:
         except (Transient, RollgymError) as error:
             self._warn(str(error))
             return
-        if reply.status in (401, 403):
-            self._warn(f"{self._http.explain(url, reply)}. Put the server's admin key in ROLLGYM_API_KEY.")
-        elif reply.status != 200:
-            self._warn(self._http.explain(url, reply))
+        if reply.status == 200:
+            return
+        refusal = self._http.explain(url, reply)
+        if reply.status not in (401, 403):
+            self._warn(refusal)
+        elif url.origin() in self._http.strangers:
+            self._warn(f"{refusal}. This worker is sent no key; name the workers in place of their router.")
+        else:
+            self._warn(f"{refusal}. Put the server's admin key in {self._http.key_name}.")
 
     async def _workers_of(self, router: URL) -> list[URL]:
         async with self._listing:

@@ -8,6 +8,8 @@ from typing import Any
 
 from rollgym.errors import InputError, ServerError
 from rollgym.net import MAX_REPLY_BYTES, HttpClient, Transient, shown
+from rollgym.policies import refusals
+from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import (
     Generation,
     LogprobKind,
@@ -39,8 +41,8 @@ class SGLangPolicy(Policy):
     An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
     A request is retried for `patience` seconds, and each try has `timeout` seconds in all. `api_key`
-    defaults to ROLLGYM_API_KEY. `extra` adds fields to each request, `sampling_params` included.
-    Those that the stock router drops are refused behind a router, unless `router_forwards` vouches for it.
+    defaults to ROLLGYM_API_KEY, and "" sends none. `extra` adds fields to each request, `sampling_params`
+    included. Those that the stock router drops are refused behind one, unless `router_forwards` is set.
     """
 
     scores_candidates = True
@@ -60,7 +62,7 @@ class SGLangPolicy(Policy):
         self._new_client = partial(
             HttpClient,
             timeout=timeout,
-            api_key=api_key or os.environ.get("ROLLGYM_API_KEY", "").strip(),
+            **policy_key(api_key),
             max_reply_bytes=_BULKY_REPLY_BYTES if extra else MAX_REPLY_BYTES,
         )
         self._router_forwards = router_forwards
@@ -153,7 +155,7 @@ class SGLangPolicy(Policy):
 
     async def _post(self, server: Server, body: dict[str, Any], request: Request) -> Generation:
         url = server.generate_url
-        reply = await self._http.send(url, body, headers={"X-SMG-Routing-Key": request.key})
+        reply = await refusals.post(self._http, url, body, headers={"X-SMG-Routing-Key": request.key})
         await self._checks[server].confirm(self._http.connections)
         if reply.status != 200:
             parameters = body["sampling_params"]

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from typing import Any
 
 from yarl import URL
@@ -81,7 +82,28 @@ async def workers(http: HttpClient, router: URL) -> list[URL] | None:
         return None
     # A data-parallel worker is listed once for each rank, as url@rank.
     addresses = dict.fromkeys(re.sub(r"@\d+$", "", worker["url"]) for worker in listed)
-    return [parse_url(address) for address in addresses if address.startswith("http")]
+    found = [parse_url(address) for address in addresses if address.startswith("http")]
+    http.strangers |= {worker.origin() for worker in found if not shares_key(router, worker)}
+    return found
+
+
+def shares_key(router: URL, worker: URL) -> bool:
+    """Whether the router's key may go to a worker that it lists.
+
+    A router passes the key to its workers anyway. But from here, a distant router's `localhost` is another
+    machine, and a plain address behind its TLS is on another network.
+    """
+    if router.scheme == "https" and worker.scheme != "https":
+        return False
+    return _is_loopback(router) or not _is_loopback(worker)
+
+
+def _is_loopback(url: URL) -> bool:
+    try:
+        address = ip_address(url.host or "")
+    except ValueError:
+        return url.host == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def launch_of(info: dict[str, Any]) -> object:

@@ -1,7 +1,6 @@
 """Generates on one vLLM server, or on several."""
 
 import asyncio
-import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,6 +11,8 @@ from msgspec.structs import replace
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
+from rollgym.policies import refusals
+from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
@@ -19,8 +20,9 @@ from rollgym.policies.served.asking import route
 from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.policies.vllm import wire
-from rollgym.policies.vllm.server import Server, ask_precision, discover
+from rollgym.policies.vllm.server import Server, Settings, ask_settings, discover
 
+_MODES: tuple[wire.LogprobsMode, ...] = get_args(wire.LogprobsMode)
 _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
 
 
@@ -30,8 +32,8 @@ class VLLMPolicy(Policy):
     An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
     `model` chooses among a server's models and adapters. `api_key`, `patience` and `timeout` are as for
-    `SGLangPolicy`, and `extra` adds fields to each request. `logprobs_mode` must be the server's own
-    --logprobs-mode, which it does not announce.
+    `SGLangPolicy`, and `extra` adds fields to each request. `logprobs_mode` is the server's
+    --logprobs-mode. Unset, it is what the server announces, which it does only in dev mode, or else raw.
     """
 
     def __init__(
@@ -43,11 +45,11 @@ class VLLMPolicy(Policy):
         patience: float = PATIENCE,
         timeout: float = 1800.0,
         extra: Mapping[str, Any] | None = None,
-        logprobs_mode: wire.LogprobsMode = "raw_logprobs",
+        logprobs_mode: wire.LogprobsMode | None = None,
     ) -> None:
-        if logprobs_mode not in (modes := get_args(wire.LogprobsMode)):
-            raise InputError(f"logprobs_mode is {' or '.join(modes)}, not {logprobs_mode!r}")
-        self._urls, self._name, self._mode = parse_urls(urls), model, logprobs_mode
+        if logprobs_mode not in (None, *_MODES):
+            raise InputError(f"logprobs_mode is {' or '.join(_MODES)}, not {logprobs_mode!r}")
+        self._urls, self._name, self._given_mode = parse_urls(urls), model, logprobs_mode
         self.concurrency = 512 * len(self._urls)
         self._api_key, self._timeout, self._extra = api_key, timeout, dict(extra or {})
         wire.check_extra(self._extra)
@@ -56,8 +58,7 @@ class VLLMPolicy(Policy):
         self._client: HttpClient | None = None
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        key = self._api_key or os.environ.get("ROLLGYM_API_KEY", "").strip()
-        http = self._client = HttpClient(timeout=self._timeout, api_key=key)
+        http = self._client = HttpClient(timeout=self._timeout, **policy_key(self._api_key))
         servers = [await discover(http, url, self._name) for url in self._urls]
         first = servers[0]
         tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
@@ -68,7 +69,9 @@ class VLLMPolicy(Policy):
                 )
             await vocabulary.check_tokenizer(http, server, tokenizer)
         self.model = first.model
-        self.precision = coarsest([await ask_precision(http, server) for server in servers])
+        settings = {server: await ask_settings(http, server) for server in servers}
+        self.precision = coarsest(told.precision for told in settings.values())
+        self._modes = {server: self._mode_of(server, told) for server, told in settings.items()}
         self._context = min((server.context for server in servers if server.context), default=None)
         self._fleet.use(servers)
         return tokenizer
@@ -93,6 +96,17 @@ class VLLMPolicy(Policy):
         if client:
             await client.aclose()
 
+    def _mode_of(self, server: Server, settings: Settings) -> wire.LogprobsMode:
+        given, told = self._given_mode, settings.logprobs_mode
+        runs_with = f"{shown(server.url)} runs with --logprobs-mode {told}"
+        if told is None:
+            return given or "raw_logprobs"
+        if told not in _MODES:
+            raise InputError(f"{runs_with}, so it returns logits; start it with raw_logprobs")
+        if given not in (None, told):
+            raise InputError(f"{runs_with}, not {given}; leave logprobs_mode unset")
+        return told
+
     async def _attempt(self, request: Request, server: Server, flight: Flight) -> Generation:
         """A plain vLLM server has no route for aborts. It ends a request whose connection is closed."""
         posting = asyncio.create_task(self._post(server, request))
@@ -107,18 +121,22 @@ class VLLMPolicy(Policy):
         if (http := self._client) is None:
             raise RuntimeError("the policy has not been started")
         url = route(server.url, "v1/completions")
-        reply = await http.send(url, wire.request_body(request, server.name, self._extra))
+        reply = await refusals.post(http, url, wire.request_body(request, server.name, self._extra))
         if reply.status != 200:
             room = self._room_after(http.explain(url, reply), request)
             if not room:
                 return Generation([], [], "length")
             return await self._post(server, replace(request, max_tokens=room))
+        kind = wire.logprob_kind(request, self._extra, self._modes[server])
         try:
-            return wire.parse_reply(
-                reply.body, request.ids, wire.logprob_kind(request, self._extra, self._mode)
-            )
+            generation = wire.parse_reply(reply.body, request.ids, kind)
         except (ServerError, Transient) as error:
             raise type(error)(f"{shown(url)}: {error}") from None
+        # It lowers a request to its own cap on new tokens, such as that of --override-generation-config.
+        short = generation.finish == "length" and len(generation.ids) < request.max_tokens
+        if short and self.room(len(request.ids) + len(generation.ids)):
+            return replace(generation, capped=True)
+        return generation
 
     def _room_after(self, refusal: str, request: Request) -> int:
         """The room that a refusal leaves. One that a full context does not explain is an error."""

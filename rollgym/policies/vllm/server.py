@@ -1,6 +1,7 @@
 """Finds out at start-up what a vLLM server serves."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 from yarl import URL
@@ -23,6 +24,13 @@ class Server:
     model: str
     tokenizer: str
     context: int | None
+
+
+class Settings(NamedTuple):
+    """How a server was started. What it would not tell is None."""
+
+    precision: str | None = None
+    logprobs_mode: str | None = None
 
 
 class _Card(msgspec.Struct):
@@ -55,15 +63,16 @@ async def discover(http: HttpClient, url: URL, name: str | None) -> Server:
     return Server(url, card.id, card.root or card.id, base.root or base.id, base.max_model_len)
 
 
-async def ask_precision(http: HttpClient, server: Server) -> str | None:
-    """What the server runs in. vLLM tells only if it was started with VLLM_SERVER_DEV_MODE=1."""
+async def ask_settings(http: HttpClient, server: Server) -> Settings:
+    """vLLM tells them only if it was started with VLLM_SERVER_DEV_MODE=1."""
     url = route(server.url, "server_info").update_query(config_format="json")
     try:
         info = json_object(await http.send(url, timeout=_TIMEOUT))
     except Transient:
-        return None
+        return Settings()
     match info.get("vllm_config"):
         case {"model_config": dict(model), "cache_config": dict(cache)}:
             quantises = model.get("quantization") or is_quantised_cache(cache.get("cache_dtype"))
-            return None if quantises else precision_named(model.get("dtype"))
-    return None
+            precision = None if quantises else precision_named(model.get("dtype"))
+            return Settings(precision, model.get("logprobs_mode"))
+    return Settings()

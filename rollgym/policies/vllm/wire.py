@@ -7,7 +7,7 @@ import msgspec
 
 from rollgym.errors import InputError, ServerError
 from rollgym.net import Transient
-from rollgym.policies.policy import Generation, LogprobKind, Request
+from rollgym.policies.policy import Generation, LogprobKind, Request, WeightSpan
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 _MOST_STOPS = 4
@@ -45,6 +45,7 @@ def request_body(request: Request, model: str, extra: Mapping[str, Any]) -> dict
         "top_k": sampling.top_k or -1,
         "logprobs": 0,
         "return_token_ids": True,
+        "return_weight_versions": True,
         # Stops are matched in the text, which must therefore spell special tokens as we do.
         "stop": request.stop[:_MOST_STOPS],
         "skip_special_tokens": False,
@@ -81,6 +82,7 @@ class _Choice(msgspec.Struct):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
+    weight_versions: tuple[WeightSpan, ...] | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -113,7 +115,7 @@ def parse_reply(body: bytes, sent: list[int], kind: LogprobKind) -> Generation:
         raise Transient(f"the reply has {len(logprobs)} finite log-probs for {len(ids)} tokens")
     if max(logprobs, default=0) > _HIGHEST_LOGPROB:
         raise ServerError("the server returns logits; start it with --logprobs-mode raw_logprobs")
-    return Generation(ids, logprobs, finish, kind, meta=reply.usage or {})
+    return Generation(ids, logprobs, finish, kind, choice.weight_versions or (), reply.usage or {})
 
 
 def _finish(choice: _Choice) -> Literal["stop", "eos", "length", "abort"]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core import thoughts
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, ContextUse, Limits, Observation, compacts
+from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, compacts
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.envs.env import Env
@@ -19,7 +19,7 @@ from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import NextTurn
 from rollgym.envs.episode.written import written_action
-from rollgym.errors import InputError
+from rollgym.errors import InputError, Refused
 from rollgym.formats.calls import limit_calls
 from rollgym.formats.template import declare_tool
 from rollgym.policies.chat.client import ChatClient, ChatRequest
@@ -41,7 +41,10 @@ _COUNTED_LIMITS = {
     "prompt_tokens": "--max-prompt-tokens",
 }
 # SGLang and vLLM fill what a request omits from the model's own preferences.
-_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+#: Sent back for a call that the API kept to itself, since some refuse an empty message.
+_LOST_CALL = "(a tool call that could not be read)"
+_USE_TAGS = "that call was not run. Write it between the tool's tags, as the instructions show."
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,8 @@ class ChatContext:
         if isinstance(completion, Interruption):
             return completion
         if completion is None:
+            if not (self.sequence.segments or self.sequence.earlier):
+                raise Refused(f"the prompt alone is too long for {self._api.client.model}")
             return Ending("truncated", "context")
         # Each reply is a new message, so no thought is open when it begins.
         action = self._keep(completion, wanted._replace(thinking=False), self._turn_ended - started)
@@ -212,14 +217,18 @@ class ChatContext:
 
     def _request(self, wanted: NextTurn, cap: int | None) -> ChatRequest:
         sequence, fields = self.sequence, self._fields
-        messages = list(sequence.prompt.messages)
+        messages, earlier_thoughts = list(sequence.prompt.messages), {}
         for segment in [*sequence.segments, *filter(None, [sequence.pending])]:
-            messages += segment.messages if segment.origin == "env" else [_sent_back(segment)]
+            if segment.origin == "env":
+                messages += segment.messages
+            else:
+                message, earlier_thoughts[len(messages)] = _sent_back(segment)
+                messages.append(message)
         if sequence.prompt.tools:
             fields = fields | {"tools": list(sequence.prompt.tools)}
         if self._plan.seed_was_given:
             fields = fields | {"seed": derive_seed(self._plan.sampling_seed, wanted.number)}
-        return ChatRequest(messages, fields, cap, wanted.turn.stop)
+        return ChatRequest(messages, fields, cap, wanted.turn.stop, earlier_thoughts)
 
     async def _complete(self, request: ChatRequest) -> Completion | Interruption | None:
         """An abort drops the request, since an API returns no part of a reply."""
@@ -232,15 +241,17 @@ class ChatContext:
             await cancel_all([running])
 
     def _keep(self, completion: Completion, wanted: NextTurn, seconds: float) -> Action:
-        """Record the reply up to its first stop tag. A thought that came apart from it ends no turn."""
-        action = written_action(completion.text, wanted, None)
+        """Record the reply as a turn."""
+        action = _action_in(completion, wanted)
         message: dict[str, Any] = {"content": action.text}
-        if action.finish != "tag" and completion.finish != "stop":
-            action = replace(action, finish="length")
         # Calls follow the text, so a stop tag has cut them off.
-        if action.finish != "tag" and completion.calls and self._api.native_calls:
-            action = replace(action, calls=limit_calls(completion.calls))
-            message["extra"] = dict(completion.extra)
+        if action.finish != "tag" and completion.calls:
+            calls = limit_calls(completion.calls)
+            if self._api.native_calls:
+                message["extra"] = dict(completion.extra)
+            else:
+                calls = (Call(calls[0].name, error=_USE_TAGS),)
+            action = replace(action, calls=calls)
         action = replace(action, text=_marked(completion.thought) + action.text)
         segment = PolicySegment(
             ids=(),
@@ -260,16 +271,39 @@ class ChatContext:
         return action
 
 
+def _action_in(completion: Completion, wanted: NextTurn) -> Action:
+    """The reply up to its first stop tag. A tag in its thought, or in a rejected call, ends no turn."""
+    if completion.rejected:
+        return wanted.action(completion.text, "eos")
+    start, is_cut = completion.thought_end, completion.finish != "stop"
+    if wanted.answers_in_thought or thoughts.CLOSE in wanted.turn.stop:
+        start = 0
+    elif is_cut and completion.ends_in_thought:
+        # A tool's tag still counts, since a model that is only asked to think often leaves the thought open.
+        stop = tuple(tag for tag in wanted.turn.stop if tag != thoughts.ANSWER_END)
+        wanted = wanted._replace(turn=replace(wanted.turn, stop=stop))
+    action = written_action(completion.text[start:], wanted, None)
+    finish = "length" if is_cut and action.finish != "tag" else action.finish
+    return replace(action, text=completion.text[:start] + action.text, finish=finish)
+
+
 def _marked(thought: str) -> str:
     """The thought as environments expect it. It is closed, so that nothing in it ends the turn's text."""
     thought = thought.replace(thoughts.OPEN, " ").replace(thoughts.CLOSE, " ")
     return f"{thoughts.OPEN}{thought}{thoughts.CLOSE}" if thought.strip() else ""
 
 
-def _sent_back(turn: PolicySegment) -> Message:
-    """A turn with calls goes back with all its fields, as reasoning models need. Any other is its text."""
+def _sent_back(turn: PolicySegment) -> tuple[Message, str]:
+    """The turn's message, and the thought that came apart from it.
+
+    A turn with calls goes back with all its fields, as reasoning models need. Any other is its text.
+    """
     if "message" not in turn.meta:
         raise InputError(
             "a chat episode goes on only from `Trajectory.to_json`, not from a run folder's line"
         )
-    return Message("assistant", turn.meta["message"]["content"], turn.meta["message"].get("extra", {}))
+    content, extra = turn.meta["message"]["content"], turn.meta["message"].get("extra", {})
+    thought = turn.text.removesuffix(content).removeprefix(thoughts.OPEN).removesuffix(thoughts.CLOSE)
+    if turn.tool_calls and not (content or extra.get("tool_calls")):
+        content = _LOST_CALL
+    return Message("assistant", content, extra), thought

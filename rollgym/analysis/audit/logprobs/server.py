@@ -1,7 +1,6 @@
 """An SGLang server as the reference, for a model that is too large to load here."""
 
 import math
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Retrier, parse_url, shown
+from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Request, Sampling
 from rollgym.policies.precision import EPSILON, coarsest
 from rollgym.policies.served import vocabulary
@@ -74,8 +74,8 @@ class ServerReference(Reference):
 
     def __init__(self, address: str, precision: str | None) -> None:
         url = parse_url(address)
-        key = os.environ.get("ROLLGYM_API_KEY", "").strip()
-        self._http = HttpClient(timeout=_TIMEOUT, concurrency=_CONCURRENCY, api_key=key)
+        # The user named this address, never a run folder, and it serves the policy's weights.
+        self._http = HttpClient(timeout=_TIMEOUT, concurrency=_CONCURRENCY, **policy_key(None))
         self._retrier = Retrier(_PATIENCE)
         try:
             self._server = block_on(discover(self._http, url))

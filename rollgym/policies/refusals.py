@@ -1,10 +1,15 @@
-"""Tells what a chat API's error means. No other code reads the codes or the words of one."""
+"""Tells what a model server's error means, from its status, its codes and its words."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
+
+from yarl import URL
+
+from rollgym.errors import Refused
+from rollgym.net import HttpClient, Reply, Transient, shown
 
 
 class Cause(Enum):
@@ -44,6 +49,12 @@ _WORDS = {
     Cause.QUOTA: r"credit balance is too low",
 }
 _STATUSES = {401: Cause.KEY, 402: Cause.QUOTA, 403: Cause.KEY, 408: Cause.OUTAGE, 413: Cause.TOO_LARGE}
+#: The causes that fail one episode, and that no further try would mend.
+_REFUSED = {
+    Cause.FILTER: "a content filter refused the request",
+    Cause.QUOTA: "the account's quota is spent",
+    Cause.TOO_LARGE: "the request is larger than the account or a proxy allows",
+}
 
 
 class Refusal(NamedTuple):
@@ -90,12 +101,37 @@ class Refusal(NamedTuple):
         if self.status == 429 or "rate_limit_exceeded" in self.codes:
             return Cause.TOO_LARGE if self.status == 413 else Cause.OUTAGE
         for cause, words in _WORDS.items():
-            if re.search(words, self.message, re.I):
+            if self.says(words):
                 return cause
         return _STATUSES.get(self.status, Cause.OUTAGE if self.status >= 500 else Cause.REQUEST)
 
-    def mentions(self, field: str) -> bool:
-        return field in self.message.lower()
+    def says(self, words: str) -> bool:
+        """Whether the message matches this regular expression."""
+        return re.search(words, self.message, re.I) is not None
+
+    def explain(self, http: HttpClient, url: URL) -> str:
+        return f"{shown(url)} answered {self.status}: {http.quote(self.message)}"
+
+
+async def post(http: HttpClient, url: URL, body: object, headers: Mapping[str, str] | None = None) -> Reply:
+    """`http.send`, but a filter, a spent quota or a limit on a request's size raises `Refused` at once."""
+
+    def check(reply: Reply | None) -> None:
+        if reply and reply.status != 200:
+            raise_if_refused(Refusal.of(*reply), http, url)
+
+    try:
+        reply = await http.send(url, body, headers=headers)
+    except Transient as error:
+        check(error.reply)
+        raise
+    check(reply)
+    return reply
+
+
+def raise_if_refused(refusal: Refusal, http: HttpClient, url: URL) -> None:
+    if cause := _REFUSED.get(refusal.cause):
+        raise Refused(f"{cause}: {refusal.explain(http, url)}") from None
 
 
 def _errors_in(body: object, depth: int = 3) -> Iterator[dict[str, Any]]:
