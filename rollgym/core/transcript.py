@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from rollgym.core.task import Message
 from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
@@ -19,12 +19,19 @@ class Transcript(Struct, frozen=True):
 
     `turns` are the messages after the question. `steps` are the pieces that the policy wrote, stripped.
 
+    `visible` is `turns` as a user would read them, without the thoughts that they begin with.
+
     A tool result that continued the assistant's turn is part of that turn, but of no step.
     """
 
     question: str
     turns: tuple[Message, ...]
     steps: tuple[str, ...]
+    visible: tuple[Message, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.visible:
+            force_setattr(self, "visible", tuple(map(_without_thought, self.turns)))
 
     @classmethod
     def of(cls, question: str, response: str | Iterable[Message], separator: str = SEPARATOR) -> "Transcript":
@@ -34,19 +41,31 @@ class Transcript(Struct, frozen=True):
         """
         if not separator:
             raise InputError("the step separator cannot be empty")
-        turns, steps = [], list[str]()
+        turns, visible, steps = [], [], list[str]()
         for turn in [Message("assistant", response)] if isinstance(response, str) else response:
             if turn.role == "assistant":
                 pieces = turn.content.split(separator)
                 steps += (part.strip() for piece in pieces for part in _THINK.split(piece))
-                turn = replace(turn, content=_with_opened_thought(SEPARATOR.join(pieces)).strip())
+                turn = replace(turn, content=SEPARATOR.join(pieces))
+            visible.append(_without_thought(turn))
+            if turn.role == "assistant":
+                turn = replace(turn, content=_with_opened_thought(turn.content).strip())
             turns.append(turn)
-        return cls(question, tuple(turns), tuple(filter(None, steps)))
+        return cls(question, tuple(turns), tuple(filter(None, steps)), tuple(visible))
 
     @property
     def response(self) -> str:
         """All the turns as one text, with a blank line between them."""
         return SEPARATOR.join(turn.content for turn in self.turns)
+
+
+def after_thought(turn: str) -> str:
+    """What follows the thought that a turn begins with. A tag anywhere else is text that a user reads."""
+    return turn.partition(CLOSE)[2] if turn.lstrip().startswith(OPEN) else turn
+
+
+def _without_thought(turn: Message) -> Message:
+    return replace(turn, content=after_thought(turn.content).strip()) if turn.role == "assistant" else turn
 
 
 def _with_opened_thought(text: str) -> str:

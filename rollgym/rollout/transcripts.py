@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Call
 from rollgym.core.task import Message, Rendered, Task
-from rollgym.core.thoughts import CLOSE, THINK_TAGS
-from rollgym.core.transcript import SEPARATOR, Transcript
+from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
+from rollgym.core.transcript import SEPARATOR, Transcript, after_thought
 from rollgym.errors import InputError
 from rollgym.formats.template import calling
-from rollgym.rollout.segments import Segment, as_played
+from rollgym.rollout.segments import EnvSegment, PolicySegment, Segment, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 _OWN_TAG = re.compile("<(?=/?(?:think|tool_call)>)")
@@ -87,7 +87,38 @@ def transcript_from(
             f"task {task_id} has only a prompt that was rendered for the policy, which a scorer must "
             "not read. Pass the prompt as messages, or add a `question` column."
         )
-    stretches = groupby(segments, key=lambda segment: segment.origin)
-    written = [turn for origin, some in stretches if origin == "policy" for turn in turns_of(list(some))]
-    steps = Transcript.of(question, written, separator).steps
-    return replace(Transcript.of(question, turns_of(segments), separator), steps=steps)
+    whole, visible, written = list[Segment](), list[Segment](), list[Message]()
+    before: EnvSegment | None = None
+    for _, stretch in groupby(segments, key=lambda segment: segment.origin):
+        first, *rest = stretch
+        if first.origin == "env":
+            whole += (first, *rest)
+            visible += (first, *rest)
+            before = first
+            continue
+        [turn] = turns_of([first, *rest])
+        written.append(turn)
+        opened = turn.content
+        if _began_thinking(first, opened) and not opened.lstrip().startswith(OPEN):
+            opened = OPEN + opened
+        # After an inline observation, the opening tag stands earlier in the same message.
+        goes_on = before is not None and before.text and not before.messages
+        whole.append(replace(first, plain=turn.content if goes_on else opened))
+        visible.append(replace(first, plain=after_thought(opened)))
+    return replace(
+        Transcript.of(question, turns_of(whole), separator),
+        steps=Transcript.of(question, written, separator).steps,
+        visible=tuple(_with_blank_lines(turn, separator) for turn in turns_of(visible)),
+    )
+
+
+def _with_blank_lines(turn: Message, separator: str) -> Message:
+    if turn.role != "assistant":
+        return turn
+    return replace(turn, content=turn.content.replace(separator, SEPARATOR).strip())
+
+
+def _began_thinking(first: PolicySegment, turn: str) -> bool:
+    """A template may have opened the thought. A chat API's text is what its user gets."""
+    thought = next(THINK_TAGS.thoughts(turn, False), None)
+    return bool(first.ids and thought and not thought.opened)

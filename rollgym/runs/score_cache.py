@@ -95,7 +95,8 @@ def _find_file(folder: Path, identity: dict[str, Any]) -> Path:
 
 
 def _key(transcript: Transcript) -> str:
-    return _digest(ascii(transcript).encode())
+    question, turns, steps = transcript.question, transcript.turns, transcript.steps
+    return _digest(f"Transcript({question=!a}, {turns=!a}, {steps=!a})".encode())
 
 
 def _digest(data: bytes) -> str:

@@ -100,7 +100,7 @@ async def test_the_policys_template_and_separator_do_not_reach_the_scorer(encode
 
 
 def test_an_unfinished_thought_reads_the_same_whoever_opened_it():
-    assert Transcript.of("?", "<think>\nHm.\n\nSo") == Transcript.of("?", "Hm.\n\nSo")
+    assert Transcript.of("?", "<think>\nHm.\n\nSo").turns == Transcript.of("?", "Hm.\n\nSo").turns
 
 
 async def test_a_transcript_holds_tool_results_and_nothing_after_a_tag(qwen):

@@ -2,7 +2,18 @@ import json
 
 import pytest
 
-from rollgym import ChatModel, Engine, InputError, Judge, Message, Scorer, ScriptPolicy, Unavailable
+from rollgym import (
+    ChatModel,
+    Engine,
+    InputError,
+    Judge,
+    Message,
+    Refused,
+    Scorer,
+    ScriptPolicy,
+    Transcript,
+    Unavailable,
+)
 from rollgym.core.records import Call
 from rollgym.rollout.segments import EnvSegment, PolicySegment
 from rollgym.rollout.transcripts import transcript_from, turns_of
@@ -33,7 +44,7 @@ async def test_the_reward_is_the_weighted_share_that_is_met_and_keeps_the_reason
         lambda body: verdict(body, "yes"),
         lambda body: verdict(body, "yes, maybe"),
         lambda body: verdict(body, "yes or no, yes or no"),
-        lambda body: f"{verdict(body, 'yes, yes')}\n{verdict(body, 'no, no')}",
+        lambda body: verdict(body, "yes/no"),
         lambda body: {"reasoning_content": verdict(body, "yes, yes"), "content": "Unsure."},
         lambda body: f"<think>{verdict(body, 'yes, yes')}\n</think>Unsure.",
         lambda body: verdict(body, "yes, yes") + "\nNo, wait." * 99,
@@ -43,6 +54,56 @@ async def test_the_reward_is_the_weighted_share_that_is_met_and_keeps_the_reason
 async def test_an_outage_or_an_unclear_verdict_is_never_a_grade(say):
     with pytest.raises(Unavailable):
         await grade(say, max_tokens=200)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "It has a <think> tag.\n{} no, yes",
+        "It has <think> and </think>.\n{} no, yes",
+        "{} no, yes\nIt ends in </think>",
+        "The form is {0} yes or no, yes or no\n{0} no, yes",
+        'I must write "{0} yes or no, yes or no", so {0} no, yes (it is wrong)',
+        "{0} no, yes\nThat follows {0} yes or no, yes or no",
+        "{0} yes, yes\nNo, wait.\n{0}\nno, yes",
+    ],
+)
+async def test_a_judge_that_mentions_a_think_tag_or_the_form_gives_its_verdict(reply):
+    reward, requests = await grade(lambda body: reply.format(verdict(body, "").strip()))
+    assert (reward.value, len(requests)) == (0.25, 1)
+
+
+TROUBLES = {
+    "too long": lambda: refusal("over the maximum context length"),
+    "content filter": lambda: refusal("against our content policy"),
+    "larger than": lambda: refusal("Request Entity Too Large", 413),
+    "no clear verdict": lambda: "I cannot help with that.",
+}
+
+
+def troubled_by(word, trouble):
+    return lambda body: trouble() if word in body["messages"][1]["content"] else verdict(body, "yes, yes")
+
+
+@pytest.mark.parametrize("cause", TROUBLES)
+async def test_a_response_that_cannot_be_judged_gets_the_lowest_score_unless_none_could_be(cause):
+    conversation = [Message("user", "Hello"), Message("assistant", "Junk")]
+    for response in ("Junk", conversation):
+        reward, _ = await grade(troubled_by("Junk", TROUBLES[cause]), response, max_tokens=200)
+        assert reward.value == 0 and cause in reward.notes["judge"]
+    for word in ("Capital?", "Hello"):
+        with pytest.raises(Unavailable if cause in ("no clear verdict",) else Refused, match=cause):
+            await grade(troubled_by(word, TROUBLES[cause]), conversation, max_tokens=200)
+
+
+async def test_an_outage_that_meets_only_one_response_is_not_its_fault():
+    with pytest.raises(Unavailable):
+        await grade(troubled_by("Junk", lambda: refusal("too many tokens a minute", 429)), "Junk")
+
+
+async def test_a_judge_that_forgets_its_verdict_is_asked_for_that_alone():
+    reward, _ = await grade(lambda body: verdict(body, "yes, yes") if "only one" in str(body) else "Good.")
+    assert reward.value == 1
 
 
 async def test_a_response_cannot_pose_as_instructions_or_as_the_verdict(smol):
@@ -86,6 +147,30 @@ async def test_as_a_scorer_it_stores_its_reasons_and_its_outage_fails_the_episod
 def api_turn(text, *calls):
     settings = {"finish": "eos", "stop": (), "temperature": 1, "logprob_kind": "none", "crc": 0}
     return PolicySegment(ids=(), logprobs=(), text=text, tool_calls=calls, **settings)
+
+
+async def read_by_a_judge(transcript):
+    with serve(FakeChat(lambda body: verdict(body, "yes"))) as api:
+        async with Judge(ChatModel(api.base), "It is polite.") as judge:
+            await judge(transcript)
+    return "".join(
+        turn["content"] for turn in json.loads(api.requests[0]["messages"][1]["content"])["conversation"]
+    )
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Secret.</think>"])
+@pytest.mark.parametrize(
+    "reply", ["Rude.</think>Kind.", "Rude.<think>More.</think>Kind.", "Kind. <think>Rude.", "Rude.</think>"]
+)
+async def test_only_the_thought_that_begins_a_turn_is_kept_from_the_judge(thought, reply):
+    assert await read_by_a_judge(Transcript.of("?", thought + reply)) == reply
+    assert await read_by_a_judge(transcript_from("1", "?", [api_turn(thought + reply)], "\n\n")) == reply
+
+
+async def test_a_judge_reads_all_around_an_inline_result_but_the_thoughts():
+    result = EnvSegment(ids=(), text="<result><think></result>")
+    segments = [api_turn("<think>Secret.</think>Rude."), result, api_turn("<think>Secret.</think>Kind.")]
+    assert await read_by_a_judge(transcript_from("1", "?", segments, "\n\n")) == f"Rude.{result.text}Kind."
 
 
 @pytest.mark.parametrize("text", ["", "<think>Hm.</think>", "<think>Hm."])
