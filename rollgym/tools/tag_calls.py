@@ -1,6 +1,7 @@
 """Tool calls written as tags: `<name>text</name>`, or a JSON object where one string will not do."""
 
 import json
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -8,6 +9,20 @@ import msgspec
 from rollgym.core.records import Call
 from rollgym.core.tags import closing_body
 from rollgym.tools.tool import BuiltInTool, Tool
+
+#: How models' own formats start a call, up to the tool's name.
+_NATIVE_CALL = re.compile(
+    r"""
+      ["'](?:tool_)?name["']\s*:\s*["'](?P<json>[\w.-]+)["']\s*,\s*["'](?:arguments|parameters)["']
+    | ["'](?:arguments|parameters)["']\s*:\s*\{.{0,2000}?\}\s*,\s*["']name["']\s*:\s*["'](?P<late>[\w.-]+)
+    | (?: <[^<>\s]{0,20}(?:function|invoke)(?:=|\ name=)"?               # <function=add>, <invoke name="add">
+        | <[^<>\s]{0,30}tool.?(?:call|sep)[^<>\s]{0,20}>\s*(?:call:|\[|functions\.)?   # <tool_call>add
+        | \[TOOL_CALLS\] | \bto=(?:functions\.)?
+      ) (?P<marked>[\w.-]+)
+    | \A\s*\[(?P<bare>[\w.-]+)\(                                        # [add(a=1)]
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def describe(tools: Sequence[Tool]) -> str:
@@ -36,6 +51,15 @@ def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
         return (Call(tool.name, msgspec.json.decode(body or "{}", type=dict)),)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         return (Call(tool.name, error=f"<{tool.name}> takes a JSON object: {error}"),)
+
+
+def native_call_in(reply: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
+    """A call that a model wrote in its own format, although it was asked for tags. Its error says so."""
+    by_name = {tool.name: tool for tool in tools}
+    for found in _NATIVE_CALL.finditer(reply):
+        if tool := by_name.get(found[str(found.lastgroup)]):
+            return (Call(tool.name, error=f"that call was not run. Write it as {_usage(tool)}"),)
+    return ()
 
 
 def _description(tool: Tool) -> str:

@@ -35,6 +35,7 @@ from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.export.examples import write_examples
+from rollgym.tools.tag_calls import native_call_in
 from rollgym.trainers.config import Config
 from tests.support import search_env, vocabularies
 from tests.support.replay import Abort, Replay, play, spell
@@ -556,3 +557,12 @@ async def test_a_trainers_settings_take_auto_and_worked_examples_get_their_ids()
         model("other keys"), "<answer>4</answer>", env=config.spec, task=TASK, calls=config.calls
     )
     assert "<|go|>tool\ncall00000: Doc 1" in model("other keys").decode(episode.prompt_ids)
+
+
+def test_under_tags_each_real_templates_own_call_is_known_for_one():
+    names = ["qwen2_5", "qwen3_5_think", "llama3_1", "gptoss", "glm4moe", "deepseekv3", "gemma4"]
+    for name in names:
+        turn = Action(
+            as_the_template_writes(model(name), {"key": "a"}), markers=ChatFormat(model(name)).markers
+        )
+        assert [call.name for call in native_call_in(turn.reply, [look])] == ["look"], name
