@@ -6,15 +6,15 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from rollgym.concurrency.threads import start_thread
 from rollgym.core.records import Action, Defaults, Limits, Observation, Reward
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
-from rollgym.envs.episode.session import Session
+from rollgym.envs.episode.session import Session, forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
-from rollgym.errors import InputError
+from rollgym.errors import InputError, first_line
 
 #: What an agent does for itself, so that an override would never be called.
 _UNUSED_HOOKS = ("areset", "astep", "agrade", "snapshot", "arestore", "choices", "distinct_group")
@@ -87,20 +87,43 @@ def _needs_a_policy(kind: type) -> InputError:
     )
 
 
+class AgentsRequests(Protocol):
+    """What a session needs to know of the requests that its agent has made."""
+
+    @property
+    def is_answering(self) -> bool: ...
+
+    def gave_up(self, error: Exception) -> bool:
+        """Whether the agent raised this because a limit reached it."""
+
+
 class AgentSession(Session):
     """A session in which the environment, and not the episode loop, asks for each turn."""
 
-    async def solve(self, endpoint: Endpoint) -> Reward:
-        self._seed_instance()
-        return await self._in("solve", self._solve(endpoint))
+    _turns_seen = 0
 
-    async def _solve(self, endpoint: Endpoint) -> Reward:
+    async def solve(self, endpoint: Endpoint, requests: AgentsRequests) -> Reward:
+        self._seed_instance()
+        self._requests = requests
+        return await self._graded_by("solve", self._solve(endpoint))
+
+    async def _solve(self, endpoint: Endpoint) -> Reward | float:
         assert isinstance(self._env, AgentEnv)
         solve = partial(self._env.solve, self._task, endpoint)
-        if inspect.iscoroutinefunction(solve):
-            reward = await solve()
-        else:
-            reward = await asyncio.wrap_future(start_thread(solve))
-        if inspect.isawaitable(reward):  # from a coroutine under a plain decorator
-            reward = await reward
-        return reward if isinstance(reward, Reward) else Reward(reward)
+        try:
+            if inspect.iscoroutinefunction(solve):
+                reward = await solve()
+            else:
+                reward = await asyncio.wrap_future(start_thread(solve))
+            # A coroutine under a plain decorator has yet to run.
+            given: Reward | float = await reward if inspect.isawaitable(reward) else reward
+            return given
+        except Exception as error:
+            if not self._requests.gave_up(error):
+                raise
+            return forfeit(self._env, agent_error=f"{type(error).__name__}: {first_line(error)[:300]}")
+
+    def _waits_on_others(self) -> bool:
+        """The time for `solve` starts again with each request."""
+        seen, self._turns_seen = self._turns_seen, len(self.turn_rewards)
+        return seen != self._turns_seen or self._requests.is_answering or super()._waits_on_others()

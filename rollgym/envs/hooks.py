@@ -31,6 +31,9 @@ class SetupHooks(Generic[OptionsT, ResourcesT]):
     tools: Sequence[Any] = ()
     #: The role of the messages that `astep` returns, so that the chat template is checked at start-up.
     observation_role: ClassVar[str | None] = None
+    #: The grade if the model leaves nothing to grade, as by giving no answer. Unset, it is 0, and the
+    #: environment is refused once another episode's grade is lower.
+    forfeit_reward: ClassVar[float | None] = None
 
     @classmethod
     def tools_for(cls, options: OptionsT) -> Sequence[ToolEntry]:

@@ -2,9 +2,11 @@
 
 import ast
 import inspect
+import math
 import textwrap
 from collections.abc import Awaitable, Iterable, Iterator
 from functools import lru_cache
+from numbers import Real
 from typing import Any, TypeVar
 
 from rollgym.core.records import Observation
@@ -25,6 +27,9 @@ def check_class(kind: type[Any]) -> None:
         if _cannot_be_awaited(getattr(kind, method)):
             raise _not_async(kind, method)
     _check_connect(kind)
+    forfeit = kind.forfeit_reward
+    if forfeit is not None and not (isinstance(forfeit, Real) and math.isfinite(forfeit)):
+        raise InputError(f"{kind.__name__}.forfeit_reward must be a finite number, not {forfeit!r:.60}")
     if _is_ours(kind.tools_for) and not isinstance(kind.tools, Iterable):
         raise InputError(
             f"{kind.__name__}.tools must be a list; write tools = [...], and for one task's tools "

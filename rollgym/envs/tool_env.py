@@ -12,6 +12,7 @@ from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.data.columns import to_name
 from rollgym.envs.env import Env
+from rollgym.envs.episode.session import forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.mistakes import awaitable
 from rollgym.envs.probes import answer_junk, answer_variants
@@ -52,7 +53,8 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     async def grade(self, answer: str) -> Reward | float:
         """Score the model's answer: the body of the answer tag, or else the last reply.
 
-        If there is neither, the reward is 0 and this is not called, unless `grades_state` is set.
+        If there is neither, the episode earns `forfeit_reward` and this is not called, unless `grades_state`
+        is set.
         """
 
     def instructions(self) -> str:
@@ -74,7 +76,7 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = self._answer_in(actions[-1]) if actions else ""
-        reward = await self._grade(answer) if answer or self.grades_state else Reward(0.0)
+        reward = await self._grade(answer) if answer or self.grades_state else forfeit(self)
         made, wrong = self.call_counts
         metrics: dict[str, float] = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
         return replace(reward, metrics=metrics | reward.metrics, answer=reward.answer or answer or None)
@@ -150,7 +152,13 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return tag_calls.describe(undescribed) if undescribed else ""
 
     def _calls_in(self, action: Action) -> tuple[Call, ...]:
-        return action.calls if self.native_calls else tag_calls.parse(action.text, self._tagged_tools)
+        if self.native_calls:
+            return action.calls
+        tools = self._tagged_tools
+        calls = tag_calls.parse(action.text, tools)
+        if calls or not tools or action.finish == "tag":
+            return calls
+        return tag_calls.native_call_in(action.reply, tools)
 
     def _answer_in(self, action: Action) -> str:
         if action.finish == "length" or self._calls_in(action):

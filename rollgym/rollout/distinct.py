@@ -5,6 +5,7 @@ and the others wait for it. Each member then goes on from that checkpoint, as a 
 """
 
 import asyncio
+import copy
 import dataclasses
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.spec import EnvSpec, routes_of
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import EpisodeFailed, InputError
 from rollgym.policies.policy import Policy, Request, Sampling
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.decoders import (
@@ -85,7 +86,7 @@ class _Draw(NamedTuple):
 class _Group:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     #: What came of the last attempt at the draw, and how many attempts have ended.
-    outcome: _Draw | Unavailable | None = None
+    outcome: _Draw | EpisodeFailed | None = None
     attempts: int = 0
     #: The members that have been asked for and await no retry, and those that are over.
     begun: set[int] = field(default_factory=set)
@@ -174,7 +175,7 @@ class DistinctGroups:
     async def _wait_for_draw(
         self, group: _Group, model: Model, plan: EpisodePlan, resume: Trajectory | None
     ) -> _Draw:
-        """An abort or an outage meets every member that waited. After any other error, the next one tries."""
+        """An abort or a failure meets every member that waited. After any other error, the next one tries."""
         attempts = group.attempts
         plan.progress.awaits_group = True
         async with group.lock:
@@ -182,13 +183,14 @@ class DistinctGroups:
             if group.attempts == attempts and not group.is_drawn:
                 try:
                     group.outcome = await self._draw(model, plan, resume)
-                except Unavailable as outage:
-                    group.outcome = Unavailable(str(outage))
+                except EpisodeFailed as failure:
+                    group.outcome = copy.copy(failure)  # without the traceback, which holds the episode
                     group.attempts += 1
                     raise
                 group.attempts += 1
+            assert group.outcome is not None
             if not isinstance(group.outcome, _Draw):
-                raise Unavailable(str(group.outcome))
+                raise copy.copy(group.outcome)
             return group.outcome
 
     async def _draw(self, model: Model, plan: EpisodePlan, resume: Trajectory | None) -> _Draw:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any, Self
 
 from msgspec.structs import replace
 
+from rollgym.concurrency import hangs
 from rollgym.core.records import Limits, compacts
 from rollgym.core.routing import BySource
 from rollgym.core.task import Task, require_task
@@ -33,9 +34,10 @@ from rollgym.rollout.context.framing import Framing, PromptTooLong
 from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.distinct import DistinctGroups, group_sizes, samples_to_play
+from rollgym.rollout.epochs import Epochs
 from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.gateway.gateway import Gateway
-from rollgym.rollout.plan import ShouldAbort, shared_seed
+from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.routes import OpenRoute, has_agent, settle_routes
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scored, Scoring
@@ -94,10 +96,12 @@ class Engine:
         #: In a mix, a temperature that is unset is left to each route.
         self.sampling = sampling if is_mix(self.spec) else _with_temperature(sampling, self.spec)
         self._given_tokenizer, self._given_limits, self.max_failures = tokenizer, limits, max_failures
-        self.scoring = Scoring(scorer, scorer_weight, step_separator) if scorer else None
+        self._faults = faults or Faults()
+        scorer_seconds = None if self._faults.episode_seconds else hangs.HOOK_SECONDS
+        self.scoring = Scoring(scorer, scorer_weight, step_separator, scorer_seconds) if scorer else None
         self.shaping = Shaping.of(shape, scored=scorer is not None)
         self.step_beam, self.expand = step_beam, expand
-        self._faults = faults or Faults()
+        self._epochs = Epochs(seed)
         self._group_sizes = group_sizes(self.spec)
         self._search = None if step_beam is None else self._step_search(step_beam, expand)
         self._routes()  # so that a wrong one fails here
@@ -163,6 +167,7 @@ class Engine:
         Once `should_abort()` is true, the episode ends as `aborted`, in mid-turn if it is generating.
         `sampling`, `seed` and each limit that is set replace the engine's, for this episode. A task's
         episodes with the same `group_seed`, which is `seed` by default, get the same environment seed.
+        With neither, the engine's seed gives new draws each time that the same sample is played.
         `key` names the episode to the server's router.
         """
         if resume:
@@ -171,6 +176,9 @@ class Engine:
             if resume.reward is not None:
                 return resume
             sample = resume.sample
+        counted = seed is None and group_seed is None
+        if counted:
+            group_seed = self._epochs.group_seed(require_task(task), [sample], making_up=resume is not None)
         plan = self._open.plan(
             task,
             sample,
@@ -183,11 +191,16 @@ class Engine:
         )
         if resume and resume.env_seed is not None:
             plan = plan._replace(env_seed=resume.env_seed)
-        return (await self._open.attempt(plan, resume)).episode
+        episode = (await self._open.attempt(plan, resume)).episode
+        if counted and episode.reward is None:
+            self._epochs.take_back(task, sample)
+        return episode
 
-    async def group(self, task: Task, n: int, *, should_abort: ShouldAbort | None = None) -> list[Trajectory]:
+    async def group(
+        self, task: Task, n: int, *, should_abort: ShouldAbort | None = None, group_seed: int | None = None
+    ) -> list[Trajectory]:
         """Play `n` episodes of one task, and return them in the order of their samples."""
-        return [scored.episode for scored in await self._group(task, n, should_abort)]
+        return [scored.episode for scored in await self._group(task, n, should_abort, group_seed)]
 
     async def stream(
         self,
@@ -206,12 +219,8 @@ class Engine:
         A stream that makes up for another's missing samples needs that one's `group_seed`, or a `seed`.
         """
         _at_least_one(n=n)
-        runner, seed = self._open, shared_seed(group_seed, self.seed)
-        plans = (
-            runner.plan(task, sample, should_abort, group_seed=seed)
-            for task in map(require_task, tasks)
-            for sample in samples_to_play(task, n, skip, self._group_sizes)
-        )
+        runner = self._open
+        plans = (plan for task in tasks for plan in self._plans(task, n, should_abort, skip, group_seed))
         failures = FailureLimit(self.max_failures)
         async with aclosing(as_finished(runner, plans, self.concurrency, should_abort)) as finished:
             async for plan, done in finished:
@@ -227,7 +236,7 @@ class Engine:
         Failed episodes take no part, and one is returned only if all failed.
         """
         voting.check_rule(rule, scored=self.scoring is not None)
-        group = await self._group(task, n, None)
+        group = await self._group(task, n, None, None)
         if not (graded := [scored for scored in group if scored.episode.reward is not None]):
             return group[0].episode
         scores = [score for _, score in graded]
@@ -242,18 +251,32 @@ class Engine:
 
         At each step, every branch is continued `expand` times and the scorer picks those that stay.
         """
-        found = await self._open.search(self._step_search(width, expand), self._open.plan(task))
+        plan = self._open.plan(task, group_seed=self._epochs.group_seed(require_task(task), [0]))
+        found = await self._open.search(self._step_search(width, expand), plan)
         return [replace(episode, sample=rank) for rank, (episode, _) in enumerate(found)]
 
-    async def _group(self, task: Task, n: int, should_abort: ShouldAbort | None) -> list[Scored]:
+    async def _group(
+        self, task: Task, n: int, should_abort: ShouldAbort | None, group_seed: int | None
+    ) -> list[Scored]:
         """Every episode is begun and returned, whatever becomes of the others."""
         _at_least_one(n=n)
-        runner, seed = self._open, shared_seed(self.seed)
-        samples = samples_to_play(require_task(task), n, (), self._group_sizes)
-        plans = (runner.plan(task, sample, should_abort, group_seed=seed) for sample in samples)
-        async with aclosing(as_finished(runner, plans, self.concurrency)) as finished:
+        plans = self._plans(task, n, should_abort, group_seed=group_seed)
+        async with aclosing(as_finished(self._open, plans, self.concurrency)) as finished:
             group = [done.result() async for _, done in finished]
         return sorted(group, key=lambda scored: scored.episode.sample)
+
+    def _plans(
+        self,
+        task: Task,
+        n: int,
+        should_abort: ShouldAbort | None,
+        skip: Container[tuple[str, str, int]] = (),
+        group_seed: int | None = None,
+    ) -> Iterator[EpisodePlan]:
+        samples = samples_to_play(require_task(task), n, skip, self._group_sizes)
+        if group_seed is None:
+            group_seed = self._epochs.group_seed(task, samples, making_up=len(samples) < n)
+        return (self._open.plan(task, sample, should_abort, group_seed=group_seed) for sample in samples)
 
     def _routes(self) -> BySource[Route]:
         return settle_routes(self.spec, self._given_limits, self.calls)

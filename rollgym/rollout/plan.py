@@ -31,6 +31,8 @@ class EpisodePlan(NamedTuple):
     progress: Progress
     #: The name of the task's route, in a mix.
     environment: str | None = None
+    #: Whether the whole episode has a time limit, which replaces that of each hook.
+    timed: bool = False
 
     def aborting(self) -> bool:
         return self.should_abort is not None and self.should_abort()

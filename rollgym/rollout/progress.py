@@ -1,11 +1,9 @@
 """How far a running episode has come, so that it can be named while it stalls and kept when it fails."""
 
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
 
+from rollgym.concurrency.hangs import waiting_at
 from rollgym.envs.episode.session import Session
 from rollgym.rollout.trajectory import Trajectory
 
@@ -36,12 +34,4 @@ class Progress:
 
     def stack(self) -> str:
         """Where the episode is waiting, in the layout of a traceback."""
-        task = self.session and self.session.asyncio_task
-        frames = _awaiting(task.get_coro()) if task else ()
-        return "".join(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames).format())
-
-
-def _awaiting(coroutine: Any) -> Iterator[FrameType]:
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        yield frame
-        coroutine = coroutine.cr_await
+        return waiting_at(self.session and self.session.asyncio_task)

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from rollgym.concurrency import hangs
 from rollgym.concurrency.cancelling import cancel_all
-from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Limits
 from rollgym.core.routing import BySource
-from rollgym.core.seeds import random_seed
+from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.task import Task, require_task
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, unplayed
 from rollgym.rollout.faults.aborts import AbortRelay, through_aborts
-from rollgym.rollout.faults.handling import Faults, Hung, failure_from
+from rollgym.rollout.faults.handling import Faults, failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
 from rollgym.rollout.progress import Progress
@@ -46,7 +46,7 @@ class Runner:
         self.routes, self.scoring = routes, scoring
         self._seed, self._search = seed, search
         self._shape = shaping and shaping.load()
-        self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds)
+        self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds or hangs.HOOK_SECONDS)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._aborts = {
             route: AbortRelay((route.gateway or route.model).abort, self.spawn) for route in routes.values
@@ -75,7 +75,7 @@ class Runner:
             sampling = replace(sampling, temperature=route.sampling.temperature)
         if route.groups:
             route.groups.check(sample, sampling)
-        given_seed = self._seed if seed is None else seed
+        given_seed = self._engines_seed(group_seed) if seed is None else seed
         seed = random_seed() if given_seed is None else given_seed
         return EpisodePlan(
             task=task,
@@ -90,6 +90,7 @@ class Runner:
             should_abort=should_abort,
             progress=Progress(f"task {task.label}, sample {sample}"),
             environment=route.settings.name,
+            timed=self._faults.episode_seconds is not None,
         )
 
     async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
@@ -130,7 +131,8 @@ class Runner:
         progress.started = time.monotonic()
         self._watchdog.began(progress)
         try:
-            results = await self._in_time(progress, playing)
+            seconds = self._faults.episode_seconds
+            results = await hangs.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
             if self._shape:
                 results = [Scored(self._shape(episode), score) for episode, score in results]
             return results
@@ -145,15 +147,11 @@ class Runner:
             progress.so_far = None  # or the plan and its context would wait for the garbage collector
             self._watchdog.ended(progress)
 
-    async def _in_time(self, progress: Progress, playing: Awaitable[T]) -> T:
-        if (seconds := self._faults.episode_seconds) is None:
-            return await playing
-        hung: list[Hung] = []
-        try:
-            async with Deadline(seconds, lambda: hung.append(Hung(progress.activity, progress.stack()))):
-                return await playing
-        except Overdue:
-            raise hung[0] from None
+    def _engines_seed(self, group_seed: int | None) -> int | None:
+        """Another group of the same task draws other tokens."""
+        if self._seed is None or group_seed in (None, self._seed):
+            return self._seed
+        return derive_seed(self._seed, "group", group_seed)
 
     async def _scored(self, playing: Awaitable[Trajectory | Paused]) -> list[Scored]:
         episode = await playing

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rollgym.concurrency.hangs import unless_hung
 from rollgym.core.task import Task
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
@@ -33,6 +34,8 @@ class Scoring:
     scorer: Scorer
     weight: float
     separator: str
+    #: How long one score may take.
+    seconds: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.weight <= 1:
@@ -53,11 +56,17 @@ class Scoring:
         metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
         reward = mixed_reward(episode.reward, score.value, self.weight)
         notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
-        mixed = replace(episode, reward=reward, metrics=episode.metrics | metrics, notes=notes)
+        # They stay the part of the reward that they are, for a trainer that puts each on its turn.
+        turns = tuple(mixed_reward(paid, 0.0, self.weight) for paid in episode.turn_rewards)
+        mixed = replace(
+            episode, reward=reward, turn_rewards=turns, metrics=episode.metrics | metrics, notes=notes
+        )
         return Scored(mixed, score.value)
 
     async def _score(self, transcript: Transcript) -> tuple[Score, dict[str, str]]:
         try:
-            return await self.scorer.score_with_notes(transcript)
+            return await unless_hung(
+                self.scorer.score_with_notes(transcript), self.seconds, lambda: "the scorer"
+            )
         except SystemExit as error:  # which would end the event loop
             raise RuntimeError(f"the scorer called sys.exit({error.code!r})") from error

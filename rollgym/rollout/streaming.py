@@ -44,7 +44,7 @@ class FailureLimit:
         failed = episode.status == "failed"
         # An outage between the prompt and the first token is the model's, which no task can help.
         unanswered = bool(episode.prompt or episode.messages) and not episode.segments
-        model_is_out = unanswered and episode.fault != "bug"
+        model_is_out = unanswered and episode.fault == "service"
         self._breaker.record(failed, None if model_is_out else (episode.source, episode.task_id))
         if failed and self._breaker.tripped:
             count = self._breaker.failures

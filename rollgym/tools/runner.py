@@ -22,6 +22,8 @@ from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
 T = TypeVar("T")
 #: How long a call waits while every slot is held by a call that timed out and has not returned.
 STUCK_SECONDS = 30.0
+#: A call's time limit, where neither the tool nor the episode sets one.
+DEFAULT_SECONDS = 600.0
 
 
 @dataclass
@@ -58,7 +60,8 @@ class ToolRunner:
     async def run(self, arguments: dict[str, Any], budget: float | None, caller: Caller) -> Result:
         """`budget` is the episode's time limit for any call."""
         tool, sessions = self.tool, caller.sessions
-        seconds = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
+        given = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
+        seconds = given or DEFAULT_SECONDS
         function = tool.bind(arguments, caller.env)
         if isinstance(tool, ServerTool):
             return await self._call_server(tool, function.keywords, seconds, caller)
@@ -70,7 +73,7 @@ class ToolRunner:
                 if tool.name not in sessions:
                     sessions[tool.name] = self.new_session()
                 # A service keeps to the budget itself, since only it can tell work from a wait in its queue.
-                return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, seconds))
+                return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, given))
             if inspect.iscoroutinefunction(function):
                 call = function()
             else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from rollgym import InputError, Task, ToolEnv, ToolError, make_env, tool
+from rollgym import Engine, InputError, Limits, Math, ScriptPolicy, Task, ToolEnv, ToolError, make_env, tool
 from tests.support.replay import play
 
 TASK = Task(id="1", prompt="What is 2 + 3?", answer="5")
@@ -28,6 +28,69 @@ class Sums(ToolEnv):
 
     async def grade(self, answer):
         return answer == self.task.answer
+
+
+NATIVE = [
+    '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>',
+    '{"arguments": {"a": 5}, "name": "add"}',
+    "<think>So.</think>I will add.\n<tool_call>\n<function=add>\n<parameter=a>\n\\boxed{5}",
+    '[TOOL_CALLS]add[ARGS]{"a": 5}',
+    '<invoke name="add"><parameter name="a">5</parameter></invoke>',
+    "[add(a=2, b=3)]",
+]
+
+
+class MathWithTools(Math):
+    tools = (add,)
+
+
+@pytest.mark.parametrize("native", NATIVE)
+async def test_a_native_call_under_tags_is_a_wrong_call_and_no_answer(smol, native):
+    episode, _ = await play(smol, native, "<answer>5</answer>", env=Sums, task=TASK)
+    assert "Write it as <add>" in episode.segments[1].text and episode.reward == 1
+    assert (episode.metrics["tool_calls"], episode.metrics["tool_errors"]) == (1, 1)
+    last, _ = await play(smol, native, env=Sums, task=TASK, limits=Limits(turns=1))
+    assert (last.status, last.answer, last.metrics["format_valid"]) == ("truncated", None, 0)
+
+
+async def test_math_takes_no_box_from_a_native_call(smol):
+    episode, _ = await play(smol, NATIVE[2], env=MathWithTools, task=TASK, limits=Limits(turns=1))
+    assert (episode.reward, episode.answer) == (0, None)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"<answer>{NATIVE[1]}</answer>",
+        f"<think>{NATIVE[0]}</think>5",
+        NATIVE[0].replace("add", "subtract"),
+        'I called add(2, 3). The record is {"name": "add", "age": 5}.',
+    ],
+)
+async def test_a_reply_that_only_looks_like_a_call_is_an_answer(smol, reply):
+    episode, _ = await play(smol, reply, env=Sums, task=TASK)
+    assert (episode.status, episode.metrics["format_valid"]) == ("completed", 1)
+
+
+class Costly(ToolEnv):
+    async def grade(self, answer):
+        return -1 if answer == self.task.answer else -5
+
+
+async def test_giving_no_answer_cannot_beat_a_negative_grade():
+    class Declared(Costly):
+        forfeit_reward = -5
+
+    async def rewards(env):
+        policy = ScriptPolicy(["<answer>5</answer>"])
+        async with Engine(policy, env) as engine:
+            return [(await engine.run(TASK, limits=Limits(tokens=tokens))).reward for tokens in (99, 2)]
+
+    assert await rewards(Declared) == [-1, -5]
+    with pytest.raises(InputError, match="Set `forfeit_reward`"):
+        await rewards(Costly)
+    with pytest.raises(InputError, match="must be a finite number"):
+        await rewards(type("Odd", (Costly,), {"forfeit_reward": "low"}))
 
 
 @pytest.mark.parametrize(

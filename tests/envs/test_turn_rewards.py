@@ -107,9 +107,9 @@ async def test_a_failed_episode_keeps_none_of_them():
     assert (episode.status, episode.reward, episode.turn_rewards) == ("failed", None, ())
 
 
-async def test_a_scorer_is_mixed_with_the_whole_sum():
+async def test_a_scorer_is_mixed_with_the_whole_sum_and_scales_each_turn():
     episode = await episode_of("1;", "completed 2;", scorer=Scorer(lambda _: 1.0), scorer_weight=0.5)
-    assert (episode.metrics["env_reward"], episode.reward, episode.turn_rewards) == (3.5, 2.25, (1, 2))
+    assert (episode.metrics["env_reward"], episode.reward, episode.turn_rewards) == (3.5, 2.25, (0.5, 1))
 
 
 @pytest.mark.parametrize("price", [math.nan, math.inf])

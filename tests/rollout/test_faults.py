@@ -22,7 +22,7 @@ from rollgym import (
     Unavailable,
     tool,
 )
-from rollgym.concurrency import cancelling, deadlines
+from rollgym.concurrency import cancelling, deadlines, hangs
 from rollgym.rollout.context import oversize
 from rollgym.rollout.faults import watchdog
 from rollgym.tools import runner
@@ -73,6 +73,38 @@ async def test_a_hang_fails_its_episode_and_says_where_it_was(smol, where, metho
     hung, good = await stream(smol, f"hang in {where}", "fine", faults=Faults(episode_seconds=0.3))
     assert hung.reason == f"over 0.3 s, waiting for Misbehaving.{method}" and good.reward == 1
     assert "await asyncio.Event().wait()" in hung.notes["traceback"]
+
+
+async def test_a_hook_a_scorer_and_a_tool_have_a_limit_by_default(smol, monkeypatch):
+    class Untimed(Misbehaving):
+        @tool
+        async def act(self, text: str) -> str:
+            await self.misbehave("tool")
+            return "fine"
+
+        tools = (act,)
+
+    async def scorer(transcript):
+        await asyncio.sleep(3600 * (transcript.question == "hang in the scorer"))
+        return 0
+
+    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.3)
+    monkeypatch.setattr(runner, "DEFAULT_SECONDS", 0.6)
+    places = ("areset", "astep", "grade", "the scorer", "tool")
+    questions = ("block in astep", *(f"hang in {place}" for place in places))
+    *hung, in_tool = await stream(smol, *questions, env=Untimed, scorer=Scorer(scorer))
+    assert [episode.fault for episode in hung] == ["bug"] * 5 and "the scorer" in hung[-1].reason
+    assert all(episode.reason.startswith("over 0.3 s") for episode in hung)
+    assert in_tool.status == "completed" and "act timed out after 0.6 s" in in_tool.text
+
+
+async def test_a_limit_on_the_episode_replaces_that_on_a_hook(smol, monkeypatch):
+    class Slow(ToolEnv):
+        async def grade(self, answer):
+            return await asyncio.sleep(0.1, 1)
+
+    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.01)
+    assert (await play(smol, "4", env=Slow, faults=Faults(episode_seconds=60)))[0].reward == 1
 
 
 async def test_a_blocking_hang_is_interrupted_and_the_others_are_not_overdue(smol):

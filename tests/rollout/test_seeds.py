@@ -1,5 +1,7 @@
 """A group's samples must play the same problem, or their rewards cannot be compared."""
 
+from functools import partial
+
 import pytest
 
 from rollgym import Engine, Limits, Observation, Reward, Sampling, Task, Trajectory, Turn
@@ -15,10 +17,52 @@ async def test_a_group_shares_its_game_and_each_sample_has_its_own_sampling_seed
     async with Engine(policy := Replay(*"x" * 18), Secret, tokenizer=smol, seed=seed) as engine:
         first, again = [{game_of(e.metrics) for e in await engine.group(TASK, 6)} for _ in range(2)]
         streamed = {(e.task_id, game_of(e.metrics)) async for e in engine.stream(TASKS, 3)}
-    assert len(first) == len(again) == 1 and (first == again) == (seed is not None)
+    assert len(first) == len(again) == 1 and first != again
     assert len(streamed) == len({game for _, game in streamed}) == 2
     assert len({request.seed for request in policy.requests[:6]}) == 6
     assert {request.seed_required for request in policy.requests} == {seed is not None}
+
+
+async def draws_of(smol, *epochs):
+    """For each epoch on one seeded engine, its games and its requests' seeds."""
+    drawn = []
+    async with Engine(policy := Replay(*"x" * 12), Secret, tokenizer=smol, seed=0) as engine:
+        for epoch in epochs:
+            before = len(policy.requests)
+            games = {game_of(episode.metrics) for episode in await epoch(engine)}
+            drawn.append((games, {request.seed for request in policy.requests[before:]}))
+    return drawn
+
+
+async def grouped(engine, **seeds):
+    return await engine.group(TASK, 2, **seeds)
+
+
+async def streamed(engine, **seeds):
+    return [episode async for episode in engine.stream([TASK], 2, **seeds)]
+
+
+async def singly(engine, **seeds):
+    return [await engine.run(TASK, sample=sample, **seeds) for sample in range(2)]
+
+
+@pytest.mark.parametrize("epoch", [grouped, streamed, singly])
+async def test_a_seeded_engine_draws_anew_in_each_epoch_and_repeats_as_a_whole(smol, epoch):
+    steps = [partial(epoch, group_seed=step) for step in (1, 2, 1)]
+    drawn = await draws_of(smol, epoch, epoch, *steps)
+    assert drawn == await draws_of(smol, grouped, grouped, *steps) and drawn[2] == drawn[4]
+    assert [len(games) for games, _ in drawn] == [1] * 5
+    assert len(set().union(*(games for games, _ in drawn))) == 4
+    assert len(set().union(*(seeds for _, seeds in drawn))) == 8
+
+
+async def test_samples_that_are_made_up_get_their_groups_game(smol):
+    async with Engine(Replay("x", "x", "x", Abort([]), "x", "x"), Secret, tokenizer=smol, seed=0) as engine:
+        first = await streamed(engine)
+        made_up = [e async for e in engine.stream([TASK], 2, skip={(*TASK.key, 0)})]
+        aborted, *again = [await engine.run(TASKS[0], sample=sample) for sample in (0, 0, 1)]
+    assert len({episode.env_seed for episode in first + made_up}) == 1
+    assert aborted.status == "aborted" and again[0].env_seed == again[1].env_seed
 
 
 async def test_episodes_played_singly_share_a_game_by_their_group_seed(smol):

@@ -39,9 +39,11 @@ async def test_the_search_follows_the_scorer_where_sampling_would_not():
     async with Engine(
         Digits(), "math", tokenizer="bytes", scorer=Scorer(nines), scorer_weight=0, seed=0
     ) as engine:
-        found, again = await engine.beam(TASK, 3, 4), await engine.beam(TASK, 3, 4)
+        found = await engine.beam(TASK, 3, 4)
         sampled = await engine.best_of(TASK, 12)
         assert all(Audit(engine.tokenizer).check(flatten(episode)) is None for episode in found)
+    async with Engine(Digits(), "math", tokenizer="bytes", scorer=Scorer(nines), seed=0) as engine:
+        again = await engine.beam(TASK, 3, 4)
     assert found[0].text == "9\n\n" * 4 + "\\boxed{9}<|im_end|>" and sampled.metrics["scorer"] < 4
     assert [e.text for e in found] == [e.text for e in again] and len({e.text for e in found}) == 3
     assert [(e.sample, e.status, e.reward) for e in found[:1]] == [(0, "completed", 0)]

@@ -15,7 +15,7 @@ from rollgym.core.routing import BySource
 from rollgym.core.task import Task
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.spec import EnvSpec
-from rollgym.errors import Unavailable
+from rollgym.errors import EpisodeFailed
 from rollgym.rollout.routes import settle_routes
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
@@ -163,7 +163,7 @@ class _TaskProbe:
                 await self._try_respellings(respellings)
             if right is not None and not respellings:
                 await self._take_notes(right)
-        except Unavailable as outage:
+        except EpisodeFailed as outage:
             self._outcome.outage = str(outage)
         return self._outcome, self._note
 

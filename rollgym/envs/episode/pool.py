@@ -3,11 +3,12 @@
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from rollgym.core.records import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
+from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.episode.session import Binding, Playable
 from rollgym.envs.mistakes import check_class
 from rollgym.tools.episode_tools import EpisodeTools
@@ -27,6 +28,7 @@ class Pool(Generic[EnvT]):
     toolbox: Toolbox
     limits: Limits
     native_calls: bool
+    forfeits: Forfeits = field(default_factory=Forfeits, compare=False)
 
     def new(self, limits: Limits | None = None) -> EnvT:
         """An instance for one episode, under the pool's limits or under `limits`."""
@@ -37,7 +39,7 @@ class Pool(Generic[EnvT]):
     def bind(self, env: EnvT, limits: Limits | None = None) -> None:
         tools = EpisodeTools(self.toolbox, env)
         env.rollgym_binding = Binding(
-            self.options, self.resources, limits or self.limits, self.native_calls, tools
+            self.options, self.resources, limits or self.limits, self.native_calls, tools, self.forfeits
         )
 
     @contextmanager

@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import gymnasium
 import msgspec
 from numpy.random import PCG64
 
+from rollgym.concurrency import hangs
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import (
@@ -27,8 +28,9 @@ from rollgym.core.records import (
 )
 from rollgym.core.task import Task, seed_for
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
+from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.mistakes import awaitable, check_observation
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import EpisodeFailed, InputError, TooLong, first_line
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
 from rollgym.tools.servers import ToolEntry
 
@@ -48,7 +50,10 @@ class Binding(NamedTuple):
     limits: Limits
     native_calls: bool
     tools: EpisodeTools
+    forfeits: Forfeits
     context_use: ContextUse = _UNKNOWN
+    #: Whether the episode's grade is its `forfeit`.
+    forfeited: bool = False
 
 
 class Playable(Protocol):
@@ -56,6 +61,7 @@ class Playable(Protocol):
 
     task: Task
     rollgym_binding: Binding
+    forfeit_reward: ClassVar[float | None]
 
     @classmethod
     def tools_for(cls, options: Any) -> Sequence[ToolEntry]: ...
@@ -72,6 +78,12 @@ class Playable(Protocol):
     def policy_parts(self, logged: str) -> list[str]: ...
     def answers_in_thought(self) -> bool: ...
     def close(self) -> None: ...
+
+
+def forfeit(env: Playable, **notes: str) -> Reward:
+    """The grade of an episode in which the model left nothing to grade."""
+    env.rollgym_binding = env.rollgym_binding._replace(forfeited=True)
+    return Reward(env.forfeit_reward or 0.0, notes=notes)
 
 
 class NextTurn(NamedTuple):
@@ -106,6 +118,7 @@ class Session:
     """Begins from `saved`, or else with a reset.
 
     The instance is seeded, and closed at the end, unless it is `reused`: Gymnasium's caller does both.
+    Each hook has a time limit, unless the caller has one for the whole episode and says that it is `timed`.
     """
 
     def __init__(
@@ -117,11 +130,13 @@ class Session:
         max_turns: int | None,
         saved: SessionState | None = None,
         reused: bool = False,
+        timed: bool = False,
     ) -> None:
         self._env, self._task, self._tools = env, task, env.rollgym_binding.tools
         self._gymnasium_env = cast(gymnasium.Env[str, str], env)
         self._seed = seed_for(task, seed)
         self._max_turns, self._saved, self._reused = max_turns, saved, reused
+        self._hook_seconds = None if timed else hangs.HOOK_SECONDS
         self._actions: list[Action] = []
         #: What each turn so far was paid.
         self.turn_rewards: list[float] = []
@@ -179,7 +194,10 @@ class Session:
         self._env.rollgym_binding = self._env.rollgym_binding._replace(context_use=context_use)
         self._actions.append(action)
         calls_before = self._tools.calls
-        observation = await self._in("astep", self._env.astep(action))
+        try:
+            observation = await self._in("astep", self._env.astep(action))
+        except TooLong:
+            observation = Observation("", end="truncated")
         if observation is not None:
             check_observation(self._env, "astep", observation)
         self.turn_rewards.append(0.0 if observation is None else observation.reward)
@@ -196,11 +214,7 @@ class Session:
         actions = (*self._actions, unfinished) if unfinished else tuple(self._actions)
         if unfinished:
             self.turn_rewards.append(0.0)
-        try:
-            reward = await self._in("agrade", self._env.agrade(actions))
-            return reward if isinstance(reward, Reward) else Reward(reward)
-        except BadReward as error:
-            raise self._mistake(str(error)) from None
+        return await self._graded_by("agrade", self._env.agrade(actions))
 
     def save(self) -> SessionState | None:
         """None if the environment has no snapshot, or a tool holds state, which cannot be saved."""
@@ -223,11 +237,33 @@ class Session:
     async def _in(self, method: str, call: Awaitable[T]) -> T:
         self._method = method
         try:
-            return await awaitable(self._env, method, call)
+            call = awaitable(self._env, method, call)
+            return await hangs.unless_hung(
+                call, self._hook_seconds, lambda: str(self.activity), is_alive=self._waits_on_others
+            )
         except BadReward as error:
             raise self._mistake(str(error)) from None
         finally:
             self._method = None
+
+    def _waits_on_others(self) -> bool:
+        """Whether the hook is waiting for something that has a time limit of its own."""
+        return bool(self._tools.running)
+
+    async def _graded_by(self, method: str, call: Awaitable[Reward | float]) -> Reward:
+        env = self._env
+        env.rollgym_binding = env.rollgym_binding._replace(forfeited=False)
+        try:
+            graded = await self._in(method, call)
+            reward = graded if isinstance(graded, Reward) else Reward(graded)
+        except TooLong as error:
+            reward = forfeit(env, too_long=first_line(error))
+        except BadReward as error:
+            raise self._mistake(str(error)) from None
+        if env.forfeit_reward is None:
+            binding = env.rollgym_binding
+            binding.forfeits.check(type(env).__name__, reward.value, forfeited=binding.forfeited)
+        return reward
 
     async def _restore(self, saved: SessionState) -> None:
         self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
@@ -251,7 +287,7 @@ class Session:
                     self._env.close()
         except Exception as error:
             # The first error is the cause. And an outage that comes after the grade takes nothing from it.
-            if not (failed or isinstance(error, Unavailable | Overdue)):
+            if not (failed or isinstance(error, EpisodeFailed | Overdue)):
                 raise
             log.warning("%s did not end task %s: %r", type(self._env).__name__, self._task.label, error)
 

@@ -14,6 +14,7 @@ from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, 
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.envs.env import Env
+from rollgym.envs.episode.session import forfeit
 from rollgym.envs.recsys import junk, reward, rows, titles
 from rollgym.envs.recsys.case import Case, case_of
 from rollgym.envs.recsys.catalog import Catalog
@@ -143,7 +144,11 @@ class RecSys(ToolEnv[RecOptions, Items]):
             raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
         first = case.spelling.pattern.search(reply)
         self._metric_reward = metrics[name]
-        graded = await self._grade(reply) if reply else Reward(metrics[name])
+        if reply:
+            graded = await self._grade(reply)
+        else:
+            # A preset may pay for what the thought holds.
+            graded = Reward(metrics[name]) if metrics[name] else forfeit(self)
         answer = graded.answer or (first[0] if first else None)
         # A row of item ids has no answer, so the report would have no gold to show.
         gold = {} if self.task.answer else {"gold": "\n".join(map(case.spelling.write, case.targets))}

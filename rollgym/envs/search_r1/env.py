@@ -11,11 +11,13 @@ from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observa
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
+from rollgym.envs.episode.session import forfeit
 from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
 from rollgym.envs.search_r1.format import format_valid, without_quoted_answers
 from rollgym.envs.search_r1.tags import Tags, search_call, tags_for
 from rollgym.envs.tool_env import ToolEnv, with_instructions
 from rollgym.errors import InputError, ToolError
+from rollgym.tools import tag_calls
 from rollgym.tools.search.retriever import Retriever, open_retriever
 from rollgym.tools.search.tool import DESCRIPTION, list_passages
 from rollgym.tools.tool import BuiltInTool, Result, Tool
@@ -131,7 +133,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = self._tagged_answer(actions[-1]) if actions else None
-        graded = await self._grade(answer) if answer else Reward(0.0)
+        graded = await self._grade(answer) if answer else forfeit(self)
         turns = actions if self.answers_in_thought() else list(map(without_quoted_answers, actions))
         valid = format_valid(turns, [self._tags.call, *self._other_tools], self._tags.result)
         # Passages count only if the episode went on, since otherwise they were never shown.
@@ -210,6 +212,8 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         return Observation((Markup(opening), *spans_of(result.text), Markup(closing)), self._turn)
 
     def _calls_in(self, action: Action) -> tuple[Call, ...]:
+        if self.native_calls:
+            return action.calls
         tag = self._tags.call
         if action.text.endswith(f"</{tag}>"):
             # As in Search-R1, an empty search is no call, and gets the reminder.
@@ -217,7 +221,8 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
                 return ()
             if tag != "search":
                 return (search_call(body),)
-        return super()._calls_in(action)
+        # A native call gets Search-R1's own reminder, and counts among the invalid actions.
+        return tag_calls.parse(action.text, self._tagged_tools)
 
     async def _search(self, query: str) -> str:
         if not query.strip():

@@ -1,4 +1,4 @@
-"""What becomes of an episode that raises or hangs."""
+"""The one place that decides what follows when an error cuts an episode short."""
 
 import math
 import traceback
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from rollgym.core.task import valid_text
-from rollgym.errors import Fault, InputError, Refused, ServerError, Unavailable, first_line
+from rollgym.envs.episode.forfeits import EscapedPenalty
+from rollgym.errors import EpisodeFailed, Fault, Hung, InputError, ServerError, TooLong, fault_of, first_line
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.faults.watchdog import Blocked
-from rollgym.rollout.trajectory import Trajectory
 
 OnError = Literal["stop", "skip"]
 _TRACEBACK = "traceback"
@@ -35,6 +35,7 @@ class Faults:
 
     With `on_error="stop"` the exception reaches the caller. With "skip" the episode is `failed`, and its
     `notes` hold the traceback. An episode that takes over `episode_seconds` is stopped, and `failed` too.
+    Without that limit, each hook and the scorer have an hour.
     """
 
     on_error: OnError = "stop"
@@ -49,26 +50,18 @@ class Faults:
             )
 
 
-class Hung(Exception):
-    """An episode's time ran out while it waited for `activity`."""
-
-    def __init__(self, activity: str, stack: str) -> None:
-        self.activity, self.stack = activity, stack
-
-
 def failure_from(error: BaseException, faults: Faults) -> Failure | None:
     """How this exception fails its episode, or None if it must reach the caller."""
+    fault = fault_of(error)
     if isinstance(error, Hung):
-        return Failure.of("bug", f"over {faults.episode_seconds:g} s, waiting for {error.activity}", error.stack)
+        return Failure.of(fault, str(error), error.stack)
     if isinstance(error, Blocked):
         trace = "".join(traceback.format_tb(error.__traceback__)[:-1])  # the last is the signal's handler
-        return Failure.of("bug", f"over {faults.episode_seconds:g} s, blocking in {error}", trace)
-    if isinstance(error, Unavailable):
-        return Failure.of("service", str(error))
-    if isinstance(error, Refused):
-        return Failure.of("setup", str(error))
-    # A server's refusal would meet every episode, and a filtered task is no failure.
-    if faults.on_error == "stop" or isinstance(error, ServerError | PromptTooLong):
+        return Failure.of(fault, str(error), trace)
+    if isinstance(error, EpisodeFailed | TooLong):
+        return Failure.of(fault, str(error), "\n".join(getattr(error, "__notes__", ())) or None)
+    # The first two would meet every episode, and a filtered task is no failure.
+    if faults.on_error == "stop" or isinstance(error, ServerError | EscapedPenalty | PromptTooLong):
         return None
     reason = f"{type(error).__name__}: {first_line(error)[:300]}"
-    return Failure.of("bug", reason, "".join(traceback.format_exception(error)))
+    return Failure.of(fault, reason, "".join(traceback.format_exception(error)))

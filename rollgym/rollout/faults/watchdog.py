@@ -27,7 +27,7 @@ _INTERRUPT = getattr(signal, "SIGURG", None)
 
 
 class Blocked(BaseException):
-    """Raised inside code that has blocked the loop for longer than an episode may take.
+    """Raised inside code that has blocked the loop for longer than an episode or a hook may take.
 
     It is no `Exception`, so that a retry loop in that code does not swallow it.
     """
@@ -40,9 +40,9 @@ class Blocker(NamedTuple):
 
 
 class Watchdog:
-    """With `episode_seconds`, it also interrupts a blocking call, if the loop runs on the main thread."""
+    """It also interrupts a call that blocks for `seconds`, if the loop runs on the main thread."""
 
-    def __init__(self, episode_seconds: float | None) -> None:
+    def __init__(self, seconds: float) -> None:
         self._episodes: dict[Progress, None] = {}
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self._answered, self._closed = threading.Event(), threading.Event()
@@ -51,7 +51,7 @@ class Watchdog:
         self._turns_played = 0
         self._overdue: Progress | None = None
         on_main_thread = threading.current_thread() is threading.main_thread()
-        self._interrupt_after = episode_seconds if _INTERRUPT and on_main_thread else None
+        self._interrupt_after = seconds if _INTERRUPT and on_main_thread else None
         if self._interrupt_after is not None:
             self._former_handler = signal.signal(signal.SIGURG, self._interrupt)
         self._thread = threading.Thread(target=self._watch, name="rollgym-watchdog", daemon=True)
@@ -116,7 +116,7 @@ class Watchdog:
         # Checked again, since the call may have returned just as the signal was sent.
         blocker, overdue, self._overdue = self._blocker(frame), self._overdue, None
         if blocker is not None and blocker.episode is overdue:
-            raise Blocked(blocker.place)
+            raise Blocked(f"over {self._interrupt_after:g} s, blocking in {blocker.place}")
 
     def _on_the_loop(self) -> None:
         self._answered.set()

@@ -134,7 +134,7 @@ async def test_sampled_pairs_come_as_often_as_two_draws_without_replacement():
 async def test_a_seeded_group_is_the_same_whichever_member_comes_first_and_is_drawn_anew(engine_for):
     async with engine_for({"group_draw": "sample"}, seed=3) as engine:
         forwards = [await engine.run(TASK, sample=n) for n in range(4)]
-        backwards = [await engine.run(TASK, sample=n) for n in reversed(range(4))]
+        backwards = [await engine.run(TASK, sample=n, group_seed=3) for n in reversed(range(4))]
         assert [e.text for e in forwards] == [e.text for e in reversed(backwards)]
         # Validation asks only for the first member, and the weights change in between.
         await engine.run(TASK)
@@ -267,7 +267,7 @@ async def test_a_member_that_is_tried_again_gets_its_own_item(engine_for):
 
 @pytest.mark.parametrize("tokens", [3, 16])
 async def test_a_limit_in_the_thought_or_in_the_item_truncates_every_member(engine_for, tokens):
-    async with engine_for(limits=Limits(tokens=tokens)) as engine:
+    async with engine_for(limits=Limits(tokens=tokens), seed=0) as engine:
         group = await engine.group(TASK, 4)
     assert {(e.status, e.reward, len(e.response_ids)) for e in group} == {("truncated", 0, tokens)}
     assert engine.policy.thoughts == 1
