@@ -101,12 +101,15 @@ class Framing:
         if cap is None or len(ids) <= cap:
             return ids
         if rule in ("error", "filter"):
-            raise (PromptTooLong if rule == "filter" else InputError)(
-                f"the prompt has {len(ids)} tokens, over the limit of {cap}; "
-                "`overlong` can filter out such tasks, or cut their prompts"
-            )
+            raise self.prompt_refusal(str(len(ids)))
         head = {"left": 0, "middle": cap // 2, "right": cap}[rule]
         return ids[:head] + ids[len(ids) - (cap - head) :]
+
+    def prompt_refusal(self, count: str) -> InputError:
+        return (PromptTooLong if self._limits.overlong == "filter" else InputError)(
+            f"the prompt has {count} tokens, over the limit of {self._limits.prompt_tokens}; "
+            "`overlong` can filter out such tasks, or cut their prompts"
+        )
 
     def observation(
         self,

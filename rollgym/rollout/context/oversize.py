@@ -3,6 +3,9 @@
 The limits then treat it as they would have treated the whole, which could take a minute and a gigabyte.
 """
 
+from collections.abc import Iterable
+from itertools import accumulate
+
 from msgspec.structs import replace
 
 from rollgym.core.records import Markup, Observation, Spans
@@ -20,6 +23,16 @@ _TAIL_CHARACTERS = 64
 def is_oversize(observation: Observation) -> bool:
     texts = [message.content for message in observation.messages] or map(_text, observation.spans)
     return sum(map(len, texts)) > WHOLE_CHARACTERS
+
+
+def is_far_over(texts: Iterable[str], tokens: int, tokenizer: Tokenizer) -> bool:
+    """Whether huge texts surely hold more than `tokens`. It tokenises no more of them than that takes."""
+    text, step = "\n".join(texts), WHOLE_CHARACTERS // 4
+    if len(text) <= max(WHOLE_CHARACTERS, _CHARACTERS_A_TOKEN * tokens):
+        return False
+    # A piece may have a few tokens more than it has within the whole.
+    counts = (len(tokenizer.encode_text(text[at : at + step])) - 4 for at in range(0, len(text), step))
+    return any(count > tokens + _SPARE_TOKENS for count in accumulate(counts))
 
 
 def shorten(observation: Observation, tokens: int, tokenizer: Tokenizer) -> tuple[Observation, int]:

@@ -1,14 +1,15 @@
 """The token context of one request: where its ids come from, and how its turn is drawn."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from rollgym.core.records import Finish, Observation, Turn
+from rollgym.core.records import Action, Finish, Observation, Turn
 from rollgym.core.task import Message
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
@@ -17,11 +18,13 @@ from rollgym.formats.agent_format import AgentFormat
 from rollgym.formats.joints import Spans
 from rollgym.formats.template import calling, declare_tool
 from rollgym.rollout.context.framing import TokenisedPrompt
+from rollgym.rollout.context.oversize import is_far_over
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
 from rollgym.rollout.faults.aborts import MOST_STALLS, POLL_SECONDS
+from rollgym.rollout.gateway.allowance import Allowance
 from rollgym.rollout.gateway.history import StoredTurn
-from rollgym.rollout.gateway.neutral import AgentRequest, Refusal
+from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, Refusal
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment, checksum
 
@@ -56,13 +59,14 @@ class RequestContext(TokenContext):
         request: AgentRequest,
         number: int,
         sequences: Sequence[TokenSequence],
+        allowance: Allowance,
     ) -> None:
         """`number` counts the requests before this one. `sequences` is the episode's own, growing list."""
         super().__init__(model, plan, markers=tuple, tools=tuple)
         assert isinstance(model.chat, AgentFormat)
         self._model = model  # which has the request's tools already
         self._chat, self._asked, self._number = model.chat, request, number
-        self._sequences = sequences
+        self._sequences, self._allowance = sequences, allowance
         self._forced: Spans = []
         if request.tool_choice == "required":
             self._forced = [(self._chat.call_opening(request.tool_name), True)]
@@ -76,6 +80,7 @@ class RequestContext(TokenContext):
 
     def begin(self) -> None:
         """Start a sequence with the whole conversation, rendered afresh."""
+        self._refuse_huge_prompt()
         with _template_refusals():
             ids = self._chat.prompt_ids(self._conversation(thoughts=True))
         self._start(ids)
@@ -125,10 +130,29 @@ class RequestContext(TokenContext):
         self._last_calls, self._turn_ended = parent.written_calls, parent.ended_at
         added = self._asked.messages[len(parent.messages) + 1 :]
         results = sum(message.role == "tool" for message in added)
+        if self._plan.limits.observation_tokens is None:
+            self._refuse_over_context(_texts(added))
         with _template_refusals():
             self.append(Observation(tuple(Message(message.role, message.text) for message in added)), results)
         if self._overflowed:
             raise LimitReached("tokens")
+
+    def _refuse_huge_prompt(self) -> None:
+        """Tokenising one would hold up every other episode for many seconds."""
+        asked, limits = self._asked, self._plan.limits
+        texts = [asked.instructions, asked.prefill, _json(asked.tools), *_texts(asked.messages)]
+        if self._number or limits.prompt_tokens is None:
+            self._refuse_over_context(texts)
+        elif limits.overlong in (None, "error", "filter") and self._is_far_over(texts, limits.prompt_tokens):
+            raise self._model.framing.prompt_refusal("very many")
+
+    def _refuse_over_context(self, texts: Iterable[str]) -> None:
+        rooms = [room for room in (self._plan.limits.context, self._model.policy.room(0)) if room is not None]
+        if rooms and self._is_far_over(texts, min(rooms)):
+            raise LimitReached("context")
+
+    def _is_far_over(self, texts: Iterable[str], tokens: int) -> bool:
+        return is_far_over(texts, tokens, self._model.tokenizer)
 
     def _start(self, ids: Sequence[int]) -> None:
         kept = self._model.framing.fit(tuple(ids)) if self._number == 0 else tuple(ids)
@@ -168,6 +192,17 @@ class RequestContext(TokenContext):
         pending = self.sequence.pending or EnvSegment(ids=(), text="")
         self.sequence.pending = replace(pending, ids=pending.ids + ids, text=pending.text + text)
 
+    async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
+        if self._plan.limits.tokens is None:
+            return await super().generate(wanted)
+
+        def needed() -> int:
+            begun = len(self.sequence.unfinished_turn())
+            return _unanswered_tokens(self.sequence) + self._budget(wanted.turn.max_tokens, begun).tokens
+
+        async with self._allowance.reserve(needed, self._tokens_left):
+            return await super().generate(wanted)
+
     async def _sample(self, stop: tuple[str, ...]) -> tuple[str, Finish]:
         """Generate once, through any pause of the server. Returns the turn's text so far."""
         cap = self._asked.max_tokens and self._asked.max_tokens - self._sampled
@@ -200,14 +235,28 @@ class RequestContext(TokenContext):
         if limits.turn_tokens is not None:
             budgets.append(TokenBudget(limits.turn_tokens - self._sampled - begun, "tokens"))
         if limits.tokens is not None:
-            others = sum(_answered_tokens(one) for one in self._sequences if one is not self.sequence)
-            budgets.append(TokenBudget(limits.tokens - others - self.sequence.response_tokens, "tokens"))
+            budgets.append(TokenBudget(self._tokens_left() - _unanswered_tokens(self.sequence), "tokens"))
         return min(budgets, key=lambda budget: budget.tokens)
 
+    def _tokens_left(self) -> int:
+        assert self._plan.limits.tokens is not None
+        used = (sequence.response_tokens - _unanswered_tokens(sequence) for sequence in self._sequences)
+        return self._plan.limits.tokens - sum(used)
 
-def _answered_tokens(sequence: TokenSequence) -> int:
-    """The length of its response, without messages that got no turn."""
-    return sequence.response_tokens - (len(sequence.pending.ids) if sequence.pending else 0)
+
+def _texts(messages: Sequence[AgentMessage]) -> Iterator[str]:
+    """What every template shows of them. Some leave out thoughts."""
+    for message in messages:
+        yield from (message.role, message.text, *(_json(call.arguments) for call in message.calls))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _unanswered_tokens(sequence: TokenSequence) -> int:
+    """The length of the messages that have had no turn yet, and that count only once they do."""
+    return len(sequence.pending.ids) if sequence.pending else 0
 
 
 @contextmanager

@@ -8,12 +8,14 @@ from itertools import count, takewhile
 
 from msgspec.structs import replace
 
+from rollgym.core.records import Call
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.gateway.apis.fields import is_tool_name
+from rollgym.rollout.gateway.allowance import Allowance
+from rollgym.rollout.gateway.apis.fields import is_too_deep, is_tool_name
 from rollgym.rollout.gateway.context import LimitReached, RequestContext, WrittenTurn
 from rollgym.rollout.gateway.history import History, StoredTurn
 from rollgym.rollout.gateway.neutral import (
@@ -24,6 +26,7 @@ from rollgym.rollout.gateway.neutral import (
     Refusal,
     ReplyEnd,
 )
+from rollgym.rollout.gateway.refusals import LIMIT_WORDS, Refusals, comes_of_limit
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment
 
@@ -45,6 +48,8 @@ class Conversation:
         self.sequences: list[TokenSequence] = []
         self._running: set[asyncio.Task[AgentReply]] = set()
         self._closed = False
+        self._allowance = Allowance()
+        self.refusals = Refusals()
         #: The names under which the policy knows this episode, and whether each is generating.
         self.policy_keys: dict[str, bool] = {}
         #: The first of the episode's limits that a request ran into.
@@ -55,10 +60,29 @@ class Conversation:
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
         if self._closed:
             raise Refusal("the episode has ended", Problem.STOPPED)
+        self.refusals.took(request)  # if it is refused after all, it is added again
         task = asyncio.create_task(self._answer(request))
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
+
+    def refused(self, refusal: Refusal, body: bytes) -> None:
+        if refusal.problem is Problem.SIZE and self.has_turns:
+            # No context holds that much, and the model may have asked for it.
+            self.limit = self.limit or "context"
+        else:
+            self.refusals.add(refusal, body)
+
+    @property
+    def has_turns(self) -> bool:
+        return any(sequence.segments for sequence in self.sequences)
+
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._running)
+
+    def gave_up(self, error: Exception) -> bool:
+        return self.limit is not None and comes_of_limit(error)
 
     def close(self) -> list[asyncio.Task[AgentReply]]:
         """Take no more requests. Returns the turns that are still running, for the caller to cancel."""
@@ -78,7 +102,7 @@ class Conversation:
             raise
         except LimitReached as reached:
             self.limit = self.limit or reached.limit
-            raise Refusal(f"the episode has reached its limit on {reached.limit}", Problem.LIMIT) from None
+            raise Refusal(f"{LIMIT_WORDS} on {reached.limit}", Problem.LIMIT) from None
         except Exception as error:
             if not self.fault.done():
                 self.fault.set_result(error)
@@ -102,7 +126,7 @@ class Conversation:
         # Two requests that are the same get different samples.
         seed = derive_seed(self._plan.sampling_seed, "turn", number)
         plan = self._plan._replace(key=key, sampling_seed=seed)
-        context = RequestContext(model, plan, request, number, self.sequences)
+        context = RequestContext(model, plan, request, number, self.sequences, self._allowance)
         turn, parent = self._place(request, context)
         prompt_tokens = len(context.sequence)
         try:
@@ -170,13 +194,18 @@ def _check_tool_choice(request: AgentRequest) -> None:
         raise Refusal("a reply cannot begin both with given words and with a call", field="tool_choice")
 
 
+def _can_be_sent(call: Call) -> bool:
+    """Whether the agent could send it back, and not be refused for what the model wrote."""
+    return call.error is None and is_tool_name(call.name) and not is_too_deep(call.arguments)
+
+
 def _store_reply(turn: StoredTurn, written: WrittenTurn, request: AgentRequest, chat: ChatFormat) -> ReplyEnd:
     """No API has a form for a call that cannot be read, so a turn with only such calls is text."""
     stop = ""
     if written.finish == "tag":
         stop = max(filter(written.text.endswith, request.stop), key=len, default="")
     thought, text, written_calls = chat.parse(written.text, written.thinking)
-    calls = [call for call in written_calls if call.error is None and is_tool_name(call.name)]
+    calls = list(filter(_can_be_sent, written_calls))
     if request.tool_choice == "none" or not calls:
         calls = []
         text = chat.markers.reply(written.text.removesuffix(stop), written.thinking).strip()

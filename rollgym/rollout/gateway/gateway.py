@@ -14,7 +14,7 @@ from rollgym.envs.agent import AgentEnv, AgentSession
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Graded
 from rollgym.envs.episode.pool import Pool
-from rollgym.errors import InputError, RollgymError, first_line
+from rollgym.errors import InputError, Refused, RollgymError
 from rollgym.formats.calls import ParseCalls
 from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
@@ -30,6 +30,11 @@ from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+_LIMIT_ADVICE = (
+    "The agent had reached a limit. If that is why this was raised, return a reward in its place, "
+    "or raise it `from` the client's error."
+)
 
 
 class Gateway:
@@ -59,7 +64,9 @@ class Gateway:
     async def play(self, plan: EpisodePlan) -> Trajectory:
         """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
         self._check(plan.limits)
-        session = AgentSession(self._pool.new(plan.limits), plan.task, seed=plan.env_seed, max_turns=None)
+        session = AgentSession(
+            self._pool.new(plan.limits), plan.task, seed=plan.env_seed, max_turns=None, timed=plan.timed
+        )
         conversation = Conversation(
             plan,
             partial(self._model_for, plan),
@@ -96,12 +103,12 @@ class Gateway:
     async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
         try:
             with self._server.admit(conversation) as endpoint:
-                return _without_key(await session.solve(endpoint), endpoint.key)
+                return _without_key(await session.solve(endpoint, conversation), endpoint.key)
         except Exception as error:
-            # Most agents do not catch the error with which a limit reaches them.
-            if conversation.limit and not isinstance(error, RollgymError):
-                crash = f"{type(error).__name__}: {first_line(error)[:300]}"
-                return _without_key(Reward(0.0, notes={"agent_error": crash}), endpoint.key)
+            if not isinstance(error, RollgymError):
+                _fail_if_refused(conversation)
+                if conversation.limit:
+                    error.add_note(_LIMIT_ADVICE)
             _refuse_key_in(error, endpoint.key)
             raise
         finally:
@@ -110,8 +117,12 @@ class Gateway:
     def _graded(
         self, plan: EpisodePlan, conversation: Conversation, reward: Reward, turn_rewards: tuple[float, ...]
     ) -> Trajectory:
-        if not conversation.sequences:
-            self._warn_once("silent", "ended an episode without a request; does its agent use endpoint.url?")
+        _fail_if_refused(conversation)
+        if not (conversation.has_turns or conversation.limit):
+            raise Refused(
+                f"{self._env_class.__name__}.solve returned before the model had written anything; "
+                "does its agent use endpoint.url and endpoint.key, and wait for the reply?"
+            )
         ending = Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
         first, later = _kept(conversation.sequences)
         episode = graded_trajectory(plan, first, Graded(ending, reward, turn_rewards))
@@ -138,6 +149,12 @@ class Gateway:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s %s", self._env_class.__name__, message)
+
+
+def _fail_if_refused(conversation: Conversation) -> None:
+    """Whatever the agent made of a refusal, it did not get to play as it meant to."""
+    if cause := conversation.refusals.cause:
+        raise Refused(f"the agent's request was refused: {cause:.500}")
 
 
 def _kept(sequences: list[TokenSequence]) -> tuple[TokenSequence, tuple[EpisodeSequence, ...]]:

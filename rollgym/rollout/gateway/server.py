@@ -1,7 +1,6 @@
 """The HTTP side of the gateway: keys, routes, sizes, errors and streams."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,9 +16,8 @@ from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
 from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
+from rollgym.rollout.gateway.refusals import LIMIT_WORDS
 from rollgym.rollout.gateway.retries import Retries
-
-log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 32 * 2**20
 #: A stream begins with its reply, or after this long. Until then an error can still be an HTTP status.
@@ -45,13 +43,15 @@ class Answerer(Protocol):
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
         """The task, or this call itself, raises `Refusal` if there is to be no reply."""
 
+    def refused(self, refusal: Refusal, body: bytes) -> None:
+        """Hear that a request could not be honoured."""
+
 
 class Server:
     """Serves on the running event loop. A request's key decides which episode answers it."""
 
     def __init__(self) -> None:
         self._episodes: dict[str, tuple[Answerer, Retries]] = {}
-        self._warned: set[tuple[Problem, str | None]] = set()
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(
@@ -89,26 +89,30 @@ class Server:
         api = _APIS.get(path, messages if "anthropic-version" in http.headers else chat_completions)
         try:
             key = self._key(http)
+            if http.method == "POST":
+                return await self._post(http, key, path, api)
             if (http.method, path) == ("GET", "/models"):
                 return _json(_MODELS)
-            if http.method != "POST" or path not in _APIS:
-                served = ", ".join(f"/v1{route}" for route in _APIS)
-                raise Refusal(f"this endpoint takes a POST to {served}", Problem.ROUTE)
-            # An agent that reads its own environment would put the key into the episode's record.
-            body = (await _read(http)).replace(key.encode(), HIDDEN_KEY.encode())
-            return await self._answer(http, api, body)
+            raise _no_route(http)  # which asks for no turn, so the episode loses nothing by it
         except Refusal as refusal:
-            self._warn_once(refusal)
             response = _json(api.error(refusal), refusal.problem.status)
+            if refusal.problem is Problem.LIMIT:
+                response.set_status(refusal.problem.status, LIMIT_WORDS)
             response.headers["X-Should-Retry"] = "false"
             return response
 
-    def _warn_once(self, refusal: Refusal) -> None:
-        """An agent may swallow the error, and its episodes would then only score badly."""
-        kind = refusal.problem, refusal.field
-        if refusal.problem in (Problem.INVALID, Problem.ROUTE, Problem.SIZE) and kind not in self._warned:
-            self._warned.add(kind)
-            log.warning("an agent's request was refused: %.300r", refusal.message)
+    async def _post(self, http: web.Request, key: str, path: str, api: Api) -> web.StreamResponse:
+        episode, body = self._episodes[key][0], b""
+        try:
+            # An agent that reads its own environment would put the key into the episode's record.
+            body = (await _read(http)).replace(key.encode(), HIDDEN_KEY.encode())
+            if path not in _APIS:
+                raise _no_route(http)
+            return await self._answer(http, api, body)
+        except Refusal as refusal:
+            if refusal.problem in (Problem.INVALID, Problem.ROUTE, Problem.SIZE):
+                episode.refused(refusal, body)
+            raise
 
     def _key(self, http: web.Request) -> str:
         bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -132,6 +136,11 @@ class Server:
         if request.stream:
             return web.Response(body=b"".join(api.stream(reply, request)), headers=_STREAM_HEADERS)
         return _json(api.write(reply, request))
+
+
+def _no_route(http: web.Request) -> Refusal:
+    served = ", ".join(f"/v1{route}" for route in _APIS)
+    return Refusal(f"this endpoint takes a POST to {served}, not to {http.path!r:.80}", Problem.ROUTE)
 
 
 async def _read(http: web.Request) -> bytes:

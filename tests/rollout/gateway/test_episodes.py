@@ -98,6 +98,25 @@ async def test_the_limit_on_tokens_covers_all_sequences():
     assert [len(sequence.response_ids) for sequence in episode.sequences] == [11, 11, 3]
 
 
+@pytest.mark.parametrize("max_tokens", [None, 30])
+async def test_the_limit_on_tokens_covers_requests_that_overlap(max_tokens):
+    async def agent(endpoint):
+        asks = (chat(endpoint, [ASK], max_tokens=max_tokens) for _ in range(30))
+        await asyncio.gather(*asks, return_exceptions=True)
+
+    async def overlap(request, generation):
+        running.append(request)
+        await asyncio.sleep(0.02)
+        at_once.append(len(running))
+        running.remove(request)
+
+    running, at_once, policy = [], [], Puppet(["Ten tokens"])
+    policy.before_reply = overlap
+    episode, _ = await play(agent, policy, limits=Limits(tokens=100))
+    assert [sequence.response_tokens for sequence in episode.sequences] == [11] * 9 + [1]
+    assert episode.reason == "tokens" and max(at_once) <= (3 if max_tokens else 1)
+
+
 async def test_an_agent_may_go_on_with_less_once_a_result_did_not_fit():
     async def agent(endpoint):
         first = await chat(endpoint, [ASK])
@@ -284,11 +303,6 @@ async def test_the_endpoint_listens_where_it_is_told():
     await play(agent, ["Yes."], attributes={"host": "127.0.0.2"})
     with pytest.raises(InputError, match="one address"):
         await play(agent, ["Yes."], attributes={"host": "0.0.0.0"})
-
-
-async def test_an_agent_that_never_calls_is_pointed_out(caplog):
-    episode, _ = await play(lambda endpoint: asyncio.sleep(0), ["Yes."])
-    assert episode.reward == 1 and "without a request" in caplog.text
 
 
 @dataclass

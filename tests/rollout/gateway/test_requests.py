@@ -224,19 +224,7 @@ async def test_what_cannot_be_honoured_is_refused_and_samples_nothing(monkeypatc
 
     monkeypatch.setattr(server, "MAX_REQUEST_BYTES", 10_000)
     episode, policy = await play(agent, counting("qwen3_5"), "qwen3_5_think", limits=Limits(turns=1))
-    assert (episode.status, causes(episode), len(policy.requests)) == ("completed", [], 1)
-
-
-async def test_a_refusal_that_the_agent_swallows_is_pointed_out_once(caplog):
-    async def agent(endpoint):
-        for _ in range(2):
-            with pytest.raises(Refused):
-                await chat(endpoint, [ASK], n=2)
-        await chat(endpoint, [ASK])
-
-    await play(agent, ["Yes."])
-    [warning] = caplog.messages
-    assert "request was refused" in warning
+    assert (episode.status, causes(episode), len(policy.requests)) == ("failed", [], 1)
 
 
 async def test_the_runs_sampling_wins_with_one_warning(caplog):

@@ -1,0 +1,80 @@
+"""Keeps the requests that were refused, since an agent may swallow the error and only score badly."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from subprocess import CalledProcessError
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rollgym.rollout.gateway.neutral import AgentRequest, Refusal
+
+#: These words are in the error for a limit, and in its HTTP status line, so a client's exception has them.
+LIMIT_WORDS = "the episode has reached its limit"
+#: A reply's own keys in the three APIs, which an error lacks.
+_REPLY_KEYS = ("choices", "output", "content")
+_CONVERSATION_KEYS = ("messages", "input", "prompt")
+_TEXT_KEYS = ("content", "text", "output")
+_QUOTED_CHARACTERS = 200
+
+
+class _Refused(NamedTuple):
+    cause: str
+    #: The start of the request's last text, by which it is known if it comes again.
+    words: str
+
+
+class Refusals:
+    """A refusal stands until the endpoint takes a request that holds the refused one's last text."""
+
+    def __init__(self) -> None:
+        self._standing: dict[_Refused, None] = {}
+
+    @property
+    def cause(self) -> str | None:
+        """Why the first of those that stand was refused."""
+        return next((refused.cause for refused in self._standing), None)
+
+    def add(self, refusal: Refusal, body: bytes) -> None:
+        self._standing[_Refused(refusal.message, _last_words(body))] = None
+
+    def took(self, request: AgentRequest) -> None:
+        if self._standing:
+            texts = [request.instructions, request.prefill, *(message.text for message in request.messages)]
+            self._standing = {
+                refused: None
+                for refused in self._standing
+                if not any(refused.words in text for text in texts)
+            }
+
+
+def comes_of_limit(error: BaseException) -> bool:
+    """Whether an agent that has been told of a limit raised this for that reason, and not for another."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(comes_of_limit, error.exceptions))
+    # Another program tells only that it gave up.
+    if isinstance(error, CalledProcessError) or LIMIT_WORDS in str(error):
+        return True
+    if isinstance(error, KeyError) and error.args[:1] in ((key,) for key in _REPLY_KEYS):
+        return True
+    return error.__cause__ is not None and comes_of_limit(error.__cause__)
+
+
+def _last_words(body: bytes) -> str:
+    """Empty if the body cannot be read, so that any later request makes up for it."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        fields = msgspec.json.decode(body, type=dict)
+        conversation = next((fields[key] for key in _CONVERSATION_KEYS if fields.get(key)), None)
+        return next(filter(None, _texts_from_the_end(conversation)), "")[:_QUOTED_CHARACTERS]
+    return ""
+
+
+def _texts_from_the_end(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list):
+        for item in reversed(value):
+            yield from _texts_from_the_end(item)
+    elif isinstance(value, dict):
+        for key in _TEXT_KEYS:
+            yield from _texts_from_the_end(value.get(key))
