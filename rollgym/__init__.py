@@ -7,6 +7,7 @@ import gymnasium
 
 from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.core.secrets.hiding import hide_in_logs
 from rollgym.core.task import Message, Rendered, Task
 from rollgym.core.transcript import Transcript
 from rollgym.envs.agent import AgentEnv, Endpoint
@@ -139,6 +140,7 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"rollgym.{_LAZY[name]}"), name)
 
 
+hide_in_logs()
 for _id, _entry_point in BUILT_IN.values():
     if _id is not None:
         gymnasium.register(_id, entry_point=_entry_point)

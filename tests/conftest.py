@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rollgym.core.secrets import hiding
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import SMOL, vocabularies
 from tests.support.retriever import FakeRetriever
@@ -22,6 +23,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["TRL_EXPERIMENTAL_SILENCE"] 
 def private_cache(tmp_path_factory):
     os.environ["ROLLGYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("ROLLGYM_API_KEY", None)
+
+
+@pytest.fixture(autouse=True)
+def no_secret_of_another_test(monkeypatch):
+    monkeypatch.setattr(hiding, "_known", hiding._Known())
 
 
 @pytest.fixture(scope="session")

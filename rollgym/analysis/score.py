@@ -9,6 +9,7 @@ from typing import Any
 
 from rollgym.analysis.graders import Grader, open_graders
 from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.secrets.hiding import hide
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
 from rollgym.envs.episode.written import play_response
@@ -16,6 +17,7 @@ from rollgym.envs.generated import to_seed
 from rollgym.envs.spec import EnvSpec, generating_sources
 from rollgym.errors import InputError, Unavailable
 from rollgym.rollout.routes import settle_routes
+from rollgym.rollout.trajectory import hidden_notes
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 64
@@ -98,9 +100,9 @@ async def _score(grader: Grader, task: Task, response: Response) -> dict[str, An
         env = grader.pool.new()
         graded = await play_response(env, task, response.written, grader.max_turns, grader.spelling)
     except Unavailable as outage:
-        return {**names, "reward": None, "metrics": {}, "error": str(outage)}
+        return {**names, "reward": None, "metrics": {}, "error": hide(str(outage))}
     reward = graded.reward
     result = {**names, "reward": reward.value, "metrics": reward.metrics}
     if any(graded.turn_rewards):
         result["turn_rewards"] = graded.turn_rewards
-    return result | {"notes": reward.notes} if reward.notes else result
+    return result | {"notes": hidden_notes(reward.notes)} if reward.notes else result

@@ -7,8 +7,10 @@ import io
 import logging
 import os
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from rollgym.cli.add_sids import add_sids
 from rollgym.cli.audit import audit
@@ -26,9 +28,23 @@ from rollgym.cli.score import score
 from rollgym.cli.serve import serve
 from rollgym.cli.signal import signal
 from rollgym.cli.terminal import LogHandler, complain, print_traceback
+from rollgym.core.secrets.hiding import hide, remember
 from rollgym.errors import InputError, RollgymError
 
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            # Typer prints an error of usage by itself, and quotes the argument. The class for one is private.
+            if hasattr(error, "format_message"):
+                error.message = hide(error.message)  # type: ignore[attr-defined]
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Multi-turn environments for language models, and rollouts that are exact to the token.",
     no_args_is_help=True,
     add_completion=False,
@@ -66,6 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("rollgym")
     log.handlers = logging.getLogger("asyncio").handlers = [LogHandler()]
     log.setLevel(logging.INFO)  # the level at which the sandbox states its isolation
+    remember(sys.argv[1:] if arguments is None else arguments)
     try:
         app(arguments, prog_name="rollgym")
     except (RollgymError, OSError) as error:

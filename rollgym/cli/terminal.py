@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from rollgym.core.secrets.hiding import hide, hide_known
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -18,8 +20,8 @@ _LOG_SECONDS = 15.0
 
 
 def printable(text: str) -> str:
-    """With escape sequences and direction overrides spelled out, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """With no known secret, and with escapes and direction overrides spelled out, so that none is obeyed."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], hide_known(text))
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -33,7 +35,7 @@ def say(text: str, style: str | None = None) -> None:
 
 
 def complain(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print(printable(hide(text)), file=sys.stderr)
 
 
 class LogHandler(logging.Handler):

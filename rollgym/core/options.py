@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from rollgym.core.secrets.hiding import remember
 from rollgym.errors import InputError
 
 _LEADING_ZEROS = re.compile(r"^(-?)0+(?=[0-9])")
@@ -31,9 +32,12 @@ def parse_options(kind: type[Any], given: Mapping[str, Any], env_name: str) -> A
         if _is_number(field.type) and isinstance(text := values.get(field.name), str):
             values[field.name] = _LEADING_ZEROS.sub(r"\1", text)
     try:
-        return msgspec.convert(values, kind, strict=False)
+        options = msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
+        remember(values)  # which the error may quote
         raise InputError(f"bad option for {env_name}: {str(error).replace('`$.', '`')}") from None
+    remember(options)
+    return options
 
 
 def _is_number(kind: msgspec.inspect.Type) -> bool:

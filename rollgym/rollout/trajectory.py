@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.core.task import Message
 from rollgym.errors import Fault, InputError
 from rollgym.policies.policy import WeightSpan
@@ -131,21 +132,29 @@ class Trajectory(Struct, frozen=True, kw_only=True):
 def as_failed(
     episode: Trajectory, fault: Fault, reason: str, notes: dict[str, str] | None = None
 ) -> Trajectory:
-    """The same tokens, with no reward and no way to go on."""
+    """The same tokens, with no reward and no way to go on. The reason and the notes lose their secrets."""
+    reason, notes = hide(reason), hidden_notes(notes or {})
     ungraded = replace(
         episode, status="failed", fault=fault, reward=None, metrics={}, answer=None, checkpoint=None
     )
     later = tuple(sequence for sequence in episode.later_sequences if sequence.segments)
     return replace(
-        ungraded, reason=reason, notes=notes or {}, turn_rewards=(), later_sequences=later, left_out=False
+        ungraded, reason=reason, notes=notes, turn_rewards=(), later_sequences=later, left_out=False
     )
+
+
+def hidden_notes(notes: dict[str, str]) -> dict[str, str]:
+    return {name: hide(note) for name, note in notes.items()}
 
 
 def flatten(trajectory: Trajectory, *, with_meta: bool = False) -> Record:
     """The trajectory as it is stored. `with_meta` keeps what the server said beside the tokens."""
     first, *later = (_flatten_sequence(sequence, with_meta) for sequence in trajectory.sequences)
+    common = {name: getattr(trajectory, name) for name in _COMMON}
+    common["notes"] = hidden_notes(trajectory.notes)
+    common["answer"] = trajectory.answer and hide_known(trajectory.answer)
     return Record(
-        **{name: getattr(trajectory, name) for name in _COMMON},
+        **common,
         prompt_ids=first.prompt_ids,
         response_ids=first.response_ids,
         loss_mask=first.loss_mask,

@@ -9,6 +9,7 @@ import msgspec
 
 from rollgym.core.records import Limits
 from rollgym.core.routing import OTHERS, BySource
+from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.task import Task
 from rollgym.data.files import TaskFiles
 from rollgym.envs.generated import generates
@@ -18,7 +19,7 @@ from rollgym.errors import InputError
 from rollgym.plugins import anchored, target_of
 from rollgym.rollout.shaping import Shaping
 from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings.description import HIDDEN, has_scorer, has_shape, route_descriptions
+from rollgym.runs.settings.description import has_scorer, has_shape, route_descriptions
 
 
 class RouteOrigin(msgspec.Struct):

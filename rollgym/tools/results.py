@@ -10,6 +10,9 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
+from rollgym.core.records import MarkedText, Markup
+from rollgym.core.secrets.hiding import hide_known
+
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}[>;,]")
 
 
@@ -23,6 +26,17 @@ def result_text(value: Any) -> str:
         return value
     plain = msgspec.to_builtins(value, builtin_types=(bytes, bytearray, memoryview), enc_hook=_plainer)
     return json.dumps(plain, ensure_ascii=False, default=_refuse_bytes)
+
+
+def without_known_secrets(text: str) -> str:
+    """A result as the model may read it. What it has read is stored as ids, which are never rewritten."""
+    hidden = hide_known(text)
+    if hidden is text or not isinstance(text, MarkedText):
+        return hidden
+    spans = (
+        hide_known(span) if isinstance(span, str) else Markup(hide_known(span.text)) for span in text.spans
+    )
+    return MarkedText.of(tuple(spans))
 
 
 def _plainer(value: Any) -> Any:

@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollgym.core.records import Call
+from rollgym.core.secrets.hiding import hide, remember
 from rollgym.errors import InputError, ToolError, Unavailable
+from rollgym.tools.results import without_known_secrets
 from rollgym.tools.runner import Caller, Slots, ToolRunner
 from rollgym.tools.servers import ServerTool, ToolEntry, ToolServer
 from rollgym.tools.tool import BoundTool, Result, Tool
@@ -30,6 +32,7 @@ class Toolbox:
         async with AsyncExitStack() as stack:
             for entry in self._entries:
                 if isinstance(entry, ToolServer):
+                    remember(entry)  # its command line, variables or headers
                     self._served[entry] = await stack.enter_async_context(entry.open())
             self.tools = self.expand(self._entries)
             self._runners = {tool.name: self._new_runner(tool) for tool in self.tools}
@@ -82,9 +85,12 @@ class Toolbox:
                 others = f"the tools are {', '.join(tools)}" if tools else "there are none"
                 raise ToolError(f"there is no tool {call.name!r}; {others}")
             runner = self._runners[tool.name] if self.lists(tool) else self._new_runner(tool)
-            return await runner.run(call.arguments, timeout, caller)
+            result = await runner.run(call.arguments, timeout, caller)
         except ToolError as error:
-            return Result(f"Error: {error}", ok=False)
+            return Result(f"Error: {hide(str(error))}", ok=False)
+        if isinstance(tool, ServerTool) and not result.ok:
+            return result._replace(text=hide(result.text))
+        return result._replace(text=without_known_secrets(result.text))
 
     def _tools_of(self, entry: object) -> Sequence[Tool]:
         if isinstance(entry, BoundTool):

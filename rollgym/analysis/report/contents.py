@@ -11,6 +11,7 @@ from rollgym.analysis.report.failures import Failures, failures_of
 from rollgym.analysis.report.reading import Run
 from rollgym.analysis.report.statistics import Cell, Figures, Noted, at_last_step, figures, graded, sections
 from rollgym.errors import InputError
+from rollgym.runs.settings.description import with_secrets_hidden
 
 Row = tuple[str, list[Cell]]
 #: A title, the columns' names, and rows of a name and cells.
@@ -93,6 +94,8 @@ class Report(NamedTuple):
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: str, passing: float) -> "Report":
+        # First, so that a secret which an old run stored is known before anything quotes it.
+        runs = [run._replace(settings=with_secrets_hidden(run.settings)) for run in runs]
         metrics = (name for run in runs for episode in run.episodes for name in episode.metrics)
         known = dict.fromkeys(["reward", *metrics])
         if metric not in known:

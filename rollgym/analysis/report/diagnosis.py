@@ -9,6 +9,7 @@ from rollgym.analysis.report.near_duplicates import cluster_near_duplicates
 from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import graded, grouped
 from rollgym.analysis.report.trends import Measure, by_step, clear_shift, thirds
+from rollgym.core.secrets.hiding import hide_known
 
 _EXAMPLES = 3
 _FEWEST = 5
@@ -97,7 +98,7 @@ def _identical(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
                 "identical",
                 f"Nearly the same output is rewarded on different tasks of {source}",
                 f"On {len(alike)} of {len(latest)} rewarded tasks, the latest is much like "
-                f"{alike[0].output.strip()[:200]!r}.",
+                f"{hide_known(alike[0].output).strip()[:200]!r}.",
                 alike[:_EXAMPLES],
             )
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import grouped
+from rollgym.core.secrets.hiding import hide
 
 _CAUSES_SHOWN = 5
 _REASON_CHARACTERS = 200
@@ -35,9 +36,9 @@ def failures_of(run: Run) -> Failures | None:
     failed = [episode for episode in run.episodes if episode.reward is None]
     if not failed:
         return None
-    alike = grouped(failed, lambda episode: _DETAIL.sub("", _reason(episode))).values()
+    alike = grouped(failed, lambda episode: _DETAIL.sub("", _gist(episode.reason))).values()
     common = sorted(alike, key=len, reverse=True)[:_CAUSES_SHOWN]
-    causes = [Cause(len(same), _reason(same[-1]), same[-1]) for same in common]
+    causes = [Cause(len(same), _gist(hide(same[-1].reason or "")), same[-1]) for same in common]
 
     sentences = [_what_is_left(len(run.episodes) - len(failed))]
     totals = Counter(episode.source for episode in run.episodes)
@@ -57,6 +58,5 @@ def _what_is_left(graded: int) -> str:
     return f"The means cover only the other {graded:,}. They are biased if long or hard episodes fail more."
 
 
-def _reason(episode: EpisodeSummary) -> str:
-    reason = episode.reason or "no reason was recorded"
-    return reason.strip().partition("\n")[0][:_REASON_CHARACTERS]
+def _gist(reason: str | None) -> str:
+    return (reason or "no reason was recorded").strip().partition("\n")[0][:_REASON_CHARACTERS]

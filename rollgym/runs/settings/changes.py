@@ -2,13 +2,15 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from rollgym.core.secrets.finding import HIDDEN
 from rollgym.policies.policy import Sampling
-from rollgym.runs.settings.description import route_descriptions
+from rollgym.runs.settings.description import route_descriptions, with_secrets_hidden
 from rollgym.runs.settings.task_set import Digests, TaskSet
 from rollgym.scorers.formats import ScorerFormat
 from rollgym.scorers.scorer import HELPERS
@@ -25,6 +27,7 @@ _CODE = {"environment_code", "policy_code", "shape_code"}
 
 def changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """Name each difference that would make new episodes incomparable with the stored ones."""
+    stored, wanted = with_secrets_hidden(stored), with_secrets_hidden(wanted)
     found = list(_differences(_settings(stored, wanted), _settings(wanted, stored), ""))
     found += _route_changes(route_descriptions(stored), route_descriptions(wanted))
     before = stored.get("fingerprints", {})
@@ -68,10 +71,11 @@ def is_code_change(change: str) -> bool:
 
 
 def upgraded(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """Give a run from release 0.1 the fingerprint of its scorer's helper modules, which it lacks.
+    """The stored description as this release would write it: with no secret, and with a scorer's helpers.
 
-    They are taken to be as they are now, and any later edit is a change.
+    A run from release 0.1 lacks their fingerprint. They are taken to be as they are now.
     """
+    stored = with_secrets_hidden(stored)
     old, new = stored.get("settings", {}).get("scorer"), wanted["settings"].get("scorer")
     if old and new and new.get(HELPERS) and HELPERS not in old and old.get("code") == new["code"]:
         return stored | {"settings": stored["settings"] | {"scorer": old | {HELPERS: new[HELPERS]}}}
@@ -101,7 +105,7 @@ def _route_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[s
 
 def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
     if not (name in _SECTIONS and isinstance(old, dict) and isinstance(new, dict)):
-        if old != new:
+        if not _may_be_equal(old, new):
             yield f"{name} was {json.dumps(old)} and is now {json.dumps(new)}"
     elif name == "scorer" and _scorer_kind(old) != _scorer_kind(new):
         yield f"the scorer was {_scorer_name(old)} and is now {_scorer_name(new)}"
@@ -114,6 +118,23 @@ def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
                 yield f"{inner} was {_shown(old, key)} and is now {_shown(new, key)}"
             else:
                 yield from _differences(old.get(key, default), new.get(key, default), inner)
+
+
+def _may_be_equal(old: Any, new: Any) -> bool:
+    """A secret is not compared. One side may show what the other hid, if only that had it in a variable."""
+    if old == new:
+        return True
+    if isinstance(old, str) and isinstance(new, str):
+        return _may_stand_for(old, new) or _may_stand_for(new, old)
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_may_be_equal(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_may_be_equal, old, new))
+    return HIDDEN in (old, new) and all((old, new))
+
+
+def _may_stand_for(hidden: str, shown: str) -> bool:
+    return bool(re.fullmatch(".+".join(map(re.escape, hidden.split(HIDDEN))), shown, re.DOTALL))
 
 
 def _shown(options: dict[str, Any], key: str) -> str:

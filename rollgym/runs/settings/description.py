@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import platform
-import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +12,7 @@ import msgspec
 import numpy as np
 
 from rollgym.core.choices import Trie
+from rollgym.core.secrets.hiding import without_secrets
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
 from rollgym.envs.spec import EnvSpec, is_mix, routes_of
@@ -30,13 +30,8 @@ from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer
 from rollgym.tools.tool import Tool
 
-_SECRET_NAME = re.compile(
-    r"(^|(api|access|auth|bearer|hf|private|secret)[_-]?)(key|token)$|(secret|password|authorization|credentials?)$",
-    re.I,
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URL_QUERY = re.compile(r"(://[^?\s]*\?)\S+")
-HIDDEN = "[hidden]"
+# The settings that a user may fill with anything.
+_FREE_FORM = ("options", "template_args", "chat_api", "model", "scorer")
 
 
 def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> dict[str, Any]:
@@ -73,7 +68,7 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         routes = runner_of(engine).routes.patterns
         settings["routes"] = {pattern: _route(route, tasks is not None) for pattern, route in routes.items()}
     if isinstance(policy, ChatClient):
-        settings["chat_api"] = {"extra": _hide(as_json(policy.settings.extra))}
+        settings["chat_api"] = {"extra": as_json(policy.settings.extra)}
     fingerprints = {
         "tasks": task_fingerprint,
         "tokenizer": tokenizer and tokenizer.fingerprint,
@@ -98,7 +93,20 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
     }
-    return with_shaping(description, engine.shaping)
+    return with_secrets_hidden(with_shaping(description, engine.shaping))
+
+
+def with_secrets_hidden(description: dict[str, Any]) -> dict[str, Any]:
+    """A copy with no secret in it. The secrets become known, so that nothing shows them from then on.
+
+    A stored description needs this too, since earlier releases recognised fewer secrets.
+    """
+    hidden = dict(description)
+    if settings := description.get("settings"):
+        hidden["settings"] = _fit_to_store(settings)
+    if others := description.get("other_settings"):
+        hidden["other_settings"] = list(map(with_secrets_hidden, others))
+    return hidden
 
 
 def with_shaping(description: dict[str, Any], shaping: Shaping | None) -> dict[str, Any]:
@@ -118,7 +126,7 @@ def with_environment(description: dict[str, Any], spec: EnvSpec) -> dict[str, An
         for pattern, route in routes_of(spec).patterns.items():
             changed["settings"]["routes"][pattern] |= _environment(route.spec)
     changed.setdefault("fingerprints", {})["environment_code"] = _code_of(spec)
-    return changed
+    return with_secrets_hidden(changed)
 
 
 def choices_of(engine: Engine) -> Mapping[str, Trie]:
@@ -185,7 +193,7 @@ def has_step_search(description: dict[str, Any]) -> bool:
 
 def _environment(spec: EnvSpec) -> dict[str, Any]:
     # Without its folder, so that a project can move; the file's content is fingerprinted.
-    return {"env": Path(spec.name).name, "options": {} if is_mix(spec) else _hide(as_json(spec.options))}
+    return {"env": Path(spec.name).name, "options": {} if is_mix(spec) else as_json(spec.options)}
 
 
 def _route(route: OpenRoute, with_sampling: bool) -> dict[str, Any]:
@@ -223,19 +231,11 @@ def _options_at_default(options: Any) -> list[str]:
     return names
 
 
-def _hide(value: Any) -> Any:
-    """Replace what looks like a secret: options with such a name, and logins and queries in URLs."""
-    match value:
-        case dict():
-            return {
-                key: HIDDEN if isinstance(item, str) and _SECRET_NAME.search(key) else _hide(item)
-                for key, item in value.items()
-            }
-        case list():
-            return list(map(_hide, value))
-        case str():
-            return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", value))
-    return value
+def _fit_to_store(settings: dict[str, Any]) -> dict[str, Any]:
+    hidden = settings | {name: without_secrets(settings[name]) for name in _FREE_FORM if name in settings}
+    if routes := settings.get("routes"):
+        hidden["routes"] = {pattern: _fit_to_store(route) for pattern, route in routes.items()}
+    return hidden
 
 
 def _environment_code(kind: type[Env]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.core.gold import gold_text, shortened
+from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord, decode
 from rollgym.rollout.segments import MID_TURN
@@ -35,13 +36,13 @@ class Layout:
         if episode.file.stem.isdecimal():
             return self._dumped(json.loads(line))
         record = decode(line)
-        notes = {name: shortened(note, _NOTE_CHARACTERS) for name, note in record.notes.items()}
+        notes = {name: shortened(hide(note), _NOTE_CHARACTERS) for name, note in record.notes.items()}
         # An environment whose gold is not the task's answer gives it as a note.
         gold = notes.pop("gold", record.gold)
         return {
-            "question": record.question and shortened(record.question, _NOTE_CHARACTERS),
-            "answer": record.answer and shortened(record.answer, _NOTE_CHARACTERS),
-            "gold": gold,
+            "question": record.question and shortened(hide_known(record.question), _NOTE_CHARACTERS),
+            "answer": record.answer and shortened(hide_known(record.answer), _NOTE_CHARACTERS),
+            "gold": gold and hide_known(gold),
             "notes": notes,
             "prompt": self._prompt(record.sequences[0]),
             "segments": list(self._segments(record)),
@@ -55,7 +56,7 @@ class Layout:
             "gold": gold_text(row.get("gts")),
             "notes": {},
             "prompt": self._prompt_number(row["input"]),
-            "segments": [{"origin": "logged", "turn": None, "pieces": [str(row["output"])]}],
+            "segments": [{"origin": "logged", "turn": None, "pieces": [hide_known(str(row["output"]))]}],
         }
 
     def _prompt(self, sequence: SequenceRecord) -> int:
@@ -111,7 +112,9 @@ class Layout:
         # A chat API's turn has no ids, and its calls stand apart from its text.
         counted = segment.usage.completion_tokens if segment.usage else None
         calls = [f"\n{call.name}({call.error or json.dumps(call.arguments)})" for call in segment.tool_calls]
-        has_tokens = bool(self._decode and ids)
+        texts = list(map(hide_known, [segment.text, *calls]))
+        # The ids would spell a secret out.
+        has_tokens = bool(self._decode and ids) and texts[0] == segment.text
         return {
             "origin": segment.origin,
             "summary": segment.summary,
@@ -120,7 +123,7 @@ class Layout:
             "finish": segment.finish,
             "cut": segment.cut,
             "tokens": len(ids) if ids else counted,
-            "pieces": list(self._pieces(ids)) if has_tokens else [segment.text, *calls],
+            "pieces": list(self._pieces(ids)) if has_tokens else texts,
             "ids": ids if has_tokens else None,
             "logprobs": [],
             "ranked": segment.ranked,

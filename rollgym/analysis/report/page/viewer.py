@@ -10,6 +10,7 @@ from rollgym.analysis.report.page.layout import Layout
 from rollgym.analysis.report.page.selection import choose
 from rollgym.analysis.report.reading import EpisodeSummary, Run
 from rollgym.analysis.report.statistics import at_last_step, graded, grouped, verdict_of
+from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.envs.code.grader import VERDICTS
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.runs.settings.description import has_chat_api
@@ -22,7 +23,6 @@ _COPIED = (
     "task_id",
     "sample",
     "status",
-    "reason",
     "reward",
     "env_reward",
     "masked",
@@ -117,6 +117,7 @@ class Viewer:
         return {
             **{name: getattr(episode, name) for name in _COPIED},
             **self._layouts[number].of(episode),
+            "reason": episode.reason and hide(episode.reason),
             "address": self.address(episode),
             "run": number,
             "group": episode.group,
@@ -125,7 +126,7 @@ class Viewer:
         }
 
     def _prompt_number(self, prompt: str) -> int:
-        return self._prompts.setdefault(prompt, len(self._prompts))
+        return self._prompts.setdefault(hide_known(prompt), len(self._prompts))
 
     def _tokenizer(self, run: Run) -> Tokenizer | None:
         if not run.settings or has_chat_api(run.settings):
