@@ -147,7 +147,8 @@ def _errors_in(body: object, depth: int = 3) -> Iterator[dict[str, Any]]:
             | {"choices": [{"error": dict(error)}]}
             | ({"message": str()} as error)
         ):
-            yield dict(error)
+            assert isinstance(error, dict)
+            yield error
             if depth and (raw := _metadata(error).get("raw")):
                 yield from _errors_in(raw, depth - 1)
         case {"error": str(message)} | {"detail": str(message)}:

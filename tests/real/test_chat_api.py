@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from rollgym import ChatModel, Engine, InputError, Limits, Task
+from rollgym import ChatModel, Engine, InputError, Limits, Message, Task
+from rollgym.errors import Refused, TooLong
 from tests.support import CORPUS, QUESTIONS, read_run, search_env, write_rows
 
 pytestmark = pytest.mark.real
@@ -65,4 +66,14 @@ async def test_the_real_servers_refusals_are_understood(sglang):
         await Engine(ChatModel(url), search_env(), calls="auto").__aenter__()
     async with Engine(ChatModel(url), search_env(), limits=Limits(turn_tokens=8)) as engine:
         episode = await engine.run(Task(id="1", prompt=" x" * 2100, answer="x"))
-    assert (episode.status, episode.reason) == ("truncated", "context")
+    assert (episode.status, episode.fault) == ("failed", "setup") and "prompt alone" in episode.reason
+
+
+async def test_a_conversation_too_long_for_a_judge_is_blamed_on_whoever_wrote_it(sglang):
+    async with ChatModel(f"{sglang.url}/v1") as chat:
+        with pytest.raises(TooLong):
+            await chat.reply(
+                [Message("system", "Grade it."), Message("user", "word " * 20_000)], max_tokens=8
+            )
+        with pytest.raises(Refused, match="system prompt"):
+            await chat.reply([Message("system", "word " * 20_000), Message("user", "Hello")])

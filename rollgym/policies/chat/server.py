@@ -67,12 +67,13 @@ async def discover(http: HttpClient, base: URL, model: str | None, patience: flo
     if model not in names and not set(model.split(":")).issubset(names):
         raise InputError(f"{shown(base)} serves {', '.join(names)}, not {model}")
     settings = await _sglang_settings(http, base) if owners == {"sglang"} else {}
+    listed_window = next(filter(None, (card.window for card in cards)), None)  # an adapter has its model's
     return ChatServer(
         model,
         is_extended=True,
         parses_calls=settings.get("tool_call_parser", "unknown") is not None,
         parses_thoughts=bool(settings.get("reasoning_parser")),
-        window=next(filter(None, (card.window for card in cards)), None),  # an adapter has its model's
+        window=settings.get("max_req_input_len") or listed_window,  # its cache may hold less
     )
 
 
