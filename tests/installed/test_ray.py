@@ -6,9 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 
@@ -166,6 +168,44 @@ def test_a_killed_writer_resumes_without_ray_and_local_ray_starts_by_itself(proj
     assert 40 <= written(project) < 600
     subprocess.run(command(project, "--concurrency", "200"), cwd=project, check=True)
     assert_whole(project)
+
+
+LISTING = """
+import subprocess
+from rollgym import Reward, ToolEnv
+
+class Listing(ToolEnv):
+    async def grade(self, answer):
+        return Reward(1, notes={"sockets": subprocess.check_output(["ss", "-ltnpH"], text=True)})
+"""
+# A machine with a second address, which Ray finds by the host's name. No route leads out.
+NETWORKED = (
+    "ip link set lo up && ip link add here type veth peer name there && ip link set there up && "
+    'ip address add 192.0.2.1/32 dev here && ip link set here up && hostname 192.0.2.1 && exec "$@"'
+)
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+def test_a_local_ray_listens_on_loopback_alone_and_logs_no_key(project, address):
+    (project / "listing.py").write_text(LISTING)
+    run = command(project, "--ray", address, "--limit", "1")
+    run[run.index("project/timed.py:Timed")] = "listing.py:Listing"
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # Ray's sockets need a short path
+        # Without this file, Ray asks the clouds' metadata addresses which cloud it is in.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        variables = {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_ADDRESS": "local"}
+        subprocess.run(
+            ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c", NETWORKED, "sh", *run],
+            cwd=project,
+            env=os.environ | variables | {"ROLLGYM_API_KEY": "sk-dummy-key"},
+            check=True,
+        )
+        logs = [path.read_bytes() for path in Path(scratch).rglob("*") if path.is_file()]
+    assert len(logs) > 10 and not any(b"sk-dummy-key" in log for log in logs)
+    sockets = read_run(project / "run")[0]["notes"]["sockets"]
+    assert all(process in sockets for process in ("gcs_server", "raylet", "ray::Worker"))
+    hosts = {line.split()[3].rpartition(":")[0] for line in sockets.splitlines()}
+    assert hosts <= {"127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"}, sockets
 
 
 @pytest.mark.parametrize("victim", ["worker", "node"])

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rollgym.concurrency.cancelling import cancel_all
@@ -117,12 +118,20 @@ class Cluster:
         if ray.is_initialized():
             return
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        local = {"include_dashboard": False} if self._address == "local" else {}
+        # Given no address, or "auto" with RAY_ADDRESS=local, Ray would start itself on the network.
+        address = self._address or "auto"
+        if address == "auto":
+            address = os.environ.get("RAY_ADDRESS") or address
+        # A worker's prints would go to stdout, which is for results.
+        quiet = {"logging_level": logging.WARNING, "log_to_driver": False}
         try:
-            # A worker's prints would go to stdout, which is for results.
-            ray.init(self._address, logging_level=logging.WARNING, log_to_driver=False, **local)
+            if address == "local":
+                with _on_loopback():
+                    ray.init(address, include_dashboard=False, **quiet)
+            else:
+                ray.init(address, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            raise InputError(f"cannot reach Ray at {self._address}: {first_line(error)}") from None
+            raise InputError(f"cannot reach Ray at {address}: {first_line(error)}") from None
         self._connected = True
 
     def _collect(
@@ -172,6 +181,24 @@ class Cluster:
             self._waking.remove(waking)
             waking.result()
         return [group for group in groups if group in done]
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Have Ray start as it does on macOS, where all its servers listen on 127.0.0.1 alone.
+
+    `ray.init` has no argument for that: it replaces a loopback `_node_ip_address` with the network's.
+    """
+    from unittest.mock import patch
+
+    from ray._private import ray_constants
+
+    # The variable is for Ray's other processes. This one has read it already.
+    with (
+        patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
 
 
 class _Lost(Exception):
