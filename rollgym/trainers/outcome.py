@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from rollgym.core.ranges import mean_range
 from rollgym.errors import InputError
 from rollgym.rollout.segments import EpisodeSequence, as_played
 from rollgym.rollout.trajectory import Trajectory
@@ -25,11 +26,6 @@ def tokens_of(episode: Trajectory, filler: int) -> Tokens:
     if episode.status == "aborted" or (episode.status != "failed" and episode.segments):
         return Tokens(episode.prompt_ids, episode.response_ids, episode.loss_mask, episode.logprobs)
     return Tokens([filler], [filler], [0], [0.0])
-
-
-def trained_reward(episode: Trajectory) -> float | None:
-    """None for an episode that has no part in its group's baseline: a failed one, or one that is masked."""
-    return None if episode.left_out else episode.reward
 
 
 def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
@@ -72,7 +68,16 @@ def _means(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
             columns[name].append(value)
     columns["flat_groups"] = [len(rewards) == 1 for rewards in groups.values()]
     columns["failed"] = [episode["reward"] is None for episode in episodes]
-    return {name: fmean(values) for name, values in columns.items() if values}
+    means = {name: fmean(values) for name, values in columns.items() if values}
+    return means | range_metrics([episode["reward"] for episode in episodes])
+
+
+def range_metrics(rewards: Sequence[float | None]) -> dict[str, float]:
+    """The range that the mean reward could have, if any episode failed."""
+    if None not in rewards:
+        return {}
+    low, high = mean_range(rewards)
+    return {"reward_low": low, "reward_high": high}
 
 
 def group_advantages(

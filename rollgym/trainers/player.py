@@ -118,12 +118,14 @@ class Player:
         resume: Trajectory | None = None,
         should_abort: ShouldAbort | None = None,
         limits: Limits | None = None,
+        before_stop: Callable[[Trajectory], Awaitable[None]] | None = None,
         **settings: Any,
     ) -> Trajectory:
         """As `Engine.run`, but through a server's aborts, and with more tries after a failure.
 
         The limits on tokens and context can only lower those of the task's route.
         Raises `Unavailable` if the episode fails all its tries, and so have many recent ones.
+        `before_stop` then gets the episode first.
         """
         route = self.route(task)
         limits = _capped(route.pool.limits, limits or Limits())
@@ -152,7 +154,13 @@ class Player:
             if own_fault or episode.status != "failed":
                 break
         if episode.status == "failed":
-            _report_failure(task, episode, watches)
+            if verdict := _verdict(watches):
+                if before_stop:
+                    await before_stop(episode)
+                raise Unavailable(f"{verdict}: {episode.reason}")
+            # Only a share of episodes is recorded, so the log keeps the traceback.
+            details = "".join(f"\n{note}" for note in episode.notes.values())
+            log.warning("task %s failed and is left out: %s%s", task.label, episode.reason, details)
         if not route.groups and any(s.origin == "policy" and s.ranked for s in episode.segments):
             raise InputError("a beam's best output is no sample to train on; unset `beam`, and set `group`")
         match episode.reason, episode.segments:
@@ -185,14 +193,11 @@ class Player:
             log.warning("%s", message)
 
 
-def _report_failure(task: Task, episode: Trajectory, watches: dict[str | None, OutageWatch]) -> None:
+def _verdict(watches: dict[str | None, OutageWatch]) -> str | None:
     for name, watch in watches.items():
         if verdict := watch.verdict():
-            route = "" if name is None else f"route {name!r}: "
-            raise Unavailable(f"{route}{verdict}: {episode.reason}")
-    # Only a share of episodes is recorded, so the log keeps the traceback.
-    details = "".join(f"\n{note}" for note in episode.notes.values())
-    log.warning("task %s failed and is left out: %s%s", task.label, episode.reason, details)
+            return verdict if name is None else f"route {name!r}: {verdict}"
+    return None
 
 
 def _capped(own: Limits, caps: Limits) -> Limits:

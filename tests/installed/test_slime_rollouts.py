@@ -1,5 +1,6 @@
 """slime's own rollouts, filters, evaluation and conversion, over a stand-in server."""
 
+import math
 import re
 from itertools import count
 
@@ -74,15 +75,15 @@ def by_episode(data, key):
 
 
 def test_an_episode_of_three_sequences_leaves_the_advantages_as_they_are(job, tmp_path):
-    def step(name, settings, fates):
+    def step(name, settings, fates, slimes_own_rule=False):
         (tmp_path / name).mkdir()
         two = ("--rollout-batch-size", 2, "--over-sampling-batch-size", 2, "--global-batch-size", 8)
-        with job(settings, fates, *two, folder=tmp_path / name, **overrides) as running:
+        with job(settings, fates, *two, folder=tmp_path / name) as running:
+            if slimes_own_rule:
+                running.manager.custom_reward_post_process_func = None
             return running.step(0), running.logged["rollout"][0], running.args
 
-    overrides = {"custom_reward_post_process_path": None}  # slime's own rule is the reference
-    stock, stock_log, _ = step("one", SCRIPTED, ["1 0 0.5 0", "0 1 1 1"])
-    overrides = {}
+    stock, stock_log, _ = step("one", SCRIPTED, ["1 0 0.5 0", "0 1 1 1"], slimes_own_rule=True)
     data, log, args = step("three", RESTARTING, ["1* 0 0.5 0", "0 1 1 1"])
 
     assert data["sample_indices"] == [0, 0, *range(8)]
@@ -220,6 +221,30 @@ def test_evaluation_sets_stay_apart_and_their_samples_are_numbered(job, tmp_path
     assert (log["eval/easy/rollgym/failed"], log["eval/cold"]) == (1 / 6, 0.25)
 
 
+def test_without_our_log_flags_a_failed_episode_is_still_in_no_mean(job, tmp_path):
+    sets = {"some": "1 fail fail", "all": "fail"}
+    for name, fates in sets.items():
+        rows = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name, "reward_model": fates}])
+        sets[name] = {"path": str(rows), "n_samples_per_eval_prompt": 3}
+    (tmp_path / "eval.yaml").write_text(yaml.safe_dump({"datasets": sets}))
+    unset = dict.fromkeys(["custom_rollout_log_function_path", "custom_eval_rollout_log_function_path"])
+    with job(SCRIPTED, ["1 0 fail 1"], "--eval-config", tmp_path / "eval.yaml", **unset) as running:
+        log = running.evaluate(0)
+        running.step(0)
+    assert log["eval/some"] == 1 and math.isnan(log["eval/all"])
+    assert [log[f"eval/some/rollgym/reward_{end}"] for end in ("low", "high")] == [1 / 3, 1]
+    step = running.logged["rollout"][0]
+    assert [step[f"rollout/rollgym/reward_{end}"] for end in ("low", "high")] == [0.5, 0.75]
+
+
+def test_in_deterministic_mode_a_row_gets_new_draws_in_each_epoch(job, router):
+    with job(SCRIPTED, ["1 0"], sglang_enable_deterministic_inference=True) as running:
+        for number in range(2):
+            running.step(number)
+    seeds = [body["sampling_params"]["sampling_seed"] for body in router.bodies]
+    assert len(set(seeds)) == len(seeds) == 2 * 4 * 3
+
+
 class FakeTeacher:
     """Gives each token a log-prob that shows which token it is."""
 
@@ -304,11 +329,19 @@ def test_a_reward_category_is_logged_though_a_failed_episode_has_none(job):
         (SCRIPTED, _STOCK, "need --use-opd"),
         (SCRIPTED, ["--use-opd", "--opd-type", "sglang"], "needs --rm-url"),
         (SCRIPTED | {"constrained_logprobs": True}, ["--use-tis"], "--use-tis needs the model's own"),
-        (RESTARTING, ["--log-passrate"], "several sequences, but --log-passrate"),
+        (SCRIPTED, ["--log-passrate"], "--log-passrate would count a failed episode as wrong"),
+        *(
+            (SCRIPTED, [f"--custom-{flag}-path", "builtins.print"], f"Have it call rollgym.*{ours}")
+            for flag, ours in [
+                ("reward-post-process", "normalize_rewards"),
+                ("convert-samples-to-train-data", "normalize_rewards"),
+                ("eval-rollout-log-function", "log_eval"),
+            ]
+        ),
         (RESTARTING, ["--partial-rollout", "--rollout-sample-hook-path", "mine.hook"], "in a plain list"),
         (RESTARTING, ["--custom-rm-path", f"{DISTIL}.reward_func"], "Leave --custom-rm-path out"),
         (RESTARTING, {"use_dynamic_batch_size": False}, "Pass --use-dynamic-batch-size"),
-        (RESTARTING, {"custom_reward_post_process_path": None}, "whole batch for one group"),
+        (SCRIPTED, {"custom_reward_post_process_path": None}, "Add --custom-reward-post-process-path"),
     ],
 )
 def test_a_flag_that_would_be_ignored_or_crash_later_is_refused(job, settings, flags, message):

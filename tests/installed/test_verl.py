@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,12 +7,12 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from verl import DataProto
-from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
 from verl.trainer.ppo import core_algos, ray_trainer
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.import_utils import load_class_from_fqn
 
 from rollgym import InputError
+from rollgym.trainers.verl.hooks import LegacyManager
+from tests.installed.verl_cpu.launch import MODES
 from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run
 from tests.support.games import throws_of
@@ -21,17 +22,24 @@ pytestmark = pytest.mark.usefixtures("close_players")
 
 
 async def roll_out(model, folder, *overrides, order=("down", "right", "wrong", "wrong"), validate=False):
-    config = configure(model, folder, *overrides)
+    config = configure(model, folder, *MODES["legacy"], *overrides)
     return await run_worker(config, model, ROW, order, validate)
 
 
-async def run_worker(config, model, row, order, validate=False):
+async def run_worker(config, model, row, order, validate=False, step=0):
     servers = Servers(AutoTokenizer.from_pretrained(model), config.actor_rollout_ref.rollout, order)
     columns = {name: np.empty(4, dtype=object) for name in (*row, "uid")}
     for name, column in columns.items():
         column[:] = [row.get(name, "group")] * 4
-    batch = DataProto.from_dict({"dummy_tensor": torch.zeros(4, 1)}, columns, {"validate": validate})
-    return config, servers, await AgentLoopWorker(config, servers).generate_sequences(batch)
+    batch = DataProto.from_dict(
+        {"dummy_tensor": torch.zeros(4, 1)}, columns, {"validate": validate, "global_steps": step}
+    )
+    manager = LegacyManager(config, servers)
+    worker = manager.agent_loop_workers_class.__ray_actor_class__(config, servers)
+    manager.agent_loop_workers = [
+        SimpleNamespace(generate_sequences=SimpleNamespace(remote=worker.generate_sequences))
+    ]
+    return config, servers, await manager.generate_sequences(batch)
 
 
 @pytest.mark.parametrize("backend, skip", [("sglang", True), ("sglang", False), ("vllm", True)])
@@ -58,13 +66,13 @@ async def test_the_worker_gets_the_same_episodes_on_every_back_end(tiny_model, t
 @pytest.mark.parametrize("backend", ["sglang", "vllm"])
 async def test_the_response_length_truncates_and_validation_is_told_apart(tiny_model, tmp_path, backend):
     overrides = "data.max_response_length=10", f"actor_rollout_ref.rollout.name={backend}"
+    overrides += ("actor_rollout_ref.rollout.val_kwargs.n=4",)
     _, _, data = await roll_out(tiny_model, tmp_path, *overrides, order=["right"], validate=True)
     assert data.batch["response_mask"].tolist() == [[1] * 10] * 4
     assert {(e["reason"], e["split"]) for e in read_run(tmp_path / "run")} == {("tokens", "validation")}
 
 
 async def test_grpo_gives_no_gradient_to_masked_tokens_and_no_weight_to_a_failure(tiny_model, tmp_path):
-    load_class_from_fqn("rollgym.trainers.verl.hooks.LegacyManager")
     config, _, data = await roll_out(tiny_model, tmp_path)
     batch, mask = data.batch, data.batch["response_mask"]
     batch["token_level_scores"] = batch["token_level_rewards"] = batch["rm_scores"]
@@ -110,7 +118,7 @@ async def test_settings_that_a_failed_or_lone_episode_would_break_are_refused(
 
 
 async def test_the_worker_plays_code_episodes_of_several_turns(tiny_model, tmp_path, cli, monkeypatch):
-    config = configure(tiny_model, tmp_path, "data.max_prompt_length=512")
+    config = configure(tiny_model, tmp_path, *MODES["legacy"], "data.max_prompt_length=512")
     [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
     entry |= {"env": "code", "options": {"multi_turn": True}}
     (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry]))
@@ -132,7 +140,7 @@ async def test_the_worker_plays_code_episodes_of_several_turns(tiny_model, tmp_p
 
 async def test_the_worker_plays_recsys_episodes(tmp_path, cli, monkeypatch):
     model = save_sid_model(tmp_path / "model", write_catalog(tmp_path))
-    config = configure(model, tmp_path)
+    config = configure(model, tmp_path, *MODES["legacy"])
     [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
     (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry | {"env": "recsys", "options": {}}]))
     monkeypatch.setitem(REPLIES, "right", ["<think>a</think>junk", sid(1, 2, 3)])
@@ -145,15 +153,27 @@ async def test_the_worker_plays_recsys_episodes(tmp_path, cli, monkeypatch):
 
 
 async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_under_its_next_uid(tiny_model, tmp_path):
-    config = configure(tiny_model, tmp_path)
+    config = configure(tiny_model, tmp_path, *MODES["legacy"])
     for uid in ("first", "second"):
         await run_worker(config, tiny_model, ROW | {"uid": uid}, ["right"])
     games = {(episode["group"], episode["env_seed"]) for episode in read_run(tmp_path / "run")}
     assert len(games) == len({seed for _, seed in games}) == 2
 
 
+async def test_under_full_determinism_no_two_episodes_share_a_seed_and_a_step_repeats(tiny_model, tmp_path):
+    rollout = "actor_rollout_ref.rollout"
+    config = configure(
+        tiny_model, tmp_path, *MODES["legacy"], f"{rollout}.name=vllm", f"+{rollout}.full_determinism=True"
+    )
+    seeds = []
+    for step in (1, 2, 1):
+        _, servers, _ = await run_worker(config, tiny_model, ROW, ["right"], step=step)
+        seeds.append({request["seed"] for request in servers.requests})
+    assert len(seeds[0] | seeds[1]) == 2 * 4 * 2 and seeds[0] == seeds[2]
+
+
 async def test_a_generated_task_needs_only_its_seed(tiny_model, tmp_path):
-    config = configure(tiny_model, tmp_path)
+    config = configure(tiny_model, tmp_path, *MODES["legacy"])
     [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
     entry |= {"env": "tests.support.games:Dice", "options": {}, "limits": {"turns": 2}}
     (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry]))

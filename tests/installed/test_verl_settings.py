@@ -4,11 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import verl
 import yaml
 from hydra import compose, initialize_config_dir
-from verl.experimental.fully_async_policy.detach_utils import prepare_single_generation_data
 from verl.utils import device
 
 from rollgym import InputError
@@ -19,6 +17,7 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("close_players")
 TURNS = f"{ROLLOUT}.multi_turn"
+HOOKS = "rollgym.trainers.verl.hooks"
 DAPO = "+reward.reward_kwargs.overlong_buffer_cfg"
 REFUSED = [
     ("reward.custom_reward_function.path=mine.py", "`shape`"),
@@ -44,9 +43,21 @@ REFUSED = [
     (f"{TURNS}.format=gpt-oss", "`calls`"),
     (f"{ROLLOUT}.ignore_eos=True", "end-of-turn token"),
     (" ".join([*MODES["legacy"], "algorithm.filter_groups.enable=True"]), "never reads"),
-    (f"algorithm.filter_groups.enable=True algorithm.adv_estimator=grpo {MANAGER}=null", "hooks.Manager"),
-    ("trainer.use_v1=False", "LegacyManager"),
-    (f"{MANAGER}=null", "rollgym_grpo comes with the manager"),
+    ("trainer.use_v1=False", f"Add {MANAGER}={HOOKS}.LegacyManager"),
+    (f"{MANAGER}=null", f"Add {MANAGER}={HOOKS}.Manager"),
+    (f"{MANAGER}=null algorithm.adv_estimator=gae", f"Add {MANAGER}={HOOKS}.Manager"),
+    (f"{MANAGER}={HOOKS}.LegacyManager", f"Add {MANAGER}={HOOKS}.Manager"),
+    (f"{MANAGER}=verl.trainer.ppo.v1.agent_loop_tq.AgentLoopManagerTQ", f"Add {MANAGER}={HOOKS}.Manager"),
+    *(
+        (f"algorithm.adv_estimator={estimator}", "Add algorithm.adv_estimator=rollgym_grpo")
+        for estimator in ("grpo", "grpo_vectorized", "remax")
+    ),
+    ("algorithm.adv_estimator=gae algorithm.use_pf_ppo=True", "Add algorithm.use_pf_ppo=False"),
+    (
+        f"{ROLLOUT}.agent.agent_loop_config_path=null reward.reward_manager.name=rate_limited "
+        "reward.custom_reward_function.path=pkg://rollgym.trainers.verl",
+        "Add reward.reward_manager.name=naive",
+    ),
 ]
 
 
@@ -68,6 +79,8 @@ def test_a_setting_that_would_be_ignored_is_refused_with_what_to_use(tmp_path, o
     [
         "",
         f"reward.reward_manager.name=dapo {DAPO}.enable=False {TURNS}.enable=True",
+        # Any name of our manager will do, and so will a subclass.
+        f"{MANAGER}=rollgym.trainers.verl.v1.Manager algorithm.adv_estimator=rloo",
         # Some rows are for verl's own loop, which reads the setting.
         f"{ROLLOUT}.agent.default_agent_loop=single_turn_agent reward.custom_reward_function.path=mine.py",
         # This launch has nothing to do with rollgym.
@@ -93,27 +106,26 @@ async def test_the_loop_refuses_too_where_plug_ins_are_turned_off(tiny_model, tm
         await Verl(tiny_model, tmp_path, monkeypatch).fit(["1", "0"], "custom_reward_function.path=mine.py")
 
 
-def fully_async(*overrides):
-    folder = Path(verl.__file__).parent / "experimental/fully_async_policy/config"
+def experimental(package, name, *overrides):
+    folder = Path(verl.__file__).parent / "experimental" / package / "config"
     ours = [
         f"{ROLLOUT}.agent.agent_loop_config_path={ROOT}/examples/verl/agent_loops.yaml",
         f"{ROLLOUT}.agent.default_agent_loop=rollgym",
         "hydra.searchpath=[pkg://verl.trainer.config]",
-        "algorithm.adv_estimator=grpo",
+        *("algorithm.adv_estimator=rollgym_grpo", f"{ROLLOUT}.n=4"),
     ]
     with initialize_config_dir(str(folder), version_base=None):
-        return compose("fully_async_ppo_trainer", [*ours, *overrides])
+        return compose(name, [*ours, *overrides])
 
 
-def test_fully_async_main_is_refused_just_where_it_would_pass_rollgym_by():
-    def loop_named_for_a_row(config):
-        batch = prepare_single_generation_data({"dummy_tensor": torch.zeros(1, 1)}, config)
-        return list(batch.non_tensor_batch.get("agent_name", []))
+def test_fully_async_main_is_refused_since_it_loads_no_manager():
+    config = experimental("fully_async_policy", "fully_async_ppo_trainer", f"{TURNS}.enable=True")
+    with pytest.raises(InputError, match=r"never loads.*separate_async"):
+        start(config)
 
-    assert loop_named_for_a_row(fully_async()) == ["single_turn_agent"]
-    with pytest.raises(InputError, match=r"none to rollgym.*separate_async"):
-        start(fully_async())
-    assert loop_named_for_a_row(fully_async(f"{TURNS}.enable=True")) == []
-    start(fully_async(f"{TURNS}.enable=True"))
-    with pytest.raises(InputError, match="never loads"):
-        start(fully_async(f"{TURNS}.enable=True", f"{MANAGER}=rollgym.trainers.verl.hooks.LegacyManager"))
+
+def test_one_step_off_policy_starts_with_the_line_that_its_refusal_gives():
+    trainer = "one_step_off_policy", "one_step_off_ppo_trainer"
+    with pytest.raises(InputError, match="LegacyManager") as refusal:
+        start(experimental(*trainer))
+    start(experimental(*trainer, str(refusal.value).split()[-1]))

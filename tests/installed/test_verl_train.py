@@ -51,10 +51,7 @@ def test_the_samplers_log_probs_are_the_trainers_while_the_weights_move(steps):
 def test_the_shaped_reward_is_the_one_that_verl_trains_on(steps):
     for step in steps:
         assert step["rollgym/reward"] < step["rollgym/env_reward"]
-        # verl's own mean counts a failed episode as 0.
-        assert step["critic/score/mean"] == pytest.approx(
-            step["rollgym/reward"] * (1 - step["rollgym/failed"])
-        )
+        assert step["critic/score/mean"] == pytest.approx(step["rollgym/reward"])
 
 
 def test_the_record_holds_what_was_logged_for_each_environment_and_step(steps, folder):

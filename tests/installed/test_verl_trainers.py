@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from verl.experimental.teacher_loop import teacher_manager
 
 from rollgym import InputError, RollgymError, Unavailable
-from tests.installed.told import OUTAGE
+from tests.installed.told import OUTAGE, Told
 from tests.installed.verl_cpu.launch import MANAGER, MODES, ROLLOUT
 from tests.installed.verl_in_process import TOLD, Verl
 from tests.support import read_run
@@ -38,6 +39,69 @@ async def test_failed_and_masked_episodes_are_in_no_baseline(verl, mode):
     trained = await verl.fit(["1 0 down masked", "1 down 0 masked"], *mode, loops=loops)
     assert advantages(trained.updates[0]) == [("0", -0.70711)] * 2 + [("1", 0.70711)] * 2
     assert trained.steps[1]["rollgym/failed"] == 0.25
+
+
+@both_trainers
+@pytest.mark.parametrize(
+    "estimator, low, high",
+    [
+        ("rloo", -1, 1),
+        ("opo", -0.5, 0.5),
+        ("grpo_passk", 0, 1.41421),
+        ("reinforce_plus_plus_baseline", -0.86603, 0.86603),
+    ],
+)
+async def test_verls_own_estimators_see_graded_episodes_only(verl, mode, estimator, low, high):
+    rows, loops = ["3 2 down masked", "5 down down masked"], [verl.loop(shape=MASKING)]
+    trained = await verl.fit(rows, *mode, f"algorithm.adv_estimator={estimator}", loops=loops)
+    # The only one left of its group has nothing to be compared with.
+    assert dict(advantages(trained.updates[0])) == pytest.approx({"2": low, "3": high, "5": 0}, abs=1e-4)
+
+
+@every_mode
+async def test_a_failed_episode_is_in_none_of_verls_means_and_the_range_is_logged(verl, mode):
+    settings = *mode, f"{ROLLOUT}.val_kwargs.n=2"
+    trained = await verl.fit(["3 2 down 3", "2 down 3 2"], *settings, validation=["1 1", "0.25 down"])
+    step, before = trained.steps[1], trained.steps[0]
+    assert step["critic/score/mean"] == step["critic/rewards/mean"] == step["rollgym/reward"] == 2.5
+    assert step["critic/score/min"] == 2
+    assert (step["rollgym/reward_low"], step["rollgym/reward_high"]) == (15 / 8, 21 / 8)
+    assert before["val-core/told/reward/mean@2"] == before["val-aux/told/told/mean@2"] == 0.75
+    assert [before[f"val-aux/told/reward_{end}/mean@2"] for end in ("low", "high")] == [2.25 / 4, 3.25 / 4]
+
+
+@both_trainers
+async def test_a_source_whose_episodes_all_fail_has_no_mean_and_acc_counts_no_failure(verl, mode):
+    rows = [{"prompt": "down", "data_source": "out"}, "1", "down", "1"]
+    loops = [verl.loop(env="tests.installed.told:Accurate")]
+    before = (await verl.fit(["1 0", "0 1"], *mode, loops=loops, validation=rows)).steps[0]
+    assert before["val-core/told/acc/mean@1"] == 1
+    out = {name.split("/")[2]: value for name, value in before.items() if "/out/" in name}
+    assert out == {"failed": 1, "reward_low": 0, "reward_high": 1}
+
+
+@both_trainers
+async def test_a_refused_episode_is_left_out_and_not_tried_again(verl, mode):
+    trained = await verl.fit(["1 0 refused 0", "0 1"], *mode, loops=[verl.loop(retries=2)])
+    assert trained.steps[1]["rollgym/failed"] == 1 / 8 and len(verl.server.words) == 8
+    assert [each["fault"] for each in read_run(verl.record) if each["status"] == "failed"] == ["setup"]
+
+
+async def test_an_episode_that_outgrows_the_models_context_is_truncated_and_graded(verl):
+    context = 48
+    verl.server.context = context
+    setting = f"+actor_rollout_ref.model.override_config.max_position_embeddings={context}"
+    trained = await verl.fit(["1+1+1+1", "0"], setting)
+    assert trained.steps[1]["rollgym/failed"] == 0
+    assert {each["reason"] for each in read_run(verl.record) if each["reward"]} == {"context"}
+
+
+@pytest.mark.parametrize("words, status", [(25, "completed"), (400, "truncated")])
+async def test_a_later_prompt_over_verls_lengths_does_not_fail_its_episode(verl, monkeypatch, words, status):
+    monkeypatch.setattr(Told, "again", "top " * words)
+    trained = await verl.fit(["-1/2 0", "0"], loops=[verl.loop(env=RESTARTING)])
+    assert {each["status"] for each in read_run(verl.record) if each["reward"]} == {status}
+    assert dict(advantages(trained.updates[0]))["-1/2"] < 0
 
 
 @both_trainers
@@ -80,15 +144,11 @@ async def test_a_legacy_validation_in_batches_keeps_to_one_set_of_metrics(verl):
     assert trained.steps[1]["val-aux/told/other/mean@1"] == 1
 
 
-async def test_the_legacy_trainer_without_our_manager_routes_and_reports_the_listed_metrics(verl, caplog):
-    rows = [{"prompt": "1 0 down 0", "agent_name": "rollgym"}, {"prompt": "2", "agent_name": "second"}]
-    loops = [verl.loop(metrics=["told"]), verl.loop("second", env=OTHER)]
-    settings = "trainer.use_v1=False", f"{MANAGER}=null", "algorithm.adv_estimator=grpo"
-    trained = await verl.fit(rows, *settings, loops=loops, validation=rows)
-    assert trained.steps[0]["val-aux/told/told/mean@1"] == 1
-    assert "to see other in verl's validation" in caplog.text
-    samples = [each["sample"] for each in read_run(verl.record) if each["split"] == "train"]
-    assert sorted(samples) == [0, 0, 1, 1, 2, 2, 3, 3]
+async def test_a_listed_metric_is_in_the_first_legacy_validation_in_batches(verl):
+    rows = [{"prompt": "1", "agent_name": name} for name in ("rollgym", "rollgym", "second", "second")]
+    loops = [verl.loop(metrics=["other"]), verl.loop("second", env=OTHER)]
+    trained = await verl.fit(rows, *MODES["legacy"], "data.val_batch_size=2", loops=loops, validation=rows)
+    assert trained.steps[0]["val-aux/told/other/mean@1"] == 1
 
 
 async def test_gdpo_trains_on_a_metric_that_a_failed_episode_lacks(verl):
@@ -139,7 +199,7 @@ async def test_a_lasting_outage_stops_training_and_names_the_service(verl, mode,
 async def test_the_episodes_that_stop_training_are_recorded(verl):
     with pytest.raises(Unavailable):
         await verl.fit(["down", "1 down"], loops=[verl.loop(max_failures=2)])
-    assert sorted(each["status"] for each in read_run(verl.record)) == ["completed"] * 2 + ["failed"] * 6
+    assert Counter(each.get("fault") for each in read_run(verl.record)) == {None: 2, "service": 6}
 
 
 @every_mode
@@ -204,11 +264,10 @@ async def test_a_report_on_verls_dump_agrees_with_what_was_logged(verl, mode, cl
     assert section["counts"]["failed"] / 8 == trained.steps[1]["rollgym/failed"] == 0.25
 
 
-@pytest.mark.parametrize("estimator", ["rollgym_grpo", "grpo"])
-async def test_an_episode_of_three_sequences_counts_once(verl, estimator):
+async def test_an_episode_of_three_sequences_counts_once(verl):
     loops = [verl.loop(env=RESTARTING)]
     rows = ["1 0 0 0", "1/3 0 0 0"]
-    trained = await verl.fit(rows, f"algorithm.adv_estimator={estimator}", loops=loops)
+    trained = await verl.fit(rows, loops=loops)
     # Two groups differ only in that one episode restarts twice.
     assert advantages(trained.updates[0]) == [("0", -0.5)] * 6 + [("1", 1.5)] + [("1/3", 1.5)] * 3
     step = trained.steps[1]
@@ -292,8 +351,7 @@ async def test_a_teacher_is_asked_about_the_exact_tokens(verl, monkeypatch):
         await verl.fit(["1", "0"], "distillation.enabled=True", loops=[verl.loop(env=RESTARTING)])
 
 
-async def test_v1_trains_without_our_manager_and_says_what_is_missing(verl, caplog):
-    trained = await verl.fit(["1 0", "0 1"], f"{MANAGER}=null", "algorithm.adv_estimator=grpo")
-    assert len(advantages(trained.updates[0])) == 8
-    assert "cannot stop training without rollgym.trainers.verl.hooks.Manager" in caplog.text
-    assert "a failed episode will count as a reward of 0" in caplog.text
+async def test_the_loop_plays_nothing_without_our_manager_where_plug_ins_are_turned_off(verl):
+    with pytest.raises(InputError, match=r"needs its manager.*hooks\.LegacyManager"):
+        await verl.fit(["1 0", "0 1"], "trainer.use_v1=False", f"{MANAGER}=null")
+    assert not verl.server.words

@@ -62,7 +62,8 @@ def test_v1_workers_store_our_episodes_and_the_hook_reads_them(tiny_model, tmp_p
         metrics = v1_metrics(trainer, batch)
         assert (metrics["rollgym/failed"], metrics["rollgym/reward"]) == (0.25, 1 / 3)
         batch.keys, batch.tags = ["padding"], [{"is_padding": True}]
-        assert v1_metrics(trainer, batch) == v1_metrics(trainer, batch) == {"rollgym/failed": 1}
+        lost = {"rollgym/failed": 1, "rollgym/reward_low": 0, "rollgym/reward_high": 1}
+        assert v1_metrics(trainer, batch) == v1_metrics(trainer, batch) == lost
         with pytest.raises(Unavailable, match="3 steps in a row"):
             v1_metrics(trainer, batch)
     finally:

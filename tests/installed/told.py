@@ -2,18 +2,19 @@
 
 import aiohttp
 
-from rollgym import AgentEnv, Env, Message, Observation, Reward, Unavailable
+from rollgym import AgentEnv, Env, Message, Observation, Refused, Reward, Unavailable
 
 OUTAGE = "the judge at 127.0.0.1:9 did not answer"
 
 
 class Told(Env):
-    """A number is the reward. `down` is an outage, `bug` raises, and `masked` is for `mask_if_told`.
+    """A number is the reward. `down`, `refused` and `bug` raise, and `masked` is for `mask_if_told`.
 
     `1+2+4` pays two turns, and then a grade of 4. `1/3` is a reward of 1 after three sequences.
     """
 
     metric = "told"
+    again = "From the top"
 
     async def areset(self, task, *, seed=None):
         self.turns = 0
@@ -23,12 +24,14 @@ class Told(Env):
         self.turns += 1
         if action.text == "down":
             raise Unavailable(OUTAGE)
+        if action.text == "refused":
+            raise Refused("the quota is spent")
         if action.text == "bug":
             raise KeyError("a bug")
         if self.turns < len(paid := action.text.split("+")):
             return Observation(" Again. ", reward=float(paid[self.turns - 1]))
         if self.turns < int(action.text.partition("/")[2] or 1):
-            return Observation([Message("user", f"From the top, {self.turns}.")], restart=True)
+            return Observation([Message("user", f"{self.again}, {self.turns}.")], restart=True)
         return None
 
     async def agrade(self, actions):
@@ -39,6 +42,10 @@ class Told(Env):
 
 class Other(Told):
     metric = "other"
+
+
+class Accurate(Told):
+    metric = "acc"
 
 
 class Restarting(Told):

@@ -88,8 +88,11 @@ class Teller:
     def __init__(self, tokenizer):
         self.tokenizer, self.version = tokenizer, 0
         self.words, self.told = {}, Counter()
+        self.context = 4096
 
     async def generate(self, request_id, *, prompt_ids, sampling_params):
+        if len(prompt_ids) >= self.context:
+            raise ValueError("the prompt exceeds the model's maximum context length")
         if request_id not in self.words:
             prompt = self.tokenizer.decode(prompt_ids).split("\n")[1].removesuffix(self.tokenizer.eos_token)
             words = prompt.split()

@@ -29,7 +29,6 @@ from rollgym.tools import runner
 from rollgym.tools.toolbox import Toolbox
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from rollgym.trainers.verl.metric_names import MetricNames
 from tests.support.misbehaving import TURNS, Misbehaving, Steady, counts
 from tests.support.replay import play
 
@@ -190,17 +189,6 @@ async def test_a_trainer_skips_a_raising_task_without_retries_and_logs_its_trace
     assert counts["began"] == 4 and "Traceback" in caplog.text
     with pytest.raises(Unavailable, match="KeyError"):
         await player.play(second)
-    await player.close()
-
-
-@pytest.mark.parametrize("question", ["raise in areset", "hang in areset"])
-async def test_verl_gets_its_metric_names_from_another_task_if_the_first_is_skipped(smol, question):
-    config = Config.parse({"env": Misbehaving, "on_error": "skip", "max_episode_seconds": 0.2})
-    player = await Player(config, Steady(), smol).open()
-    names = MetricNames(player)
-    for task in tasks(question, "fine"):
-        await names.learn_from(task)
-    assert "tool_calls" in await names.get()
     await player.close()
 
 

@@ -3,6 +3,7 @@
 import base64
 import enum
 from dataclasses import dataclass, field
+from functools import wraps
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -46,6 +47,7 @@ def args(servers, smol):
     settings = {"env": "search-r1", "options": {"retriever": retriever.url, "retriever_patience": 0}}
     address = {"sglang_router_ip": "127.0.0.1", "sglang_router_port": model.url.rpartition(":")[2]}
     grpo = {"advantage_estimator": "grpo", "rewards_normalization": True, "grpo_std_normalization": False}
+    grpo["custom_reward_post_process_path"] = "rollgym.trainers.slime.normalize_rewards"
     return SimpleNamespace(rollgym=settings, hf_checkpoint=smol, n_samples_per_prompt=4, **address, **grpo)
 
 
@@ -184,12 +186,36 @@ async def test_whole_groups_are_recorded_and_can_be_audited(args, cli, tmp_path)
         ({"rollgym": {"env": "search-r1", "limits": {"turn": 2}}}, "Did you mean turns"),
         ({"eval_datasets": [SimpleNamespace(name="nq", input_key="question")]}, "nq must have the same"),
         ({"group_rm": True}, "--group-rm would overwrite"),
+        ({"custom_reward_post_process_path": None}, "Add --custom-reward-post-process-path rollgym"),
+        ({"custom_reward_post_process_path": "builtins.print"}, "Have it call .*normalize_rewards"),
+        ({"custom_eval_rollout_log_function_path": "builtins.print"}, "Have it call .*log_eval"),
+        ({"log_passrate": True}, "count a failed episode as wrong"),
     ],
 )
 async def test_bad_settings_are_named(args, changes, message):
     vars(args).update(changes)
     with pytest.raises(InputError, match=message):
         await generate(args)
+
+
+@wraps(slime.normalize_rewards)
+def doubled(args, samples):
+    rewards, advantages = slime.normalize_rewards(args, samples)
+    return rewards, [2 * advantage for advantage in advantages]
+
+
+async def test_a_post_process_function_that_wraps_ours_is_accepted(args):
+    args.custom_reward_post_process_path = f"{__name__}.doubled"
+    assert (await generate(args)).status.value == "completed"
+
+
+async def test_a_row_gets_new_draws_in_a_later_group_though_slime_gives_the_same_seed(args, servers):
+    seeds = []
+    for group in (0, 1, 0):
+        await generate(args, Sample(group_index=group))
+        seeds.append(servers[0].bodies[0]["sampling_params"]["sampling_seed"])
+        servers[0].bodies.clear()
+    assert seeds[0] == seeds[2] != seeds[1]
 
 
 def test_the_examples_settings_are_valid():

@@ -192,6 +192,20 @@ make_trainer({tiny_model!r}, Path({str(tmp_path)!r}), rows, env=Scripted, ours={
     assert done.returncode == 1 and "the judge is out" in after.splitlines()[0] and "Traceback" not in after
 
 
+def test_a_users_reward_function_cannot_put_a_left_out_episode_into_the_baseline(scripted):
+    def careless(rollgym, **_):
+        return [episode["reward"] or 0.0 for episode in rollgym]
+
+    trainer = scripted(["3 2 fail mask", "2 3 mask fail"], rewards=careless, max_steps=1)
+    batches = watch_batches(trainer)
+    trainer.train()
+    expected = [0.707, -0.707, 0, 0, -0.707, 0.707, 0, 0]
+    assert batches[0]["advantages"].tolist() == pytest.approx(expected, abs=1e-3)
+    log = trainer.state.log_history[0]
+    assert (log["reward"], log["rollgym/reward"]) == (2.5, 4)
+    assert (log["rollgym/reward_low"], log["rollgym/reward_high"]) == (3, 4.75)
+
+
 def accuracy(completions, **columns):
     return [0.0] * len(completions)
 
@@ -203,7 +217,8 @@ def accuracy(completions, **columns):
         ({"cache_implementation": "static"}, "leave `cache_implementation` unset"),
         ({"max_tool_calling_iterations": 3}, "give rollout_func limits"),
         ({"mask_truncated_completions": True, "min_p": 0.1}, "(?s)shape='mask_truncated'.*top_k only"),
-        ({"rewards": accuracy}, "would not get what `shape` gives"),
+        ({"rewards": accuracy}, "pass reward_funcs=rollgym.trainers.trl.reward_func"),
+        ({"rewards": accuracy, "ours": {}}, "pass reward_funcs=rollgym.trainers.trl.reward_func"),
         ({"ours": {"constrained_logprobs": True}, "off_policy_mask_threshold": 0.5}, "own log-probs"),
     ],
 )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rollgym import InputError
+from rollgym import Env, InputError, Observation, Refused, Unavailable
 from rollgym.trainers.verl import compute_score
 
 
@@ -14,6 +14,26 @@ def test_a_response_is_scored_without_verl(truth):
         1,
         0.1,
     ) and right.keys() == wrong.keys()
+
+
+@pytest.mark.parametrize("error, tries", [(Unavailable, 3), (Refused, 1)])
+def test_a_failure_is_raised_and_only_an_outage_is_tried_again(error, tries):
+    asked = []
+
+    class Judged(Env):
+        async def areset(self, task, *, seed=None):
+            return Observation(task.prompt)
+
+        async def astep(self, action):
+            return None
+
+        async def agrade(self, actions):
+            asked.append(actions)
+            raise error("the judge gave no verdict")
+
+    with pytest.raises(error, match="no verdict"):
+        compute_score("nq", "Paris", "Paris", env=Judged)
+    assert len(asked) == tries
 
 
 def test_an_unknown_option_is_named():

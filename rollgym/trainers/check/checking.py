@@ -31,9 +31,17 @@ from rollgym.trainers.check.rows import NATIVE_TAG, Reader, read_all
 from rollgym.trainers.check.services import is_loopback, try_retriever, urls_in
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
+from rollgym.trainers.slime.flags import NORMALIZE
+from rollgym.trainers.verl.settings import HOOKS, MANAGER
 
 #: A task, and the call tags that its prompt names.
 Sample = tuple[Task, frozenset[str]]
+#: What keeps failed episodes out of each trainer's baselines. It is not in the file that is checked.
+_LAUNCH_NEEDS = {
+    "slime": f"--custom-reward-post-process-path {NORMALIZE}",
+    "verl": f"++{MANAGER}={HOOKS}.Manager, and for GRPO algorithm.adv_estimator=rollgym_grpo",
+    "trl": "reward_funcs=rollgym.trainers.trl.reward_func, if the trainer is TRL",
+}
 
 
 class _NoModel(Policy):
@@ -69,6 +77,7 @@ class Check:
                     configs[entry.name], readers[entry.name] = config, Reader(config.spec)
                     findings.passed.append(_subject(entry, "settings"))
 
+        findings.notes.append(f"the launch is refused without {_LAUNCH_NEEDS[entries[0].trainer]}")
         if self.files:
             read_all(self.files, self.columns, self.limit, entries, readers, findings)
         else:
@@ -197,7 +206,7 @@ class Check:
             self.findings.notes.append(f"{subject}: a task will be left out: {error}")
             return
         if episode.status == "failed":
-            raise Unavailable(episode.reason)
+            self.findings.problems.append(f"{subject}: task {task.label}: {episode.reason}")
 
 
 def _subject(entry: Entry, what: str) -> str:

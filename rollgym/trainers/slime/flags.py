@@ -1,13 +1,14 @@
 """Refuses those of slime's flags that would be ignored or would crash, and says what to use instead."""
 
+import inspect
 from collections.abc import Iterator
+from pkgutil import resolve_name
 from typing import Any
 
 from rollgym.data.columns import QUESTION
 from rollgym.errors import InputError
 from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from rollgym.trainers.slime.hooks import uses_baseline
 from rollgym.trainers.slime.teacher import (
     STOCK_POST_PROCESS,
     STOCK_REWARD,
@@ -15,7 +16,11 @@ from rollgym.trainers.slime.teacher import (
     trains_on_teacher_alone,
 )
 
-_NORMALIZE = "rollgym.trainers.slime.normalize_rewards"
+NORMALIZE = "rollgym.trainers.slime.normalize_rewards"
+_LOG_HOOKS = {
+    "custom_rollout_log_function_path": "rollgym.trainers.slime.log_rollout",
+    "custom_eval_rollout_log_function_path": "rollgym.trainers.slime.log_eval",
+}
 _FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _OTHER_REWARDS = "Change a reward with rollgym's setting `shape`, or add a reward model with `scorer`"
 
@@ -25,7 +30,12 @@ def check_flags(args: Any, config: Config, *, may_restart: bool) -> None:
     problems = list(_evaluation_problems(args))
     if _flag(args, "group_rm"):
         problems.append("--group-rm would overwrite the environment's rewards; leave it out")
+    if _flag(args, "log_passrate"):
+        problems.append("--log-passrate would count a failed episode as wrong; use `rollgym report`")
+    for name, hook in _LOG_HOOKS.items():
+        problems += _own_function_problems(args, name, hook)
     if _plays_training(args):
+        problems += _baseline_problems(args)
         problems += _reward_problems(args, config)
         problems += _distillation_problems(args)
         problems += _ignored_when_fully_async(args)
@@ -35,22 +45,17 @@ def check_flags(args: Any, config: Config, *, may_restart: bool) -> None:
         raise InputError("\n".join(problems))
 
 
+def add_log_hooks(args: Any) -> None:
+    """slime looks these up each time that it logs. Without them a failed episode is a 0 in its means."""
+    for name, hook in _LOG_HOOKS.items():
+        setattr(args, name, _flag(args, name) or hook)
+
+
 def warn_of_flags(args: Any, player: Player) -> None:
-    post_process = _flag(args, "custom_reward_post_process_path")
-    if not post_process:
-        player.warn_once(
-            "a failed or masked episode will count in its group's standard deviation; pass "
-            f"--custom-reward-post-process-path {_NORMALIZE}"
-        )
-    elif post_process == STOCK_POST_PROCESS:
+    if trains_on_teacher_alone(args):
         player.warn_once(
             f"{STOCK_POST_PROCESS} trains on the teacher alone, and the environment's reward is only logged; "
-            f"to train on both, pass {_NORMALIZE} in its place"
-        )
-    elif post_process != _NORMALIZE or _flag(args, "custom_convert_samples_to_train_data_path"):
-        player.warn_once(
-            f"your own function computes the baselines; unless it calls {_NORMALIZE}, they count failed "
-            "and masked episodes, and count an episode once for each of its sequences"
+            f"to train on both, pass {NORMALIZE} in its place"
         )
     adds_to_prompt = player.engine.spec.tools or _flag(args, "input_key") in QUESTION
     if _flag(args, "apply_chat_template") and adds_to_prompt:
@@ -63,6 +68,27 @@ def warn_of_flags(args: Any, player: Player) -> None:
 def _plays_training(args: Any) -> bool:
     """False if only an evaluation set names a generate function, and slime's own one trains."""
     return getattr(args, "custom_generate_function_path", "unknown") is not None
+
+
+def _baseline_problems(args: Any) -> Iterator[str]:
+    if _flag(args, "custom_convert_samples_to_train_data_path"):  # slime then calls no post-process function
+        yield from _own_function_problems(args, "custom_convert_samples_to_train_data_path", NORMALIZE)
+    elif not _flag(args, "custom_reward_post_process_path"):
+        yield (
+            "slime would count a failed or masked episode in its group's baseline. "
+            f"Add --custom-reward-post-process-path {NORMALIZE}"
+        )
+    elif not trains_on_teacher_alone(args):
+        yield from _own_function_problems(args, "custom_reward_post_process_path", NORMALIZE)
+
+
+def _own_function_problems(args: Any, name: str, ours: str) -> Iterator[str]:
+    path = _flag(args, name)
+    if path and inspect.unwrap(resolve_name(path)) is not resolve_name(ours):
+        yield (
+            f"{_spelled(name)} {path} would take a failed episode for a graded one. "
+            f"Have it call {ours}, and decorate it with @functools.wraps({ours})"
+        )
 
 
 def _reward_problems(args: Any, config: Config) -> Iterator[str]:
@@ -94,7 +120,7 @@ def _distillation_problems(args: Any) -> Iterator[str]:
         if _flag(args, name):
             yield (
                 f"{_spelled(name)} reads a reward, but {STOCK_POST_PROCESS} needs the teacher's reply there. "
-                f"Pass --custom-reward-post-process-path {_NORMALIZE}, which trains on the reward as well"
+                f"Pass --custom-reward-post-process-path {NORMALIZE}, which trains on the reward as well"
             )
 
 
@@ -115,15 +141,8 @@ def _ignored_when_fully_async(args: Any) -> Iterator[str]:
 
 def _sequence_problems(args: Any) -> Iterator[str]:
     since = "This environment's episodes may have several sequences"
-    if not _flag(args, "custom_reward_post_process_path") and uses_baseline(args):
-        yield (
-            f"{since}, and slime would then take the whole batch for one group. "
-            f"Pass --custom-reward-post-process-path {_NORMALIZE}"
-        )
     if _flag(args, "use_dynamic_batch_size") is False:
         yield f"{since}, which fixed micro-batches cannot share out. Pass --use-dynamic-batch-size"
-    if _flag(args, "log_passrate"):
-        yield f"{since}, but --log-passrate needs one sample for each episode. Use `rollgym report`"
     if _flag(args, "custom_rm_path") == STOCK_REWARD:
         yield f"{since}, on which {STOCK_REWARD} fails. Leave --custom-rm-path out: rollgym asks the teacher"
     uses_lists_as_samples = (

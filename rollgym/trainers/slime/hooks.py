@@ -1,6 +1,7 @@
 """Baselines and logs that count each episode once, and leave out those that failed or were masked."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -22,8 +23,8 @@ def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], l
     episode_of = [_episode_key(sample, position) for position, sample in enumerate(samples)]
     episodes = dict(zip(episode_of, samples, strict=True))
     rewards = [_trained_reward(sample, args) for sample in episodes.values()]
-    raw = advantages = _filled(rewards)
-    if uses_baseline(args):
+    raw, advantages = _filled(rewards), [reward or 0.0 for reward in rewards]
+    if _uses_baseline(args):
         scale = args.advantage_estimator in _SCALED and args.grpo_std_normalization
         groups = [sample.group_index for sample in episodes.values()]
         advantages = group_advantages(rewards, groups, scale=scale)
@@ -31,7 +32,7 @@ def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], l
     return [raw[place[key]] for key in episode_of], [advantages[place[key]] for key in episode_of]
 
 
-def uses_baseline(args: Any) -> bool:
+def _uses_baseline(args: Any) -> bool:
     has_groups = args.advantage_estimator in (*_SCALED, "reinforce_plus_plus_baseline")
     return has_groups and bool(args.rewards_normalization)
 
@@ -80,7 +81,7 @@ def _trained_reward(sample: Any, args: Any) -> float | None:
 
 def _filled(rewards: Sequence[float | None]) -> list[float]:
     """An episode that is left out gets the others' mean, which leaves the mean that slime logs as it is."""
-    mean = fmean([reward for reward in rewards if reward is not None] or [0.0])
+    mean = fmean([reward for reward in rewards if reward is not None] or [math.nan])
     return [mean if reward is None else reward for reward in rewards]
 
 

@@ -23,7 +23,7 @@ from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import samples
-from rollgym.trainers.slime.flags import check_flags, warn_of_flags
+from rollgym.trainers.slime.flags import add_log_hooks, check_flags, warn_of_flags
 from rollgym.trainers.slime.groups import Groups
 from rollgym.trainers.slime.origins import Origin, Origins
 from rollgym.trainers.slime.siblings import Siblings, each_sample
@@ -131,6 +131,7 @@ class _Rollouts:
         tokenizer = getattr(_slimes_state(args), "tokenizer", None) or args.hf_checkpoint
         player = Player(config, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
         check_flags(args, config, may_restart=player.engine.may_restart)
+        add_log_hooks(args)
         warn_of_flags(args, player)
         self._returns_lists = player.engine.may_restart
         self._teacher = Teacher(args, config.patience) if has_served_teacher(args) else None
@@ -148,6 +149,8 @@ class _Rollouts:
     ) -> Trajectory:
         args, state = self._args, _slimes_state(self._args)
         context = getattr(args, "eval_max_context_len" if evaluation else "rollout_max_context_len", None)
+        # slime's seed for a sample is its number in its group, so a row would draw the same in every epoch.
+        seed = sampling_params.get("sampling_seed")
         return await player.play(
             task,
             resume=samples.saved_episode(sample),
@@ -156,7 +159,7 @@ class _Rollouts:
             sampling=_sampling(sampling_params),
             limits=player.within(sampling_params.get("max_new_tokens"), context),
             key=sample.session_id,
-            seed=sampling_params.get("sampling_seed"),
+            seed=None if seed is None else derive_seed(seed, origin.group),
             # slime numbers its groups across all steps, so a row that comes back gets a new game.
             group_seed=derive_seed(getattr(args, "rollout_seed", None), origin.group),
         )

@@ -1,7 +1,6 @@
 """Refuses those of TRL's settings that would be ignored or would mislead, and says what to use instead."""
 
 import inspect
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ from rollgym.errors import InputError
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.trainers.config import Config
 
-log = logging.getLogger(__name__)
 _OWN_SAMPLER = "rollgym samples from the trainer's own model"
 #: For each setting of the trainer or of its GRPOConfig, why it must stay unset.
 _UNSUPPORTED = {
@@ -27,14 +25,9 @@ _UNSUPPORTED = {
 
 
 def check_settings(trainer: Any, config: Config) -> None:
-    if problems := [*_sampling_problems(trainer, config), *_reward_problems(trainer, config)]:
+    if problems := [*_sampling_problems(trainer, config), *_reward_problems(trainer)]:
         raise InputError("\n".join(problems))
     _check_groups(trainer, config)
-    if not _takes_our_rewards(trainer.reward_funcs[0]):
-        log.warning(
-            "the reward function has no `rollgym` parameter, so the environment's reward may be only "
-            "recorded, and a failed episode may count in its baseline; pass reward_funcs=reward_func"
-        )
 
 
 def _sampling_problems(trainer: Any, config: Config) -> Iterator[str]:
@@ -53,14 +46,17 @@ def _sampling_problems(trainer: Any, config: Config) -> Iterator[str]:
         yield "rollgym samples the trainer's own model, so it cannot be sharded by FSDP or ZeRO-3"
 
 
-def _reward_problems(trainer: Any, config: Config) -> Iterator[str]:
+def _reward_problems(trainer: Any) -> Iterator[str]:
     if len(trainer.reward_funcs) > 1:
         yield (
-            "beside a second reward function TRL counts a failed episode as 0; add that reward with "
+            "rollgym's record and metrics would lack a second reward function's reward; add it with "
             "rollout_func's `shape`, such as 'overlong_penalty(limit=4096, buffer=512)', or its `scorer`"
         )
-    elif config.shape and not _takes_our_rewards(trainer.reward_funcs[0]):
-        yield "the reward function would not get what `shape` gives; pass reward_funcs=reward_func"
+    elif "rollgym" not in inspect.signature(trainer.reward_funcs[0]).parameters:
+        yield (
+            "the reward function has no `rollgym` parameter, so it gets neither the environment's reward "
+            "nor which episodes failed; pass reward_funcs=rollgym.trainers.trl.reward_func"
+        )
 
 
 def _check_groups(trainer: Any, config: Config) -> None:
@@ -74,7 +70,3 @@ def _check_groups(trainer: Any, config: Config) -> None:
             f"a group of {trainer.num_generations} shares one draw, so it cannot span processes; "
             f"make generation_batch_size a multiple of {processes * trainer.num_generations}"
         )
-
-
-def _takes_our_rewards(function: Any) -> bool:
-    return "rollgym" in inspect.signature(function).parameters

@@ -1,5 +1,6 @@
-"""The two methods of GRPOTrainer that episodes change."""
+"""The methods of GRPOTrainer that episodes change."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -17,11 +18,14 @@ class Batches:
         # An evaluation may come while a training batch is still in use.
         self._spans: dict[str, SpansByRow] = {"train": {}, "eval": {}}
         self._unlogged: dict[str, list[dict[str, Any]]] = {"train": [], "eval": []}
+        #: For each row of the newest batch, in all processes, whether it failed or was masked.
+        self.left_out: list[bool] = []
 
     def add(self, mode: str, spans: SpansByRow, statistics: list[dict[str, Any]]) -> None:
         """Take a new batch: the spans of its rows with several sequences, and its episodes' statistics."""
         self._spans[mode] = spans
         self._unlogged[mode] += statistics
+        self.left_out = [episode["left_out"] or episode["reward"] is None for episode in statistics]
 
     def spans(self, mode: str) -> SpansByRow:
         return self._spans[mode]
@@ -66,6 +70,12 @@ def _subclass(base: Any) -> type:
                 model, batch.ids, batch.attention, batch.width, *others, **options
             )
             return batch.as_rows(logprobs), None if entropies is None else batch.as_rows(entropies), aux_loss
+
+        def _calculate_rewards(self, *arguments: Any, **options: Any) -> Any:
+            """NaN keeps an episode out of the baseline, whatever a user's reward function gave for it."""
+            rewards = super()._calculate_rewards(*arguments, **options)
+            rewards[self.rollgym_batches.left_out] = math.nan
+            return rewards
 
         def log(self, *arguments: Any, **options: Any) -> None:
             """Logs means over episodes. TRL's mean of batch means is off where batches differ in make-up."""

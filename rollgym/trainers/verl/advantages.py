@@ -1,6 +1,6 @@
-"""`rollgym_grpo`: verl's GRPO advantage, taken over episodes and not over rows."""
+"""Advantages over graded episodes: `rollgym_grpo`, and any other estimator on the rows that are trained."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from rollgym.trainers.outcome import group_advantages
 
 ESTIMATOR = "rollgym_grpo"
+#: These read the mask themselves.
+_MASKING = (ESTIMATOR, "gae", "reinforce_plus_plus")
 
 
 def grpo(token_level_rewards: Any, response_mask: Any, index: Any, config: Any = None, **_: Any) -> Any:
@@ -35,6 +37,25 @@ def grpo_over_sequences(data: Any, keys: Sequence[str], config: Any) -> Any:
     scores = [totals[first] + sum(penalties[row] for row in rest) for first, *rest in episodes]
     advantages = _by_episode(episodes, scores, batch["response_mask"], data.non_tensor_batch["uid"], config)
     batch["advantages"] = batch["returns"] = advantages.to(rewards)
+    return data
+
+
+def over_trained_rows(compute: Any, data: Any, adv_estimator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps verl's `compute_advantage`, so that the estimator never sees a failed or masked episode.
+
+    Nor does it see the only one left of a group, to which verl would give a baseline of 0.
+    """
+    trained, groups = data.batch["response_mask"].any(-1).cpu().numpy(), data.non_tensor_batch["uid"]
+    if adv_estimator in _MASKING or trained.all():
+        return compute(data, adv_estimator, *args, **kwargs)
+    sizes, left = Counter(groups), Counter(groups[trained])
+    rows = [row for row, group in enumerate(groups) if trained[row] and left[group] >= min(2, sizes[group])]
+    kept = compute(data.select_idxs(rows), adv_estimator, *args, **kwargs) if rows else None
+    for name in ("advantages", "returns"):
+        values = torch.zeros_like(data.batch["token_level_rewards"])
+        if kept is not None:
+            values[rows] = kept.batch[name].to(values)
+        data.batch[name] = values
     return data
 
 

@@ -13,11 +13,13 @@ from verl.utils.ray_utils import auto_await
 
 from rollgym.errors import InputError
 from rollgym.trainers.outcome import step_metrics
+from rollgym.trainers.verl.advantages import over_trained_rows
 from rollgym.trainers.verl.loop_file import LoopNames
 from rollgym.trainers.verl.outputs import KEY, move_turn_scores
 from rollgym.trainers.verl.place import SAMPLE, SPARE, SPLIT, STEP
-from rollgym.trainers.verl.settings import HOOKS, MANAGER
+from rollgym.trainers.verl.settings import needs_manager
 from rollgym.trainers.verl.steps import LostSteps, require_tokens, rows_to_update
+from rollgym.trainers.verl.validation import over_graded_episodes
 from rollgym.trainers.verl.wrapping import around
 
 _INFO = "rollgym_info"
@@ -46,7 +48,7 @@ class LegacyManager(AgentLoopManager):  # type: ignore[misc]
     @auto_await  # type: ignore[untyped-decorator]
     async def generate_sequences(self, prompts: Any) -> Any:
         if not isinstance(prompts, DataProto):
-            raise InputError(f"with trainer.use_v1=True, {MANAGER} must be {HOOKS}.Manager")
+            raise InputError(needs_manager(self.config))
         validating, step = prompts.meta_info.get("validate", False), prompts.meta_info.get("global_steps", 0)
         self._add_places(prompts, validating, step)
         output = await super().generate_sequences(prompts)
@@ -103,7 +105,11 @@ def _trained(data: Any) -> list[bool]:
 
 
 def _add_step_metrics(compute_data_metrics: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    return compute_data_metrics(batch, *args, **kwargs) | step_metrics(_episodes(batch))
+    """verl's own means are taken without the failed episodes."""
+    episodes = batch.non_tensor_batch.get(KEY, ())
+    failed = {row for row, episode in enumerate(episodes) if episode and episode["reward"] is None}
+    graded = batch.select_idxs([row for row in range(len(batch)) if row not in failed]) if failed else batch
+    return compute_data_metrics(graded, *args, **kwargs) | step_metrics(_episodes(batch))
 
 
 @around(ray_trainer.RayPPOTrainer, "_update_actor")
@@ -124,7 +130,8 @@ def _to_update(batch: Any, worker_group: Any, role: str, mini_batch: int) -> Any
     return batch if len(rows) == len(batch) else batch.select_idxs(rows)
 
 
-around(ray_trainer, "compute_data_metrics")(_add_step_metrics)
-# The trainer of one_step_off_policy has its own name for the function.
-if separate_trainer := sys.modules.get("verl.experimental.separation.ray_trainer"):
-    around(separate_trainer, "compute_data_metrics")(_add_step_metrics)
+around(ray_trainer, "process_validation_metrics")(over_graded_episodes)
+# The trainer of one_step_off_policy has its own names for these functions.
+for _module in filter(None, (ray_trainer, sys.modules.get("verl.experimental.separation.ray_trainer"))):
+    around(_module, "compute_data_metrics")(_add_step_metrics)
+    around(_module, "compute_advantage")(over_trained_rows)

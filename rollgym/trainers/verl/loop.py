@@ -1,13 +1,13 @@
 """The agent loop that verl's V1 and legacy workers build for each episode."""
 
+import asyncio
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Task
-from rollgym.envs.spec import is_mix
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import InputError
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.trajectory import Trajectory, as_failed
@@ -17,11 +17,9 @@ from rollgym.trainers.player import Player, once
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.verl import settings
 from rollgym.trainers.verl.loop_file import our_entries
-from rollgym.trainers.verl.metric_names import MetricNames
 from rollgym.trainers.verl.outputs import outputs_of, reward_info, statistics_for
 from rollgym.trainers.verl.place import SAMPLE, SPARE, SPLIT, STEP, Place, place_of
-from rollgym.trainers.verl.policy import VerlPolicy
-from rollgym.trainers.verl.settings import HOOKS
+from rollgym.trainers.verl.policy import VerlPolicy, context_length
 from rollgym.trainers.verl.stopping import send_error
 
 _VERLS_ARGUMENTS = ("name", "processor", "hf_model_type", "dataset_cls", "data_config", "tools")
@@ -48,11 +46,13 @@ class AgentLoop:
 
     async def run(self, sampling_params: Mapping[str, Any], **row: Any) -> Any:
         """verl's output for the episode, or a list with one for each of its sequences."""
-        place = place_of(row, sampling_params, self._rollout)
+        if SPLIT not in row:
+            raise InputError(settings.needs_manager(self._config))
+        place = place_of(row)
         try:
             outputs = await self._run(sampling_params, row, place)
         except Exception as error:
-            if place.v1 and place.managed:
+            if place.v1:
                 await send_error(error)
             raise
         return outputs if len(outputs) > 1 else outputs[0]
@@ -63,28 +63,12 @@ class AgentLoop:
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
         task = to_task(player.task_maker, columns, "verl")
         group = str(row.get("uid", task.id))
-        fixed_names = None
-        if not (place.v1 or place.managed):
-            fixed_names = await once((self._key, "metrics"), partial(self._metric_names, player))
-            await fixed_names.learn_from(task)
-        try:
-            episode = await self._play(player, task, group, place, sampling_params)
-        except Unavailable as outage:
-            await _record(player, _lost(player, task, place, outage), group, place)
-            raise
-        await _record(player, episode, group, place)
-
-        statistics = statistics_for(episode, group, self._config.algorithm.adv_estimator)
-        names = (*episode.metrics, *player.config.metrics)
-        if fixed_names:
-            names = await fixed_names.get()
-            fixed_names.warn_of_others(episode)
-            if statistics["turn_scores"]:
-                player.warn_once(f"turn rewards are trained as their sum, without {HOOKS}.LegacyManager")
+        episode = await self._play(player, task, group, place, sampling_params)
+        await _record(player, group, place, episode)
         return outputs_of(
             episode,
-            statistics,
-            reward_info(episode, names),
+            statistics_for(episode, group, self._config.algorithm.adv_estimator),
+            reward_info(episode, (*episode.metrics, *player.config.metrics)),
             filler=player.filler,
             version=place.weight_version,
             blank_experts=_policy(player).experts_row,
@@ -102,11 +86,15 @@ class AgentLoop:
         prompt_length, response_length = self._rollout.prompt_length, self._rollout.response_length
         # A later sequence's prompt has no cap of its own, but the whole row must fit.
         context = prompt_length + response_length if player.engine.may_restart else None
+        # verl would give all of a server's requests one seed, and so a group one reply, in every epoch.
+        is_seeded = self._rollout.get("full_determinism")
         episode = await player.play(
             task,
             sample=place.sample,
             sampling=sampling,
             limits=player.within(response_length, context),
+            before_stop=partial(_record, player, group, place),
+            seed=derive_seed(self._rollout.seed, place.split, place.step) if is_seeded else None,
             # verl gives a row a new uid at each step, so it then gets a new game.
             group_seed=derive_seed(group, str(place.step)),
         )
@@ -120,12 +108,12 @@ class AgentLoop:
     async def _open(self, place: Place) -> Player:
         config = Config.parse({name: _plain(value) for name, value in self._settings.items()})
         warnings = settings.check_settings(self._config, {self._name, *our_entries(self._config)})
-        if place.v1 and not place.managed:
-            warnings.append(f"an error or a lasting outage cannot stop training without {HOOKS}.Manager")
         require_group_size(config.spec, self._rollout.n, "rollout.n")
         if any(group_sizes(config.spec).values) and not place.v1:
             raise InputError("a distinct group needs trainer.use_v1, which plays a group in one worker")
-        policy = VerlPolicy(self._manager, self._rollout, str(self._config.actor_rollout_ref.model.path))
+        model = self._config.actor_rollout_ref.model
+        context = self._rollout.max_model_len or await asyncio.to_thread(context_length, model)
+        policy = VerlPolicy(self._manager, self._rollout, str(model.path), context)
         template_args = _plain(self._config.data.get("apply_chat_template_kwargs"))
         player = Player(config, policy, self._tokenizer, template_args)
         if player.engine.may_restart:
@@ -141,31 +129,10 @@ class AgentLoop:
                 raise
         return player
 
-    async def _metric_names(self, player: Player) -> MetricNames:
-        entries = our_entries(self._config)
-        if len(entries) <= 1 and not is_mix(player.engine.spec):
-            return MetricNames(player)
-        # Each worker may meet another environment first, so only the listed names are safe.
-        listed = {name for entry in entries.values() for name in entry.get("metrics", ())}
-        return MetricNames(player, only=sorted(listed))
 
-
-async def _record(player: Player, episode: Trajectory, group: str, place: Place) -> None:
+async def _record(player: Player, group: str, place: Place, episode: Trajectory) -> None:
     if place.split != SPARE:
-        step = _policy(player).latest_version if place.step is None else place.step
-        await player.record(episode, step=step, group=group, split=place.split)
-
-
-def _lost(player: Player, task: Task, place: Place, outage: Unavailable) -> Trajectory:
-    """What is recorded of an episode whose failure stops training."""
-    return Trajectory(
-        task_id=task.id,
-        source=task.source,
-        sample=place.sample,
-        status="failed",
-        reason=str(outage),
-        environment=player.route(task).settings.name,
-    )
+        await player.record(episode, step=place.step, group=group, split=place.split)
 
 
 def _policy(player: Player) -> VerlPolicy:

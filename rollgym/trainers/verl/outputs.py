@@ -8,13 +8,15 @@ from typing import Any
 from rollgym.rollout.segments import MID_TURN, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
-from rollgym.trainers.verl.settings import GROUP_ESTIMATORS
 
 #: Ours, in the `extra_fields` of an episode's last row.
 KEY = "rollgym"
 #: These estimators read only the sum of a row's scores. They get it whole, since parts that are rounded
 #: to float32 could add up differently in episodes with the same reward, and pass for an advantage.
-_SUMMING = ("rollgym_grpo", *GROUP_ESTIMATORS)
+_SUMMING = (
+    *("rollgym_grpo", "grpo_passk", "gdpo", "gpg", "opo"),
+    *("rloo", "rloo_vectorized", "reinforce_plus_plus_baseline"),
+)
 
 
 def statistics_for(episode: Trajectory, group: str, estimator: str) -> dict[str, Any]:

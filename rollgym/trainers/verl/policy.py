@@ -26,14 +26,25 @@ log = logging.getLogger(__name__)
 _CONTEXT_MARGIN = 7  # SGLang refuses a prompt within 6 of the context length
 
 
+def context_length(model: Any) -> int:
+    """What verl's servers take for `max_model_len` when it is unset. `model` is its part of the config."""
+    from omegaconf import OmegaConf
+    from verl.utils.config import omega_conf_to_dataclass
+    from verl.workers.rollout.utils import get_max_position_embeddings
+
+    bare = OmegaConf.to_container(model, resolve=True) | {
+        "load_tokenizer": False,
+        "custom_chat_template": None,
+    }
+    return int(get_max_position_embeddings(omega_conf_to_dataclass(OmegaConf.create(bare)).hf_config))
+
+
 class VerlPolicy(Policy):
-    def __init__(self, manager: Any, rollout: Any, model: str) -> None:
-        self._manager, self._rollout, self.model = manager, rollout, model
+    def __init__(self, manager: Any, rollout: Any, model: str, context: int | None = None) -> None:
+        self._manager, self._rollout, self.model, self._context = manager, rollout, model, context
         self.precision = None if rollout.get("quantization") else precision_named(rollout.get("dtype"))
         #: One token's routed experts from any reply, as a pattern for episodes that have none.
         self.experts_row: Any = None
-        #: The newest version of the weights that has answered.
-        self.latest_version = 0
         self._is_sglang = rollout.get("name") == "sglang"
         self.scores_candidates = self._is_sglang
         self._direct: DirectServers | None = None
@@ -54,8 +65,7 @@ class VerlPolicy(Policy):
         return tokenizer
 
     def room(self, length: int) -> int | None:
-        context = self._rollout.get("max_model_len")
-        return context - _CONTEXT_MARGIN - length if context else None
+        return self._context - _CONTEXT_MARGIN - length if self._context else None
 
     async def generate(self, request: Request) -> Generation:
         from ray.exceptions import RayError
@@ -72,6 +82,8 @@ class VerlPolicy(Policy):
         }
         if request.stop and self._can_stop:
             parameters["stop"] = list(self._hints(request.stop) if self._is_sglang else request.stop)
+        if request.seed_required:
+            parameters["sampling_seed" if self._is_sglang else "seed"] = request.seed
         if request.end_ids:
             parameters["stop_token_ids"] = list(request.end_ids)
         try:
@@ -97,7 +109,6 @@ class VerlPolicy(Policy):
         steps = [
             extra[name] for name in ("min_global_steps", "max_global_steps") if extra.get(name) is not None
         ]
-        self.latest_version = max([self.latest_version, *steps])
         versions = (WeightSpan("-".join(map(str, sorted(set(steps)))), 0, len(ids)),) if steps else ()
         meta = {
             "steps": steps,

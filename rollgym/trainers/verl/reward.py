@@ -31,7 +31,7 @@ def compute_score(
 ) -> dict[str, float]:
     """Grade a one-turn response as verl's custom reward function, and return `score` and the metrics.
 
-    Here verl cannot leave an episode out, so a lasting outage is raised.
+    verl has no value for "no reward" here, so a refusal is raised, and so is an outage that lasts.
     """
     options = {name: value for name, value in options.items() if name not in _VERLS_ARGUMENTS}
     row = {**(extra_info or {}), "data_source": data_source, "reward_model": {"ground_truth": ground_truth}}

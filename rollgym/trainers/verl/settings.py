@@ -9,11 +9,6 @@ from rollgym.trainers.verl.loop_file import DEFAULT_LOOP
 ROLLOUT = "actor_rollout_ref.rollout"
 MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class"
 HOOKS = "rollgym.trainers.verl.hooks"
-#: verl's estimators that compare each row's summed score with those of its group.
-GROUP_ESTIMATORS = (
-    *("grpo", "grpo_vectorized", "grpo_passk", "gdpo", "gpg", "opo"),
-    *("rloo", "rloo_vectorized", "reinforce_plus_plus_baseline"),
-)
 
 
 class Unread(NamedTuple):
@@ -72,6 +67,13 @@ def setting(config: Any, path: str) -> Any:
     return OmegaConf.select(config, path)
 
 
+def needs_manager(config: Any) -> str:
+    return (
+        "rollgym's agent loop needs its manager, or verl would count a failed episode as a reward of 0. "
+        f"Add ++{MANAGER}={_manager_for(config)}"
+    )
+
+
 def check_settings(config: Any, our_loops: Collection[str]) -> list[str]:
     """Raises `InputError` with every setting that is refused. Returns warnings about the rest."""
     refusals, warnings = list(_conflicts(config)), []
@@ -83,11 +85,6 @@ def check_settings(config: Any, our_loops: Collection[str]) -> list[str]:
         warnings += unread
     if refusals:
         raise InputError("\n".join(refusals))
-    if (estimator := config.algorithm.adv_estimator) in GROUP_ESTIMATORS:
-        warnings.append(
-            f"with {estimator}, a failed episode will count as a reward of 0 in its group's baseline; "
-            f"use algorithm.adv_estimator=rollgym_grpo with {HOOKS}"
-        )
     return warnings
 
 
@@ -97,7 +94,7 @@ def check_several_sequences(config: Any, *, v1: bool) -> None:
         problem = (
             "verl's legacy worker takes one row for each episode. Use main_ppo with trainer.use_v1=True."
         )
-    elif config.algorithm.adv_estimator not in ("rollgym_grpo", "grpo"):
+    elif config.algorithm.adv_estimator != "rollgym_grpo":
         problem = (
             f"the estimator {config.algorithm.adv_estimator} would take each for an episode of its own. "
             "Use algorithm.adv_estimator=rollgym_grpo."
@@ -129,19 +126,44 @@ def check_constrained_decoding(config: Any) -> None:
 
 
 def is_legacy(config: Any) -> bool:
-    return not config.trainer.use_v1 or setting(config, MANAGER) == f"{HOOKS}.LegacyManager"
+    """one_step_off_policy, which alone has a `rollout` at the top, is built on the legacy trainer."""
+    return not config.trainer.use_v1 or "rollout" in config
+
+
+def _manager_for(config: Any) -> str:
+    return f"{HOOKS}.LegacyManager" if is_legacy(config) else f"{HOOKS}.Manager"
+
+
+def _has_manager(config: Any) -> bool:
+    """Whether it names the manager for its trainer, or a subclass."""
+    from verl.utils.import_utils import load_class_from_fqn
+
+    named, ours = setting(config, MANAGER), _manager_for(config)
+    return bool(named) and (named == ours or issubclass(*map(load_class_from_fqn, (named, ours))))
 
 
 def _conflicts(config: Any) -> Iterator[str]:
-    if config.algorithm.adv_estimator == "rollgym_grpo" and setting(config, f"{ROLLOUT}.n") < 2:
-        yield "rollgym_grpo compares a group's episodes, so rollout.n must be at least 2"
+    if not _has_manager(config):
+        yield needs_manager(config)
+    yield from _estimator_conflicts(config)
     if setting(config, "algorithm.filter_groups.enable"):
         yield from _filter_conflicts(config)
-    if not config.trainer.use_v1 and setting(config, MANAGER) == f"{HOOKS}.Manager":
-        yield f"with trainer.use_v1=False, {MANAGER} must be {HOOKS}.LegacyManager"
     reward_model = config.reward.reward_model
     if reward_model.enable and not reward_model.enable_resource_pool and not is_legacy(config):
         yield "a colocated reward.reward_model would overwrite rollgym's rewards. Name it under `scorer`."
+
+
+def _estimator_conflicts(config: Any) -> Iterator[str]:
+    estimator = config.algorithm.adv_estimator
+    if estimator == "rollgym_grpo" and setting(config, f"{ROLLOUT}.n") < 2:
+        yield "rollgym_grpo compares a group's episodes, so rollout.n must be at least 2"
+    if estimator in ("grpo", "grpo_vectorized", "remax"):
+        yield (
+            f"with {estimator}, a failed episode would count as a reward of 0 in a baseline. "
+            "Add algorithm.adv_estimator=rollgym_grpo"
+        )
+    if estimator == "gae" and setting(config, "algorithm.use_pf_ppo"):
+        yield "PF-PPO would draw a failed episode for its reward of 0. Add algorithm.use_pf_ppo=False"
 
 
 def _filter_conflicts(config: Any) -> Iterator[str]:
@@ -150,11 +172,6 @@ def _filter_conflicts(config: Any) -> Iterator[str]:
         yield "algorithm.filter_groups.metric must be `reward`, or `env_reward` for the reward before shaping"
     if is_legacy(config):
         yield "verl's legacy trainer never reads algorithm.filter_groups. Use trainer.use_v1=True."
-    elif not setting(config, MANAGER):
-        yield (
-            "algorithm.filter_groups would take a failed episode for a reward of 0, and keep its flat group. "
-            f"Set +{MANAGER}={HOOKS}.Manager."
-        )
 
 
 def _unread(config: Any) -> Iterator[str]:

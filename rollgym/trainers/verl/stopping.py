@@ -5,10 +5,10 @@ The error travels as a tag in TransferQueue, which the trainer polls while it wa
 
 from typing import Any
 
-from rollgym.errors import InputError, RollgymError, Unavailable
+from rollgym.errors import InputError, Refused, RollgymError, ServerError, Unavailable
 
 _PARTITION, _KEY = "rollgym", "error"
-_KINDS = {kind.__name__: kind for kind in (InputError, Unavailable)}
+_KINDS = {kind.__name__: kind for kind in (InputError, Refused, ServerError, Unavailable)}
 
 
 async def send_error(error: Exception) -> None:

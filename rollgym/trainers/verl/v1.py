@@ -12,12 +12,13 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils import tensordict_utils
 
 from rollgym.trainers.outcome import step_metrics
-from rollgym.trainers.verl.advantages import ESTIMATOR, episode_of, grpo_over_sequences
+from rollgym.trainers.verl.advantages import ESTIMATOR, episode_of, grpo_over_sequences, over_trained_rows
 from rollgym.trainers.verl.loop_file import LoopNames
 from rollgym.trainers.verl.outputs import KEY
 from rollgym.trainers.verl.place import SPLIT
 from rollgym.trainers.verl.steps import LostSteps, require_tokens, rows_to_update
 from rollgym.trainers.verl.stopping import forget_sent_error, raise_sent_error
+from rollgym.trainers.verl.validation import over_graded_episodes
 from rollgym.trainers.verl.wrapping import around
 
 _LOST = {"reward": None, "failure": "their agent loop raised an error, which its worker logged"}
@@ -57,8 +58,17 @@ def v1_metrics(trainer: Any, batch: Any) -> dict[str, float]:
 
 @around(PPOTrainer, "_compute_metrics")
 def _add_step_metrics(compute: Any, trainer: Any, batch: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+    """verl's own means are taken without the failed episodes."""
     metrics.update(v1_metrics(trainer, batch))
-    return compute(trainer, batch, metrics, *args, **kwargs)
+    keys = _real_keys(batch)
+    rows = zip(keys, _column(keys, batch.partition_id, "extra_fields"), strict=True)
+    failed = {key for key, fields in rows if KEY in fields and fields[KEY]["reward"] is None}
+    graded = batch.select_keys([key for key in batch.keys if key not in failed]) if failed else batch
+    return compute(trainer, graded, metrics, *args, **kwargs)
+
+
+around(trainer_base, "process_validation_metrics")(over_graded_episodes)
+around(utils, "compute_advantage")(over_trained_rows)
 
 
 @around(ReplayBuffer, "_sync_metadata_from_transfer_queue")

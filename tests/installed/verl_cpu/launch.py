@@ -79,6 +79,8 @@ def launch(script, folder, model, loop, *overrides, seconds=1800):
     log, metrics = folder / "output.txt", folder / "metrics.jsonl"
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, log.open("w") as output:
+        # Without this file, Ray asks the clouds' metadata addresses which cloud it is in.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         process = subprocess.Popen(
             command,
             cwd=folder,
