@@ -16,7 +16,7 @@ from rollgym.core.records import Limits
 from rollgym.core.task import Task
 from rollgym.devices import explicit_devices
 from rollgym.envs.spec import task_maker_of
-from rollgym.errors import InputError, RollgymError, Unavailable
+from rollgym.errors import InputError, RollgymError, Unavailable, fault_of
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine, runner_of
@@ -143,7 +143,7 @@ class Player:
                     source=task.source,
                     sample=sample,
                     status="failed",
-                    fault="setup",
+                    fault=fault_of(error),
                     reason=str(error),
                     environment=route.settings.name,
                 )
