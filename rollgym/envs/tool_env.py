@@ -158,7 +158,7 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         calls = tag_calls.parse(action.text, tools)
         if calls or not tools or action.finish == "tag":
             return calls
-        return tag_calls.native_call_in(action.reply, tools)
+        return action.calls or tag_calls.native_call_in(action.reply, tools)
 
     def _answer_in(self, action: Action) -> str:
         if action.finish == "length" or self._calls_in(action):

@@ -47,7 +47,6 @@ REFUSED = {
     "a routed quota": (lambda: routed(429, "Pay.", type="insufficient_quota"), "quota"),
     "no credits": (lambda: error(402, "Insufficient credits", code=402), "quota"),
     "no credits in a 200": (lambda: error(200, "Insufficient credits", code=402), "quota"),
-    "a first prompt too long": (lambda: error(400, "No.", code="context_length_exceeded"), "prompt alone"),
 }
 
 
@@ -173,10 +172,12 @@ async def test_a_call_that_the_api_rejects_is_the_models_bad_call(chat, reply):
     assert (await play(chat(lambda body: reply()), Adding, calls="auto", limits=Limits(turns=2))).reward == 0
 
 
-async def test_a_structured_call_under_tags_is_kept_as_a_bad_call(chat):
-    episode = await play(chat(turns({"tool_calls": CALLS})), Adding, limits=Limits(turns=1))
-    [made] = episode.segments[0].tool_calls
-    assert made.name == "add" and "tags" in made.error
+@pytest.mark.parametrize("reply", [lambda: {"tool_calls": CALLS}, *BAD_CALLS.values()])
+async def test_a_structured_call_under_tags_is_a_bad_call(chat, reply):
+    api = chat(lambda body: ANSWER if body["messages"][1:] else reply())
+    episode = await play(api, Adding)
+    assert (episode.reward, episode.metrics["tool_errors"]) == (1, 1)
+    assert "tags" in api.requests[1]["messages"][2]["content"]
 
 
 async def test_a_call_may_finish_as_tool_call(chat):

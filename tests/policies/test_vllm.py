@@ -245,6 +245,8 @@ async def test_the_servers_own_cap_is_told_from_a_full_context(vllm, smol):
         assert (await policy.generate(Request([5], 99, stop=("a",)))).capped
         full = await policy.generate(Request([5] * 2046, 99))
     assert (full.finish, len(full.ids), full.capped) == ("length", 2, False)
+    vllm.faults = [{"finish_reason": "length", "token_ids": [5], "logprobs": {"token_logprobs": [-1.0]}}]
+    assert (await play(f"vllm:{vllm.url}")).reason == "tokens"
 
 
 async def test_a_proxys_limit_on_a_requests_size_fails_one_episode(vllm):

@@ -66,7 +66,7 @@ async def test_the_real_servers_refusals_are_understood(sglang):
         await Engine(ChatModel(url), search_env(), calls="auto").__aenter__()
     async with Engine(ChatModel(url), search_env(), limits=Limits(turn_tokens=8)) as engine:
         episode = await engine.run(Task(id="1", prompt=" x" * 2100, answer="x"))
-    assert (episode.status, episode.fault) == ("failed", "setup") and "prompt alone" in episode.reason
+    assert (episode.status, episode.reason) == ("truncated", "context")
 
 
 async def test_a_conversation_too_long_for_a_judge_is_blamed_on_whoever_wrote_it(sglang):

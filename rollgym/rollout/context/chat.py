@@ -19,7 +19,7 @@ from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import NextTurn
 from rollgym.envs.episode.written import written_action
-from rollgym.errors import InputError, Refused
+from rollgym.errors import InputError
 from rollgym.formats.calls import limit_calls
 from rollgym.formats.template import declare_tool
 from rollgym.policies.chat.client import ChatClient, ChatRequest
@@ -201,8 +201,6 @@ class ChatContext:
         if isinstance(completion, Interruption):
             return completion
         if completion is None:
-            if not (self.sequence.segments or self.sequence.earlier):
-                raise Refused(f"the prompt alone is too long for {self._api.client.model}")
             return Ending("truncated", "context")
         # Each reply is a new message, so no thought is open when it begins.
         action = self._keep(completion, wanted._replace(thinking=False), self._turn_ended - started)

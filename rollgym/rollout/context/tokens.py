@@ -178,7 +178,9 @@ class TokenContext:
             return None if drawn.step_end is None else Interruption.PAUSE
 
         self._last_calls = action.calls
-        limit = "context" if len(drawn.generation.ids) < budget.tokens else budget.limit
+        limit = budget.limit
+        if len(drawn.generation.ids) < budget.tokens:
+            limit = "tokens" if drawn.generation.capped else "context"
         if action.finish == "length" and limit:
             return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
         return action
