@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 from typer import Argument, Option
 
 from rollgym.cli.arguments import ColumnNames, column_names
@@ -33,11 +34,11 @@ def index(
     out: Annotated[Path, Option(metavar="DIR", help="The index folder to make.")],
     method: Annotated[Method | None, Option(help="By default bm25, or dense with --faiss.")] = None,
     model: Annotated[str | None, Option(help="The encoder. By default intfloat/e5-small-v2.")] = None,
-    pooling: Annotated[str | None, Option(help="mean, the default, or cls.")] = None,
-    normalize: Annotated[bool | None, Option(help="Whether vectors get length 1, as by default.")] = None,
-    query_prefix: Annotated[str | None, Option(help="By default E5's, 'query: '.")] = None,
-    passage_prefix: Annotated[str | None, Option(help="By default E5's, 'passage: '.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="Of a text, by default 512.")] = None,
+    pooling: Annotated[str | None, Option(help="mean or cls. By default the encoder's own.")] = None,
+    normalize: Annotated[bool | None, Option(help="Whether vectors get length 1.")] = None,
+    query_prefix: Annotated[str | None, Option(help="By default the encoder's own.")] = None,
+    passage_prefix: Annotated[str | None, Option(help="By default the encoder's own.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Of a text. By default the encoder's own.")] = None,
     factory: Annotated[str | None, Option(help="FAISS's: Flat, the default, HNSW32, IVF4096,PQ48…")] = None,
     sample: Annotated[int | None, Option(min=1, help="Vectors to train on, by default 262144.")] = None,
     search: SearchParameters = None,
@@ -47,7 +48,7 @@ def index(
     columns: ColumnNames = None,
 ) -> None:
     """Index a corpus for search-r1. The same command again resumes."""
-    from rollgym.tools.search.building import build_index
+    from rollgym.tools.search.building import build_index, stored_encoding
     from rollgym.tools.search.manifest import Recipe
 
     text = _given(model=model, pooling=pooling, normalize=normalize, max_tokens=max_tokens)
@@ -59,10 +60,17 @@ def index(
     if faiss and (factory or sample):
         raise InputError("--faiss adopts an index as it is, so --factory and --sample do not apply")
     recipe = Recipe(
-        encoding=encoding_of(text, adopting=faiss is not None) if dense else None,
+        encoding=encoding_of(text, adopting=faiss is not None, stored=stored_encoding(out))
+        if dense
+        else None,
         columns=column_names(context, columns),
         **vectors,
     )
+    if encoding := recipe.encoding:
+        complain(
+            f"{encoding.pooling} pooling, with {encoding.query_prefix!r} before a query "
+            f"and {encoding.passage_prefix!r} before a passage"
+        )
     try:
         say(f"indexed {build_index(corpus, out, recipe, stage).passages} passages into {out}")
     except KeyboardInterrupt:
@@ -70,14 +78,21 @@ def index(
         raise typer.Exit(1) from None
 
 
-def encoding_of(flags: dict[str, Any], *, adopting: bool) -> "Encoding":
-    from rollgym.tools.search.encoder import Encoding
+def encoding_of(flags: dict[str, Any], *, adopting: bool, stored: "Encoding | None" = None) -> "Encoding":
+    """What the flags leave unset is as `stored`, so that a build resumes, or else as the encoder says."""
+    from rollgym.tools.search.encoder import DEFAULT_MODEL, Encoding
+    from rollgym.tools.search.published import published_settings
 
     if adopting and not flags.get("model"):
         raise InputError(
             "name the encoder that made the FAISS file with --model; Search-R1's is intfloat/e5-base-v2"
         )
-    encoding: Encoding = parse_options(Encoding, flags, "the encoder")
+    model = flags.get("model", DEFAULT_MODEL)
+    if stored and stored.model in (model, str(Path(model).resolve())):
+        settings = asdict(stored)
+    else:
+        settings = published_settings(model, own_pooling="pooling" not in flags)
+    encoding: Encoding = parse_options(Encoding, settings | flags, "the encoder")
     return encoding
 
 

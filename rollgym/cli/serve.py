@@ -19,7 +19,7 @@ def serve(
     host: Annotated[str, Option(help="There is no login, so widen this with care.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
     corpus: Annotated[Path | None, Option(metavar="FILE", help="A FAISS file's passages.")] = None,
-    model: Annotated[str | None, Option(help="A FAISS file's encoder, used as E5 is.")] = None,
+    model: Annotated[str | None, Option(help="A FAISS file's encoder.")] = None,
     search: SearchParameters = None,
     top_k: Annotated[int, count_option("For requests that give no topk.")] = 3,
     max_top_k: Annotated[int, count_option("The largest topk.")] = 100,

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import transformers
 
 from rollgym import InputError
+from rollgym.cli.index import encoding_of
 from rollgym.tools.search import bm25, dense
 from rollgym.tools.search.building import build_index
 from rollgym.tools.search.encoder import Encoder, Encoding
@@ -183,6 +185,49 @@ def test_a_faiss_file_that_does_not_fit_is_refused(cli, corpus, encoding, bare, 
     assert "8 dimensions, but" in error(corpus, narrow, *model)
     assert "not a readable FAISS index" in error(corpus, corpus, *model)
     assert "intfloat/e5-base-v2" in error(corpus, bare)
+    assert "find themselves" in error(write_rows(tmp_path / "r.jsonl", ROWS[::-1]), bare, *model)
+    other = shutil.copytree(encoding.model, tmp_path / "other")
+    transformers.set_seed(1)
+    transformers.BertModel(transformers.AutoConfig.from_pretrained(other)).save_pretrained(other)
+    assert "find themselves" in error(corpus, bare, "--model", other)
+
+
+def publish(folder, pooling=None, layers=("Pooling",), **settings):
+    (folder / "1").mkdir(parents=True)
+    modules = [{"path": "1", "type": f"sentence_transformers.models.{layer}"} for layer in layers]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1/config.json").write_text(json.dumps(pooling or {"pooling_mode_mean_tokens": True}))
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def test_an_encoder_gets_its_own_prefixes_and_pooling(tmp_path):
+    def of(model, **flags):
+        found = encoding_of({"model": str(model)} | flags, adopting=False)
+        return found.query_prefix, found.passage_prefix, found.pooling, found.normalize
+
+    assert of(tmp_path) == of(publish(tmp_path / "like-e5-base")) == ("", "", "mean", True)
+    assert of(publish(tmp_path / "e5-base-v2")) == ("query: ", "passage: ", "mean", True)
+    prompts, first = {"query": "Q: ", "document": "D: "}, {"pooling_mode_cls_token": True}
+    own = publish(tmp_path / "own", first, prompts=prompts, similarity_fn_name="dot")
+    assert of(own) == ("Q: ", "D: ", "cls", False) and of(own, query_prefix="")[:2] == ("", "D: ")
+    last = publish(tmp_path / "last", {"pooling_mode": "lasttoken"})
+    assert of(last, pooling="cls")[2] == "cls"
+    for model, why in [(last, "lasttoken"), (publish(tmp_path / "dense", layers=["Dense"]), "Dense")]:
+        with pytest.raises(InputError, match=why):
+            of(model)
+
+
+def test_the_same_command_keeps_the_prefixes_that_an_index_was_begun_with(
+    cli, encoding, tmp_path, monkeypatch
+):
+    corpus, out = write_rows(tmp_path / "c.jsonl", ROWS[:9]), tmp_path / "i"
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(dense, "fill_index", None)
+        build_index(corpus, out, Recipe(encoding=Encoding(encoding.model)))
+    for _ in ("unfinished", "finished"):
+        assert cli("index", corpus, "--out", out, "--method", "dense", "--model", encoding.model)[0] == 0
+        assert Index(out).manifest.recipe.encoding.query_prefix == "query: "
 
 
 def test_an_adopted_corpus_that_was_reordered_does_not_open(corpus, encoding, bare, tmp_path):

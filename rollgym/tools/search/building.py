@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import filelock
@@ -16,13 +16,13 @@ from rollgym.data.atomic import atomic_write
 from rollgym.data.paths import expand, fingerprint_of
 from rollgym.errors import InputError
 from rollgym.tools.search import corpus as corpora
-from rollgym.tools.search.encoder import Encoder
+from rollgym.tools.search.encoder import Encoder, Encoding
 from rollgym.tools.search.manifest import FORMAT, MANIFEST, WORK, Manifest, Recipe, read_manifest
 
 SMALL_CORPUS_BYTES = 50_000_000
 # Raised when a corpus comes to give other passages, so that an index cached before then is not used.
 _READING = 2
-_LOCK = ".lock"
+_LOCK, _STAMP = ".lock", "stamp.json"
 #: Opens a stage by its name and total, and gives a function to call with how much is done.
 Stages = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 
@@ -52,6 +52,19 @@ def build_index(
     if (manifest.recipe, manifest.fingerprint) != (recipe, fingerprint):
         raise InputError(f"{out} holds an index of another corpus or other settings; choose another folder")
     return manifest
+
+
+def stored_encoding(out: Path) -> Encoding | None:
+    """That of the index in this folder, or of the vectors that an unfinished build has made."""
+    if (out / MANIFEST).exists():
+        return read_manifest(out).recipe.encoding
+    if any(path.stat().st_size for path in (out / WORK).glob("vectors*")):
+        with suppress(OSError, msgspec.DecodeError):  # the build then refuses the folder
+            stamp = msgspec.json.decode(
+                (out / WORK / _STAMP).read_bytes(), type=tuple[str, Encoding, bool, object]
+            )
+            return stamp[1]
+    return None
 
 
 def index_for(path: Path, stages: Stages = _silent) -> Path:
@@ -126,7 +139,7 @@ class _Build:
 
     def _claim(self) -> None:
         """Work is kept for the same corpus and encoding, even if the kind of FAISS index has changed."""
-        stamp = self._work / "stamp.json"
+        stamp = self._work / _STAMP
         wanted = msgspec.json.encode(
             [self._fingerprint, self._recipe.encoding, bool(self._recipe.faiss), self._recipe.columns]
         )
@@ -158,7 +171,7 @@ class _Build:
         if recipe.faiss:
             path = Path(recipe.faiss)
             dense.Dense.check(path, encoder, None, recipe.search)
-            return lambda passages: dense.Dense.check(path, encoder, len(passages), recipe.search)
+            return lambda passages: dense.check_adopted(path, encoder, passages, recipe.search)
         index = dense.new_index(recipe.factory, encoder.dimensions, recipe.search)
 
         def finish(passages: corpora.PassageStore) -> None:

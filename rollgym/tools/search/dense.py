@@ -19,6 +19,8 @@ FAISS_FILE = "dense.faiss"
 # Fixed, so that a resumed build pads its batches as an unbroken one does, and gets the same vectors.
 _CHUNK = 1024
 _SMALLEST_FOR_BLAS = 4
+# How many passages must look for themselves in an adopted index, and among how many hits.
+_TRIED, _HITS = 32, 10
 # FAISS's own defaults, of 1 and 16, miss much.
 _THOROUGH = ("nprobe=32", "efSearch=128")
 
@@ -47,15 +49,39 @@ class Dense:
 
     def rank(self, queries: Sequence[str], k: int) -> list[list[tuple[int, float]]]:
         vectors = self._encoder.encode([self._encoder.encoding.query_prefix + query for query in queries])
-        # By default FAISS reads a flat index once for each query, unless there are hundreds.
-        threshold = faiss.cvar.distance_compute_blas_threshold
-        faiss.cvar.distance_compute_blas_threshold = 1 if len(queries) >= _SMALLEST_FOR_BLAS else threshold
-        try:
-            scores, positions = self._index.search(vectors, k)
-        finally:
-            faiss.cvar.distance_compute_blas_threshold = threshold
-        pairs = zip(positions.tolist(), scores.tolist(), strict=True)
-        return [[hit for hit in zip(*pair, strict=True) if hit[0] >= 0] for pair in pairs]
+        return _search(self._index, vectors, k)
+
+
+def _search(index: Any, vectors: Any, k: int) -> list[list[tuple[int, float]]]:
+    # By default FAISS reads a flat index once for each query, unless there are hundreds.
+    threshold = faiss.cvar.distance_compute_blas_threshold
+    faiss.cvar.distance_compute_blas_threshold = 1 if len(vectors) >= _SMALLEST_FOR_BLAS else threshold
+    try:
+        scores, positions = index.search(vectors, k)
+    finally:
+        faiss.cvar.distance_compute_blas_threshold = threshold
+    pairs = zip(positions.tolist(), scores.tolist(), strict=True)
+    return [[hit for hit in zip(*pair, strict=True) if hit[0] >= 0] for pair in pairs]
+
+
+def check_adopted(path: Path, encoder: Encoder, passages: PassageStore, parameters: str | None) -> None:
+    """Refuse vectors that this encoder did not make of these passages. Most must find themselves."""
+    index = Dense.check(path, encoder, len(passages), parameters)
+    rows = np.random.default_rng(0).choice(len(passages), min(_TRIED, len(passages)), replace=False)
+    texts = [passages[row].contents for row in rows.tolist()]
+    vectors = encoder.encode([encoder.encoding.passage_prefix + text for text in texts])
+    # In a tiny index, ten hits would hold any passage by chance.
+    rankings = _search(index, vectors, max(1, min(_HITS, len(passages) // _HITS)))
+    found = sum(
+        any(at < len(passages) and passages[at].contents == text for at, _ in ranking)
+        for text, ranking in zip(texts, rankings, strict=True)
+    )
+    if 2 * found < len(texts):
+        raise InputError(
+            f"only {found} of {len(texts)} passages, encoded by {encoder.encoding.model}, find themselves in "
+            f"{path}. Name the encoder that made it with --model, and the corpus in the same order. "
+            "`rollgym index --faiss` also takes its pooling and prefixes."
+        )
 
 
 def read_faiss(path: Path) -> Any:

@@ -8,11 +8,16 @@ from msgspec import Struct
 from rollgym.devices import choose_device
 from rollgym.errors import InputError, first_line, require_extra
 
+DEFAULT_MODEL = "intfloat/e5-small-v2"
+
 
 class Encoding(Struct, frozen=True):
-    """Stored with the index, so that a query cannot be encoded differently from the passages."""
+    """Stored with the index, so that a query cannot be encoded differently from the passages.
 
-    model: str = "intfloat/e5-small-v2"
+    The defaults are those of the default model. `published_settings` gives another's.
+    """
+
+    model: str = DEFAULT_MODEL
     pooling: Literal["mean", "cls"] = "mean"
     normalize: bool = True
     query_prefix: str = "query: "
