@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -28,14 +27,25 @@ class _Line(msgspec.Struct):
 
 
 class ScoreCache:
-    """A file for each scorer, with a line for each distinct transcript. Any reduction can be read from it."""
+    """A file for each scorer, with a line for each distinct transcript. Any reduction can be read from it.
 
-    def __init__(self, folder: Path, scorer: Scorer) -> None:
+    Stored scores are used if the scorer is known to be unchanged, or if the user says so with `reuse`.
+    Otherwise they are replaced.
+    """
+
+    def __init__(self, folder: Path, scorer: Scorer, *, reuse: bool = False) -> None:
         self._scorer, self._writable = scorer, True
-        self._path = _find_file(folder, scorer.identity)
+        self._path, *older = _files_of(folder, scorer)
         self._known: dict[str, _Line] = {}
         #: How many transcripts were not in the cache.
         self.scored = 0
+        self._stale = not (reuse or scorer.version)
+        if reuse:
+            self._path = next(filter(Path.exists, (self._path, *older)), self._path)
+        if not self._stale:
+            self._read()
+
+    def _read(self) -> None:
         # A torn line is scored again.
         for _, _, line in read_json_lines(self._path, msgspec.json.Decoder(_Line).decode, torn_anywhere=True):
             if line is None:
@@ -67,7 +77,8 @@ class ScoreCache:
         try:
             if self._writable:
                 self._path.parent.mkdir(exist_ok=True)
-                with self._path.open("ab") as file:
+                with self._path.open("wb" if self._stale else "ab") as file:
+                    self._stale = False
                     # The newline comes first, to end whatever a kill left.
                     file.write(b"\n" + msgspec.json.encode(line))
         except OSError as error:
@@ -75,23 +86,15 @@ class ScoreCache:
             log.warning("scores are not being cached in %s: %s", self._path.parent, error.strerror)
 
 
-def _find_file(folder: Path, identity: dict[str, Any]) -> Path:
-    """The scorer's file. One from release 0.1, whose name leaves out the scorer's helpers, is taken over."""
-
-    def path_of(identity: dict[str, Any]) -> Path:
-        return folder / "scores" / f"{_digest(json.dumps(identity, sort_keys=True).encode())}.jsonl"
-
-    path = path_of(identity)
-    older = path_of({key: value for key, value in identity.items() if key != HELPERS})
-    if path.exists() or not older.exists():
-        return path
-    log.warning("%s predates checks of a scorer's helper modules; delete scores/ if they changed", older)
-    try:
-        # Under its old name it would go on answering after a helper is edited.
-        older.rename(path)
-    except OSError:
-        return path if path.exists() else older
-    return path
+def _files_of(folder: Path, scorer: Scorer) -> list[Path]:
+    """The scorer's file, and then those of earlier releases, whose names cover less."""
+    identities = [
+        scorer.identity | ({"version": scorer.version} if scorer.version else {}),
+        scorer.identity,
+        {key: value for key, value in scorer.identity.items() if key != HELPERS},
+    ]
+    names = (_digest(json.dumps(identity, sort_keys=True).encode()) for identity in identities)
+    return [folder / "scores" / f"{name}.jsonl" for name in names]
 
 
 def _key(transcript: Transcript) -> str:

@@ -15,6 +15,8 @@ class Model(NamedTuple):
     max_tokens: int | None
     #: A classifier's labels, where they are known.
     labels: list[str] | None
+    #: Changes whenever the model's files do. None where they cannot be seen.
+    files: str | None = None
 
 
 class Backend(ABC):
@@ -24,7 +26,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
-        """For each position, the candidates' logits, up to a constant; or with none, the head's outputs."""
+        """For each position, the candidates' logits, up to a constant; or with none, the head's outputs.
+
+        Raises `TooLong` if the input is more than the model takes.
+        """
 
     @abstractmethod
     async def aclose(self) -> None: ...

@@ -1,7 +1,9 @@
 """Turns a transcript into a scorer's token ids, and knows where each step ends."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -30,6 +32,8 @@ class Input(NamedTuple):
     positions: list[int]
     #: Which text of a pair each id is from, for models that ask.
     types: list[int] | None = None
+    #: The step that the first position scores. A step that several inputs score gets the lowest.
+    first_step: int = 0
 
 
 class Encoder:
@@ -66,29 +70,46 @@ class Encoder:
             [("user", question), *([("assistant", response)] if layout.step_tag or not turns else turns)]
         )
 
-    def encode(self, transcript: Transcript) -> tuple[list[Input], bool]:
-        """The inputs, whose positions together are the steps in order, and whether any had to be cut."""
-        spans = self.spans(transcript)
+    def encode(self, transcript: Transcript, limit: int | None = None) -> tuple[list[Input], bool]:
+        """The inputs that score every step, and whether the transcript had to be cut into windows."""
+        whole, limit = self._whole(transcript), limit or self._limit
+        if not whole.positions:
+            return [], False
+        # In a causal model, what follows the last score changes nothing.
+        early = [at for at in whole.positions if at < limit]
+        inputs = [Input(whole.ids[:limit], early, whole.types)] if early else []
+        if early == whole.positions:
+            return inputs, False
+        if self._format.overlong == "error":
+            raise InputError(
+                f"the scorer's input has {whole.positions[-1] + 1} tokens, over its limit of {limit}"
+            )
+        unanswered = self._whole(Transcript(transcript.question, (), ())).ids
+        start = min(_common_length(whole.ids, unanswered), whole.positions[0])
+        unread = early[-1] + 1 if early else start
+        for step, at in enumerate(whole.positions[len(early) :], len(early)):
+            for window in _windows(start, unread, at + 1, limit):
+                types = whole.types and [whole.types[n] for n in window]
+                inputs.append(Input([whole.ids[n] for n in window], [len(window) - 1], types, step))
+            unread = at + 1
+        return inputs, True
+
+    def _whole(self, transcript: Transcript) -> Input:
+        """The input for a model without a limit."""
+        spans, types = self.spans(transcript), None
         if self._format.template == "pair":
-            return self._pair(*(span.text for span in spans))
-        if self._wrapped:
+            # In lists, or an empty response would be taken for no second text.
+            found = self._source(*([valid_text(span.text)] for span in spans), **_AS_TEXT)
+            [ids], [types] = found.input_ids, found.get("token_type_ids", [None])
+        elif self._wrapped:
             ids = self._source(valid_text("".join(span.text for span in spans)), **_AS_TEXT).input_ids
         else:
             ids, positions = self._with_positions(spans)
-        if not self._format.step_tag:
-            # A decoder's tokenizer adds nothing, and a model cannot read nothing.
-            ids = ids or [self._source.eos_token_id]
-            positions = [len(ids) - 1]
-        if not positions:
-            return [], False
-        # In a causal model, what follows the last score changes nothing.
-        early = [at for at in positions if at < self._limit]
-        late = positions[len(early) :]
-        self._check_length(positions[-1] + 1)
-        head = self._limit // 2
-        windows = [ids[:head] + ids[at + 1 - (self._limit - head) : at + 1] for at in late]
-        whole = [Input(ids[: self._limit], early)] if early else []
-        return whole + [Input(window, [self._limit - 1]) for window in windows], bool(late)
+            if self._format.step_tag:
+                return Input(ids, positions)
+        # A decoder's tokenizer adds nothing, and a model cannot read nothing.
+        ids = ids or [self._source.eos_token_id]
+        return Input(ids, [len(ids) - 1], types)
 
     def _chat(self, turns: list[tuple[str, list[Span]]]) -> list[Span]:
         messages = [Message(role, f"{_SLOT}{n}{_SLOT}") for n, (role, _) in enumerate(turns)]
@@ -127,19 +148,6 @@ class Encoder:
             return tokenizer.encode_prompt(text, add_bos=add_bos)
         return tokenizer.encode_prompt("", add_bos=add_bos) + tokenizer.encode(span[:2] for span in spans)
 
-    def _pair(self, question: str, response: str) -> tuple[list[Input], bool]:
-        # In lists, or an empty response would be taken for no second text.
-        texts = [valid_text(question)], [valid_text(response)]
-        length = len(self._source(*texts, **_AS_TEXT).input_ids[0])
-        self._check_length(length)
-        found = self._source(*texts, truncation=True, max_length=self._limit, **_AS_TEXT)
-        [ids], [types] = found.input_ids, found.get("token_type_ids", [None])
-        return [Input(ids, [len(ids) - 1], types)], length > self._limit
-
-    def _check_length(self, length: int) -> None:
-        if length > self._limit and self._format.overlong == "error":
-            raise InputError(f"the scorer's input has {length} tokens, over its limit of {self._limit}")
-
     def _one_id(self, text: str) -> int:
         ids = self._tokenizer.encode([(text, True)])
         if len(ids) != 1 or ids[0] == self._source.unk_token_id:
@@ -154,3 +162,23 @@ class Encoder:
                 f"{self._tokenizer.name} has no token for the step tag {tag!r}; is the format its own?"
             )
         return ids
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
+
+
+def _windows(start: int, unread: int, end: int, limit: int) -> Iterator[list[int]]:
+    """Windows of `limit` positions that together hold all from `unread` to `end`, where a score is read.
+
+    Each begins with the question, which ends at `start`, and ends as the whole does. They overlap.
+    """
+    question = list(range(start))
+    if (kept := max(limit // 2, limit - (end - start))) < start:
+        del question[kept // 2 : start - (kept - kept // 2)]
+    room = limit - len(question)
+    ending = range(end - min(limit // 8, room // 4), end)
+    width = room - len(ending)
+    for at in range(unread, end - room, width - width // 4):
+        yield [*question, *range(at, at + width), *ending]
+    yield [*question, *range(end - room, end)]

@@ -1,8 +1,11 @@
 """Runs a reward model in this process, on batches of whatever is waiting."""
 
 import asyncio
+import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rollgym.concurrency.batching import Batcher
@@ -43,7 +46,8 @@ class LocalBackend(Backend):
         # An encoder's tokenizer knows of positions that are reserved. A decoder's limit is often stale.
         if not (self._format.candidates or hasattr(self._model, "score")):
             context = min(context or source.model_max_length, source.model_max_length)
-        return Model(self._name, source, context, labels_of(config))
+        files = await asyncio.to_thread(_stamp_files, self._name, source.name_or_path)
+        return Model(self._name, source, context, labels_of(config), files)
 
     async def read(self, given: Input, candidates: tuple[int, ...]) -> Logits:
         return await self._batcher.submit(_Job(given, candidates))
@@ -107,6 +111,25 @@ class LocalBackend(Backend):
         if batch[0].types:
             inputs["token_type_ids"] = padded([given.types or [] for given in batch])
         return inputs
+
+
+def _stamp_files(*names: str) -> str | None:
+    """A digest of where some models' files are and when they last changed. None if one has no folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    stamps = []
+    for name in names:
+        folder = Path(name) if name and Path(name).is_dir() else None
+        for marker in () if folder else ("tokenizer_config.json", "config.json"):
+            with suppress(ValueError):  # it is no name on the Hub
+                if isinstance(cached := try_to_load_from_cache(name, marker), str):
+                    folder = Path(cached).parent
+        if folder is None:
+            return None
+        for path in sorted(filter(Path.is_file, folder.iterdir())):
+            about = path.stat()
+            stamps.append((path.resolve(), about.st_size, about.st_mtime_ns, about.st_ctime_ns))
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
 
 
 def _next_batch(waiting: Iterator[_Job]) -> list[_Job]:

@@ -15,10 +15,10 @@ import numpy as np
 
 from rollgym.core.transcript import Transcript
 from rollgym.devices import require_device
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import InputError, Refused, TooLong, Unavailable
 from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.backend import Backend
-from rollgym.scorers.encoding import Encoder
+from rollgym.scorers.encoding import Encoder, Input
 from rollgym.scorers.formats import FormatName, to_format
 from rollgym.scorers.judge import Judge
 from rollgym.scorers.local import LocalBackend
@@ -32,6 +32,8 @@ _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "product": math.prod,
 }
 _UNKNOWN_CONTEXT = 4096
+#: A server that refuses so short an input does not refuse it for its length.
+_SHORTEST_WINDOW = 64
 #: The part of a function's identity that covers the modules it imports. Release 0.1 did not store it.
 HELPERS = "helpers"
 
@@ -42,7 +44,7 @@ class Score(NamedTuple):
     value: float
     #: One for each step, or a single one from an outcome model.
     steps: tuple[float, ...]
-    #: Whether the input had to be cut.
+    #: Whether the input had to be cut into windows.
     overlong: bool = False
 
 
@@ -79,6 +81,8 @@ class Scorer:
         self._users = 0
         #: What decides the step scores, for settings and caches. Set on opening.
         self.identity: dict[str, Any] = {}
+        #: Changes whenever the data behind that identity does. None where that cannot be seen.
+        self.version: str | None = None
 
     async def __aenter__(self) -> Self:
         """Load the scorer. It may be entered again while open, so that engines can share it."""
@@ -107,20 +111,35 @@ class Scorer:
             reward = await self._function(transcript)
             return self.reduced([reward.value]), reward.notes
         if self._function:
-            return self.reduced(await self._call(self._function, transcript)), {}
+            try:
+                return self.reduced(await self._call(self._function, transcript)), {}
+            except TooLong as error:
+                return self.reduced([0.0], overlong=True), {"too_long": str(error)}
         return await self._read(transcript), {}
 
     async def _read(self, transcript: Transcript) -> Score:
         if self._backend is None:
             raise RuntimeError("the scorer is not open; use it in `async with`")
-        inputs, overlong = self._encoder.encode(transcript)
-        steps: list[float] = []
+        limit = None
+        while True:
+            inputs, overlong = self._encoder.encode(transcript, limit)
+            try:
+                return self.reduced(await self._step_scores(self._backend, inputs), overlong)
+            except (TooLong, Refused) as error:
+                # A server, or a proxy before it, may take less than it says.
+                limit = max(len(given.ids) for given in inputs) // 2
+                if limit < _SHORTEST_WINDOW:
+                    raise Refused(f"the scorer takes not even a short input: {error}") from None
+
+    async def _step_scores(self, backend: Backend, inputs: Sequence[Input]) -> list[float]:
+        steps: dict[int, float] = {}
         for given in inputs:
-            positions = await self._backend.read(given, self._encoder.candidates)
-            steps += map(self._step_score, positions)
-        if not all(map(math.isfinite, steps)):
-            raise Unavailable("the scorer's model produced NaN")
-        return self.reduced(steps, overlong)
+            positions = await backend.read(given, self._encoder.candidates)
+            for step, score in enumerate(map(self._step_score, positions), given.first_step):
+                if not math.isfinite(score):
+                    raise Unavailable("the scorer's model produced NaN")
+                steps[step] = min(score, steps.get(step, score))
+        return list(steps.values())
 
     def reduced(self, steps: Sequence[float], overlong: bool = False) -> Score:
         """Reduce step scores to one score. A response without steps scores 0."""
@@ -148,6 +167,7 @@ class Scorer:
         self._encoder = Encoder(about.tokenizer, layout, limit)
         self._encoder.encode(Transcript.of("?", "."))  # so that a template's faults show now
         self._label = 0 if layout.candidates else _label_index(layout.label, about.labels)
+        self.version = about.files
         self.identity = {
             "model": about.name,
             "tokenizer": about.tokenizer.name_or_path,

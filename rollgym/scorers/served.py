@@ -2,16 +2,18 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from rollgym.errors import InputError, ServerError, Unavailable
+from rollgym.errors import InputError, ServerError, TooLong, Unavailable
 from rollgym.net import HttpClient, Retrier, Transient, parse_url, shown
+from rollgym.policies import refusals
 from rollgym.policies.policy import Branch, Request
 from rollgym.policies.served.asking import ask, route
+from rollgym.policies.served.fleet import parse_urls
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.policies.sglang.window import PROMPT_MARGIN
 from rollgym.policies.tokenizer import Tokenizer
@@ -20,15 +22,28 @@ from rollgym.scorers.encoding import Input
 
 _TIMEOUT = 600.0
 _MOST_LABELS = 16
+_KEY = "ROLLGYM_SCORER_API_KEY"
+
+
+def _key() -> str:
+    return os.environ.get(_KEY, "").strip()
+
+
+def _new_client() -> HttpClient:
+    return HttpClient(timeout=_TIMEOUT, api_key=_key(), key_name=_KEY)
 
 
 class CandidatesBackend(Backend):
     """A generating server, asked for the log-probs of the candidate tokens."""
 
     def __init__(self, urls: str, patience: float) -> None:
-        self._policy = SGLangPolicy(urls, patience=patience)
+        self._urls = parse_urls(urls)
+        self._policy = SGLangPolicy(urls, api_key=_key(), patience=patience)
 
     async def start(self, tokenizer: Any) -> Model:
+        async with aclosing(_new_client()) as http:  # so that a refused key is called by its own name
+            for url in self._urls:
+                await ask(http, url, "get_model_info", "model_info")
         given = tokenizer and await asyncio.to_thread(Tokenizer.load, tokenizer)
         source = (await self._policy.start(given)).source
         room = self._policy.room(0)
@@ -41,6 +56,8 @@ class CandidatesBackend(Backend):
             for at in given.positions:
                 request = Request(given.ids[: at + 1], 1, key=key)
                 if (found := await self._policy.next_logprobs(request, [Branch((), candidates)])) is None:
+                    if self._policy.room(at + 1) == 0:
+                        raise TooLong(f"the scorer's server does not take {at + 1} tokens")
                     raise Unavailable("the scorer's server aborted the request")
                 rows.append(list(found[0].logprobs))
         finally:
@@ -60,7 +77,7 @@ class ClassifyBackend(Backend):
 
     def __init__(self, url: str, patience: float) -> None:
         self._url, self._retrier = parse_url(url), Retrier(patience)
-        self._http = HttpClient(timeout=_TIMEOUT, api_key=os.environ.get("ROLLGYM_API_KEY", "").strip())
+        self._http = _new_client()
 
     async def start(self, tokenizer: Any) -> Model:
         about = await ask(self._http, self._url, "get_model_info", "model_info")
@@ -90,9 +107,14 @@ class ClassifyBackend(Backend):
 
     async def _classify(self, ids: list[int]) -> list[float]:
         url = route(self._url, "classify")
-        reply = await self._http.send(url, {"input_ids": ids})
+        reply = await refusals.post(self._http, url, {"input_ids": ids})
         if reply.status != 200:
-            raise ServerError(self._http.explain(url, reply))
+            cause, refusal = refusals.Refusal.of(*reply).cause, self._http.explain(url, reply)
+            if cause is refusals.Cause.CONTEXT_FULL:
+                raise TooLong(refusal)
+            raise ServerError(
+                f"{refusal}. Its key comes from {_KEY}." if cause is refusals.Cause.KEY else refusal
+            )
         try:
             outputs = msgspec.json.decode(reply.body, type=_Classified).embedding
         except msgspec.DecodeError as error:

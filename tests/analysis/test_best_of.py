@@ -14,9 +14,11 @@ from rollgym.analysis.best_of.candidates import Candidate, Group
 from rollgym.analysis.best_of.curve import expected_pick, expected_vote
 from rollgym.analysis.intervals import estimate
 from rollgym.envs.math.answers import last_answer
+from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.search.voting import classify, pick, vote_weights
 from rollgym.runs.runner import run_to_folder
 from tests.support import read_run, shared, write_rows
+from tests.support.models import save_head
 from tests.support.replay import Replay
 from tests.support.runs import episode, write_run
 
@@ -91,7 +93,7 @@ def make_run(tmp_path, smol):
     return make
 
 
-def test_the_command_scores_once_and_shows_over_optimisation(cli, make_run, tmp_path):
+def test_the_command_shows_over_optimisation(cli, make_run, tmp_path):
     run, trained = make_run("run", REPLIES), make_run("rl", REPLIES[1:2])
     (tmp_path / "rm.py").write_text("def length(transcript): return len(transcript.response) / 100")
     command = ["best-of", run, trained, "--scorer", f"{tmp_path}/rm.py:length"]
@@ -102,15 +104,11 @@ def test_the_command_scores_once_and_shows_over_optimisation(cli, make_run, tmp_
     assert winner["messages"][-1] == {"role": "assistant", "content": REPLIES[2]}
     assert sum(winner["loss_mask"]) == sum(read_run(run)[2]["loss_mask"])
 
-    [cache] = (run / "scores").iterdir()
-    cache.write_bytes(cache.read_bytes()[:-5])
-    assert "scored 1 " in cli(*command)[2]
-    _, out, err = cli(*command, "--json", "--reduce", "last")
+    _, out, _ = cli(*command, "--json", "--reduce", "last")
     found = json.loads(out)
     means = {
         rule: [p["rewards"][rule]["mean"] for p in found["points"]] for rule in found["points"][0]["rewards"]
     }
-    assert "scored 0 " in err
     assert means["best"] == pytest.approx([0.5, 0.5, 0]) and means["oracle"] == pytest.approx([0.5, 5 / 6, 1])
     assert means["majority"] == pytest.approx([0.5, 1 / 3, 0])
     first, _, last = found["points"]
@@ -153,6 +151,30 @@ def test_scorers_without_names_of_their_own_do_not_share_a_cache(cli, make_run, 
     assert (score("a"), score("b")) == (1, 2)
     path.write_text(code.format((3, 4)))
     assert score("a") == 3
+
+
+def test_a_functions_scores_follow_the_data_that_it_reads(cli, make_run, tmp_path):
+    run, data = make_run("run", ["x"]), tmp_path / "data"
+    (tmp_path / "rm.py").write_text(
+        f"import pathlib\nread = lambda t: int(pathlib.Path({str(data)!r}).read_text())"
+    )
+    for value in (1, 2):
+        data.write_text(str(value))
+        out = cli("best-of", run, "--json", "--scorer", f"{tmp_path}/rm.py:read")[1]
+        assert json.loads(out)["points"][0]["score"] == value
+
+
+def test_a_local_models_scores_are_kept_until_its_files_change(cli, make_run, tmp_path):
+    run, source = make_run("run", ["x"]), Tokenizer.load("bytes").source
+    command = "best-of", run, "--scorer", f"hf:{save_head(tmp_path / 'rm', source, 'SequenceClassification')}"
+    assert "scored 2 " in cli(*command)[2]
+    assert "scored 0 " in cli(*command, "--reduce", "last")[2]
+    [cache] = (run / "scores").iterdir()
+    cache.write_bytes(cache.read_bytes()[:-5])
+    assert "scored 1 " in cli(*command)[2]
+    weights = tmp_path / "rm/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "scored 2 " in cli(*command)[2]
 
 
 def test_other_questions_under_the_same_ids_are_not_paired(cli, make_run):

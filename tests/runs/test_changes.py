@@ -134,12 +134,9 @@ def test_a_released_run_resumes_and_from_then_on_notices_an_edited_helper(cli, r
     assert status == 2 and "scorer.helpers was" in err
 
 
-def test_a_released_cache_is_found_until_a_helper_is_edited(cli, released):
-    command = ("best-of", "run", "--scorer", "judge.py:length")
-    assert "scored 0 " in cli(*command)[2]
-    assert "scored 0 " in cli(*command)[2]
+def test_a_released_cache_does_not_answer_for_an_edited_helper(cli, released):
     Path("judge_scale.py").write_text("SCALE = 2\n")
-    assert "scored 1 " in cli(*command)[2]
+    assert "scored 1 " in cli("best-of", "run", "--scorer", "judge.py:length")[2]
 
 
 def test_helpers_are_found_however_they_are_imported_and_libraries_are_not(tmp_path):

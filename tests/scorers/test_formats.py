@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import pytest
@@ -124,7 +125,7 @@ async def test_a_prompt_that_came_rendered_is_never_shown_to_a_scorer(smol):
         await play(smol, "4", env="math", task=task, scorer=Scorer(lambda transcript: 1))
 
 
-def test_a_long_input_loses_its_middle_and_every_step_keeps_a_score(qwen):
+def test_in_a_long_input_every_step_keeps_a_score(qwen):
     steps = tuple(f"step {n}" for n in range(9))
     inputs, overlong = Encoder(qwen, FORMATS["openr"], 16).encode(Transcript("Why?", (), steps))
     texts = [qwen.decode(found.ids[: at + 1]) for found in inputs for at in found.positions]
@@ -132,6 +133,24 @@ def test_a_long_input_loses_its_middle_and_every_step_keeps_a_score(qwen):
     assert [re.fullmatch(r"Why\?.*(step \d)\s+", text, re.S)[1] for text in texts] == list(steps)
     with pytest.raises(InputError, match="over its limit of 16"):
         Encoder(qwen, ScorerFormat(overlong="error"), 16).encode(Transcript.of("Why?", "word " * 20))
+
+
+@pytest.mark.parametrize("layout", [{"template": "{question}={response}."}, {"step_tag": "|"}])
+def test_no_place_in_a_long_response_goes_unread_for_its_own_step(layout):
+    tokenizer, draws = Tokenizer.load("bytes"), random.Random(0)
+    encoder = Encoder(tokenizer.source, to_format(layout), 1000)
+    for _ in range(300):
+        steps = ["a" * draws.randrange(1, 90) for _ in range(draws.randrange(1, 4))]
+        wrong, limit = draws.randrange(len(steps)), draws.randrange(8, 80)
+        steps[wrong] += "!" + "a" * draws.randrange(90)
+        inputs, _ = encoder.encode(Transcript.of("?" * draws.randrange(90), "\n\n".join(steps)), limit)
+        assert max(len(found.ids) for found in inputs) <= limit
+        assert any(
+            "!" in tokenizer.decode(found.ids[: at + 1])
+            for found in inputs
+            for step, at in enumerate(found.positions, found.first_step)
+            if step == wrong or "step_tag" not in layout
+        )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 import transformers
 from aiohttp import web
 
-from rollgym import InputError, Scorer, ServerError, Transcript, Unavailable
+from rollgym import InputError, Refused, Scorer, ServerError, TooLong, Transcript, Unavailable
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.scorers.heads import _qwen_prm
 from rollgym.trainers.config import Config
@@ -15,6 +15,7 @@ from tests.support import TASK, shared
 from tests.support.models import random_model, save_head
 from tests.support.replay import Replay, play
 from tests.support.serving import serve
+from tests.support.sglang import FakeSGLang
 
 TRANSCRIPTS = [Transcript.of("Q?", "\n\n".join(["ab" * n] * n)) for n in (3, 1, 4)]
 PRM = {"template": "{question} {response}", "step_tag": "|"}
@@ -130,6 +131,74 @@ async def test_classify_gives_a_score_or_an_outage_but_never_a_hidden_state(sour
         server.outputs = {"embedding": [0.5] * 32}
         with pytest.raises(ServerError, match="hidden state"):
             await score_all(server.url)
+
+
+class Guarded:
+    """Wants a key, and refuses more than `most` ids. A "!" scores -1 on /classify."""
+
+    def __init__(self, inner, key=None, most=10**6, refusal=(400, "")):
+        self.inner, self.key, self.most, self.refusal, self.keys = inner, key, most, refusal, set()
+
+    async def handle(self, request):
+        self.keys.add(sent := request.headers.get("Authorization"))
+        if self.key and sent != f"Bearer {self.key}":
+            return web.Response(status=401)
+        ids = (await request.json()).get("input_ids", []) if request.can_read_body else []
+        if len(ids) > self.most:
+            return web.json_response({"error": {"message": self.refusal[1]}}, status=self.refusal[0])
+        if request.path == "/classify":
+            return web.json_response({"embedding": [-1 if self.bad in ids else 1]})
+        return await self.inner.handle(request)
+
+    bad = Tokenizer.load("bytes").source.encode("!")[-1]
+
+
+@pytest.mark.parametrize("layout", [{}, {"candidates": ["+", "-"]}])
+async def test_a_served_scorer_gets_its_own_key_and_never_the_policys(
+    smol, source, tmp_path, monkeypatch, layout
+):
+    monkeypatch.setenv("ROLLGYM_API_KEY", "policy")
+    monkeypatch.delenv("ROLLGYM_SCORER_API_KEY", raising=False)
+    if layout:
+        inner, source = FakeSGLang(smol, lambda body: [1]), smol
+    else:
+        inner = Classifier(save_head(tmp_path, source, "SequenceClassification", 1), None)
+    with serve(Guarded(inner, key="scorer")) as server:
+        with pytest.raises(InputError, match=r"401.*ROLLGYM_SCORER_API_KEY"):
+            await score_all(server.url, layout, tokenizer=source)
+        monkeypatch.setenv("ROLLGYM_SCORER_API_KEY", "scorer")
+        async with Scorer(server.url, layout, tokenizer=source):
+            assert server.keys == {None, "Bearer scorer"}
+
+
+async def test_a_servers_refusal_is_put_down_to_its_cause(source, tmp_path):
+    inner = Classifier(save_head(tmp_path, source, "SequenceClassification", 1), None)
+    good, bad = (Transcript.of("Q?", "a" * 300 + middle + "a" * 300) for middle in ".!")
+    too_long = 400, "The input is longer than the model's context length"
+    with serve(Guarded(inner, most=200)) as server:
+        async with Scorer(server.url, patience=0) as scorer:
+            for server.refusal in (too_long, (413, "Too large")):
+                assert [await scorer.score(one) for one in (good, bad)] == [
+                    (1, (1,), True),
+                    (-1, (-1,), True),
+                ]
+            server.most = 0
+            for server.refusal, error in [
+                (too_long, Refused),
+                ((402, "Pay"), Refused),
+                ((429, "Wait"), Unavailable),
+                ((401, "No"), ServerError),
+            ]:
+                with pytest.raises(error):
+                    await scorer.score(good)
+
+
+async def test_a_response_too_long_for_a_function_is_graded(smol):
+    def read(transcript):
+        raise TooLong("over 9 words")
+
+    episode, _ = await play(smol, "<answer>Corvane</answer>", scorer=Scorer(read))
+    assert (episode.reward, episode.notes["scorer/too_long"]) == (0, "over 9 words")
 
 
 @pytest.mark.parametrize(("reduce", "value"), [("min", 0.2), ("last", 0.5), ("mean", 0.5), ("product", 0.08)])

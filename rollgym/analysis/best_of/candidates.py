@@ -118,11 +118,17 @@ async def to_group(samples: list[Candidate], same: Callable[[str, str], Awaitabl
 
 
 async def read_groups(
-    folder: Path, scorer: Scorer | None, separator: str, env: str | None, progress: Callable[[int], None]
+    folder: Path,
+    scorer: Scorer | None,
+    separator: str,
+    env: str | None,
+    progress: Callable[[int], None],
+    *,
+    reuse_scores: bool = False,
 ) -> tuple[dict[Key, Group], int]:
     """Read a run as groups, and count the transcripts that were not in the cache.
 
-    `env` names the environment that says which answers are the same.
+    `env` names the environment that says which answers are the same. `reuse_scores` is as for a `ScoreCache`.
     """
 
     async def same_text(first: str, second: str) -> bool:
@@ -134,7 +140,9 @@ async def read_groups(
         env = "math"
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(make_env(env).open(scoring=True)) if env else None
-        cache = ScoreCache(folder, await stack.enter_async_context(scorer)) if scorer else None
+        cache = None
+        if scorer:
+            cache = ScoreCache(folder, await stack.enter_async_context(scorer), reuse=reuse_scores)
         samples = await read_candidates(folder, cache, separator, progress)
         same = stack.enter_context(pool.borrow()).same_answer if pool else same_text
         groups = {}
