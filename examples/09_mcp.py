@@ -14,7 +14,7 @@ TASKS = [Task(id="1", prompt="Book the free room for Ada.", answer="Ada")]
 
 
 class Hotel(ToolEnv):
-    tools = (mcp_tools(SERVER, per_episode=True),)
+    tools = (mcp_tools(SERVER),)
     grades_state = True
 
     async def grade(self, answer):
@@ -22,7 +22,7 @@ class Hotel(ToolEnv):
         if made == wrong:  # nothing has changed, so no server need be started to ask
             return 0
         [result] = await self.run_calls([Call("bookings")])
-        return json.loads(result.text)["2"] == self.task.answer
+        return result.ok and json.loads(result.text)["2"] == self.task.answer
 
     def references(self, task):
         return [booking(task.answer)]

@@ -1,9 +1,10 @@
-"""The MCP server of example 9. It keeps its bookings in memory, so each episode needs its own."""
+"""The MCP server of example 9. `book` is not marked read-only, so each episode gets its own."""
 
 import json
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
 
 server = MCPServer("hotel")
 guests = {1: "Ines", 2: None, 3: "Omar"}
@@ -18,7 +19,7 @@ def book(room: int, guest: str) -> str:
     return "booked"
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
 def bookings() -> str:
     """Each room with its guest, or null if it is free."""
     return json.dumps(guests)

@@ -8,8 +8,13 @@ import time
 TEXT = {"type": "object", "properties": {"what": {"type": "string"}}}
 PAGES = {
     None: {"tools": [{"name": "count", "inputSchema": {"type": "object"}}], "nextCursor": "2"},
-    "2": {"tools": [{"name": name, "inputSchema": TEXT} for name in ("act", "answer", "9 files/read")]},
+    "2": {
+        "tools": [{"name": name, "inputSchema": TEXT} for name in ("act", "answer", "9 files/read")],
+        "nextCursor": os.environ.get("LAST_CURSOR"),
+    },
 }
+for listed in (*PAGES[None]["tools"], *PAGES["2"]["tools"]):
+    listed["annotations"] = {"readOnlyHint": listed["name"] in os.environ.get("READ_ONLY", "").split()}
 count = 0
 
 
@@ -20,8 +25,13 @@ def call(name, arguments):
         sys.exit("out of memory")
     if what == "hang":
         time.sleep(3600)
+    if what == "dawdle":
+        time.sleep(0.2)
     if what == "raise":
-        return {"error": {"code": -32000, "message": "no such row"}}
+        return {"error": {"code": arguments.get("code", -32603), "message": "no such row"}}
+    if what == "give":
+        content = [{"type": "text", "text": text} for text in arguments["texts"]]
+        return {"result": {"content": content, "structuredContent": arguments["structured"]}}
     if what == "picture":
         return {"result": {"content": [{"type": "image", "data": "AAAA", "mimeType": "image/png"}]}}
     count += name == "count"

@@ -5,37 +5,42 @@ import json
 import math
 import os
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from http import HTTPStatus
 from typing import IO, Any, TextIO, cast
 
 import anyio
-import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
-from rollgym.errors import Unavailable, first_line
-from rollgym.tools.mcp.address import Address, Command, Url
+from rollgym.errors import Refused, ToolError, Unavailable, first_line
+from rollgym.tools.mcp.address import Address, Command
+from rollgym.tools.mcp.http import Exchange, HttpTransport, watch_exchange
+from rollgym.tools.mcp.results import result_of
 from rollgym.tools.tool import Result
 
 START_SECONDS = 120.0
+_GOODBYE_SECONDS = 60.0
 _MOST_LOG_BYTES = 1 << 20
-#: The SDK reports an HTTP error or a garbled response under these codes.
-_HTTP_FAULTS = (types.INTERNAL_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.PARSE_ERROR)
+_DENIALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED, HTTPStatus.FORBIDDEN)
 
 
 class Connection:
     """It starts at once, in a task of its own, since the SDK's contexts must be left where they were entered.
 
     That task is never cancelled through asyncio, which would defeat the SDK's shutdown of a process.
-    `starts` caps how many servers start at a time.
+    `starts` caps how many servers start at a time. With `session`, it speaks a version of the protocol
+    that has sessions, which the newest over HTTP has not.
     """
 
-    def __init__(self, address: Address, starts: asyncio.Semaphore) -> None:
-        self._address = address
+    def __init__(
+        self, address: Address, starts: AbstractAsyncContextManager[Any], *, session: bool = False
+    ) -> None:
+        self._address, self._wants_session = address, session
+        self._http: HttpTransport | None = None
         self._client: Client | None = None
         self._log: IO[bytes] | None = None
-        self._starting = anyio.CancelScope()
+        self._scope = anyio.CancelScope()
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
         #: Why it can take no more calls.
         self.failure: str | None = None
@@ -47,58 +52,72 @@ class Connection:
             raise Unavailable(self.failure or f"{self._address.label} has been closed")
         return self._client
 
+    @property
+    def has_session(self) -> bool:
+        return self._http is not None and self._http.has_session
+
     async def list_tools(self) -> list[types.Tool]:
         client = await self.ready()
         try:
             with anyio.fail_after(START_SECONDS):
                 page = await client.list_tools()
-                tools = list(page.tools)
-                while page.next_cursor is not None:
-                    page = await client.list_tools(cursor=page.next_cursor)
+                tools, cursors = list(page.tools), set()
+                while cursor := page.next_cursor:
+                    if cursor in cursors:
+                        raise ValueError("it gave the same cursor twice, so its list never ends")
+                    cursors.add(cursor)
+                    page = await client.list_tools(cursor=cursor)
                     tools += page.tools
         except Exception as error:
-            raise Unavailable(self._fail("did not list its tools", error)) from None
+            raise Unavailable(self.fail("did not list its tools", error)) from None
         return tools
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        _check_sendable(name, arguments)
         client = await self.ready()
         if self._log is not None and os.fstat(self._log.fileno()).st_size > _MOST_LOG_BYTES:
             self._log.truncate(0)
-        try:
-            result = await client.call_tool(name, arguments)
-        except MCPError as error:
-            over_http = isinstance(self._address, Url) and error.code in _HTTP_FAULTS
-            if over_http or isinstance(error, ConnectionClosedError):
-                raise Unavailable(self._fail(f"failed during a call of {name}", error)) from None
-            return Result(f"Error: {error.message}", ok=False)
-        except Exception as error:  # an answer that breaks the protocol
-            raise Unavailable(self._fail(f"failed during a call of {name}", error)) from None
-        text = _text_of(result)
-        if result.is_error and not text.startswith("Error"):
-            text = f"Error: {text}"
-        return Result(text, ok=not result.is_error)
+        with watch_exchange() as exchange:
+            try:
+                return result_of(await client.call_tool(name, arguments))
+            except Exception as error:
+                raise self._fault_of(name, error, exchange) from None
 
     def close(self) -> None:
         """Begin to close. `task` ends when the server has."""
+        if self._closing.is_set():
+            return
         self._closing.set()
         if not self._settled.is_set():
-            self._starting.cancel()
+            self._scope.cancel()
+        elif self._http is not None:
+            # The SDK would wait for ever to end its session on a server that hangs.
+            self._scope.deadline = anyio.current_time() + _GOODBYE_SECONDS
 
-    async def _hold(self, starts: asyncio.Semaphore) -> None:
+    def _fault_of(self, name: str, error: Exception, exchange: Exchange) -> Exception:
+        if exchange.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            return ToolError(f"the arguments are too long for {name}")
+        if isinstance(error, MCPError) and _is_the_tools_answer(error, exchange):
+            return ToolError(error.message)
+        status = "" if exchange.status in (None, HTTPStatus.OK) else f" with HTTP {exchange.status}"
+        fault = Refused if exchange.status in _DENIALS else Unavailable
+        return fault(self.fail(f"failed{status} during a call of {name}", error))
+
+    async def _hold(self, starts: AbstractAsyncContextManager[Any]) -> None:
         with tempfile.TemporaryFile("a+b", buffering=0) as self._log:
             try:
-                with self._starting:
+                with self._scope:
                     async with AsyncExitStack() as stack:
                         async with starts:
-                            self._starting.deadline = anyio.current_time() + START_SECONDS
+                            self._scope.deadline = anyio.current_time() + START_SECONDS
                             self._client = await self._connect(stack)
-                            self._starting.deadline = math.inf
+                            self._scope.deadline = math.inf
                         self._settled.set()
                         await self._closing.wait()
                 if not self._closing.is_set():
-                    self._fail("did not start", TimeoutError(f"no answer in {START_SECONDS:g} s"))
+                    self.fail("did not start", TimeoutError(f"no answer in {START_SECONDS:g} s"))
             except Exception as error:
-                self._fail("has failed" if self._client else "did not start", error)
+                self.fail("has failed" if self._client else "did not start", error)
             finally:
                 self._client = self._log = None
                 self._settled.set()
@@ -109,19 +128,14 @@ class Connection:
             command = StdioServerParameters(command=program, args=arguments, env=dict(self._address.env))
             transport = stdio_client(command, errlog=cast(TextIO, self._log))
         else:
-            # The tools' own limits apply to a call's time, and to how many are made at once.
-            http = httpx2.AsyncClient(
-                headers=dict(self._address.headers),
-                timeout=httpx2.Timeout(None, connect=30),
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            )
-            await stack.enter_async_context(http)
-            transport = streamable_http_client(
-                self._address.url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
-            )
-        return await stack.enter_async_context(Client(transport))
+            self._http = HttpTransport(self._address)
+            transport = self._http.open()
+        mode = "legacy" if self._http and self._wants_session else "auto"
+        # A result that breaks the tool's own output schema is still the answer to the model's call.
+        return await stack.enter_async_context(Client(transport, mode=mode, validate_tool_results=False))
 
-    def _fail(self, what: str, error: BaseException) -> str:
+    def fail(self, what: str, error: BaseException) -> str:
+        """Take no more calls, and say why."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if self.failure is None:
@@ -136,18 +150,20 @@ class Connection:
         return f"; its last output was {line!r}" if line else ""
 
 
-def _text_of(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content))
+def _check_sendable(name: str, arguments: dict[str, Any]) -> None:
+    """The SDK drops the whole connection over what it cannot write, such as half a surrogate pair."""
+    try:
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except ValueError as error:
+        raise ToolError(f"bad arguments for {name}: {first_line(error)}") from None
 
 
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text):
-            return text
-        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink(uri=uri):
-            return str(uri)
-    return f"[{block.type} left out: it is not text]"
+def _is_the_tools_answer(error: MCPError, exchange: Exchange) -> bool:
+    """The code alone cannot tell: servers use the same ones for a handler's error and a lost session."""
+    if isinstance(error, ConnectionClosedError):
+        return False
+    if exchange.status is None:
+        return True
+    if exchange.status == HTTPStatus.OK:
+        return exchange.readable and error.code != types.PARSE_ERROR  # the SDK's code for a garbled reply
+    return exchange.status == HTTPStatus.BAD_REQUEST and error.code == types.INVALID_PARAMS

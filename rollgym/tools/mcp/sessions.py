@@ -2,14 +2,15 @@
 
 import asyncio
 import os
+import time
 from collections import Counter
+from collections.abc import Collection
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from mcp import types
-
-from rollgym.net import raise_file_limit
-from rollgym.tools.mcp.address import Address
-from rollgym.tools.mcp.connection import Connection
+from rollgym.tools.mcp.address import Address, Url
+from rollgym.tools.mcp.connection import START_SECONDS, Connection
 from rollgym.tools.tool import Result
 
 
@@ -18,54 +19,75 @@ class Connections:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        # Processes that all start at once would each take too long.
+        processes = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._starts = nullcontext() if isinstance(address, Url) else processes
         self._open: set[Connection] = set()
 
-    def connect(self) -> Connection:
-        connection = Connection(self._address, self._starts)
+    def connect(self, *, session: bool = False) -> Connection:
+        connection = Connection(self._address, self._starts, session=session)
         self._open.add(connection)
         connection.task.add_done_callback(lambda _: self._open.discard(connection))
         return connection
 
     async def aclose(self) -> None:
-        await _close(*self._open)
+        await close_all(*self._open)
 
 
-class SharedServer(Connections):
-    """After a failure, the next call starts it or reaches it again."""
+class SharedServer:
+    """It is started or reached again after a failure, and after a call that has no answer in `timeout`."""
 
-    def __init__(self, address: Address) -> None:
-        super().__init__(address)
-        self._current = self.connect()
+    def __init__(self, connections: Connections, first: Connection, timeout: float | None) -> None:
+        self._connections, self._current, self._timeout = connections, first, timeout
         self._calls: Counter[Connection] = Counter()
-
-    async def list_tools(self) -> list[types.Tool]:
-        return await self._current.list_tools()
 
     def new_session(self) -> "SharedSession":
         return SharedSession(self)
 
     async def start(self) -> None:
         if self._current.failure is not None:
-            failed, self._current = self._current, self.connect()
+            failed, self._current = self._current, self._connections.connect()
             self._close_if_idle(failed)
         await self._current.ready()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
-        connection = self._current
+        connection, began = self._current, time.monotonic()
         self._calls[connection] += 1
+        answer = asyncio.create_task(connection.call(name, arguments))
         try:
-            return await connection.call(name, arguments)
+            await asyncio.wait([answer])
+            return answer.result()
+        except asyncio.CancelledError:
+            left = START_SECONDS if self._timeout is None else began + self._timeout - time.monotonic()
+            _await_in_callers_place(connection, answer, left)
+            raise
         finally:
             self._calls[connection] -= 1
             if connection is not self._current:
                 self._close_if_idle(connection)
 
     def _close_if_idle(self, connection: Connection) -> None:
-        """One call's HTTP error need not fail the others that are under way."""
+        """One call's failure need not fail the others that are under way."""
         if not self._calls[connection]:
             del self._calls[connection]
             connection.close()
+
+
+def _await_in_callers_place(connection: Connection, answer: asyncio.Task[Result], seconds: float) -> None:
+    """A caller also leaves when its episode is cancelled, so only a missing answer shows a hang."""
+
+    def give_up() -> None:
+        if answer.cancel():
+            connection.fail("hangs", TimeoutError("a call had no answer"))
+
+    def settle(timer: asyncio.TimerHandle, _: object) -> None:
+        timer.cancel()
+        if not answer.cancelled():
+            answer.exception()  # nobody is left to read it
+
+    answer.add_done_callback(partial(settle, asyncio.get_running_loop().call_later(seconds, give_up)))
+    if seconds <= 0:
+        give_up()  # before the next call can reach it
 
 
 class SharedSession:
@@ -84,38 +106,28 @@ class SharedSession:
         pass
 
 
-class OwnServers(Connections):
-    async def list_tools(self) -> list[types.Tool]:
-        raise_file_limit()  # each episode's server takes three descriptors
-        connection = self.connect()
-        try:
-            return await connection.list_tools()
-        finally:
-            await _close(connection)
-
-    def new_session(self) -> "OwnSession":
-        return OwnSession(self.connect())
-
-
 class OwnSession:
-    """Made at the episode's first call. Its server is never restarted, since its state would be lost."""
+    """An episode's own process, or its own session at a URL. It is made at the episode's first call.
 
-    holds_state = True
+    It is never started again, since its state would be lost. Calls to the tools in `stateless` leave none.
+    """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connections: Connections, stateless: Collection[str]) -> None:
+        self._connection, self._stateless = connections.connect(session=True), stateless
+        self.holds_state = False
 
     async def start(self) -> None:
         await self._connection.ready()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        self.holds_state |= name not in self._stateless
         return await self._connection.call(name, arguments)
 
     async def aclose(self) -> None:
-        await _close(self._connection)
+        await close_all(self._connection)
 
 
-async def _close(*connections: Connection) -> None:
+async def close_all(*connections: Connection) -> None:
     for connection in connections:
         connection.close()
     if connections:

@@ -2,23 +2,28 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollgym.errors import InputError, Unavailable, require_extra
 from rollgym.tools.limiter import Limiter
 from rollgym.tools.mcp.address import Address, Command, Url
-from rollgym.tools.servers import ServerTool, ToolServer
+from rollgym.tools.servers import ServerSession, ServerTool, ToolServer
 from rollgym.tools.tool import check_limits, is_tag
+
+if TYPE_CHECKING:
+    from rollgym.tools.mcp.connection import Connection
+    from rollgym.tools.mcp.sessions import Connections
 
 
 def mcp_tools(
     server: str | Sequence[str | os.PathLike[str]],
     *,
-    per_episode: bool = False,
+    per_episode: bool | None = None,
     only: Iterable[str] | None = None,
     prefix: str = "",
     env: Mapping[str, str] | None = None,
@@ -29,15 +34,14 @@ def mcp_tools(
 ) -> ToolServer:
     """The tools of an MCP server, as one entry of `tools`. `server` is a URL, or a command as a list.
 
-    Episodes share the server, unless it is started `per_episode` because it holds state.
+    Each episode gets its own process, or its own session at a URL, unless the server marks all the tools
+    as read-only. `per_episode` decides that in the marks' place.
     `only` names the tools to take, and `prefix` goes before their names.
     A command gets the variables in `env`, and of ours only such as PATH and HOME. A URL gets `headers`.
     `concurrency` and `rate` hold for all of the server's tools together, across episodes.
     """
     check_limits("mcp_tools", timeout=timeout, concurrency=concurrency, rate=rate)
     address = _address(server, env, headers)
-    if per_episode and isinstance(address, Url):
-        raise InputError("mcp_tools: a server at a URL cannot be started per episode; give its command")
     if isinstance(only, str):
         only = [only]
     names = None if only is None else tuple(only)
@@ -47,7 +51,7 @@ def mcp_tools(
 @dataclass(frozen=True)
 class McpServer(ToolServer):
     address: Address
-    per_episode: bool
+    per_episode: bool | None
     only: tuple[str, ...] | None
     prefix: str
     timeout: float | None
@@ -61,14 +65,23 @@ class McpServer(ToolServer):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Sequence[ServerTool]]:
         require_extra("mcp", "mcp", "mcp_tools")
-        from rollgym.tools.mcp.sessions import OwnServers, SharedServer
+        from rollgym.tools.mcp.sessions import Connections, SharedServer
 
-        servers = OwnServers(self.address) if self.per_episode else SharedServer(self.address)
+        connections = Connections(self.address)
         try:
+            first = connections.connect()
             try:
-                listed = await servers.list_tools()
+                wanted = self._wanted(await first.list_tools())
             except Unavailable as error:
                 raise InputError(str(error)) from None
+            read_only = {each.name for each in wanted if each.annotations and each.annotations.read_only_hint}
+            all_read_only = all(each.name in read_only for each in wanted)
+            shared = all_read_only if self.per_episode is None else not self.per_episode
+            new_session: Callable[[], ServerSession]
+            if shared:
+                new_session = SharedServer(connections, first, self.timeout).new_session
+            else:
+                new_session = await self._own_sessions(connections, first, read_only)
             limiter = Limiter(self.concurrency, self.rate)
             yield [
                 ServerTool(
@@ -76,18 +89,41 @@ class McpServer(ToolServer):
                     _as_tag(self.prefix + found.name),
                     (found.description or "").strip(),
                     timeout=self.timeout,
-                    # A shared server that hangs may do so through no fault of this episode.
-                    remote=not self.per_episode,
-                    ordered=not (found.annotations and found.annotations.read_only_hint),
+                    # A process that serves others too may hang through no fault of this episode.
+                    remote=shared or isinstance(self.address, Url),
+                    ordered=found.name not in read_only,
                     parameters=found.input_schema,
                     own_name=found.name,
-                    new_session=servers.new_session,
+                    new_session=new_session,
                     limiter=limiter,
                 )
-                for found in self._wanted(listed)
+                for found in wanted
             ]
         finally:
-            await servers.aclose()
+            await connections.aclose()
+
+    async def _own_sessions(
+        self, connections: "Connections", first: "Connection", read_only: set[str]
+    ) -> Callable[[], ServerSession]:
+        from rollgym.net import raise_file_limit
+        from rollgym.tools.mcp.sessions import OwnSession, close_all
+
+        raise_file_limit()  # each episode's server takes three descriptors
+        await close_all(first)
+        if isinstance(self.address, Url):
+            trial = connections.connect(session=True)
+            with suppress(Unavailable):  # as from a server that speaks only the newest protocol
+                await trial.ready()
+            await close_all(trial)
+            if not trial.has_session:
+                cause = f" ({trial.failure})" if trial.failure else ""
+                raise InputError(
+                    f"{self.address.label} gives no sessions{cause}, so an episode could find what another "
+                    "has changed. Give mcp_tools the server's command in place of its URL, or "
+                    "per_episode=False if its tools change nothing"
+                )
+        # A user who asks for a server each knows of state that the marks do not show.
+        return partial(OwnSession, connections, () if self.per_episode else read_only)
 
     def _wanted(self, listed: Sequence[Any]) -> list[Any]:
         names = [found.name for found in listed]
