@@ -15,7 +15,7 @@ from rollgym.data.responses import Response, read_responses
 from rollgym.envs.episode.written import play_response
 from rollgym.envs.generated import to_seed
 from rollgym.envs.spec import EnvSpec, generating_sources
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import EpisodeFailed, InputError
 from rollgym.rollout.routes import settle_routes
 from rollgym.rollout.trajectory import hidden_notes
 
@@ -32,7 +32,7 @@ async def score_responses(
     tokenizer: Any = None,
     template_args: dict[str, Any] | None = None,
 ) -> AsyncGenerator[dict[str, Any], None]:
-    """A result for each response, in the file's order. An outage gives no reward, and an `error`."""
+    """A result for each response, in the file's order. One that fails has no reward, and an `error`."""
     routes = settle_routes(spec, None, calls)
     responses = list(read_responses(path))
     if not responses:
@@ -99,8 +99,8 @@ async def _score(grader: Grader, task: Task, response: Response) -> dict[str, An
     try:
         env = grader.pool.new()
         graded = await play_response(env, task, response.written, grader.max_turns, grader.spelling)
-    except Unavailable as outage:
-        return {**names, "reward": None, "metrics": {}, "error": hide(str(outage))}
+    except EpisodeFailed as failure:
+        return {**names, "reward": None, "metrics": {}, "error": hide(str(failure))}
     reward = graded.reward
     result = {**names, "reward": reward.value, "metrics": reward.metrics}
     if any(graded.turn_rewards):

@@ -23,6 +23,7 @@ from rollgym.cli.arguments import (
     count_option,
     env_spec,
 )
+from rollgym.core.ranges import mean_range, range_assumes, reward_bounds
 from rollgym.errors import RollgymError
 
 
@@ -53,15 +54,19 @@ def score(
 
     template_args = assignments(context, "--template-arg", template_arg, typed=True)
 
-    async def print_scores() -> int:
-        failed = 0
+    async def print_scores() -> list[float | None]:
+        rewards = []
         async with aclosing(
             score_responses(spec, listed, responses, max_turns, calls, tokenizer, template_args)
         ) as results:
             async for result in results:
                 print(json.dumps(result), flush=True)
-                failed += result["reward"] is None
-        return failed
+                rewards.append(result["reward"])
+        return rewards
 
-    if failed := asyncio.run(print_scores()):
-        raise RollgymError(f"{failed} responses could not be graded; see `error` on their lines")
+    rewards = asyncio.run(print_scores())
+    if failed := rewards.count(None):
+        raise RollgymError(
+            f"{failed} responses could not be graded; see `error` on their lines. With them, the mean reward "
+            f"could be {mean_range(rewards)}. {range_assumes(reward_bounds(rewards))}"
+        )

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from rollgym.core.ranges import Range, range_assumes
 from rollgym.core.secrets.hiding import hide, hide_known
 
 if TYPE_CHECKING:
@@ -100,12 +101,17 @@ def print_summary(summary: dict[str, Any]) -> None:
         table.add_column(printable(name), justify="right", overflow="fold")
     for name in ("tasks", "episodes", "completed", "truncated", "failed", "reward_mean"):
         table.add_row(name, *(_number(column[name]) for _, column in columns))
+    if summary["failed"]:
+        ranges = (column["reward_range"] and Range(**column["reward_range"]) for _, column in columns)
+        table.add_row("reward_range", *map(_number, ranges))
     for group in ("metrics", "per_episode"):
         table.add_section()
         for name in summary[group]:
             if name not in compared and name.partition("/")[2] not in compared:
                 table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
     console().print(table, soft_wrap=False)
+    if summary["failed"]:
+        say(f"reward_mean leaves the failed episodes out. {range_assumes(Range(**summary['reward_bounds']))}")
     for source, column in columns if compared else ():
         systems = {"model": "", **{name: f"{name}/" for name in baselines}}
         values = [{s: column["metrics"].get(at + name) for s, at in systems.items()} for name in compared]

@@ -19,6 +19,12 @@ def reward_bounds(rewards: Iterable[float | None]) -> Range:
     return Range(min(seen), max(seen))
 
 
+def range_assumes(bounds: Range) -> str:
+    """The sentence that goes with a range wherever one is shown."""
+    low, high = bounds
+    return f"The range assumes that a failed episode could have earned from {low:g} to {high:g}."
+
+
 def mean_range(rewards: Sequence[float | None], bounds: Range | None = None) -> Range:
     """The mean if every failed episode had earned the lower bound, and if each had earned the upper.
 

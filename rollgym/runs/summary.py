@@ -1,8 +1,10 @@
 """Running statistics of a run. Failed episodes are counted beside the means, never inside them."""
 
 from collections import Counter, defaultdict
+from statistics import fmean
 from typing import Any
 
+from rollgym.core.ranges import Range, mean_range, reward_bounds
 from rollgym.rollout.record import Record
 from rollgym.runs.usage import usage_of
 
@@ -12,6 +14,7 @@ class _Tally:
 
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
+        self.rewards: list[float] = []
         self._tasks: set[tuple[str, str]] = set()
         self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -19,6 +22,8 @@ class _Tally:
     def add(self, record: Record, values: dict[tuple[str, str], float]) -> None:
         self.statuses[record.status] += 1
         self._tasks.add((record.source, record.task_id))
+        if record.reward is not None:
+            self.rewards.append(record.reward)
         for name, value in values.items():
             self._sums[name] += value
             self._counts[name] += 1
@@ -28,12 +33,15 @@ class _Tally:
             name: total / self._counts[of, name] for (of, name), total in self._sums.items() if of == group
         }
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, bounds: Range) -> dict[str, Any]:
+        """`bounds` are what a failed episode could have earned."""
+        failed = [None] * self.statuses["failed"]
         return {
             "tasks": len(self._tasks),
             "episodes": self.statuses.total(),
             **{status: self.statuses[status] for status in ("completed", "truncated", "failed")},
-            "reward_mean": self.means("reward").get("reward"),
+            "reward_mean": fmean(self.rewards) if self.rewards else None,
+            "reward_range": mean_range([*self.rewards, *failed], bounds)._asdict() if failed else None,
             "metrics": self.means("metrics"),
             "per_episode": self.means("per_episode"),
         }
@@ -71,11 +79,10 @@ class Summary:
             tally.statuses["failed"] -= 1
 
     def add(self, record: Record) -> None:
-        values = {}
+        values: dict[tuple[str, str], float] = {}
         if record.reward is None:
             self.last_failure = record.reason
         else:
-            values["reward", "reward"] = record.reward
             values |= {("metrics", name): value for name, value in record.metrics.items()}
             values |= {("per_episode", name): value for name, value in usage_of(record.all_segments).items()}
         if record.status == "truncated":
@@ -92,12 +99,14 @@ class Summary:
         return tallies
 
     def to_dict(self) -> dict[str, Any]:
-        sources = {name: tally.to_dict() for name, tally in sorted(self._sources.items())}
-        environments = {name: tally.to_dict() for name, tally in sorted(self._environments.items())}
+        bounds = reward_bounds(self._all.rewards)
+        sources = {name: tally.to_dict(bounds) for name, tally in sorted(self._sources.items())}
+        environments = {name: tally.to_dict(bounds) for name, tally in sorted(self._environments.items())}
         return (
             {"finished": self.finished, "planned": self.planned}
-            | self._all.to_dict()
+            | self._all.to_dict(bounds)
             | {
+                "reward_bounds": bounds._asdict() if self.failed else None,
                 "truncated_by": dict(self._truncated_by),
                 "overlong_prompts": {"filtered": self.filtered, "cut": len(self._cut_prompts)},
                 "sources": sources,

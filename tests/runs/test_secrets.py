@@ -110,12 +110,13 @@ def test_the_command_lines_errors_hide_a_key(run, capsys):
     assert "ValueError: cannot use [hidden]" in capsys.readouterr().err
 
 
-def test_score_hides_a_key_in_notes_and_errors(cli, tmp_path):
+def test_score_hides_a_key_in_notes_and_errors_and_gives_the_range_of_the_mean(cli, tmp_path):
     rows = [{"id": n, "task_id": n, "prompt": n, "answer": "1", "response": "1"} for n in ("fine", "outage")]
     path = write_rows(tmp_path / "rows.jsonl", rows)
-    _, out, _ = cli("score", ENV, "--tasks", path, "--responses", path, "--set", f"openai_key={KEY}")
+    _, out, err = cli("score", ENV, "--tasks", path, "--responses", path, "--set", f"openai_key={KEY}")
     graded, failed = map(json.loads, out.splitlines())
     assert graded["notes"] == {"asked": "with [hidden]"} and failed["error"] == "no quota for [hidden]"
+    assert "could be 0.500 to 1.000" in err
 
 
 def test_a_run_resumes_with_another_key_but_not_with_another_setting(run):

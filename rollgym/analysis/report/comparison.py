@@ -1,6 +1,6 @@
 """How a run differs from another, task by task."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from rollgym.analysis.intervals import Estimate, estimate
@@ -10,9 +10,12 @@ from rollgym.analysis.report.statistics import (
     by_task,
     graded,
     interleaved,
+    mean_of_ranges,
     sections,
     task_means,
+    task_ranges,
 )
+from rollgym.core.ranges import Range
 from rollgym.errors import InputError
 
 Direction = Literal["fell", "rose"]
@@ -56,6 +59,8 @@ class Comparison(NamedTuple):
     changed: list[Change]
     fell: dict[str, int]
     rose: dict[str, int]
+    #: What each difference could be, over the tasks that both runs played. Only where episodes failed.
+    ranges: dict[str, Range]
 
     def tasks_that(self, direction: Direction) -> list[Change]:
         """The changes one way, the largest first. The sources take turns, so that none hides another."""
@@ -63,11 +68,11 @@ class Comparison(NamedTuple):
         return interleaved(changes, lambda change: (change.split, change.source))
 
 
-def compare(first: Run, other: Run, metric: str) -> Comparison:
+def compare(first: Run, other: Run, metric: str, bounds: Range) -> Comparison:
     """In a training run, each task counts as it was at the last step that graded it."""
     _check_same_questions(first, other)
     theirs = sections(graded(other.episodes))
-    found = Comparison(other.name, {}, {}, [], {}, {})
+    found = Comparison(other.name, {}, {}, [], {}, {}, dict(_ranges(first, other, metric, bounds)))
     changed: set[Change] = set()  # a task is in its source's section, and in that of all sources
     for name, ours in sections(graded(first.episodes)).items():
         if pairs := _pairs(ours, theirs.get(name, ()), metric):
@@ -85,6 +90,24 @@ def _pairs(ours: Sequence[EpisodeSummary], theirs: Iterable[EpisodeSummary], met
     before = task_means(map(at_last_step, by_task(ours)), metric)
     after = task_means(map(at_last_step, by_task(theirs)), metric)
     return [Change(*task, before[task], after[task], ours[0].split) for task in before if task in after]
+
+
+def _ranges(first: Run, other: Run, metric: str, bounds: Range) -> Iterator[tuple[str, Range]]:
+    if all(episode.reward is not None for run in (first, other) for episode in run.episodes):
+        return
+    theirs = sections(other.episodes)
+    for name, ours in sections(first.episodes).items():
+        before, after = (
+            task_ranges(map(at_last_step, by_task(some)), metric, bounds)
+            for some in (ours, theirs.get(name, []))
+        )
+        gains = [
+            Range(after[task].low - was.high, after[task].high - was.low)
+            for task, was in before.items()
+            if task in after
+        ]
+        if any(gain.low < gain.high for gain in gains):
+            yield name, mean_of_ranges(gains)
 
 
 def _check_same_questions(first: Run, other: Run) -> None:

@@ -4,12 +4,24 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rollgym.analysis.intervals import Estimate
 from rollgym.analysis.json_form import json_form
 from rollgym.analysis.report.comparison import Comparison, compare
 from rollgym.analysis.report.diagnosis import Finding, diagnose
 from rollgym.analysis.report.failures import Failures, failures_of
 from rollgym.analysis.report.reading import Run
-from rollgym.analysis.report.statistics import Cell, Figures, Noted, at_last_step, figures, graded, sections
+from rollgym.analysis.report.statistics import (
+    Cell,
+    Figures,
+    at_last_step,
+    bounds_of,
+    figures,
+    graded,
+    mean_of_ranges,
+    noted,
+    sections,
+)
+from rollgym.core.ranges import Range, range_assumes
 from rollgym.errors import InputError
 from rollgym.runs.settings.description import with_secrets_hidden
 
@@ -25,7 +37,8 @@ class LastStep(NamedTuple):
     def cell(self, metric: str) -> Cell:
         counted, played = self.figures.tasks.get(metric, 0), self.figures.counts["tasks"]
         tasks = f"{played:,}" if counted == played else f"{counted:,} of {played:,}"
-        return Noted(self.figures.means.get(metric), f"at step {self.step}, on {tasks} tasks")
+        covers = f"at step {self.step}, on {tasks} tasks"
+        return noted(self.figures.means.get(metric), covers, self.figures.ranges.get(metric))
 
 
 class RunReport(NamedTuple):
@@ -40,13 +53,13 @@ class RunReport(NamedTuple):
     findings: list[Finding]
 
     @classmethod
-    def of(cls, run: Run, passing: float) -> "RunReport":
+    def of(cls, run: Run, passing: float, bounds: dict[str, Range]) -> "RunReport":
         pooled, last_steps = {}, {}
         for name, episodes in sections(run.episodes).items():
-            pooled[name] = figures(episodes, passing)
+            pooled[name] = figures(episodes, passing, bounds)
             latest = at_last_step(episodes)
             if latest[0].step is not None:
-                last_steps[name] = LastStep(latest[0].step, figures(latest, passing))
+                last_steps[name] = LastStep(latest[0].step, figures(latest, passing, bounds))
         return cls(run, pooled, last_steps, failures_of(run), diagnose(run))
 
     @property
@@ -68,12 +81,18 @@ class RunReport(NamedTuple):
             return self.last_steps[section].cell(metric)
         return None
 
-    def mean_of_sources(self, metric: str) -> float | None:
+    def mean_of_sources(self, metric: str) -> Cell:
         """The mean of the sources' means, if there are several and each has the metric."""
         sources = {episode.source for episode in self.run.episodes}
-        found = [self.sections[name].means for name in sources if name in self.sections]
-        means = [source[metric].mean for source in found if metric in source]
-        return fmean(means) if len(means) == len(sources) > 1 else None
+        found = [self.sections[name] for name in sources if name in self.sections]
+        means = [source.means[metric].mean for source in found if metric in source.means]
+        if not len(means) == len(sources) > 1:
+            return None
+        ranges = (
+            source.ranges.get(metric, Range(mean, mean)) for source, mean in zip(found, means, strict=True)
+        )
+        possible = mean_of_ranges(ranges)
+        return noted(Estimate(fmean(means)), None, possible if possible.low < possible.high else None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -91,17 +110,18 @@ class Report(NamedTuple):
     #: What the overviews and the comparisons are about.
     metric: str
     comparisons: list[Comparison]
+    #: For the reward and each metric, what a failed episode of any of the runs could have reached.
+    bounds: dict[str, Range]
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: str, passing: float) -> "Report":
         # First, so that a secret which an old run stored is known before anything quotes it.
         runs = [run._replace(settings=with_secrets_hidden(run.settings)) for run in runs]
-        metrics = (name for run in runs for episode in run.episodes for name in episode.metrics)
-        known = dict.fromkeys(["reward", *metrics])
-        if metric not in known:
-            raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(known)}")
-        comparisons = [compare(runs[0], other, metric) for other in runs[1:]]
-        return cls([RunReport.of(run, passing) for run in runs], metric, comparisons)
+        bounds = bounds_of([episode for run in runs for episode in run.episodes])
+        if metric not in bounds:
+            raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(bounds)}")
+        comparisons = [compare(runs[0], other, metric, bounds[metric]) for other in runs[1:]]
+        return cls([RunReport.of(run, passing, bounds) for run in runs], metric, comparisons, bounds)
 
     @property
     def runs(self) -> list[Run]:
@@ -121,7 +141,10 @@ class Report(NamedTuple):
         else:
             scope = (
                 f"Over the {counted:,} graded episodes of {total:,}, with 95% intervals over tasks. "
-                f"{total - counted:,} failed episodes are in none of the means."
+                f"{total - counted:,} failed episodes are in none of the means. "
+                "Beside a mean stands the range that it could have with them. "
+                f"{range_assumes(self.bounds['reward'])} "
+                "For a metric, it assumes 0 to 1, widened to hold every value seen."
             )
         if masked := sum(episode.masked for episode in episodes):
             scope += f" The means include those that a shape kept out of training ({masked:,} masked)."
@@ -168,15 +191,21 @@ class Report(NamedTuple):
             title = f"{found.run} minus {self.runs[0].name}"
             if self.has_steps:
                 title += ", at each task's last step"
-            rows: list[Row] = [
-                (name, [found.tasks[name], found.fell[name], found.rose[name], difference])
-                for name, difference in found.differences.items()
-            ]
+            rows: list[Row] = []
+            for name in found.differences | found.ranges:
+                counts = [count.get(name, 0) for count in (found.tasks, found.fell, found.rose)]
+                rows.append(
+                    (name, [*counts, noted(found.differences.get(name), None, found.ranges.get(name))])
+                )
             tables.append((title, ["paired tasks", "fell", "rose", self.metric], rows))
         return tables
 
     def to_dict(self) -> dict[str, Any]:
-        return {"runs": [part.to_dict() for part in self.parts], "comparisons": json_form(self.comparisons)}
+        return {
+            "runs": [part.to_dict() for part in self.parts],
+            "comparisons": json_form(self.comparisons),
+            "bounds": json_form(self.bounds),
+        }
 
     @property
     def _sections(self) -> list[str]:

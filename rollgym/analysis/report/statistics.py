@@ -1,7 +1,7 @@
 """A run's figures for each source. Tasks are the unit throughout."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from math import comb
 from statistics import fmean
@@ -9,11 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from rollgym.analysis.intervals import Estimate, doublings, estimate
 from rollgym.analysis.report.reading import EpisodeSummary
+from rollgym.core.ranges import Range, mean_range, reward_bounds
 from rollgym.envs.code.grader import VERDICTS
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 ALL = "all"
+#: For each of a task's groups, its size and how many of it passed.
+_Tally = list[tuple[int, int]]
 
 
 class Noted(NamedTuple):
@@ -29,6 +32,12 @@ class Noted(NamedTuple):
 Cell = Estimate | Noted | float | None
 
 
+def noted(mean: Estimate | None, covers: str | None, possible: Range | None) -> Cell:
+    """A mean, with the tasks that it covers and the range that failed episodes leave it, if any."""
+    notes = [covers, possible and f"(could be {possible})"]
+    return Noted(mean, " ".join(filter(None, notes))) if any(notes) else mean
+
+
 class Figures(NamedTuple):
     #: Tasks, episodes, statuses and verdicts.
     counts: dict[str, int]
@@ -37,17 +46,20 @@ class Figures(NamedTuple):
     usage: dict[str, float]
     #: How many tasks each mean rests on. A metric may be one source's only.
     tasks: dict[str, int]
+    #: What each mean could be, had the failed episodes been graded. Empty if none failed.
+    ranges: dict[str, Range]
 
     def cell(self, name: str, out_of: int) -> Cell:
         """One mean, with a note if it rests on fewer tasks than `out_of`."""
+        covers = None
         if name in self.means and self.tasks[name] < out_of:
-            return Noted(self.means[name], f"on {self.tasks[name]:,} of {self.counts['tasks']:,} tasks")
-        return self.means.get(name)
+            covers = f"on {self.tasks[name]:,} of {self.counts['tasks']:,} tasks"
+        return noted(self.means.get(name), covers, self.ranges.get(name))
 
     def cells(self) -> dict[str, Cell]:
         """All the figures by name. A mean that has the name of a count is marked as a share."""
         cells: dict[str, Cell] = dict(self.counts)
-        for name in self.means:
+        for name in self.means or ["reward"]:
             # The reward's note stands for every mean that covers the same tasks.
             out_of = self.counts["tasks"] if name == "reward" else self.tasks["reward"]
             cells[f"{name} (share)" if name in self.counts else name] = self.cell(name, out_of)
@@ -98,7 +110,47 @@ def sections(episodes: Iterable[EpisodeSummary]) -> dict[str, list[EpisodeSummar
     return found
 
 
-def figures(episodes: Sequence[EpisodeSummary], passing: float) -> Figures:
+def bounds_of(episodes: Sequence[EpisodeSummary]) -> dict[str, Range]:
+    """For the reward and each metric, the least and the most that a failed episode is assumed to reach."""
+    names = dict.fromkeys(["reward", *(name for episode in episodes for name in episode.metrics)])
+    return {name: reward_bounds(value_of(episode, name) for episode in episodes) for name in names}
+
+
+def task_ranges(
+    tasks: Iterable[list[EpisodeSummary]], metric: str, bounds: Range
+) -> dict[tuple[str, str], Range]:
+    """What each task's mean could be. A source whose graded episodes all lack the metric is left out."""
+    tasks = list(tasks)
+    scored = graded(episode for episodes in tasks for episode in episodes)
+    lacking = {e.source for e in scored} - {e.source for e in scored if value_of(e, metric) is not None}
+    ranges = {}
+    for episodes in tasks:
+        values = [
+            value_of(e, metric) for e in episodes if e.reward is None or value_of(e, metric) is not None
+        ]
+        if values and episodes[0].source not in lacking:
+            ranges[episodes[0].task] = mean_range(values, bounds)
+    return ranges
+
+
+def mean_of_ranges(ranges: Iterable[Range]) -> Range:
+    return Range(*map(fmean, zip(*ranges, strict=True)))
+
+
+def ranges_of(
+    episodes: Sequence[EpisodeSummary], names: Iterable[str], bounds: Mapping[str, Range]
+) -> dict[str, Range]:
+    """What the means of the reward and of some metrics could be, where failed episodes leave that open."""
+    if len(graded(episodes)) == len(episodes):
+        return {}
+    tasks = by_task(episodes)
+    ranges = {
+        name: mean_of_ranges(task_ranges(tasks, name, bounds[name]).values()) for name in ("reward", *names)
+    }
+    return _open(ranges)
+
+
+def figures(episodes: Sequence[EpisodeSummary], passing: float, bounds: Mapping[str, Range]) -> Figures:
     scored = graded(episodes)
     counts = {"tasks": len({episode.task for episode in episodes}), "episodes": len(episodes)}
     statuses = Counter(episode.status for episode in episodes)
@@ -111,15 +163,18 @@ def figures(episodes: Sequence[EpisodeSummary], passing: float) -> Figures:
         counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
     tasks = by_task(scored)
     columns = {name: list(task_means(tasks, name).values()) for name in ("reward", *names)}
+    ranges = ranges_of(episodes, names, bounds)
     # A ranked list has its own pass@k. An estimate for another k would read as one of that series.
     if not any(name.startswith("pass@") for name in names):
-        columns = {"reward": columns["reward"], **_pass_rates(tasks, passing), **columns}
+        rates, rate_ranges = _pass_figures(episodes, passing)
+        columns = {"reward": columns["reward"], **rates, **columns}
+        ranges |= rate_ranges
     usage_names = dict.fromkeys(name for episode in scored for name in episode.usage)
     usage = {name: fmean(e.usage[name] for e in scored if name in e.usage) for name in usage_names}
     if any(episode.sequences > 1 for episode in scored):
         usage["sequences"] = fmean(episode.sequences for episode in scored)
     means = {name: estimate(values) for name, values in columns.items() if values}
-    return Figures(counts, means, usage, {name: len(columns[name]) for name in means})
+    return Figures(counts, means, usage, {name: len(columns[name]) for name in means}, ranges)
 
 
 def verdict_of(episode: EpisodeSummary) -> str | None:
@@ -148,24 +203,39 @@ def task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[tuple
     return means
 
 
-def _pass_rates(tasks: list[list[EpisodeSummary]], passing: float) -> dict[str, list[float]]:
-    """Each task's pass@k, for several k. A group with fewer than k graded episodes has no part in it."""
+def _pass_figures(
+    episodes: Sequence[EpisodeSummary], passing: float
+) -> tuple[dict[str, list[float]], dict[str, Range]]:
+    """Each task's pass@k over its graded episodes, and the range that failed ones leave their mean."""
 
     def passed(episode: EpisodeSummary) -> bool:
         reward = episode.reward if episode.env_reward is None else episode.env_reward
-        return (reward or 0) >= passing
+        return reward is not None and reward >= passing
 
-    # For each task, the size of each of its groups and how many of the group passed.
-    tallies = []
-    for episodes in tasks:
-        groups = grouped(episodes, lambda episode: episode.group_key).values()
-        tallies.append([(len(group), sum(map(passed, group))) for group in groups])
+    scored = graded(episodes)
+    tallies = _tallies(scored, passed)
     sizes = Counter(size for task in tallies for size, _ in task)
     usual_size = max(sizes, key=lambda size: (sizes[size], size), default=0)
-    rates: dict[str, list[float]] = {}
-    for k in doublings(usual_size):
-        rates[f"pass@{k}"] = []
-        for tally in tallies:
-            if chances := [pass_at(k, size, passes) for size, passes in tally if size >= k]:
-                rates[f"pass@{k}"].append(sum(chances) / len(chances))
-    return rates
+    ks = {f"pass@{k}": k for k in doublings(usual_size)}
+    ranges = {}
+    if len(scored) < len(episodes):
+        worst, best = _tallies(episodes, passed), _tallies(episodes, lambda e: e.reward is None or passed(e))
+        ranges = {
+            name: Range(fmean(_pass_rates(worst, k)), fmean(_pass_rates(best, k))) for name, k in ks.items()
+        }
+    return {name: _pass_rates(tallies, k) for name, k in ks.items()}, _open(ranges)
+
+
+def _tallies(episodes: Iterable[EpisodeSummary], passed: Callable[[EpisodeSummary], bool]) -> list[_Tally]:
+    tasks = (grouped(some, lambda episode: episode.group_key).values() for some in by_task(episodes))
+    return [[(len(group), sum(map(passed, group))) for group in groups] for groups in tasks]
+
+
+def _pass_rates(tallies: list[_Tally], k: int) -> list[float]:
+    """Each task's pass@k. A group with fewer than k episodes has no part in it."""
+    chances = ([pass_at(k, size, passes) for size, passes in tally if size >= k] for tally in tallies)
+    return [sum(some) / len(some) for some in chances if some]
+
+
+def _open(ranges: dict[str, Range]) -> dict[str, Range]:
+    return {name: possible for name, possible in ranges.items() if possible.low < possible.high}

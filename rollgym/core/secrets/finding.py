@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -86,8 +86,8 @@ class Finder:
         text = _KEY_FORMATS.sub(lambda match: self._take(match[0]), text)
         text = _URL_LOGIN.sub(self._take_login, text)
         for place in _PLACES:
-            text = self._take_spans(text, [match.span("value") for match in place.finditer(text)])
-        return self._take_spans(text, list(filter(None, map(_named_secret, _NAME.finditer(text)))))
+            text = self._take_spans(text, (match.span("value") for match in place.finditer(text)))
+        return self._take_spans(text, _named_secrets(text))
 
     def _in_mapping(self, mapping: Mapping[Any, Any], name: str) -> Any:
         copy = {key: self._in_entry(str(key), item, name) for key, item in mapping.items()}
@@ -151,13 +151,21 @@ class Finder:
         self._take_unsure("", user)
         return self._take(password or user)
 
-    def _take_spans(self, text: str, spans: list[tuple[int, int]]) -> str:
+    def _take_spans(self, text: str, spans: Iterable[tuple[int, int]]) -> str:
         pieces, done = [], 0
         for start, end in spans:
-            if start >= done:
-                pieces += [text[done:start], self._take(text[start:end])]
-                done = end
+            pieces += [text[done:start], self._take(text[start:end])]
+            done = end
         return "".join([*pieces, text[done:]])
+
+
+def _named_secrets(text: str) -> Iterator[tuple[int, int]]:
+    position = 0
+    while named := _NAME.search(text, position):
+        position = named.end()
+        if span := _named_secret(named):
+            yield span
+            position = span[1]
 
 
 def _named_secret(named: re.Match[str]) -> tuple[int, int] | None:

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import combinations
 from statistics import fmean
 
@@ -47,6 +48,46 @@ def test_failed_episodes_are_beside_the_means_and_never_inside_them(report):
         "pass@2": 0.5,
     }
     assert list(found["usage"].values()) == [2, 3, 3, 0.5, 0.25]
+
+
+def played(**rewards):
+    return [episode(task, r, sample=n) for task, some in rewards.items() for n, r in enumerate(some)]
+
+
+def test_a_mean_has_the_range_that_failed_episodes_leave_it(report, tmp_path):
+    run = played(a=[1, None, None])
+    assert sections(report, run)["qa"]["ranges"]["reward"] == pytest.approx({"low": 1 / 3, "high": 1})
+    out = report(run, flags=["--html", tmp_path / "page.html"])
+    for shown in (out, (tmp_path / "page.html").read_text()):
+        assert "(could be 0.333 to 1.000)" in shown and "could have earned from 0 to 1." in shown
+    assert "none (could be 0.000 to 1.000)" in report(played(a=[None]))
+    assert "could be" not in report(played(a=[1, 0]))
+
+
+def test_a_range_runs_from_the_worst_to_the_best_way_to_grade_the_failed(report):
+    def run(reward):
+        return played(a=[5, reward, -2], b=[reward] * 3, c=[0, 0, 1], d=[0, 0, reward], e=[0, 0, 0])
+
+    ranges = sections(report, run(None))["qa"]["ranges"]
+    worst, best = (sections(report, run(reward))["qa"]["means"] for reward in (-2, 5))
+    assert list(ranges) == ["reward", "pass@1", "pass@2", "pass@3"]
+    for name, possible in ranges.items():
+        assert possible == pytest.approx({"low": worst[name]["mean"], "high": best[name]["mean"]})
+
+
+def test_a_metric_gets_no_range_from_the_failures_of_a_source_that_lacks_it(report):
+    run = [episode(1, 1, metrics={"f1": 0.5}), episode(1, 1, source="sums"), episode(2, None, source="sums")]
+    assert "f1" not in sections(report, run)["all"]["ranges"]
+    assert sections(report, [*run, episode(2, None)])["all"]["ranges"]["f1"] == {"low": 0.25, "high": 0.75}
+    assert re.search(r"mean of sources +1.000 \(could be 0.750 to 1.000\)", report(run))
+
+
+def test_a_difference_between_runs_has_a_range_too(report):
+    before, after = played(a=[1, 0], b=[1, 1], c=[None, 0]), played(a=[1, None], b=[None, None], c=[0, 0])
+    [found] = report(before, after, flags=["--json"])["comparisons"]
+    assert found["differences"]["qa"]["mean"] == 0.25
+    assert found["ranges"]["qa"] == pytest.approx({"low": -1 / 2, "high": 1 / 6})
+    assert "-0.500" in report(before, after)
 
 
 def test_copies_of_an_episode_do_not_narrow_the_interval(report):

@@ -26,10 +26,11 @@ def render(report: Report, most: int) -> str:
     data = {
         "runs": [run.name for run in report.runs],
         "metric": report.metric,
+        "bounds": report.bounds["reward"],
         "total": sum(len(run.episodes) for run in report.runs),
         "episodes": viewer.episodes,
         "prompts": viewer.prompts,
-        "curves": [curve for run in report.runs for curve in curves_of(run)],
+        "curves": [curve for run in report.runs for curve in curves_of(run, report.bounds)],
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     # Characters stay as they are, so that the last step below sees those in the data too.

@@ -117,6 +117,15 @@ def test_curves_have_axes_a_line_for_each_source_and_lead_to_a_steps_episodes(pa
     assert validation.locator(".readout > *").all_inner_texts() == ["step 20", "held: 2 (10 episodes)"]
 
 
+def test_a_step_and_a_group_show_the_range_that_failed_episodes_leave_their_mean(page_of):
+    place = {"step": 1, "group": "a", "split": "train"}
+    page = page_of([episode(1, reward, sample=n, **place) for n, reward in enumerate([1, None, None])])
+    page.locator(".chart").hover()
+    assert "qa: 1 (1 episode) (could be 0.333 to 1)" in page.inner_text(".readout")
+    assert page.locator(".chart .range").count() == 1
+    assert "mean reward 1 (could be 0.333 to 1)" in page.inner_text(".rewards")
+
+
 def test_training_runs_are_compared_at_their_last_steps_and_their_episodes_are_labelled(page_of):
     longer = [replace(record, group=f"other {record.group}") for record in training_run()]
     page = page_of(training_run(steps=2), longer)

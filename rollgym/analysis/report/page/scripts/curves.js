@@ -29,7 +29,8 @@ function showKey(curve, suffix = "") {
 
 function pointsOf(curve, figure) {
   const values = Object.hasOwn(curve.values, figure) ? curve.values[figure] : [];
-  const points = values.map((value, at) => ({ step: curve.steps[at], value, episodes: curve.episodes[at] }));
+  const rangeAt = (at) => (Object.hasOwn(curve.ranges[at], figure) ? curve.ranges[at][figure] : null);
+  const points = values.map((value, at) => ({ step: curve.steps[at], value, episodes: curve.episodes[at], range: rangeAt(at) }));
   return points.filter((point) => point.value !== null);
 }
 
@@ -75,6 +76,10 @@ function drawLine(chart, { curve, points }, { x, y }) {
   const stroke = strokeOf(curve);
   const pixels = points.map((point) => [x(point.step), y(point.value)]);
   chart.append(svgElement("polyline", { points: pixels.join(" "), ...stroke }));
+  for (const { step, range } of points.filter((point) => point.range)) {
+    const ends = { x1: x(step), x2: x(step), y1: y(range[0]), y2: y(range[1]) };
+    chart.append(svgElement("line", { class: "range", ...ends, stroke: stroke.stroke, "stroke-width": 5, opacity: 0.3 }));
+  }
   if (points.length > MOST_DOTS) return;
   for (const [cx, cy] of pixels) chart.append(svgElement("circle", { cx, cy, r: 2.5, fill: stroke.stroke }));
 }
@@ -91,7 +96,7 @@ function addReadout(frame, chart, lines, { x }, onStep) {
     readout.replaceChildren(element("strong", {}, `step ${step}`));
     for (const { curve, points } of lines) {
       const point = points.find((candidate) => candidate.step === step);
-      if (point) readout.append(showKey(curve, `: ${short(point.value)} (${counted(point.episodes, "episode")})`));
+      if (point) readout.append(showKey(curve, `: ${short(point.value)} (${counted(point.episodes, "episode")})${couldBe(point.range)}`));
     }
     const onLeft = x(step) > frame.clientWidth / 2;
     readout.style.left = onLeft ? `${CHART.left + 8}px` : "";
@@ -141,7 +146,7 @@ function showCurves(figure, onStep) {
     const width = Math.max(frames[at].clientWidth, CHART.leastWidth);
     // The charts share their axes, so that training and validation can be compared by eye.
     const xTicks = ticksFor(points.map((point) => point.step), width / 70, 1);
-    const yTicks = ticksFor(points.map((point) => point.value), 5);
+    const yTicks = ticksFor(points.flatMap((point) => [point.value, ...(point.range ?? [])]), 5);
     const x = scale(xTicks, CHART.left, width - CHART.right);
     const y = scale(yTicks, CHART.height - CHART.bottom, CHART.top);
     const label = `${dotted(split, figure)} by step. The arrow keys read its values.`;

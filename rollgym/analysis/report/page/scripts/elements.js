@@ -23,6 +23,9 @@ function short(number) {
   return String(Number(Math.abs(number) < 0.001 ? number.toPrecision(3) : number.toFixed(3)));
 }
 
+// The words that follow a mean, if failed episodes leave it a range.
+const couldBe = (range) => (range ? ` (could be ${range.map(short).join(" to ")})` : "");
+
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const dotted = (...facts) => facts.filter(Boolean).join(" · ");
 const distinct = (values) => [...new Set(values)];

@@ -1,6 +1,6 @@
 // The report's data, and what to call an episode.
 
-const { runs, metric, total, episodes, prompts, curves } = JSON.parse(byId("data").textContent);
+const { runs, metric, total, bounds, episodes, prompts, curves } = JSON.parse(byId("data").textContent);
 
 const taskKey = (episode) => JSON.stringify([episode.split, episode.source, episode.task_id]);
 const episodesByTask = groupBy(episodes, taskKey);

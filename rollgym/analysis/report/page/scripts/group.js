@@ -12,6 +12,12 @@ function meanReward(members) {
   return rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
 }
 
+// The mean if each failed episode had earned the least that one could, and if each had earned the most.
+function rewardRange(members) {
+  if (members.every((episode) => episode.reward !== null)) return null;
+  return bounds.map((bound) => meanReward(members.map((episode) => ({ reward: episode.reward ?? bound }))));
+}
+
 function groupName(members) {
   const [first] = members;
   const side = runs.length === 2 && (first.run === 0 ? "Before: " : "After: ");
@@ -26,7 +32,8 @@ function showRewards(members, chosen) {
     button.dataset.address = episode.address;
     return button;
   });
-  const label = dotted(runs.length > 1 && groupName(members), `mean reward ${short(meanReward(members))}`);
+  const mean = `mean reward ${short(meanReward(members))}${couldBe(rewardRange(members))}`;
+  const label = dotted(runs.length > 1 && groupName(members), mean);
   const line = element("div", { className: "rewards" }, element("span", { className: "quiet" }, label), buttons);
   moveWithArrows(line);
   return line;
