@@ -46,6 +46,8 @@ SETTINGS = [
     {"url": f"https://{S}@example.com/a"},
     {"url": f"redis://:{S}@localhost:6379"},
     {"url": f"https://example.com/a?q=1&key={S}"},
+    {"url": f"https://example.com/a?appid={S}"},
+    {"headers": {"X-Tenant": S}},
     {"dsn": f"host=db user=me password={S} dbname=x"},
     {"dsn": f"host=db password='{S}'"},
     {"dsn": f"Server=db;Uid=me;Pwd={S};"},
@@ -109,7 +111,7 @@ def test_only_the_secret_part_of_a_setting_is_hidden():
     given = {
         "dsn": f"host=db password={S} port=5",
         "url": "postgres://me:a/b@db:5/x",
-        "hook": f"https://example.com/services/{RANDOM}?format=application/json",
+        "hook": f"https://example.com/services/{RANDOM}?format=application/json&api-version=2024-02-01-preview",
         "command": ["serve", "--token", S, "--port", "5"],
         "pin": 4321,
     }
@@ -120,7 +122,7 @@ def test_only_the_secret_part_of_a_setting_is_hidden():
         "command": ["serve", "--token", "[hidden]", "--port", "5"],
         "pin": "[hidden]",
     }
-    assert hide_known("application/json") == "application/json"
+    assert hide_known(text := "application/json 2024-02-01-preview") is text
 
 
 @pytest.mark.parametrize("key", [*FORMATS, RANDOM], ids=itertools.count())

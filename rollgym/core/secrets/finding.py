@@ -12,7 +12,6 @@ from rollgym.core.secrets.names import (
     is_about_secret,
     is_credential_name,
     is_distinctive,
-    is_opaque,
     is_random,
     is_secret,
     may_name_secret,
@@ -52,6 +51,7 @@ _NAME = re.compile(
 _VALUE = re.compile(r""""([^"\n]{1,4000})"|'([^'\n]{1,4000})'|(?P<bare>[^\s"'&;=][^\s"'&;]{0,4000})""")
 # As in `key=len)`, `token=os.environ[`, `password={password}` and `api_key=$KEY`.
 _CODE = re.compile(r"[A-Za-z_.]+(?:[(\[].*|[),]+:?)|\{[a-z_.]*\}.*|\$\{?[A-Z_]+\}?|<.*|None|null")
+_KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+=.~-]{12,}")
 _EVERYDAY_NAMES = ("key", "keys", "token", "tokens", "pass")
 _PLAIN_HEADER = re.compile(r"(?i)accept.*|content-.*|user-agent")
 
@@ -104,7 +104,7 @@ class Finder:
         return self.in_setting(value, key)
 
     def _in_list(self, items: Sequence[Any], name: str) -> Any:
-        copy = []
+        copy: list[Any] = []
         for before, item in zip([None, *items], items, strict=False):
             match before, item:
                 case _, [str(key), str(value)] if not key.startswith("-"):  # such as a header
@@ -144,7 +144,8 @@ class Finder:
 
     def _take_unsure(self, name: str, value: str) -> str:
         """Hide it here, but leave it in other text unless there is a sign that it is a secret."""
-        return self._take(value) if is_secret(name, value) or is_opaque(value) else HIDDEN
+        is_key_like = _KEY_LIKE.fullmatch(value) and not is_about_secret(name)
+        return self._take(value) if is_key_like or is_secret(name, value) else HIDDEN
 
     def _take_login(self, match: re.Match[str]) -> str:
         user, _, password = match[0].partition(":")

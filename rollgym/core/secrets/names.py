@@ -21,9 +21,9 @@ _ORDINARY = re.compile(
     "|partition|public|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|step|think|marker|image|added"
     "|max|min|num|new|per|first|second|last|single|must|no|use"
 )
-#: A name that ends in one of these says where a secret is, or whose.
+#: A name that ends in one of these says where a secret is, whose it is, or what it is for.
 _ABOUT = re.compile(
-    "file|path|dir|env|var|name|user|username|email|host|url|uri|region|type|scheme|header|prompt"
+    "file|path|dir|env|var|name|user|username|email|host|url|uri|region|type|scheme|header|prompt|model|version"
 )
 _SHORT_WORD = re.compile(r"[^\W\d]{1,8}")
 _MARKER = re.compile(r"<.*>|\[[\w/]*\]|\W*")
@@ -46,7 +46,7 @@ def is_secret(name: str, value: str) -> bool:
         return not (" " in value or _SHORT_WORD.fullmatch(value) or _MARKER.fullmatch(value))
     if _NAMES_CREDENTIAL.search("".join(words)):
         return is_distinctive(value) and " " not in value
-    return is_opaque(value) and not _HINTS.isdisjoint(words)
+    return _is_opaque(value) and not _HINTS.isdisjoint(words)
 
 
 @lru_cache(4096)
@@ -73,7 +73,7 @@ def is_distinctive(value: str) -> bool:
     return len(value) >= (6 if re.search(r"\d", value) else 8)
 
 
-def is_opaque(value: str) -> bool:
+def _is_opaque(value: str) -> bool:
     """Whether it has a long stretch of letters and digits, as a key or a hash has."""
     return any(not (run.isalpha() or run.isdigit()) for run in re.findall(r"[A-Za-z0-9]{16,}", value))
 
