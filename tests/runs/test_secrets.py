@@ -161,10 +161,13 @@ def old_run(run, tmp_path, monkeypatch, new_process):
     return path.parent
 
 
-def test_an_old_run_resumes_and_its_settings_lose_the_key(old_run, run):
+def test_an_old_run_resumes_and_still_has_a_report_without_its_key(old_run, run, cli, new_process, tmp_path):
     status, _, err = run("--on-error", "skip", "-n", "2", prompts=("fine", "bug"), key="rotated-55")
     assert status == 1 and "2 of 4 episodes failed" in err
-    assert KEY not in (old_run / "run.json").read_text()
+    assert "rotated-55" not in stored_text(old_run)
+    new_process()
+    cli("report", old_run, "--html", tmp_path / "page.html")
+    assert KEY not in page_text(tmp_path / "page.html")
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

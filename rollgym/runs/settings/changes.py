@@ -71,11 +71,10 @@ def is_code_change(change: str) -> bool:
 
 
 def upgraded(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """The stored description as this release would write it: with no secret, and with a scorer's helpers.
+    """Give a run from release 0.1 the fingerprint of its scorer's helper modules, which it lacks.
 
-    A run from release 0.1 lacks their fingerprint. They are taken to be as they are now.
+    They are taken to be as they are now, and any later edit is a change.
     """
-    stored = with_secrets_hidden(stored)
     old, new = stored.get("settings", {}).get("scorer"), wanted["settings"].get("scorer")
     if old and new and new.get(HELPERS) and HELPERS not in old and old.get("code") == new["code"]:
         return stored | {"settings": stored["settings"] | {"scorer": old | {HELPERS: new[HELPERS]}}}
