@@ -86,9 +86,12 @@ class Encoder:
             )
         unanswered = self._whole(Transcript(transcript.question, (), ())).ids
         start = min(_common_length(whole.ids, unanswered), whole.positions[0])
+        closing = (
+            len(self._tag) if self._format.step_tag else _common_length(whole.ids[::-1], unanswered[::-1])
+        )
         unread = early[-1] + 1 if early else start
         for step, at in enumerate(whole.positions[len(early) :], len(early)):
-            for window in _windows(start, unread, at + 1, limit):
+            for window in _windows(start, unread, at + 1, closing, limit):
                 types = whole.types and [whole.types[n] for n in window]
                 inputs.append(Input([whole.ids[n] for n in window], [len(window) - 1], types, step))
             unread = at + 1
@@ -168,16 +171,16 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
-def _windows(start: int, unread: int, end: int, limit: int) -> Iterator[list[int]]:
-    """Windows of `limit` positions that together hold all from `unread` to `end`, where a score is read.
+def _windows(start: int, unread: int, end: int, closing: int, limit: int) -> Iterator[list[int]]:
+    """Overlapping windows of `limit` positions that hold all from `unread` to `end`, where a score is.
 
-    Each begins with the question, which ends at `start`, and ends as the whole does. They overlap.
+    Each begins with the question, which ends at `start`, and ends with the format's `closing` tokens.
     """
     question = list(range(start))
     if (kept := max(limit // 2, limit - (end - start))) < start:
         del question[kept // 2 : start - (kept - kept // 2)]
     room = limit - len(question)
-    ending = range(end - min(limit // 8, room // 4), end)
+    ending = range(end - min(closing, room // 2), end)
     width = room - len(ending)
     for at in range(unread, end - room, width - width // 4):
         yield [*question, *range(at, at + width), *ending]

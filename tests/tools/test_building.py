@@ -11,6 +11,7 @@ from pathlib import Path
 
 import faiss
 import msgspec
+import numpy as np
 import pytest
 import transformers
 
@@ -190,6 +191,12 @@ def test_a_faiss_file_that_does_not_fit_is_refused(cli, corpus, encoding, bare, 
     transformers.set_seed(1)
     transformers.BertModel(transformers.AutoConfig.from_pretrained(other)).save_pretrained(other)
     assert "find themselves" in error(corpus, bare, "--model", other)
+    # An encoder of the same family ranks alike, but gives other vectors.
+    index, vectors = faiss.IndexFlatIP(16), faiss.read_index(str(bare)).reconstruct_n()
+    aside = np.linalg.svd(vectors)[2][-1]
+    index.add(vectors + aside)
+    faiss.write_index(index, str(related := tmp_path / "related.index"))
+    assert "find themselves" in error(corpus, related, *model)
 
 
 def publish(folder, pooling=None, layers=("Pooling",), **settings):

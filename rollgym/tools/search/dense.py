@@ -21,6 +21,8 @@ _CHUNK = 1024
 _SMALLEST_FOR_BLAS = 4
 # How many passages must look for themselves in an adopted index, and among how many hits.
 _TRIED, _HITS = 32, 10
+# The least cosine of a passage's two vectors. A compressed index keeps only a likeness of its own.
+_EXACT_COSINE, _COMPRESSED_COSINE = 0.9, 0.5
 # FAISS's own defaults, of 1 and 16, miss much.
 _THOROUGH = ("nprobe=32", "efSearch=128")
 
@@ -72,9 +74,14 @@ def check_adopted(path: Path, encoder: Encoder, passages: PassageStore, paramete
     vectors = encoder.encode([encoder.encoding.passage_prefix + text for text in texts])
     # In a tiny index, ten hits would hold any passage by chance.
     rankings = _search(index, vectors, max(1, min(_HITS, len(passages) // _HITS)))
+    with suppress(RuntimeError):
+        faiss.extract_index_ivf(index).make_direct_map()  # without which it gives no vector back
     found = sum(
-        any(at < len(passages) and passages[at].contents == text for at, _ in ranking)
-        for text, ranking in zip(texts, rankings, strict=True)
+        any(
+            at < len(passages) and passages[at].contents == text and _holds(index, at, vector)
+            for at, _ in ranking
+        )
+        for text, vector, ranking in zip(texts, vectors, rankings, strict=True)
     )
     if 2 * found < len(texts):
         raise InputError(
@@ -82,6 +89,17 @@ def check_adopted(path: Path, encoder: Encoder, passages: PassageStore, paramete
             f"{path}. Name the encoder that made it with --model, and the corpus in the same order. "
             "`rollgym index --faiss` also takes its pooling and prefixes."
         )
+
+
+def _holds(index: Any, at: int, vector: Any) -> bool:
+    """Whether a stored vector is like this one. Related encoders find each other's passages."""
+    try:
+        stored = index.reconstruct(at)
+    except RuntimeError:  # this kind of index cannot say
+        return True
+    exact = isinstance(index, faiss.IndexFlat | faiss.IndexHNSWFlat | faiss.IndexIVFFlat)
+    cosine = vector @ stored / np.linalg.norm(vector) / np.linalg.norm(stored)
+    return bool(cosine >= (_EXACT_COSINE if exact else _COMPRESSED_COSINE))
 
 
 def read_faiss(path: Path) -> Any:
