@@ -13,8 +13,9 @@ import msgspec
 from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record, decode
-from rollgym.runs.json_lines import BadLine, mend_last_line, read_json_lines
+from rollgym.rollout.record import Record
+from rollgym.runs.integrity import EpisodeDecoder
+from rollgym.runs.json_lines import Damaged, mend_last_line, read_json_lines
 from rollgym.runs.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,10 @@ class EpisodeFile:
     `group_sizes` gives the size of each source's distinct groups, which are kept only if they are whole.
     """
 
-    def __init__(self, path: Path, summary: Summary, group_sizes: BySource[int] | None = None) -> None:
-        self._path, self._summary, self._group_sizes = path, summary, group_sizes
+    def __init__(
+        self, path: Path, decode: EpisodeDecoder, summary: Summary, group_sizes: BySource[int] | None = None
+    ) -> None:
+        self._path, self._decode, self._summary, self._group_sizes = path, decode, summary, group_sizes
         #: The episodes that have a reward.
         self.graded: set[EpisodeKey] = set()
         #: Where each episode that failed before this run lies. It stays there until it is played again.
@@ -68,7 +71,7 @@ class EpisodeFile:
         surplus = []
         try:
             broken = self._broken_groups()
-            for _, offset, episode in read_json_lines(self._path, decode):
+            for _, offset, episode in read_json_lines(self._path, self._decode):
                 if episode is None:
                     continue
                 if episode.key in self.graded or episode.key[:2] in broken:
@@ -82,12 +85,12 @@ class EpisodeFile:
                 else:
                     self.graded.add(episode.key)
                 self._summary.add(episode)
-        except BadLine as error:
+        except Damaged as error:
             raise InputError(f"{error}. Delete that line to have its episode played again.") from None
         for offset in surplus:
             self._erase(offset)
         with self._path.open("a+b") as file:
-            mend_last_line(file, decode)
+            mend_last_line(file, self._decode)
 
     def _broken_groups(self) -> set[tuple[str, str]]:
         """The tasks whose distinct group has neither all its members graded nor all of them failed.
@@ -97,7 +100,7 @@ class EpisodeFile:
         if self._group_sizes is None or not any(self._group_sizes.values):
             return set()
         is_graded: defaultdict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
-        for _, _, episode in read_json_lines(self._path, decode):
+        for _, _, episode in read_json_lines(self._path, self._decode):
             if episode is not None and self._group_sizes.pick(episode.source):
                 is_graded[episode.key[:2]][episode.sample] = episode.reward is not None
         broken = {

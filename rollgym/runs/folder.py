@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 from zipfile import BadZipFile
@@ -18,8 +19,9 @@ from rollgym.errors import InputError, RollgymError
 from rollgym.policies.precision import coarsest
 from rollgym.rollout import record
 from rollgym.rollout.record import FORMAT, Record
-from rollgym.runs.episodes import EpisodeFile
-from rollgym.runs.json_lines import Line, read_json_lines
+from rollgym.runs.episodes import EpisodeFile, EpisodeKey
+from rollgym.runs.integrity import Counts, Description, EpisodeDecoder, episode_name, read_json
+from rollgym.runs.json_lines import Damaged, Line, read_json_lines
 from rollgym.runs.settings.changes import amend, changes, is_code_change, upgraded
 from rollgym.runs.settings.description import precision_of
 from rollgym.runs.settings.task_set import TaskSet
@@ -37,13 +39,13 @@ def read_settings(folder: Path) -> dict[str, Any]:
     path = folder / SETTINGS
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SETTINGS}")
-    try:
-        stored = msgspec.json.decode(path.read_bytes(), type=dict)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InputError(f"{path}: {error}") from None
-    if stored.get("format") != FORMAT:
-        raise InputError(f"{path} has format {stored.get('format')}, and this rollgym reads {FORMAT}")
-    return stored
+    return read_json(path, Description)
+
+
+def read_counts(folder: Path) -> Counts:
+    """What summary.json says. A training record has none, and a run that was killed may have none."""
+    path = folder / SUMMARY
+    return msgspec.convert(read_json(path, Counts), Counts) if path.exists() else Counts()
 
 
 def read_choices(folder: Path) -> dict[str, Trie]:
@@ -53,13 +55,74 @@ def read_choices(folder: Path) -> dict[str, Trie]:
     try:
         with np.load(folder / CHOICES) as tables:
             return {name: Trie(table) for name, table in tables.items()}
-    except (ValueError, EOFError, BadZipFile) as error:
+    except (ValueError, TypeError, IndexError, EOFError, BadZipFile) as error:
         raise InputError(f"{folder / CHOICES} is damaged: {error}") from None
 
 
 def read_lines(folder: Path) -> Iterator[Line[Record]]:
-    """Each episode with its place in the file. The record is None for a torn last line."""
-    return read_json_lines(folder / TRAJECTORIES, record.decode)
+    """Each episode once, with its place in the file. The record is None for a torn last line.
+
+    Raises `Damaged` at a line that is wrong or repeated, and at the end if episodes have been lost.
+    """
+    path, description = folder / TRAJECTORIES, read_settings(folder)
+    # Before the lines, of which a run that is going on only writes more.
+    written = read_counts(folder).written
+    task_count = description["settings"].get("task_count")
+    tasks, count = set(), 0
+    for line in _each_once(path, read_json_lines(path, EpisodeDecoder(description))):
+        if line.value is not None:
+            count += 1
+            if task_count is not None:
+                tasks.add(line.value.key[:2])
+                if len(tasks) > task_count:
+                    raise Damaged(f"{path} holds more tasks than the {task_count} of its run")
+        yield line
+    if count < written:
+        raise Damaged(
+            f"{path} holds {count} of the {written} episodes that {SUMMARY} counts. Copy it again, or resume "
+            f"the run to play the rest. To read it as an unfinished run, delete {SUMMARY}."
+        )
+
+
+def _each_once(path: Path, lines: Iterable[Line[Record]]) -> Iterator[Line[Record]]:
+    """Leave out a failure whose replay follows it, as after a kill. Refuse any other repeat."""
+    replayed = cache(partial(_replayed_offsets, path))
+    graded: dict[object, int] = {}
+    failed: set[EpisodeKey] = set()
+    for line in lines:
+        number, offset, episode = line
+        if episode is None or (episode.split and episode.reward is None):
+            yield line
+            continue
+        # Training comes back to its tasks, so there a repeat is one that agrees to the microsecond.
+        identity = hash(msgspec.json.encode(episode)) if episode.split else episode.key
+        if identity in graded:
+            raise Damaged(
+                f"{path}, line {number}: {episode_name(episode)}: the episode is stored twice, "
+                f"first on line {graded[identity]}. Delete one of the two lines."
+            )
+        if identity in failed:  # it was replayed while we read
+            continue
+        if episode.reward is not None:
+            graded[identity] = number
+        elif offset in replayed():
+            continue
+        else:
+            failed.add(episode.key)
+        yield line
+
+
+class _Key(msgspec.Struct, frozen=True):
+    source: str
+    task_id: str
+    sample: int
+
+
+def _replayed_offsets(path: Path) -> set[int]:
+    """Where the lines start whose episode has a later line too."""
+    lines = list(read_json_lines(path, msgspec.json.Decoder(_Key).decode, torn_anywhere=True))
+    last = {key: offset for _, offset, key in lines}
+    return {offset for _, offset, key in lines if offset != last[key]}
 
 
 def read_records(folder: Path) -> Iterator[Record]:
@@ -73,10 +136,7 @@ def planned_episodes(folder: Path, description: dict[str, Any]) -> int | None:
     settings = description.get("settings", {})
     if not (settings.get("n") and settings.get("task_count")):
         return None
-    filtered = 0
-    with suppress(OSError, ValueError, KeyError):  # a run that was killed may have no summary
-        filtered = json.loads((folder / SUMMARY).read_bytes())["overlong_prompts"]["filtered"]
-    return int(settings["n"] * (settings["task_count"] - filtered))
+    return int(settings["n"] * (settings["task_count"] - read_counts(folder).overlong_prompts.filtered))
 
 
 class RunFolder:
@@ -129,9 +189,13 @@ class RunFolder:
             if tasks is not None:
                 with suppress(OSError), atomic_write(self.path / TASK_DIGESTS, locked=True) as file:
                     np.save(file, tasks.digests)
-            self.episodes = EpisodeFile(self.path / TRAJECTORIES, self.summary, group_sizes)
+            decode = EpisodeDecoder(description)
+            self.episodes = EpisodeFile(self.path / TRAJECTORIES, decode, self.summary, group_sizes)
             self._stack.callback(self.episodes.close)
-            self.summary.planned = planned_episodes(self.path, description)
+            if tasks is not None:
+                self._refuse_other_tasks(tasks)
+            with suppress(InputError):  # a damaged summary is written anew
+                self.summary.planned = planned_episodes(self.path, description)
             # Until the run ends, so that a kill leaves no summary that says it has.
             self._write_summary(finished=False)
 
@@ -187,10 +251,26 @@ class RunFolder:
             SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict() | {"finished": finished})]
         )
 
+    def _stored_lines(self) -> Iterator[Record]:
+        """Unlike `read_records`, this takes lost and repeated episodes, which a resume mends."""
+        lines = read_json_lines(self.path / TRAJECTORIES, record.decode)
+        return (episode for _, _, episode in lines if episode is not None)
+
     def _holds_no_episode(self) -> bool:
-        with suppress(InputError):  # a damaged line is reported later, with its cure
-            return not any(episode for _, _, episode in read_lines(self.path))
+        with suppress(Damaged):  # it is reported later, with its cure
+            return not any(self._stored_lines())
         return False
+
+    def _refuse_other_tasks(self, tasks: TaskSet) -> None:
+        others = {key[:2] for key in (*self.episodes.graded, *self.episodes.failed)}
+        if others:
+            others.difference_update(task.key for task in tasks.tasks)
+        if others:
+            source, task_id = min(others)
+            raise InputError(
+                f"{self.path / TRAJECTORIES} holds task {task_id} of the source {source!r}, "
+                "which is none of the run's. Delete its lines."
+            )
 
     def _amend(self, description: dict[str, Any], tasks: TaskSet, code_changed: bool) -> None:
         """Write the changes that a resume allows into run.json, unless there are others too."""
@@ -200,7 +280,7 @@ class RunFolder:
             known = np.load(self.path / TASK_DIGESTS)
         amended, allowed = amend(stored, description, tasks, known, code_changed=code_changed)
         if allowed and not changes(amended, description):
-            before = sum(episode is not None for _, _, episode in read_lines(self.path))
+            before = sum(1 for _ in self._stored_lines())
             history = [*stored.get("history", ()), {"after_episodes": before, "changes": allowed}]
             self._replace(SETTINGS, [_pretty(amended | {"history": history})])
         elif allowed:

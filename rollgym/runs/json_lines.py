@@ -13,13 +13,13 @@ import msgspec
 from rollgym.errors import InputError
 
 T = TypeVar("T")
-_DECODING_ERRORS = (ValueError, msgspec.DecodeError)
+_DECODING_ERRORS = (ValueError, msgspec.DecodeError, RecursionError)
 _READ_BUFFER = 1 << 20
 _SEARCH_BLOCK = 1 << 16
 
 
-class BadLine(InputError):
-    """A line that was written to its end, yet does not decode."""
+class Damaged(InputError):
+    """A file's lines are not as they were written: one is whole yet wrong, or some are missing."""
 
 
 class Line(NamedTuple, Generic[T]):
@@ -47,7 +47,8 @@ def read_json_lines(
                     value = decode(data)
                 except _DECODING_ERRORS as error:
                     if data.endswith(b"\n") and not torn_anywhere:
-                        raise BadLine(f"{path}, line {number}: {error}") from None
+                        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+                        raise Damaged(f"{path}, line {number}: {why}") from None
                     value = None
                 yield Line(number, offset, value)
             offset += len(data)

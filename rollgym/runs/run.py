@@ -1,6 +1,5 @@
 """A run folder, as Python programs write and read it."""
 
-import json
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -13,6 +12,7 @@ from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.record import Record
 from rollgym.rollout.trajectory import Trajectory, restore
 from rollgym.runs.folder import SUMMARY, read_records, read_settings
+from rollgym.runs.integrity import Counts, read_json
 from rollgym.runs.runner import run_to_folder
 from rollgym.runs.usage import usage_of
 
@@ -57,8 +57,7 @@ class Run:
         """The content of summary.json, such as `finished`, `failed` and `reward_mean`."""
         if not (self.folder / SUMMARY).exists():
             raise InputError(f"{self.folder} has no {SUMMARY}: a trainer recorded it, or it was killed")
-        summary: dict[str, Any] = json.loads((self.folder / SUMMARY).read_bytes())
-        return summary
+        return read_json(self.folder / SUMMARY, Counts)
 
     def trajectories(self) -> Iterator[Trajectory]:
         """Read the episodes one at a time, failed ones included."""

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rollgym.runs.json_lines import BadLine, mend_last_line, read_json_lines
+from rollgym.runs.json_lines import Damaged, mend_last_line, read_json_lines
 
 WHOLE = b'{"a": 1}\n\n{"b": "\xc3\xa9"}\n'
 
@@ -22,6 +22,6 @@ def test_wherever_a_file_is_cut_mending_keeps_what_the_reader_saw(tmp_path, leng
 def test_damage_before_the_end_is_refused_unless_writers_go_on_after_it(tmp_path):
     path = tmp_path / "lines.jsonl"
     path.write_bytes(b'1\n\n{"a\n2')
-    with pytest.raises(BadLine, match="line 3"):
+    with pytest.raises(Damaged, match="line 3"):
         list(read_json_lines(path, json.loads))
     assert list(read_json_lines(path, json.loads, torn_anywhere=True)) == [(1, 0, 1), (3, 3, None), (4, 7, 2)]

@@ -5,15 +5,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollgym.analysis.audit import structure, text
+from rollgym.analysis.audit import text
 from rollgym.analysis.audit.logprobs.check import LogprobCheck
 from rollgym.analysis.audit.logprobs.comparison import SampledToken
 from rollgym.analysis.audit.logprobs.reference import Reference
-from rollgym.analysis.audit.result import AuditResult, Fault, Problem
+from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.core.choices import Trie
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord
+from rollgym.runs import structure
+from rollgym.runs.structure import Problem
 
 # A model's embedding table is often padded beyond its tokenizer's vocabulary.
 _VOCABULARY_PADDING = 4096
@@ -61,14 +63,14 @@ class Audit:
         `name` is what a diagnosis calls it. Unless it is `in_sample`, its log-probs are not recomputed.
         """
         self._count(record.sequences)
-        if problem := next(structure.check_outcome(record), None):
+        if problem := structure.first_problem(record):
             return problem
         count = len(record.sequences)
         for number, sequence in enumerate(record.sequences, 1):
             label = f"sequence {number} of {count}"
             problems = self._problems(sequence, name if count == 1 else f"{name}, {label}", in_sample)
             if problem := next(problems, None):
-                return problem if count == 1 else Problem(problem.position, f"in {label}, {problem.text}")
+                return problem.in_sequence(number, count)
         return None
 
     def check_outside(
@@ -91,9 +93,7 @@ class Audit:
 
     def _problems(self, sequence: SequenceRecord, name: str, in_sample: bool) -> Iterator[Problem]:
         """Each check relies on those before it, so only the first problem may be asked for."""
-        yield from structure.check_ids(sequence)
-        yield from structure.check_layout(sequence)
-        yield from structure.check_mask(sequence)
+        yield from structure.check_logprob_values(sequence)
         if self.tokenizer:
             yield from text.check_text(sequence, self.tokenizer)
             yield from text.check_stops(sequence, self.tokenizer)

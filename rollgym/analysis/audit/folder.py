@@ -7,11 +7,12 @@ from pathlib import Path
 from rollgym.analysis.audit.checks import Audit
 from rollgym.analysis.audit.logprobs.loading import open_reference
 from rollgym.analysis.audit.options import LogprobOptions
-from rollgym.analysis.audit.result import AuditResult, Fault, Problem
+from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.errors import InputError
 from rollgym.rollout.record import Record
-from rollgym.runs.folder import TRAJECTORIES, read_choices, read_lines, read_settings
-from rollgym.runs.json_lines import BadLine
+from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_choices, read_lines, read_settings
+from rollgym.runs.integrity import episode_name
+from rollgym.runs.json_lines import Damaged
 from rollgym.runs.settings.description import choices_key, has_chat_api, precision_of
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
@@ -39,7 +40,7 @@ def audit_folder(
         result.notes.append(f"unchecked: text and stop tags, since {why}; name a copy with --tokenizer")
     try:
         checked, sample = _choose_episodes(folder, options, versions, result.notes)
-    except BadLine as error:
+    except Damaged as error:
         result.add_fault(Fault.BAD_RECORD, str(error))
         return result
     with open_reference(options, loaded) as (reference, _):
@@ -56,12 +57,13 @@ def audit_folder(
         result.add_fault(Fault.BAD_RECORD, failures[0])
     elif not result.episodes:
         raise InputError(f"{folder / TRAJECTORIES} holds no episodes")
+    elif result.episodes < (planned := planned_episodes(folder, description) or 0):
+        result.notes.append(f"the run is unfinished: it has {result.episodes} of {planned} episodes")
     return audit.conclude()
 
 
 def _failures(folder: Path, audit: Audit, sample: Collection[int] | None) -> Iterator[str | None]:
     """For each episode, its first problem in words, or None. `sample` holds line numbers."""
-    seen = set()
     try:
         for number, _, record in read_lines(folder):
             if record is None:
@@ -69,20 +71,11 @@ def _failures(folder: Path, audit: Audit, sample: Collection[int] | None) -> Ite
                 continue
             for segment in record.all_segments:
                 segment.choices = segment.choices and choices_key(record.environment, segment.choices)
-            name = f"{_name(record)} (line {number})"
-            problem: Problem | None = Problem(None, "the episode is stored twice")
-            if record.key not in seen:
-                problem = audit.check(record, name=name, in_sample=sample is None or number in sample)
-            if not record.split:  # training comes back to its tasks
-                seen.add(record.key)
+            name = f"{episode_name(record)} (line {number})"
+            problem = audit.check(record, name=name, in_sample=sample is None or number in sample)
             yield problem.describe(name) if problem else None
-    except BadLine as error:
+    except Damaged as error:
         yield str(error)
-
-
-def _name(record: Record) -> str:
-    name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
-    return f"{name}, step {record.step}" if record.split else name
 
 
 def _choose_episodes(

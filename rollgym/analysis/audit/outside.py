@@ -8,13 +8,14 @@ from pathlib import Path
 from rollgym.analysis.audit.checks import Audit
 from rollgym.analysis.audit.logprobs.loading import open_reference
 from rollgym.analysis.audit.options import LogprobOptions
-from rollgym.analysis.audit.result import AuditResult, Fault, Problem
+from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.analysis.audit.rollouts import Rollout, read_rollout
 from rollgym.analysis.audit.slime_dump import read_dump
 from rollgym.data.rows import Row, read_rows
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import SegmentRecord, SequenceRecord
+from rollgym.runs.structure import Problem
 
 
 def audit_file(

@@ -8,17 +8,6 @@ from typing import NamedTuple
 from rollgym.analysis.audit.statistics import Statistics
 
 
-class Problem(NamedTuple):
-    #: An index into `response_ids`, where the problem has a place.
-    position: int | None
-    text: str
-
-    def describe(self, episode: str) -> str:
-        """The problem as one line, after the name of its episode."""
-        place = "" if self.position is None else f", position {self.position}"
-        return f"{episode}{place}: {self.text}"
-
-
 class Fault(Enum):
     """The kinds of problem that are counted. All but RETOKENISED fail the audit."""
 

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from rollgym.analysis.audit.result import Problem
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import SegmentRecord, SequenceRecord
 from rollgym.rollout.segments import MID_TURN
+from rollgym.runs.structure import Problem
 
 
 def check_text(sequence: SequenceRecord, tokenizer: Tokenizer) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import msgspec
 from rollgym.core.fences import last_block
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
-from rollgym.policies.chat.wire import Usage
-from rollgym.rollout.record import FORMAT
+from rollgym.rollout.record import SegmentRecord
 from rollgym.rollout.segments import MID_TURN
-from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_settings
+from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_lines, read_settings
 from rollgym.runs.json_lines import read_json_lines
 from rollgym.runs.settings.description import keeps_env_reward
 from rollgym.runs.usage import CUT, usage_of
@@ -106,55 +105,6 @@ class Run(NamedTuple):
         )
 
 
-class _Segment(msgspec.Struct, gc=False):
-    origin: str
-    start: int
-    end: int
-    text: str
-    seconds: float | None = None
-    finish: str | None = None
-    trim: int = 0
-    cut: int = 0
-    usage: Usage | None = None
-    summary: bool = False
-
-
-class _Sequence(msgspec.Struct, gc=False):
-    segments: list[_Segment]
-    observation: _Segment | None = None
-
-
-class _Line(msgspec.Struct):
-    source: str
-    task_id: str
-    sample: int
-    status: str
-    reason: str | None
-    reward: float | None
-    metrics: dict[str, float]
-    segments: list[_Segment]
-    later_sequences: tuple[_Sequence, ...] = ()
-    left_out: bool = False
-    format: int = FORMAT
-    question: str | None = None
-    answer: Any = None
-    step: int | None = None
-    group: str | None = None
-    split: str | None = None
-
-    def __post_init__(self) -> None:
-        self.answer = None if self.answer is None else str(self.answer)  # as `Record` reads it
-
-    @property
-    def all_segments(self) -> list[_Segment]:
-        segments = list(self.segments)
-        for sequence in self.later_sequences:
-            if sequence.observation:
-                segments.append(sequence.observation)
-            segments += sequence.segments
-        return segments
-
-
 def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """Read a run folder, or a folder of verl's training dumps.
 
@@ -162,7 +112,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """
     if (folder / SETTINGS).exists() or not _dumps(folder):
         settings = read_settings(folder)
-        episodes = list(_recorded(folder / TRAJECTORIES, has_env_reward=keeps_env_reward(settings)))
+        episodes = list(_recorded(folder, has_env_reward=keeps_env_reward(settings)))
     else:
         settings, episodes = {}, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
@@ -171,30 +121,31 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     return Run(str(folder), folder, settings, episodes, planned_episodes(folder, settings))
 
 
-def _lines(path: Path, decode: Callable[[bytes], Any]) -> Iterator[tuple[int, Any]]:
+def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:
     """Each whole line's offset and content."""
 
-    def decode_episode(data: bytes) -> tuple[Any]:
+    def decode(data: bytes) -> tuple[Any]:
         try:
             # In a tuple, so that a line that says `null` is not taken for a torn one.
-            return (decode(data),)
-        except (ValueError, msgspec.DecodeError) as error:
+            return (json.loads(data),)  # which, unlike msgspec, takes NaN
+        except ValueError as error:
             raise InputError(f"not an episode: {error}") from None
 
-    for _, offset, decoded in read_json_lines(path, decode_episode):
+    for _, offset, decoded in read_json_lines(path, decode):
         if decoded is not None:
             yield offset, decoded[0]
 
 
-def _recorded(path: Path, *, has_env_reward: bool) -> Iterator[EpisodeSummary]:
-    for offset, line in _lines(path, msgspec.json.Decoder(_Line).decode):
-        if line.format != FORMAT:
-            raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
+def _recorded(folder: Path, *, has_env_reward: bool) -> Iterator[EpisodeSummary]:
+    path = folder / TRAJECTORIES
+    for _, offset, line in read_lines(folder):
+        if line is None:
+            continue
         segments = line.all_segments
         usage = usage_of(segments)
         usage.pop(CUT, None)  # only the run's summary shows it
         yield EpisodeSummary(
-            **{name: getattr(line, name) for name in _COPIED},
+            **{name: value for name in _COPIED if (value := getattr(line, name)) is not msgspec.UNSET},
             env_reward=line.metrics.get("env_reward") if has_env_reward else None,
             masked=line.left_out,
             sequences=1 + len(line.later_sequences),
@@ -227,7 +178,7 @@ def _episode_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """
     episodes: dict[object, tuple[int, str, dict[str, Any]]] = {}
     prompts: dict[str, str] = {}
-    for offset, row in _lines(path, json.loads):  # which, unlike msgspec, takes NaN
+    for offset, row in _dumped_rows(path):
         has_prompt = isinstance(row, dict) and isinstance(row.get("input"), str)
         if not (has_prompt and "output" in row and "score" in row):
             raise InputError(f"{path}: a row of verl's has `input`, `output` and `score`")
@@ -281,7 +232,7 @@ def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
-def _last_turn(segments: list[_Segment]) -> str:
+def _last_turn(segments: list[SegmentRecord]) -> str:
     """The text of the policy's last turn, which has several segments if it was resumed."""
     text, turn_is_open = "", False
     for segment in segments:

@@ -1,0 +1,139 @@
+"""What a sound run folder holds. Every reader goes through these checks, so none meets a damaged one."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollgym.core.records import Limits
+from rollgym.errors import InputError
+from rollgym.rollout import scoring
+from rollgym.rollout.record import FORMAT, Record, decode
+from rollgym.runs.settings.description import has_scorer, has_step_search, keeps_env_reward
+from rollgym.runs.structure import Problem, first_problem
+
+# Far more than settings need, and few enough to copy and compare without running out of stack.
+_DEEPEST = 64
+_LARGEST = 2**63 - 1
+_Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
+_Positive = Annotated[int, Meta(ge=1, le=_LARGEST)]
+
+
+class _Route(Struct):
+    env: str
+    name: str
+    options: dict[str, Any]
+    limits: Limits
+    calls: str
+
+
+class _Scorer(Struct):
+    weight: Annotated[float, Meta(ge=0, le=1)]
+
+
+class _Settings(Struct):
+    env: str = ""
+    options: dict[str, Any] = {}
+    limits: Limits = Limits()
+    calls: str = "tags"
+    n: _Positive | None = None
+    task_count: _Count | None = None
+    seed: int | None = None
+    template_args: dict[str, Any] = {}
+    scorer: _Scorer | None = None
+    shape: list[str] = []
+    routes: dict[str, _Route] = {}
+    step_search: dict[str, Any] | None = None
+    chat_api: dict[str, Any] = {}
+
+
+class Description(Struct):
+    """The parts of run.json that readers rely on."""
+
+    settings: _Settings
+    fingerprints: dict[str, str | None] = {}
+    default_options: list[str] = []
+    routes_default_options: dict[str, list[str]] = {}
+    group_seed: int = 0
+    tokenizer: str | None = None
+    precision: str | None = None
+    history: list[Any] = []
+    other_settings: "list[Description]" = []
+
+
+class _Overlong(Struct):
+    filtered: _Count = 0
+
+
+class Counts(Struct):
+    """The parts of summary.json that readers rely on."""
+
+    episodes: _Count = 0
+    finished: bool = False
+    planned: _Count | None = None
+    overlong_prompts: _Overlong = msgspec.field(default_factory=_Overlong)
+
+    @property
+    def written(self) -> int:
+        """How many episodes the folder must hold. It holds more if the run went on after this summary."""
+        return max(self.episodes, self.planned or 0) if self.finished else self.episodes
+
+
+def read_json(path: Path, parts: type[Description | Counts]) -> dict[str, Any]:
+    """The whole content of run.json or summary.json, once its `parts` are known to be sound."""
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=dict)
+        if stored.get("format") != FORMAT:
+            raise InputError(
+                f"{path} has format {stored.get('format')!r:.40}, and this rollgym reads {FORMAT}"
+            )
+        if _depth(stored) > _DEEPEST:
+            raise RecursionError
+        msgspec.convert(stored, parts)
+    except RecursionError:
+        raise InputError(f"{path} is damaged: it is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    return stored
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
+
+class EpisodeDecoder:
+    """Decodes a line of the run that `description` describes, and refuses one that cannot be right."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        #: None for a training record, which has no plan, and whose launches may differ in their settings.
+        self._n: int | None = description["settings"].get("n")
+        self._metrics = {
+            *(["env_reward"] if keeps_env_reward(description) else ()),
+            *(scoring.METRICS if has_scorer(description) else ()),
+            *(["search_tokens"] if has_step_search(description) else ()),
+        }
+
+    def __call__(self, line: bytes) -> Record:
+        record = decode(line)
+        if problem := first_problem(record) or self._misfit(record):
+            raise InputError(problem.describe(episode_name(record)))
+        return record
+
+    def _misfit(self, record: Record) -> Problem | None:
+        if not 0 <= record.sample <= (self._n - 1 if self._n else _LARGEST):
+            return Problem(None, "the run has no sample of this number")
+        if self._n is None:
+            return None
+        if record.split:
+            return Problem(None, "it was recorded in training, and this run was not")
+        if record.reward is not None and (missing := self._metrics - record.metrics.keys()):
+            return Problem(None, f"it lacks the metric {min(missing)}, which the run's settings call for")
+        return None
+
+
+def episode_name(record: Record) -> str:
+    name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
+    return f"{name}, step {record.step}" if record.split else name
