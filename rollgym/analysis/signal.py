@@ -40,13 +40,13 @@ class Signals(NamedTuple):
 def measure(records: Iterable[Record]) -> Signals:
     """Measure the signal of the reward and of each metric.
 
-    Failed and validation episodes are left out, as they are from a gradient.
+    Failed, masked and validation episodes are left out, as they are from a gradient.
     """
     columns: defaultdict[str, defaultdict[tuple[object, ...], list[float]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for record in records:
-        if record.reward is not None and record.split != "validation":
+        if record.reward is not None and not record.left_out and record.split != "validation":
             group = (record.step, record.group, record.source, record.task_id)
             for name, value in {"reward": record.reward, **record.metrics}.items():
                 columns[name][group].append(value)

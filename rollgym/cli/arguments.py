@@ -33,7 +33,7 @@ TemplateArgs = Annotated[
 WritersTokenizer = Annotated[
     str | None, typer.Option(help="The model whose thought markers and call format the responses have.")
 ]
-RunsEnv = Annotated[str | None, typer.Option("--env", help="By default, the run's own environment.")]
+RunsEnv = Annotated[str | None, typer.Option("--env", help="By default the run's own, if that is built in.")]
 RunsTasks = Annotated[
     list[Path] | None, typer.Option("--tasks", metavar="FILE", help="By default, the run's own. Repeatable.")
 ]

@@ -41,7 +41,10 @@ def best_of(
     from rollgym.analysis.best_of.plot import check_plot, draw
     from rollgym.analysis.json_form import json_form
     from rollgym.runs.export.examples import write_examples
+    from rollgym.runs.output import check_output
 
+    for output in filter(None, (plot, winners)):
+        check_output(output, (scorer, scorer_format, env), runs=[folder, *(others or ())])
     if plot:
         check_plot(plot)
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}

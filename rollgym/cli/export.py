@@ -9,7 +9,8 @@ import typer
 from typer import Argument, Option
 
 from rollgym.cli.arguments import Assignments, RunsEnv, RunsTasks, assignments, count_option
-from rollgym.cli.terminal import say
+from rollgym.cli.terminal import complain, say
+from rollgym.envs.spec import routes_of
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +46,12 @@ def export(
     ] = None,
     min_reward: float | None = None,
     max_reward: float | None = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            help="Filter and rank by this metric, or by `reward`. By default, the reward before any shape."
+        ),
+    ] = None,
     split: Annotated[Split, Option(help="Of a run recorded in training.")] = Split.train,
     max_per_task: Annotated[int | None, count_option("Keep each task's N best episodes.")] = None,
     deduplicate: Annotated[
@@ -62,13 +69,21 @@ def export(
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
     from rollgym.analysis.difficulty import pass_rates, write_tasks
     from rollgym.runs.export.examples import write_examples
-    from rollgym.runs.export.selection import best_of_each_task
-    from rollgym.runs.folder import read_records
+    from rollgym.runs.export.selection import best_of_each_task, merit_by
+    from rollgym.runs.folder import planned_episodes, read_counts, read_records, read_settings
     from rollgym.runs.origin import Sources
+    from rollgym.runs.output import check_output
     from rollgym.runs.settings.description import keeps_env_reward
 
+    given = assignments(context, "--set", options, typed=False)
+    check_output(out, (env, tasks, given), runs=[folder])
+    description = read_settings(folder)
+    if (planned := planned_episodes(folder, description)) and not read_counts(folder).finished:
+        played = sum(1 for _ in read_records(folder))
+        if played < planned:
+            complain(f"warning: {folder} is unfinished: it has {played:,} of {planned:,} episodes")
     if Form.tasks in (forms or ()):
-        for_episodes = (status, min_reward, max_reward, max_per_task, deduplicate or None)
+        for_episodes = (status, min_reward, max_reward, metric, max_per_task, deduplicate or None)
         if set(forms or ()) != {Form.tasks} or any(flag is not None for flag in for_episodes):
             raise InputError("--as tasks writes no episodes, so it takes no other form and no filter of them")
         sources = Sources(folder)
@@ -78,7 +93,8 @@ def export(
         )
         lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
         chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}
-        spec = sources.spec(env, assignments(context, "--set", options, typed=False))
+        spec = sources.spec(env, given)
+        check_output(out, [route.spec.given for route in routes_of(spec).values])  # a mix's file names more
         say(
             f"wrote {write_tasks(sources.tasks(spec, tasks, {}), chosen, out)} of {len(rates)} tasks to {out}"
         )
@@ -86,6 +102,11 @@ def export(
     if any(flag is not None for flag in (min_pass_rate, max_pass_rate, passing, env, tasks, options)):
         raise InputError("pass rates, --passing, --env, --tasks and --set are for --as tasks")
 
+    if metric and (min_reward, max_reward, max_per_task, deduplicate) == (None, None, None, False):
+        raise InputError(
+            "--metric is what --min-reward, --max-reward and --max-per-task go by; give one of them"
+        )
+    merit = merit_by(metric, description)
     statuses = status or [Status.completed, Status.truncated]
     low = -inf if min_reward is None else min_reward
     high = inf if max_reward is None else max_reward
@@ -96,16 +117,16 @@ def export(
             return False
         if record.left_out:
             return False
-        if record.reward is None:
-            return (low, high) == (-inf, inf)
-        return low <= record.reward <= high
+        if (low, high) == (-inf, inf):
+            return True
+        return record.reward is not None and low <= merit(record) <= high
 
     def read() -> "Iterator[Record]":
         return filter(wanted, read_records(folder))
 
     def chosen_episodes() -> "Iterator[Record]":
         thinned = max_per_task is not None or deduplicate
-        return best_of_each_task(read, max_per_task, distinct=deduplicate) if thinned else read()
+        return best_of_each_task(read, merit, max_per_task, distinct=deduplicate) if thinned else read()
 
     episodes, rows = write_examples(chosen_episodes, out, forms or [Form.ids])
     say(f"wrote {episodes} episodes to {out}" + (f", as {rows} sequences" if rows > episodes else ""))

@@ -75,9 +75,11 @@ def probe(
     )
     if clean and not tasks:
         raise InputError('--clean copies task files; give --tasks one with rows such as {"seed": 0}')
-    others = list(map(str, assignments(context, "--set", options, typed=False).values()))
-    for route in routes.values:
-        others += [route.spec.name.rpartition(":")[0], *map(str, route.spec.given.values())]
+    others = [
+        assignments(context, "--set", options, typed=False),
+        [(route.spec.name, route.spec.given, route.calls) for route in routes.values],
+        (calls, config),
+    ]
     copy = CleanCopy(files, clean, others) if clean else None
     # An agent takes no written turns. That is an error, unless a mix has other routes to probe.
     agents = list(filter(has_agent, routes.values))

@@ -20,7 +20,12 @@ def regrade(
     tasks: RunsTasks = None,
     tokenizer: Annotated[str | None, Option(help="By default, the run's.")] = None,
     shape: Annotated[
-        list[str] | None, Option("--shape", metavar="SHAPE", help="By default, the run's shapes.")
+        list[str] | None,
+        Option("--shape", metavar="SHAPE", help="By default, the run's, if all are built in."),
+    ] = None,
+    calls: Annotated[
+        str | None,
+        Option(metavar="FILE.py:FUNCTION", help="The function that read the run's calls, if one did."),
     ] = None,
     columns: ColumnNames = None,
     options: Assignments = None,
@@ -31,16 +36,16 @@ def regrade(
     from rollgym.runs.summary import Summary
 
     sources = Sources(folder)
-    spec = sources.spec(env, assignments(context, "--set", options, typed=False))
-    complain(f"grading with {spec.name}")
-    listed = sources.tasks(spec, tasks, column_names(context, columns))
+    replay = sources.replay(env, assignments(context, "--set", options, typed=False), calls, shape)
+    complain(f"grading with {replay.spec.name}")
+    listed = sources.tasks(replay.spec, tasks, column_names(context, columns))
     with progress_bar("episodes") as update:
 
         def show(summary: Summary) -> None:
             update(summary.episodes, summary.planned, summary.failed)
 
         summary = asyncio.run(
-            regrading.regrade(folder, out, spec, listed, tokenizer=tokenizer, shape=shape, progress=show)
+            regrading.regrade(sources, replay, listed, out, tokenizer=tokenizer, progress=show)
         )
     print_summary(summary.to_dict())
     if summary.failed:

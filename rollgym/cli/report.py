@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from rollgym.cli.arguments import count_option
 from rollgym.cli.terminal import complain, print_table, say
+from rollgym.errors import InputError
 
 if TYPE_CHECKING:
     from rollgym.analysis.report.comparison import Comparison
@@ -36,8 +37,12 @@ def report(
     from rollgym.analysis.report.contents import Report
     from rollgym.analysis.report.page.document import render
     from rollgym.analysis.report.reading import read_run
-    from rollgym.runs.output import open_output
+    from rollgym.runs.output import check_output, open_output
 
+    if html:
+        check_output(html, runs=folders)
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"{html}: a page is named .html")
     first, *others = folders
     runs = [read_run(first, [validation] if validation else []), *map(read_run, others)]
     contents = Report.of(runs, metric or "reward", passing)

@@ -23,7 +23,7 @@ def signal(
 
     measured = measure(read_records(folder))
     if not measured.groups:
-        raise InputError(f"{folder} holds no graded episodes outside validation")
+        raise InputError(f"{folder} holds no episodes to train on: all are failed, masked or for validation")
     # A mix's environments differ in their metrics, and one may teach nothing while the others hide that.
     environments = sorted({record.environment for record in read_records(folder) if record.environment})
     if len(environments) > 1:

@@ -241,6 +241,11 @@ class RunFolder:
             self.episodes.sync()
             self._write_summary(finished=self.summary.finished)
 
+    def stored_episodes(self) -> Iterator[Record]:
+        """Unlike `read_records`, this takes lost and repeated episodes, which a resume mends."""
+        lines = read_json_lines(self.path / TRAJECTORIES, record.decode)
+        return (episode for _, _, episode in lines if episode is not None)
+
     def _write_choices(self, tries: Mapping[str, Trie]) -> None:
         tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
         with atomic_write(self.path / CHOICES, locked=True) as file:
@@ -251,14 +256,9 @@ class RunFolder:
             SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict() | {"finished": finished})]
         )
 
-    def _stored_lines(self) -> Iterator[Record]:
-        """Unlike `read_records`, this takes lost and repeated episodes, which a resume mends."""
-        lines = read_json_lines(self.path / TRAJECTORIES, record.decode)
-        return (episode for _, _, episode in lines if episode is not None)
-
     def _holds_no_episode(self) -> bool:
         with suppress(Damaged):  # it is reported later, with its cure
-            return not any(self._stored_lines())
+            return not any(self.stored_episodes())
         return False
 
     def _refuse_other_tasks(self, tasks: TaskSet) -> None:
@@ -280,7 +280,7 @@ class RunFolder:
             known = np.load(self.path / TASK_DIGESTS)
         amended, allowed = amend(stored, description, tasks, known, code_changed=code_changed)
         if allowed and not changes(amended, description):
-            before = sum(1 for _ in self._stored_lines())
+            before = sum(1 for _ in self.stored_episodes())
             history = [*stored.get("history", ()), {"after_episodes": before, "changes": allowed}]
             self._replace(SETTINGS, [_pretty(amended | {"history": history})])
         elif allowed:

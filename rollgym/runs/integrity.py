@@ -11,11 +11,12 @@ from rollgym.errors import InputError
 from rollgym.rollout import scoring
 from rollgym.rollout.record import FORMAT, Record, decode
 from rollgym.runs.settings.description import has_scorer, has_step_search, keeps_env_reward
-from rollgym.runs.structure import Problem, first_problem
+from rollgym.runs.structure import Problem, check_checksums, first_problem
 
 # Far more than settings need, and few enough to copy and compare without running out of stack.
 _DEEPEST = 64
 _LARGEST = 2**63 - 1
+_TOO_LARGE_TO_SQUARE = 1e150
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
 _Positive = Annotated[int, Meta(ge=1, le=_LARGEST)]
 
@@ -60,6 +61,10 @@ class Description(Struct):
     precision: str | None = None
     history: list[Any] = []
     other_settings: "list[Description]" = []
+
+    def __post_init__(self) -> None:
+        if self.settings.n and "tasks" not in self.fingerprints:
+            raise ValueError("it has no fingerprint of the tasks")
 
 
 class _Overlong(Struct):
@@ -125,6 +130,8 @@ class EpisodeDecoder:
     def _misfit(self, record: Record) -> Problem | None:
         if not 0 <= record.sample <= (self._n - 1 if self._n else _LARGEST):
             return Problem(None, "the run has no sample of this number")
+        if max(map(abs, (record.reward or 0, *record.metrics.values()))) > _TOO_LARGE_TO_SQUARE:
+            return Problem(None, "its reward or a metric is too large to take statistics of")
         if self._n is None:
             return None
         if record.split:
@@ -132,6 +139,13 @@ class EpisodeDecoder:
         if record.reward is not None and (missing := self._metrics - record.metrics.keys()):
             return Problem(None, f"it lacks the metric {min(missing)}, which the run's settings call for")
         return None
+
+
+def require_sampled_ids(record: Record) -> None:
+    """Refuse an episode whose ids have changed, before they are graded or exported."""
+    for sequence in record.sequences:
+        if problem := next(check_checksums(sequence), None):
+            raise InputError(problem.describe(episode_name(record)))
 
 
 def episode_name(record: Record) -> str:

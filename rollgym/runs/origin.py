@@ -1,9 +1,12 @@
 """Where a run's environment and tasks came from, so that `regrade` and `export` can find them again."""
 
+import json
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,14 +15,20 @@ from rollgym.core.routing import OTHERS, BySource
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.task import Task
 from rollgym.data.files import TaskFiles
+from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
-from rollgym.envs.mix import MIX, blame_route
+from rollgym.envs.mix import MIX, blame_route, read_routes
 from rollgym.envs.spec import BUILT_IN, EnvSpec, Route, is_mix, make_env, routes_of
 from rollgym.errors import InputError
+from rollgym.formats.calls import describe_calls
 from rollgym.plugins import anchored, target_of
 from rollgym.rollout.shaping import Shaping
 from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings.description import has_scorer, has_shape, route_descriptions
+from rollgym.runs.settings.description import has_scorer, has_shape, route_descriptions, with_secrets_hidden
+from rollgym.runs.trust import is_built_in_format, names_code, options_to_name
+
+#: A flag of the command line, and its value.
+Flag = tuple[str, str]
 
 
 class RouteOrigin(msgspec.Struct):
@@ -47,6 +56,8 @@ class Origin(msgspec.Struct, kw_only=True):
     shape: list[str] = []
     #: For each pattern of a mix.
     routes: dict[str, RouteOrigin] = {}
+    #: The working directory, from which the options' relative paths start. Older runs lack it.
+    directory: str | None = None
 
     @classmethod
     def of(
@@ -60,6 +71,7 @@ class Origin(msgspec.Struct, kw_only=True):
             origin = cls(env=MIX, routes=places)
         else:
             origin = cls(env=places[OTHERS].env, calls=places[OTHERS].calls)
+        origin.directory = str(Path.cwd())
         if isinstance(tasks, TaskFiles):
             origin.task_files = [str(path.absolute()) for path in tasks.paths]
             origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
@@ -68,71 +80,88 @@ class Origin(msgspec.Struct, kw_only=True):
         return origin
 
 
+def read_origin(folder: Path, description: dict[str, Any]) -> Origin:
+    try:
+        return msgspec.convert(description.get("origin", {}), Origin)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder / SETTINGS} is damaged: origin: {error}") from None
+
+
+class StoredRoute(NamedTuple):
+    """A route as run.json has it. A plain environment is a single route."""
+
+    settings: dict[str, Any]
+    #: Those that were not left at their defaults.
+    options: dict[str, Any]
+    origin: RouteOrigin
+
+    @property
+    def parser(self) -> str | None:
+        """The name of the user's function that read its calls, if one did."""
+        calls: str = self.settings.get("calls", "tags")
+        return None if is_built_in_format(calls) else calls.partition("@")[0]
+
+
+def stored_routes(description: dict[str, Any], origin: Origin) -> dict[str, StoredRoute]:
+    def route(stored: dict[str, Any], place: RouteOrigin) -> StoredRoute:
+        options, defaults = stored["settings"].get("options", {}), stored.get("default_options", ())
+        return StoredRoute(stored["settings"], {k: v for k, v in options.items() if k not in defaults}, place)
+
+    if routes := route_descriptions(description):
+        return {key: route(stored, origin.routes.get(key, RouteOrigin())) for key, stored in routes.items()}
+    return {OTHERS: route(description, RouteOrigin(origin.env, origin.calls))}
+
+
+class Replay(NamedTuple):
+    """What it takes to play a run's turns again."""
+
+    spec: EnvSpec
+    #: With the limits, calls and names that the run was played under.
+    routes: BySource[Route]
+    shaping: Shaping | None
+
+
 class Sources:
-    """Opens a stored run's environment and tasks. What the user gives replaces what the run names."""
+    """Opens a stored run's environment and tasks. What the user gives replaces what the run names.
+
+    Code that only the run names is never imported. It is refused, with the flags that would name it.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.description = folder, read_settings(folder)
-        self.settings: dict[str, Any] = self.description.get("settings", {})
-        try:
-            self.origin = msgspec.convert(self.description.get("origin", {}), Origin)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{folder / SETTINGS}: origin: {error}") from None
+        self.folder, self.description = folder, read_settings(folder)
+        self.settings: dict[str, Any] = self.description["settings"]
+        self.origin = read_origin(folder, self.description)
+        # An earlier release may have stored a secret, which a refusal must not quote.
+        self._routes = stored_routes(with_secrets_hidden(self.description), self.origin)
+        self._is_mix = bool(self.settings.get("routes"))
 
     def spec(self, env: str | None, options: Mapping[str, Any]) -> EnvSpec:
-        if (env or self.settings.get("env")) != MIX:
-            return self._spec(self.description, env or self.origin.env, options, ("--env", "--set"))
-        if "routes" in options:
-            return make_env(MIX, **options)
-        routes = {}
-        for pattern, stored in route_descriptions(self.description).items():
-            with blame_route(pattern):
-                place = self.origin.routes.get(pattern, RouteOrigin()).env
-                spec = self._spec(stored, place, {}, ("--set routes=FILE",) * 2)
-            routes[pattern] = {"env": spec, "name": stored["settings"]["name"]}
-        return make_env(MIX, routes=routes, **options)
+        self._refuse(self._flags_for_env(env, options))
+        if not self._is_mix:
+            stored = self._routes[OTHERS]
+            return make_env(env or self._place(stored), **{**stored.options, **options})
+        if env not in (None, MIX) or "routes" in options:
+            return make_env(env or MIX, **options)
+        return make_env(MIX, routes=self._mix(with_calls=False), **options)
 
-    def routes(self, spec: EnvSpec) -> BySource[Route]:
-        """The spec's routes, with the limits, calls and names that the run was played under."""
-        stored = self.settings.get("routes", {})
-        given = routes_of(spec).patterns if is_mix(spec) else {}
-        if given.keys() != stored.keys():
-            raise InputError(
-                f"the run's routes were {list(stored) or 'none'}, and these are {list(given) or 'none'}; "
-                "they must be for the same sources"
-            )
-        if not stored:
-            return BySource({OTHERS: _as_played(Route(spec), self.settings, self.origin.calls)})
-        routes = {}
-        for pattern, route in given.items():
-            with blame_route(pattern):
-                calls = self.origin.routes.get(pattern, RouteOrigin()).calls
-                routes[pattern] = _as_played(route, stored[pattern], calls)
-        return BySource.merging(routes)
-
-    def _spec(
-        self, description: dict[str, Any], env: str | None, options: Mapping[str, Any], flags: tuple[str, ...]
-    ) -> EnvSpec:
-        """`flags` are those that give a missing environment, and a missing option."""
-        settings, defaults = description.get("settings", {}), description.get("default_options", ())
-        stored_name = settings.get("env")
-        name = env or (stored_name if stored_name in BUILT_IN else None)
-        if name is None or name.startswith("__main__:"):
-            raise InputError(f"{self._folder} does not say where {stored_name} is; name it with {flags[0]}")
-        stored = {key: value for key, value in settings.get("options", {}).items() if key not in defaults}
-        for key, value in stored.items():
-            if key not in options and HIDDEN in str(value):
-                raise InputError(
-                    f"the option {key} was not stored, as it may be a secret; give it with {flags[1]}"
-                )
-        return make_env(name, **(stored | dict(options)))
-
-    def shaping(self, given: Sequence[str] | None) -> Shaping | None:
-        shapes = given or self.origin.shape
-        if has_shape(self.description) and not shapes:
+    def replay(
+        self, env: str | None, options: Mapping[str, Any], calls: str | None, shapes: Sequence[str] | None
+    ) -> Replay:
+        """`calls` is for the routes whose calls a function of the user's read."""
+        flags = self._flags_for_env(env, options)
+        if calls is None:
+            flags = self._flags_for_calls(options, flags)
+        elif not any(route.parser for route in self._routes.values()):
+            raise InputError("--calls names the function that read a run's calls, and this run had none")
+        if not shapes and has_shape(self.description) and not self.origin.shape:
             names = ", ".join(self.settings["shape"])
-            raise InputError(f"{self._folder} does not say where its shape {names} is; name it with --shape")
-        return Shaping.of(shapes, scored=has_scorer(self.description))
+            raise InputError(f"{self.folder} does not say where its shape {names} is; name it with --shape")
+        if not shapes and any(map(names_code, self.origin.shape)):
+            flags += [("--shape", shape) for shape in self.origin.shape]
+        self._refuse(flags)
+        spec = self.spec(env, options)
+        shaping = Shaping.of(shapes or self.origin.shape, scored=has_scorer(self.description))
+        return Replay(spec, self._as_played(spec, calls), shaping)
 
     def tasks(self, spec: EnvSpec, files: Sequence[Path] | None, columns: Mapping[str, str]) -> TaskFiles:
         """Every task of the files, of which the run may have played only some."""
@@ -140,16 +169,110 @@ class Sources:
         if not paths:
             if all(generates(route.spec.env_class) for route in routes_of(spec).values):
                 return spec.read_tasks(limit=self.settings.get("task_count"))
-            raise InputError(f"{self._folder} does not say where its tasks are; name them with --tasks")
+            raise InputError(f"{self.folder} does not say where its tasks are; name them with --tasks")
         if not files and (missing := [path for path in paths if not path.exists()]):
             raise InputError(f"{missing[0]} held the run's tasks, and is gone; name them with --tasks")
         skip = self.origin.skip_blank_answers
         return spec.read_tasks(paths, columns=columns or self.origin.columns, skip_blank_answers=skip)
 
+    def _refuse(self, flags: Sequence[Flag]) -> None:
+        if flags:
+            raise InputError(
+                f"{self.folder} names code, or options that could run some. Code runs only if you name it. "
+                f"If you trust these, add this line to the command:\n  {shlex.join(chain(*flags))}"
+            )
 
-def _as_played(route: Route, settings: dict[str, Any], calls: str | None) -> Route:
-    limits = msgspec.convert(settings.get("limits", {}), Limits)
-    calls = calls or route.calls or settings.get("calls", "tags")
-    if route.limits.over(limits) != limits or route.calls not in (None, calls):
+    def _flags_for_env(self, env: str | None, options: Mapping[str, Any]) -> list[Flag]:
+        """Those that the user must add before the environment is made."""
+        if not self._is_mix:
+            if env == MIX:
+                raise InputError(f"{self.folder} is not the run of a mix")
+            return self._flags_for_route(self._routes[OTHERS], env, options)
+        if env not in (None, MIX) or "routes" in options:
+            return []
+        flags = []
+        for pattern, stored in self._routes.items():
+            with blame_route(pattern):
+                flags += self._flags_for_route(stored, None, {})
+        return [_assignment("routes", self._mix(with_calls=True))] if flags else []
+
+    def _flags_for_route(self, stored: StoredRoute, env: str | None, given: Mapping[str, Any]) -> list[Flag]:
+        for key, value in stored.options.items():
+            if key not in given and HIDDEN in str(value):
+                flag = "--set routes=FILE" if self._is_mix else "--set"
+                raise InputError(
+                    f"the option {key} was not stored, as it may be a secret; give it with {flag}"
+                )
+        place = env or self._place(stored)
+        may_import = bool(env) or place in BUILT_IN
+        kind = _class_at(place) if may_import else None
+        flags = [_assignment(*option) for option in options_to_name(kind, stored.options, given).items()]
+        return flags if may_import else [("--env", place), *flags]
+
+    def _flags_for_calls(self, options: Mapping[str, Any], for_env: list[Flag]) -> list[Flag]:
+        """`for_env`, with what names the functions that read the run's calls."""
+        given = read_routes(options) if self._is_mix and "routes" in options else {}
+        places = set()
+        for pattern, stored in self._routes.items():
+            if stored.parser and not (pattern in given and given[pattern].calls):
+                if stored.origin.calls is None:
+                    raise InputError(
+                        f"{self.folder} does not say where {stored.parser} is; name it with --calls"
+                    )
+                places.add(stored.origin.calls)
+        if len(places) > 1 or (self._is_mix and for_env):
+            return [_assignment("routes", self._mix(with_calls=True))]
+        return for_env + [("--calls", place) for place in places]
+
+    def _place(self, stored: StoredRoute) -> str:
+        """Where the run says that its environment is."""
+        name = stored.settings.get("env")
+        place = stored.origin.env or (name if name in BUILT_IN else None)
+        if place is None or place.startswith("__main__:"):
+            flag = "--set routes=FILE" if self._is_mix else "--env"
+            raise InputError(f"{self.folder} does not say where {name} is; name it with {flag}")
+        return place
+
+    def _mix(self, *, with_calls: bool) -> dict[str, Any]:
+        """The stored routes, as a user would write them."""
+        routes = {}
+        for pattern, stored in self._routes.items():
+            route = {"env": self._place(stored), "options": stored.options, "name": stored.settings["name"]}
+            routes[pattern] = (
+                route | {"calls": stored.origin.calls} if with_calls and stored.parser else route
+            )
+        return routes
+
+    def _as_played(self, spec: EnvSpec, calls: str | None) -> BySource[Route]:
+        given = routes_of(spec).patterns
+        was, now = list(self._routes) if self._is_mix else [], list(given) if is_mix(spec) else []
+        if set(was) != set(now):
+            raise InputError(
+                f"the run's routes were {was or 'none'}, and these are {now or 'none'}; "
+                "they must be for the same sources"
+            )
+        routes = {}
+        for pattern, route in given.items():
+            with blame_route(pattern if self._is_mix else None):
+                routes[pattern] = _route_as_played(route, self._routes[pattern], calls)
+        return BySource.merging(routes)
+
+
+def _route_as_played(route: Route, stored: StoredRoute, parser: str | None) -> Route:
+    limits = msgspec.convert(stored.settings.get("limits", {}), Limits)
+    played = stored.settings.get("calls", "tags")
+    calls = route.calls or (anchored(parser or "") if stored.parser else played)
+    # A function is known by its name, since its code may have been mended.
+    same_calls = describe_calls(calls).partition("@")[0] == (stored.parser or played)
+    if route.limits.over(limits) != limits or not same_calls:
         raise InputError("its limits or calls are not those that the run was played under")
-    return replace(route, limits=limits, calls=calls, name=settings.get("name"))
+    return replace(route, limits=limits, calls=calls, name=stored.settings.get("name"))
+
+
+def _class_at(place: str) -> type[Env]:
+    # `make_env` would check a built-in's options, which are not known yet.
+    return (EnvSpec(place, {}) if place in BUILT_IN else make_env(place)).env_class
+
+
+def _assignment(key: str, value: Any) -> Flag:
+    return "--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"

@@ -1,23 +1,105 @@
-"""Opens the files that users name for a command's results."""
+"""Opens the files that users name for a command's results. None may take the place of an input.
+
+Each kind of result has its own suffixes, so code and settings are safe by their names too.
+"""
 
 import gzip
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from rollgym.data.atomic import atomic_write
+from rollgym.data.paths import SUFFIXES, expand, fingerprint_of, suffix
+from rollgym.data.rows import read_rows
 from rollgym.errors import InputError
-from rollgym.runs.folder import CHOICES, SETTINGS, SUMMARY, TRAJECTORIES
+from rollgym.runs.folder import CHOICES, SETTINGS, SUMMARY, TRAJECTORIES, read_settings
+from rollgym.runs.origin import read_origin, stored_routes
+from rollgym.runs.recording import SUPERSEDED
+from rollgym.tools.search.manifest import MANIFEST, read_manifest
+
+_OWN_FILES = (SETTINGS, TRAJECTORIES, SUMMARY, CHOICES, SUPERSEDED)
+_SCORES = "scores"
+_EXPORTED = {"task_id", "source", "sample", "status", "reward"}
+
+
+def check_output(path: Path, given: Any = (), runs: Iterable[Path] = ()) -> None:
+    """Refuse a place for results that holds an input. Every command that writes a file calls this first.
+
+    `given` holds the command's other arguments, in any nesting. `runs` are the folders that it reads.
+    """
+    # Resolved first, since `new/../tasks.jsonl` comes to exist when its folders are made.
+    real = path.resolve()
+    in_run = real.parent.parent if real.parent.name == _SCORES else real.parent
+    if (real.name in _OWN_FILES or in_run != real.parent) and (in_run / SETTINGS).exists():
+        raise InputError(f"{path} is part of the run; name another file")
+    if not real.exists():
+        return
+    if not real.is_file():
+        raise InputError(f"{path} is not a regular file")
+    if _is_named(real, given, Path()):
+        raise InputError(f"{path} is an input; name another file")
+    for folder in runs:
+        if (folder / SETTINGS).exists():  # verl's dumps have none
+            _check_against_run(path, real, folder)
+
+
+def _check_against_run(path: Path, real: Path, folder: Path) -> None:
+    if _is_named(real, [*_OWN_FILES, _SCORES], folder):  # which may be links
+        raise InputError(f"{path} is part of the run; name another file")
+    description = read_settings(folder)
+    origin = read_origin(folder, description)
+    routes = stored_routes(description, origin).values()
+    named = [origin.task_files, origin.shape, [(r.options, r.origin.env, r.origin.calls) for r in routes]]
+    model = str(description["settings"].get("model"))
+    is_script = model.startswith("script:") and model == f"script:{fingerprint_of(real)}"
+    if is_script or _is_named(real, named, Path(origin.directory or "")):
+        raise InputError(f"{path} is an input of the run {folder}; name another file")
+    if origin.directory is None and suffix(path) in SUFFIXES and not _is_replaceable(real):
+        raise InputError(
+            f"{path} may be an input of the run {folder}, which does not list them all; "
+            "name another file, or delete this one first"
+        )
+
+
+def _is_named(file: Path, names: Any, directory: Path) -> bool:
+    """Whether any text in `names` stands for the file, as a path from `directory`."""
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list | tuple):
+        return any(_is_named(file, name, directory) for name in names)
+    if not (names and isinstance(names, str | Path)):
+        return False
+    for name in filter(None, (str(names), str(names).rpartition(":")[0])):  # as in file.py:Class
+        with suppress(OSError, ValueError, RuntimeError):  # an option's text need not be a path at all
+            if any(
+                other.exists() and file.samefile(other)
+                for other in _files(directory / Path(name).expanduser())
+            ):
+                return True
+    return False
+
+
+def _files(path: Path) -> Iterator[Path]:
+    yield from expand(path)
+    if (path / MANIFEST).is_file() and (corpus := read_manifest(path).corpus):  # an index reads it in place
+        yield Path(corpus)
+
+
+def _is_replaceable(file: Path) -> bool:
+    """Whether a data file is empty or an earlier export of episodes, and so no run's input."""
+    with suppress(InputError):
+        return not file.stat().st_size or all(
+            row.fields.keys() >= _EXPORTED for row in islice(read_rows(file), 1)
+        )
+    return False
 
 
 @contextmanager
 def open_output(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that appears only when it is whole. A run's own files are refused."""
-    if path.name in (SETTINGS, TRAJECTORIES, SUMMARY, CHOICES) and (path.parent / SETTINGS).exists():
-        raise InputError(f"{path} is part of the run; name another file")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file")
+    """Open a file that appears only when it is whole."""
+    check_output(path)
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -191,7 +191,7 @@ def test_a_vote_without_any_answers_writes_no_winners(cli, make_run, tmp_path):
     ("settings", "reward", "score", "tokens"),
     [
         ({}, 1, None, 2),
-        ({"scorer": {"function": "f"}}, 0.25, 0.5, 2),
+        ({"scorer": {"function": "f", "weight": 1}}, 0.25, 0.5, 2),
         ({"step_search": {"width": 2}}, 1, None, 90),
     ],
 )

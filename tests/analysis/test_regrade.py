@@ -45,7 +45,8 @@ def counter(cli, tmp_path):
 
     def regrade(old, new, *more):
         (tmp_path / "counter.py").write_text(COUNTER.replace(old, new))
-        return cli("regrade", tmp_path / "run", "--out", tmp_path / "again", *more)
+        named = ["--env", f"{tmp_path}/counter.py:Counter"]
+        return cli("regrade", tmp_path / "run", "--out", tmp_path / "again", *named, *more)
 
     return regrade
 
@@ -72,6 +73,43 @@ def test_a_tool_that_now_answers_differently_is_pointed_out(counter, tmp_path):
 def test_an_episode_that_now_ends_at_another_turn_gets_no_reward(counter, tmp_path):
     status, _, err = counter("    tools =", "    async def astep(self, action): return None\n    tools =")
     assert status == 1 and "ends the episode after turn 1 of 3" in err
+
+
+@pytest.mark.parametrize(("error", "fault"), [("Unavailable", "service"), ("Refused", "setup")])
+def test_a_grader_that_is_out_or_refuses_fails_only_its_episodes(counter, tmp_path, error, fault):
+    raising = (
+        f"if self.task.id == '1': raise rollgym.errors.{error}('not today')\n        return self.total >"
+    )
+    assert counter("return self.total >", raising)[0] == 1
+    after = by_key(tmp_path / "again")
+    outcomes = [(after[n, 0]["reward"], after[n, 0]["fault"], after[n, 0]["reason"]) for n in "012"]
+    assert outcomes == [(1, None, None), (None, fault, "not today"), (0, None, None)]
+
+
+async def test_a_folder_takes_the_grading_of_one_run_alone(cli, tmp_path):
+    tasks = write_rows(tmp_path / "tasks.jsonl", [{"question": "Capital?", "answer": "Corvane"}])
+    for name, answer in (("a", "Corvane"), ("b", "Lisk")):
+        policy = Replay(*[f"<answer>{answer}</answer>"] * 3)
+        engine = Engine(policy, make_env("search-r1", retriever="none"), tokenizer="bytes", seed=0)
+        await Run.play(engine, tasks, tmp_path / name, n=3)
+    assert Run(tmp_path / "a").settings == Run(tmp_path / "b").settings
+
+    async def regrade(source, out):
+        status, _, err = await asyncio.to_thread(cli, "regrade", tmp_path / source, "--out", tmp_path / out)
+        return status, err, [episode["reward"] for episode in read_run(tmp_path / out)]
+
+    assert (await regrade("a", "d"))[::2] == (0, [1, 1, 1])
+    status, err, rewards = await regrade("b", "d")
+    assert (status, rewards) == (2, [1, 1, 1]) and "its episodes are not those of" in err
+    status, err, rewards = await regrade("a", "b")
+    assert (status, rewards) == (2, [0, 0, 0]) and "holds a run of its own" in err
+
+    # The episodes decide, and not the path.
+    (tmp_path / "a").rename(tmp_path / "moved")
+    (tmp_path / "b").rename(tmp_path / "a")
+    write_rows(tmp_path / "d/trajectories.jsonl", read_run(tmp_path / "d")[:1])
+    assert (await regrade("a", "d"))[::2] == (2, [1])
+    assert (await regrade("moved", "d"))[::2] == (0, [1, 1, 1])
 
 
 def test_other_questions_and_missing_files_are_refused(counter, tmp_path):
@@ -113,6 +151,19 @@ async def test_native_calls_an_open_thought_an_abort_and_a_scorers_share_are_kep
     await unchanged(cli, tmp_path)
 
 
+async def test_a_scorers_weight_scales_the_turns_rewards_as_in_a_fresh_run(cli, tmp_path):
+    settings = {"scorer": Scorer(lambda transcript: 0.5), "scorer_weight": 0.25, "tokenizer": "bytes"}
+    spec = make_env("gymnasium", id="CliffWalking-v1")
+    engine = Engine(Replay(*["<action>0</action>"] * 2), spec, limits=Limits(turns=2), **settings)
+    await Run.play(engine, spec.read_tasks(limit=1), tmp_path / "run")
+    [fresh] = read_run(tmp_path / "run")
+    assert fresh["turn_rewards"] == [-0.75, -0.75]
+    # As earlier releases stored it.
+    write_rows(tmp_path / "run/trajectories.jsonl", [fresh | {"turn_rewards": [-1, -1]}])
+    assert (await asyncio.to_thread(cli, "regrade", tmp_path / "run", "--out", tmp_path / "again"))[0] == 0
+    assert read_run(tmp_path / "again") == [fresh]
+
+
 async def test_a_beam_and_a_seeded_game_are_graded_as_they_were(cli, tmp_path):
     catalog = write_catalog(tmp_path)
     model = save_sid_model(tmp_path / "model", catalog)
@@ -121,7 +172,7 @@ async def test_a_beam_and_a_seeded_game_are_graded_as_they_were(cli, tmp_path):
     await Run.play(Engine(f"hf:{model}", spec), tasks, tmp_path / "beam/run")
     await unchanged(cli, tmp_path / "beam")
     await Run.play(Engine(Replay("x y z", "x"), Secret, tokenizer="bytes"), tasks, tmp_path / "game/run", n=2)
-    await unchanged(cli, tmp_path / "game")
+    await unchanged(cli, tmp_path / "game", "--env", "tests.support.games:Secret")
 
 
 def test_a_released_run_is_graded_again_given_its_tasks(cli, tmp_path, monkeypatch):

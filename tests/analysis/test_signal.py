@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from rollgym.analysis.signal import measure
+from tests.support import runs
 
 
-def episode(task, reward, step=None, split=None, **metrics):
+def episode(task, reward, step=None, split=None, left_out=False, **metrics):
     place = {"source": "", "environment": None, "task_id": task, "group": None, "step": step, "split": split}
-    return SimpleNamespace(**place, reward=reward, metrics=metrics)
+    return SimpleNamespace(**place, reward=reward, left_out=left_out, metrics=metrics)
 
 
 def test_flat_groups_are_counted_for_each_choice_of_reward():
@@ -21,6 +22,11 @@ def test_flat_groups_are_counted_for_each_choice_of_reward():
         1,
         0.5,
     )
+
+
+def test_an_episode_that_a_shape_masked_gives_its_group_no_gradient():
+    group = [episode("a", 1), episode("a", 1), episode("a", 0, left_out=True)]
+    assert measure(group).by_name["reward"].flat == 1
 
 
 def test_all_zero_rewards_have_no_noise_and_no_nan():
@@ -42,9 +48,8 @@ def test_the_band_holds_most_steps_and_a_trend_does_not_widen_it():
     assert noise(1) == pytest.approx(band)
 
 
-def test_only_the_baselines_are_left_out_of_the_table(cli, monkeypatch, tmp_path):
-    lines = [(n, b"", episode("a", n, **{"tool/calls": n, "popular/pass@1": 0})) for n in range(2)]
-    monkeypatch.setattr("rollgym.runs.folder.read_settings", lambda _: None)
-    monkeypatch.setattr("rollgym.runs.folder.read_lines", lambda _: lines)
+def test_only_the_baselines_are_left_out_of_the_table(cli, tmp_path):
+    metrics = [{"tool/calls": n, "popular/pass@1": 0} for n in range(2)]
+    runs.write_run(tmp_path, [runs.episode("a", n, sample=n, metrics=metrics[n]) for n in range(2)])
     _, out, _ = cli("signal", tmp_path)
     assert "tool/calls" in out and "popular/" not in out

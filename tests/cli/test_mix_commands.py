@@ -68,7 +68,7 @@ def test_a_routes_edited_code_is_noticed_and_regrade_applies_it_to_that_route_al
     assert cli(*RUN)[0] == 0
     (tmp_path / "reverse.py").write_text(mixed.REVERSE.replace("Reward(right", "Reward(right / 2"))
     assert "the environment code changed" in cli(*RUN)[2]
-    assert cli("regrade", "run", "--out", "again")[0] == 0
+    assert cli("regrade", "run", "--out", "again", "--set", "routes=routes.yaml")[0] == 0
     assert rewards(tmp_path / "again") == rewards(tmp_path / "run") | {"Reverse": 0.5}
 
     project["nq"]["options"]["format_reward"] = 0.25

@@ -118,7 +118,7 @@ def test_a_run_records_its_shape_and_notices_a_change(cli, tmp_path):
     shapes.write_text("def halve(episode):\n    return episode.reward / 4\n")
     assert "the shape code changed" in cli(*command, "--shape", f"{shapes}:halve")[2]
 
-    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again")[0] == 0
+    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again", "--shape", f"{shapes}:halve")[0] == 0
     again = {
         line["task_id"]: (line["reward"], all(line["loss_mask"])) for line in read_run(tmp_path / "again")
     }

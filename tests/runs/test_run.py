@@ -69,6 +69,7 @@ def test_an_export_keeps_each_tasks_best_distinct_episodes(cli, run, tmp_path, f
 
 def test_the_tasks_of_a_pass_rate_are_written_under_their_ids(cli, run, tmp_path):
     command = ["export", run.folder, "--out", tmp_path / "some.jsonl", "--as", "tasks"]
+    command += ["--env", make_env(Quiz).name]
     assert "wrote 2 of 3 tasks" in cli(*command, "--max-pass-rate", 0.75)[1]
     tasks = make_env(Quiz).read_tasks(tmp_path / "some.jsonl")
     assert [(task.label, task.prompt) for task in tasks] == [("quiz/1", "medium"), ("quiz/2", "hard")]

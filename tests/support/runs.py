@@ -8,6 +8,7 @@ import msgspec
 
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.record import Record, SegmentRecord
+from rollgym.rollout.segments import checksum
 
 
 @cache
@@ -17,10 +18,11 @@ def _bytes():
 
 def episode(task, reward, *texts, source="qa", sample=0, status=None, metrics=None, **more):
     """`texts` are the policy's and the environment's in turn."""
-    ids, mask, segments = [], [], []
+    prompt, ids, mask, segments = _bytes().encode_text(f"question {task}"), [], [], []
     for number, text in enumerate(texts or [prose(task, sample)]):
         new, sampled = _bytes().encode_text(text), number % 2 == 0
-        how = {"finish": "eos", "temperature": 1.0, "logprob_kind": "tempered", "crc": 0} if sampled else {}
+        crc = checksum(prompt + ids + new)
+        how = {"finish": "eos", "temperature": 1.0, "logprob_kind": "tempered", "crc": crc} if sampled else {}
         segments.append(
             SegmentRecord("policy" if sampled else "env", len(ids), len(ids + new), text, 0.25, **how)
         )
@@ -33,7 +35,7 @@ def episode(task, reward, *texts, source="qa", sample=0, status=None, metrics=No
         status=status or ("failed" if reward is None else "completed"),
         reward=reward,
         metrics={name: float(value) for name, value in (metrics or {}).items()},
-        prompt_ids=_bytes().encode_text(f"question {task}"),
+        prompt_ids=prompt,
         response_ids=ids,
         loss_mask=mask,
         logprobs=[-m * (n % 5) / 2 for n, m in enumerate(mask)],

@@ -17,7 +17,7 @@ from rollgym.data.files import TaskFiles
 from rollgym.data.paths import suffix
 from rollgym.data.rows import read_rows
 from rollgym.errors import InputError, RollgymError
-from rollgym.runs.output import gzip_if_named, open_output
+from rollgym.runs.output import check_output, gzip_if_named, open_output
 
 log = logging.getLogger(__name__)
 _CHANGED = "a task file changed while it was being probed; run the command again"
@@ -30,20 +30,14 @@ class CleanCopy:
     """
 
     def __init__(
-        self, files: TaskFiles, out: Path, other_inputs: Collection[str] = (), *, same_ids: bool = False
+        self, files: TaskFiles, out: Path, other_inputs: Any = (), *, same_ids: bool = False
     ) -> None:
         """With `same_ids`, a copy whose tasks would get other ids or sources is refused."""
         paths = self._paths = files.paths
         self._files, self._out = files, out
         self._parquet = suffix(out) == ".parquet"
-        if out.exists():
-            if not out.is_file():
-                raise InputError(f"{out} is not a regular file")
-            if any(_same_file(out, path) for path in (*paths, *map(Path, other_inputs))):
-                raise InputError(f"{out} is an input; write the clean copy to another file")
-        if suffix(out) in (".csv", ".tsv", ".arrow", ".feather") or (
-            self._parquet and out.suffix.lower() == ".gz"
-        ):
+        check_output(out, (paths, other_inputs))
+        if not out.name.lower().endswith((".jsonl", ".jsonl.gz", ".parquet")):
             raise InputError(f"{out}: a clean copy is named .jsonl, .jsonl.gz or .parquet")
         folder = next(parent for parent in out.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -82,13 +76,6 @@ class CleanCopy:
                     keep = [not skip and _take(keys, 1)[0] not in dropped for skip in skipped]
                     if any(keep):
                         writer.write_batch(batch.filter(keep))
-
-
-def _same_file(out: Path, other: Path) -> bool:
-    try:
-        return out.samefile(other)
-    except (OSError, ValueError):  # an option's value need not be a path at all
-        return False
 
 
 def _take(keys: Iterator[Key], count: int) -> list[Key]:

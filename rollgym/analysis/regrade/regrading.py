@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +23,9 @@ from rollgym.envs.episode.loop import Graded, play
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
 from rollgym.envs.mix import blame_route
-from rollgym.envs.spec import BUILT_IN, EnvSpec
-from rollgym.errors import InputError, Unavailable
+from rollgym.envs.spec import BUILT_IN, is_mix
+from rollgym.errors import EpisodeFailed, InputError, fault_of
+from rollgym.formats.calls import describe_calls
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout import scoring
 from rollgym.rollout.plan import sampling_seed
@@ -32,8 +33,9 @@ from rollgym.rollout.record import Record
 from rollgym.rollout.shaping import taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, restore
 from rollgym.rollout.transcripts import question_of
-from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records
-from rollgym.runs.origin import Origin, Sources
+from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records, read_settings
+from rollgym.runs.integrity import require_sampled_ids
+from rollgym.runs.origin import Origin, Replay, Sources
 from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment, with_shaping
 from rollgym.runs.settings.task_set import survey
 from rollgym.runs.summary import Summary
@@ -45,38 +47,39 @@ _DIFFERENCE = "regrade"
 
 
 async def regrade(
-    folder: Path,
-    out: Path,
-    spec: EnvSpec,
+    sources: Sources,
+    replay: Replay,
     tasks: Iterable[Task],
+    out: Path,
     *,
     tokenizer: str | None = None,
-    shape: Sequence[str] | None = None,
     progress: Callable[[Summary], None] = lambda summary: None,
 ) -> Summary:
-    """The same call again resumes. A `shape` replaces the run's own."""
-    sources = Sources(folder)
-    settings = sources.settings
-    if not settings.get("n"):
+    """The same call again resumes."""
+    folder, settings = sources.folder, sources.settings
+    spec, routes, shaping = replay
+    if not (settings.get("n") and settings.get("task_count")):
         raise InputError(
             f"{folder} was recorded in training; only a run of `rollgym run` can be graded again"
         )
     if out.resolve() == folder.resolve():
         raise InputError("--out must be a new folder, so that the two gradings can be compared")
-    routes = sources.routes(spec)
     for route in routes.values:
         refuse_agent(route.spec.env_class)
-    shaping = sources.shaping(shape)
     played = _played_tasks(folder, tasks)
 
     description = with_shaping(with_environment(sources.description, spec), shaping)
     description["fingerprints"]["tasks"] = survey(played.values()).fingerprint
+    for pattern, route in routes.patterns.items():  # a parser's code may have been mended
+        stored = description["settings"]["routes"][pattern] if is_mix(spec) else description["settings"]
+        stored["calls"] = describe_calls(route.calls)
     description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks, shaping))
     description["regraded_from"] = str(folder.absolute())
     if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
 
     with RunFolder(out) as target:
+        _refuse_other_episodes(target, folder)
         async with AsyncExitStack() as stack:
             model_tokenizer = None if has_chat_api(description) else _tokenizer(folder, tokenizer)
             regraders = []
@@ -114,6 +117,7 @@ class Regrader:
     async def again(self, record: Record) -> Record:
         if record.reward is None:
             return record
+        require_sampled_ids(record)
         episode, task = restore(record), self.tasks[record.source, record.task_id]
         episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended
         context = RecordedContext(episode, self.chat, self.pool.limits.context)
@@ -122,8 +126,8 @@ class Regrader:
         )
         try:
             outcome = await play(session, context)
-        except Unavailable as outage:
-            return flatten(as_failed(episode, "service", str(outage)))
+        except EpisodeFailed as error:
+            return flatten(as_failed(episode, fault_of(error), str(error)))
         except Exception as error:
             error.add_note(f"while grading task {task.label}, sample {episode.sample}")
             raise
@@ -144,9 +148,11 @@ class Regrader:
     def _with_grade(self, episode: Trajectory, graded: Graded, difference: str | None) -> Trajectory:
         reward = graded.reward
         value, metrics, notes = reward.value, dict(reward.metrics), dict(reward.notes)
+        turn_rewards = graded.turn_rewards
         if scorer := self.description["settings"].get("scorer"):
             metrics |= {name: episode.metrics[name] for name in scoring.METRICS} | {"env_reward": value}
             value = scoring.mixed_reward(value, metrics["scorer"], scorer["weight"])
+            turn_rewards = tuple(scoring.mixed_reward(paid, 0.0, scorer["weight"]) for paid in turn_rewards)
             notes |= {name: note for name, note in episode.notes.items() if name.startswith("scorer/")}
         if has_step_search(self.description):
             metrics["search_tokens"] = episode.metrics["search_tokens"]
@@ -157,7 +163,7 @@ class Regrader:
             status=graded.ending.status,
             reason=graded.ending.reason,
             reward=value,
-            turn_rewards=graded.turn_rewards,
+            turn_rewards=turn_rewards,
             metrics=metrics,
             answer=reward.answer,
             notes=notes,
@@ -192,6 +198,34 @@ async def _write(
         log.warning(
             "in %d episodes the environment said something else this time; see their notes", different
         )
+
+
+def _refuse_other_episodes(target: RunFolder, folder: Path) -> None:
+    """Equal settings do not make equal runs, so a resume goes by the episodes that are there."""
+    stored = {
+        (record.key, _as_sampled(record)): record.reward is not None for record in target.stored_episodes()
+    }
+    if not stored:
+        return
+    if "regraded_from" not in read_settings(target.path):
+        raise InputError(f"{target.path} holds a run of its own; name a new folder with --out")
+    keys = {key for key, _ in stored}
+    graded = {episode for episode, is_graded in stored.items() if is_graded}
+    for record in read_records(folder):
+        keys.discard(record.key)
+        if record.reward is not None:
+            graded.discard((record.key, _as_sampled(record)))
+    if keys or graded:
+        raise InputError(
+            f"{target.path} holds a different run: its episodes are not those of {folder}. "
+            "Name a new folder with --out"
+        )
+
+
+def _as_sampled(record: Record) -> int:
+    """A hash of what grading again leaves as it is."""
+    ids = tuple((*sequence.prompt_ids, *sequence.response_ids) for sequence in record.sequences)
+    return hash((record.env_seed, ids, *((segment.text, segment.seconds) for segment in record.all_segments)))
 
 
 def _played_tasks(folder: Path, tasks: Iterable[Task]) -> dict[tuple[str, str], Task]:

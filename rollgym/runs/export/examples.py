@@ -18,9 +18,12 @@ from rollgym.rollout.record import Record, SequenceRecord
 from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import restore
 from rollgym.rollout.transcripts import turns_of
+from rollgym.runs.integrity import require_sampled_ids
 from rollgym.runs.output import gzip_if_named, open_output
 
 _ROWS_AT_ONCE = 512
+# The label that PyTorch's cross-entropy leaves out, and so transformers and TRL do.
+_NO_LABEL = -100
 _COMMON_COLUMNS = {
     "task_id": pa.string(),
     "source": pa.string(),
@@ -31,6 +34,7 @@ _COMMON_COLUMNS = {
 _COLUMNS = {
     "ids": {
         "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
         "loss_mask": pa.list_(pa.int8()),
         "logprobs": pa.list_(pa.float64()),
         "prompt_length": pa.int64(),
@@ -77,6 +81,8 @@ def _rows(record: Record, forms: Collection[str], numbered: bool) -> Iterator[di
     common = {name: getattr(record, name) for name in _COMMON_COLUMNS}
     if "ids" in forms and record.is_text:
         raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
+    if "ids" in forms:
+        require_sampled_ids(record)
     played = restore(record).sequences if "messages" in forms else ()
     for number, sequence in enumerate(record.sequences):
         row = common | {"sequence": number} if numbered else dict(common)
@@ -91,10 +97,12 @@ def _rows(record: Record, forms: Collection[str], numbered: bool) -> Iterator[di
 
 def _ids(sequence: SequenceRecord) -> dict[str, Any]:
     prompt_length = len(sequence.prompt_ids)
+    ids, mask = sequence.prompt_ids + sequence.response_ids, [0] * prompt_length + sequence.loss_mask
     return {
-        "input_ids": sequence.prompt_ids + sequence.response_ids,
+        "input_ids": ids,
+        "labels": [token if trained else _NO_LABEL for token, trained in zip(ids, mask, strict=True)],
         "prompt_length": prompt_length,
-        "loss_mask": [0] * prompt_length + sequence.loss_mask,
+        "loss_mask": mask,
         "logprobs": [0.0] * prompt_length + sequence.logprobs,
     }
 
