@@ -17,6 +17,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from rollgym.core.secrets.finding import HIDDEN
+from rollgym.core.secrets.hiding import hide, remember
 from rollgym.errors import InputError, ServerError, Unavailable, first_line
 
 T = TypeVar("T")
@@ -54,6 +56,7 @@ class Unreachable(Transient):
 
 
 def parse_url(text: str) -> URL:
+    remember(text)
     try:
         url = URL(text)
         host = url.host
@@ -93,6 +96,7 @@ class HttpClient:
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self._api_key = api_key
+        remember({"api_key": api_key})
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InputError("the API key holds a line break or another character that no header can")
         self.key_name = key_name
@@ -151,8 +155,8 @@ class HttpClient:
     def quote(self, text: str) -> str:
         """A server's words on one short line, without the key that they may repeat."""
         if self._api_key:
-            text = text.replace(self._api_key, "[API key]")
-        return " ".join(text.split())[:400]
+            text = text.replace(self._api_key, HIDDEN)
+        return " ".join(hide(text).split())[:400]
 
     async def aclose(self) -> None:
         if self._session:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollgym.core.records import Call
 from rollgym.core.secrets.hiding import hide, remember
-from rollgym.errors import InputError, ToolError, Unavailable
+from rollgym.errors import EpisodeFailed, InputError, ToolError, TooLong
 from rollgym.tools.results import without_known_secrets
 from rollgym.tools.runner import Caller, Slots, ToolRunner
 from rollgym.tools.servers import ServerTool, ToolEntry, ToolServer
@@ -74,7 +74,10 @@ class Toolbox:
         caller.tasks += started
         outcomes = await asyncio.gather(*started, return_exceptions=True)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
-            raise min(faults, key=lambda fault: isinstance(fault, Unavailable))  # a bug outranks an outage
+            # A bug outranks a failure, and either outranks what the model did.
+            raise min(
+                faults, key=lambda fault: (isinstance(fault, TooLong), isinstance(fault, EpisodeFailed))
+            )
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
     async def _run(self, call: Call, tools: dict[str, Tool], timeout: float | None, caller: Caller) -> Result:

@@ -263,7 +263,7 @@ async def test_episodes_spread_over_servers_stay_there_and_move_when_one_dies(sm
             before = await engine.group(TASK, 8)
             assert len(keys(a)) == len(keys(b)) == 4 and not keys(a) & keys(b)
             a.stall_after = 2
-            playing = asyncio.create_task(engine.group(TASK, 8))
+            playing = asyncio.create_task(engine.group(TASK, 8, group_seed=0))
             await until(lambda: len(a.running) == 4)
             a.die()
             after = await playing

@@ -8,23 +8,28 @@ import pytest
 
 from rollgym import (
     Call,
+    ChatModel,
     Engine,
     Markup,
+    Observation,
     Reward,
     Run,
+    SGLangPolicy,
     ToolEnv,
     ToolError,
     Unavailable,
+    VLLMPolicy,
     make_env,
     mcp_tools,
     tool,
 )
 from rollgym.core.records import MarkedText
 from rollgym.core.secrets import hiding
+from rollgym.net import HttpClient
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.tools.toolbox import Toolbox
 from tests.support import ROOT, TASK, read_run, write_rows
-from tests.support.replay import Replay
+from tests.support.replay import Replay, play
 
 KEY = "plum-71-tart"
 BYTES = Tokenizer.load("bytes")
@@ -202,3 +207,32 @@ async def test_a_server_cannot_show_the_model_a_key_that_it_was_given():
     async with box.open():
         [result] = await box.run([Call("act")])
     assert {"ITS_KEY": "[hidden]", "ECHO": "[hidden]"}.items() <= json.loads(result.text).items()
+
+
+@pytest.mark.parametrize(
+    "content", [f" {KEY} ", (Markup("<r>"), KEY), [{"role": "user", "content": KEY}]], ids=type
+)
+async def test_an_observation_that_is_no_tools_result_loses_a_key_too(content, smol):
+    class ByHand(Leaky):
+        async def astep(self, action):
+            return Observation(content) if action.text == "a" else None
+
+    episode, _ = await play(smol, "a", "b", env=make_env(ByHand, openai_key=KEY))
+    assert "[hidden]" in (read := smol.decode(episode.response_ids)) and KEY not in read
+
+
+@pytest.mark.parametrize("kind", [ChatModel, SGLangPolicy, VLLMPolicy])
+def test_a_policy_makes_the_secrets_in_its_address_and_its_extra_known(kind):
+    kind(f"http://me:{KEY}@127.0.0.1:1/v1", extra={"vllm_xargs": {"user_token": "fig-90-jam"}})
+    assert hiding.hide_known(f"{KEY} fig-90-jam") == "[hidden] [hidden]"
+
+
+async def test_a_key_that_was_passed_in_code_is_known():
+    await HttpClient(timeout=1, api_key=KEY).aclose()
+    assert hiding.hide_known(KEY) == "[hidden]"
+
+
+def test_regrade_does_not_copy_an_old_runs_key_from_a_failure(old_run, cli, tmp_path):
+    cli("regrade", old_run, "--env", ENV, "--out", tmp_path / "again")
+    [failed] = (line for line in read_run(tmp_path / "again") if line["status"] == "failed")
+    assert KEY not in f"{failed['reason']}{failed['notes']}{Run(tmp_path / 'again').settings}"

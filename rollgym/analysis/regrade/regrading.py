@@ -16,6 +16,7 @@ from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.gold import gold_text
 from rollgym.core.routing import BySource
+from rollgym.core.secrets.hiding import hide
 from rollgym.core.task import Task
 from rollgym.envs.agent import refuse_agent
 from rollgym.envs.env import Env
@@ -31,7 +32,7 @@ from rollgym.rollout import scoring
 from rollgym.rollout.plan import sampling_seed
 from rollgym.rollout.record import Record
 from rollgym.rollout.shaping import taken_back_in
-from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, restore
+from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, hidden_notes, restore
 from rollgym.rollout.transcripts import question_of
 from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records, read_settings
 from rollgym.runs.integrity import require_sampled_ids
@@ -116,7 +117,10 @@ class Regrader:
 
     async def again(self, record: Record) -> Record:
         if record.reward is None:
-            return record
+            # An old run may have stored a secret.
+            return replace(
+                record, reason=record.reason and hide(record.reason), notes=hidden_notes(record.notes)
+            )
         require_sampled_ids(record)
         episode, task = restore(record), self.tasks[record.source, record.task_id]
         episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended

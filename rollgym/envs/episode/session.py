@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import gymnasium
 import msgspec
+from msgspec.structs import replace
 from numpy.random import PCG64
 
 from rollgym.concurrency import hangs
@@ -26,12 +27,14 @@ from rollgym.core.records import (
     Reward,
     Turn,
 )
-from rollgym.core.task import Task, seed_for
+from rollgym.core.secrets.hiding import hide_known
+from rollgym.core.task import Message, Task, seed_for
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.mistakes import awaitable, check_observation
 from rollgym.errors import EpisodeFailed, InputError, TooLong, first_line
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
+from rollgym.tools.results import without_known_secrets
 from rollgym.tools.servers import ToolEntry
 
 log = logging.getLogger(__name__)
@@ -200,6 +203,7 @@ class Session:
             observation = Observation("", end="truncated")
         if observation is not None:
             check_observation(self._env, "astep", observation)
+            observation = _without_known_secrets(observation)
         self.turn_rewards.append(0.0 if observation is None else observation.reward)
         if observation is not None:
             self._turn = observation.turn
@@ -290,6 +294,25 @@ class Session:
             if not (failed or isinstance(error, EpisodeFailed | Overdue)):
                 raise
             log.warning("%s did not end task %s: %r", type(self._env).__name__, self._task.label, error)
+
+
+def _without_known_secrets(observation: Observation) -> Observation:
+    """An environment may call a service by hand, and quote its error."""
+    text = observation.text
+    if hide_known(text) is text:
+        return observation
+    return replace(observation, content=_hidden(observation.content))
+
+
+def _hidden(content: Any) -> Any:
+    match content:
+        case str():
+            return without_known_secrets(content)
+        case tuple():
+            return tuple(map(_hidden, content))
+        case Message():
+            return replace(content, content=_hidden(content.content))
+    return replace(content, text=hide_known(content.text))
 
 
 def _still_thinking(action: Action, observation: Observation) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 from yarl import URL
 
+from rollgym.core.secrets.hiding import remember
 from rollgym.core.task import Message
 from rollgym.errors import InputError, Refused, ServerError
 from rollgym.net import HttpClient, Retrier, Transient, shown
@@ -36,6 +37,7 @@ class ChatSettings:
     extra: dict[str, Any]
 
     def __post_init__(self) -> None:
+        remember(self)
         if taken := sorted(_OURS.intersection(self.extra)):
             raise InputError(f"`extra` cannot set {', '.join(taken)}, which rollgym controls")
         if self.url.path.rstrip("/").endswith("/completions"):

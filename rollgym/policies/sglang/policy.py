@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from rollgym.core.secrets.hiding import remember
 from rollgym.errors import InputError, ServerError
 from rollgym.net import MAX_REPLY_BYTES, HttpClient, Transient, shown
 from rollgym.policies import refusals
@@ -68,6 +69,7 @@ class SGLangPolicy(Policy):
         self._router_forwards = router_forwards
         self._fleet: Fleet[Server] = Fleet(patience)
         self._extra = dict(extra or {})
+        remember(self._extra)
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
         check_extra_parameters(sorted(self._extra_names))
         if taken := self._extra_names.intersection(_OURS):

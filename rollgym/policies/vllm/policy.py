@@ -9,6 +9,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
+from rollgym.core.secrets.hiding import remember
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
 from rollgym.policies import refusals
@@ -52,6 +53,7 @@ class VLLMPolicy(Policy):
         self._urls, self._name, self._given_mode = parse_urls(urls), model, logprobs_mode
         self.concurrency = 512 * len(self._urls)
         self._api_key, self._timeout, self._extra = api_key, timeout, dict(extra or {})
+        remember(self._extra)
         wire.check_extra(self._extra)
         self._fleet: Fleet[Server] = Fleet(patience)
         self._context: int | None = None

@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from rollgym.core.secrets.hiding import hide
 from rollgym.core.task import valid_text
 from rollgym.envs.episode.forfeits import EscapedPenalty
 from rollgym.errors import EpisodeFailed, Fault, Hung, InputError, ServerError, TooLong, fault_of, first_line
@@ -23,6 +24,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, fault: Fault, reason: str, trace: str | None = None) -> "Failure":
+        trace = trace and hide(trace)  # before the cut, which could halve a secret
         if trace is not None and len(trace) > _TRACEBACK_CHARACTERS:
             half = _TRACEBACK_CHARACTERS // 2
             trace = f"{trace[:half]}\n[...]\n{trace[-half:]}"
@@ -63,5 +65,5 @@ def failure_from(error: BaseException, faults: Faults) -> Failure | None:
     # The first two would meet every episode, and a filtered task is no failure.
     if faults.on_error == "stop" or isinstance(error, ServerError | EscapedPenalty | PromptTooLong):
         return None
-    reason = f"{type(error).__name__}: {first_line(error)[:300]}"
+    reason = f"{type(error).__name__}: {hide(first_line(error))[:300]}"
     return Failure.of(fault, reason, "".join(traceback.format_exception(error)))

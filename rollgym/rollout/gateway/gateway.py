@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import traceback
 from functools import partial
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.records import Limits, Reward, compacts
+from rollgym.core.secrets.finding import HIDDEN
 from rollgym.envs.agent import AgentEnv, AgentSession
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Graded
@@ -24,7 +24,7 @@ from rollgym.rollout.gateway.conversation import Conversation
 from rollgym.rollout.gateway.forks import fork_metrics
 from rollgym.rollout.gateway.models import ToolModels
 from rollgym.rollout.gateway.neutral import AgentRequest
-from rollgym.rollout.gateway.server import HIDDEN_KEY, Server
+from rollgym.rollout.gateway.server import Server
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import Trajectory
@@ -109,7 +109,6 @@ class Gateway:
                 _fail_if_refused(conversation)
                 if conversation.limit:
                     error.add_note(_LIMIT_ADVICE)
-            _refuse_key_in(error, endpoint.key)
             raise
         finally:
             await cancel_all(conversation.close())
@@ -165,17 +164,5 @@ def _kept(sequences: list[TokenSequence]) -> tuple[TokenSequence, tuple[EpisodeS
 
 
 def _without_key(reward: Reward, key: str) -> Reward:
-    notes = {name: note.replace(key, HIDDEN_KEY) for name, note in reward.notes.items()}
-    return Reward(
-        reward.value, reward.metrics, reward.answer and reward.answer.replace(key, HIDDEN_KEY), notes
-    )
-
-
-def _refuse_key_in(error: Exception, key: str) -> None:
-    """A failed episode keeps its traceback, which may quote the command line that started the agent."""
-    trace = "".join(traceback.format_exception(error))
-    if key in trace:
-        kind = type(error) if isinstance(error, RollgymError) else RuntimeError
-        masked = kind(f"{type(error).__name__}: {error}".replace(key, HIDDEN_KEY))
-        masked.add_note(trace.replace(key, HIDDEN_KEY))
-        raise masked from None
+    notes = {name: note.replace(key, HIDDEN) for name, note in reward.notes.items()}
+    return Reward(reward.value, reward.metrics, reward.answer and reward.answer.replace(key, HIDDEN), notes)

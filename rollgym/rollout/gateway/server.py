@@ -10,6 +10,8 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from rollgym.core.secrets.finding import HIDDEN
+from rollgym.core.secrets.hiding import hide_known
 from rollgym.envs.agent import Endpoint
 from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
@@ -22,8 +24,6 @@ from rollgym.rollout.gateway.retries import Retries
 MAX_REQUEST_BYTES = 32 * 2**20
 #: A stream begins with its reply, or after this long. Until then an error can still be an HTTP status.
 KEEP_ALIVE_SECONDS = 15.0
-#: What stands for an episode's key in anything that is stored.
-HIDDEN_KEY = "[key]"
 
 _APIS: dict[str, Api] = {
     "/chat/completions": chat_completions,
@@ -105,7 +105,8 @@ class Server:
         episode, body = self._episodes[key][0], b""
         try:
             # An agent that reads its own environment would put the key into the episode's record.
-            body = (await _read(http)).replace(key.encode(), HIDDEN_KEY.encode())
+            text = (await _read(http)).decode(errors="surrogateescape")
+            body = hide_known(text.replace(key, HIDDEN)).encode(errors="surrogateescape")
             if path not in _APIS:
                 raise _no_route(http)
             return await self._answer(http, api, body)

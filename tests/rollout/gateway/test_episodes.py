@@ -292,7 +292,7 @@ async def test_a_key_goes_into_no_record(crashes):
     keys = []
     episode, policy = await play(careless, ["Yes."], faults=Faults("skip"))
     assert keys[0] not in episode.to_json() + policy.tokenizer.decode(episode.prompt)
-    assert "[key]" in (episode.reason if crashes else episode.notes["log"])
+    assert "[hidden]" in (episode.reason if crashes else episode.notes["log"])
 
 
 async def test_the_endpoint_listens_where_it_is_told():
