@@ -75,7 +75,7 @@ class Reasoning(ToolEnv[Options, SandboxedScorer]):
     @asynccontextmanager
     async def connect(cls, options):
         puzzles = dataset(0, options)
-        async with Sandbox() as sandbox:
+        async with Sandbox(packages=["reasoning-gym"]) as sandbox:
             scorer = SandboxedScorer(sandbox, puzzles)
             # A scorer that cannot run there must not look like a model that is always wrong.
             entry = puzzles[0]

@@ -19,11 +19,12 @@ from rollgym.envs.code import junk, prompt, rows, source
 from rollgym.envs.code.examples import public_cases
 from rollgym.envs.code.failures import first_failure
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
+from rollgym.envs.code.imports import missing_import, own_code
 from rollgym.envs.code.submission import program_in, reply_of
 from rollgym.envs.code.suite import Case
 from rollgym.envs.env import Env
 from rollgym.envs.tool_env import ToolEnv
-from rollgym.errors import InputError, ToolError, first_line
+from rollgym.errors import InputError, Refused, ToolError, first_line
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
@@ -43,6 +44,7 @@ class CodeOptions(Struct, frozen=True):
     unguarded: str | tuple[str, ...] = ()
     concurrency: Annotated[int, Meta(ge=1)] | None = None
     same_process: bool = False
+    packages: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.tests != "all":
@@ -74,7 +76,9 @@ class Code(ToolEnv[CodeOptions, Grader]):
     async def connect(cls, options: CodeOptions) -> AsyncIterator[Grader]:
         checker = _read_checker(options.checker) if options.checker else None
         caps = Caps(seconds=options.seconds, memory_mb=options.memory_mb)
-        async with Sandbox(unguarded=options.unguarded, concurrency=options.concurrency) as sandbox:
+        async with Sandbox(options.unguarded, options.concurrency, options.packages) as sandbox:
+            if missing := missing_import([checker or ""], sandbox.packages):
+                raise InputError(f"checker {options.checker} imports {missing}")
             yield Grader(
                 sandbox,
                 caps,
@@ -115,6 +119,8 @@ class Code(ToolEnv[CodeOptions, Grader]):
 
     async def arestore(self, task: Task, state: Any) -> None:
         self._suite = rows.suite_of(task)
+        if missing := missing_import(own_code(self._suite), self.resources.sandbox.packages):
+            raise Refused(f"the tests of task {task.label} import {missing}")
 
     def policy_parts(self, logged: str) -> list[str]:
         return [drop_blocks(logged, "result") if self._tagged_tools else logged]

@@ -36,6 +36,11 @@ class MathOptions(Struct, frozen=True):
     unguarded: str | tuple[str, ...] = ()
     answer_line: Annotated[str, Meta(min_length=1)] | None = None
     verify_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
+    packages: str | tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.packages and not (self.python or self.python_state):
+            raise ValueError("`packages` is for the Python tool; set python=true too")
 
 
 class Math(ToolEnv[MathOptions, Verifier]):
@@ -65,7 +70,10 @@ class Math(ToolEnv[MathOptions, Verifier]):
     def tools_for(cls, options: MathOptions) -> Sequence[Tool]:
         if not (options.python or options.python_state):
             return cls.tools
-        return (*cls.tools, python_tool(state=options.python_state, unguarded=options.unguarded))
+        python = python_tool(
+            state=options.python_state, unguarded=options.unguarded, packages=options.packages
+        )
+        return (*cls.tools, python)
 
     @classmethod
     @asynccontextmanager

@@ -42,7 +42,7 @@ class Verifier:
     async def open(cls, seconds: float) -> AsyncIterator["Verifier"]:
         require_extra("math", "math_verify", "The math environment")
         # No code of the model's runs here, so whatever guards the machine has will do.
-        async with Sandbox(unguarded=GUARDS) as sandbox:
+        async with Sandbox(unguarded=GUARDS, packages=["math_verify"]) as sandbox:
             verifier = cls(sandbox, seconds)
             try:
                 yield verifier

@@ -6,13 +6,13 @@ import os
 import platform
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from msgspec.structs import asdict
 from rollgym.errors import Unavailable
 from rollgym.tools.python import bubblewrap, buffers, seccomp, syscalls
 from rollgym.tools.python.guest import wire
+from rollgym.tools.python.packages import Packages
+from rollgym.tools.python.readable import Readable
 from rollgym.tools.python.records import Caps
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from guest.server import main; sys.path.pop(); main()"
@@ -33,7 +35,7 @@ _PATIENCE_SECONDS = 120.0
 class ForkServer:
     """Once it is `lost`, every request raises `Unavailable`. With `bwrap`, it runs under that program."""
 
-    def __init__(self, preload: Sequence[str], bwrap: str | None = None) -> None:
+    def __init__(self, packages: Packages, preload: Sequence[str], bwrap: str | None = None) -> None:
         self.lost: str | None = None
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, asyncio.Future[wire.Reply | None]] = {}
@@ -43,18 +45,18 @@ class ForkServer:
         self._root = tempfile.mkdtemp(prefix="rollgym-sandbox-")
         self._files = buffers.Buffers()
         try:
-            self._launch(preload, bwrap)
+            self._launch(packages, preload, bwrap)
         except OSError:
             self._files.close()
             shutil.rmtree(self._root)
             raise
         self._loop.add_reader(self._link, self._receive)
 
-    def _launch(self, preload: Sequence[str], bwrap: str | None) -> None:
-        setup = _setup(self._root, preload, in_bubblewrap=bwrap is not None)
+    def _launch(self, packages: Packages, preload: Sequence[str], bwrap: str | None) -> None:
+        setup = _setup(self._root, packages, preload, in_bubblewrap=bwrap is not None)
         command = [sys.executable, "-S", "-P", "-B", "-c", _BOOT, str(Path(__file__).parent)]
         if bwrap:
-            command = bubblewrap.command(bwrap, command[1:], self._root, setup.site_packages)
+            command = bubblewrap.command(bwrap, command[1:], self._root, packages.paths)
         self._log = self._files.new()
         self._link, theirs = socket.socketpair()
         self._link.settimeout(_PATIENCE_SECONDS)
@@ -157,12 +159,18 @@ class ForkServer:
                 future.set_result(None)
 
 
-def _setup(root: str, preload: Sequence[str], *, in_bubblewrap: bool) -> wire.Setup:
+@lru_cache(16)
+def _readable(packages: Packages) -> tuple[list[str], str]:
+    readable = Readable(packages.paths)
+    return readable.whole(), str(readable.stdlib)
+
+
+def _setup(root: str, packages: Packages, preload: Sequence[str], *, in_bubblewrap: bool) -> wire.Setup:
     machine = platform.machine()
-    packages = [path for path in (*site.getsitepackages(), site.getusersitepackages()) if path in sys.path]
+    files = root, packages.modules, packages.metadata, *_readable(packages), list(preload)
     if sys.platform != "linux" or machine not in syscalls.ARCHITECTURES or sys.maxsize < 2**32:
-        return wire.Setup(root, packages, list(preload), {}, b"", b"", b"")
+        return wire.Setup(*files, {}, b"", b"", b"")
     asking, plain = [seccomp.server_filter(machine, ask) for ask in (seccomp.ASK_SERVER, seccomp.ALLOW)]
     calls = syscalls.numbers(machine)
     child = seccomp.child_filter(machine)
-    return wire.Setup(root, packages, list(preload), calls, asking, plain, child, in_bubblewrap)
+    return wire.Setup(*files, calls, asking, plain, child, in_bubblewrap)

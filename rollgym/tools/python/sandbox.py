@@ -10,8 +10,7 @@ import sys
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import cache, lru_cache
-from importlib.util import find_spec
+from functools import lru_cache
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ from rollgym.tools.python.fork_server import ForkServer
 from rollgym.tools.python.free_names import helpers_of
 from rollgym.tools.python.guest import wire
 from rollgym.tools.python.guest.asserts.collecting import FILE
+from rollgym.tools.python.packages import find_packages
 from rollgym.tools.python.records import Caps, Outcome, Program, Status
 
 log = logging.getLogger(__name__)
@@ -37,15 +37,22 @@ class Sandbox:
     """Use as `async with Sandbox() as sandbox`. A fault that outlasts the retries raises `Unavailable`.
 
     `unguarded` names the guards to do without, if the machine lacks them. `concurrency` can lower the
-    number of executions at once, which is one for each CPU.
+    number of executions at once, which is one for each CPU. `packages` names installed packages that
+    programs may use besides the common ones.
     """
 
-    def __init__(self, unguarded: str | Iterable[str] = (), concurrency: int | None = None) -> None:
+    def __init__(
+        self,
+        unguarded: str | Iterable[str] = (),
+        concurrency: int | None = None,
+        packages: str | Iterable[str] = (),
+    ) -> None:
         if sys.platform == "win32":
             raise InputError("the sandbox needs fork, which Windows lacks; use WSL")
         from rollgym.tools.python.slots import Slots
 
         self._waived = guards.parse_names(unguarded)
+        self.packages = find_packages(packages)
         self._slots = Slots(concurrency)
         self._servers: dict[tuple[str, ...], ForkServer] = {}
         self._bwrap: str | None = None
@@ -145,18 +152,15 @@ class Sandbox:
             raise Unavailable(f"the sandbox cannot start a program: {error}") from None
 
     def _server_for(self, source: str) -> ForkServer:
-        preload = tuple(name for name in _HEAVY if name in source and _is_installed(name))
+        preload = tuple(name for name in _HEAVY if name in source and self.packages.has(name))
         if preload not in self._servers or self._servers[preload].lost:
-            self._servers[preload] = ForkServer(preload, self._bwrap)
+            self._servers[preload] = ForkServer(self.packages, preload, self._bwrap)
         return self._servers[preload]
 
 
 class Killed(Exception):
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
-
-
-_is_installed = cache(find_spec)
 
 
 @lru_cache(256)

@@ -22,16 +22,19 @@ def python_tool(
     seconds: float = 6.0,
     memory_mb: int = 1024,
     unguarded: str | Iterable[str] = (),
+    packages: str | Iterable[str] = (),
     name: str = "python",
 ) -> Tool:
     """Make a tool that runs the model's Python in the sandbox.
 
-    With `state`, variables and files last through an episode.
+    With `state`, variables and files last through an episode. `packages` names installed packages that the
+    code may use besides the common ones, such as NumPy and SymPy.
     """
     caps, waived = Caps(seconds=seconds, memory_mb=memory_mb), parse_names(unguarded)
+    named = packages if isinstance(packages, str) else tuple(packages)
     memory = "Variables are kept between calls." if state else "Each call starts afresh."
     description = f"Runs Python and shows what it prints. {memory}"
-    return Tool(_signature, name, description, service=partial(_serve, caps, state, waived))
+    return Tool(_signature, name, description, service=partial(_serve, caps, state, waived, named))
 
 
 def _signature(code: str) -> str:
@@ -39,12 +42,14 @@ def _signature(code: str) -> str:
 
 
 @asynccontextmanager
-async def _serve(caps: Caps, state: bool, waived: set[str]) -> AsyncIterator[Callable[[], ToolSession]]:
+async def _serve(
+    caps: Caps, state: bool, waived: set[str], packages: str | Iterable[str]
+) -> AsyncIterator[Callable[[], ToolSession]]:
     if state:
         from rollgym.net import raise_file_limit
 
         raise_file_limit()  # each episode keeps two descriptors
-    async with Sandbox(waived) as sandbox:
+    async with Sandbox(waived, packages=packages) as sandbox:
         yield lambda: _PythonSession(Interpreter(sandbox, caps, state))
 
 

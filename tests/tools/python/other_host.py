@@ -2,13 +2,15 @@
 
 python other_host.py FAULTS < programs.json
 
-A seccomp filter of its own makes this process's kernel refuse what that host's would.
+A seccomp filter of its own makes this process's kernel refuse what that host's would. The variable PACKAGES
+names the sandbox's packages.
 """
 
 import asyncio
 import ctypes
 import errno
 import json
+import os
 import platform
 import sys
 
@@ -40,7 +42,7 @@ def refuse(faults):
 async def main(programs):
     """A program is its source, or its source and its asserts."""
     results = []
-    async with Sandbox(unguarded=GUARDS) as sandbox:
+    async with Sandbox(unguarded=GUARDS, packages=os.environ.get("PACKAGES", "msgspec")) as sandbox:
         for source, *tests in ([each] if isinstance(each, str) else each for each in programs):
             caps = Caps(seconds=0.1 if "while True" in source else 30)
             if tests:

@@ -12,6 +12,7 @@ from rollgym import Unavailable
 from rollgym.tools.python import fork_server
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps, Program
+from rollgym.tools.python.sandbox import Sandbox
 from tests.support.leaks import churn, descendants
 
 SLOW = Program("import time; time.sleep(0.2); print(1)")
@@ -56,12 +57,13 @@ async def test_a_killed_session_is_an_outage_for_its_own_episode_only(sandbox):
     spared.close()
 
 
-async def test_naming_a_library_that_the_sandbox_cannot_import_is_no_outage(run, monkeypatch, tmp_path):
-    (tmp_path / "elsewhere.py").touch()
+async def test_naming_a_library_that_the_sandbox_cannot_import_is_no_outage(monkeypatch, tmp_path):
+    (tmp_path / "elsewhere.py").write_text("raise OSError")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("rollgym.tools.python.sandbox._HEAVY", ("elsewhere",))
-    assert (await run("print('elsewhere')")).status == "ok"
-    assert (await run("import elsewhere")).status == "error"
+    async with Sandbox(packages="elsewhere") as sandbox:
+        assert (await sandbox.run(Program("print('elsewhere')"), b"", Caps())).status == "ok"
+        assert (await sandbox.run(Program("import elsewhere"), b"", Caps())).status == "error"
 
 
 async def test_a_server_that_keeps_dying_is_an_outage_that_says_why(sandbox, monkeypatch):

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+from itertools import islice
 from pathlib import Path
 from shutil import which
 
 import pytest
+import yaml
 
 from rollgym.tools.python.guest.job import _wants_cpu
+from tests.support import ROOT
 
 HOST = str(Path(__file__).with_name("other_host.py"))
 ORDINARY = {
@@ -83,6 +87,61 @@ def test_bubblewrap_guards_files_where_there_is_no_landlock(bubblewrap, tmp_path
     refused[spying, "assert not f('stat') and f('fd/3') and f('mem') and f('cwd')"] = "ok"
     assert on_host(["no-landlock", *faults], ORDINARY | refused, path=bubblewrap)[0] == missing
     assert secret.read_text() == "kept"
+
+
+def install(site, name, files, *, requires=(), editable=False):
+    """As pip would. An editable install records none of its code."""
+    info = f"{name.replace('-', '_')}-1.0.dist-info"
+    needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+    files = {**files, f"{info}/METADATA": f"Name: {name}\nVersion: 1.0\n{needs}"}
+    if editable:
+        files[f"{info}/direct_url.json"] = json.dumps({"dir_info": {"editable": True}})
+    files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in (*files, f"{info}/RECORD"))
+    write(site, files)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("confinement", ["landlock", "bubblewrap", "none"])
+def test_only_the_listed_packages_can_be_imported_or_read(confinement, tmp_path, monkeypatch, request):
+    site, checkout = tmp_path / "site", tmp_path / "checkout"
+    needs = ["space-helper[fast]", "bench; extra == 'test'", "bench; python_version < '3'"]
+    install(
+        site, "the-kit", {"kit/__init__.py": "import space.helper, quick", "kit/data": "1"}, requires=needs
+    )
+    install(site, "space-helper", {"space/helper.py": ""}, requires=["quick; extra == 'fast'"])
+    install(site, "quick", {"quick.py": ""})
+    install(site, "bench", {"bench/__init__.py": "", "bench/answers": "42", "space/answers.py": ""})
+    install(site, "mine", {}, editable=True)
+    install(site, "theirs", {}, editable=True)
+    write(checkout, {"mine/__init__.py": "", "theirs/__init__.py": "", "answers": "42"})
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (ROOT, site, checkout))))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(checkout))
+    monkeypatch.setenv("PACKAGES", "kit,mine")
+
+    programs = {
+        "import kit, mine; print(open(kit.__path__[0] + '/data').read())": "ok 1",
+        "import importlib.metadata as m; print(m.version('The_Kit'))": "ok 1.0",
+        "import numpy.linalg, sortedcontainers, ssl; print(numpy.linalg.det([[1]]))": "ok 1.0",
+    }
+    for module in ("bench", "theirs", "yaml", "rollgym"):
+        programs[f"try: import {module}\nexcept ModuleNotFoundError: print('no')"] = "ok no"
+    if confinement != "none":
+        closed = [site / "bench/answers", site / "space/answers.py", checkout / "answers"]
+        closed += [checkout / "theirs/__init__.py", Path(yaml.__file__)]
+        # The interpreter's own packages, and the system's, lie inside folders that are readable.
+        inside = [Path(sysconfig.get_path("stdlib"), "site-packages")]
+        inside += [Path(top, "python3/dist-packages") for top in ("/lib", "/usr/lib")]
+        closed += [file for folder in inside for file in islice(folder.glob("*/__init__.py"), 1)]
+        programs |= {f"try: open({str(file)!r})\nexcept OSError: print('no')": "ok no" for file in closed}
+        programs[f"sys.path.append({str(site)!r}); import bench"] = "error"
+    path = request.getfixturevalue("bubblewrap") if confinement == "bubblewrap" else ""
+    missing, _ = on_host([] if confinement == "landlock" else ["no-landlock"], programs, path=path)
+    assert missing == (["files"] if confinement == "none" else [])
 
 
 def test_a_bubblewrap_that_cannot_start_is_named_and_done_without(tmp_path):

@@ -6,8 +6,8 @@ import fcntl
 import os
 import resource
 import signal
+import stat
 import struct
-import sys
 from contextlib import suppress
 from math import ceil
 
@@ -25,8 +25,7 @@ _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << bit for bi
 _MAKE_DIR, _MAKE_FILE, _REFER, _TRUNCATE = (1 << bit for bit in (7, 8, 13, 14))
 _READ = _READ_FILE | _READ_DIR
 _WRITE = _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
-LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/lib", "/usr/share/zoneinfo")
-FILES = ("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/zero")
+DEVICES = ("/dev/urandom", "/dev/zero")
 
 _STACK_BYTES = 256 << 20
 _OPEN_FILES = 256
@@ -44,6 +43,7 @@ class Confinement:
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
         self._syscall.argtypes = [ctypes.c_long] + [ctypes.c_void_p] * 5
         self._server = os.getpid()
+        self._rights = {setup.stdlib: _READ_DIR} | dict.fromkeys((*setup.readable, *DEVICES), _READ)
         self._landlock = 0
         # Without this, kernels before 5.16 turn on mitigations that slow a program by a third.
         self._flags = _SPEC_ALLOW
@@ -88,24 +88,22 @@ class Confinement:
         return os.waitpid(pid, 0)[1] == 0
 
     def ruleset(self, scratch: str) -> int | None:
-        """Read the interpreter's files, and read and write `scratch`."""
+        """Read the files that the setup lists, and read and write `scratch`."""
         if not self._landlock:
             return None
         handled = (1 << {1: 13, 2: 14}.get(self._landlock, 15)) - 1
         ruleset = self._call("landlock_create_ruleset", struct.pack("=Q", handled), 8)
-        rights = {
-            **dict.fromkeys((*sys.path, *LIBRARIES, *FILES), _READ),
-            os.devnull: _READ | _WRITE,
-            scratch: _READ | _WRITE,
-        }
+        rights = self._rights | dict.fromkeys((os.devnull, scratch), _READ | _WRITE)
         for path, allowed in rights.items():
-            if os.path.exists(path):
-                allowed &= handled if os.path.isdir(path) else _READ_FILE | _WRITE_FILE
+            try:
                 beneath = os.open(path, os.O_PATH)
-                try:
-                    self._call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", allowed, beneath))
-                finally:
-                    os.close(beneath)
+            except (FileNotFoundError, PermissionError):
+                continue
+            try:
+                allowed &= handled if stat.S_ISDIR(os.fstat(beneath).st_mode) else _READ_FILE | _WRITE_FILE
+                self._call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", allowed, beneath))
+            finally:
+                os.close(beneath)
         return ruleset
 
     def enter(self, ruleset: int | None, request: Request) -> None:

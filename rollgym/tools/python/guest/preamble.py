@@ -21,11 +21,10 @@ _NAMES = {"copy": ("deepcopy",), "sys": ("maxsize", "setrecursionlimit", "stdin"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def install(site_packages: list[str], preload: list[str]) -> None:
+def install(preload: list[str]) -> None:
     """The names become builtins, so a program's source and line numbers stay as written."""
     os.environ.clear()
     os.environ.update(ONE_THREAD)
-    sys.path += site_packages
     sys.argv = ["program.py"]
     sys.setrecursionlimit(100_000)
     sys.set_int_max_str_digits(0)

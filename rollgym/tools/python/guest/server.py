@@ -7,12 +7,14 @@ import os
 import select
 import signal
 import struct
+import sys
 import time
 from contextlib import suppress
 from typing import NoReturn
 
 from . import child, preamble, questions, wire
 from .confine import Confinement
+from .finder import Finder
 from .job import TICK, Job
 from .scratch import Folder, Folders, make_hidden
 from .wire import Reply, Request
@@ -31,7 +33,8 @@ def main() -> None:
     link = _socket.socket(fileno=os.dup(1))
     os.dup2(null, 0)
     os.dup2(null, 1)
-    preamble.install(setup.site_packages, setup.preload)
+    sys.meta_path.append(Finder(setup.modules, setup.metadata))
+    preamble.install(setup.preload)
     Server(link, setup).serve()
 
 

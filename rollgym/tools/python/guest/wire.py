@@ -59,7 +59,12 @@ class Setup(NamedTuple):
     """The server's first message. The filters are empty where none is known for the platform."""
 
     root: str
-    site_packages: list[str]
+    #: The listed packages: the path of each module, and of each distribution's metadata.
+    modules: dict[str, str]
+    metadata: dict[str, str]
+    #: What a child may read, and a folder that it may list as well, so that it can import from it.
+    readable: list[str]
+    stdlib: str
     preload: list[str]
     calls: dict[str, int]
     asking_filter: bytes
