@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from huggingface_hub import hf_hub_download
@@ -24,7 +24,7 @@ class _Module(msgspec.Struct):
 class _Usage(msgspec.Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    similarity_fn_name: str | None = None
+    similarity_fn_name: Literal["cosine", "dot", "euclidean", "manhattan"] | None = None
 
     def prompt(self, *names: str) -> str:
         return next(filter(None, map(self.prompts.get, (*names, self.default_prompt_name or ""))), "")
