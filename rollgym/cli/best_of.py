@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from rollgym.cli import scorer_flags as flags
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
+from rollgym.errors import InputError
 
 if TYPE_CHECKING:
     from rollgym.analysis.best_of.curve import OtherRun, Point
@@ -26,6 +27,9 @@ def best_of(
     step_separator: flags.StepSeparator = flags.BLANK_LINE,
     device: Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")] = None,
     dtype: Annotated[str, Option(help="For hf:. float32, bfloat16 or float16.")] = "float32",
+    reuse_scores: Annotated[
+        bool, Option("--reuse-scores", help="The scorer and its data are unchanged.")
+    ] = False,
     env: Annotated[str | None, Option(help="An environment to say which answers are the same.")] = None,
     seed: Annotated[int, Option(help="For the subsets that vote.")] = 0,
     plot: Annotated[Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf to draw.")] = None,
@@ -49,11 +53,15 @@ def best_of(
         check_plot(plot)
     settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
     reward_model = flags.make_scorer(scorer, scorer_format, **settings)
+    if reuse_scores and not reward_model:
+        raise InputError("--reuse-scores needs the --scorer that made them")
     theirs = {str(other): asyncio.run(read_candidates(other)) for other in others or ()}
     separator = flags.unescaped(step_separator)
     with progress_bar("scored") as update:
         groups, fresh = asyncio.run(
-            read_groups(folder, reward_model, separator, env, lambda n: update(n, None, 0))
+            read_groups(
+                folder, reward_model, separator, env, lambda n: update(n, None, 0), reuse_scores=reuse_scores
+            )
         )
     if reward_model:
         complain(f"scored {fresh} transcripts that were not in the cache")

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from rollgym.core.task import Message
-from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
+from rollgym.core.thoughts import CLOSE, OPEN
 from rollgym.errors import InputError
 
 SEPARATOR = "\n\n"
@@ -41,17 +41,14 @@ class Transcript(Struct, frozen=True):
         """
         if not separator:
             raise InputError("the step separator cannot be empty")
-        turns, visible, steps = [], [], list[str]()
+        turns, steps = [], list[str]()
         for turn in [Message("assistant", response)] if isinstance(response, str) else response:
             if turn.role == "assistant":
                 pieces = turn.content.split(separator)
                 steps += (part.strip() for piece in pieces for part in _THINK.split(piece))
-                turn = replace(turn, content=SEPARATOR.join(pieces))
-            visible.append(_without_thought(turn))
-            if turn.role == "assistant":
-                turn = replace(turn, content=_with_opened_thought(turn.content).strip())
+                turn = replace(turn, content=_uniform(SEPARATOR.join(pieces)))
             turns.append(turn)
-        return cls(question, tuple(turns), tuple(filter(None, steps)), tuple(visible))
+        return cls(question, tuple(turns), tuple(filter(None, steps)))
 
     @property
     def response(self) -> str:
@@ -68,14 +65,7 @@ def _without_thought(turn: Message) -> Message:
     return replace(turn, content=after_thought(turn.content).strip()) if turn.role == "assistant" else turn
 
 
-def _with_opened_thought(text: str) -> str:
-    """Some templates write the opening tag for the model.
-
-    Nothing shows that they did until the thought is closed, so an unclosed one never has the tag.
-    """
-    thought = text.lstrip().removeprefix(OPEN).lstrip()
-    first = next(THINK_TAGS.thoughts(thought, False), None)
-    closed = (
-        CLOSE in thought.partition(OPEN)[0] if text.lstrip().startswith(OPEN) else first and not first.opened
-    )
-    return f"{OPEN}\n{thought}" if closed else thought
+def _uniform(turn: str) -> str:
+    """With one newline after a leading `<think>`, whatever the template or the model wrote there."""
+    turn = turn.strip()
+    return f"{OPEN}\n{turn.removeprefix(OPEN).lstrip()}".rstrip() if turn.startswith(OPEN) else turn

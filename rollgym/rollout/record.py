@@ -46,6 +46,7 @@ class SegmentRecord(Struct, omit_defaults=True):
     plain: str | None = None
     message: Message | None = None
     summary: bool = False
+    thinking: bool = False
 
 
 class SequenceRecord(Struct, kw_only=True, omit_defaults=True):

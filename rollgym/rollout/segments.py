@@ -34,6 +34,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     `quoted_answers` counts the turn's answer tags that were no stops, since they stood in a thought.
     A turn's last segment has the whole turn as `plain` text, with `<think>` tags, if the model has other
     markers, and as a `message` with `tool_calls`, if it made native calls.
+    `thinking` says that it began inside a thought, which the template or an earlier turn opened.
     A `summary` was asked for because the context was full. It is trained, but the environment never sees it.
     """
 
@@ -60,6 +61,7 @@ class PolicySegment(Struct, frozen=True, kw_only=True):
     plain: str | None = None
     message: Message | None = None
     summary: bool = False
+    thinking: bool = False
 
     def __post_init__(self) -> None:
         if len(self.ids) != len(self.logprobs):

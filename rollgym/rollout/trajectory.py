@@ -223,6 +223,7 @@ def _flatten_segment(segment: Segment, start: int, with_meta: bool) -> SegmentRe
     flat.choices, flat.ranked, flat.summary = segment.choices, segment.ranked, segment.summary
     flat.tool_calls, flat.usage = segment.tool_calls, segment.usage
     flat.quoted_answers, flat.plain, flat.message = segment.quoted_answers, segment.plain, segment.message
+    flat.thinking = segment.thinking
     flat.weight_versions = _shift(segment.weight_versions, start)
     if segment.masked:
         flat.masked_logprobs = segment.logprobs
@@ -279,6 +280,7 @@ def _restore_segment(record: SequenceRecord, flat: SegmentRecord) -> Segment:
         tool_calls=flat.tool_calls,
         usage=flat.usage,
         quoted_answers=flat.quoted_answers,
+        thinking=flat.thinking,
         plain=flat.plain,
         message=flat.message,
         summary=flat.summary,

@@ -14,7 +14,7 @@ from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
 from rollgym.core.transcript import SEPARATOR, Transcript, after_thought
 from rollgym.errors import InputError
 from rollgym.formats.template import calling
-from rollgym.rollout.segments import EnvSegment, PolicySegment, Segment, as_played
+from rollgym.rollout.segments import EnvSegment, Segment, as_played
 from rollgym.rollout.trajectory import Trajectory
 
 _OWN_TAG = re.compile("<(?=/?(?:think|tool_call)>)")
@@ -99,7 +99,7 @@ def transcript_from(
         [turn] = turns_of([first, *rest])
         written.append(turn)
         opened = turn.content
-        if _began_thinking(first, opened) and not opened.lstrip().startswith(OPEN):
+        if first.thinking and not opened.lstrip().startswith(OPEN):
             opened = OPEN + opened
         # After an inline observation, the opening tag stands earlier in the same message.
         goes_on = before is not None and before.text and not before.messages
@@ -116,9 +116,3 @@ def _with_blank_lines(turn: Message, separator: str) -> Message:
     if turn.role != "assistant":
         return turn
     return replace(turn, content=turn.content.replace(separator, SEPARATOR).strip())
-
-
-def _began_thinking(first: PolicySegment, turn: str) -> bool:
-    """A template may have opened the thought. A chat API's text is what its user gets."""
-    thought = next(THINK_TAGS.thoughts(turn, False), None)
-    return bool(first.ids and thought and not thought.opened)

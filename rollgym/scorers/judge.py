@@ -13,7 +13,7 @@ from rollgym.core.records import Reward
 from rollgym.core.task import Message, to_messages, valid_text
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, Refused, TooLong, Unavailable
-from rollgym.policies.chat.model import ChatModel
+from rollgym.policies.chat.model import ChatModel, CutOff
 
 _INSTRUCTIONS = """\
 You grade an assistant's work against these criteria:
@@ -39,7 +39,7 @@ class _NoVerdict(Unavailable):
 
 
 #: What the text that is graded can do to a judge. An outage is not among them.
-_UNGRADED = (TooLong, Refused, _NoVerdict)
+_UNGRADED = (TooLong, Refused, CutOff, _NoVerdict)
 
 
 class Judge:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollgym import Scorer, Trajectory
-from rollgym.analysis.best_of.candidates import read_groups
+from rollgym import Trajectory
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.tools.search.index import Index
 from tests.support import read_run, search_env, write_rows
@@ -41,12 +40,11 @@ def test_a_run_folder_resumes(cli, stored):
     assert [e["response_ids"] for e in read_run(stored / "run")] == [e["response_ids"] for e in episodes]
 
 
-async def test_cached_scores_are_found_again(stored):
+def test_cached_scores_are_found_again(cli, stored):
     Path("scorer.py.txt").rename("scorer.py")
-    _, scored = await read_groups(
-        Path("run"), Scorer("scorer.py:length"), "\n\n", None, print, reuse_scores=True
+    assert (
+        "scored 0 transcripts" in cli("best-of", "run", "--scorer", "scorer.py:length", "--reuse-scores")[2]
     )
-    assert scored == 0
 
 
 @pytest.mark.parametrize(("name", "query"), [("bm25", "blue cheeses"), ("dense", "dairy product")])

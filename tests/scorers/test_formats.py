@@ -100,8 +100,21 @@ async def test_the_policys_template_and_separator_do_not_reach_the_scorer(encode
     assert inputs[0] == inputs[1] == inputs[2]
 
 
-def test_an_unfinished_thought_reads_the_same_whoever_opened_it():
-    assert Transcript.of("?", "<think>\nHm.\n\nSo").turns == Transcript.of("?", "Hm.\n\nSo").turns
+@pytest.mark.parametrize(
+    ("opening", "turn", "response", "visible"),
+    [
+        ("<think>\n", "Hm.</think>Four.", "<think>\nHm.</think>Four.", "Four."),
+        ("<think>\n", "Hm.", "<think>\nHm.", ""),
+        ("", "<think>Hm.", "<think>\nHm.", ""),
+        ("", "Rude.</think>Four.", "Rude.</think>Four.", "Rude.</think>Four."),
+    ],
+)
+async def test_only_what_the_template_or_the_model_opened_is_a_thought(opening, turn, response, visible):
+    source = Tokenizer.load("bytes").source
+    source.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[you]" + opening
+    episode, _ = await play(Tokenizer(source), turn, env="math", task=TASK)
+    transcript = transcript_of(Trajectory.from_json(episode.to_json()))
+    assert (transcript.response, transcript.visible[0].content) == (response, visible)
 
 
 async def test_a_transcript_holds_tool_results_and_nothing_after_a_tag(qwen):

@@ -77,6 +77,7 @@ TROUBLES = {
     "too long": lambda: refusal("over the maximum context length"),
     "content filter": lambda: refusal("against our content policy"),
     "larger than": lambda: refusal("Request Entity Too Large", 413),
+    "cut off": lambda: "Hm. " * 99,
     "no clear verdict": lambda: "I cannot help with that.",
 }
 
@@ -92,7 +93,7 @@ async def test_a_response_that_cannot_be_judged_gets_the_lowest_score_unless_non
         reward, _ = await grade(troubled_by("Junk", TROUBLES[cause]), response, max_tokens=200)
         assert reward.value == 0 and cause in reward.notes["judge"]
     for word in ("Capital?", "Hello"):
-        with pytest.raises(Unavailable if cause in ("no clear verdict",) else Refused, match=cause):
+        with pytest.raises(Unavailable if cause in ("cut off", "no clear verdict") else Refused, match=cause):
             await grade(troubled_by(word, TROUBLES[cause]), conversation, max_tokens=200)
 
 

@@ -14,6 +14,10 @@ _SETUP_ROLES = ("system", "developer")
 _FEWEST_TOKENS = 16
 
 
+class CutOff(Unavailable):
+    """A reply ran into a limit on its length. Unlike an outage, the conversation may be the cause."""
+
+
 class ChatModel:
     """A model behind an OpenAI-compatible chat API. It gives text, and no token ids.
 
@@ -82,7 +86,7 @@ class ChatModel:
         if completion.finish == "context" and not (usage and usage.completion_tokens > usage.prompt_tokens):
             await self._too_long(conversation)
         if completion.finish != "stop":
-            raise Unavailable(f"the reply of {name} was cut off by a limit on its length")
+            raise CutOff(f"the reply of {name} was cut off by a limit on its length")
         if completion.rejected:
             raise Unavailable(f"{name} wrote a tool call in place of a reply")
         text = completion.text[completion.thought_end :]

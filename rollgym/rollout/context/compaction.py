@@ -191,9 +191,15 @@ class SummarizingContext(_CompactingContext):
         self.sequence, self.opens_thought = self.sequence.followed_by(start), False
 
     def _segment(
-        self, drawn: Drawn, turn: Turn, begun: list[int], kept: Cut, action: Action | None, seconds: float
+        self,
+        drawn: Drawn,
+        wanted: NextTurn,
+        begun: list[int],
+        kept: Cut,
+        action: Action | None,
+        seconds: float,
     ) -> PolicySegment:
-        segment = super()._segment(drawn, turn, begun, kept, action, seconds)
+        segment = super()._segment(drawn, wanted, begun, kept, action, seconds)
         return replace(segment, summary=True, message=None) if self._summarizing else segment
 
 

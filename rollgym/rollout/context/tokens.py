@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, Turn, with_think_tags
+from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, with_think_tags
 from rollgym.core.seeds import derive_seed
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
@@ -170,7 +170,7 @@ class TokenContext:
         kept = cut(self._model.chat, drawn.generation, begun, budget.tokens, wanted, drawn.step_end)
         action = self._action(wanted, kept, drawn)
         if kept.ids:
-            self.sequence.add(self._segment(drawn, wanted.turn, begun, kept, action, seconds))
+            self.sequence.add(self._segment(drawn, wanted, begun, kept, action, seconds))
         self._turn_ended = time.perf_counter()
         if kept.written is None:
             return Interruption.ABORT
@@ -250,7 +250,13 @@ class TokenContext:
         return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
 
     def _segment(
-        self, drawn: Drawn, turn: Turn, begun: list[int], kept: Cut, action: Action | None, seconds: float
+        self,
+        drawn: Drawn,
+        wanted: NextTurn,
+        begun: list[int],
+        kept: Cut,
+        action: Action | None,
+        seconds: float,
     ) -> PolicySegment:
         tokenizer, ids, written = self._model.tokenizer, kept.ids, kept.written
         finish: SegmentEnd = "abort" if written is None else written[1]
@@ -265,7 +271,7 @@ class TokenContext:
             logprobs=tuple(generation.logprobs[:count]),
             text=text,
             finish=finish,
-            stop=turn.stop,
+            stop=wanted.turn.stop,
             temperature=self._plan.sampling.effective_temperature,
             logprob_kind=generation.logprob_kind,
             crc=self.sequence.checksum_with(ids),
@@ -274,7 +280,8 @@ class TokenContext:
             meta=generation.meta,
             per_token={name: values[:count] for name, values in generation.per_token.items()},
             trim=trim,
-            choices=turn.choices,
+            choices=wanted.turn.choices,
+            thinking=wanted.thinking,
             ranked=drawn.ranked,
             quoted_answers=kept.quoted_answers,
             plain=_plain(action) if action else None,

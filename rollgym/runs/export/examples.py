@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet
 from msgspec.structs import replace
 
-from rollgym.core.task import to_messages
-from rollgym.core.transcript import Transcript
+from rollgym.core.task import Message, to_messages
+from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.formats.template import CallStyle, as_dicts
 from rollgym.rollout.record import Record, SequenceRecord
@@ -110,13 +110,23 @@ def _ids(sequence: SequenceRecord) -> dict[str, Any]:
 def _messages(sequence: EpisodeSequence, task_id: str) -> dict[str, Any]:
     if sequence.prompt and not sequence.messages:
         raise InputError(f"task {task_id} came as a rendered prompt, so it can be exported only as ids")
-    # A transcript gives back the opening of a thought that the template wrote.
-    turns = list(Transcript.of("", turns_of(sequence.segments, structured=True)).turns)
+    turns = list(map(_with_opened_thought, turns_of(sequence.segments, structured=True)))
     prompt = list(sequence.messages)
     if sequence.cause and turns and prompt[-1].role == "assistant":  # which the first turn continues
         turns[0] = replace(turns[0], content=prompt.pop().content + turns[0].content)
     row: dict[str, Any] = {"messages": as_dicts((*prompt, *turns), CallStyle())}
     return row | {"tools": list(sequence.tools)} if sequence.tools else row
+
+
+def _with_opened_thought(turn: Message) -> Message:
+    """Gives a closed thought its opening tag, which the template may have written."""
+    if turn.role != "assistant":
+        return turn
+    text = turn.content.strip()
+    thought = text.removeprefix(OPEN).lstrip()
+    first = next(THINK_TAGS.thoughts(thought, False), None)
+    closed = CLOSE in thought.partition(OPEN)[0] if text.startswith(OPEN) else first and not first.opened
+    return replace(turn, content=f"{OPEN}\n{thought}" if closed else thought)
 
 
 def _write_lines(rows: Iterator[dict[str, Any]], file: IO[bytes], path: Path) -> int:
