@@ -1,6 +1,8 @@
 import os
+from functools import cache
 
 import pytest
+import typer.main
 from hypothesis import HealthCheck, settings
 
 from rollgym.core.secrets import hiding
@@ -54,10 +56,16 @@ def servers(smol):
         yield model, retriever
 
 
+# Typer builds the parser anew for each call, which takes longer than most of the tests' commands.
+_parser_of = cache(typer.main.get_command)
+
+
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command line in this process, and returns (status, stdout, stderr)."""
     from rollgym.cli import main
+
+    monkeypatch.setattr(typer.main, "get_command", _parser_of)
 
     def run(*arguments):
         capsys.readouterr()

@@ -1,12 +1,12 @@
 """What a sound run folder holds. Every reader goes through these checks, so none meets a damaged one."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rollgym.core.records import Limits
 from rollgym.errors import InputError
 from rollgym.rollout import scoring
 from rollgym.rollout.record import FORMAT, Record, decode
@@ -19,13 +19,15 @@ _LARGEST = 2**63 - 1
 _TOO_LARGE_TO_SQUARE = 1e150
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
 _Positive = Annotated[int, Meta(ge=1, le=_LARGEST)]
+# Not `Limits`, since a program may have given 1e3 for a count.
+_Limits = dict[str, float | str | None]
 
 
 class _Route(Struct):
     env: str
     name: str
     options: dict[str, Any]
-    limits: Limits
+    limits: _Limits
     calls: str
 
 
@@ -36,7 +38,7 @@ class _Scorer(Struct):
 class _Settings(Struct):
     env: str = ""
     options: dict[str, Any] = {}
-    limits: Limits = Limits()
+    limits: _Limits = {}
     calls: str = "tags"
     n: _Positive | None = None
     task_count: _Count | None = None
@@ -88,19 +90,18 @@ class Counts(Struct):
 def read_json(path: Path, parts: type[Description | Counts]) -> dict[str, Any]:
     """The whole content of run.json or summary.json, once its `parts` are known to be sound."""
     try:
-        stored = msgspec.json.decode(path.read_bytes(), type=dict)
-        if stored.get("format") != FORMAT:
-            raise InputError(
-                f"{path} has format {stored.get('format')!r:.40}, and this rollgym reads {FORMAT}"
-            )
+        stored = json.loads(path.read_bytes())  # which, unlike msgspec, takes a limit of Infinity
+        number = msgspec.convert(stored, dict).get("format")
         if _depth(stored) > _DEEPEST:
             raise RecursionError
-        msgspec.convert(stored, parts)
+        if number == FORMAT:
+            msgspec.convert(stored, parts)
+            return dict(stored)
     except RecursionError:
         raise InputError(f"{path} is damaged: it is nested too deeply") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    return stored
+    raise InputError(f"{path} has format {number!r:.40}, and this rollgym reads {FORMAT}")
 
 
 def _depth(value: Any) -> int:

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollgym.core.records import Limits
 from rollgym.core.routing import OTHERS, BySource
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.task import Task
 from rollgym.data.files import TaskFiles
 from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
-from rollgym.envs.mix import MIX, blame_route, read_routes
+from rollgym.envs.mix import MIX, blame_route, parse_limits, read_routes
 from rollgym.envs.spec import BUILT_IN, EnvSpec, Route, is_mix, make_env, routes_of
 from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
@@ -259,7 +258,7 @@ class Sources:
 
 
 def _route_as_played(route: Route, stored: StoredRoute, parser: str | None) -> Route:
-    limits = msgspec.convert(stored.settings.get("limits", {}), Limits)
+    limits = parse_limits(stored.settings.get("limits"))
     played = stored.settings.get("calls", "tags")
     calls = route.calls or (anchored(parser or "") if stored.parser else played)
     # A function is known by its name, since its code may have been mended.

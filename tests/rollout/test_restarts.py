@@ -308,5 +308,5 @@ def test_a_run_with_several_sequences_is_counted_exported_and_graded_again(cli, 
     assert [row["sequence"] for row in rows] == list(range(len(sequences)))
     assert [message["role"] for message in rows[-1]["messages"]][-2:] == ["user", "assistant"]
 
-    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again")[0] == 0
+    assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again", "--env", command[1])[0] == 0
     assert read_run(tmp_path / "again") == [line]

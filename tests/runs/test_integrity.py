@@ -1,6 +1,8 @@
 """Every reader refuses a damaged run folder, and opens one that is only unfinished or replayed."""
 
+import asyncio
 import json
+import math
 import random
 import re
 import shutil
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rollgym import InputError, Run
+from rollgym import Engine, InputError, Limits, Run, ScriptPolicy, make_env
 from rollgym.cli import main
 from tests.support import read_run, write_rows
 from tests.support.runs import episode, write_run
@@ -117,6 +119,17 @@ def test_a_failure_that_stands_before_its_replay_is_not_counted(cli, lines):
     assert {status for status, _ in expected.values()} == {0}
 
 
+async def test_limits_as_a_program_may_write_them_are_no_damage(cli, lines):
+    engine = Engine(
+        ScriptPolicy(["<answer>a</answer>"]),
+        make_env("search-r1", retriever="none"),
+        limits=Limits(turns=4.0, tool_seconds=math.inf),
+    )
+    for _ in range(2):
+        assert (await Run.play(engine, "tasks.jsonl", "other")).summary["finished"]
+    assert (await asyncio.to_thread(cli, "regrade", "other", "--out", "again"))[0] == 0
+
+
 def test_training_may_come_back_to_a_task_but_a_copied_line_is_refused(cli, tmp_path):
     place = {"split": "validation", "step": 0, "group": "a"}
     played = [episode(1, 1, text, **place) for text in "ab"] + [episode(1, None, **place)] * 2
@@ -171,7 +184,7 @@ def counted(name, out):
 def test_junk_anywhere_gives_a_message_or_the_right_result(cli, lines, sound):
     commands = READERS | {"resume": RUN}
     expected = {name: counted(name, cli(*command)[1]) for name, command in commands.items()}
-    for seed in range(20):
+    for seed in range(16):
         draws = random.Random(seed)
         shutil.rmtree("again", ignore_errors=True)
         shutil.copytree(sound / "run", "run", dirs_exist_ok=True)

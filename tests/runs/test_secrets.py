@@ -148,7 +148,7 @@ def test_regrade_asks_for_a_hidden_option(run, cli, tmp_path, new_process):
     command = ["regrade", tmp_path / "run", "--env", ENV, "--out", tmp_path / "again"]
     status, _, err = cli(*command)
     assert status == 2 and "openai_key was not stored" in err and "--set" in err
-    assert cli(*command, "--set", f"openai_key={KEY}")[0] == 0
+    assert cli(*command, "--set", f"openai_key={KEY}", "--set", "answer_key=gold_1")[0] == 0
     assert Run(tmp_path / "again").settings["options"]["answer_key"] == "gold_1"
     assert KEY not in stored_text(tmp_path / "again")
 
@@ -233,6 +233,6 @@ async def test_a_key_that_was_passed_in_code_is_known():
 
 
 def test_regrade_does_not_copy_an_old_runs_key_from_a_failure(old_run, cli, tmp_path):
-    cli("regrade", old_run, "--env", ENV, "--out", tmp_path / "again")
+    cli("regrade", old_run, "--env", ENV, "--set", f"openai_key={KEY}", "--out", tmp_path / "again")
     [failed] = (line for line in read_run(tmp_path / "again") if line["status"] == "failed")
     assert KEY not in f"{failed['reason']}{failed['notes']}{Run(tmp_path / 'again').settings}"

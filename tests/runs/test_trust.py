@@ -111,6 +111,7 @@ def test_naming_a_class_does_not_vouch_for_the_text_in_its_options(cli, play):
         ("code", {"unguarded": ["files", "network"]}),
         ("code", {"same_process": True}),
         ("math", {"unguarded": "files"}),
+        ("code", {"packages": ["datasets"]}),
         ("gymnasium", {"id": "my code.py:Mine-v0"}),
         ("gymnasium", {"kwargs": {"env_id": "my code:Mine-v0"}}),
     ],

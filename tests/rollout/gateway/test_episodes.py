@@ -365,7 +365,7 @@ def test_run_records_an_agent_and_what_needs_written_turns_refuses_it(cli, tmp_p
     for command in (
         ["score", env, *tasks, "--responses", script],
         ["probe", env, *tasks],
-        ["regrade", out, "--out", tmp_path / "again"],
+        ["regrade", out, "--out", tmp_path / "again", "--env", env],
         ["play", env, *tasks],
     ):
         status, _, complaint = cli(*command)
