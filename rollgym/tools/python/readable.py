@@ -36,7 +36,7 @@ class Readable:
         installed = (
             *sys.path,
             *site.getsitepackages([sys.prefix, sys.base_prefix]),
-            stdlib / "site-packages",
+            f"{stdlib}/site-packages",
         )
         hidden = {
             *unneeded,
