@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from rollgym import Env, InputError, Observation, Refused, Unavailable
+from rollgym import Env, InputError, Observation
+from rollgym.errors import Refused, TooLong, Unavailable
 from rollgym.trainers.verl import compute_score
 
 
@@ -16,10 +17,7 @@ def test_a_response_is_scored_without_verl(truth):
     ) and right.keys() == wrong.keys()
 
 
-@pytest.mark.parametrize("error, tries", [(Unavailable, 3), (Refused, 1)])
-def test_a_failure_is_raised_and_only_an_outage_is_tried_again(error, tries):
-    asked = []
-
+def judged(error, asked):
     class Judged(Env):
         async def areset(self, task, *, seed=None):
             return Observation(task.prompt)
@@ -31,9 +29,19 @@ def test_a_failure_is_raised_and_only_an_outage_is_tried_again(error, tries):
             asked.append(actions)
             raise error("the judge gave no verdict")
 
+    return Judged
+
+
+@pytest.mark.parametrize("error, tries", [(Unavailable, 3), (Refused, 1)])
+def test_a_failure_is_raised_and_only_an_outage_is_tried_again(error, tries):
+    asked = []
     with pytest.raises(error, match="no verdict"):
-        compute_score("nq", "Paris", "Paris", env=Judged)
+        compute_score("nq", "Paris", "Paris", env=judged(error, asked))
     assert len(asked) == tries
+
+
+def test_a_response_that_is_too_long_for_its_judge_is_graded():
+    assert compute_score("nq", "Paris", "Paris", env=judged(TooLong, []))["score"] == 0
 
 
 def test_an_unknown_option_is_named():
