@@ -139,7 +139,7 @@ def _print_report(report: "Report", result: dict[str, Any]) -> None:
         "junk earns reward": [],
         "no reference earns full reward": [],
         "a respelling earns less than full reward": [],
-        "outage, so not fully probed": [],
+        "could not be graded, so not fully probed": [],
     }
     gamed, failing, strict, outages = sections.values()
     for found in report.findings:
@@ -159,7 +159,7 @@ def _print_report(report: "Report", result: dict[str, Any]) -> None:
     _print_notes(report)
     probed = f"{result['probed']} tasks probed"
     if report.findings:
-        cut = f", {len(outages)} hit an outage" if outages else ""
+        cut = f", {len(outages)} could not be graded" if outages else ""
         say(f"probe failed: {probed}, {len(report.flagged)} flagged{cut}", "bold red")
     else:
         say(f"probe passed: {probed}, {result['with_reference']} with a reference", "bold green")

@@ -156,9 +156,9 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
             return action.calls
         tools = self._tagged_tools
         calls = tag_calls.parse(action.text, tools)
-        if calls or not tools or action.finish == "tag":
+        if calls or action.finish == "tag" or not (tools or self._bound.tools.listed):
             return calls
-        return action.calls or tag_calls.native_call_in(action.reply, tools)
+        return action.calls or tag_calls.stray_call(action.reply, tools, self._bound.tools.withheld)
 
     def _answer_in(self, action: Action) -> str:
         if action.finish == "length" or self._calls_in(action):

@@ -274,8 +274,7 @@ class Engine:
         group_seed: int | None = None,
     ) -> Iterator[EpisodePlan]:
         samples = samples_to_play(require_task(task), n, skip, self._group_sizes)
-        if group_seed is None:
-            group_seed = self._epochs.group_seed(task, samples, making_up=len(samples) < n)
+        group_seed = self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n)
         return (self._open.plan(task, sample, should_abort, group_seed=group_seed) for sample in samples)
 
     def _routes(self) -> BySource[Route]:

@@ -17,8 +17,15 @@ class Epochs:
         #: For each task, its epoch, and the samples that have been played in it.
         self._played: dict[tuple[str, str], tuple[int, tuple[int, ...]]] = {}
 
-    def group_seed(self, task: Task, samples: Sequence[int], *, making_up: bool = False) -> int:
-        """Samples that are `making_up` a group belong to its epoch, even if they have been tried before."""
+    def group_seed(
+        self, task: Task, samples: Sequence[int], given: int | None = None, *, making_up: bool = False
+    ) -> int:
+        """The seed that was `given`, or else that of the samples' epoch.
+
+        Samples that are `making_up` a group belong to its epoch, even if they have been tried before.
+        """
+        if given is not None:
+            return given
         if self._seed is None:
             return random_seed()
         epoch, played = self._played.get(task.key, (0, ()))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rollgym.core.records import Limits
-from rollgym.core.seeds import derive_seed, random_seed
+from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Task, seed_for
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.progress import Progress
@@ -36,11 +36,6 @@ class EpisodePlan(NamedTuple):
 
     def aborting(self) -> bool:
         return self.should_abort is not None and self.should_abort()
-
-
-def shared_seed(*given: int | None) -> int:
-    """The first seed that was given, or else a random one."""
-    return next((seed for seed in given if seed is not None), random_seed())
 
 
 def sampling_seed(seed: int, task: Task, sample: int) -> int:

@@ -140,7 +140,7 @@ _DECODER = msgspec.json.Decoder(Record)
 def decode(line: str | bytes) -> Record:
     try:
         record = _DECODER.decode(line)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"not a valid trajectory: {error}") from None
     if record.format != FORMAT:
         raise InputError(f"the trajectory has format {record.format}, and this rollgym reads {FORMAT}")

@@ -1,6 +1,7 @@
 """The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -26,6 +27,8 @@ from rollgym.runs.settings.changes import amend, changes, is_code_change, upgrad
 from rollgym.runs.settings.description import precision_of
 from rollgym.runs.settings.task_set import TaskSet
 from rollgym.runs.summary import Summary
+
+log = logging.getLogger(__name__)
 
 SETTINGS = "run.json"
 TRAJECTORIES = "trajectories.jsonl"
@@ -275,6 +278,14 @@ class RunFolder:
     def _amend(self, description: dict[str, Any], tasks: TaskSet, code_changed: bool) -> None:
         """Write the changes that a resume allows into run.json, unless there are others too."""
         stored = upgraded(read_settings(self.path), description)
+        was, now = (str(one.get("versions", {}).get("rollgym")) for one in (stored, description))
+        if was != now:
+            log.warning(
+                "this run began under rollgym %s, whose rewards may differ from those of %s. "
+                "Once it has finished, `rollgym regrade` grades all of its episodes alike.",
+                was,
+                now,
+            )
         known = None
         with suppress(OSError, ValueError, EOFError):
             known = np.load(self.path / TASK_DIGESTS)

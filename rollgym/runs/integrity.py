@@ -62,6 +62,7 @@ class Description(Struct):
     tokenizer: str | None = None
     precision: str | None = None
     history: list[Any] = []
+    versions: dict[str, Any] = {}
     other_settings: "list[Description]" = []
 
     def __post_init__(self) -> None:

@@ -159,7 +159,7 @@ class Recording:
             for line in file:
                 try:
                     place = msgspec.json.decode(line, type=_Place)
-                except (msgspec.DecodeError, UnicodeError):
+                except (msgspec.DecodeError, UnicodeError, RecursionError):
                     place = _Place()  # a damaged line stays where it is, for the audit to name
                 yield line, place
 

@@ -45,6 +45,12 @@ class EpisodeTools:
         return self._toolbox.expand(chosen)
 
     @property
+    def withheld(self) -> tuple[Tool, ...]:
+        """The class's tools that this episode does not offer."""
+        offered = {tool.name for tool in self.offered}
+        return tuple(tool for tool in self._toolbox.tools if tool.name not in offered)
+
+    @property
     def listed(self) -> bool:
         """Whether the environment's class lists any tool."""
         return bool(self._toolbox.tools)

@@ -53,13 +53,13 @@ def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
         return (Call(tool.name, error=f"<{tool.name}> takes a JSON object: {error}"),)
 
 
-def native_call_in(reply: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
-    """A call that a model wrote in its own format, although it was asked for tags. Its error says so."""
-    by_name = {tool.name: tool for tool in tools}
-    for found in _NATIVE_CALL.finditer(reply):
-        if tool := by_name.get(found[str(found.lastgroup)]):
+def stray_call(reply: str, tools: Sequence[Tool], withheld: Sequence[Tool] = ()) -> tuple[Call, ...]:
+    """A call that cannot run, and is no answer: one in the model's own format, or to a `withheld` tool."""
+    named = [found[str(found.lastgroup)] for found in _NATIVE_CALL.finditer(reply)]
+    for tool in tools:
+        if tool.name in named:
             return (Call(tool.name, error=f"that call was not run. Write it as {_usage(tool)}"),)
-    return ()
+    return tuple(Call(tool.name) for tool in withheld if tool.name in named or f"</{tool.name}>" in reply)[:1]
 
 
 def _description(tool: Tool) -> str:

@@ -148,7 +148,7 @@ def test_a_sample_is_seeded_and_leaves_the_other_checks_whole(cli, audit_rows, r
     episodes = read_run(runs["float32"])
     episodes[5]["loss_mask"][3] = 0
     write_rows(folder / "trajectories.jsonl", episodes)
-    assert all("(line 6), position 3" in cli(*audit, seed)[1] for seed in (0, 1))
+    assert all(re.search(r"line 6\b.*position 3", cli(*audit, seed)[1]) for seed in (0, 1))
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_each_source_is_sampled_by_the_seed(probe, tmp_path):
 def test_an_outage_fails_the_probe_and_removes_nothing(probe, tmp_path):
     out_file = tmp_path / "out.jsonl"
     status, out, _ = probe(write_rows(tmp_path / "t.jsonl", rows("outage", "")), "--clean", out_file)
-    assert status == 1 and "t/0: the judge is down" in out and "0 flagged, 1 hit an outage" in out
+    assert status == 1 and "t/0: the judge is down" in out and "0 flagged, 1 could not be graded" in out
     assert "0 rows removed, 2 kept, 1 of them unprobed" in out and len(keys(out_file)) == 2
 
 

@@ -61,7 +61,7 @@ def nothing_has_run():
 def test_an_excluded_tag_is_neither_described_nor_run_and_is_back_for_the_next_episode():
     with Desk() as env:
         prompt, _ = env.reset(options={"task": task("look_up")})
-        env.step("<refund>A</refund>")
+        assert "there is no tool 'refund'" in env.step("<refund>A</refund>")[0]
         assert "refund" not in prompt and ran == []
         prompt, _ = env.reset(options={"task": task("refund")})
         assert "look_up" not in prompt and "refunded" in env.step("<refund>A</refund>")[0]

@@ -35,7 +35,7 @@ from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.export.examples import write_examples
-from rollgym.tools.tag_calls import native_call_in
+from rollgym.tools.tag_calls import stray_call
 from rollgym.trainers.config import Config
 from tests.support import search_env, vocabularies
 from tests.support.replay import Abort, Replay, play, spell
@@ -565,4 +565,4 @@ def test_under_tags_each_real_templates_own_call_is_known_for_one():
         turn = Action(
             as_the_template_writes(model(name), {"key": "a"}), markers=ChatFormat(model(name)).markers
         )
-        assert [call.name for call in native_call_in(turn.reply, [look])] == ["look"], name
+        assert [call.name for call in stray_call(turn.reply, [look])] == ["look"], name

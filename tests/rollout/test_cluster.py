@@ -33,8 +33,8 @@ async def test_streams_at_once_each_get_every_episode_once(monkeypatch, deaths):
     tasks = [Task(id=f"{n:02}", prompt="q") for n in range(20)]
 
     async def play():
-        groups = ((task, [0, 1]) for task in tasks)
-        return sorted([episode async for episode in engine.play(groups, 2, 0)])
+        groups = ((task, [0, 1], 0) for task in tasks)
+        return sorted([episode async for episode in engine.play(groups, 2)])
 
     whole = [(task.id, sample) for task in tasks for sample in range(2)]
     assert await asyncio.gather(play(), play()) == [whole, whole]

@@ -26,7 +26,9 @@ def episode(task, reward, *texts, source="qa", sample=0, status=None, metrics=No
         segments.append(
             SegmentRecord("policy" if sampled else "env", len(ids), len(ids + new), text, 0.25, **how)
         )
-        ids, mask = ids + new, mask + [int(sampled)] * len(new)
+        ids, mask = ids + new, mask + [int(sampled and not more.get("left_out"))] * len(new)
+        if sampled and more.get("left_out"):
+            segments[-1].masked_logprobs = (0.0,) * len(new)
     return Record(
         **{"reason": None, "question": f"question {task}", **more},
         task_id=str(task),

@@ -54,6 +54,7 @@ async def test_slime_plays_a_row_whose_label_holds_the_tests(smol, multi_turn):
             sglang_router_port=model.url.rpartition(":")[2],
             n_samples_per_prompt=4,
             advantage_estimator="grpo",
+            custom_reward_post_process_path="rollgym.trainers.slime.normalize_rewards",
         )
         sample = await generate(args, Sample("Add.\nInput\n1 2\nOutput\n3", label=json.dumps(TESTS)))
     response = zip(sample.tokens[-sample.response_length :], sample.loss_mask, strict=True)

@@ -35,6 +35,7 @@ async def test_slime_plays_an_onerec_row_without_showing_its_target(tmp_path, la
             sglang_router_port=model.url.rpartition(":")[2],
             n_samples_per_prompt=4,
             advantage_estimator="grpo",
+            custom_reward_post_process_path="rollgym.trainers.slime.normalize_rewards",
         )
         sample = await generate(args, sample)
     assert (sample.status.value, sample.reward) == ("completed", pytest.approx(0.6))
@@ -74,6 +75,7 @@ async def test_the_launch_script_plays_an_onerec_row_as_one_group_in_slime(tmp_p
         input_key=flags["--input-key"],
         n_samples_per_prompt=8,
         advantage_estimator="grpo",
+        custom_reward_post_process_path="rollgym.trainers.slime.normalize_rewards",
     )
     samples = [Sample(onerec_row()[args.input_key], label=None, index=n, group_index=2) for n in range(8, 12)]
     with pytest.raises(InputError, match="--n-samples-per-prompt must be 4, not 8"):

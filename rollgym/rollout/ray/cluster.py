@@ -18,7 +18,8 @@ from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Group = tuple[Task, list[int]]
+#: A task, the samples to play, and their group seed.
+Group = tuple[Task, list[int], int]
 # Without a limit, a task that crashes its process would do so for ever.
 _RESTARTS = 8
 _POLL_SECONDS = 0.5
@@ -75,9 +76,7 @@ class Cluster:
     def ready_workers(self) -> int:
         return len(self._ready)
 
-    async def play(
-        self, fresh: Iterator[Group], groups_each: int, group_seed: int
-    ) -> AsyncGenerator[Trajectory, None]:
+    async def play(self, fresh: Iterator[Group], groups_each: int) -> AsyncGenerator[Trajectory, None]:
         """The episodes of each group as it finishes. A worker plays up to `groups_each` groups at once."""
         waiting: deque[Group] = deque()
         running: dict[asyncio.Task[list[Trajectory]], tuple[Any, Group]] = {}
@@ -92,7 +91,7 @@ class Cluster:
                         waiting.appendleft(group)
                         break
                     load[actor] += 1
-                    call = actor.play.remote(*group, group_seed)
+                    call = actor.play.remote(*group)
                     running[asyncio.ensure_future(_result(call))] = actor, group
                 if not (running or waiting):
                     return

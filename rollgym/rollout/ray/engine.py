@@ -5,12 +5,11 @@ from collections.abc import AsyncGenerator, Container, Iterable, Iterator
 from contextlib import aclosing
 from typing import Self
 
-from rollgym.core.routing import BySource
 from rollgym.core.task import Task
 from rollgym.errors import InputError, require_extra
 from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.plan import shared_seed
+from rollgym.rollout.epochs import Epochs
 from rollgym.rollout.ray.cluster import Cluster, Group
 from rollgym.rollout.streaming import FailureLimit
 from rollgym.rollout.trajectory import Trajectory
@@ -38,6 +37,7 @@ class RayEngine:
         if workers is not None and workers < 1:
             raise InputError(f"workers must be at least 1, not {workers}")
         self.engine, self._group_sizes = engine, group_sizes(engine.spec)
+        self._epochs = Epochs(engine.seed)
         self.cluster = Cluster(engine, address, workers, gpus, patience)
         #: As `Engine.filtered`.
         self.filtered = self.cluster.filtered
@@ -64,18 +64,22 @@ class RayEngine:
         if n < 1:
             raise InputError(f"n must be at least 1, not {n}")
         engine = self.engine
-        groups_each, seed = math.ceil(engine.concurrency / n), shared_seed(group_seed, engine.seed)
+        groups_each = math.ceil(engine.concurrency / n)
         failures = FailureLimit(engine.max_failures)
-        groups = _groups(tasks, n, skip, self._group_sizes)
-        async with aclosing(self.cluster.play(groups, groups_each, seed)) as episodes:
+        groups = self._groups(tasks, n, skip, group_seed)
+        async with aclosing(self.cluster.play(groups, groups_each)) as episodes:
             async for episode in episodes:
                 yield episode
                 failures.check(episode)
 
-
-def _groups(
-    tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]], sizes: BySource[int]
-) -> Iterator[Group]:
-    for task in tasks:
-        if samples := samples_to_play(task, n, skip, sizes):
-            yield task, samples
+    def _groups(
+        self, tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]], group_seed: int | None
+    ) -> Iterator[Group]:
+        """The seeds are settled here, since a task may go to another worker each time."""
+        for task in tasks:
+            if samples := samples_to_play(task, n, skip, self._group_sizes):
+                yield (
+                    task,
+                    samples,
+                    self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n),
+                )

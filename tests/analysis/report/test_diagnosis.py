@@ -182,8 +182,8 @@ def test_a_late_collapse_to_one_answer_is_found(found):
     assert "yes" in found(training(rising, each=late))["identical"].evidence
 
 
-def test_a_closing_observation_is_not_taken_for_the_output(found):
-    assert found(episode(n, 1, prose(n), "All tests passed.") for n in range(20)) == {}
+def test_an_observation_is_not_taken_for_the_output(found):
+    assert found(episode(n, 1, prose(n), "All tests passed.", prose(n)) for n in range(20)) == {}
 
 
 def test_a_source_with_smaller_rewards_is_searched_too(found):
