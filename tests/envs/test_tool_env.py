@@ -4,7 +4,20 @@ from dataclasses import dataclass
 
 import pytest
 
-from rollgym import Engine, InputError, Limits, Math, ScriptPolicy, Task, ToolEnv, ToolError, make_env, tool
+from rollgym import (
+    Code,
+    Engine,
+    InputError,
+    Limits,
+    Math,
+    ScriptPolicy,
+    SearchR1,
+    Task,
+    ToolEnv,
+    ToolError,
+    make_env,
+    tool,
+)
 from tests.support.replay import play
 
 TASK = Task(id="1", prompt="What is 2 + 3?", answer="5")
@@ -70,6 +83,21 @@ async def test_math_takes_no_box_from_a_native_call(smol):
 async def test_a_reply_that_only_looks_like_a_call_is_an_answer(smol, reply):
     episode, _ = await play(smol, reply, env=Sums, task=TASK)
     assert (episode.status, episode.metrics["format_valid"]) == ("completed", 1)
+
+
+@pytest.mark.parametrize(
+    ("built_in", "options", "row"),
+    [
+        (Math, {}, {"question": "1+1?", "answer": "2"}),
+        (SearchR1, {"retriever": "none"}, {"question": "Where?", "answer": "Corvane"}),
+        (Code, {}, {"question": "Print 1.", "input_output": {"inputs": [""], "outputs": ["1"]}}),
+    ],
+)
+async def test_a_subclass_of_a_built_in_has_its_own_forfeit(built_in, options, row):
+    env = make_env(type("Strict", (built_in,), {"forfeit_reward": -1}), **options)
+    [task] = env.read_tasks([row])
+    async with Engine(ScriptPolicy([""]), env, limits=Limits(turns=1)) as engine:
+        assert (await engine.run(task)).reward == -1
 
 
 class Costly(ToolEnv):

@@ -23,6 +23,7 @@ from rollgym.envs.code.imports import missing_import, own_code
 from rollgym.envs.code.submission import program_in, reply_of
 from rollgym.envs.code.suite import Case
 from rollgym.envs.env import Env
+from rollgym.envs.episode.session import forfeit
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, Refused, ToolError, first_line
 from rollgym.tools.python.interpreter import Interpreter
@@ -111,7 +112,9 @@ class Code(ToolEnv[CodeOptions, Grader]):
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         code = self._submission(actions)
-        return await self._grade(code) if code.strip() else self._reward(["no_code"])
+        if code.strip():
+            return await self._grade(code)
+        return replace(self._reward(["no_code"]), value=forfeit(self).value)
 
     def snapshot(self) -> list[None]:
         """An empty state. Every program runs in a fresh process, so there is nothing to keep."""
