@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rollgym.cli.arguments import Assignments, RunsEnv, RunsTasks, assignments, count_option
-from rollgym.cli.terminal import complain, say
+from rollgym.cli.terminal import say
 from rollgym.envs.spec import routes_of
 from rollgym.errors import InputError
 
@@ -70,7 +70,7 @@ def export(
     from rollgym.analysis.difficulty import pass_rates, write_tasks
     from rollgym.runs.export.examples import write_examples
     from rollgym.runs.export.selection import best_of_each_task, merit_by
-    from rollgym.runs.folder import planned_episodes, read_counts, read_records, read_settings
+    from rollgym.runs.folder import read_records, read_settings, warn_if_unfinished
     from rollgym.runs.origin import Sources
     from rollgym.runs.output import check_output
     from rollgym.runs.settings.description import keeps_env_reward
@@ -78,10 +78,7 @@ def export(
     given = assignments(context, "--set", options, typed=False)
     check_output(out, (env, tasks, given), runs=[folder])
     description = read_settings(folder)
-    if (planned := planned_episodes(folder, description)) and not read_counts(folder).finished:
-        played = sum(1 for _ in read_records(folder))
-        if played < planned:
-            complain(f"warning: {folder} is unfinished: it has {played:,} of {planned:,} episodes")
+    warn_if_unfinished(folder)
     if Form.tasks in (forms or ()):
         for_episodes = (status, min_reward, max_reward, metric, max_per_task, deduplicate or None)
         if set(forms or ()) != {Form.tasks} or any(flag is not None for flag in for_episodes):

@@ -93,8 +93,8 @@ class AgentsRequests(Protocol):
     @property
     def is_answering(self) -> bool: ...
 
-    def gave_up(self, error: Exception) -> bool:
-        """Whether the agent raised this because a limit reached it."""
+    def gave_up(self, error: Exception, key: str) -> bool:
+        """Whether the agent with this key raised this because a limit reached it."""
 
 
 class AgentSession(Session):
@@ -119,7 +119,7 @@ class AgentSession(Session):
             given: Reward | float = await reward if inspect.isawaitable(reward) else reward
             return given
         except Exception as error:
-            if not self._requests.gave_up(error):
+            if not self._requests.gave_up(error, endpoint.key):
                 raise
             return forfeit(self._env, agent_error=f"{type(error).__name__}: {first_line(error)[:300]}")
 

@@ -44,8 +44,12 @@ _WORDS = {
         r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum model length"
         r"|maximum (allowed|input|prompt) length|exceeds the maximum number of tokens|input tokens exceed"
         r"|too many input tokens|current length is \d+ while limit is|`inputs` tokens \+ `max_new_tokens`"
+        r"|reduce the length of the (messages|prompt)|model token limit|range of input length"
     ),
-    Cause.FILTER: r"(content|management|usage) polic|content_filter|requires moderation|safety system",
+    Cause.FILTER: (
+        r"(content|management|usage) polic|content_filter|requires moderation|safety system"
+        r"|content exists risk|inappropriate content"
+    ),
     Cause.QUOTA: r"credit balance is too low",
 }
 _STATUSES = {401: Cause.KEY, 402: Cause.QUOTA, 403: Cause.KEY, 408: Cause.OUTAGE, 413: Cause.TOO_LARGE}
@@ -55,6 +59,10 @@ _REFUSED = {
     Cause.QUOTA: "the account's quota is spent",
     Cause.TOO_LARGE: "the request is larger than the account or a proxy allows",
 }
+
+
+class AccountLimit(Refused):
+    """An account or a proxy allows no more, whatever the request says."""
 
 
 class Refusal(NamedTuple):
@@ -101,9 +109,16 @@ class Refusal(NamedTuple):
         if self.status == 429 or "rate_limit_exceeded" in self.codes:
             return Cause.TOO_LARGE if self.status == 413 else Cause.OUTAGE
         for cause, words in _WORDS.items():
-            if self.says(words):
+            if self.says(words) and not (cause is Cause.CONTEXT_FULL and self._only_mentions_context):
                 return cause
         return _STATUSES.get(self.status, Cause.OUTAGE if self.status >= 500 else Cause.REQUEST)
+
+    @property
+    def _only_mentions_context(self) -> bool:
+        """An outage or a plan's terms may speak of it. But some servers send a full context as a 500."""
+        if self.status in (401, 402, 403, 503):
+            return True
+        return self.status >= 500 and not self.says("exceed|too long|longer than|too many")
 
     def says(self, words: str) -> bool:
         """Whether the message matches this regular expression."""
@@ -131,7 +146,8 @@ async def post(http: HttpClient, url: URL, body: object, headers: Mapping[str, s
 
 def raise_if_refused(refusal: Refusal, http: HttpClient, url: URL) -> None:
     if cause := _REFUSED.get(refusal.cause):
-        raise Refused(f"{cause}: {refusal.explain(http, url)}") from None
+        kind = Refused if refusal.cause is Cause.FILTER else AccountLimit
+        raise kind(f"{cause}: {refusal.explain(http, url)}") from None
 
 
 def _errors_in(body: object, depth: int = 3) -> Iterator[dict[str, Any]]:

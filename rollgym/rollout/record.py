@@ -140,7 +140,9 @@ _DECODER = msgspec.json.Decoder(Record)
 def decode(line: str | bytes) -> Record:
     try:
         record = _DECODER.decode(line)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError:
+        raise InputError("it is nested too deeply to be a trajectory") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InputError(f"not a valid trajectory: {error}") from None
     if record.format != FORMAT:
         raise InputError(f"the trajectory has format {record.format}, and this rollgym reads {FORMAT}")

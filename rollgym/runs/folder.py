@@ -36,6 +36,8 @@ SUMMARY = "summary.json"
 LOCK = ".lock"
 CHOICES = "choices.npz"
 TASK_DIGESTS = ".tasks.npy"
+#: The key in run.json that says why the run cannot go on with its code as it is.
+BARRED = "resume_barred"
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -49,6 +51,14 @@ def read_counts(folder: Path) -> Counts:
     """What summary.json says. A training record has none, and a run that was killed may have none."""
     path = folder / SUMMARY
     return msgspec.convert(read_json(path, Counts), Counts) if path.exists() else Counts()
+
+
+def warn_if_unfinished(folder: Path) -> None:
+    """Quick episodes end first, so those of an unfinished run are no fair sample."""
+    if (planned := planned_episodes(folder, read_settings(folder))) and not read_counts(folder).finished:
+        played = sum(1 for _ in read_records(folder))
+        if played < planned:
+            log.warning("%s is unfinished: it has %d of %d episodes", folder, played, planned)
 
 
 def read_choices(folder: Path) -> dict[str, Trie]:
@@ -202,6 +212,10 @@ class RunFolder:
             # Until the run ends, so that a kill leaves no summary that says it has.
             self._write_summary(finished=False)
 
+    def bar_resume(self, reason: str) -> None:
+        """Refuse a resume until the code has changed, since its remaining episodes may not show the fault."""
+        self._replace(SETTINGS, [_pretty(read_settings(self.path) | {BARRED: reason})])
+
     def claim(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
         """Write the settings, or check them against those that are there."""
         if not (self.path / SETTINGS).exists():
@@ -290,6 +304,9 @@ class RunFolder:
         with suppress(OSError, ValueError, EOFError):
             known = np.load(self.path / TASK_DIGESTS)
         amended, allowed = amend(stored, description, tasks, known, code_changed=code_changed)
+        reason = amended.pop(BARRED, None)
+        if reason and not any(map(is_code_change, changes(stored, description))):
+            raise InputError(str(reason))
         if allowed and not changes(amended, description):
             before = sum(1 for _ in self.stored_episodes())
             history = [*stored.get("history", ()), {"after_episodes": before, "changes": allowed}]
@@ -300,8 +317,9 @@ class RunFolder:
     def _refuse(self, changed: list[str]) -> NoReturn:
         listing = "".join(f"\n  {change}" for change in changed)
         only_code = all(map(is_code_change, changed))
-        cure = "\nIf the change only mends a bug, resume with --code-changed." if only_code else ""
-        raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}{cure}")
+        if only_code:
+            listing += "\nIf the change only mends a bug, resume with --code-changed, and then regrade."
+        raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
 
     def _check_settings(self, description: dict[str, Any]) -> None:
         stored = read_settings(self.path)

@@ -21,6 +21,7 @@ from rollgym.tools.search.manifest import MANIFEST, read_manifest
 
 _OWN_FILES = (SETTINGS, TRAJECTORIES, SUMMARY, CHOICES, SUPERSEDED)
 _SCORES = "scores"
+_DELETE_FIRST = "name another file, or delete this one first"
 _EXPORTED = {"task_id", "source", "sample", "status", "reward"}
 
 
@@ -56,22 +57,34 @@ def _check_against_run(path: Path, real: Path, folder: Path) -> None:
     is_script = model.startswith("script:") and model == f"script:{fingerprint_of(real)}"
     if is_script or _is_named(real, named, Path(origin.directory or "")):
         raise InputError(f"{path} is an input of the run {folder}; name another file")
-    if origin.directory is None and suffix(path) in SUFFIXES and not _is_replaceable(real):
-        raise InputError(
-            f"{path} may be an input of the run {folder}, which does not list them all; "
-            "name another file, or delete this one first"
-        )
+    # The run may not list its inputs, or may have been copied with them to another place.
+    unsure = origin.directory is None or real.name in _file_names(named)
+    if unsure and suffix(path) in SUFFIXES and not _is_replaceable(real):
+        raise InputError(f"{path} may be an input of the run {folder}; {_DELETE_FIRST}")
+
+
+def check_holds_no_other_data(path: Path) -> None:
+    """Episodes take the place only of an earlier export, since any other data may be some run's input."""
+    if path.is_file() and not _is_replaceable(path):
+        raise InputError(f"{path} is no export of episodes, and may be an input; {_DELETE_FIRST}")
+
+
+def _texts(names: Any) -> Iterator[str]:
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list | tuple):
+        yield from (text for name in names for text in _texts(name))
+    elif names and isinstance(names, str | Path):
+        yield from filter(None, (str(names), str(names).rpartition(":")[0]))  # as in file.py:Class
+
+
+def _file_names(names: Any) -> set[str]:
+    return {Path(text).name for text in _texts(names)}
 
 
 def _is_named(file: Path, names: Any, directory: Path) -> bool:
     """Whether any text in `names` stands for the file, as a path from `directory`."""
-    if isinstance(names, dict):
-        names = list(names.values())
-    if isinstance(names, list | tuple):
-        return any(_is_named(file, name, directory) for name in names)
-    if not (names and isinstance(names, str | Path)):
-        return False
-    for name in filter(None, (str(names), str(names).rpartition(":")[0])):  # as in file.py:Class
+    for name in _texts(names):
         with suppress(OSError, ValueError, RuntimeError):  # an option's text need not be a path at all
             if any(
                 other.exists() and file.samefile(other)
@@ -88,12 +101,10 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _is_replaceable(file: Path) -> bool:
-    """Whether a data file is empty or an earlier export of episodes, and so no run's input."""
+    """Whether a data file holds no rows or an earlier export of episodes, and so is no run's input."""
     with suppress(InputError):
-        return not file.stat().st_size or all(
-            row.fields.keys() >= _EXPORTED for row in islice(read_rows(file), 1)
-        )
-    return False
+        return all(row.fields.keys() >= _EXPORTED for row in islice(read_rows(file), 1))
+    return True
 
 
 @contextmanager

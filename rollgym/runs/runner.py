@@ -14,6 +14,7 @@ import msgspec
 from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
 from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
+from rollgym.envs.episode.forfeits import EscapedPenalty
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
@@ -76,6 +77,9 @@ async def run_to_folder(
                     # Last, so that tasks which always fail never keep the others from being played.
                     if failed:
                         await play(skip=_AllBut(failed))
+            except EscapedPenalty as error:
+                folder.bar_resume(str(error))
+                raise
             finally:
                 count_planned()
                 folder.finish()

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from rollgym.core.task import Message, to_messages, valid_text
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, Refused, TooLong, Unavailable
 from rollgym.policies.chat.model import ChatModel, CutOff
+from rollgym.policies.refusals import AccountLimit
 
 _INSTRUCTIONS = """\
 You grade an assistant's work against these criteria:
@@ -32,6 +32,8 @@ _VERDICT_ONLY = "Give no reasons, and quote nothing. Write only one"
 # A server turns text such as <|im_end|> or [INST] into control tokens, wherever in a message it stands.
 _MARKER_START = re.compile(r"<(?=[^\s=])|\[(?=/?[a-z]?[A-Z_]{3,}\])|~(?=\[|!?b[\[\]])")
 _QUOTED_CHARACTERS = 200
+#: The metric that is 1 where the response kept the judge from giving a verdict.
+UNJUDGED = "unjudged"
 
 
 class _NoVerdict(Unavailable):
@@ -88,22 +90,25 @@ class Judge:
 
         A response that the judge cannot grade, as when it is too long or trips a filter, gets 0, with the
         cause in that note. If the judge cannot grade an empty one either, this raises `Refused` or
-        `Unavailable`, which fail the episode. So does an outage.
+        `Unavailable`, which fail the episode. So does an outage, or an account's limit.
         """
         work = response if isinstance(response, str) else to_messages(response)
         material = _material(work, question, reference)
-        with suppress(*_UNGRADED):
-            return await self._ask(material, _WITH_REASONS)
-        try:
-            return await self._ask(material, _VERDICT_ONLY)
-        except _UNGRADED as error:
-            cause = str(error)
+        for request in (_WITH_REASONS, _VERDICT_ONLY):
+            try:
+                return await self._ask(material, request)
+            except AccountLimit:
+                raise
+            except _UNGRADED as error:
+                cause = str(error)
         try:
             await self._ask(_material(_before_the_policy(work), question, reference), _WITH_REASONS)
         except TooLong as error:
             raise Refused(f"the rubric, question and reference leave the judge no room: {error}") from None
         return Reward(
-            0.0, notes={"judge": f"The lowest score, since this response cannot be judged: {cause}"}
+            0.0,
+            {UNJUDGED: 1},
+            notes={"judge": f"The lowest score, since this response cannot be judged: {cause}"},
         )
 
     async def __call__(self, transcript: Transcript) -> Reward:
@@ -126,7 +131,7 @@ class Judge:
         weights = self._weights.values()
         met = _read_verdict(reasons, code, len(weights))
         earned = math.fsum(weight for weight, yes in zip(weights, met, strict=True) if yes)
-        return Reward(earned / math.fsum(weights), notes={"judge": reasons})
+        return Reward(earned / math.fsum(weights), {UNJUDGED: 0}, notes={"judge": reasons})
 
 
 def _digest(text: str) -> str:
@@ -174,7 +179,9 @@ def _shown(message: Message) -> dict[str, Any]:
 def _read_verdict(reply: str, code: str, count: int) -> list[bool]:
     """Whether each criterion is met, by the last verdict. A repeat of the form, "yes or no", is none."""
     words = r"[^\w\n/]+".join(["(yes|no)"] * count)
-    verdicts = list(re.finditer(rf"VERDICT\W{{1,4}}{code}\W*{words}(?![ \t*,;/|]*\w)", reply, re.I))
+    verdicts = list(
+        re.finditer(rf"VERDICT\W{{1,4}}{code}\W*{words}\b(?![ \t*,;/|]*(?:or|yes|no)\b)", reply, re.I)
+    )
     if not verdicts:
         raise _NoVerdict(f"the judge gave no clear verdict; its reply ends {reply[-_QUOTED_CHARACTERS:]!r}")
     return [word.lower() == "yes" for word in verdicts[-1].groups()]

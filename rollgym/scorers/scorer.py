@@ -20,7 +20,7 @@ from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.backend import Backend
 from rollgym.scorers.encoding import Encoder, Input
 from rollgym.scorers.formats import FormatName, to_format
-from rollgym.scorers.judge import Judge
+from rollgym.scorers.judge import UNJUDGED, Judge
 from rollgym.scorers.local import LocalBackend
 from rollgym.scorers.served import CandidatesBackend, ClassifyBackend
 
@@ -44,7 +44,7 @@ class Score(NamedTuple):
     value: float
     #: One for each step, or a single one from an outcome model.
     steps: tuple[float, ...]
-    #: Whether the input had to be cut into windows.
+    #: Whether the input could not be read whole, and so was cut into windows or got the lowest score.
     overlong: bool = False
 
 
@@ -109,7 +109,7 @@ class Scorer:
         """Score one transcript, and return any notes that came with the score, such as a judge's reasons."""
         if isinstance(self._function, Judge):
             reward = await self._function(transcript)
-            return self.reduced([reward.value]), reward.notes
+            return self.reduced([reward.value], overlong=bool(reward.metrics.get(UNJUDGED))), reward.notes
         if self._function:
             try:
                 return self.reduced(await self._call(self._function, transcript)), {}

@@ -13,13 +13,16 @@ from rollgym.tools.tool import BuiltInTool, Tool
 #: How models' own formats start a call, up to the tool's name.
 _NATIVE_CALL = re.compile(
     r"""
+      # A JSON object with a name and arguments, in either order
       ["'](?:tool_)?name["']\s*:\s*["'](?P<json>[\w.-]+)["']\s*,\s*["'](?:arguments|parameters)["']
     | ["'](?:arguments|parameters)["']\s*:\s*\{.{0,2000}?\}\s*,\s*["']name["']\s*:\s*["'](?P<late>[\w.-]+)
-    | (?: <[^<>\s]{0,20}(?:function|invoke)(?:=|\ name=)"?               # <function=add>, <invoke name="add">
-        | <[^<>\s]{0,30}tool.?(?:call|sep)[^<>\s]{0,20}>\s*(?:call:|\[|functions\.)?   # <tool_call>add
-        | \[TOOL_CALLS\] | \bto=(?:functions\.)?
-      ) (?P<marked>[\w.-]+)
-    | \A\s*\[(?P<bare>[\w.-]+)\(                                        # [add(a=1)]
+      # A marker, and then the name, bare or in JSON: <tool_call>add, <|python_tag|>add.call(
+    | (?: <[^<>\s/]{0,30}(?:(?:tool|function).?(?:call|sep)|python_tag)[^<>\s]{0,20}> | \[TOOL_CALLS\] )
+      (?: [^<>]{0,200}?["']name["']\s*:\s*["'] | \s*(?:call:|\[|functions\.)? ) (?P<marked>[\w.-]+)
+      # A name inside markup: <function=add>, <invoke name="add">, to=functions.add
+    | (?: <[^<>\s]{0,20}(?:function|invoke)(?:=|\ name=)"? | \bto=functions\. ) (?P<inside>[\w.-]+)
+      # A list of calls as in Python: [add(a=1)]
+    | \A\s*\[(?P<bare>[\w.-]+)\(
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -55,7 +58,7 @@ def parse(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
 
 def stray_call(reply: str, tools: Sequence[Tool], withheld: Sequence[Tool] = ()) -> tuple[Call, ...]:
     """A call that cannot run, and is no answer: one in the model's own format, or to a `withheld` tool."""
-    named = [found[str(found.lastgroup)] for found in _NATIVE_CALL.finditer(reply)]
+    named = [found[str(found.lastgroup)].removesuffix(".call") for found in _NATIVE_CALL.finditer(reply)]
     for tool in tools:
         if tool.name in named:
             return (Call(tool.name, error=f"that call was not run. Write it as {_usage(tool)}"),)

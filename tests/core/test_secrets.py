@@ -184,3 +184,34 @@ def test_our_log_lines_are_hidden_for_any_handler(caplog):
     logging.getLogger("rollgym.any").warning("100%% of %s", S, exc_info=ValueError(S))
     assert "100% of [hidden]" in caplog.text and "ValueError: [hidden]" in caplog.text
     assert S not in caplog.text
+
+
+HEX = "9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"keys": {"search": HEX}},
+        {"key_list": [HEX]},
+        {"id_token": HEX},
+        {"azure_primary_key": HEX},
+        {"cache_pass": "Tr0ub4dor3"},
+        {"dbpass": "Tr0ub4dor3"},
+        {"githubtoken": "Tr0ub4dor3"},
+        {"node": f"https://node.example/v3/{HEX}"},
+    ],
+)
+def test_a_value_can_show_a_secret_whose_name_does_not(setting):
+    assert HEX not in (stored := str(without_secrets(setting))) and "Tr0ub4dor3" not in stored
+
+
+def test_the_name_of_a_column_is_no_secret():
+    columns = {"title_key": "title", "messages_key": "conversations", "my_key": "item_title"}
+    columns |= {
+        "split_key": "test_2024",
+        "model": "Qwen/Qwen2p5Coder7BInstructGPTQInt4",
+        "two_pass": "auto",
+        "monkey": "howler",
+    }
+    assert without_secrets(columns) == columns

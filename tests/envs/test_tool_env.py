@@ -50,6 +50,10 @@ NATIVE = [
     '[TOOL_CALLS]add[ARGS]{"a": 5}',
     '<invoke name="add"><parameter name="a">5</parameter></invoke>',
     "[add(a=2, b=3)]",
+    '<tool_call>{"id": "1", "name": "add", "args": {"a": 5}}</tool_call>',
+    "<|python_tag|>add.call(a=5)",
+    "<function_calls>add(a=5)</function_calls>",
+    "<start_function_call>call:add{a:5}",
 ]
 
 
@@ -76,6 +80,7 @@ async def test_math_takes_no_box_from_a_native_call(smol):
     [
         f"<answer>{NATIVE[1]}</answer>",
         f"<think>{NATIVE[0]}</think>5",
+        "The URL is /go?to=add",
         NATIVE[0].replace("add", "subtract"),
         'I called add(2, 3). The record is {"name": "add", "age": 5}.',
     ],

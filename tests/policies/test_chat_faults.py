@@ -73,6 +73,8 @@ async def test_another_refusal_stops_the_run_only_if_the_api_has_never_answered(
 OUTAGES = {
     "no token": lambda: choice("stop", {"content": None}, counts(9, 0)),
     "no message and no counts": lambda: choice("stop"),
+    "no replica for that context": lambda: refusal("No replica for the requested context length", 503),
+    "no memory for that context": lambda: refusal("no KV cache for context size 32768: out of memory", 500),
     "a 502 in a 200": lambda: error(200, "Down.", code=502),
     "an error in the choice": lambda: choice("stop", {"content": "Paris"}, error={"message": "Lost."}),
     "a rate limit in words of length": lambda: refusal("Too many input tokens this minute", 429),
@@ -99,6 +101,7 @@ FULL = {
     "in a 200": lambda: error(200, "No.", code=400, metadata={"error_type": "context_length_exceeded"}),
     "Cerebras": lambda: web.json_response({"message": "Current length is 9 while limit is 8"}, status=400),
     "in a 500": lambda: refusal("the request exceeds the available context size", 500),
+    "in a request to reduce it": lambda: refusal("Please reduce the length of the messages."),
     "in a 413": lambda: refusal("This model's maximum context length is 8 tokens", 413),
     "while writing": lambda: choice("model_length", {"content": "Hm"}),
 }

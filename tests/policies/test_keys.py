@@ -57,7 +57,7 @@ async def test_a_policy_from_a_file_has_the_environments_key(tmp_path):
 
 @pytest.mark.parametrize(("model", "raised"), [(None, InputError), ("m", ServerError)])
 async def test_a_chat_model_that_is_refused_says_to_pass_its_own_key(model, raised):
-    with serve(Listener()) as api, pytest.raises(raised, match=r"401.*ChatModel\(\.\.\., api_key"):
+    with serve(Listener()) as api, pytest.raises(raised, match=r"401.*`api_key` of its ChatModel"):
         async with ChatModel(api.url, model) as chat:
             await chat.reply("Hello")
     assert set(api.keys) == {None}

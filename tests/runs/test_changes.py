@@ -157,3 +157,25 @@ def test_helpers_are_found_however_they_are_imported_and_libraries_are_not(tmp_p
     assert helper_files([Path(json.__file__), Path(pytest.__file__)]) == []
     # A Ray worker is sent them all, so that it finds the same fingerprint.
     assert sorted(users_files([load(f"{main}:score", "function")], main)) == sorted([main, *helpers])
+
+
+COSTLY = """
+from rollgym import ToolEnv
+
+class Costly(ToolEnv):
+    async def grade(self, answer):
+        return -1
+"""
+
+
+def test_a_run_that_paid_for_giving_up_resumes_only_once_that_is_mended(cli, tmp_path):
+    (code := tmp_path / "costly.py").write_text(COSTLY)
+    tasks = write_rows(tmp_path / "tasks.jsonl", [{"id": n, "question": "q"} for n in "ab"])
+    script = [{"task_id": "a", "response": "<answer></answer>"}, {"task_id": "b", "response": "x"}]
+    policy = f"script:{write_rows(tmp_path / 'script.jsonl', script)}"
+    command = ["run", f"{code}:Costly", "--tasks", tasks, "--policy", policy, "--out", tmp_path / "run"]
+    for _ in range(2):
+        status, _, complaint = cli(*command, "--concurrency", 1)
+        assert status == 2 and "forfeit_reward" in complaint
+    code.write_text(f"{COSTLY}    forfeit_reward = -1\n")
+    assert [cli(*command, *more)[0] for more in ([], ["--code-changed"], [])] == [2, 0, 0]

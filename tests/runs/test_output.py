@@ -61,6 +61,19 @@ def test_no_file_of_a_run_or_its_inputs_is_overwritten(cli, project, writer):
     assert contents(project) == before
 
 
+@pytest.mark.parametrize("writer", ["export", "tasks", "winners"])
+def test_the_inputs_of_a_project_that_was_copied_are_safe(cli, project, writer):
+    copy = shutil.copytree(project, project.with_name("copy"))
+    status, _, complaint = write(cli, writer, copy / "run", copy / "tasks.jsonl")
+    assert status == 2 and "may be an input" in complaint
+    assert (copy / "tasks.jsonl").read_bytes() == QUESTIONS.read_bytes()
+
+
+def test_episodes_replace_no_other_runs_tasks(cli, project):
+    other = shutil.copy(QUESTIONS, project / "other.jsonl")
+    assert write(cli, "export", project / "run", other)[0] == 2
+
+
 def test_an_earlier_result_is_replaced(cli, project):
     for writer, name in (("export", "a.jsonl"), ("tasks", "a.jsonl"), ("report", "run/a.html")):
         (project / name).write_text("earlier")

@@ -18,7 +18,7 @@ from rollgym.core.records import Call
 from rollgym.rollout.segments import EnvSegment, PolicySegment
 from rollgym.rollout.transcripts import transcript_from, turns_of
 from tests.support import TASK, search_env
-from tests.support.chat import FakeChat, refusal, verdict
+from tests.support.chat import FakeChat, error, refusal, verdict
 from tests.support.serving import serve
 
 RUBRIC = {"It is right.": 3, "It is short.": 1}
@@ -76,7 +76,6 @@ async def test_a_judge_that_mentions_a_think_tag_or_the_form_gives_its_verdict(r
 TROUBLES = {
     "too long": lambda: refusal("over the maximum context length"),
     "content filter": lambda: refusal("against our content policy"),
-    "larger than": lambda: refusal("Request Entity Too Large", 413),
     "cut off": lambda: "Hm. " * 99,
     "no clear verdict": lambda: "I cannot help with that.",
 }
@@ -100,6 +99,19 @@ async def test_a_response_that_cannot_be_judged_gets_the_lowest_score_unless_non
 async def test_an_outage_that_meets_only_one_response_is_not_its_fault():
     with pytest.raises(Unavailable):
         await grade(troubled_by("Junk", lambda: refusal("too many tokens a minute", 429)), "Junk")
+
+
+@pytest.mark.parametrize(("status", "code"), [(413, "rate_limit_exceeded"), (429, "insufficient_quota")])
+async def test_an_accounts_limit_is_not_the_responses_doing(status, code):
+    def say(body):
+        return error(status, "No.", code=code) if "Long." in str(body) else verdict(body, "no, no")
+
+    with pytest.raises(Refused):
+        await grade(say, "Long.")
+
+
+async def test_reasons_may_follow_the_verdict_on_its_line():
+    assert (await grade(lambda body: verdict(body, "yes, yes, because it is right")))[0].value == 1
 
 
 async def test_a_judge_that_forgets_its_verdict_is_asked_for_that_alone():

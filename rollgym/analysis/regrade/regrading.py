@@ -34,7 +34,15 @@ from rollgym.rollout.record import Record
 from rollgym.rollout.shaping import taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, hidden_notes, restore
 from rollgym.rollout.transcripts import question_of
-from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_records, read_settings
+from rollgym.runs.folder import (
+    BARRED,
+    RunFolder,
+    planned_episodes,
+    read_choices,
+    read_records,
+    read_settings,
+    warn_if_unfinished,
+)
 from rollgym.runs.integrity import require_sampled_ids
 from rollgym.runs.origin import Origin, Replay, Sources
 from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment, with_shaping
@@ -76,8 +84,11 @@ async def regrade(
         stored["calls"] = describe_calls(route.calls)
     description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks, shaping))
     description["regraded_from"] = str(folder.absolute())
+    description.pop(BARRED, None)
     if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
+
+    warn_if_unfinished(folder)
 
     with RunFolder(out) as target:
         _refuse_other_episodes(target, folder)

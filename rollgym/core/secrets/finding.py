@@ -12,6 +12,7 @@ from rollgym.core.secrets.names import (
     is_about_secret,
     is_credential_name,
     is_distinctive,
+    is_opaque,
     is_random,
     is_secret,
     may_name_secret,
@@ -35,6 +36,7 @@ _KEY_FORMATS = re.compile(
 )
 # The second form is for a password with a slash in it, which a port followed by a path is not.
 _URL_LOGIN = re.compile(r"""(?<=://)(?:[^/\s"]+|[\w.-]+:(?!\d*/)[^\s"@:]+)(?=@)""")
+_BOT_KEY = re.compile(r"bot\d+:[\w-]{20,}")
 _URL_PATH = re.compile(r"(?<=://)[^\s?]+")
 _URL_QUERY = re.compile(r"(://[^?\s]{0,999}+\?)(\S+)")
 #: In each, `value` is a secret.
@@ -50,9 +52,11 @@ _NAME = re.compile(
 )
 _VALUE = re.compile(r""""([^"\n]{1,4000})"|'([^'\n]{1,4000})'|(?P<bare>[^\s"'&;=][^\s"'&;]{0,4000})""")
 # As in `key=len)`, `token=os.environ[`, `password={password}` and `api_key=$KEY`.
-_CODE = re.compile(r"[A-Za-z_.]+(?:[(\[].*|[),]+:?)|\{[a-z_.]*\}.*|\$\{?[A-Z_]+\}?|<.*|None|null")
+_CODE = re.compile(r"[A-Za-z_.]+(?:[(\[].*|[),]+:?)|\{[a-z_.]*\}.*|\$\{?[A-Z_]+\}?|<.*|\.\.\.\W*|None|null")
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+=.~-]{12,}")
 _EVERYDAY_NAMES = ("key", "keys", "token", "tokens", "pass")
+#: A model's name can look as random as a key.
+_MODEL_NAMES = ("model", "tokenizer")
 _PLAIN_HEADER = re.compile(r"(?i)accept.*|content-.*|user-agent")
 
 
@@ -71,7 +75,7 @@ class Finder:
             self._objects.add(id(value))
             value = {field: getattr(value, field, None) for field in _fields(value)}
         if isinstance(value, str):
-            is_one = is_secret(name, value) or is_random(value)
+            is_one = is_secret(name, value) or (is_random(value) and not name.endswith(_MODEL_NAMES))
             return self._take(value) if is_one else self.in_text(self._in_urls(value))
         if isinstance(value, int) and value >= 1000 and is_secret(name, str(value)):
             return value if name.lower().endswith("tokens") else self._take(str(value))
@@ -97,7 +101,9 @@ class Finder:
 
     def _in_entry(self, key: str, value: Any, parent: str) -> Any:
         if isinstance(value, str) and value:
-            if is_credential_name(parent) and not is_about_secret(key):
+            # As in keys={"search": ...}
+            is_keyed = is_secret(parent, value) and _KEY_LIKE.fullmatch(value)
+            if (is_credential_name(parent) or is_keyed) and not is_about_secret(key):
                 return self._take(value)
             if parent.lower().endswith("headers") and not _PLAIN_HEADER.fullmatch(key):
                 return self._take_unsure(key, value)
@@ -127,7 +133,11 @@ class Finder:
             return match[1] + HIDDEN
 
         def path(match: re.Match[str]) -> str:
-            return "/".join(self._take(part) if is_random(part) else part for part in match[0].split("/"))
+            host, *parts = match[0].split("/")
+            keys = (
+                self._take(part) if is_opaque(part) or _BOT_KEY.fullmatch(part) else part for part in parts
+            )
+            return "/".join([host, *keys])
 
         return _URL_PATH.sub(path, _URL_QUERY.sub(query, _URL_LOGIN.sub(self._take_login, text)))
 

@@ -14,12 +14,20 @@ _NAMES_CREDENTIAL = re.compile(_CREDENTIAL)
 _PASSWORDS = {"pass", "pwd", "pw", "pin"}
 _KEYS = {"key", "keys", "token", "tokens", "auth", "pat", "jwt", "sig", "login"}
 _HINTS = _PASSWORDS | _KEYS | {"session", "signature", "salt", "hmac", "license", "licence", "webhook"}
+_COUNTING = "max|min|num|new|per|first|second|last|single|must|no|use|one|two"
+#: These say how a secret is held, and not what it is.
+_CONTAINERS = {"list", "pool", "set", "map", "value", "values", "backup"}
+_GLUED = re.compile(r"(.{2,}?)(pass|pwd|token|key)(?<!bypass)(?<!compass)")
+#: As the name of a column is written, and no key is.
+_SNAKE_CASE = re.compile(r"[a-z]{1,12}(_[a-z]{1,12})+(_\d{1,4})?")
+_SOUNDS_SECRET = re.compile("secret|key|token|pass|dummy|fake|sk_")
 #: Before `key`, `token` or `pass`, these make it a column, a piece of text or a round.
 _ORDINARY = re.compile(
     "answer|question|prompt|input|output|label|target|text|content|response|solution|truth|gold|reward|score"
     "|metric|data|metadata|source|id|task|item|column|field|row|sort|group|index|cache|primary|foreign|join"
     "|partition|public|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|step|think|marker|image|added"
-    "|max|min|num|new|per|first|second|last|single|must|no|use"
+    "|title|messages?|context|doc|document|passage|category|difficulty|split|name|history|chat|role"
+    f"|{_COUNTING}"
 )
 #: A name that ends in one of these says where a secret is, whose it is, or what it is for.
 _ABOUT = re.compile(
@@ -38,15 +46,24 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if is_credential_name(name):
         return True
-    if is_path(value) or (len(words) > 1 and _ORDINARY.fullmatch(words[-2])):
+    if is_path(value):
         return False
+    if len(words) > 1 and words[-1] in _CONTAINERS:
+        words.pop()
+    if (glued := _GLUED.fullmatch(words[-1])) and _has_letters_and_digits(value):
+        words[-1:] = glued.groups()
+    if len(words) > 1 and _ORDINARY.fullmatch(words[-2]):
+        # The name says that it is none, so the value must say that it is.
+        is_password = words[-1] in _PASSWORDS and _has_letters_and_digits(value)
+        return is_password or (words[-1] in _KEYS and is_opaque(value))
     if words[-1] in _PASSWORDS:
         return True
     if words[-1] in _KEYS:
-        return not (" " in value or _SHORT_WORD.fullmatch(value) or _MARKER.fullmatch(value))
+        is_a_name = _SNAKE_CASE.fullmatch(value) and not _SOUNDS_SECRET.search(value)
+        return not (is_a_name or " " in value or _SHORT_WORD.fullmatch(value) or _MARKER.fullmatch(value))
     if _NAMES_CREDENTIAL.search("".join(words)):
         return is_distinctive(value) and " " not in value
-    return _is_opaque(value) and not _HINTS.isdisjoint(words)
+    return is_opaque(value) and not _HINTS.isdisjoint(words)
 
 
 @lru_cache(4096)
@@ -73,7 +90,11 @@ def is_distinctive(value: str) -> bool:
     return len(value) >= (6 if re.search(r"\d", value) else 8)
 
 
-def _is_opaque(value: str) -> bool:
+def _has_letters_and_digits(value: str) -> bool:
+    return len(value) >= 6 and bool(re.search(r"\d", value) and re.search("[A-Za-z]", value))
+
+
+def is_opaque(value: str) -> bool:
     """Whether it has a long stretch of letters and digits, as a key or a hash has."""
     return any(not (run.isalpha() or run.isdigit()) for run in re.findall(r"[A-Za-z0-9]{16,}", value))
 

@@ -23,5 +23,5 @@ class Forfeits:
             raise EscapedPenalty(
                 f"{env_name} has graded an episode {self._lowest:g}, while one with no answer to grade earns "
                 f"0, so the model would learn to give up. Set `forfeit_reward` on the class to the lowest "
-                "grade that it can give."
+                "grade that it can give. `rollgym regrade` then mends the episodes that a run has stored."
             )

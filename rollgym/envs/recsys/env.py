@@ -147,8 +147,9 @@ class RecSys(ToolEnv[RecOptions, Items]):
         if reply:
             graded = await self._grade(reply)
         else:
-            # A preset may pay for what the thought holds.
-            graded = Reward(metrics[name]) if metrics[name] else forfeit(self)
+            # A preset may pay for what the thought holds. A group that shares its thought is cut as one.
+            is_settled = metrics[name] or (options.group and self.forfeit_reward is None)
+            graded = Reward(metrics[name]) if is_settled else forfeit(self)
         answer = graded.answer or (first[0] if first else None)
         # A row of item ids has no answer, so the report would have no gold to show.
         gold = {} if self.task.answer else {"gold": "\n".join(map(case.spelling.write, case.targets))}

@@ -80,7 +80,7 @@ class ChatClient:
         if self._is_policy:
             key = policy_key(settings.api_key)
         else:
-            key = Key(api_key=settings.api_key or "", key_name="ChatModel(..., api_key=...)")
+            key = Key(api_key=settings.api_key or "", key_name="the `api_key` of its ChatModel")
         self._http = HttpClient(timeout=settings.timeout, **key)
         self.server = await discover(self._http, settings.url, settings.model, settings.patience)
         self.model = self.server.model

@@ -81,8 +81,8 @@ class Conversation:
     def is_answering(self) -> bool:
         return bool(self._running)
 
-    def gave_up(self, error: Exception) -> bool:
-        return self.limit is not None and comes_of_limit(error)
+    def gave_up(self, error: Exception, key: str) -> bool:
+        return self.limit is not None and comes_of_limit(error, key)
 
     def close(self) -> list[asyncio.Task[AgentReply]]:
         """Take no more requests. Returns the turns that are still running, for the caller to cancel."""

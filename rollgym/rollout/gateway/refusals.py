@@ -15,17 +15,16 @@ LIMIT_WORDS = "the episode has reached its limit"
 _REPLY_KEYS = ("choices", "output", "content")
 _CONVERSATION_KEYS = ("messages", "input", "prompt")
 _TEXT_KEYS = ("content", "text", "output")
-_QUOTED_CHARACTERS = 200
 
 
 class _Refused(NamedTuple):
     cause: str
-    #: The start of the request's last text, by which it is known if it comes again.
+    #: The request's last text, by which it is known if it comes again.
     words: str
 
 
 class Refusals:
-    """A refusal stands until the endpoint takes a request that holds the refused one's last text."""
+    """A refusal stands until a request is taken in which the refused one's last text starts a line."""
 
     def __init__(self) -> None:
         self._standing: dict[_Refused, None] = {}
@@ -41,23 +40,24 @@ class Refusals:
     def took(self, request: AgentRequest) -> None:
         if self._standing:
             texts = [request.instructions, request.prefill, *(message.text for message in request.messages)]
+            lines = "".join(f"\n{text.strip()}" for text in texts)
             self._standing = {
-                refused: None
-                for refused in self._standing
-                if not any(refused.words in text for text in texts)
+                refused: None for refused in self._standing if f"\n{refused.words}" not in lines
             }
 
 
-def comes_of_limit(error: BaseException) -> bool:
-    """Whether an agent that has been told of a limit raised this for that reason, and not for another."""
+def comes_of_limit(error: BaseException, key: str) -> bool:
+    """Whether an agent that has been told of a limit raised this for that reason. `key` is its endpoint's."""
     if isinstance(error, BaseExceptionGroup):
-        return all(map(comes_of_limit, error.exceptions))
-    # Another program tells only that it gave up.
-    if isinstance(error, CalledProcessError) or LIMIT_WORDS in str(error):
+        return all(comes_of_limit(one, key) for one in error.exceptions)
+    if LIMIT_WORDS in str(error):
         return True
-    if isinstance(error, KeyError) and error.args[:1] in ((key,) for key in _REPLY_KEYS):
+    # A program that failed may also be the grader.
+    if isinstance(error, CalledProcessError):
+        return key in str(error.cmd) or LIMIT_WORDS in f"{error.output!r} {error.stderr!r}"
+    if isinstance(error, KeyError) and error.args[:1] in ((name,) for name in _REPLY_KEYS):
         return True
-    return error.__cause__ is not None and comes_of_limit(error.__cause__)
+    return error.__cause__ is not None and comes_of_limit(error.__cause__, key)
 
 
 def _last_words(body: bytes) -> str:
@@ -65,7 +65,7 @@ def _last_words(body: bytes) -> str:
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         fields = msgspec.json.decode(body, type=dict)
         conversation = next((fields[key] for key in _CONVERSATION_KEYS if fields.get(key)), None)
-        return next(filter(None, _texts_from_the_end(conversation)), "")[:_QUOTED_CHARACTERS]
+        return next(filter(None, _texts_from_the_end(conversation)), "")
     return ""
 
 

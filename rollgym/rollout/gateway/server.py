@@ -30,6 +30,7 @@ _APIS: dict[str, Api] = {
     "/responses": responses,
     "/messages": messages,
 }
+_COUNTING_ROUTES = ("/messages/count_tokens", "/responses/input_tokens")
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _MODELS = {
     "object": "list",
@@ -89,7 +90,7 @@ class Server:
         api = _APIS.get(path, messages if "anthropic-version" in http.headers else chat_completions)
         try:
             key = self._key(http)
-            if http.method == "POST":
+            if http.method == "POST" and path not in _COUNTING_ROUTES:
                 return await self._post(http, key, path, api)
             if (http.method, path) == ("GET", "/models"):
                 return _json(_MODELS)

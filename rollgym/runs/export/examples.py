@@ -19,7 +19,7 @@ from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import restore
 from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.integrity import require_sampled_ids
-from rollgym.runs.output import gzip_if_named, open_output
+from rollgym.runs.output import check_holds_no_other_data, gzip_if_named, open_output
 
 _ROWS_AT_ONCE = 512
 # The label that PyTorch's cross-entropy leaves out, and so transformers and TRL do.
@@ -64,6 +64,7 @@ def write_examples(read: Callable[[], Iterable[Record]], path: Path, forms: Coll
     name = path.name.lower()
     if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
+    check_holds_no_other_data(path)
     sequences = [1 + len(record.later_sequences) for record in read()]
     numbered = any(count > 1 for count in sequences)
     rows = (row for record in read() for row in _rows(record, forms, numbered))

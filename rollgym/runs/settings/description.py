@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -12,6 +13,7 @@ import msgspec
 import numpy as np
 
 from rollgym.core.choices import Trie
+from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.secrets.hiding import without_secrets
 from rollgym.core.seeds import random_seed
 from rollgym.envs.env import Env
@@ -29,6 +31,8 @@ from rollgym.runs.settings.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer
 from rollgym.tools.tool import Tool
+
+log = logging.getLogger(__name__)
 
 # The settings that a user may fill with anything.
 _FREE_FORM = ("options", "template_args", "chat_api", "model", "scorer")
@@ -93,7 +97,19 @@ def describe(engine: Engine, tasks: tuple[int, str] | None, n: int | None) -> di
         "tokenizer": tokenizer and _absolute_if_folder(tokenizer.name),
         "versions": versions | {"python": platform.python_version()},
     }
-    return with_secrets_hidden(with_shaping(description, engine.shaping))
+    description = with_secrets_hidden(with_shaping(description, engine.shaping))
+    _tell_of_hidden_options(description["settings"])
+    return description
+
+
+def _tell_of_hidden_options(settings: dict[str, Any]) -> None:
+    """An ordinary option may have been taken for a secret, which only the user can tell."""
+    routes = (settings, *settings.get("routes", {}).values())
+    names = {name for route in routes for name, value in route["options"].items() if HIDDEN in str(value)}
+    if names:
+        log.info(
+            "secrets in these options are hidden in the run and from the model: %s", ", ".join(sorted(names))
+        )
 
 
 def with_secrets_hidden(description: dict[str, Any]) -> dict[str, Any]:
@@ -232,7 +248,9 @@ def _options_at_default(options: Any) -> list[str]:
 
 
 def _fit_to_store(settings: dict[str, Any]) -> dict[str, Any]:
-    hidden = settings | {name: without_secrets(settings[name]) for name in _FREE_FORM if name in settings}
+    hidden: dict[str, Any] = settings | without_secrets(
+        {name: settings[name] for name in _FREE_FORM if name in settings}
+    )
     if routes := settings.get("routes"):
         hidden["routes"] = {pattern: _fit_to_store(route) for pattern, route in routes.items()}
     return hidden

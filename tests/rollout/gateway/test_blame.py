@@ -48,6 +48,10 @@ def asking(*messages, **fields):
     return lambda endpoint: chat(endpoint, list(messages), **fields)
 
 
+def about(topic):
+    return {"role": "user", "content": f"{'A long preamble. ' * 50}Write about {topic}."}
+
+
 def posting(body, route):
     return lambda endpoint: post(endpoint, body, route)
 
@@ -60,6 +64,11 @@ def posting(body, route):
         ([asking(ASK), asking(ASK, n=2)], "`n`"),
         ([asking(ASK), posting({"input": "a text"}, "embeddings")], "/v1/embeddings"),
         ([asking(ASK), asking(ASK, tools=[], tool_choice="required")], "no tools"),
+        ([asking(about("this"), n=2), asking(about("that"))], "`n`"),
+        (
+            [asking(ASK, n=2), asking({"role": "user", "content": f"Give a title to: {ASK['content']}"})],
+            "`n`",
+        ),
         ([], "before the model had written anything"),
     ],
 )
@@ -80,6 +89,7 @@ async def test_a_refusal_that_the_agent_raises_fails_only_its_episode():
         [asking(ASK, n=2), asking(OTHER), asking(ASK)],
         [asking(PICTURE), asking({"role": "user", "content": "What is this? (an image was left out)"})],
         [posting({"prompt": ASK["content"]}, "completions"), asking(ASK)],
+        [asking(ASK), posting({"messages": [OTHER]}, "messages/count_tokens")],
         [posting(b"{not JSON", "responses"), asking(ASK)],
     ],
 )
@@ -131,7 +141,13 @@ async def wrapped_in_a_group(endpoint):
 
 async def as_a_program(endpoint):
     await swallowing(asking(ASK))(endpoint)
-    raise subprocess.CalledProcessError(1, "agent")
+    raise subprocess.CalledProcessError(1, ["agent", endpoint.key])
+
+
+async def as_a_program_whose_output_is_kept(endpoint):
+    with pytest.raises(Refused) as refused:
+        await chat(endpoint, [ASK])
+    raise subprocess.CalledProcessError(1, "agent", stderr=str(refused.value).encode())
 
 
 @pytest.mark.parametrize(
@@ -143,6 +159,7 @@ async def as_a_program(endpoint):
         without_a_look_at_the_status,
         wrapped_in_a_group,
         as_a_program,
+        as_a_program_whose_output_is_kept,
     ],
 )
 async def test_an_agent_that_a_limit_ends_forfeits(go_on):
@@ -155,7 +172,13 @@ async def test_an_agent_that_a_limit_ends_forfeits(go_on):
 
 
 @pytest.mark.parametrize(
-    "error", [ConnectionError("the grader is gone"), KeyError("score"), Unavailable("out")]
+    "error",
+    [
+        ConnectionError("the grader is gone"),
+        KeyError("score"),
+        subprocess.CalledProcessError(7, "grader"),
+        Unavailable("out"),
+    ],
 )
 async def test_another_error_after_a_limit_is_not_the_models(error):
     async def agent(endpoint):
