@@ -62,7 +62,7 @@ def test_a_huge_answer_is_cut_without_being_copied():
     golds = list(map(gold_text, huge))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 200_000 and max(map(len, golds)) < 1010
+    assert peak < len(text) / 5 and max(map(len, golds)) < 1010
     assert golds[0].startswith("start") and golds[0].endswith("end")
     assert golds[-1] == "the task's tests (1, stdin)"
 
