@@ -292,6 +292,8 @@ class RunFolder:
     def _amend(self, description: dict[str, Any], tasks: TaskSet, code_changed: bool) -> None:
         """Write the changes that a resume allows into run.json, unless there are others too."""
         stored = upgraded(read_settings(self.path), description)
+        if stored["settings"].get("n") and "tasks" not in stored.get("fingerprints", {}):
+            raise InputError(f"{self.path / SETTINGS} is damaged: it has no fingerprint of the tasks")
         was, now = (str(one.get("versions", {}).get("rollgym")) for one in (stored, description))
         if was != now:
             log.warning(

@@ -65,10 +65,6 @@ class Description(Struct):
     versions: dict[str, Any] = {}
     other_settings: "list[Description]" = []
 
-    def __post_init__(self) -> None:
-        if self.settings.n and "tasks" not in self.fingerprints:
-            raise ValueError("it has no fingerprint of the tasks")
-
 
 class _Overlong(Struct):
     filtered: _Count = 0

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -15,6 +15,7 @@ from rollgym import (
     InputError,
     Limits,
     Reward,
+    RollgymError,
     Scorer,
     Task,
     ToolEnv,
@@ -95,6 +96,18 @@ async def test_a_hook_a_scorer_and_a_tool_have_a_limit_by_default(smol, monkeypa
     assert [episode.fault for episode in hung] == ["bug"] * 5 and "the scorer" in hung[-1].reason
     assert all(episode.reason.startswith("over 0.3 s") for episode in hung)
     assert in_tool.status == "completed" and "act timed out after 0.6 s" in in_tool.text
+
+
+async def test_a_connect_that_hangs_stops_the_start(smol, monkeypatch):
+    class Unready(Misbehaving):
+        @classmethod
+        @asynccontextmanager
+        async def connect(cls, options):
+            yield await asyncio.Future()
+
+    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.05)
+    with pytest.raises(RollgymError, match=r"waiting for Unready\.connect"):
+        await stream(smol, "fine", env=Unready)
 
 
 async def test_a_limit_on_the_episode_replaces_that_on_a_hook(smol, monkeypatch):

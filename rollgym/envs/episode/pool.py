@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from rollgym.concurrency import hangs
 from rollgym.core.records import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
 from rollgym.envs.episode.forfeits import Forfeits
@@ -65,5 +66,9 @@ async def open_pool(
     check_class(env_class)
     toolbox = Toolbox(env_class.tools_for(options), env_class.__name__)
     limits = limits.over(env_class.defaults(options).limits).over(FALLBACK_LIMITS)
-    async with toolbox.open(), env_class.connect(options) as resources:
+    async with toolbox.open(), AsyncExitStack() as stack:
+        connecting = stack.enter_async_context(env_class.connect(options))
+        resources = await hangs.unless_hung(
+            connecting, hangs.HOOK_SECONDS, lambda: f"{env_class.__name__}.connect"
+        )
         yield Pool(env_class, options, resources, toolbox, limits, native_calls)
