@@ -74,5 +74,6 @@ def test_the_asynchronous_trainer_trains_until_the_retriever_dies(taught_model, 
         run = launch("train.sh", tmp_path, taught_model, loop, *settings)
     assert run.steps[2]["actor/grad_norm"] > 0 and run.steps[2]["rollgym/failed"] == 0
     assert run.steps[2]["training/off_policy/trajectory_staleness/min"] >= 0
-    last_line = run.output.strip().splitlines()[-1]
-    assert last_line.startswith("rollgym.errors.Unavailable") and retriever.url in last_line, last_line
+    # The driver's own error has no prefix. Ray may pass on the workers' lines after it.
+    errors = [line for line in run.output.splitlines() if line.startswith("rollgym.errors.Unavailable")]
+    assert run.status != 0 and errors and retriever.url in errors[-1], run.output[-3000:]
