@@ -58,11 +58,13 @@ def test_a_huge_answer_is_cut_without_being_copied():
         {"question": "Echo.", "tests": {"inputs": [text], "outputs": [text]}}, 0
     ).answer
     huge = [text, [text] * 3, text.encode(), {"in": [text]}, OrderedDict(a=text), Board(text), loop, suite]
-    tracemalloc.start()
-    golds = list(map(gold_text, huge))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < len(text) / 5 and max(map(len, golds)) < 1010
+    peaks = []
+    for _ in range(3):  # the whole process is traced, and a copy would show each time
+        tracemalloc.start()
+        golds = list(map(gold_text, huge))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 200_000 and max(map(len, golds)) < 1010
     assert golds[0].startswith("start") and golds[0].endswith("end")
     assert golds[-1] == "the task's tests (1, stdin)"
 
