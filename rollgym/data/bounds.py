@@ -26,9 +26,9 @@ def bounded_lines(text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, levels: int = DEPTH) -> bool:
     level = [value]
-    for _ in range(DEPTH):
+    for _ in range(levels):
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inside if isinstance(item, dict | list | tuple)]):
             return False

@@ -22,6 +22,11 @@ def mixed_reward(env_reward: float, score: float, weight: float) -> float:
     return (1 - weight) * env_reward + weight * score
 
 
+def scaled_turn_rewards(turn_rewards: Sequence[float], weight: float) -> tuple[float, ...]:
+    """Each turn's part of the mixed reward, for a trainer that puts it on that turn."""
+    return tuple(mixed_reward(paid, 0.0, weight) for paid in turn_rewards)
+
+
 class Scored(NamedTuple):
     """An episode with the scorer's own score, which is 0 if no scorer has read it."""
 
@@ -56,8 +61,7 @@ class Scoring:
         metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
         reward = mixed_reward(episode.reward, score.value, self.weight)
         notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
-        # They stay the part of the reward that they are, for a trainer that puts each on its turn.
-        turns = tuple(mixed_reward(paid, 0.0, self.weight) for paid in episode.turn_rewards)
+        turns = scaled_turn_rewards(episode.turn_rewards, self.weight)
         mixed = replace(
             episode, reward=reward, turn_rewards=turns, metrics=episode.metrics | metrics, notes=notes
         )

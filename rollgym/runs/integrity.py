@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from rollgym.data.bounds import is_too_deep
 from rollgym.errors import InputError
 from rollgym.rollout import scoring
 from rollgym.rollout.record import FORMAT, Record, decode
@@ -89,7 +90,7 @@ def read_json(path: Path, parts: type[Description | Counts]) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())  # which, unlike msgspec, takes a limit of Infinity
         number = msgspec.convert(stored, dict).get("format")
-        if _depth(stored) > _DEEPEST:
+        if is_too_deep(stored, _DEEPEST):
             raise RecursionError
         if number == FORMAT:
             msgspec.convert(stored, parts)
@@ -99,12 +100,6 @@ def read_json(path: Path, parts: type[Description | Counts]) -> dict[str, Any]:
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     raise InputError(f"{path} has format {number!r:.40}, and this rollgym reads {FORMAT}")
-
-
-def _depth(value: Any) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 class EpisodeDecoder:

@@ -167,7 +167,7 @@ class Regrader:
         if scorer := self.description["settings"].get("scorer"):
             metrics |= {name: episode.metrics[name] for name in scoring.METRICS} | {"env_reward": value}
             value = scoring.mixed_reward(value, metrics["scorer"], scorer["weight"])
-            turn_rewards = tuple(scoring.mixed_reward(paid, 0.0, scorer["weight"]) for paid in turn_rewards)
+            turn_rewards = scoring.scaled_turn_rewards(turn_rewards, scorer["weight"])
             notes |= {name: note for name, note in episode.notes.items() if name.startswith("scorer/")}
         if has_step_search(self.description):
             metrics["search_tokens"] = episode.metrics["search_tokens"]

@@ -14,7 +14,6 @@ _NAMES_CREDENTIAL = re.compile(_CREDENTIAL)
 _PASSWORDS = {"pass", "pwd", "pw", "pin"}
 _KEYS = {"key", "keys", "token", "tokens", "auth", "pat", "jwt", "sig", "login"}
 _HINTS = _PASSWORDS | _KEYS | {"session", "signature", "salt", "hmac", "license", "licence", "webhook"}
-_COUNTING = "max|min|num|new|per|first|second|last|single|must|no|use|one|two"
 #: These say how a secret is held, and not what it is.
 _CONTAINERS = {"list", "pool", "set", "map", "value", "values", "backup"}
 _GLUED = re.compile(r"(.{2,}?)(pass|pwd|token|key)(?<!bypass)(?<!compass)")
@@ -27,7 +26,7 @@ _ORDINARY = re.compile(
     "|metric|data|metadata|source|id|task|item|column|field|row|sort|group|index|cache|primary|foreign|join"
     "|partition|public|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|step|think|marker|image|added"
     "|title|messages?|context|doc|document|passage|category|difficulty|split|name|history|chat|role"
-    f"|{_COUNTING}"
+    "|max|min|num|new|per|first|second|last|single|must|no|use|one|two"
 )
 #: A name that ends in one of these says where a secret is, whose it is, or what it is for.
 _ABOUT = re.compile(

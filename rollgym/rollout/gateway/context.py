@@ -23,6 +23,7 @@ from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
 from rollgym.rollout.faults.aborts import MOST_STALLS, POLL_SECONDS
 from rollgym.rollout.gateway.allowance import Allowance
+from rollgym.rollout.gateway.apis.fields import arguments_text
 from rollgym.rollout.gateway.history import StoredTurn
 from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, Refusal
 from rollgym.rollout.plan import EpisodePlan
@@ -140,7 +141,8 @@ class RequestContext(TokenContext):
     def _refuse_huge_prompt(self) -> None:
         """Tokenising one would hold up every other episode for many seconds."""
         asked, limits = self._asked, self._plan.limits
-        texts = [asked.instructions, asked.prefill, _json(asked.tools), *_texts(asked.messages)]
+        tools = msgspec.json.encode(asked.tools).decode()
+        texts = [asked.instructions, asked.prefill, tools, *_texts(asked.messages)]
         if self._number or limits.prompt_tokens is None:
             self._refuse_over_context(texts)
         elif limits.overlong in (None, "error", "filter") and self._is_far_over(texts, limits.prompt_tokens):
@@ -247,11 +249,7 @@ class RequestContext(TokenContext):
 def _texts(messages: Sequence[AgentMessage]) -> Iterator[str]:
     """What every template shows of them. Some leave out thoughts."""
     for message in messages:
-        yield from (message.role, message.text, *(_json(call.arguments) for call in message.calls))
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+        yield from (message.role, message.text, *map(arguments_text, message.calls))
 
 
 def _unanswered_tokens(sequence: TokenSequence) -> int:

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from rollgym.core.records import Call
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message
+from rollgym.data.bounds import is_too_deep
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.gateway.allowance import Allowance
-from rollgym.rollout.gateway.apis.fields import is_too_deep, is_tool_name
+from rollgym.rollout.gateway.apis.fields import MOST_LEVELS, is_tool_name
 from rollgym.rollout.gateway.context import LimitReached, RequestContext, WrittenTurn
 from rollgym.rollout.gateway.history import History, StoredTurn
 from rollgym.rollout.gateway.neutral import (
@@ -196,7 +197,7 @@ def _check_tool_choice(request: AgentRequest) -> None:
 
 def _can_be_sent(call: Call) -> bool:
     """Whether the agent could send it back, and not be refused for what the model wrote."""
-    return call.error is None and is_tool_name(call.name) and not is_too_deep(call.arguments)
+    return call.error is None and is_tool_name(call.name) and not is_too_deep(call.arguments, MOST_LEVELS)
 
 
 def _store_reply(turn: StoredTurn, written: WrittenTurn, request: AgentRequest, chat: ChatFormat) -> ReplyEnd:

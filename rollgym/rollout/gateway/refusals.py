@@ -55,7 +55,7 @@ def comes_of_limit(error: BaseException, key: str) -> bool:
     # A program that failed may also be the grader.
     if isinstance(error, CalledProcessError):
         return key in str(error.cmd) or LIMIT_WORDS in f"{error.output!r} {error.stderr!r}"
-    if isinstance(error, KeyError) and error.args[:1] in ((name,) for name in _REPLY_KEYS):
+    if isinstance(error, KeyError) and error.args and error.args[0] in _REPLY_KEYS:
         return True
     return error.__cause__ is not None and comes_of_limit(error.__cause__, key)
 

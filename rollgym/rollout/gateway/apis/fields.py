@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollgym.core.records import Call
+from rollgym.data.bounds import is_too_deep
 from rollgym.formats.pieces import WORD
 from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, AgentTool, Problem, Refusal
 
@@ -34,7 +35,7 @@ _BOOKKEEPING = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 #: Chat templates and JSON encoders recurse, and real schemas have a dozen levels.
-_MOST_LEVELS = 64
+MOST_LEVELS = 64
 _TOOL_NAME = re.compile(WORD)
 decode_object = msgspec.json.Decoder(Json).decode
 
@@ -90,8 +91,8 @@ def _text_of_part(part: Json) -> str:
 
 
 def read_tool(name: str, description: str | None, schema: Json | None) -> AgentTool:
-    if is_too_deep(schema):
-        raise Refusal(f"the schema of {name!r:.80} is nested over {_MOST_LEVELS} levels deep", field="tools")
+    if schema and is_too_deep(schema, MOST_LEVELS):
+        raise Refusal(f"the schema of {name!r:.80} is nested over {MOST_LEVELS} levels deep", field="tools")
     return AgentTool(_tool_name(name), description or "", schema or {"type": "object", "properties": {}})
 
 
@@ -113,15 +114,6 @@ def _tool_name(name: str) -> str:
 
 def is_tool_name(name: str) -> bool:
     return _TOOL_NAME.fullmatch(name) is not None
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_MOST_LEVELS):
-        items = (item for part in level for item in (part.values() if isinstance(part, dict) else part or ()))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
-            return False
-    return True
 
 
 def arguments_text(call: Call) -> str:
