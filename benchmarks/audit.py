@@ -23,7 +23,7 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.analysis.audit.logprobs.local import LocalReference
 from rollgym.analysis.audit.result import Cause
 from rollgym.policies.hf.loading import load_model
-from rollgym.runs.folder import read_records
+from rollgym.runs.folder import read_episodes
 
 TEMPERATURES = (0.7, 1.0)
 #: The recorded temperature, as a multiple of the true one.
@@ -198,7 +198,7 @@ def main():
                 precision=given.precision,
                 device=given.device,
             )
-            pools.append([record.sequences[0] for record in read_records(folder)])
+            pools.append([record.sequences[0] for record in read_episodes(folder)])
     models = (load_model(given.model, given.device, dtype) for dtype in ("float32", given.precision))
     measure(CachedReference(*models), pools, given.trials)
 

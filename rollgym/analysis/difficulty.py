@@ -9,19 +9,18 @@ from statistics import fmean
 from rollgym.analysis.probe.cleaning import CleanCopy
 from rollgym.data.files import TaskFiles
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.output import gzip_if_named, open_output
 
 TaskKey = tuple[str, str]
 
 
-def pass_rates(records: Iterable[Record], passing: float, *, scored: bool) -> dict[TaskKey, float]:
+def pass_rates(records: Iterable[Trajectory], passing: float) -> dict[TaskKey, float]:
     """The share of each task's graded episodes that earned `passing`, without any scorer's part."""
     passes: defaultdict[TaskKey, list[bool]] = defaultdict(list)
     for record in records:
-        if record.reward is not None:
-            reward = record.metrics.get("env_reward", record.reward) if scored else record.reward
-            passes[record.source, record.task_id].append(reward >= passing)
+        if record.reward_parts:
+            passes[record.source, record.task_id].append(record.reward_parts.environment >= passing)
     return {key: fmean(outcomes) for key, outcomes in passes.items()}
 
 

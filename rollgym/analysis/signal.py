@@ -6,7 +6,7 @@ from math import sqrt
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory
 
 
 class Signal(NamedTuple):
@@ -37,7 +37,7 @@ class Signals(NamedTuple):
         return max(map(int, filter(str.isdecimal, cutoffs)), default=None)
 
 
-def measure(records: Iterable[Record]) -> Signals:
+def measure(records: Iterable[Trajectory]) -> Signals:
     """Measure the signal of the reward and of each metric.
 
     Failed, masked and validation episodes are left out, as they are from a gradient.

@@ -14,7 +14,7 @@ from rollgym.envs.spec import make_env
 from rollgym.errors import RollgymError
 
 if TYPE_CHECKING:
-    from rollgym.rollout.record import Record
+    from rollgym.rollout.trajectory import Trajectory
 
 DATA = Path(__file__).parent / "demo_data"
 
@@ -54,9 +54,9 @@ def demo(
         print_audit(audit_folder(folder, LogprobOptions(model)))
 
 
-def _print_by_mask(episode: "Record") -> None:
+def _print_by_mask(episode: "Trajectory") -> None:
     # The margin says what the colour does, for output that has none.
     for segment in episode.segments:
-        mask = episode.loss_mask[segment.start] if segment.end > segment.start else 0
+        mask = int(segment.origin == "policy")
         for line in segment.text.strip("\n").split("\n"):
             console().print(f"  mask {mask} | {printable(line)}", style="green" if mask else "bright_black")

@@ -1,6 +1,7 @@
 """rollgym export"""
 
 from enum import StrEnum
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +17,7 @@ from rollgym.errors import InputError
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from rollgym.rollout.record import Record
+    from rollgym.rollout.trajectory import Trajectory
 
 
 class Form(StrEnum):
@@ -69,25 +70,21 @@ def export(
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
     from rollgym.analysis.difficulty import pass_rates, write_tasks
     from rollgym.runs.export.examples import write_examples
-    from rollgym.runs.export.selection import best_of_each_task, merit_by
-    from rollgym.runs.folder import read_records, read_settings, warn_if_unfinished
+    from rollgym.runs.export.selection import best_of_each_task, merit_of
+    from rollgym.runs.folder import read_episodes, warn_if_unfinished
     from rollgym.runs.origin import Sources
     from rollgym.runs.output import check_output
-    from rollgym.runs.settings.description import keeps_env_reward
 
     given = assignments(context, "--set", options, typed=False)
     check_output(out, (env, tasks, given), runs=[folder])
-    description = read_settings(folder)
     warn_if_unfinished(folder)
     if Form.tasks in (forms or ()):
         for_episodes = (status, min_reward, max_reward, metric, max_per_task, deduplicate or None)
         if set(forms or ()) != {Form.tasks} or any(flag is not None for flag in for_episodes):
             raise InputError("--as tasks writes no episodes, so it takes no other form and no filter of them")
         sources = Sources(folder)
-        in_split = (record for record in read_records(folder) if (record.split or Split.train) == split)
-        rates = pass_rates(
-            in_split, 1.0 if passing is None else passing, scored=keeps_env_reward(sources.description)
-        )
+        in_split = (record for record in read_episodes(folder) if (record.split or Split.train) == split)
+        rates = pass_rates(in_split, 1.0 if passing is None else passing)
         lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
         chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}
         spec = sources.spec(env, given)
@@ -103,12 +100,12 @@ def export(
         raise InputError(
             "--metric is what --min-reward, --max-reward and --max-per-task go by; give one of them"
         )
-    merit = merit_by(metric, description)
+    merit = partial(merit_of, metric=metric)
     statuses = status or [Status.completed, Status.truncated]
     low = -inf if min_reward is None else min_reward
     high = inf if max_reward is None else max_reward
 
-    def wanted(record: "Record") -> bool:
+    def wanted(record: "Trajectory") -> bool:
         # Validation episodes must not slip into a set to train on.
         if (record.split or Split.train) != split or record.status not in statuses:
             return False
@@ -118,10 +115,10 @@ def export(
             return True
         return record.reward is not None and low <= merit(record) <= high
 
-    def read() -> "Iterator[Record]":
-        return filter(wanted, read_records(folder))
+    def read() -> "Iterator[Trajectory]":
+        return filter(wanted, read_episodes(folder))
 
-    def chosen_episodes() -> "Iterator[Record]":
+    def chosen_episodes() -> "Iterator[Trajectory]":
         thinned = max_per_task is not None or deduplicate
         return best_of_each_task(read, merit, max_per_task, distinct=deduplicate) if thinned else read()
 

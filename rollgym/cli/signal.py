@@ -19,16 +19,16 @@ def signal(
 ) -> None:
     """Show what a run could teach: flat groups and noise, with each metric as the reward."""
     from rollgym.analysis.signal import measure
-    from rollgym.runs.folder import read_records
+    from rollgym.runs.folder import read_episodes
 
-    measured = measure(read_records(folder))
+    measured = measure(read_episodes(folder))
     if not measured.groups:
         raise InputError(f"{folder} holds no episodes to train on: all are failed, masked or for validation")
     # A mix's environments differ in their metrics, and one may teach nothing while the others hide that.
-    environments = sorted({record.environment for record in read_records(folder) if record.environment})
+    environments = sorted({record.environment for record in read_episodes(folder) if record.environment})
     if len(environments) > 1:
         for name in environments:
-            own = measure(record for record in read_records(folder) if record.environment == name)
+            own = measure(record for record in read_episodes(folder) if record.environment == name)
             if own.groups:
                 say(f"environment {name}", "bold")
                 _print(own, prompts)

@@ -131,7 +131,7 @@ class Call(Struct, frozen=True):
     id: str | None = None
 
 
-class Action(Struct, frozen=True):
+class Action(Struct, frozen=True, omit_defaults=True):
     """One turn as the policy wrote it, up to the end of its stop tag and without the end-of-turn token.
 
     `thinking` says that the turn began inside a thought, which the chat template or an earlier turn opened.

@@ -44,6 +44,11 @@ class ThoughtMarkers(Struct, frozen=True, omit_defaults=True):
     #: A regular expression for the start of a native call.
     call: str = ""
 
+    @property
+    def unless_plain(self) -> "ThoughtMarkers | None":
+        """These markers as an `Action` holds them, which is None for plain `<think>` tags."""
+        return None if self == THINK_TAGS else self
+
     def thoughts(self, text: str, inside: bool) -> Iterator[Thought]:
         """Each thought of a turn. `inside` says that the turn began in one."""
         if not (inside or any(marker in text for marker in (self.opening, self.closing, OPEN, CLOSE))):

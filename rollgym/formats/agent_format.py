@@ -66,10 +66,10 @@ class AgentFormat(ChatFormat):
         text = self.prompt([Message(m.role, hide(m.content), hide(m.extra)) for m in messages])
         spans = self._shield.reveal(text)
         # `encode` is much the faster, but it knows nothing of how a tokenizer treats the start of a text.
-        first = self._tokenizer.find_controls(text[:_HEAD_CHARACTERS])[:1]
+        first = self.tokenizer.find_controls(text[:_HEAD_CHARACTERS])[:1]
         if len(spans) > 1 or (first and first[0].start == 0):
-            return self._tokenizer.encode(spans)
-        return self._tokenizer.encode_prompt(text)
+            return self.tokenizer.encode(spans)
+        return self.tokenizer.encode_prompt(text)
 
     def bridge(
         self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False
@@ -107,7 +107,7 @@ class AgentFormat(ChatFormat):
     def call_opening(self, name: str | None) -> str:
         """The markup after which the model can only write a call, or a call to the tool of this name."""
         if self._samples is None or self.parser.syntax is None:
-            raise InputError(f"the chat template of {self._tokenizer.name} does not show how a call begins")
+            raise InputError(f"the chat template of {self.tokenizer.name} does not show how a call begins")
         before, _, after = self._samples.calls(_CALL).partition(NAME)
         before = before.lstrip() if self.thought_frame else self._at_turn_start(before)
         if name is None:

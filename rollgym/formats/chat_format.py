@@ -71,7 +71,7 @@ class ChatFormat:
         calls: str | ParseCalls = "tags",
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.native = calls != "tags"
         self.template = ChatTemplate(tokenizer, tools if self.native else (), template_args or {})
         self._markers, self._reply_end = learn_turns(self.template)
@@ -93,7 +93,7 @@ class ChatFormat:
 
     def declare(self, tools: Sequence[Described]) -> None:
         """The joints change too, since some templates list the tools before the last user message."""
-        self.template = ChatTemplate(self._tokenizer, tools, self.template.arguments, self.template.style)
+        self.template = ChatTemplate(self.tokenizer, tools, self.template.arguments, self.template.style)
         self._joints = Joints(self.template, self._samples)
         schemas = {**self.parser.schemas, **{tool.name: tool.schema for tool in tools}}
         self.parser = self.parser._replace(schemas=schemas)
@@ -120,6 +120,10 @@ class ChatFormat:
     def parse(self, text: str, thinking: bool = False) -> Reply:
         return self.parser.parse(text, thinking)
 
+    def calls_in(self, text: str, thinking: bool) -> tuple[Call, ...]:
+        """A turn's native calls. Under tags it has none."""
+        return self.parse(text, thinking).calls if self.native else ()
+
     def message(self, text: str, thinking: bool) -> Message | None:
         """A turn with calls, as chat data sets hold one. None if a call cannot be read."""
         thought, words, calls = self.parse(text, thinking)
@@ -133,7 +137,7 @@ class ChatFormat:
 
     def already_written(self, bridge: Sequence[int], last_token: int) -> int:
         """How many of a bridge's first ids the model has made needless, by ending on `last_token`."""
-        if not self._tokenizer.is_control(last_token):
+        if not self.tokenizer.is_control(last_token):
             return 0
         # It may have closed its turn with another marker than the template's (<|eom_id|>).
         for closing in (last_token, self._closing_id):
@@ -143,7 +147,7 @@ class ChatFormat:
 
     @cached_property
     def _closing_id(self) -> int | None:
-        return next((control.id for control in self._tokenizer.find_controls(self._reply_end.closing)), None)
+        return next((control.id for control in self.tokenizer.find_controls(self._reply_end.closing)), None)
 
     def _calls_end(self, samples: Samples | None) -> set[int]:
         """The token with which the model hands over to the tools."""
@@ -152,5 +156,5 @@ class ChatFormat:
         spans = self._joints.joint([Message("tool", "result")], [Call(NAME)], again=False)
         joint = spans[0][0].lstrip()
         within_a_turn = samples.calls(Call(NAME, {KEY: VALUE})) + self._markers.closing
-        first = self._tokenizer.find_controls(joint)[:1]
+        first = self.tokenizer.find_controls(joint)[:1]
         return {c.id for c in first if c.start == 0 and joint[: c.end] not in within_a_turn}

@@ -104,7 +104,7 @@ def log_format(
 
 
 def _of_model(chat: ChatFormat) -> LogFormat:
-    tokenizer = chat.template.tokenizer
+    tokenizer = chat.tokenizer
     frames = []
     if chat.native:
         chat.check("tool")

@@ -124,11 +124,10 @@ class DistinctGroups:
             raise InputError("top_p and top_k could leave too few choices to sample a group; unset them")
 
     async def play(
-        self, model: Model | ChatApi, plan: EpisodePlan, resume: Trajectory | Paused | None
+        self, model: Model | ChatApi, plan: EpisodePlan, resume: Trajectory | None
     ) -> Trajectory | Paused:
         """Play the member whose number is `plan.sample`."""
         assert isinstance(model, Model), "a chat API refuses choices"
-        assert not isinstance(resume, Paused), "a step search refuses distinct groups"
         if resume and _has_chosen(resume):
             return await play_episode(model, self._pool, plan, resume)
         draw = await self._wait_for_draw(self._join(plan, resumed=resume is not None), model, plan, resume)

@@ -40,7 +40,7 @@ from rollgym.rollout.gateway.gateway import Gateway
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.routes import OpenRoute, has_agent, settle_routes
 from rollgym.rollout.runner import Runner
-from rollgym.rollout.scoring import Scored, Scoring
+from rollgym.rollout.scoring import Scoring, score_of
 from rollgym.rollout.search import voting
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.shaping import Shape, Shaping
@@ -99,7 +99,7 @@ class Engine:
         self._faults = faults or Faults()
         scorer_seconds = None if self._faults.episode_seconds else hangs.HOOK_SECONDS
         self.scoring = Scoring(scorer, scorer_weight, step_separator, scorer_seconds) if scorer else None
-        self.shaping = Shaping.of(shape, scored=scorer is not None)
+        self.shaping = Shaping.of(shape)
         self.step_beam, self.expand = step_beam, expand
         self._epochs = Epochs(seed)
         self._group_sizes = group_sizes(self.spec)
@@ -191,7 +191,7 @@ class Engine:
         )
         if resume and resume.env_seed is not None:
             plan = plan._replace(env_seed=resume.env_seed)
-        episode = (await self._open.attempt(plan, resume)).episode
+        episode = await self._open.attempt(plan, resume)
         if counted and episode.reward is None:
             self._epochs.take_back(task, sample)
         return episode
@@ -200,7 +200,7 @@ class Engine:
         self, task: Task, n: int, *, should_abort: ShouldAbort | None = None, group_seed: int | None = None
     ) -> list[Trajectory]:
         """Play `n` episodes of one task, and return them in the order of their samples."""
-        return [scored.episode for scored in await self._group(task, n, should_abort, group_seed)]
+        return await self._group(task, n, should_abort, group_seed)
 
     async def stream(
         self,
@@ -227,7 +227,7 @@ class Engine:
                 if isinstance(done.exception(), PromptTooLong):
                     self.filtered.add(plan.task.key)
                     continue
-                yield (episode := done.result().episode)
+                yield (episode := done.result())
                 failures.check(episode)
 
     async def best_of(self, task: Task, n: int, rule: voting.Rule = "best") -> Trajectory:
@@ -237,14 +237,14 @@ class Engine:
         """
         voting.check_rule(rule, scored=self.scoring is not None)
         group = await self._group(task, n, None, None)
-        if not (graded := [scored for scored in group if scored.episode.reward is not None]):
-            return group[0].episode
-        scores = [score for _, score in graded]
-        answers = [None if rule == "best" else episode.answer for episode, _ in graded]
+        if not (graded := [episode for episode in group if episode.reward is not None]):
+            return group[0]
+        scores = list(map(score_of, graded))
+        answers = [None if rule == "best" else episode.answer for episode in graded]
         with self._open.route(task).pool.borrow(task) as env:
             classes = await voting.classify(answers, env.same_answer)
         picked = voting.pick(rule, range(len(graded)), scores, voting.vote_weights(scores), classes)
-        return graded[picked].episode
+        return graded[picked]
 
     async def beam(self, task: Task, width: int, expand: int = 4) -> list[Trajectory]:
         """Run a step search, and return up to `width` episodes, best first.
@@ -253,17 +253,17 @@ class Engine:
         """
         plan = self._open.plan(task, group_seed=self._epochs.group_seed(require_task(task), [0]))
         found = await self._open.search(self._step_search(width, expand), plan)
-        return [replace(episode, sample=rank) for rank, (episode, _) in enumerate(found)]
+        return [replace(episode, sample=rank) for rank, episode in enumerate(found)]
 
     async def _group(
         self, task: Task, n: int, should_abort: ShouldAbort | None, group_seed: int | None
-    ) -> list[Scored]:
+    ) -> list[Trajectory]:
         """Every episode is begun and returned, whatever becomes of the others."""
         _at_least_one(n=n)
         plans = self._plans(task, n, should_abort, group_seed=group_seed)
         async with aclosing(as_finished(self._open, plans, self.concurrency)) as finished:
             group = [done.result() async for _, done in finished]
-        return sorted(group, key=lambda scored: scored.episode.sample)
+        return sorted(group, key=lambda episode: episode.sample)
 
     def _plans(
         self,

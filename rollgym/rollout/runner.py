@@ -18,14 +18,14 @@ from rollgym.core.task import Task, require_task
 from rollgym.policies.policy import Sampling
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.episode import Paused, play_episode, unplayed
+from rollgym.rollout.episode import Paused, play_episode, trajectory_of
 from rollgym.rollout.faults.aborts import AbortRelay, through_aborts
 from rollgym.rollout.faults.handling import Faults, failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
 from rollgym.rollout.progress import Progress
 from rollgym.rollout.routes import OpenRoute
-from rollgym.rollout.scoring import Scored, Scoring
+from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.shaping import Shaping
 from rollgym.rollout.trajectory import Trajectory, as_failed
@@ -93,23 +93,23 @@ class Runner:
             timed=self._faults.episode_seconds is not None,
         )
 
-    async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Scored:
+    async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Trajectory:
         """Play an episode until it ends or is aborted, and score it."""
-        [scored] = await self._supervise(plan, self._scored(self._play(plan, None, resume)))
+        [episode] = await self._supervise(plan, self._scored(self._play(plan, None, resume)))
         if groups := self.route(plan.task).groups:
-            groups.ended(plan, scored.episode, may_retry=True)
-        return scored
+            groups.ended(plan, episode, may_retry=True)
+        return episode
 
-    async def result(self, plan: EpisodePlan) -> Scored:
+    async def result(self, plan: EpisodePlan) -> Trajectory:
         """One episode of a group: played through the server's own aborts, or the best of a step search."""
         if self._search is not None:
             return (await self.search(self._search, plan))[0]
-        [scored] = await self._supervise(plan, self._scored(self._play_through(plan, None, None)))
+        [episode] = await self._supervise(plan, self._scored(self._play_through(plan, None, None)))
         if groups := self.route(plan.task).groups:
-            groups.ended(plan, scored.episode, may_retry=False)
-        return scored
+            groups.ended(plan, episode, may_retry=False)
+        return episode
 
-    async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Scored]:
+    async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Trajectory]:
         return await self._supervise(plan, search.run(self._play_through, plan))
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -125,7 +125,7 @@ class Runner:
         finally:
             self._watchdog.close()
 
-    async def _supervise(self, plan: EpisodePlan, playing: Awaitable[list[Scored]]) -> list[Scored]:
+    async def _supervise(self, plan: EpisodePlan, playing: Awaitable[list[Trajectory]]) -> list[Trajectory]:
         """Await the episode, and make a failed one of an outage, a hang, or an error that is skipped."""
         progress = plan.progress
         progress.started = time.monotonic()
@@ -134,15 +134,15 @@ class Runner:
             seconds = self._faults.episode_seconds
             results = await hangs.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
             if self._shape:
-                results = [Scored(self._shape(episode), score) for episode, score in results]
+                results = list(map(self._shape, results))
             return results
         except (Exception, Blocked) as error:
             failure = failure_from(error, self._faults)
             if failure is None:
                 error.add_note(f"while playing {progress.label}")
                 raise
-            so_far = progress.so_far() if progress.so_far else unplayed(plan)
-            return [Scored(as_failed(so_far, *failure))]
+            so_far = progress.so_far() if progress.so_far else trajectory_of(plan)
+            return [as_failed(so_far, *failure)]
         finally:
             progress.so_far = None  # or the plan and its context would wait for the garbage collector
             self._watchdog.ended(progress)
@@ -153,18 +153,18 @@ class Runner:
             return self._seed
         return derive_seed(self._seed, "group", group_seed)
 
-    async def _scored(self, playing: Awaitable[Trajectory | Paused]) -> list[Scored]:
+    async def _scored(self, playing: Awaitable[Trajectory | Paused]) -> list[Trajectory]:
         episode = await playing
         assert isinstance(episode, Trajectory), "only a step search pauses"
-        return [await self.scoring.mix(episode) if self.scoring else Scored(episode)]
+        return [await self.scoring.mix(episode) if self.scoring else episode]
 
     async def _play_through(
-        self, plan: EpisodePlan, separator: str | None, resume: Paused | None
+        self, plan: EpisodePlan, separator: str | None, resume: Trajectory | None
     ) -> Trajectory | Paused:
         return await through_aborts(partial(self._play, plan, separator), resume, plan.should_abort)
 
     async def _play(
-        self, plan: EpisodePlan, separator: str | None, resume: Trajectory | Paused | None
+        self, plan: EpisodePlan, separator: str | None, resume: Trajectory | None
     ) -> Trajectory | Paused:
         """With a `separator`, the episode pauses after its next step."""
         route = self.route(plan.task)

@@ -1,37 +1,28 @@
 """Mixes a scorer's opinion into an episode's reward."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from rollgym.concurrency.hangs import unless_hung
-from rollgym.core.task import Task
-from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
-from rollgym.rollout.segments import Segment
-from rollgym.rollout.trajectory import Trajectory
-from rollgym.rollout.transcripts import question_of, transcript_from, transcript_of
+from rollgym.rollout.trajectory import Trajectory, with_reward_parts
+from rollgym.rollout.transcripts import transcript_of
 from rollgym.scorers.scorer import Score, Scorer
 
-METRICS = ("env_reward", "scorer", "scorer_overlong")
+
+def with_score(episode: Trajectory, score: float, weight: float, *, overlong: bool) -> Trajectory:
+    """A graded episode whose reward is `weight` parts the score, and the rest the environment's."""
+    episode = with_reward_parts(episode, score=score, scorer_weight=weight, scorer_overlong=overlong)
+    assert episode.reward_parts is not None
+    # Each turn keeps its part of the mixed reward, for a trainer that puts it on that turn.
+    turn_rewards = tuple((1 - weight) * paid for paid in episode.turn_rewards)
+    return replace(episode, reward=episode.reward_parts.unshaped, turn_rewards=turn_rewards)
 
 
-def mixed_reward(env_reward: float, score: float, weight: float) -> float:
-    return (1 - weight) * env_reward + weight * score
-
-
-def scaled_turn_rewards(turn_rewards: Sequence[float], weight: float) -> tuple[float, ...]:
-    """Each turn's part of the mixed reward, for a trainer that puts it on that turn."""
-    return tuple(mixed_reward(paid, 0.0, weight) for paid in turn_rewards)
-
-
-class Scored(NamedTuple):
-    """An episode with the scorer's own score, which is 0 if no scorer has read it."""
-
-    episode: Trajectory
-    score: float = 0.0
+def score_of(episode: Trajectory) -> float:
+    """The scorer's own score, which is 0 if no scorer has read the episode."""
+    return (episode.reward_parts and episode.reward_parts.score) or 0.0
 
 
 @dataclass(frozen=True)
@@ -48,29 +39,18 @@ class Scoring:
         if not self.separator:
             raise InputError("the step separator cannot be empty")
 
-    async def score_so_far(self, task: Task, segments: Sequence[Segment]) -> float:
-        transcript = transcript_from(task.id, question_of(task), segments, self.separator)
-        score, _ = await self._score(transcript)
-        return score.value
-
-    async def mix(self, episode: Trajectory) -> Scored:
-        """An episode without a reward is left as it is."""
+    async def mix(self, episode: Trajectory) -> Trajectory:
+        """The episode with the scorer's part in its reward. One without a reward is left as it is."""
         if episode.reward is None:
-            return Scored(episode)
-        score, notes = await self._score(transcript_of(episode, self.separator))
-        metrics = dict(zip(METRICS, (episode.reward, score.value, float(score.overlong)), strict=True))
-        reward = mixed_reward(episode.reward, score.value, self.weight)
+            return episode
+        score, notes = await self.score(episode)
         notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
-        turns = scaled_turn_rewards(episode.turn_rewards, self.weight)
-        mixed = replace(
-            episode, reward=reward, turn_rewards=turns, metrics=episode.metrics | metrics, notes=notes
-        )
-        return Scored(mixed, score.value)
+        return with_score(replace(episode, notes=notes), score.value, self.weight, overlong=score.overlong)
 
-    async def _score(self, transcript: Transcript) -> tuple[Score, dict[str, str]]:
+    async def score(self, episode: Trajectory) -> tuple[Score, dict[str, str]]:
+        """The score of what has been played so far, and any notes that came with it."""
+        scoring = self.scorer.score_with_notes(transcript_of(episode, self.separator))
         try:
-            return await unless_hung(
-                self.scorer.score_with_notes(transcript), self.seconds, lambda: "the scorer"
-            )
+            return await unless_hung(scoring, self.seconds, lambda: "the scorer")
         except SystemExit as error:  # which would end the event loop
             raise RuntimeError(f"the scorer called sys.exit({error.code!r})") from error

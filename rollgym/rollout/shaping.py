@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.core.records import BadReward, Reward
+from rollgym.core.records import Action, BadReward, Reward
 from rollgym.core.thoughts import ANSWER_END, CLOSE
 from rollgym.errors import InputError
 from rollgym.plugins import anchored, fingerprint, load, users_files
-from rollgym.rollout.segments import PolicySegment, Segment, as_played
-from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout.segments import PolicySegment, as_played
+from rollgym.rollout.trajectory import Trajectory, with_reward_parts, with_turns
 
 ShapeFunction = Callable[[Trajectory], float | None]
 #: A function, a built-in as in "overlong_penalty(limit=4096, buffer=512)", or "file.py:function".
@@ -45,22 +45,20 @@ def mask_void_turns(episode: Trajectory) -> float | None:
     # An observation that answers no call is a reminder.
     if not played or any(segment.origin == "env" and not segment.calls for segment in played):
         return None
-    last = played[-1]
-    assert last.origin == "policy"
-    return episode.reward if _calls_a_tool(last) or _answers(last, episode) else None
-
-
-def _calls_a_tool(turn: PolicySegment) -> bool:
-    text = turn.text[: len(turn.text) - turn.trim]
-    tagged = turn.finish == "tag" and not text.endswith((ANSWER_END, CLOSE))
-    return tagged or turn.message is not None or bool(turn.tool_calls)
-
-
-def _answers(turn: PolicySegment, episode: Trajectory) -> bool:
     if episode.answer is not None:
-        return True
+        return episode.reward
+    assert played[-1].origin == "policy"
     # An environment that reports neither an answer nor its format may take any finished turn.
-    return turn.finish in ("tag", "eos") and bool(episode.metrics.get("format_valid", True))
+    is_sound = played[-1].finish in ("tag", "eos") and (
+        episode.metrics.get("format_valid", True) or _calls_a_tool(episode.actions[-1])
+    )
+    return episode.reward if is_sound else None
+
+
+def _calls_a_tool(action: Action) -> bool:
+    if action.calls:
+        return not any(call.error for call in action.calls)
+    return action.finish == "tag" and not action.text.endswith((ANSWER_END, CLOSE))
 
 
 _BUILT_IN: dict[str, Callable[..., ShapeFunction]] = {
@@ -75,16 +73,14 @@ class Shaping:
     """Shapes that are applied in order. Each sees the reward that the one before it gave."""
 
     shapes: tuple[Shape, ...]
-    #: Whether a scorer has already kept the environment's reward as a metric.
-    scored: bool = False
 
     @classmethod
-    def of(cls, given: Shape | Sequence[Shape] | None, *, scored: bool = False) -> "Shaping | None":
+    def of(cls, given: Shape | Sequence[Shape] | None) -> "Shaping | None":
         listed: Sequence[Any] = given if isinstance(given, list | tuple) else [] if given is None else [given]
         shapes = tuple(anchored(shape) if _names_a_function(shape) else shape for shape in listed)
         for shape in shapes:
             _function(shape)
-        return cls(shapes, scored) if shapes else None
+        return cls(shapes) if shapes else None
 
     def load(self) -> Callable[[Trajectory], Trajectory]:
         """The function that shapes an episode. One without a reward is left as it is."""
@@ -104,11 +100,10 @@ class Shaping:
     def _apply(self, functions: Sequence[ShapeFunction], episode: Trajectory) -> Trajectory:
         if episode.reward is None:
             return episode
-        own = episode.metrics["env_reward"] if self.scored else episode.reward
-        episode = replace(episode, metrics=episode.metrics | {"env_reward": own, "masked": 0.0})
+        episode = with_reward_parts(episode, shaped=True)
         for shape, function in zip(self.shapes, functions, strict=True):
             if (reward := function(episode)) is None:
-                return replace(episode.masked(), left_out=True, metrics=episode.metrics | {"masked": 1.0})
+                return with_reward_parts(replace(episode.masked(), left_out=True))
             try:
                 episode = replace(episode, reward=Reward(reward).value)
             except BadReward:
@@ -123,14 +118,10 @@ def taken_back_in(episode: Trajectory, *, shares_thought: bool) -> Trajectory:
     if not episode.left_out:
         return episode
 
-    def unmasked(segments: Sequence[Segment]) -> tuple[Segment, ...]:
-        return tuple(
-            replace(s, masked=shares_thought and not s.choices) if s.origin == "policy" else s
-            for s in segments
-        )
+    def unmasked(turn: PolicySegment) -> PolicySegment:
+        return turn if shares_thought and not turn.choices else replace(turn, masked_logprobs=None)
 
-    later = tuple(replace(one, segments=unmasked(one.segments)) for one in episode.later_sequences)
-    return replace(episode, segments=unmasked(episode.segments), later_sequences=later, left_out=False)
+    return replace(with_turns(episode, unmasked), left_out=False)
 
 
 def _names_a_function(shape: Any) -> bool:

@@ -9,16 +9,15 @@ from rollgym.errors import Unavailable
 from rollgym.rollout.faults.breaker import Breaker
 from rollgym.rollout.plan import EpisodePlan, ShouldAbort
 from rollgym.rollout.runner import Runner
-from rollgym.rollout.scoring import Scored
 from rollgym.rollout.trajectory import Trajectory
 
 
 async def as_finished(
     runner: Runner, plans: Iterator[EpisodePlan], concurrency: int, should_stop: ShouldAbort | None = None
-) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[Scored]], None]:
+) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[Trajectory]], None]:
     """Each plan with its finished task. None is begun while `should_stop()` is true."""
-    running: dict[asyncio.Task[Scored], EpisodePlan] = {}
-    finished: asyncio.Queue[asyncio.Task[Scored]] = asyncio.Queue()
+    running: dict[asyncio.Task[Trajectory], EpisodePlan] = {}
+    finished: asyncio.Queue[asyncio.Task[Trajectory]] = asyncio.Queue()
     try:
         while True:
             if not (should_stop and should_stop()):

@@ -8,12 +8,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory, encode
 from rollgym.runs.integrity import EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, mend_last_line, read_json_lines
 from rollgym.runs.summary import Summary
@@ -43,8 +41,8 @@ class EpisodeFile:
         self._file = path.open("ab", buffering=0)
         self._synced = time.monotonic()
 
-    def append(self, episode: Record) -> None:
-        line = memoryview(msgspec.json.encode(episode) + b"\n")
+    def append(self, episode: Trajectory) -> None:
+        line = memoryview(encode(episode) + b"\n")
         while line:
             line = line[self._file.write(line) :]
         if episode.key in self.failed:

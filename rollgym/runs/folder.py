@@ -18,11 +18,12 @@ from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.policies.precision import coarsest
-from rollgym.rollout import record
-from rollgym.rollout.record import FORMAT, Record
+from rollgym.rollout.trajectory import Trajectory, decode, encode
+from rollgym.rollout.upgrade import FormatOf
 from rollgym.runs.episodes import EpisodeFile, EpisodeKey
-from rollgym.runs.integrity import Counts, Description, EpisodeDecoder, episode_name, read_json
+from rollgym.runs.integrity import Counts, Description, EpisodeDecoder, read_json
 from rollgym.runs.json_lines import Damaged, Line, read_json_lines
+from rollgym.runs.score_cache import FORMAT
 from rollgym.runs.settings.changes import amend, changes, is_code_change, upgraded
 from rollgym.runs.settings.description import precision_of
 from rollgym.runs.settings.task_set import TaskSet
@@ -56,7 +57,7 @@ def read_counts(folder: Path) -> Counts:
 def warn_if_unfinished(folder: Path) -> None:
     """Quick episodes end first, so those of an unfinished run are no fair sample."""
     if (planned := planned_episodes(folder, read_settings(folder))) and not read_counts(folder).finished:
-        played = sum(1 for _ in read_records(folder))
+        played = sum(1 for _ in read_episodes(folder))
         if played < planned:
             log.warning("%s is unfinished: it has %d of %d episodes", folder, played, planned)
 
@@ -72,7 +73,7 @@ def read_choices(folder: Path) -> dict[str, Trie]:
         raise InputError(f"{folder / CHOICES} is damaged: {error}") from None
 
 
-def read_lines(folder: Path) -> Iterator[Line[Record]]:
+def read_lines(folder: Path, format_of: FormatOf | None = None) -> Iterator[Line[Trajectory]]:
     """Each episode once, with its place in the file. The record is None for a torn last line.
 
     Raises `Damaged` at a line that is wrong or repeated, and at the end if episodes have been lost.
@@ -82,7 +83,7 @@ def read_lines(folder: Path) -> Iterator[Line[Record]]:
     written = read_counts(folder).written
     task_count = description["settings"].get("task_count")
     tasks, count = set(), 0
-    for line in _each_once(path, read_json_lines(path, EpisodeDecoder(description))):
+    for line in _each_once(path, read_json_lines(path, EpisodeDecoder(description, format_of))):
         if line.value is not None:
             count += 1
             if task_count is not None:
@@ -97,7 +98,7 @@ def read_lines(folder: Path) -> Iterator[Line[Record]]:
         )
 
 
-def _each_once(path: Path, lines: Iterable[Line[Record]]) -> Iterator[Line[Record]]:
+def _each_once(path: Path, lines: Iterable[Line[Trajectory]]) -> Iterator[Line[Trajectory]]:
     """Leave out a failure whose replay follows it, as after a kill. Refuse any other repeat."""
     replayed = cache(partial(_replayed_offsets, path))
     graded: dict[object, int] = {}
@@ -108,10 +109,10 @@ def _each_once(path: Path, lines: Iterable[Line[Record]]) -> Iterator[Line[Recor
             yield line
             continue
         # Training comes back to its tasks, so there a repeat is one that agrees to the microsecond.
-        identity = hash(msgspec.json.encode(episode)) if episode.split else episode.key
+        identity = hash(encode(episode)) if episode.split else episode.key
         if identity in graded:
             raise Damaged(
-                f"{path}, line {number}: {episode_name(episode)}: the episode is stored twice, "
+                f"{path}, line {number}: {episode.label}: the episode is stored twice, "
                 f"first on line {graded[identity]}. Delete one of the two lines."
             )
         if identity in failed:  # it was replayed while we read
@@ -138,10 +139,10 @@ def _replayed_offsets(path: Path) -> set[int]:
     return {offset for _, offset, key in lines if offset != last[key]}
 
 
-def read_records(folder: Path) -> Iterator[Record]:
+def read_episodes(folder: Path, format_of: FormatOf | None = None) -> Iterator[Trajectory]:
     """The episodes that are whole. A folder that holds no run is refused at once."""
     read_settings(folder)
-    return (episode for _, _, episode in read_lines(folder) if episode is not None)
+    return (episode for _, _, episode in read_lines(folder, format_of) if episode is not None)
 
 
 def planned_episodes(folder: Path, description: dict[str, Any]) -> int | None:
@@ -202,8 +203,9 @@ class RunFolder:
             if tasks is not None:
                 with suppress(OSError), atomic_write(self.path / TASK_DIGESTS, locked=True) as file:
                     np.save(file, tasks.digests)
-            decode = EpisodeDecoder(description)
-            self.episodes = EpisodeFile(self.path / TRAJECTORIES, decode, self.summary, group_sizes)
+            self.episodes = EpisodeFile(
+                self.path / TRAJECTORIES, EpisodeDecoder(description), self.summary, group_sizes
+            )
             self._stack.callback(self.episodes.close)
             if tasks is not None:
                 self._refuse_other_tasks(tasks)
@@ -249,7 +251,7 @@ class RunFolder:
         if tokenizer and stored.get("fingerprints", {}).get("tokenizer", tokenizer) != tokenizer:
             raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
 
-    def append(self, episode: Record) -> None:
+    def append(self, episode: Trajectory) -> None:
         with self._writing():
             self.episodes.append(episode)
 
@@ -258,9 +260,9 @@ class RunFolder:
             self.episodes.sync()
             self._write_summary(finished=self.summary.finished)
 
-    def stored_episodes(self) -> Iterator[Record]:
-        """Unlike `read_records`, this takes lost and repeated episodes, which a resume mends."""
-        lines = read_json_lines(self.path / TRAJECTORIES, record.decode)
+    def stored_episodes(self) -> Iterator[Trajectory]:
+        """Unlike `read_episodes`, this takes lost and repeated episodes, which a resume mends."""
+        lines = read_json_lines(self.path / TRAJECTORIES, decode)
         return (episode for _, _, episode in lines if episode is not None)
 
     def _write_choices(self, tries: Mapping[str, Trie]) -> None:

@@ -1,6 +1,7 @@
 """What a sound run folder holds. Every reader goes through these checks, so none meets a damaged one."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,10 @@ from msgspec import Meta, Struct
 
 from rollgym.data.bounds import is_too_deep
 from rollgym.errors import InputError
-from rollgym.rollout import scoring
-from rollgym.rollout.record import FORMAT, Record, decode
-from rollgym.runs.settings.description import has_scorer, has_step_search, keeps_env_reward
-from rollgym.runs.structure import Problem, check_checksums, first_problem
+from rollgym.rollout.columns import check_checksums
+from rollgym.rollout.trajectory import Trajectory, decode
+from rollgym.rollout.upgrade import FormatOf, upgrade_episode
+from rollgym.runs.score_cache import FORMAT
 
 # Far more than settings need, and few enough to copy and compare without running out of stack.
 _DEEPEST = 64
@@ -105,42 +106,30 @@ def read_json(path: Path, parts: type[Description | Counts]) -> dict[str, Any]:
 class EpisodeDecoder:
     """Decodes a line of the run that `description` describes, and refuses one that cannot be right."""
 
-    def __init__(self, description: dict[str, Any]) -> None:
-        #: None for a training record, which has no plan, and whose launches may differ in their settings.
+    def __init__(self, description: dict[str, Any], format_of: FormatOf | None = None) -> None:
+        #: None for a training record, which has no plan.
         self._n: int | None = description["settings"].get("n")
-        self._metrics = {
-            *(["env_reward"] if keeps_env_reward(description) else ()),
-            *(scoring.METRICS if has_scorer(description) else ()),
-            *(["search_tokens"] if has_step_search(description) else ()),
-        }
+        launches = [one["settings"] for one in (description, *description.get("other_settings", ()))]
+        self._upgrade = partial(upgrade_episode, launches=launches, format_of=format_of)
 
-    def __call__(self, line: bytes) -> Record:
-        record = decode(line)
-        if problem := first_problem(record) or self._misfit(record):
-            raise InputError(problem.describe(episode_name(record)))
-        return record
+    def __call__(self, line: bytes) -> Trajectory:
+        episode = decode(line, self._upgrade)
+        if misfit := self._misfit(episode):
+            raise InputError(f"{episode.label}: {misfit}")
+        return episode
 
-    def _misfit(self, record: Record) -> Problem | None:
-        if not 0 <= record.sample <= (self._n - 1 if self._n else _LARGEST):
-            return Problem(None, "the run has no sample of this number")
-        if max(map(abs, (record.reward or 0, *record.metrics.values()))) > _TOO_LARGE_TO_SQUARE:
-            return Problem(None, "its reward or a metric is too large to take statistics of")
-        if self._n is None:
-            return None
-        if record.split:
-            return Problem(None, "it was recorded in training, and this run was not")
-        if record.reward is not None and (missing := self._metrics - record.metrics.keys()):
-            return Problem(None, f"it lacks the metric {min(missing)}, which the run's settings call for")
+    def _misfit(self, episode: Trajectory) -> str | None:
+        if not 0 <= episode.sample <= (self._n - 1 if self._n else _LARGEST):
+            return "the run has no sample of this number"
+        if max(map(abs, (episode.reward or 0, *episode.metrics.values()))) > _TOO_LARGE_TO_SQUARE:
+            return "its reward or a metric is too large to take statistics of"
+        if self._n and episode.split:
+            return "it was recorded in training, and this run was not"
         return None
 
 
-def require_sampled_ids(record: Record) -> None:
+def require_sampled_ids(record: Trajectory) -> None:
     """Refuse an episode whose ids have changed, before they are graded or exported."""
     for sequence in record.sequences:
         if problem := next(check_checksums(sequence), None):
-            raise InputError(problem.describe(episode_name(record)))
-
-
-def episode_name(record: Record) -> str:
-    name = f"source {record.source}, task {record.task_id}, sample {record.sample}"
-    return f"{name}, step {record.step}" if record.split else name
+            raise InputError(problem.describe(record.label))

@@ -23,7 +23,7 @@ from rollgym.formats.calls import describe_calls
 from rollgym.plugins import anchored, target_of
 from rollgym.rollout.shaping import Shaping
 from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings.description import has_scorer, has_shape, route_descriptions, with_secrets_hidden
+from rollgym.runs.settings.description import has_shape, route_descriptions, with_secrets_hidden
 from rollgym.runs.trust import is_built_in_format, names_code, options_to_name
 
 #: A flag of the command line, and its value.
@@ -159,7 +159,7 @@ class Sources:
             flags += [("--shape", shape) for shape in self.origin.shape]
         self._refuse(flags)
         spec = self.spec(env, options)
-        shaping = Shaping.of(shapes or self.origin.shape, scored=has_scorer(self.description))
+        shaping = Shaping.of(shapes or self.origin.shape)
         return Replay(spec, self._as_played(spec, calls), shaping)
 
     def tasks(self, spec: EnvSpec, files: Sequence[Path] | None, columns: Mapping[str, str]) -> TaskFiles:

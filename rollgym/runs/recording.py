@@ -14,11 +14,12 @@ from typing import ClassVar
 
 import filelock
 import msgspec
+from msgspec.structs import replace
 
 from rollgym.data.atomic import atomic_write
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.record import Record, decode
+from rollgym.rollout.trajectory import Trajectory, decode, encode
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
 from rollgym.runs.json_lines import mend_last_line
 from rollgym.runs.settings.description import choices_of, describe
@@ -100,9 +101,8 @@ class Recording:
                 )
             self._launch = launch
 
-    def append(self, record: Record) -> None:
-        record.launch = self._launch.number
-        append_record(self.folder, record)
+    def append(self, record: Trajectory) -> None:
+        append_record(self.folder, replace(record, launch=self._launch.number))
 
     def _locked(self) -> RunFolder:
         return RunFolder(self.folder, wait=_WAIT_SECONDS)
@@ -170,8 +170,8 @@ def check_folder(folder: Path, tokenizer: Tokenizer | None) -> None:
         run.check_shareable(None if tokenizer is None else tokenizer.fingerprint)
 
 
-def append_record(folder: Path, record: Record) -> None:
-    line = msgspec.json.encode(record) + b"\n"
+def append_record(folder: Path, record: Trajectory) -> None:
+    line = encode(record) + b"\n"
     with RunFolder(folder, wait=_WAIT_SECONDS), (folder / TRAJECTORIES).open("a+b") as file:
         # A worker that was killed in mid-write must not spoil this line.
         mend_last_line(file, decode)

@@ -9,9 +9,8 @@ from rollgym.data.files import Source, TaskFiles
 from rollgym.errors import InputError
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
-from rollgym.rollout.record import Record
-from rollgym.rollout.trajectory import Trajectory, restore
-from rollgym.runs.folder import SUMMARY, read_records, read_settings
+from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.folder import SUMMARY, read_episodes, read_settings
 from rollgym.runs.integrity import Counts, read_json
 from rollgym.runs.runner import run_to_folder
 from rollgym.runs.usage import usage_of
@@ -61,7 +60,7 @@ class Run:
 
     def trajectories(self) -> Iterator[Trajectory]:
         """Read the episodes one at a time, failed ones included."""
-        return map(restore, read_records(self.folder))
+        return read_episodes(self.folder)
 
     def table(self) -> "pyarrow.Table":
         """A row for each episode, with its outcome, usage and metrics. `.to_pandas()` makes a DataFrame.
@@ -70,12 +69,12 @@ class Run:
         """
         import pyarrow
 
-        rows = list(map(_row, read_records(self.folder)))
+        rows = list(map(_row, read_episodes(self.folder)))
         names = dict.fromkeys([*_OUTCOME, *(name for row in rows for name in row)])
         return pyarrow.table({name: [row.get(name) for row in rows] for name in names})
 
 
-def _row(record: Record) -> dict[str, Any]:
+def _row(record: Trajectory) -> dict[str, Any]:
     names = (*_OUTCOME, *_IN_TRAINING) if record.split else _OUTCOME
-    row = {name: getattr(record, name) for name in names} | usage_of(record.all_segments)
+    row = {name: getattr(record, name) for name in names} | usage_of(record)
     return row | {f"metric_{name}" if name in row else name: value for name, value in record.metrics.items()}

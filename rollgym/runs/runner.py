@@ -19,7 +19,6 @@ from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.routes import settle_routes
-from rollgym.rollout.trajectory import flatten
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder, read_settings
 from rollgym.runs.origin import Origin
@@ -66,7 +65,7 @@ async def run_to_folder(
             async def play(skip: Container[EpisodeKey]) -> None:
                 async with aclosing(engine.stream(tasks, n, skip=skip, group_seed=group_seed)) as episodes:
                     async for episode in episodes:
-                        folder.append(flatten(episode))
+                        folder.append(episode)
                         progress(summary, count_planned())
 
             progress(summary, count_planned())

@@ -9,9 +9,8 @@ import msgspec
 
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
-from rollgym.rollout.segments import as_played
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.rollout.transcripts import transcript_of, turns_of
+from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.json_lines import read_json_lines
 from rollgym.scorers.scorer import HELPERS, Score, Scorer
 
@@ -57,8 +56,6 @@ class ScoreCache:
     async def score(self, episode: Trajectory, separator: str) -> Score:
         transcript = transcript_of(episode, separator)
         key = _key(transcript)
-        if key not in self._known and (older := self._older_line(episode, transcript.question, separator)):
-            self._known[key] = older
         if key not in self._known:
             _, steps, overlong = await self._scorer.score(transcript)
             if key not in self._known:  # or copies of one response might differ in the last digit
@@ -66,12 +63,6 @@ class ScoreCache:
                 self.scored += 1
                 self._append(self._known[key])
         return self._scorer.reduced(self._known[key].steps, self._known[key].overlong)
-
-    def _older_line(self, episode: Trajectory, question: str, separator: str) -> _Line | None:
-        """Release 0.1 counted inline observations as steps. Its scores of whole responses still hold."""
-        transcript = Transcript.of(question, turns_of(as_played(episode.sequences)), separator)
-        line = self._known.get(_key(transcript))
-        return line if line is not None and len(line.steps) == 1 < len(transcript.steps) else None
 
     def _append(self, line: _Line) -> None:
         try:

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from rollgym.core.ranges import Range, mean_range, reward_bounds
-from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.usage import usage_of
 
 
@@ -19,7 +19,7 @@ class _Tally:
         self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def add(self, record: Record, values: dict[tuple[str, str], float]) -> None:
+    def add(self, record: Trajectory, values: dict[tuple[str, str], float]) -> None:
         self.statuses[record.status] += 1
         self._tasks.add((record.source, record.task_id))
         if record.reward is not None:
@@ -73,18 +73,18 @@ class Summary:
         """Whether every planned episode has been played. Some may have failed."""
         return self.planned is not None and self.episodes >= self.planned
 
-    def forget_failure(self, replay: Record) -> None:
+    def forget_failure(self, replay: Trajectory) -> None:
         """Take back a failed episode that is being replaced."""
         for tally in self._tallies(replay):
             tally.statuses["failed"] -= 1
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Trajectory) -> None:
         values: dict[tuple[str, str], float] = {}
         if record.reward is None:
             self.last_failure = record.reason
         else:
             values |= {("metrics", name): value for name, value in record.metrics.items()}
-            values |= {("per_episode", name): value for name, value in usage_of(record.all_segments).items()}
+            values |= {("per_episode", name): value for name, value in usage_of(record).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:
@@ -92,7 +92,7 @@ class Summary:
         for tally in self._tallies(record):
             tally.add(record, values)
 
-    def _tallies(self, record: Record) -> list[_Tally]:
+    def _tallies(self, record: Trajectory) -> list[_Tally]:
         tallies = [self._all, self._sources[record.source]]
         if record.environment is not None:
             tallies.append(self._environments[record.environment])

@@ -1,46 +1,25 @@
 """What an episode spent: turns, tokens and seconds."""
 
-from collections.abc import Sequence
-from typing import Protocol
-
-from rollgym.policies.chat.wire import Usage
 from rollgym.rollout.segments import MID_TURN
+from rollgym.rollout.trajectory import Trajectory
 
 CUT = "observation_tokens_cut"
-_NAMES = ("turns", "sampled_tokens", "observation_tokens", CUT, "model_seconds", "tool_seconds")
 
 
-class _Segment(Protocol):
-    """A whole stored segment, or the few fields of one that a report decodes."""
-
-    start: int
-    end: int
-    cut: int
-    seconds: float | None
-    usage: Usage | None
-    summary: bool
-
-    @property
-    def origin(self) -> str: ...
-
-    @property
-    def finish(self) -> str | None: ...
-
-
-def usage_of(segments: Sequence[_Segment]) -> dict[str, float]:
-    usage = dict.fromkeys(_NAMES, 0.0)
-    for segment in segments:
-        sampled = segment.origin == "policy"
-        if sampled and segment.finish not in MID_TURN and not segment.summary:
-            usage["turns"] += 1
-        usage["sampled_tokens" if sampled else "observation_tokens"] += segment.end - segment.start
-        usage["model_seconds" if sampled else "tool_seconds"] += segment.seconds or 0
-        usage[CUT] += segment.cut
-    turns = [segment for segment in segments if segment.origin == "policy"]
-    if turns and not segments[-1].end:
-        # A chat API gives no ids. It may count tokens, but does not tell an observation's from the rest.
-        del usage["sampled_tokens"], usage["observation_tokens"], usage[CUT]
-        if counts := [turn.usage for turn in turns if turn.usage]:
-            usage["sampled_tokens"] = sum(count.completion_tokens for count in counts)
-            usage["prompt_tokens"] = sum(count.prompt_tokens for count in counts)
-    return usage
+def usage_of(episode: Trajectory) -> dict[str, float]:
+    turns = [segment for segment in episode.all_segments if segment.origin == "policy"]
+    observations = [segment for segment in episode.all_segments if segment.origin == "env"]
+    usage: dict[str, float] = {
+        "turns": sum(turn.finish not in MID_TURN and not turn.summary for turn in turns)
+    }
+    # A chat API gives no ids. It may count tokens, but does not tell an observation's from the rest.
+    if not (turns and episode.is_text):
+        usage["sampled_tokens"] = sum(len(turn.ids) for turn in turns)
+        usage["observation_tokens"] = sum(len(observation.ids) for observation in observations)
+        usage[CUT] = sum(observation.cut for observation in observations)
+    usage["model_seconds"] = sum(turn.seconds for turn in turns)
+    usage["tool_seconds"] = sum(observation.seconds for observation in observations)
+    if counts := [turn.usage for turn in turns if turn.usage]:
+        usage["sampled_tokens"] = sum(count.completion_tokens for count in counts)
+        usage["prompt_tokens"] = sum(count.prompt_tokens for count in counts)
+    return {name: float(value) for name, value in usage.items()}

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from rollgym.core.ranges import mean_range
 from rollgym.errors import InputError
-from rollgym.rollout.segments import EpisodeSequence, as_played
+from rollgym.rollout.segments import as_played
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -33,18 +32,12 @@ def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     observations = [segment for segment in as_played(episode.sequences) if segment.origin == "env"]
     values = {
         "truncated": float(episode.status == "truncated"),
-        "turns": float(sum(map(_turns_in, episode.sequences))),
+        "turns": float(len(episode.actions)),
         "tool_calls": float(sum(segment.calls for segment in observations)),
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
     place = {"group": group, "environment": episode.environment, "left_out": episode.left_out}
     return place | {"reward": episode.reward, "values": values | episode.metrics}
-
-
-def _turns_in(sequence: EpisodeSequence) -> int:
-    """A summary is no turn."""
-    stretches = (next(stretch) for _, stretch in groupby(sequence.segments, lambda segment: segment.origin))
-    return sum(first.origin == "policy" and not first.summary for first in stretches)
 
 
 def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -24,7 +24,7 @@ from rollgym.rollout.faults.aborts import through_aborts
 from rollgym.rollout.faults.handling import Faults
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.routes import OpenRoute
-from rollgym.rollout.trajectory import Trajectory, flatten
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.recording import Recording
 from rollgym.runs.settings.description import choices_of
 from rollgym.trainers.config import Config
@@ -181,8 +181,7 @@ class Player:
             if step is not None and episode.status != "failed" and recording.replays((split, step)):
                 await asyncio.to_thread(recording.supersede, (split, step))
             if in_share(group, self.config.record_share):
-                record = flatten(episode)
-                record.step, record.group, record.split = step, group, split
+                record = replace(episode, step=step, group=group, split=split)
                 await asyncio.to_thread(recording.append, record)
         except (OSError, RollgymError) as error:
             self.warn_once(f"training goes on, but episodes are not being recorded: {error}")

@@ -20,7 +20,7 @@ from rollgym.runs.runner import run_to_folder
 from tests.support import read_run, shared, write_rows
 from tests.support.models import save_head
 from tests.support.replay import Replay
-from tests.support.runs import episode, write_run
+from tests.support.runs import as_version_0_1, episode, write_run
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1)), min_size=1, max_size=7))
@@ -195,10 +195,13 @@ def test_a_vote_without_any_answers_writes_no_winners(cli, make_run, tmp_path):
         ({"step_search": {"width": 2}}, 1, None, 90),
     ],
 )
-def test_the_settings_say_which_metrics_are_the_engines(cli, tmp_path, settings, reward, score, tokens):
+def test_an_old_runs_settings_say_which_metrics_are_the_engines(
+    cli, tmp_path, settings, reward, score, tokens
+):
     metrics = {"env_reward": 0.25, "scorer": 0.5, "scorer_overlong": 1, "search_tokens": 90}
     run = write_run(tmp_path / "run", [episode("a", 1.0, "ab", metrics=metrics)])
     (run / "run.json").write_text(json.dumps({"format": 1, "settings": settings}))
+    (run / "trajectories.jsonl").write_text(as_version_0_1((run / "trajectories.jsonl").read_text()))
     found = json.loads(cli("best-of", run, run, "--json")[1])
     [point], [other] = found["points"], found["others"]
     assert (point["rewards"]["oracle"]["mean"], point["score"], point["tokens"]) == (reward, score, tokens)

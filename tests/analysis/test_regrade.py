@@ -56,7 +56,10 @@ def test_a_mended_reward_gives_a_run_with_the_same_tokens_that_report_compares(c
     before, after = by_key(tmp_path / "run"), by_key(tmp_path / "again")
     assert status == 0 and "warning" not in err
     assert [(before[n, 1]["reward"], after[n, 1]["reward"]) for n in "012"] == [(1, 0), (1, 0), (0, 1)]
-    assert all(after[key] | {"reward": old["reward"]} == old for key, old in before.items())
+    assert all(
+        after[key] | {name: old[name] for name in ("reward", "reward_parts")} == old
+        for key, old in before.items()
+    )
     assert Run(tmp_path / "again").summary["finished"] and cli("audit", tmp_path / "again")[0] == 0
     assert "1 tasks rose and 2 fell" in cli("report", tmp_path / "run", tmp_path / "again")[1]
     assert counter("self.total >", "self.total ==")[0] == 0 and by_key(tmp_path / "again") == after

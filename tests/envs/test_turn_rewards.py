@@ -97,7 +97,7 @@ async def test_they_survive_an_abort_and_are_not_paid_twice():
 
 async def test_a_checkpoint_from_before_turn_rewards_gets_an_entry_for_each_turn():
     line = json.loads((await episode_of("0;", Abort(["2"]))).to_json())
-    del line["turn_rewards"], line["checkpoint"]["turn_rewards"]
+    del line["actions"], line["turn_rewards"], line["checkpoint"]["turn_rewards"]
     done = await episode_of(";", "bye", resume=Trajectory.from_json(json.dumps(line)))
     assert done.turn_rewards == (0, 2, 0)
 

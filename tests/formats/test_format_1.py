@@ -42,8 +42,9 @@ def test_a_run_folder_resumes(cli, stored):
 
 def test_cached_scores_are_found_again(cli, stored):
     Path("scorer.py.txt").rename("scorer.py")
+    # Of the six, one has a tool's result, which that release counted among the steps.
     assert (
-        "scored 0 transcripts" in cli("best-of", "run", "--scorer", "scorer.py:length", "--reuse-scores")[2]
+        "scored 1 transcripts" in cli("best-of", "run", "--scorer", "scorer.py:length", "--reuse-scores")[2]
     )
 
 

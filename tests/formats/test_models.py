@@ -32,7 +32,6 @@ from rollgym.policies.policy import Request, Sampling
 from rollgym.policies.sglang.wire import request_body
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.export.examples import write_examples
 from rollgym.tools.tag_calls import stray_call
@@ -535,7 +534,7 @@ async def test_messages_are_exported_with_their_tools_and_structured_calls(tmp_p
     turns = f"{HARMONY_CALL}<|call|>", f"{ANALYSIS}So.{NEXT}{FINAL}4"
     episode, _ = await play(model("gptoss"), *turns, env=Looking, task=TASK, calls="auto")
     for name in ("a.jsonl", "a.parquet"):
-        write_examples([flatten(Trajectory.from_json(episode.to_json()))].copy, tmp_path / name, ["messages"])
+        write_examples([Trajectory.from_json(episode.to_json())].copy, tmp_path / name, ["messages"])
     row = json.loads((tmp_path / "a.jsonl").read_text())
     call = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": "a"}}}
     assert row["messages"][1:] == [

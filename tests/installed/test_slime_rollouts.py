@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rollgym import InputError, ServerError, TransformersPolicy, Unavailable
 from rollgym.core.fences import fenced
-from rollgym.rollout.record import decode
+from rollgym.rollout.trajectory import decode
 from tests.installed.slime_setup import FILTER, FULLY_ASYNC, FakeRouter, needs_slime, slime_job
 from tests.support import CORPUS, read_run, write_rows
 from tests.support.models import random_model

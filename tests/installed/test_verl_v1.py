@@ -53,7 +53,7 @@ def test_v1_workers_store_our_episodes_and_the_hook_reads_them(tiny_model, tmp_p
         )
         assert sorted(float(row.sum()) for row in data["rm_scores"].unbind()) == [0] * 6 + [1] * 2
 
-        from rollgym.trainers.verl.hooks import v1_metrics
+        from rollgym.trainers.verl.v1 import v1_metrics
 
         trainer, batch = (
             SimpleNamespace(config=config),

@@ -8,7 +8,6 @@ from aiohttp import web
 from rollgym import Engine, InputError, Request, Sampling, ServerError, Trajectory, Unavailable, VLLMPolicy
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.vllm import wire
-from rollgym.rollout.trajectory import flatten
 from tests.support import CORPUS, QUESTIONS, SMOL, TASK, read_run, search_env, shared
 from tests.support.chat import refusal
 from tests.support.serving import serve, until
@@ -109,7 +108,7 @@ async def test_each_request_extends_the_last_and_the_log_probs_are_raw(vllm, smo
         and second[len(first) :] == episode.response_ids[: len(second) - len(first)]
     )
     assert episode.segments[0].text == SEARCH and episode.segments[0].logprob_kind == "raw"
-    assert episode.reward == 1 and Audit(smol).check(flatten(episode)) is None
+    assert episode.reward == 1 and Audit(smol).check(episode) is None
     assert "seed" not in vllm.requests[0] and vllm.requests[0]["repetition_penalty"] == 1
 
 

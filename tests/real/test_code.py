@@ -8,7 +8,6 @@ from rollgym.analysis.audit.checks import Audit
 from rollgym.core.fences import fenced
 from rollgym.envs.code.env import Code
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.trajectory import flatten
 from tests.support import SMOL
 from tests.support.replay import spell
 
@@ -41,7 +40,7 @@ class Forced(SGLangPolicy):
 async def play(server, tokenizer, turns):
     env, limits = make_env("code", multi_turn=True), Limits(turns=3, turn_tokens=40)
     async with Engine(Forced(server.url, tokenizer, turns), env, limits=limits) as engine:
-        return flatten(await engine.run(Code.task_from_row(ROW, 0)))
+        return await engine.run(Code.task_from_row(ROW, 0))
 
 
 async def test_an_episode_that_runs_tests_and_submits_passes_the_audit(sglang, smol):

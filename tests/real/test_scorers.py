@@ -10,7 +10,6 @@ from rollgym import Engine, Limits, Scorer, Task, Transcript
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.trajectory import flatten
 from tests.real.processes import SERVER, Process
 from tests.support import ROOT, SMOL
 from tests.support.models import save_head
@@ -60,7 +59,7 @@ async def test_a_step_search_on_the_server_passes_the_audit(sglang):
     async with Engine(sglang.url, "math", **settings) as engine:
         found = await engine.beam(Task(id="1", prompt="What is 3 + 4?", answer="7"), 2, 2)
         audit = Audit(engine.tokenizer, load_model(SMOL))
-    assert [audit.check(flatten(episode)) for episode in found] == [None] * len(found)
+    assert [audit.check(episode) for episode in found] == [None] * len(found)
     assert audit.recomputed == audit.sampled > 0
 
 

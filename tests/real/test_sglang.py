@@ -24,7 +24,6 @@ from rollgym import (
 )
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.trajectory import flatten
 from tests.real.processes import ADMIN_KEY, router
 from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared, write_rows
 from tests.support.replay import spell
@@ -156,7 +155,7 @@ async def test_an_aborted_episode_goes_on_under_a_new_weight_version_and_passes_
     async with Engine(
         sglang.url, Free, sampling=Sampling(temperature=0.3), limits=Limits(tokens=count + 8)
     ) as engine:
-        record = flatten(await engine.run(COUNTING, resume=Trajectory.from_json(saved)))
+        record = await engine.run(COUNTING, resume=Trajectory.from_json(saved))
     spans = [(span.version, span.start, span.end) for s in record.segments for span in s.weight_versions]
     assert spans == [("default", 0, count), ("next", count, count + 8)]
     audit = Audit(smol, load_model(SMOL))

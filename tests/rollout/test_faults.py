@@ -32,6 +32,7 @@ from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
 from tests.support.misbehaving import TURNS, Misbehaving, Steady, counts
 from tests.support.replay import play
+from tests.support.runs import as_version_0_1
 
 SKIP = Faults(on_error="skip")
 
@@ -220,7 +221,7 @@ async def test_whatever_a_reward_holds_can_be_read_back(smol):
 
     episode, _ = await play(smol, "4", env=Odd, task=Task(id=1, source=5, prompt="q"))
     assert Trajectory.from_json(episode.to_json()).metrics == episode.metrics and episode.answer == "0"
-    assert Trajectory.from_json(episode.to_json().replace('"answer":"0"', '"answer":0')).answer == "0"
+    assert Trajectory.from_json(as_version_0_1(episode.to_json(), answer=0)).answer == "0"
 
 
 @pytest.mark.parametrize("role", [None, "user"])

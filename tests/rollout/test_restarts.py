@@ -17,7 +17,6 @@ from rollgym import (
 from rollgym.analysis.audit.checks import Audit
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.compaction import SUMMARY_REQUEST
-from rollgym.rollout.trajectory import flatten
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.trainers.outcome import statistics_of
 from tests.support import QUESTIONS, TASK, read_run, write_rows
@@ -258,7 +257,7 @@ async def test_every_sampled_token_is_trained_once_after_the_context_that_produc
         assert (
             episode.response_tokens <= (limits.tokens or 10**6) and len(episode.turn_rewards) <= limits.turns
         )
-        assert Audit(smol).check(flatten(episode)) is None, seed
+        assert Audit(smol).check(episode) is None, seed
         seen |= {one.cause for one in episode.later_sequences} | {episode.reason}
         seen |= {
             "aborted summary"

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from rollgym import Engine, InputError, Limits, Task, ToolEnv, Trajectory, tool
-from rollgym.rollout.trajectory import flatten
 from tests.support import ROOT, TASK, search_env
 from tests.support.replay import Abort, Replay, play
 from tests.support.serving import serve, until
@@ -21,7 +20,7 @@ async def test_masked_old_tokens_keep_their_log_probs(smol):
     assert done.loss_mask == [0] * 5 + [1] * 3
     assert len(done.logprobs) == 8 and all(done.logprobs)
     assert Trajectory.from_json(done.to_json()).logprobs == done.logprobs
-    spans = [span for segment in flatten(done).segments for span in segment.weight_versions]
+    spans = [span for segment in done.segments for span in segment.weight_versions]
     assert [(span.version, span.start, span.end) for span in spans] == [("1", 0, 5), ("2", 5, 8)]
 
 

@@ -6,7 +6,6 @@ import pytest
 from rollgym import Engine, Env, Generation, InputError, Limits, Policy, Scorer, Task, Unavailable, make_env
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.hf.loading import load_model
-from rollgym.rollout.trajectory import flatten
 from tests.support import read_run, write_rows
 from tests.support.replay import Replay
 
@@ -41,7 +40,7 @@ async def test_the_search_follows_the_scorer_where_sampling_would_not():
     ) as engine:
         found = await engine.beam(TASK, 3, 4)
         sampled = await engine.best_of(TASK, 12)
-        assert all(Audit(engine.tokenizer).check(flatten(episode)) is None for episode in found)
+        assert all(Audit(engine.tokenizer).check(episode) is None for episode in found)
     async with Engine(Digits(), "math", tokenizer="bytes", scorer=Scorer(nines), seed=0) as engine:
         again = await engine.beam(TASK, 3, 4)
     assert found[0].text == "9\n\n" * 4 + "\\boxed{9}<|im_end|>" and sampled.metrics["scorer"] < 4
@@ -60,7 +59,7 @@ async def test_a_real_models_search_passes_the_audit_with_its_log_probs(tiny_mod
     async with Engine(f"hf:{tiny_model}", "math", seed=1, **settings) as engine:
         found = await engine.beam(TASK, 2, 2)
         audit = Audit(engine.tokenizer, load_model(tiny_model))
-    assert [audit.check(flatten(episode)) for episode in found] == [None, None]
+    assert [audit.check(episode) for episode in found] == [None, None]
     assert audit.recomputed == audit.sampled > 0 and len(found[0].segments) > 2
 
 

@@ -71,7 +71,7 @@ def with_first(lines, **fields):
         (lambda lines: with_first(lines, loss_mask=[1] * len(lines[0]["loss_mask"])), "from the env", False),
         (lambda lines: with_first(lines, status="failed"), "yet its reward is", False),
         (lambda lines: with_first(lines, sample=4), "no sample of this number", False),
-        (lambda lines: with_first(lines, metrics={}), "lacks the metric env_reward", False),
+        (lambda lines: with_first(lines, reward_parts={}), "missing required field `grade`", False),
         (lambda lines: with_first(lines, split="validation"), "recorded in training", False),
         (lambda lines: with_first(lines, answer="DEEP"), "line 1: it is nested too deeply", False),
         (lambda lines: [*lines, *(lines[0] | {"task_id": name} for name in "xy")], "more tasks than", False),

@@ -2,14 +2,13 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-from rollgym.rollout.trajectory import flatten
 from rollgym.runs.recording import append_record
 from tests.support import read_run
 from tests.support.replay import play
 
 
 async def test_many_workers_append_whole_lines_after_a_torn_one(smol, tmp_path):
-    record = flatten((await play(smol, "word " * 3000 + "<answer>x</answer>"))[0])
+    record = (await play(smol, "word " * 3000 + "<answer>x</answer>"))[0]
     (tmp_path / "run.json").write_text('{"format": 1}')
     append_record(tmp_path, record)
     with (tmp_path / "trajectories.jsonl").open("ab") as file:

@@ -10,7 +10,6 @@ from rollgym import AgentEnv, Engine, Generation, Policy, Task, Trajectory
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.trajectory import flatten
 from tests.support.vocabularies import family
 
 HEADER = "<|im_start|>assistant\n"
@@ -107,7 +106,7 @@ def assert_exact(episode, policy):
         assert sequence.loss_mask == mask[len(sequence.prompt) :]
     assert trained == Counter(policy.log)
     assert Trajectory.from_json(episode.to_json()).to_json() == episode.to_json()
-    assert Audit(policy.tokenizer).check(flatten(episode)) is None
+    assert Audit(policy.tokenizer).check(episode) is None
 
 
 def env_of(agent, **attributes):

@@ -3,7 +3,6 @@
 from rollgym import Engine, Generation, Policy
 from rollgym.analysis.audit.checks import Audit
 from rollgym.policies.policy import WeightSpan
-from rollgym.rollout.trajectory import flatten
 from tests.support import TASK, search_env
 
 
@@ -47,5 +46,5 @@ async def play(tokenizer, *turns, env=None, task=TASK, resume=None, version="1",
     policy = Replay(*turns, version=version, end=end)
     async with Engine(policy, env or search_env(), tokenizer=tokenizer, **settings) as engine:
         episode = await engine.run(task, resume=resume)
-        assert Audit(engine.tokenizer).check(flatten(episode)) is None
+        assert Audit(engine.tokenizer).check(episode) is None
     return episode, policy

@@ -4,11 +4,10 @@ import json
 import random
 from functools import cache
 
-import msgspec
-
+from rollgym.core.records import Action
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import Record, SegmentRecord
-from rollgym.rollout.segments import checksum
+from rollgym.rollout.segments import EnvSegment, PolicySegment, checksum
+from rollgym.rollout.trajectory import Trajectory, encode
 
 
 @cache
@@ -18,31 +17,31 @@ def _bytes():
 
 def episode(task, reward, *texts, source="qa", sample=0, status=None, metrics=None, **more):
     """`texts` are the policy's and the environment's in turn."""
-    prompt, ids, mask, segments = _bytes().encode_text(f"question {task}"), [], [], []
+    prompt, ids, segments, actions = _bytes().encode_text(f"question {task}"), [], [], []
     for number, text in enumerate(texts or [prose(task, sample)]):
-        new, sampled = _bytes().encode_text(text), number % 2 == 0
-        crc = checksum(prompt + ids + new)
-        how = {"finish": "eos", "temperature": 1.0, "logprob_kind": "tempered", "crc": crc} if sampled else {}
-        segments.append(
-            SegmentRecord("policy" if sampled else "env", len(ids), len(ids + new), text, 0.25, **how)
-        )
-        ids, mask = ids + new, mask + [int(sampled and not more.get("left_out"))] * len(new)
-        if sampled and more.get("left_out"):
-            segments[-1].masked_logprobs = (0.0,) * len(new)
-    return Record(
-        **{"reason": None, "question": f"question {task}", **more},
+        new = _bytes().encode_text(text)
+        segment = EnvSegment(ids=tuple(new), text=text, seconds=0.25)
+        if number % 2 == 0:
+            logprobs = tuple(-(n % 5) / 2 for n in range(len(ids), len(ids + new)))
+            how = {"finish": "eos", "temperature": 1.0, "logprob_kind": "tempered", "seconds": 0.25}
+            crc = checksum(prompt + ids + new)
+            segment = PolicySegment(ids=tuple(new), text=text, logprobs=logprobs, crc=crc, **how)
+            actions.append(Action(text))
+        segments.append(segment.placed_at(len(ids)))
+        ids += new
+    made = Trajectory(
+        **{"question": f"question {task}", **more},
         task_id=str(task),
         source=source,
         sample=sample,
         status=status or ("failed" if reward is None else "completed"),
         reward=reward,
         metrics={name: float(value) for name, value in (metrics or {}).items()},
-        prompt_ids=prompt,
-        response_ids=ids,
-        loss_mask=mask,
-        logprobs=[-m * (n % 5) / 2 for n, m in enumerate(mask)],
-        segments=segments,
+        prompt=tuple(prompt),
+        segments=tuple(segments),
+        actions=tuple(actions),
     )
+    return made.masked() if made.left_out else made
 
 
 def prose(*seed):
@@ -53,7 +52,7 @@ def write_run(folder, episodes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text(json.dumps({"format": 1, "settings": {}, "tokenizer": "bytes"}))
     with (folder / "trajectories.jsonl").open("wb") as file:
-        file.writelines(msgspec.json.encode(record) + b"\n" for record in episodes)
+        file.writelines(encode(record) + b"\n" for record in episodes)
     return folder
 
 
@@ -77,3 +76,11 @@ def training(chance, *, steps=12, prompts=16, n=4, split="train", source="qa", s
                     "split": split,
                 }
                 yield episode(task, fields.pop("reward"), *texts, **place, **fields)
+
+
+def as_version_0_1(line, **changes):
+    """A stored line without the fields that came later."""
+    later = ("actions", "reward_parts", "search_tokens")
+    return json.dumps(
+        {name: value for name, value in json.loads(line).items() if name not in later} | changes
+    )

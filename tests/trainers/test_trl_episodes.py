@@ -9,7 +9,7 @@ from datasets import Dataset
 from trl import GRPOTrainer
 
 from rollgym import InputError, Unavailable
-from rollgym.rollout.record import decode
+from rollgym.rollout.trajectory import decode
 from tests.support import CORPUS, ROOT, read_run
 from tests.support.recsys import onerec_row, save_sid_model, write_catalog
 from tests.trainers.reports import check_report_agrees

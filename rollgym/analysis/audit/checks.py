@@ -13,9 +13,9 @@ from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.core.choices import Trie
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord
-from rollgym.runs import structure
-from rollgym.runs.structure import Problem
+from rollgym.rollout.columns import Problem, check_checksums
+from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
+from rollgym.rollout.trajectory import Trajectory
 
 # A model's embedding table is often padded beyond its tokenizer's vocabulary.
 _VOCABULARY_PADDING = 4096
@@ -57,14 +57,14 @@ class Audit:
     def unchecked(self) -> Counter[str]:
         return self.result.unchecked
 
-    def check(self, record: Record, *, name: str = "the episode", in_sample: bool = True) -> Problem | None:
+    def check(
+        self, record: Trajectory, *, name: str = "the episode", in_sample: bool = True
+    ) -> Problem | None:
         """Find the first problem in an episode that rollgym recorded, in any of its sequences.
 
         `name` is what a diagnosis calls it. Unless it is `in_sample`, its log-probs are not recomputed.
         """
         self._count(record.sequences)
-        if problem := structure.first_problem(record):
-            return problem
         count = len(record.sequences)
         for number, sequence in enumerate(record.sequences, 1):
             label = f"sequence {number} of {count}"
@@ -74,7 +74,7 @@ class Audit:
         return None
 
     def check_outside(
-        self, sequence: SequenceRecord, *, has_logprobs: bool, name: str, in_sample: bool
+        self, sequence: EpisodeSequence, *, has_logprobs: bool, name: str, in_sample: bool
     ) -> list[tuple[Fault, Problem]]:
         """Find every problem in another pipeline's episode, of which only the tokens are known."""
         self._count([sequence])
@@ -85,49 +85,45 @@ class Audit:
         self.logprobs.conclude(self.result)
         return self.result
 
-    def _count(self, sequences: Sequence[SequenceRecord]) -> None:
+    def _count(self, sequences: Sequence[EpisodeSequence]) -> None:
         self.result.episodes += 1
         for sequence in sequences:
             self.result.sampled += sum(s.end - s.start for s in sequence.segments if s.origin == "policy")
         self.result.text_checked = self.tokenizer is not None
 
-    def _problems(self, sequence: SequenceRecord, name: str, in_sample: bool) -> Iterator[Problem]:
+    def _problems(self, sequence: EpisodeSequence, name: str, in_sample: bool) -> Iterator[Problem]:
         """Each check relies on those before it, so only the first problem may be asked for."""
-        yield from structure.check_logprob_values(sequence)
+        yield from text.check_logprob_values(sequence)
         if self.tokenizer:
             yield from text.check_text(sequence, self.tokenizer)
             yield from text.check_stops(sequence, self.tokenizer)
-        yield from structure.check_choices(sequence, self.tries)
+        yield from text.check_choices(sequence, self.tries)
         if problem := self._check_logprobs(sequence, name, in_sample):
             yield problem
-        yield from structure.check_checksums(sequence)
+        yield from check_checksums(sequence)
 
     def _faults(
-        self, sequence: SequenceRecord, has_logprobs: bool, name: str, in_sample: bool
+        self, sequence: EpisodeSequence, has_logprobs: bool, name: str, in_sample: bool
     ) -> Iterator[tuple[Fault, Problem]]:
-        ids, masks, logprobs = len(sequence.response_ids), len(sequence.loss_mask), len(sequence.logprobs)
-        if masks != ids or (has_logprobs and logprobs != ids):
-            yield Fault.LENGTHS, Problem(None, f"{ids} ids, {masks} mask entries and {logprobs} log-probs")
-            return
         if self.tokenizer:
             yield from self._text_faults(sequence, self.tokenizer)
         if not (has_logprobs and sequence.prompt_ids):
             self.result.unchecked_episodes += 1
         if not has_logprobs:
             return
-        for position, logprob in enumerate(sequence.logprobs):
-            if sequence.loss_mask[position] and not structure.is_logprob(logprob):
-                yield Fault.LOGPROBS, Problem(position, f"the log-prob is {logprob}")
-                return
-        if sequence.prompt_ids and (problem := self._check_logprobs(sequence, name, in_sample)):
+        if problem := next(text.check_logprob_values(sequence), None):
+            yield Fault.LOGPROBS, problem
+        elif sequence.prompt_ids and (problem := self._check_logprobs(sequence, name, in_sample)):
             yield Fault.DRIFT, problem
 
-    def _text_faults(self, sequence: SequenceRecord, tokenizer: Tokenizer) -> Iterator[tuple[Fault, Problem]]:
+    def _text_faults(
+        self, sequence: EpisodeSequence, tokenizer: Tokenizer
+    ) -> Iterator[tuple[Fault, Problem]]:
         highest = max(sequence.prompt_ids + sequence.response_ids, default=0)
         if highest >= tokenizer.size + _VOCABULARY_PADDING:
             raise InputError(f"the tokenizer has no id {highest}; is it the model's?")
         for segment, after_tag in text.find_stop_tags(sequence, tokenizer):
-            rest = [] if after_tag is None else sequence.response_ids[after_tag : segment.end]
+            rest = () if after_tag is None else segment.ids[after_tag - segment.start :]
             # Other pipelines let the model end its turn after an answer, which is no overrun.
             ends_turn = len(rest) == 1 and tokenizer.is_control(rest[0])
             if rest and not ends_turn:
@@ -137,7 +133,7 @@ class Audit:
         for problem in text.check_retokenising(sequence, tokenizer):
             yield Fault.RETOKENISED, problem
 
-    def _check_logprobs(self, sequence: SequenceRecord, name: str, in_sample: bool) -> Problem | None:
+    def _check_logprobs(self, sequence: EpisodeSequence, name: str, in_sample: bool) -> Problem | None:
         tokens = [token for s in sequence.segments for token in self._reproducible(sequence, s, in_sample)]
         if not tokens or self._reference is None:
             return None
@@ -149,25 +145,25 @@ class Audit:
         return self.logprobs.judge(comparison, name)
 
     def _reproducible(
-        self, sequence: SequenceRecord, segment: SegmentRecord, in_sample: bool
+        self, sequence: EpisodeSequence, segment: Segment, in_sample: bool
     ) -> Iterator[SampledToken]:
         """The segment's sampled tokens whose log-probs can be recomputed. The rest count as unchecked."""
         if segment.origin == "env":
             return
-        logprobs = segment.masked_logprobs or sequence.logprobs[segment.start : segment.end]
         temperature = 1.0 if segment.logprob_kind == "raw" else segment.temperature or 1.0
-        for position, logprob in enumerate(logprobs, segment.start):
-            reason = self._why_unchecked(segment, position, len(sequence.prompt_ids))
+        for at, (token, logprob) in enumerate(zip(segment.ids, segment.logprobs, strict=True)):
+            position = segment.start + at
+            reason = self._why_unchecked(segment, position, len(sequence.prompt))
             if reason or not in_sample:
                 self.result.unchecked[reason or "not in the sample"] += 1
                 continue
             allowed: tuple[int, ...] = ()
             if segment.logprob_kind == "constrained":
                 trie = self.tries[segment.choices or ""]
-                allowed = trie.following(sequence.response_ids[segment.start : position])
-            yield SampledToken(position, sequence.response_ids[position], logprob, temperature, allowed)
+                allowed = trie.following(segment.ids[:at])
+            yield SampledToken(position, token, logprob, temperature, allowed)
 
-    def _why_unchecked(self, segment: SegmentRecord, position: int, prompt_length: int) -> str | None:
+    def _why_unchecked(self, segment: PolicySegment, position: int, prompt_length: int) -> str | None:
         if segment.logprob_kind == "none":
             return "scripted, so no model sampled them"
         if self._reference is None:
@@ -176,10 +172,8 @@ class Audit:
             return "beyond the longest prompt that the server takes"
         if segment.logprob_kind == "constrained" and segment.choices not in self.tries:
             return "sampled under a constraint or penalty"
-        if segment.logprob_kind is None:
-            return "their temperature was not recorded"
         if self.versions is not None:
-            spans = segment.weight_versions or ()
+            spans = segment.weight_versions
             version = next((span.version for span in spans if span.start <= position < span.end), None)
             if version not in self.versions:
                 return f"sampled by weight version {version}"

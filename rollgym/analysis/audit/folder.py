@@ -1,17 +1,18 @@
 """Reads a run folder, and audits its episodes."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from rollgym.analysis.audit.checks import Audit
 from rollgym.analysis.audit.logprobs.loading import open_reference
 from rollgym.analysis.audit.options import LogprobOptions
 from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
+from rollgym.rollout.trajectory import Trajectory, with_turns
 from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_choices, read_lines, read_settings
-from rollgym.runs.integrity import episode_name
 from rollgym.runs.json_lines import Damaged
 from rollgym.runs.settings.description import choices_key, has_chat_api, precision_of
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
@@ -31,7 +32,7 @@ def audit_folder(
         raise InputError(
             f"{folder} is unchecked: a chat API played it, so it holds text and no token ids to audit"
         )
-    options = replace(options, precision=options.precision or precision_of(description))
+    options = dataclasses.replace(options, precision=options.precision or precision_of(description))
     result = AuditResult(precision=options.precision)
     try:
         loaded = load_run_tokenizer(folder, tokenizer, fallback=options.local_model)
@@ -69,13 +70,21 @@ def _failures(folder: Path, audit: Audit, sample: Collection[int] | None) -> Ite
             if record is None:
                 audit.result.notes.append(f"unchecked: line {number}, which is only partly written")
                 continue
-            for segment in record.all_segments:
-                segment.choices = segment.choices and choices_key(record.environment, segment.choices)
-            name = f"{episode_name(record)} (line {number})"
-            problem = audit.check(record, name=name, in_sample=sample is None or number in sample)
+            name = f"{record.label} (line {number})"
+            problem = audit.check(
+                _with_stored_choices(record), name=name, in_sample=sample is None or number in sample
+            )
             yield problem.describe(name) if problem else None
     except Damaged as error:
         yield str(error)
+
+
+def _with_stored_choices(episode: Trajectory) -> Trajectory:
+    """The episode with each constrained turn's choices under the name that its folder stores them by."""
+    return with_turns(
+        episode,
+        lambda turn: replace(turn, choices=turn.choices and choices_key(episode.environment, turn.choices)),
+    )
 
 
 def _choose_episodes(
@@ -95,14 +104,12 @@ def _choose_episodes(
     return versions, options.choose(sorted(checkable))
 
 
-def _versions_in(record: Record) -> set[str | None]:
+def _versions_in(record: Trajectory) -> set[str | None]:
     """The weight versions that sampled an episode. None stands for tokens that have no version."""
     versions: set[str | None] = set()
     for segment in record.all_segments:
-        if segment.weight_versions:
-            versions.update(span.version for span in segment.weight_versions)
-        elif segment.origin == "policy":
-            versions.add(None)
+        if segment.origin == "policy":
+            versions.update([span.version for span in segment.weight_versions] or [None])
     return versions
 
 

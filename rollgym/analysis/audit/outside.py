@@ -14,8 +14,8 @@ from rollgym.analysis.audit.slime_dump import read_dump
 from rollgym.data.rows import Row, read_rows
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import SegmentRecord, SequenceRecord
-from rollgym.runs.structure import Problem
+from rollgym.rollout.columns import Problem
+from rollgym.rollout.segments import EnvSegment, EpisodeSequence, PolicySegment, Segment
 
 
 def audit_file(
@@ -41,12 +41,16 @@ def audit_file(
         for number, row in enumerate(_rows(path)):
             with row.blame():
                 rollout = read_rollout(row.fields, loaded)
-                found = audit.check_outside(
-                    _to_sequence(rollout, stops, temperature),
-                    has_logprobs=rollout.logprobs is not None,
-                    name=row.place,
-                    in_sample=sample is None or number in sample,
-                )
+                if uneven := _uneven_lengths(rollout):
+                    result.episodes += 1
+                    found = [(Fault.LENGTHS, uneven)]
+                else:
+                    found = audit.check_outside(
+                        _to_sequence(rollout, stops, temperature),
+                        has_logprobs=rollout.logprobs is not None,
+                        name=row.place,
+                        in_sample=sample is None or number in sample,
+                    )
             result.padded += rollout.was_padded
             if rollout.trained_padding:
                 problem = Problem(len(rollout.response), f"the mask is 1 on {rollout.trained_padding} pads")
@@ -68,18 +72,32 @@ def _rows(path: Path) -> Iterator[Row]:
             yield row._replace(fields=fields, place=f"{row.place}, sequence {number}")
 
 
-def _to_sequence(rollout: Rollout, stops: Sequence[str], temperature: float) -> SequenceRecord:
-    """Take each stretch of the mask for a turn or an observation. Lengths that disagree give neither."""
-    prompt, response, mask, logprobs = rollout.prompt, rollout.response, rollout.mask, rollout.logprobs
-    segments = []
-    if len(mask) == len(response) and (logprobs is None or len(logprobs) == len(response)):
-        start = 0
-        for trained, stretch in groupby(mask):
-            end = start + len(list(stretch))
-            segment = SegmentRecord("policy" if trained else "env", start, end, text="", stop=tuple(stops))
-            segment.temperature, segment.logprob_kind = temperature, "tempered"
-            segments.append(segment)
-            start = end
-    return SequenceRecord(
-        prompt_ids=prompt, response_ids=response, loss_mask=mask, logprobs=logprobs or [], segments=segments
-    )
+def _uneven_lengths(rollout: Rollout) -> Problem | None:
+    ids, masks = len(rollout.response), len(rollout.mask)
+    if masks == ids and (rollout.logprobs is None or len(rollout.logprobs) == ids):
+        return None
+    return Problem(None, f"{ids} ids, {masks} mask entries and {len(rollout.logprobs or ())} log-probs")
+
+
+def _to_sequence(rollout: Rollout, stops: Sequence[str], temperature: float) -> EpisodeSequence:
+    """Take each stretch of the mask for a turn or an observation."""
+    logprobs = rollout.logprobs or [0.0] * len(rollout.response)
+    segments: list[Segment] = []
+    for trained, stretch in groupby(rollout.mask):
+        start = segments[-1].end if segments else 0
+        end = start + len(list(stretch))
+        ids = tuple(rollout.response[start:end])
+        segment: Segment = EnvSegment(ids=ids, text="")
+        if trained:
+            segment = PolicySegment(
+                ids=ids,
+                text="",
+                logprobs=tuple(logprobs[start:end]),
+                finish="eos",
+                stop=tuple(stops),
+                temperature=temperature,
+                logprob_kind="tempered",
+                crc=0,
+            )
+        segments.append(segment.placed_at(start))
+    return EpisodeSequence(prompt=tuple(rollout.prompt), segments=tuple(segments))

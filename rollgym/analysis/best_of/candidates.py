@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
 from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_weights
-from rollgym.rollout.trajectory import restore
-from rollgym.runs.folder import read_records, read_settings
+from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.folder import read_episodes, read_settings
 from rollgym.runs.score_cache import ScoreCache
-from rollgym.runs.settings.description import has_scorer, has_step_search, keeps_env_reward
 from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
 
@@ -51,32 +49,26 @@ class Group(NamedTuple):
         return self.samples[pick(rule, among, self.scores, self.weights, self.classes)]
 
 
-def graded_records(folder: Path) -> Iterator[Record]:
-    for record in read_records(folder):
+def graded_records(folder: Path) -> Iterator[Trajectory]:
+    for record in read_episodes(folder):
         if record.split:
             raise InputError(f"{folder} was recorded in training, so its samples come from many policies")
         if record.reward is not None:
             yield record
 
 
-def to_candidate(record: Record, description: dict[str, Any]) -> Candidate:
-    """Read an episode of the run whose run.json is `description`.
-
-    The settings say which metrics are a scorer's or a search's, since an environment may use any name.
-    """
-    from_scorer = record.metrics if has_scorer(description) else {}
-    from_search = record.metrics if has_step_search(description) else {}
-    own = record.metrics if keeps_env_reward(description) else {}
-    sampled = usage_of(record.all_segments).get("sampled_tokens", 0)
+def to_candidate(episode: Trajectory) -> Candidate:
+    parts = episode.reward_parts
+    assert parts is not None
     return Candidate(
-        number=record.sample,
-        reward=own.get("env_reward", record.reward or 0.0),
-        tokens=from_search.get("search_tokens", sampled),
-        answer=record.answer,
-        score=from_scorer.get("scorer"),
-        overlong=bool(from_scorer.get("scorer_overlong")),
-        question=None if record.question is None else hash(record.question),
-        environment=record.environment,
+        number=episode.sample,
+        reward=parts.environment,
+        tokens=episode.search_tokens or usage_of(episode).get("sampled_tokens", 0),
+        answer=episode.answer,
+        score=parts.score,
+        overlong=parts.scorer_overlong,
+        question=None if episode.question is None else hash(episode.question),
+        environment=episode.environment,
     )
 
 
@@ -90,13 +82,12 @@ async def read_candidates(
 
     Without a `cache`, a sample has the score that it was given in the run, if any.
     """
-    description = read_settings(folder)
 
-    async def scored(record: Record) -> Candidate:
+    async def scored(record: Trajectory) -> Candidate:
         if cache is None:
-            return to_candidate(record, description)
-        score = await cache.score(restore(record), separator)
-        return to_candidate(record, description)._replace(score=score.value, overlong=score.overlong)
+            return to_candidate(record)
+        score = await cache.score(record, separator)
+        return to_candidate(record)._replace(score=score.value, overlong=score.overlong)
 
     groups: defaultdict[Key, list[Candidate]] = defaultdict(list)
     records, done = graded_records(folder), 0

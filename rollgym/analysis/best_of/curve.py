@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 from rollgym.analysis.best_of.candidates import Candidate, Group, Key, graded_records
 from rollgym.analysis.intervals import Estimate, doublings, estimate
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
 from rollgym.rollout.search.voting import RULES, Rule, check_rule
+from rollgym.rollout.trajectory import Trajectory
 
 _SUBSETS = 128
 
@@ -112,7 +112,7 @@ def analyse(
     return points, [compare_run(name, run, whole) for name, run in others.items()], counts
 
 
-def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Record]:
+def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Trajectory]:
     """Each task's pick. A rule that the samples do not allow is refused at once, before any is read."""
     scored, answered = _evidence(groups)
     check_rule(rule, scored=scored)

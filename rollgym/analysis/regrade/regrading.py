@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.gold import gold_text
+from rollgym.core.records import Action
 from rollgym.core.routing import BySource
-from rollgym.core.secrets.hiding import hide
 from rollgym.core.task import Task
 from rollgym.envs.agent import refuse_agent
 from rollgym.envs.env import Env
@@ -26,26 +26,26 @@ from rollgym.envs.episode.session import Session
 from rollgym.envs.mix import blame_route
 from rollgym.envs.spec import BUILT_IN, is_mix
 from rollgym.errors import EpisodeFailed, InputError, fault_of
-from rollgym.formats.calls import describe_calls
+from rollgym.formats.calls import UsersSyntax, describe_calls
 from rollgym.formats.chat_format import ChatFormat
-from rollgym.rollout import scoring
-from rollgym.rollout.plan import sampling_seed
-from rollgym.rollout.record import Record
+from rollgym.rollout.episode import with_grade
+from rollgym.rollout.scoring import with_score
+from rollgym.rollout.search.steps import with_search_tokens
 from rollgym.rollout.shaping import taken_back_in
-from rollgym.rollout.trajectory import Trajectory, as_failed, flatten, hidden_notes, restore
+from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.rollout.transcripts import question_of
 from rollgym.runs.folder import (
     BARRED,
     RunFolder,
     planned_episodes,
     read_choices,
-    read_records,
+    read_episodes,
     read_settings,
     warn_if_unfinished,
 )
 from rollgym.runs.integrity import require_sampled_ids
 from rollgym.runs.origin import Origin, Replay, Sources
-from rollgym.runs.settings.description import has_chat_api, has_step_search, with_environment, with_shaping
+from rollgym.runs.settings.description import has_chat_api, with_environment, with_shaping
 from rollgym.runs.settings.task_set import survey
 from rollgym.runs.summary import Summary
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
@@ -105,7 +105,7 @@ async def regrade(
                         chat = ChatFormat(model_tokenizer, pool.toolbox.tools, route.calls, template_args)
                 shaper = shaping.load() if shaping else None
                 shares_thought = pool.env_class.distinct_group(pool.options) is not None
-                regraders.append(Regrader(pool, chat, played, description, shaper, shares_thought))
+                regraders.append(Regrader(pool, chat, played, shaper, shares_thought))
             target.begin(description, read_choices(folder))
             summary = target.summary
             summary.planned = planned_episodes(folder, sources.description)
@@ -122,73 +122,53 @@ class Regrader:
     pool: Pool[Env]
     chat: ChatFormat | None
     tasks: Mapping[tuple[str, str], Task]
-    description: dict[str, Any]
     shape: Callable[[Trajectory], Trajectory] | None
     shares_thought: bool
 
-    async def again(self, record: Record) -> Record:
-        if record.reward is None:
-            # An old run may have stored a secret.
-            return replace(
-                record, reason=record.reason and hide(record.reason), notes=hidden_notes(record.notes)
-            )
-        require_sampled_ids(record)
-        episode, task = restore(record), self.tasks[record.source, record.task_id]
+    async def again(self, episode: Trajectory) -> Trajectory:
+        if episode.reward is None:
+            return episode
+        require_sampled_ids(episode)
+        task, limits = self.tasks[episode.source, episode.task_id], self.pool.limits
         episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended
-        context = RecordedContext(episode, self.chat, self.pool.limits.context)
-        session = Session(
-            self.pool.new(), task, seed=self._seed(episode, task), max_turns=self.pool.limits.turns
-        )
+        context = RecordedContext(episode, list(map(self._reread, episode.actions)), limits.context)
+        session = Session(self.pool.new(), task, seed=episode.env_seed or 0, max_turns=limits.turns)
         try:
             outcome = await play(session, context)
         except EpisodeFailed as error:
-            return flatten(as_failed(episode, fault_of(error), str(error)))
+            return as_failed(episode, fault_of(error), str(error))
         except Exception as error:
             error.add_note(f"while grading task {task.label}, sample {episode.sample}")
             raise
         assert isinstance(outcome, Graded)
         if context.mismatch:
-            return flatten(as_failed(episode, "setup", context.mismatch))
-        graded = self._with_grade(episode, outcome, context.difference)
-        if self.shape:
-            graded = self.shape(taken_back_in(graded, shares_thought=self.shares_thought))
-        return flatten(graded)
+            return as_failed(episode, "setup", context.mismatch)
+        graded = _with_new_grade(episode, outcome, context.difference)
+        return self.shape(taken_back_in(graded, shares_thought=self.shares_thought)) if self.shape else graded
 
-    def _seed(self, episode: Trajectory, task: Task) -> int:
-        if episode.env_seed is not None:
-            return episode.env_seed
-        # Release 0.1 gave the environment each sample's own seed.
-        return sampling_seed(self.description["settings"].get("seed") or 0, task, episode.sample)
+    def _reread(self, action: Action) -> Action:
+        """A user's own call format may have been mended, so it reads the calls again."""
+        if self.chat and isinstance(self.chat.parser.syntax, UsersSyntax):
+            return replace(action, calls=self.chat.calls_in(action.text, action.thinking))
+        return action
 
-    def _with_grade(self, episode: Trajectory, graded: Graded, difference: str | None) -> Trajectory:
-        reward = graded.reward
-        value, metrics, notes = reward.value, dict(reward.metrics), dict(reward.notes)
-        turn_rewards = graded.turn_rewards
-        if scorer := self.description["settings"].get("scorer"):
-            metrics |= {name: episode.metrics[name] for name in scoring.METRICS} | {"env_reward": value}
-            value = scoring.mixed_reward(value, metrics["scorer"], scorer["weight"])
-            turn_rewards = scoring.scaled_turn_rewards(turn_rewards, scorer["weight"])
-            notes |= {name: note for name, note in episode.notes.items() if name.startswith("scorer/")}
-        if has_step_search(self.description):
-            metrics["search_tokens"] = episode.metrics["search_tokens"]
-        if difference:
-            notes[_DIFFERENCE] = f"{difference} is not what the policy saw"
-        return replace(
-            episode,
-            status=graded.ending.status,
-            reason=graded.ending.reason,
-            reward=value,
-            turn_rewards=turn_rewards,
-            metrics=metrics,
-            answer=reward.answer,
-            notes=notes,
-        )
+
+def _with_new_grade(stored: Trajectory, graded: Graded, difference: str | None) -> Trajectory:
+    """The scorer is not asked again. Its stored score keeps its share."""
+    episode, parts = with_grade(stored, graded), stored.reward_parts
+    notes = {_DIFFERENCE: f"{difference} is not what the policy saw"} if difference else {}
+    if parts and parts.score is not None:
+        episode = with_score(episode, parts.score, parts.scorer_weight, overlong=parts.scorer_overlong)
+        notes |= {name: note for name, note in stored.notes.items() if name.startswith("scorer/")}
+    if stored.search_tokens is not None:
+        episode = with_search_tokens(episode, stored.search_tokens)
+    return replace(episode, notes=episode.notes | notes)
 
 
 async def _write(
     regraders: BySource[Regrader], folder: Path, target: RunFolder, progress: Callable[[Summary], None]
 ) -> None:
-    running: deque[asyncio.Task[Record]] = deque()
+    running: deque[asyncio.Task[Trajectory]] = deque()
     different = 0
 
     async def write_oldest() -> None:
@@ -200,7 +180,7 @@ async def _write(
         progress(target.summary)
 
     try:
-        for record in read_records(folder):
+        for record in read_episodes(folder, lambda source: regraders.pick(source).chat):
             if record.key not in target.episodes.graded:
                 running.append(asyncio.create_task(regraders.pick(record.source).again(record)))
             if len(running) == _AT_ONCE:
@@ -226,7 +206,7 @@ def _refuse_other_episodes(target: RunFolder, folder: Path) -> None:
         raise InputError(f"{target.path} holds a run of its own; name a new folder with --out")
     keys = {key for key, _ in stored}
     graded = {episode for episode, is_graded in stored.items() if is_graded}
-    for record in read_records(folder):
+    for record in read_episodes(folder):
         keys.discard(record.key)
         if record.reward is not None:
             graded.discard((record.key, _as_sampled(record)))
@@ -237,7 +217,7 @@ def _refuse_other_episodes(target: RunFolder, folder: Path) -> None:
         )
 
 
-def _as_sampled(record: Record) -> int:
+def _as_sampled(record: Trajectory) -> int:
     """A hash of what grading again leaves as it is."""
     ids = tuple((*sequence.prompt_ids, *sequence.response_ids) for sequence in record.sequences)
     return hash((record.env_seed, ids, *((segment.text, segment.seconds) for segment in record.all_segments)))
@@ -245,7 +225,7 @@ def _as_sampled(record: Record) -> int:
 
 def _played_tasks(folder: Path, tasks: Iterable[Task]) -> dict[tuple[str, str], Task]:
     """The run's tasks. Their answers may have been mended, but they must be the same questions."""
-    questions = {(record.source, record.task_id): record.question for record in read_records(folder)}
+    questions = {(record.source, record.task_id): record.question for record in read_episodes(folder)}
     if not questions:
         raise InputError(f"{folder} holds no episodes")
     played = {task.key: task for task in tasks if task.key in questions}

@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, ContextUse, Finish, Observation
+from rollgym.core.records import Action, ContextUse, Observation
 from rollgym.envs.episode.loop import Ending
 from rollgym.envs.episode.session import NextTurn
-from rollgym.formats.chat_format import ChatFormat
+from rollgym.errors import InputError
 from rollgym.rollout.segments import MID_TURN, EnvSegment, EpisodeSequence, PolicySegment
 from rollgym.rollout.trajectory import Trajectory
-
-# Enough of a prompt's end to see whether its template opened a thought.
-_PROMPT_TAIL = 32
 
 
 class _Turn(NamedTuple):
@@ -27,11 +24,15 @@ class _Turn(NamedTuple):
 
 
 class RecordedContext:
-    """`chat` is the format of the model that played, or None for a chat API. `limit` is its context's."""
+    """Hands out `actions`, which are the episode's. `limit` is that of the model's context."""
 
-    def __init__(self, episode: Trajectory, chat: ChatFormat | None, limit: int | None = None) -> None:
-        self._episode, self._chat, self._limit = episode, chat, limit
+    def __init__(self, episode: Trajectory, actions: Sequence[Action], limit: int | None = None) -> None:
+        self._episode, self._actions, self._limit = episode, actions, limit
         self._turns = _turns_of(episode)
+        if len(actions) != len(self._turns):
+            raise InputError(
+                f"{episode.label} has {len(actions)} actions, but the tokens of {len(self._turns)}"
+            )
         self._played = 0
         #: Where the environment first said something else than it had, if it did.
         self.difference: str | None = None
@@ -61,32 +62,13 @@ class RecordedContext:
         if self._played == len(self._turns):
             self._asked_beyond_the_end = episode.status == "completed"
             return Ending("truncated", episode.reason)
-        turn = self._turns[self._played]
-        pieces, action = turn.pieces, self._action(turn, wanted)
+        pieces = self._turns[self._played].pieces
+        action = replace(self._actions[self._played], last=wanted.last)
         self._played += 1
         is_last = self._played == len(self._turns)
         if is_last and episode.reason in ("tokens", "context") and _was_cut_by_a_limit(pieces, wanted):
             return Ending("truncated", episode.reason, action)
         return action
-
-    def _action(self, turn: _Turn, wanted: NextTurn) -> Action:
-        pieces, last, chat = turn.pieces, turn.pieces[-1], self._chat
-        finish: Finish = "length" if last.finish in ("abort", "step") else last.finish
-        if chat is None:
-            return replace(wanted._replace(thinking=False).action(last.text, finish), calls=last.tool_calls)
-        tokenizer = chat.template.tokenizer
-        text = tokenizer.decode([token for piece in pieces for token in piece.ids])
-        text = text[: len(text) - last.trim]
-        if turn.sequence.cause and turn.start == len(turn.sequence.prompt):
-            thinking = turn.sequence.thinking
-        elif turn.observation:
-            thinking = wanted.thinking or chat.markers.opens(turn.observation.text)
-        else:
-            thinking = chat.markers.opens(tokenizer.decode(turn.sequence.prompt[-_PROMPT_TAIL:]))
-        wanted = wanted._replace(thinking=thinking)
-        calls = chat.parse(text, wanted.thinking).calls if chat.native else ()
-        ranked = tuple(text for text, _ in last.ranked)
-        return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
 
     def _is_as_stored(self, observation: Observation) -> bool:
         """True also where that cannot be told, as for an observation that was cut or never shown."""

@@ -13,26 +13,14 @@ import msgspec
 from rollgym.core.fences import last_block
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
-from rollgym.rollout.record import SegmentRecord
-from rollgym.rollout.segments import MID_TURN
 from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_lines, read_settings
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.runs.settings.description import keeps_env_reward
 from rollgym.runs.usage import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
-_COPIED = (
-    "source",
-    "task_id",
-    "sample",
-    "status",
-    "reason",
-    "reward",
-    "metrics",
-    "answer",
-    "step",
-    "group",
-    "split",
+_AS_THEY_ARE = (
+    *("source", "task_id", "sample", "step", "group", "split"),
+    *("status", "reason", "reward", "metrics", "answer"),
 )
 # The numbers in a row of verl's that are no metrics.
 _NOT_METRICS = ("score", "reward", "step", "gts", "truncated", "failed")
@@ -112,7 +100,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     """
     if (folder / SETTINGS).exists() or not _dumps(folder):
         settings = read_settings(folder)
-        episodes = list(_recorded(folder, has_env_reward=keeps_env_reward(settings)))
+        episodes = list(_recorded(folder))
     else:
         settings, episodes = {}, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
@@ -136,23 +124,21 @@ def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:
             yield offset, decoded[0]
 
 
-def _recorded(folder: Path, *, has_env_reward: bool) -> Iterator[EpisodeSummary]:
-    path = folder / TRAJECTORIES
-    for _, offset, line in read_lines(folder):
-        if line is None:
+def _recorded(folder: Path) -> Iterator[EpisodeSummary]:
+    for _, offset, episode in read_lines(folder):
+        if episode is None:
             continue
-        segments = line.all_segments
-        usage = usage_of(segments)
+        usage, parts = usage_of(episode), episode.reward_parts
         usage.pop(CUT, None)  # only the run's summary shows it
         yield EpisodeSummary(
-            **{name: value for name in _COPIED if (value := getattr(line, name)) is not msgspec.UNSET},
-            env_reward=line.metrics.get("env_reward") if has_env_reward else None,
-            masked=line.left_out,
-            sequences=1 + len(line.later_sequences),
+            **{name: getattr(episode, name) for name in _AS_THEY_ARE},
+            env_reward=None if parts is None or parts.is_environments else parts.environment,
+            masked=episode.left_out,
+            sequences=1 + len(episode.later_sequences),
             usage=usage,
-            output=_output(_last_turn(segments)) if (line.reward or 0) > 0 else "",
-            question=None if line.question is None else hash(line.question),
-            file=path,
+            output=_output(episode.actions[-1].text) if episode.actions and (episode.reward or 0) > 0 else "",
+            question=None if episode.question is None else hash(episode.question),
+            file=folder / TRAJECTORIES,
             offset=offset,
         )
 
@@ -230,18 +216,6 @@ def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
 
 def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
-
-
-def _last_turn(segments: list[SegmentRecord]) -> str:
-    """The text of the policy's last turn, which has several segments if it was resumed."""
-    text, turn_is_open = "", False
-    for segment in segments:
-        if segment.origin == "policy":
-            if not turn_is_open:
-                text = ""
-            text += segment.text[: len(segment.text) - segment.trim]
-            turn_is_open = segment.finish in MID_TURN
-    return text
 
 
 def _stated_answer(output: str) -> str | None:

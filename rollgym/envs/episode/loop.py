@@ -26,8 +26,13 @@ class Graded(NamedTuple):
     ending: Ending
     #: What `agrade` gave.
     grade: Reward
-    #: One for each turn.
+    #: The turns, and what each was paid.
+    actions: tuple[Action, ...]
     turn_rewards: tuple[float, ...]
+
+    @classmethod
+    def of(cls, session: Session, ending: Ending, grade: Reward) -> "Graded":
+        return cls(ending, grade, tuple(session.actions), tuple(session.turn_rewards))
 
     @property
     def reward(self) -> Reward:
@@ -67,7 +72,7 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
         if isinstance(stop, Interruption):
             return Interrupted(stop, session.save())
         grade = await session.grade(stop.unfinished)
-        return Graded(stop, grade, tuple(session.turn_rewards))
+        return Graded.of(session, stop, grade)
 
     async def take_turns() -> Ending | Interruption:
         while True:

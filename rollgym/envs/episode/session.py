@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import gymnasium
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 from numpy.random import PCG64
 
@@ -100,20 +101,22 @@ class NextTurn(NamedTuple):
     answers_in_thought: bool = False
 
     def action(self, text: str, finish: Finish, markers: ThoughtMarkers = THINK_TAGS) -> Action:
-        own = None if markers == THINK_TAGS else markers
-        return Action(text, finish=finish, thinking=self.thinking, last=self.last, markers=own)
+        return Action(
+            text, finish=finish, thinking=self.thinking, last=self.last, markers=markers.unless_plain
+        )
 
 
-class SessionState(NamedTuple):
+class SessionState(Struct, frozen=True, kw_only=True):
     """What a session needs to go on, in this process or in another."""
 
-    snapshot: Any
+    #: The environment's snapshot.
+    state: Any
     actions: tuple[Action, ...]
     turn: Turn
     thinking: bool
     #: The state of `np_random`, as JSON text, since it holds integers of 128 bits.
-    random: str | None
-    turn_rewards: tuple[float, ...] = ()
+    random: str | None = None
+    turn_rewards: tuple[float, ...]
     tools: SavedTools | None = None
 
 
@@ -140,8 +143,8 @@ class Session:
         self._seed = seed_for(task, seed)
         self._max_turns, self._saved, self._reused = max_turns, saved, reused
         self._hook_seconds = None if timed else hangs.HOOK_SECONDS
-        self._actions: list[Action] = []
-        #: What each turn so far was paid.
+        #: The turns so far, and what each was paid.
+        self.actions: list[Action] = []
         self.turn_rewards: list[float] = []
         self._turn, self._thinking = Turn(), False
         #: How many tool calls the last step answered.
@@ -188,14 +191,14 @@ class Session:
 
     @property
     def next_turn(self) -> NextTurn:
-        number = len(self._actions)
+        number = len(self.actions)
         last = self._max_turns is not None and number + 1 >= self._max_turns
         return NextTurn(self._turn, number, self._thinking, last, self._env.answers_in_thought())
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
         """None ends the episode."""
         self._env.rollgym_binding = self._env.rollgym_binding._replace(context_use=context_use)
-        self._actions.append(action)
+        self.actions.append(action)
         calls_before = self._tools.calls
         try:
             observation = await self._in("astep", self._env.astep(action))
@@ -215,10 +218,14 @@ class Session:
 
     async def grade(self, unfinished: Action | None = None) -> Reward:
         """`unfinished` is a last turn that a limit cut, and which therefore had no step."""
-        actions = (*self._actions, unfinished) if unfinished else tuple(self._actions)
         if unfinished:
-            self.turn_rewards.append(0.0)
-        return await self._graded_by("agrade", self._env.agrade(actions))
+            self.note_unpaid(unfinished)
+        return await self._graded_by("agrade", self._env.agrade(tuple(self.actions)))
+
+    def note_unpaid(self, action: Action) -> None:
+        """Count a turn that has no step."""
+        self.actions.append(action)
+        self.turn_rewards.append(0.0)
 
     def save(self) -> SessionState | None:
         """None if the environment has no snapshot, or a tool holds state, which cannot be saved."""
@@ -227,9 +234,15 @@ class Session:
         generator = self._gymnasium_env.np_random.bit_generator
         # An environment that sets another kind of generator must save it itself.
         random = json.dumps(generator.state) if isinstance(generator, PCG64) else None
-        actions, rewards = tuple(self._actions), tuple(self.turn_rewards)
-        state, tools = _through_json(snapshot), self._tools.save()
-        return SessionState(state, actions, self._turn, self._thinking, random, rewards, tools)
+        return SessionState(
+            state=_through_json(snapshot),
+            actions=tuple(self.actions),
+            turn=self._turn,
+            thinking=self._thinking,
+            random=random,
+            turn_rewards=tuple(self.turn_rewards),
+            tools=self._tools.save(),
+        )
 
     def _seed_instance(self) -> None:
         if not self._reused:
@@ -270,11 +283,10 @@ class Session:
         return reward
 
     async def _restore(self, saved: SessionState) -> None:
-        self._actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
-        # Release 0.1 paid no turns, and saved no rewards for them.
-        self.turn_rewards = list(saved.turn_rewards) or [0.0] * len(saved.actions)
+        self.actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
+        self.turn_rewards = list(saved.turn_rewards)
         self._tools.restore(saved.tools)
-        await self._in("arestore", self._env.arestore(self._task, _through_json(saved.snapshot)))
+        await self._in("arestore", self._env.arestore(self._task, _through_json(saved.state)))
         self._tools.check_restored(saved.tools)
         # Afterwards, since `arestore` may draw again what `areset` drew.
         if saved.random is not None:

@@ -168,9 +168,7 @@ class ChatContext:
         seconds = time.perf_counter() - self._turn_ended
         if self._prompted and not observation.restart:
             text = valid_text(observation.text)
-            self.sequence.pending = EnvSegment(
-                ids=(), text=text, seconds=seconds, messages=messages, calls=calls
-            )
+            self.sequence.pending = EnvSegment(text=text, seconds=seconds, messages=messages, calls=calls)
             return
         if isinstance(observation.content, Rendered) or self._markers():
             raise InputError(f"a chat API cannot read a rendered prompt or marker tokens; {_USE_TOKENS}")
@@ -252,8 +250,6 @@ class ChatContext:
             action = replace(action, calls=calls)
         action = replace(action, text=_marked(completion.thought) + action.text)
         segment = PolicySegment(
-            ids=(),
-            logprobs=(),
             text=action.text,
             finish=action.finish,
             stop=wanted.turn.stop,

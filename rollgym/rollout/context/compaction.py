@@ -100,7 +100,7 @@ class DroppingContext(_CompactingContext):
             messages=base.messages and (*base.messages, *history),
             tools=base.tools,
             cause=self.cause,
-            observation=latest,
+            observation=latest.placed_at(len(prompt) - len(latest.ids)),
             thinking=thinking,
         )
         self.sequence = self.sequence.followed_by(start)
@@ -143,7 +143,11 @@ class SummarizingContext(_CompactingContext):
             return
         ids, text = sequence.pending.ids + request, tokenizer.decode(request)
         sequence.pending = replace(
-            sequence.pending, ids=ids, text=sequence.pending.text + text, trim=len(text)
+            sequence.pending,
+            ids=ids,
+            text=sequence.pending.text + text,
+            asks_for_summary=True,
+            trim=len(text),
         )
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
@@ -166,7 +170,7 @@ class SummarizingContext(_CompactingContext):
     def _summarizing(self) -> bool:
         """Read from the sequence, so that it holds after an abort too."""
         last = self.sequence.pending or next(reversed(self.sequence.segments), None)
-        return last is not None and (last.summary if last.origin == "policy" else last.trim > 0)
+        return last is not None and (last.summary if last.origin == "policy" else last.asks_for_summary)
 
     def _cut_pending(self, observation: Observation, tokens: int) -> bool:
         """Cut the observation to `tokens`, unless its markup alone is longer."""

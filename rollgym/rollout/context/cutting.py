@@ -34,7 +34,7 @@ def cut(
 
     `begun` holds the turn's ids from before an abort or a pause.
     """
-    tokenizer, stops = chat.template.tokenizer, wanted.turn.stop
+    tokenizer, stops = chat.tokenizer, wanted.turn.stop
     ids = generation.ids[:cap]
     if not chat.end_ids.isdisjoint(ids):
         ids = ids[: next(at for at, token in enumerate(ids) if token in chat.end_ids) + 1]

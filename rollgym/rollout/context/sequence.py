@@ -69,12 +69,13 @@ class TokenSequence:
         known = {(message.role, message.content) for message in (*self.start.messages, *said)}
         # What is new in the prompt stands for the observation, wherever the episode is read as one story.
         news = tuple(m for m in prompt.messages if m.role != "assistant" and (m.role, m.content) not in known)
+        answer = EnvSegment(text="", seconds=seconds, messages=news, calls=calls)
         start = EpisodeSequence(
             prompt=prompt.ids,
             messages=prompt.messages,
             tools=prompt.tools,
             cause="restart",
-            observation=EnvSegment(ids=(), text="", seconds=seconds, messages=news, calls=calls),
+            observation=answer.placed_at(len(prompt.ids)),
             thinking=prompt.opens_thought,
         )
         return self.followed_by(start)
@@ -104,6 +105,6 @@ class TokenSequence:
     def add(self, sampled: PolicySegment) -> None:
         del self._ids[self._length :]
         for segment in (self.pending, sampled) if self.pending else (sampled,):
-            self.segments.append(segment)
+            self.segments.append(segment.placed_at(len(self._ids) - len(self.prompt.ids)))
             self._ids += segment.ids
         self.pending, self._length, self._crc = None, len(self._ids), sampled.crc

@@ -18,7 +18,7 @@ from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.formats.template import declare_tool
-from rollgym.policies.policy import Generation, Policy, Request
+from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Cut, cut
 from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder
@@ -245,7 +245,7 @@ class TokenContext:
         if kept.written is None or (finish := kept.written[1]) == "step":
             return None
         chat, text = self._model.chat, kept.written[0]
-        calls = chat.parse(text, wanted.thinking).calls if chat.native else ()
+        calls = chat.calls_in(text, wanted.thinking)
         ranked = tuple(text for text, _ in drawn.ranked)
         return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
 
@@ -265,7 +265,12 @@ class TokenContext:
         if written is not None and finish not in MID_TURN:
             whole_turn = tokenizer.decode(begun + ids) if begun else text
             trim = max(0, len(whole_turn) - len(written[0]))
-        spans = (span for span in generation.weight_versions if span.start < min(span.end, count))
+        start = len(self.sequence) - len(self.sequence.prompt.ids)
+        versions = tuple(
+            WeightSpan(span.version, start + span.start, start + min(span.end, count))
+            for span in generation.weight_versions
+            if span.start < min(span.end, count)
+        )
         return PolicySegment(
             ids=tuple(ids),
             logprobs=tuple(generation.logprobs[:count]),
@@ -276,7 +281,7 @@ class TokenContext:
             logprob_kind=generation.logprob_kind,
             crc=self.sequence.checksum_with(ids),
             seconds=seconds,
-            weight_versions=tuple(replace(span, end=min(span.end, count)) for span in spans),
+            weight_versions=versions,
             meta=generation.meta,
             per_token={name: values[:count] for name, values in generation.per_token.items()},
             trim=trim,

@@ -191,7 +191,7 @@ class RequestContext(TokenContext):
             return
         text = self._model.tokenizer.decode(ids)
         self._text += text
-        pending = self.sequence.pending or EnvSegment(ids=(), text="")
+        pending = self.sequence.pending or EnvSegment(text="")
         self.sequence.pending = replace(pending, ids=pending.ids + ids, text=pending.text + text)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Call
+from rollgym.core.records import Action, Call
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message
 from rollgym.data.bounds import is_too_deep
@@ -23,9 +23,9 @@ from rollgym.rollout.gateway.neutral import (
     AgentMessage,
     AgentReply,
     AgentRequest,
-    Problem,
     Refusal,
     ReplyEnd,
+    RequestProblem,
 )
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS, Refusals, comes_of_limit
 from rollgym.rollout.plan import EpisodePlan
@@ -39,7 +39,7 @@ class Conversation:
         self,
         plan: EpisodePlan,
         model_for: Callable[[AgentRequest], Model],
-        on_turn: Callable[[], None],
+        on_turn: Callable[[Action], None],
         *,
         keep_thoughts: bool,
     ) -> None:
@@ -60,7 +60,7 @@ class Conversation:
 
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
         if self._closed:
-            raise Refusal("the episode has ended", Problem.STOPPED)
+            raise Refusal("the episode has ended", RequestProblem.STOPPED)
         self.refusals.took(request)  # if it is refused after all, it is added again
         task = asyncio.create_task(self._answer(request))
         self._running.add(task)
@@ -68,7 +68,7 @@ class Conversation:
         return task
 
     def refused(self, refusal: Refusal, body: bytes) -> None:
-        if refusal.problem is Problem.SIZE and self.has_turns:
+        if refusal.problem is RequestProblem.SIZE and self.has_turns:
             # No context holds that much, and the model may have asked for it.
             self.limit = self.limit or "context"
         else:
@@ -103,11 +103,11 @@ class Conversation:
             raise
         except LimitReached as reached:
             self.limit = self.limit or reached.limit
-            raise Refusal(f"{LIMIT_WORDS} on {reached.limit}", Problem.LIMIT) from None
+            raise Refusal(f"{LIMIT_WORDS} on {reached.limit}", RequestProblem.LIMIT) from None
         except Exception as error:
             if not self.fault.done():
                 self.fault.set_result(error)
-            raise Refusal("the policy has failed, and the episode with it", Problem.STOPPED) from None
+            raise Refusal("the policy has failed, and the episode with it", RequestProblem.STOPPED) from None
         finally:
             self.policy_keys[key] = False
 
@@ -137,7 +137,15 @@ class Conversation:
                 parent.continued = False  # nothing was sampled, so the place is free again
 
         end = _store_reply(turn, written, request, model.chat)
-        self._on_turn()
+        self._on_turn(
+            Action(
+                written.text,
+                turn.written_calls,
+                written.finish,
+                written.thinking,
+                markers=model.chat.markers.unless_plain,
+            )
+        )
         assert turn.reply is not None
         words = turn.reply.text.removeprefix(request.prefill.strip())
         return AgentReply(
@@ -166,7 +174,7 @@ class Conversation:
             sequence.start = replace(
                 sequence.start,
                 cause=cause,
-                observation=_observation(request),
+                observation=_observation(request).placed_at(len(sequence.prompt.ids)),
                 thinking=context.begins_thinking,
             )
             self.sequences.append(sequence)
@@ -182,7 +190,7 @@ def _observation(request: AgentRequest) -> EnvSegment:
     latest = takewhile(lambda message: message.role != "assistant", reversed(request.messages))
     messages = tuple(Message(message.role, message.text) for message in latest)[::-1]
     results = sum(message.role == "tool" for message in messages)
-    return EnvSegment(ids=(), text="", messages=messages, calls=results)
+    return EnvSegment(text="", messages=messages, calls=results)
 
 
 def _check_tool_choice(request: AgentRequest) -> None:

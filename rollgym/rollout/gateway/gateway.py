@@ -16,17 +16,14 @@ from rollgym.envs.episode.loop import Ending, Graded
 from rollgym.envs.episode.pool import Pool
 from rollgym.errors import InputError, Refused, RollgymError
 from rollgym.formats.calls import ParseCalls
-from rollgym.rollout.context.framing import TokenisedPrompt
-from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.episode import graded_trajectory, trajectory_of
+from rollgym.rollout.episode import trajectory_of, with_grade
 from rollgym.rollout.gateway.conversation import Conversation
 from rollgym.rollout.gateway.forks import fork_metrics
 from rollgym.rollout.gateway.models import ToolModels
 from rollgym.rollout.gateway.neutral import AgentRequest
 from rollgym.rollout.gateway.server import Server
 from rollgym.rollout.plan import EpisodePlan
-from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -70,13 +67,15 @@ class Gateway:
         conversation = Conversation(
             plan,
             partial(self._model_for, plan),
-            on_turn=partial(session.turn_rewards.append, 0.0),
+            on_turn=session.note_unpaid,
             keep_thoughts=self._env_class.keep_thoughts,
         )
 
         def so_far() -> Trajectory:
-            first, later = _kept(conversation.sequences)
-            return replace(trajectory_of(plan, first, "aborted"), later_sequences=later)
+            # The sequences in which something was sampled. Failing that, the first prompt.
+            kept = [one for one in conversation.sequences if one.segments] or conversation.sequences[:1]
+            cut = kept[0].prompt.cut if kept else 0
+            return trajectory_of(plan, [one.sequences()[0] for one in kept], session.actions, cut)
 
         plan.progress.session, plan.progress.so_far = session, so_far
         aborted = self._aborts[plan.key] = asyncio.get_running_loop().create_future()
@@ -98,7 +97,9 @@ class Gateway:
             raise conversation.fault.result()
         if not finished:
             return so_far()
-        return self._graded(plan, conversation, agent.result(), tuple(session.turn_rewards))
+        grade = agent.result()
+        episode = with_grade(so_far(), Graded.of(session, self._ending(conversation), grade))
+        return replace(episode, metrics=fork_metrics(episode.sequences) | episode.metrics)
 
     async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
         try:
@@ -113,20 +114,14 @@ class Gateway:
         finally:
             await cancel_all(conversation.close())
 
-    def _graded(
-        self, plan: EpisodePlan, conversation: Conversation, reward: Reward, turn_rewards: tuple[float, ...]
-    ) -> Trajectory:
+    def _ending(self, conversation: Conversation) -> Ending:
         _fail_if_refused(conversation)
         if not (conversation.has_turns or conversation.limit):
             raise Refused(
                 f"{self._env_class.__name__}.solve returned before the model had written anything; "
                 "does its agent use endpoint.url and endpoint.key, and wait for the reply?"
             )
-        ending = Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
-        first, later = _kept(conversation.sequences)
-        episode = graded_trajectory(plan, first, Graded(ending, reward, turn_rewards))
-        episode = replace(episode, later_sequences=later)
-        return replace(episode, metrics=fork_metrics(episode.sequences) | episode.metrics)
+        return Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
 
     def _check(self, limits: Limits) -> None:
         if compacts(limits):
@@ -154,13 +149,6 @@ def _fail_if_refused(conversation: Conversation) -> None:
     """Whatever the agent made of a refusal, it did not get to play as it meant to."""
     if cause := conversation.refusals.cause:
         raise Refused(f"the agent's request was refused: {cause:.500}")
-
-
-def _kept(sequences: list[TokenSequence]) -> tuple[TokenSequence, tuple[EpisodeSequence, ...]]:
-    """The first sequence in which something was sampled, and the others. Failing that, the first prompt."""
-    sampled = [sequence for sequence in sequences if sequence.segments]
-    first, *later = sampled or sequences[:1] or [TokenSequence(TokenisedPrompt())]
-    return first, tuple(sequence.sequences()[0] for sequence in later)
 
 
 def _without_key(reward: Reward, key: str) -> Reward:

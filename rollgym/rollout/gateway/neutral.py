@@ -63,7 +63,7 @@ class AgentReply(Struct, frozen=True, kw_only=True):
     sampled_tokens: int
 
 
-class Problem(Enum):
+class RequestProblem(Enum):
     """Why a request gets no reply: its HTTP status, and OpenAI's code for it."""
 
     INVALID = 400, None
@@ -80,6 +80,8 @@ class Problem(Enum):
 class Refusal(Exception):
     """The agent gets this as its API's own error."""
 
-    def __init__(self, message: str, problem: Problem = Problem.INVALID, field: str | None = None) -> None:
+    def __init__(
+        self, message: str, problem: RequestProblem = RequestProblem.INVALID, field: str | None = None
+    ) -> None:
         super().__init__(message)
         self.message, self.problem, self.field = message, problem, field

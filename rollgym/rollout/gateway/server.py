@@ -17,7 +17,7 @@ from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
-from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Problem, Refusal
+from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Refusal, RequestProblem
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS
 from rollgym.rollout.gateway.retries import Retries
 
@@ -97,7 +97,7 @@ class Server:
             raise _no_route(http)  # which asks for no turn, so the episode loses nothing by it
         except Refusal as refusal:
             response = _json(api.error(refusal), refusal.problem.status)
-            if refusal.problem is Problem.LIMIT:
+            if refusal.problem is RequestProblem.LIMIT:
                 response.set_status(refusal.problem.status, LIMIT_WORDS)
             response.headers["X-Should-Retry"] = "false"
             return response
@@ -112,7 +112,7 @@ class Server:
                 raise _no_route(http)
             return await self._answer(http, api, body)
         except Refusal as refusal:
-            if refusal.problem in (Problem.INVALID, Problem.ROUTE, Problem.SIZE):
+            if refusal.problem in (RequestProblem.INVALID, RequestProblem.ROUTE, RequestProblem.SIZE):
                 episode.refused(refusal, body)
             raise
 
@@ -121,7 +121,7 @@ class Server:
         for key in (bearer, http.headers.get("X-Api-Key", "")):
             if key in self._episodes:
                 return key
-        raise Refusal("the key is not that of a running episode; use `endpoint.key`", Problem.KEY)
+        raise Refusal("the key is not that of a running episode; use `endpoint.key`", RequestProblem.KEY)
 
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
         episode, retries = self._episodes[self._key(http)]  # it may have ended while the body came
@@ -142,14 +142,16 @@ class Server:
 
 def _no_route(http: web.Request) -> Refusal:
     served = ", ".join(f"/v1{route}" for route in _APIS)
-    return Refusal(f"this endpoint takes a POST to {served}, not to {http.path!r:.80}", Problem.ROUTE)
+    return Refusal(f"this endpoint takes a POST to {served}, not to {http.path!r:.80}", RequestProblem.ROUTE)
 
 
 async def _read(http: web.Request) -> bytes:
     try:
         return await http.read()
     except web.HTTPRequestEntityTooLarge:
-        raise Refusal(f"a request may have up to {MAX_REQUEST_BYTES >> 20} MiB", Problem.SIZE) from None
+        raise Refusal(
+            f"a request may have up to {MAX_REQUEST_BYTES >> 20} MiB", RequestProblem.SIZE
+        ) from None
 
 
 async def _slow_stream(
@@ -171,7 +173,7 @@ async def _slow_stream(
 
 def _result(reply: asyncio.Task[AgentReply]) -> AgentReply:
     if reply.cancelled():
-        raise Refusal("the episode has ended", Problem.STOPPED)
+        raise Refusal("the episode has ended", RequestProblem.STOPPED)
     return reply.result()
 
 

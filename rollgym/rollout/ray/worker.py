@@ -113,7 +113,7 @@ class Worker:
 
         async def one(sample: int) -> Trajectory:
             async with self._slots:
-                return (await runner.result(runner.plan(task, sample, group_seed=group_seed))).episode
+                return await runner.result(runner.plan(task, sample, group_seed=group_seed))
 
         return await gather_or_cancel(runner.spawn(one(sample)) for sample in samples)
 

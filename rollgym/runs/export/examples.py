@@ -14,9 +14,8 @@ from rollgym.core.task import Message, to_messages
 from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.formats.template import CallStyle, as_dicts
-from rollgym.rollout.record import Record, SequenceRecord
 from rollgym.rollout.segments import EpisodeSequence
-from rollgym.rollout.trajectory import restore
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import turns_of
 from rollgym.runs.integrity import require_sampled_ids
 from rollgym.runs.output import check_holds_no_other_data, gzip_if_named, open_output
@@ -56,7 +55,7 @@ class Written(NamedTuple):
     rows: int
 
 
-def write_examples(read: Callable[[], Iterable[Record]], path: Path, forms: Collection[str]) -> Written:
+def write_examples(read: Callable[[], Iterable[Trajectory]], path: Path, forms: Collection[str]) -> Written:
     """Write a row for each sequence of each episode. No empty file is written.
 
     `forms` holds "ids", "messages" or both. `read` is called twice, since all rows need the same columns.
@@ -78,33 +77,34 @@ def write_examples(read: Callable[[], Iterable[Record]], path: Path, forms: Coll
     return Written(len(sequences), count)
 
 
-def _rows(record: Record, forms: Collection[str], numbered: bool) -> Iterator[dict[str, Any]]:
+def _rows(record: Trajectory, forms: Collection[str], numbered: bool) -> Iterator[dict[str, Any]]:
     common = {name: getattr(record, name) for name in _COMMON_COLUMNS}
     if "ids" in forms and record.is_text:
         raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
     if "ids" in forms:
         require_sampled_ids(record)
-    played = restore(record).sequences if "messages" in forms else ()
     for number, sequence in enumerate(record.sequences):
         row = common | {"sequence": number} if numbered else dict(common)
         if "ids" in forms:
             row |= _ids(sequence)
-        if played:
-            row |= _messages(played[number], record.task_id)
-        if sequence.segments and (beam := sequence.segments[-1].ranked):
+        if "messages" in forms:
+            row |= _messages(sequence, record.task_id)
+        last = sequence.segments[-1] if sequence.segments else None
+        if last and last.origin == "policy" and (beam := last.ranked):
             row["ranked"] = [text for text, _ in beam]
         yield row
 
 
-def _ids(sequence: SequenceRecord) -> dict[str, Any]:
+def _ids(sequence: EpisodeSequence) -> dict[str, Any]:
     prompt_length = len(sequence.prompt_ids)
     ids, mask = sequence.prompt_ids + sequence.response_ids, [0] * prompt_length + sequence.loss_mask
+    logprobs = [0.0] * prompt_length + sequence.logprobs
     return {
         "input_ids": ids,
         "labels": [token if trained else _NO_LABEL for token, trained in zip(ids, mask, strict=True)],
         "prompt_length": prompt_length,
         "loss_mask": mask,
-        "logprobs": [0.0] * prompt_length + sequence.logprobs,
+        "logprobs": [logprob if trained else 0.0 for logprob, trained in zip(logprobs, mask, strict=True)],
     }
 
 

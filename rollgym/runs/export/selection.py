@@ -4,48 +4,29 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
-from typing import Any
 
 from rollgym.errors import InputError
-from rollgym.rollout.record import Record
-from rollgym.rollout.scoring import mixed_reward
-from rollgym.runs.integrity import episode_name
+from rollgym.rollout.trajectory import Trajectory
 
 TaskKey = tuple[str, str]
 #: What a graded episode is chosen by.
-Merit = Callable[[Record], float]
+Merit = Callable[[Trajectory], float]
 
 
-def merit_by(metric: str | None, description: dict[str, Any]) -> Merit:
+def merit_of(episode: Trajectory, metric: str | None) -> float:
     """By default, the reward before any shape: a penalty for length does not make an answer wrong."""
-    # A training record's launches may differ in their settings.
-    launches = [entry["settings"] for entry in (description, *description.get("other_settings", ()))]
-    is_shaped = any(settings.get("shape") for settings in launches)
-    weights = {settings["scorer"]["weight"] for settings in launches if settings.get("scorer")}
-
-    def merit(record: Record) -> float:
-        assert record.reward is not None
-        values = record.metrics | {"reward": record.reward}
-        if metric:
-            if metric not in values:
-                raise InputError(
-                    f"{episode_name(record)} has no metric {metric!r}; it has {', '.join(values)}"
-                )
-            return values[metric]
-        if not (is_shaped and {"masked", "env_reward"} <= values.keys()):
-            return record.reward
-        if not (weights and "scorer" in values):
-            return values["env_reward"]
-        if len(weights) > 1:
-            raise InputError("the run's scorer had several weights, so say what to go by with --metric")
-        return mixed_reward(values["env_reward"], values["scorer"], *weights)
-
-    return merit
+    assert episode.reward is not None and episode.reward_parts is not None
+    if not metric:
+        return episode.reward_parts.unshaped
+    values = episode.metrics | {"reward": episode.reward}
+    if metric not in values:
+        raise InputError(f"{episode.label} has no metric {metric!r}; it has {', '.join(values)}")
+    return values[metric]
 
 
 def best_of_each_task(
-    read: Callable[[], Iterable[Record]], merit: Merit, most: int | None, *, distinct: bool
-) -> Iterator[Record]:
+    read: Callable[[], Iterable[Trajectory]], merit: Merit, most: int | None, *, distinct: bool
+) -> Iterator[Trajectory]:
     """Up to `most` episodes of each task, by merit, then reward, then sample. `read` is called twice.
 
     With `distinct`, episodes in which the policy wrote the same text count as one.
@@ -63,6 +44,6 @@ def best_of_each_task(
     return (record for place, record in enumerate(read()) if place in chosen)
 
 
-def _digest(record: Record) -> bytes:
+def _digest(record: Trajectory) -> bytes:
     written = [segment.text for segment in record.all_segments if segment.origin == "policy"]
     return hashlib.blake2b(ascii(written).encode(), digest_size=16).digest()

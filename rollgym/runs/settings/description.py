@@ -24,9 +24,9 @@ from rollgym.plugins import fingerprint, helper_files, target_of, users_files
 from rollgym.policies.chat.client import ChatClient
 from rollgym.policies.precision import precision_named
 from rollgym.rollout.engine import Engine, runner_of
-from rollgym.rollout.record import FORMAT
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.shaping import Shaping
+from rollgym.runs.score_cache import FORMAT
 from rollgym.runs.settings.task_set import as_json
 from rollgym.scorers.scorer import HELPERS
 from rollgym.tools.servers import ToolServer

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollgym.errors import ServerError
 from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
-from rollgym.rollout.trajectory import Trajectory
+from rollgym.rollout.trajectory import Trajectory, with_turns
 from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 
 #: Ours, in `Sample.metadata`.
@@ -147,17 +147,14 @@ def _reward(episode: Trajectory, args: Any, evaluation: bool) -> Any:
 
 def _slimmed(episode: Trajectory) -> Trajectory:
     """Each turn's routed experts cover the whole sequence, so only each sequence's last turn's are needed."""
-    later = tuple(replace(each, segments=_slim(each.segments)) for each in episode.later_sequences)
-    return replace(episode, segments=_slim(episode.segments), later_sequences=later)
+    last_turns = [sequence.segments[-1] for sequence in episode.sequences if sequence.segments]
 
+    def slim(turn: PolicySegment) -> PolicySegment:
+        if any(turn is last for last in last_turns):
+            return turn
+        return replace(turn, meta={key: value for key, value in turn.meta.items() if key != "routed_experts"})
 
-def _slim(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
-    slim = list(segments)
-    for at, segment in enumerate(segments[:-1]):
-        if segment.origin == "policy":
-            meta = {key: value for key, value in segment.meta.items() if key != "routed_experts"}
-            slim[at] = replace(segment, meta=meta)
-    return tuple(slim)
+    return with_turns(episode, slim)
 
 
 def _top_p(segments: Sequence[Segment]) -> tuple[Any, Any]:

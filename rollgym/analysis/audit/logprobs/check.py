@@ -8,7 +8,7 @@ from rollgym.analysis.audit.logprobs.comparison import Comparison
 from rollgym.analysis.audit.logprobs.limits import Limit, Noise, Tolerance
 from rollgym.analysis.audit.result import AuditResult, Fault, MeasuredNoise
 from rollgym.analysis.audit.statistics import Statistics
-from rollgym.runs.structure import Problem
+from rollgym.rollout.columns import Problem
 
 DEFAULT_TOLERANCE = 1e-3
 #: How many tokens of passed sequences are kept to be tested together, and how many of failed ones.

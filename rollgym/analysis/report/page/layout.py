@@ -3,19 +3,26 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import zip_longest
 from typing import Any
 
 from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.core.gold import gold_text, shortened
 from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.record import Record, SegmentRecord, SequenceRecord, decode
-from rollgym.rollout.segments import MID_TURN
+from rollgym.rollout.segments import MID_TURN, EpisodeSequence, Segment
+from rollgym.rollout.trajectory import Trajectory, decode
 
 # A character is at most four bytes, and so at most four tokens.
 _LONGEST_CHARACTER = 4
 _NOTE_CHARACTERS = 4000
+_BLANK: dict[str, Any] = {
+    "summary": False,
+    "reward": None,
+    "finish": None,
+    "cut": 0,
+    "logprobs": [],
+    "ranked": [],
+}
 
 
 class Layout:
@@ -59,33 +66,33 @@ class Layout:
             "segments": [{"origin": "logged", "turn": None, "pieces": [hide_known(str(row["output"]))]}],
         }
 
-    def _prompt(self, sequence: SequenceRecord) -> int:
+    def _prompt(self, sequence: EpisodeSequence) -> int:
         if self._decode:
-            return self._prompt_number(self._decode(tuple(sequence.prompt_ids)))
+            return self._prompt_number(self._decode(sequence.prompt))
         return self._prompt_number("\n\n".join(f"[{m.role}]\n{m.content}" for m in sequence.messages))
 
-    def _segments(self, record: Record) -> Iterator[dict[str, Any]]:
+    def _segments(self, record: Trajectory) -> Iterator[dict[str, Any]]:
         """Those of all sequences, with a `restart` before each later one. Turns are numbered throughout."""
         rewards = iter(record.turn_rewards if any(record.turn_rewards) else ())
         turn, turn_is_open = 0, False
         for number, sequence in enumerate(record.sequences, 1):
             # It answers the turn before, though its ids end this prompt. A plain restart's is empty.
             if sequence.observation and sequence.observation.text:
-                yield self._observation(sequence.observation, sequence) | {"turn": turn}
+                yield self._segment(sequence.observation) | {"turn": turn}
             if number > 1:
                 yield self._restart(sequence, number)
-            for segment, following in zip_longest(sequence.segments, sequence.segments[1:]):
-                sampled = segment.origin == "policy"
-                if sampled and not turn_is_open:
-                    turn += 1
-                goes_on = following is not None and following.origin == "policy"
-                turn_is_open = sampled and goes_on and segment.finish in MID_TURN
-                # The environment never sees a summary, so it pays nothing for one.
-                is_paid = sampled and not turn_is_open and not segment.summary
-                reward = next(rewards, None) if is_paid else None
-                yield self._response(segment, sequence) | {"turn": turn, "reward": reward}
+            for at, segment in enumerate(sequence.segments, 1):
+                reward = None
+                if segment.origin == "policy":
+                    turn += not turn_is_open
+                    goes_on = at < len(sequence.segments) and sequence.segments[at].origin == "policy"
+                    turn_is_open = goes_on and segment.finish in MID_TURN
+                    # The environment never sees a summary, so it pays nothing for one.
+                    if not (turn_is_open or segment.summary):
+                        reward = next(rewards, None)
+                yield self._segment(segment) | {"turn": turn, "reward": reward}
 
-    def _restart(self, sequence: SequenceRecord, number: int) -> dict[str, Any]:
+    def _restart(self, sequence: EpisodeSequence, number: int) -> dict[str, Any]:
         return {
             "origin": "restart",
             "sequence": number,
@@ -94,40 +101,33 @@ class Layout:
             "tokens": len(sequence.prompt_ids),
         }
 
-    def _observation(self, segment: SegmentRecord, sequence: SequenceRecord) -> dict[str, Any]:
-        return self._segment(segment, sequence.prompt_ids[segment.start : segment.end])
-
-    def _response(self, segment: SegmentRecord, sequence: SequenceRecord) -> dict[str, Any]:
-        span = slice(segment.start, segment.end)
-        ids = sequence.response_ids[span]
-        shown = self._segment(segment, ids)
-        if segment.origin == "policy":
-            logprobs = segment.masked_logprobs or sequence.logprobs[span]
-            shown["logprobs"] = [round(logprob, 3) for logprob in logprobs]
-            if ids and not any(sequence.loss_mask[span]):
-                shown["origin"] = "masked"
-        return shown
-
-    def _segment(self, segment: SegmentRecord, ids: list[int]) -> dict[str, Any]:
-        # A chat API's turn has no ids, and its calls stand apart from its text.
-        counted = segment.usage.completion_tokens if segment.usage else None
-        calls = [f"\n{call.name}({call.error or json.dumps(call.arguments)})" for call in segment.tool_calls]
+    def _segment(self, segment: Segment) -> dict[str, Any]:
+        ids = list(segment.ids)
+        shown: dict[str, Any] = {
+            "origin": segment.origin,
+            "seconds": segment.seconds,
+            "tokens": len(ids) or None,
+        }
+        if segment.origin == "env":
+            calls, shown["cut"] = [], segment.cut
+        else:
+            # A chat API's turn has no ids, and its calls stand apart from its text.
+            calls = [
+                f"\n{call.name}({call.error or json.dumps(call.arguments)})" for call in segment.tool_calls
+            ]
+            shown |= {
+                "origin": "masked" if ids and segment.masked else "policy",
+                "tokens": segment.usage.completion_tokens if segment.usage else shown["tokens"],
+                "summary": segment.summary,
+                "finish": segment.finish,
+                "logprobs": [round(logprob, 3) for logprob in segment.logprobs],
+                "ranked": segment.ranked,
+            }
         texts = list(map(hide_known, [segment.text, *calls]))
         # The ids would spell a secret out.
-        has_tokens = bool(self._decode and ids) and texts[0] == segment.text
-        return {
-            "origin": segment.origin,
-            "summary": segment.summary,
-            "reward": None,
-            "seconds": segment.seconds,
-            "finish": segment.finish,
-            "cut": segment.cut,
-            "tokens": len(ids) if ids else counted,
-            "pieces": list(self._pieces(ids)) if has_tokens else texts,
-            "ids": ids if has_tokens else None,
-            "logprobs": [],
-            "ranked": segment.ranked,
-        }
+        if self._decode and ids and texts[0] == segment.text:
+            return _BLANK | shown | {"pieces": list(self._pieces(ids)), "ids": ids}
+        return _BLANK | shown | {"pieces": texts, "ids": None}
 
     def _pieces(self, ids: Sequence[int]) -> Iterator[str]:
         """Each token's text. A character that takes several tokens is shown on the last."""

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from rollgym.core.records import Call
 from rollgym.data.bounds import is_too_deep
 from rollgym.formats.pieces import WORD
-from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, AgentTool, Problem, Refusal
+from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, AgentTool, Refusal, RequestProblem
 
 BodyT = TypeVar("BodyT", bound=Struct)
 Json = dict[str, Any]
@@ -128,7 +128,7 @@ def event(data: Mapping[str, Any], *, named: bool = False) -> bytes:
 
 def openai_error(refusal: Refusal) -> Json:
     problem, message = refusal.problem, refusal.message
-    if problem is Problem.LIMIT:
+    if problem is RequestProblem.LIMIT:
         message = f"This model's maximum context length is exceeded: {message}"  # words that clients look for
-    kind = "server_error" if problem is Problem.STOPPED else "invalid_request_error"
+    kind = "server_error" if problem is RequestProblem.STOPPED else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": refusal.field, "code": problem.code}}

@@ -12,18 +12,18 @@ from rollgym.rollout.gateway.neutral import (
     AgentReply,
     AgentRequest,
     AgentTool,
-    Problem,
     Refusal,
+    RequestProblem,
     ToolChoice,
 )
 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _STOP_REASONS = {"end": "end_turn", "stop": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
 _ERROR_TYPES = {
-    Problem.KEY: "authentication_error",
-    Problem.ROUTE: "not_found_error",
-    Problem.SIZE: "request_too_large",
-    Problem.STOPPED: "api_error",
+    RequestProblem.KEY: "authentication_error",
+    RequestProblem.ROUTE: "not_found_error",
+    RequestProblem.SIZE: "request_too_large",
+    RequestProblem.STOPPED: "api_error",
 }
 
 
@@ -177,7 +177,7 @@ def _events(whole: Json, reply: AgentReply) -> Iterator[Json]:
 
 def error(refusal: Refusal) -> Json:
     message = refusal.message
-    if refusal.problem is Problem.LIMIT:
+    if refusal.problem is RequestProblem.LIMIT:
         message = f"prompt is too long: {message}"  # words that clients look for
     kind = _ERROR_TYPES.get(refusal.problem, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}

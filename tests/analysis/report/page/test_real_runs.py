@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from rollgym import Env, Limits, Observation, Reward
 from rollgym.cli import main
-from rollgym.rollout.trajectory import flatten
 from tests.support import CORPUS, SMOL, read_run, write_rows
 from tests.support.chat import FakeChat, verdict
 from tests.support.replay import play
@@ -95,7 +94,7 @@ def compacted(tmp_path_factory, smol):
         for sample, (strategy, some) in enumerate(turns.items()):
             limits = Limits(context=len(short.prompt) + 270, when_full=strategy)
             episode, _ = await play(smol, *some, "<answer>no</answer>", env=Looking, limits=limits)
-            records.append(replace(flatten(episode), sample=sample))
+            records.append(replace(episode, sample=sample))
         return records
 
     folder = write_run(tmp_path_factory.mktemp("compacted"), asyncio.run(both()))
