@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from rollgym.core.choices import Choices, DistinctGroup
-from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn
+from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn
 from rollgym.core.secrets.hiding import hide_in_logs
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.task import Message, Rendered, Task
 from rollgym.core.transcript import Transcript
 from rollgym.envs.agent import AgentEnv, Endpoint
@@ -19,18 +20,18 @@ from rollgym.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
     from rollgym.analysis.probe.check_env import check_env
+    from rollgym.core.settings import Faults, Sampling
     from rollgym.envs.code.env import Code
     from rollgym.envs.math.env import Math
     from rollgym.envs.recsys.env import RecSys
     from rollgym.envs.search_r1.env import SearchR1
     from rollgym.policies.chat.model import ChatModel
     from rollgym.policies.hf.policy import TransformersPolicy
-    from rollgym.policies.policy import Generation, Policy, Request, Sampling
+    from rollgym.policies.policy import Generation, Policy, Request
     from rollgym.policies.script import ScriptPolicy
     from rollgym.policies.sglang.policy import SGLangPolicy
     from rollgym.policies.vllm.policy import VLLMPolicy
     from rollgym.rollout.engine import Engine
-    from rollgym.rollout.faults.handling import Faults
     from rollgym.rollout.ray.engine import RayEngine
     from rollgym.rollout.sid_tokens import add_sid_tokens
     from rollgym.rollout.trajectory import Trajectory

@@ -4,6 +4,8 @@ An edge, such as a policy, a tool or a judge, only raises the class that fits. `
 what follows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal
 
@@ -16,7 +18,10 @@ class RollgymError(Exception):
 
 
 class InputError(RollgymError, ValueError):
-    """A file, option, model or address that cannot be used."""
+    """A file, option, model or address that cannot be used. Each argument is one problem."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class ToolError(RollgymError):
@@ -54,6 +59,21 @@ class ServerError(RollgymError):
     """A server refused a request or broke its contract. Trying again cannot help, so the run stops."""
 
 
+class Problems(list[str]):
+    """Gathers what is wrong with some input, so that the user can mend all of it at once."""
+
+    @contextmanager
+    def catch(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.extend(map(str, error.args))
+
+    def raise_any(self) -> None:
+        if self:
+            raise InputError(*self)
+
+
 def fault_of(error: BaseException) -> Fault:
     """Whose fault it is, if this error leaves an episode without a grade."""
     if isinstance(error, Unavailable):
@@ -74,3 +94,9 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
 def first_line(error: BaseException) -> str:
     """The gist of another library's exception, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require_at_least_one(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise InputError(f"{name} must be at least 1, not {count}")

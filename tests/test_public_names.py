@@ -15,9 +15,9 @@ import typer
 
 from rollgym import Policy, make_env
 from rollgym.cli import app
+from rollgym.core.settings import Settings
 from rollgym.envs.mix import MixOptions, RouteSettings
 from rollgym.envs.spec import BUILT_IN
-from rollgym.trainers.config import Config
 
 MODULES = ("rollgym", *(f"rollgym.trainers.{name}" for name in ("onerec", "slime", "trl", "verl")))
 
@@ -45,7 +45,7 @@ def surface():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield from members(path, value) if inspect.isclass(value) else [path + signature(value)]
     settings = {name: make_env(name).env_class.Options for name in BUILT_IN}
-    settings |= {"mix": MixOptions, "a route of mix": RouteSettings, "trainers": Config}
+    settings |= {"mix": MixOptions, "a route of mix": RouteSettings, "settings": Settings}
     for name, kind in settings.items():
         for field in msgspec.structs.fields(kind):
             yield f"{name}: {field.name}" + (

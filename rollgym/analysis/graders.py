@@ -1,10 +1,11 @@
 """Opens an environment, or each route of a mix, to grade responses that are given as text."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollgym.core.routing import BySource
+from rollgym.core.settings import Settings
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.mix import blame_route
@@ -22,23 +23,15 @@ class Grader(NamedTuple):
 
 
 @asynccontextmanager
-async def open_graders(
-    routes: BySource[Route],
-    tokenizer: Any,
-    template_args: Mapping[str, Any] | None = None,
-    max_turns: int | None = None,
-) -> AsyncIterator[BySource[Grader]]:
-    """`routes` have their calls settled. A route's own limit on turns outranks `max_turns`."""
-    loaded = None if tokenizer is None else Tokenizer.load(tokenizer)
+async def open_graders(routes: BySource[Route], settings: Settings) -> AsyncIterator[BySource[Grader]]:
+    """Open each route for grading. Turns are limited only if a setting or a preset says so."""
+    loaded = None if settings.tokenizer is None else Tokenizer.load(settings.tokenizer)
     graders = []
     async with AsyncExitStack() as stack:
         for route in routes.values:
             with blame_route(route.name):
-                opening = route.spec.open(
-                    limits=route.limits, scoring=True, native_calls=route.calls != "tags"
-                )
+                opening = route.open(scoring=True)
                 pool = await stack.enter_async_context(opening)
-                spelling = log_format(route.calls, loaded, pool.toolbox.tools, template_args)
-            turns = route.limits.turns or max_turns or route.spec.defaults.limits.turns
-            graders.append(Grader(route.name, pool, turns, spelling))
+                spelling = log_format(route.calls, loaded, pool.toolbox.tools, settings.template_args)
+            graders.append(Grader(route.name, pool, route.limits_in_force.turns, spelling))
         yield routes.with_values(graders)

@@ -10,11 +10,12 @@ from typing import Any
 from rollgym.analysis.graders import Grader, open_graders
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.secrets.hiding import hide
+from rollgym.core.settings import Settings
 from rollgym.core.task import Task
 from rollgym.data.responses import Response, read_responses
 from rollgym.envs.episode.written import play_response
 from rollgym.envs.generated import to_seed
-from rollgym.envs.spec import EnvSpec, generating_sources
+from rollgym.envs.spec import EnvSpec
 from rollgym.errors import EpisodeFailed, InputError
 from rollgym.rollout.routes import settle_routes
 from rollgym.rollout.trajectory import hidden_notes
@@ -24,16 +25,10 @@ _AT_ONCE = 64
 
 
 async def score_responses(
-    spec: EnvSpec,
-    tasks: Iterable[Task],
-    path: Path,
-    max_turns: int | None = None,
-    calls: str = "tags",
-    tokenizer: Any = None,
-    template_args: dict[str, Any] | None = None,
+    spec: EnvSpec, settings: Settings, tasks: Iterable[Task], path: Path
 ) -> AsyncGenerator[dict[str, Any], None]:
     """A result for each response, in the file's order. One that fails has no reward, and an `error`."""
-    routes = settle_routes(spec, None, calls)
+    routes = settle_routes(spec, settings)
     responses = list(read_responses(path))
     if not responses:
         raise InputError(f"{path}: the file has no responses")
@@ -50,7 +45,7 @@ async def score_responses(
             )
             break
     running: deque[asyncio.Task[dict[str, Any]]] = deque()
-    async with open_graders(routes, tokenizer, template_args, max_turns) as graders:
+    async with open_graders(routes, settings) as graders:
         try:
             for task, response in pairs:
                 running.append(asyncio.create_task(_score(graders.pick(task.source), task, response)))
@@ -64,7 +59,7 @@ async def score_responses(
 
 def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, Any]]:
     """Rows for the generated tasks that some responses answer. Such a task's id is its seed."""
-    sources = generating_sources(spec)
+    sources = spec.generating_sources()
     seeds = set()
     for response in read_responses(path):
         if (seed := to_seed(response.task_id)) is None:

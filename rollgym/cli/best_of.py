@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rollgym.cli import scorer_flags as flags
+from rollgym.cli.settings import unescaped
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
+from rollgym.core.reading_settings import DECLARED, read_settings
+from rollgym.core.settings import RUN
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,13 +23,13 @@ def best_of(
     others: Annotated[
         list[Path] | None, Argument(metavar="[OTHER]...", help="Runs to show beside it.")
     ] = None,
-    scorer: flags.ScorerName = None,
-    scorer_format: flags.ScorerFormatName = "chat",
+    scorer: Annotated[str | None, Option(metavar="SPEC", help=DECLARED["scorer"].about.help)] = None,
+    scorer_format: flags.ScorerFormatName = None,
     scorer_tokenizer: flags.ScorerTokenizer = None,
-    reduce: flags.Reduce = "min",
-    step_separator: flags.StepSeparator = flags.BLANK_LINE,
-    device: Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")] = None,
-    dtype: Annotated[str, Option(help="For hf:. float32, bfloat16 or float16.")] = "float32",
+    reduce: flags.Reduce = None,
+    step_separator: Annotated[str | None, Option(help=DECLARED["step_separator"].about.help)] = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
     reuse_scores: Annotated[
         bool, Option("--reuse-scores", help="The scorer and its data are unchanged.")
     ] = False,
@@ -46,17 +49,21 @@ def best_of(
     from rollgym.analysis.json_form import json_form
     from rollgym.runs.export.examples import write_examples
     from rollgym.runs.output import check_output
+    from rollgym.scorers.scorer import make_scorer
 
     for output in filter(None, (plot, winners)):
         check_output(output, (scorer, scorer_format, env), runs=[folder, *(others or ())])
     if plot:
         check_plot(plot)
-    settings = {"reduce": reduce, "tokenizer": scorer_tokenizer, "device": device, "dtype": dtype}
-    reward_model = flags.make_scorer(scorer, scorer_format, **settings)
+    arguments = flags.scorer_arguments(scorer, scorer_format, scorer_tokenizer, reduce)
+    flags.share_out(flags.only_given(device=device, dtype=dtype), "", arguments)
+    reward_model = make_scorer(arguments or None)
+    separator = unescaped(
+        read_settings({"scorer": scorer, "step_separator": step_separator}, RUN).step_separator
+    )
     if reuse_scores and not reward_model:
         raise InputError("--reuse-scores needs the --scorer that made them")
     theirs = {str(other): asyncio.run(read_candidates(other)) for other in others or ()}
-    separator = flags.unescaped(step_separator)
     with progress_bar("scored") as update:
         groups, fresh = asyncio.run(
             read_groups(

@@ -9,7 +9,7 @@ from typer import Option
 from rollgym.cli.audit import print_audit
 from rollgym.cli.run import play
 from rollgym.cli.terminal import console, printable, say
-from rollgym.core.records import Limits
+from rollgym.core.settings import Limits
 from rollgym.envs.spec import make_env
 from rollgym.errors import RollgymError
 
@@ -28,7 +28,7 @@ def demo(
     """Play search-r1 on bundled data with a small local model, then audit the run."""
     from rollgym.analysis.audit.folder import audit_folder
     from rollgym.analysis.audit.options import LogprobOptions
-    from rollgym.policies.policy import Sampling
+    from rollgym.core.settings import Sampling
     from rollgym.rollout.engine import Engine
     from rollgym.runs.folder import read_lines
 

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from rollgym.cli.arguments import Assignments, RunsEnv, RunsTasks, assignments, count_option
 from rollgym.cli.terminal import say
-from rollgym.envs.spec import routes_of
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ def export(
         lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
         chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}
         spec = sources.spec(env, given)
-        check_output(out, [route.spec.given for route in routes_of(spec).values])  # a mix's file names more
+        check_output(out, [route.spec.given for route in spec.routes.values])  # a mix's file names more
         say(
             f"wrote {write_tasks(sources.tasks(spec, tasks, {}), chosen, out)} of {len(rates)} tasks to {out}"
         )

@@ -5,40 +5,31 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 from typer import Option
 
-from rollgym.cli.arguments import (
-    Assignments,
-    Calls,
-    ColumnNames,
-    EnvName,
-    SkipBlankAnswers,
-    column_names,
-    count_option,
-    env_spec,
-)
+from rollgym.cli.arguments import ColumnNames, SkipBlankAnswers, column_names
+from rollgym.cli.settings import takes_settings
 from rollgym.cli.terminal import say
-from rollgym.core.records import Limits
+from rollgym.core.settings import Settings
 from rollgym.core.task import Task
 from rollgym.envs.agent import refuse_agent
 from rollgym.envs.generated import generates
-from rollgym.envs.spec import is_mix
+from rollgym.envs.spec import EnvSpec, MixSpec
 from rollgym.errors import InputError, RollgymError
 
 
+@takes_settings("play")
 def play(
     context: typer.Context,
-    env: EnvName,
+    spec: EnvSpec,
+    settings: Settings,
     tasks: Annotated[Path | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
     task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id or seed.")] = None,
     question: Annotated[str | None, Option(help="In place of a file.")] = None,
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
-    tokenizer: Annotated[str, Option(help="A model's, to see its template and count its tokens.")] = "bytes",
-    calls: Calls = "tags",
-    max_turns: Annotated[int | None, count_option("By default 8.")] = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
-    options: Assignments = None,
 ) -> None:
     """Type the model's turns yourself, and see what the environment makes of them."""
     from rollgym.cli.keyboard import KeyboardPolicy, narrated
@@ -46,8 +37,7 @@ def play(
     from rollgym.rollout.routes import settle_routes
     from rollgym.rollout.trajectory import Trajectory
 
-    spec = env_spec(context, env, options)
-    if is_mix(spec) and tasks is None:
+    if isinstance(spec, MixSpec) and tasks is None:
         raise InputError("a mix plays a task by its source, so give --tasks FILE")
     generated = tasks is None and question is None and generates(spec.env_class)
     if (tasks is None) == (question is None) and not generated:
@@ -64,18 +54,15 @@ def play(
         chosen = next((t for t in listed if task in (None, t.id, t.label)), None)
     if chosen is None:
         raise InputError(f"{tasks} has no task {task!r}")
-    route = settle_routes(spec, Limits(turns=max_turns), calls).pick(chosen.source)
+    route = settle_routes(spec, settings).pick(chosen.source)
     refuse_agent(route.spec.env_class)
     bugs: list[Exception] = []
 
     async def by_hand() -> Trajectory:
-        async with Engine(
-            KeyboardPolicy(),
-            narrated(route.spec, bugs),
-            tokenizer=tokenizer,
-            calls=route.calls,
-            limits=route.limits,
-        ) as engine:
+        own = replace(
+            settings, tokenizer=settings.tokenizer or "bytes", calls=route.calls, limits=route.limits
+        )
+        async with Engine.of(KeyboardPolicy(), narrated(route.spec, bugs), own) as engine:
             return await engine.run(chosen)
 
     episode = asyncio.run(by_hand())

@@ -11,21 +11,17 @@ import typer
 from typer import Option
 
 from rollgym.cli.arguments import (
-    Assignments,
-    Calls,
     ColumnNames,
-    Config,
-    EnvName,
     SkipBlankAnswers,
     TaskPaths,
-    WritersTokenizer,
     assignments,
     column_names,
     count_option,
-    env_spec,
 )
+from rollgym.cli.settings import takes_settings
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
-from rollgym.envs.spec import routes_of
+from rollgym.core.settings import Settings
+from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
@@ -36,9 +32,11 @@ if TYPE_CHECKING:
 _PER_SOURCE = 20
 
 
+@takes_settings("grading")
 def probe(
     context: typer.Context,
-    env: EnvName,
+    spec: EnvSpec,
+    settings: Settings,
     tasks: TaskPaths = None,
     limit: Annotated[
         int | None,
@@ -51,24 +49,18 @@ def probe(
         Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    calls: Calls = "tags",
-    tokenizer: WritersTokenizer = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
-    options: Assignments = None,
-    config: Config = None,
 ) -> None:
     """Check that junk and near misses earn no reward, and that right answers earn it all."""
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample
     from rollgym.envs.agent import refuse_agent
-    from rollgym.rollout.routes import has_agent
 
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")
-    spec = env_spec(context, env, options)
-    routes = routes_of(spec)
+    routes = spec.routes
     generated = None if tasks else (limit or _PER_SOURCE) * len(routes.patterns)
     files = spec.read_tasks(
         tasks, limit=generated, columns=column_names(context, columns), skip_blank_answers=skip_blank_answers
@@ -76,13 +68,13 @@ def probe(
     if clean and not tasks:
         raise InputError('--clean copies task files; give --tasks one with rows such as {"seed": 0}')
     others = [
-        assignments(context, "--set", options, typed=False),
+        assignments(context, "--set", context.params["options"], typed=False),
         [(route.spec.name, route.spec.given, route.calls) for route in routes.values],
-        (calls, config),
+        (settings.calls, context.params["config"]),
     ]
     copy = CleanCopy(files, clean, others) if clean else None
     # An agent takes no written turns. That is an error, unless a mix has other routes to probe.
-    agents = list(filter(has_agent, routes.values))
+    agents = [route for route in routes.values if route.has_agent]
     skipped = agents if len(agents) < len(routes.values) else []
     if not skipped and agents:
         refuse_agent(agents[0].spec.env_class)
@@ -94,12 +86,11 @@ def probe(
         report = asyncio.run(
             probe_tasks(
                 spec,
+                settings,
                 sample,
                 allowed=allow,
                 concurrency=concurrency,
                 progress=update,
-                calls=calls,
-                tokenizer=tokenizer,
             )
         )
     result = report.to_dict()

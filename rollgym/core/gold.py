@@ -57,14 +57,14 @@ class _Brief(reprlib.Repr):
             return self.repr_dict(dict(x), level)
         if isinstance(x, list | tuple):
             return self.repr_list(list(x[: self.maxlist + 1]), level)
-        if names := _field_names(x):
+        if names := field_names(x):
             return type(x).__name__ + self.repr_dict({name: getattr(x, name) for name in names}, level)
         text = str(x)
         # An address in memory would make two plays of one episode differ.
         return f"<{type(x).__name__}>" if " at 0x" in text else shortened(text, _CHARACTERS)
 
 
-def _field_names(value: Any) -> tuple[str, ...]:
+def field_names(value: Any) -> tuple[str, ...]:
     if isinstance(value, Struct):
         return value.__struct_fields__
     return tuple(field.name for field in dataclasses.fields(value)) if dataclasses.is_dataclass(value) else ()

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
-from msgspec.structs import asdict, force_setattr, replace
+from msgspec.structs import force_setattr
 
 from rollgym.core.task import Message, Rendered, to_messages, valid_text
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
@@ -14,8 +14,6 @@ from rollgym.errors import InputError
 
 Finish = Literal["tag", "eos", "length"]
 End = Literal["completed", "truncated"]
-Overlong = Literal["error", "filter", "left", "right", "middle"]
-WhenFull = Literal["truncate", "drop_results", "summarize"]
 
 
 class Markup(Struct, frozen=True):
@@ -210,53 +208,3 @@ def _finite(name: str, value: Any) -> float:
         )
         raise BadReward(f"{name} is {value!r:.60}, which is not a finite number{cure}")
     return float(number)
-
-
-class Limits(Struct, frozen=True, kw_only=True):
-    """The caps on an episode's turns, tokens and tool time. One left unset is the environment's default.
-
-    `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
-    is filtered out; or it is cut on the left, on the right or in the middle.
-
-    `when_full` says what becomes of an episode that outgrows its `context`: it is truncated, which is the
-    default; or it goes on in a new sequence, without its old tool results or from its own summary.
-    """
-
-    turns: int | None = None
-    tokens: int | None = None
-    turn_tokens: int | None = None
-    observation_tokens: int | None = None
-    context: int | None = None
-    tool_seconds: float | None = None
-    prompt_tokens: int | None = None
-    overlong: Overlong | None = None
-    when_full: WhenFull | None = None
-
-    def __post_init__(self) -> None:
-        rules = {"overlong": get_args(Overlong), "when_full": get_args(WhenFull)}
-        for name, value in asdict(self).items():
-            if value is None:
-                continue
-            if name in rules and value not in rules[name]:
-                raise InputError(f"{name} is one of {', '.join(rules[name])}, not {value!r}")
-            if name not in rules and not value > 0:
-                raise InputError(f"the limit on {name.replace('_', ' ')} must be positive, not {value}")
-
-    def over(self, defaults: "Limits") -> "Limits":
-        """These limits, with each one that is unset taken from `defaults`."""
-        return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
-
-
-def compacts(limits: Limits) -> bool:
-    """Whether a full context is replaced by a shorter one."""
-    return limits.when_full not in (None, "truncate")
-
-
-class Defaults(Struct, frozen=True):
-    """The settings that an environment asks for, where the user gives none."""
-
-    limits: Limits = Limits()
-    temperature: float = 1.0
-
-
-FALLBACK_LIMITS = Limits(turns=8)

@@ -12,3 +12,7 @@ def derive_seed(*parts: object) -> int:
 def random_seed() -> int:
     """From the system, so that a generator which the user has seeded does not move."""
     return int.from_bytes(os.urandom(6))
+
+
+def short_digest(data: bytes, length: int = 16) -> str:
+    return hashlib.sha256(data).hexdigest()[:length]

@@ -6,7 +6,7 @@ import hashlib
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -16,6 +16,7 @@ from rollgym.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _DATASET_INFO = "dataset_info.json"
+_DIGESTED_BYTES, _STRETCHES = 256 << 20, 256
 
 
 def suffix(path: Path) -> str:
@@ -96,6 +97,33 @@ def fingerprint_of(path: Path) -> str:
                 file.seek(start)
                 digest.update(file.read(1 << 20))
     return digest.hexdigest()[:24]
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    """A digest of some files' content, which is quick even for tens of gigabytes.
+
+    A file that is over its share of 256 MB is known by its size and by 256 stretches, its end included.
+    """
+    digest, share = hashlib.sha256(), max(1 << 20, _DIGESTED_BYTES // max(len(files), 1))
+    for path in files:
+        digest.update(str(size := path.stat().st_size).encode())
+        with path.open("rb") as file:
+            if size <= share:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+                continue
+            length = min(share // _STRETCHES, 1 << 16)
+            for number in range(_STRETCHES):
+                file.seek(number * (size - length) // (_STRETCHES - 1))
+                digest.update(file.read(length))
+    return digest.hexdigest()[:16]
+
+
+def weights_digest(model: str | None) -> str | None:
+    """A digest of a model's weights, or None unless its name is a folder on this machine."""
+    if not (model and Path(model).is_dir()):
+        return None
+    patterns = ("*.safetensors", "*model*.bin", "*.gguf", "config.json", "adapter_config.json")
+    return content_digest(sorted(path for pattern in patterns for path in Path(model).glob(pattern)))
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from rollgym.concurrency.threads import start_thread
-from rollgym.core.records import Action, Defaults, Limits, Observation, Reward
+from rollgym.core.records import Action, Observation, Reward
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import Session, forfeit

@@ -1,14 +1,18 @@
 """The base class of environments: three coroutines, with Gymnasium's `reset` and `step` on top."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, get_args, get_origin
 
 import gymnasium
 
+from rollgym.core.gold import field_names
 from rollgym.core.options import parse_options
-from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, Reward
+from rollgym.core.records import Action, Call, ContextUse, Observation, Reward
+from rollgym.core.settings import Limits
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source, TaskFiles
 from rollgym.envs import hooks
@@ -59,6 +63,20 @@ class Env(
 
     async def aend(self) -> None:
         """Free what the episode took. It runs once for every episode that began, however that ends."""
+
+    def depends_on(self) -> Mapping[str, Any]:
+        """What decides episodes beside the options and the class's code, so that a resume can compare it.
+
+        Give names and JSON values. A `Path` stands for the content of its file or folder. A name that ends in
+        `_code` may change under `--code-changed`. By default, these are the files that the options name.
+        """
+        files = {}
+        for name in field_names(self.options):
+            text = getattr(self.options, name)
+            # Not pathlib, which raises for a text that could be no path.
+            if isinstance(text, str) and os.path.isfile(path := os.path.expanduser(text)):  # noqa: PTH111, PTH113
+                files[f"{name}_code" if path.endswith(".py") else name] = Path(path)
+        return files
 
     # What an episode can use.
 

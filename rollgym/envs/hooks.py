@@ -8,7 +8,8 @@ from msgspec import Struct
 from typing_extensions import TypeVar
 
 from rollgym.core.choices import Choices, DistinctGroup
-from rollgym.core.records import Defaults, Observation
+from rollgym.core.records import Observation
+from rollgym.core.settings import Defaults
 from rollgym.core.task import Task
 from rollgym.data.columns import to_users_task
 from rollgym.tools.servers import ToolEntry

@@ -42,6 +42,11 @@ def check_class(kind: type[Any]) -> None:
         )
 
 
+def uses_own_tools(kind: type) -> bool:
+    """Whether a user's class mentions `self.tools`, as it must to offer a tool that it does not list."""
+    return "tools" in _members_used(kind)
+
+
 def awaitable(env: object, method: str, returned: Awaitable[T]) -> Awaitable[T]:
     """What a method of the environment returned, if it can be awaited."""
     if not inspect.isawaitable(returned):

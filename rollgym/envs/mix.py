@@ -8,9 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from rollgym.core.options import parse_options
-from rollgym.core.records import Limits
+from rollgym.core.reading_settings import read_settings
+from rollgym.core.settings import RUN, Limits
 from rollgym.data.settings import read_mapping
-from rollgym.errors import InputError
+from rollgym.errors import InputError, Problems
 
 MIX = "mix"
 
@@ -40,24 +41,20 @@ def read_routes(given: Mapping[str, Any]) -> dict[str, RouteSettings]:
             "mix needs the option `routes`, a mapping of each source to its environment, "
             f"such as {{gsm8k: {{env: math}}}}; found {routes!r:.80}"
         )
-    settings = {}
+    settings, problems = {}, Problems()
     for pattern, route in routes.items():
-        with blame_route(pattern):
+        with problems.catch(), blame_route(pattern):
             if not isinstance(pattern, str):
                 raise InputError("a source's name is text, so put it in quotes")
             if not isinstance(route, Mapping):
                 raise InputError(f"a route is a mapping, such as {{env: math}}, not {route!r:.60}")
             settings[pattern] = parse_options(RouteSettings, route, "a route")
+    problems.raise_any()
     return settings
 
 
 def parse_limits(given: Any) -> Limits:
-    if isinstance(given, Limits):
-        return given
-    if not isinstance(given, Mapping | None):
-        raise InputError(f"`limits` is a mapping, such as {{turns: 4}}, not {given!r:.60}")
-    limits: Limits = parse_options(Limits, given or {}, "`limits`")
-    return limits
+    return read_settings({"limits": given}, RUN).limits
 
 
 @contextmanager
@@ -68,4 +65,4 @@ def blame_route(name: object) -> Iterator[None]:
     except InputError as error:
         if name is None:
             raise
-        raise InputError(f"route {name!r}: {error}") from None
+        raise InputError(*(f"route {name!r}: {problem}" for problem in error.args)) from None

@@ -2,23 +2,24 @@
 
 import inspect
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import asdict
 
 from rollgym.core.options import parse_options
-from rollgym.core.records import Defaults, Limits
 from rollgym.core.routing import OTHERS, BySource, is_glob
+from rollgym.core.settings import Defaults, Limits
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
+from rollgym.envs.agent import AgentEnv
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool, open_pool
 from rollgym.envs.generated import MixedTaskMaker, SeedRows, TaskMaker, require_generator
 from rollgym.envs.mistakes import check_class
 from rollgym.envs.mix import MIX, MixOptions, RouteSettings, blame_route, parse_limits, read_routes
-from rollgym.errors import InputError
+from rollgym.errors import InputError, Problems
 from rollgym.plugins import anchored, load
 from rollgym.tools.servers import ToolEntry
 
@@ -43,6 +44,24 @@ class Route:
     #: What its metrics are reported under. None for a plain environment, which is a single route.
     name: str | None = None
 
+    @property
+    def has_agent(self) -> bool:
+        return issubclass(self.spec.env_class, AgentEnv)
+
+    @property
+    def limits_in_force(self) -> Limits:
+        return self.limits.over(self.spec.defaults.limits)
+
+    @property
+    def may_restart(self) -> bool:
+        return self.limits_in_force.compacts or self.spec.env_class.may_restart(self.spec.options)
+
+    def open(self, *, scoring: bool = False) -> AbstractAsyncContextManager[Pool[Env]]:
+        """Open the environment under this route's limits and calls."""
+        return self.spec.open(
+            limits=self.limits, native_calls=self.calls not in (None, "tags"), scoring=scoring
+        )
+
 
 @dataclass(frozen=True)
 class EnvSpec:
@@ -62,10 +81,8 @@ class EnvSpec:
 
     @property
     def env_class(self) -> type[Env]:
-        """The subclass of `Env`, imported if need be. A mix has none, and raises `InputError`."""
+        """The subclass of `Env`, imported if need be."""
         kind = self.target
-        if is_mix(self):
-            raise InputError("a mix has no single environment; use that of one of its routes")
         if isinstance(kind, str):
             kind = load(BUILT_IN[kind][1] if kind in BUILT_IN else kind, "class")
         if not (isinstance(kind, type) and issubclass(kind, Env)):
@@ -78,19 +95,31 @@ class EnvSpec:
     @property
     def options(self) -> Any:
         """The given options, checked and converted into an instance of the class's `Options`."""
-        return parse_options(MixOptions if is_mix(self) else self.env_class.Options, self.given, self.name)
+        return parse_options(self.env_class.Options, self.given, self.name)
 
     @property
     def defaults(self) -> Defaults:
         """The limits and temperature that the environment asks for under these options."""
-        return Defaults() if is_mix(self) else self.env_class.defaults(self.options)
+        return self.env_class.defaults(self.options)
 
     @property
     def tools(self) -> Sequence[ToolEntry]:
-        """The tools and MCP servers that the environment offers. A mix gives those of all its routes."""
-        if is_mix(self):
-            return [tool for route in routes_of(self).values for tool in route.spec.tools]
+        """The tools and MCP servers that the environment offers."""
         return self.env_class.tools_for(self.options)
+
+    @property
+    def routes(self) -> BySource[Route]:
+        """Where each source's tasks are played. A plain environment is a table of one."""
+        return BySource({OTHERS: Route(self)})
+
+    def task_maker(self) -> TaskMaker | MixedTaskMaker:
+        """What turns a row into one of this environment's tasks."""
+        return TaskMaker(self.env_class, self.options)
+
+    def generating_sources(self) -> tuple[str, ...]:
+        """The sources that generated tasks must name, if any. Refuses an environment that needs a file."""
+        require_generator(self.env_class)
+        return ()
 
     def read_tasks(
         self,
@@ -110,9 +139,9 @@ class EnvSpec:
         With no `source`, the environment generates `limit` tasks, from the seeds 0, 1, 2 and so on.
         The routes of a mix take turns at that.
         """
-        maker = task_maker_of(self)
+        maker = self.task_maker()
         if source is None:
-            sources = generating_sources(self)
+            sources = self.generating_sources()
             if columns or subset or skip_blank_answers:
                 raise InputError("--subset, --column and --skip-blank-answers need a file, given by --tasks")
             if limit is None:
@@ -122,7 +151,7 @@ class EnvSpec:
             source,
             maker.from_row,
             maker.split_row,
-            route=routes_of(self).pick if is_mix(self) else None,
+            route=maker.makers.pick if isinstance(maker, MixedTaskMaker) else None,
             columns=columns,
             limit=limit,
             subset=subset,
@@ -141,6 +170,52 @@ class EnvSpec:
             yield pool
 
 
+class MixSpec(EnvSpec):
+    """Sends each task to an environment by its source."""
+
+    @property
+    def env_class(self) -> type[Env]:
+        raise InputError("a mix has no single environment; use that of one of its routes")
+
+    @property
+    def options(self) -> Any:
+        return parse_options(MixOptions, self.given, MIX)
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults()
+
+    @property
+    def tools(self) -> Sequence[ToolEntry]:
+        return [tool for route in self.routes.values for tool in route.spec.tools]
+
+    @property
+    def routes(self) -> BySource[Route]:
+        """Patterns with equal settings share one route, and so its indexes, sandboxes and limiters."""
+        routes, problems = {}, Problems()
+        for pattern, settings in read_routes(self.given).items():
+            with problems.catch(), blame_route(pattern):
+                routes[pattern] = _to_route(settings)
+        problems.raise_any()
+        return BySource.merging(routes)
+
+    def task_maker(self) -> MixedTaskMaker:
+        return MixedTaskMaker(
+            self.routes.map(lambda route: TaskMaker(route.spec.env_class, route.spec.options))
+        )
+
+    def generating_sources(self) -> tuple[str, ...]:
+        routes = self.routes.patterns
+        for pattern, route in routes.items():
+            with blame_route(pattern):
+                require_generator(route.spec.env_class)
+                if is_glob(pattern):
+                    raise InputError(
+                        "--tasks is required, since a glob names no source to generate tasks for"
+                    )
+        return tuple(routes)
+
+
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     """Describe an environment and its options, for an engine or a trainer to open later.
 
@@ -148,9 +223,9 @@ def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     """
     if env == MIX:
         routes = {pattern: _anchored(route) for pattern, route in read_routes(options).items()}
-        spec = EnvSpec(MIX, {"routes": routes})
-        routes_of(spec)  # so that a wrong route fails here
-        return spec
+        mix = MixSpec(MIX, {"routes": routes})
+        mix.routes  # noqa: B018  (so that a wrong route fails here)
+        return mix
     if isinstance(env, str) and env not in BUILT_IN:
         if ":" not in env:
             raise InputError(
@@ -163,54 +238,23 @@ def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     return spec
 
 
-def as_spec(env: Any, options: Mapping[str, Any]) -> EnvSpec:
+def as_spec(env: Any, options: Mapping[str, Any] | None) -> EnvSpec:
     """The spec for the settings `env` and `options`, where `env` may be a spec already."""
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"`options` is a mapping, not {options!r:.60}")
+    options = {str(name): value for name, value in (options or {}).items()}
     if isinstance(env, EnvSpec):
-        return make_env(env.target, **{**env.given, **options})
+        return make_env(env.target, **{**env.given, **options}) if options else env
+    if env is None:
+        raise InputError("no environment is named; set `env`")
     if not isinstance(env, str | type):
         raise InputError(f"`env` is an environment's name or class, not {env!r:.60}")
     return make_env(env, **options)
 
 
-def is_mix(spec: EnvSpec) -> bool:
-    return spec.target == MIX
-
-
-def routes_of(spec: EnvSpec) -> BySource[Route]:
-    """Patterns with equal settings share one route, and so its indexes, sandboxes and limiters."""
-    if not is_mix(spec):
-        return BySource({OTHERS: Route(spec)})
-    routes = {}
-    for pattern, settings in read_routes(spec.given).items():
-        with blame_route(pattern):
-            routes[pattern] = _to_route(settings)
-    return BySource.merging(routes)
-
-
-def task_maker_of(spec: EnvSpec) -> TaskMaker | MixedTaskMaker:
-    if not is_mix(spec):
-        return TaskMaker(spec.env_class, spec.options)
-    makers = routes_of(spec).map(lambda route: TaskMaker(route.spec.env_class, route.spec.options))
-    return MixedTaskMaker(makers)
-
-
-def generating_sources(spec: EnvSpec) -> tuple[str, ...]:
-    """Refuses an environment that needs a task file. Gives the sources of a mix, and else none."""
-    if not is_mix(spec):
-        require_generator(spec.env_class)
-        return ()
-    routes = routes_of(spec).patterns
-    for pattern, route in routes.items():
-        with blame_route(pattern):
-            require_generator(route.spec.env_class)
-            if is_glob(pattern):
-                raise InputError("--tasks is required, since a glob names no source to generate tasks for")
-    return tuple(routes)
-
-
 def _to_route(settings: RouteSettings) -> Route:
-    spec = as_spec(settings.env, settings.options or {})
-    if is_mix(spec):
+    spec = as_spec(settings.env, settings.options)
+    if isinstance(spec, MixSpec):
         raise InputError("a route cannot be a mix; list that one's routes here")
     own_name = spec.name.rpartition(":")[2].rpartition(".")[2]
     return Route(spec, parse_limits(settings.limits), settings.calls, settings.name or own_name)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Protocol
@@ -11,7 +11,6 @@ from rollgym import plugins
 from rollgym.core.records import Call
 from rollgym.errors import InputError
 from rollgym.formats.values import Malformed, Schema, skip_space
-from rollgym.tools.servers import ToolEntry
 
 MAX_CALLS = 16
 #: The schema of each tool's arguments, by the tool's name.
@@ -104,12 +103,8 @@ def given_syntax(calls: str | ParseCalls) -> CallSyntax | None:
     return UsersSyntax(parse)
 
 
-def check_calls(calls: str | ParseCalls, tools: Sequence[ToolEntry], env_name: str) -> None:
-    """Refuse a setting that no model could honour."""
-    given_syntax(calls)
-    if calls != "tags" and not tools:
-        name = getattr(calls, "__name__", calls)
-        raise InputError(f"calls={name} needs an environment that lists tools; {env_name} has none")
+def name_of(calls: str | ParseCalls) -> str:
+    return str(getattr(calls, "__name__", calls))
 
 
 def describe_calls(calls: str | ParseCalls) -> str:

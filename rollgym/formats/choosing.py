@@ -6,7 +6,7 @@ from itertools import chain
 
 from rollgym.core.records import Call
 from rollgym.errors import InputError
-from rollgym.formats.calls import NAMED, CallSyntax, ParseCalls, UsersSyntax, given_syntax
+from rollgym.formats.calls import NAMED, CallSyntax, ParseCalls, UsersSyntax, given_syntax, name_of
 from rollgym.formats.learning import fitted_syntaxes
 from rollgym.formats.samples import Samples
 from rollgym.formats.template import ASKING, ChatTemplate
@@ -32,7 +32,7 @@ def choose_syntax(calls: str | ParseCalls, template: ChatTemplate, samples: Samp
         example = samples.calls(Call("name", {"key": "value"}))
         objection = f"it writes calls like {example!r}, and no known family reads them all back"
     raise InputError(
-        f"calls={getattr(calls, '__name__', calls)} cannot be used with the chat template of {model}: "
+        f"calls={name_of(calls)} cannot be used with the chat template of {model}: "
         f"{objection}. These would work: {', '.join(_working(samples, prompt))}, or a format of your own."
     )
 

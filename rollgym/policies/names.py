@@ -50,9 +50,9 @@ def make_policy(
     )
 
 
-def engines_policy(name: str | Sequence[str] | Policy | ChatModel) -> Policy | ChatClient:
+def engines_policy(name: str | Sequence[str] | Policy | ChatModel | ChatClient) -> Policy | ChatClient:
     """What an engine starts and closes. It gets its own client, since others may share a `ChatModel`."""
-    policy = make_policy(name)
+    policy = name if isinstance(name, ChatClient) else make_policy(name)
     return ChatClient(policy.settings, is_policy=True) if isinstance(policy, ChatModel) else policy
 
 

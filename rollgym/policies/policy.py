@@ -1,73 +1,20 @@
 """What the engine asks of a model, and what it gets back."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.settings import Sampling
 from rollgym.errors import InputError, ServerError
 from rollgym.policies.tokenizer import Tokenizer
 
 #: raw: at temperature 1. tempered: after temperature, before top-k and top-p.
 #: constrained: after a mask or penalty too. none: no model was run.
 LogprobKind = Literal["raw", "tempered", "constrained", "none"]
-
-_SEVERAL_REPLIES = "a request has one reply, so ask for a group of episodes"
-#: SGLang's sampling parameters that no `extra` may set, each with what to do in its place.
-_RESERVED = {
-    "temperature": "use Sampling(temperature=...)",
-    "top_p": "use Sampling(top_p=...)",
-    "top_k": "use Sampling(top_k=...)",
-    "max_new_tokens": "use Limits(turn_tokens=...)",
-    "sampling_seed": "give the engine a seed",
-    "n": _SEVERAL_REPLIES,
-    "beam_width": _SEVERAL_REPLIES,
-    "stop_strs": "use `stop`",
-    "stop_regex_strs": "use `stop_regex`",
-    **dict.fromkeys(("stop_str_max_len", "stop_regex_max_len", "is_normalized"), "the server sets it"),
-}
-
-
-def check_extra_parameters(names: Iterable[str]) -> None:
-    """Refuses a parameter that would make what is sampled differ from what is recorded."""
-    for name in names:
-        if name in _RESERVED:
-            raise InputError(f"`extra` cannot set {name}, which the engine controls: {_RESERVED[name]}")
-
-
-class Sampling(Struct, frozen=True, kw_only=True):
-    """How tokens are sampled. A temperature left unset is the environment's default, and 0 is greedy.
-
-    `extra` holds further sampling parameters for an SGLang server, under its own names. Those that the
-    engine controls, such as `temperature` and `max_new_tokens`, are refused there.
-    """
-
-    temperature: float | None = None
-    top_p: float = 1.0
-    top_k: int | None = None
-    extra: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        if self.temperature is not None and not 0 <= self.temperature < math.inf:
-            raise InputError(f"temperature must be 0 or more, not {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k must be at least 1, or unset, not {self.top_k}")
-        check_extra_parameters(self.extra)
-
-    @property
-    def effective_temperature(self) -> float:
-        """The temperature to sample at, which is 0 for every way of asking for greedy decoding.
-
-        `top_k=1` counts as greedy, since SGLang's log-probs under it would depend on other traffic.
-        """
-        temperature = 1.0 if self.temperature is None else self.temperature
-        return 0.0 if self.top_k == 1 or temperature < 1e-6 else temperature
 
 
 class Request(Struct, frozen=True):
@@ -200,6 +147,13 @@ class Policy(ABC):
         if not all(generation.ids for generation in generations):
             return None
         return list(map(_lookahead, generations))
+
+    def depends_on(self) -> Mapping[str, Any]:
+        """What decides the replies of the started policy, beside its `model` and its code.
+
+        Give names and JSON values. A run stores them, and resumes only if they are the same.
+        """
+        return {}
 
     def room(self, length: int) -> int | None:
         """How many tokens fit after a prompt of this length, if that is known."""

@@ -17,15 +17,17 @@ from msgspec.structs import replace
 from rollgym.core.choices import DistinctGroup, Trie
 from rollgym.core.routing import BySource
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Sampling
 from rollgym.core.task import Task
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
-from rollgym.envs.spec import EnvSpec, routes_of
+from rollgym.envs.spec import EnvSpec
 from rollgym.errors import EpisodeFailed, InputError
-from rollgym.policies.policy import Policy, Request, Sampling
+from rollgym.policies.policy import Policy, Request
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.decoders import (
     ABORTED,
+    PAUSED,
     ChoiceDecoder,
     Drawn,
     Path,
@@ -44,7 +46,7 @@ _UNFINISHED_GROUPS = 1024
 
 def group_sizes(spec: EnvSpec) -> BySource[int]:
     """The size of each source's distinct groups, or 0 where its episodes are independent."""
-    groups = routes_of(spec).map(lambda route: route.spec.env_class.distinct_group(route.spec.options))
+    groups = spec.routes.map(lambda route: route.spec.env_class.distinct_group(route.spec.options))
     return groups.map(lambda group: group.size if group else 0)
 
 
@@ -199,15 +201,15 @@ class DistinctGroups:
 
         async def draw_and_stop(trie: Trie, policy: Policy, request: Request) -> Drawn:
             paths.extend(await search(policy, request, trie, self._settings.size) or ())
-            return ABORTED
+            return PAUSED if paths else ABORTED
 
         # The draw must not depend on which member came first.
         plan = plan._replace(sampling_seed=derive_seed(plan.env_seed, "group"))
         if resume and resume.checkpoint:
             resume = replace(resume, checkpoint=replace(resume.checkpoint, seed=plan.sampling_seed))
         decoders = dataclasses.replace(model.decoders, choose=draw_and_stop)
-        start = await play_episode(dataclasses.replace(model, decoders=decoders), self._pool, plan, resume)
-        assert isinstance(start, Trajectory), "only a step search pauses"
+        outcome = await play_episode(dataclasses.replace(model, decoders=decoders), self._pool, plan, resume)
+        start = outcome.episode if isinstance(outcome, Paused) else outcome
         if paths and start.checkpoint is None:
             raise InputError(
                 f"a group's members go on from one saved episode, so {self._pool.env_class.__name__} "

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rollgym.core.records import Limits
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Task, seed_for
-from rollgym.policies.policy import Sampling
 from rollgym.rollout.progress import Progress
 
 ShouldAbort = Callable[[], bool]
+ABORT_POLL_SECONDS = 0.1
 
 
 class EpisodePlan(NamedTuple):
@@ -31,6 +31,8 @@ class EpisodePlan(NamedTuple):
     progress: Progress
     #: The name of the task's route, in a mix.
     environment: str | None = None
+    #: Whether it goes on after a server's own abort, as when that loads weights. If not, it ends as aborted.
+    waits_out_aborts: bool = True
     #: Whether the whole episode has a time limit, which replaces that of each hook.
     timed: bool = False
 

@@ -1,21 +1,38 @@
 """An engine's routes: each is an environment with its own limits and call format, on one shared policy."""
 
-from dataclasses import dataclass, replace
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
 
-from rollgym.core.records import Limits
+from msgspec.structs import replace
+
 from rollgym.core.routing import BySource
-from rollgym.envs.agent import AgentEnv
+from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
+from rollgym.envs.mistakes import uses_own_tools
 from rollgym.envs.mix import blame_route
-from rollgym.envs.spec import EnvSpec, Route, is_mix, routes_of
-from rollgym.errors import InputError
-from rollgym.formats.calls import ParseCalls, check_calls, given_syntax
-from rollgym.policies.policy import Sampling
+from rollgym.envs.spec import EnvSpec, Route
+from rollgym.errors import InputError, Problems
+from rollgym.formats.calls import given_syntax, name_of
+from rollgym.formats.chat_format import ChatFormat
+from rollgym.policies.chat.client import ChatClient
+from rollgym.policies.policy import Policy
+from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.chat import ChatApi
+from rollgym.rollout.context.compaction import check_context_limit
+from rollgym.rollout.context.decoders import Decoders
+from rollgym.rollout.context.framing import Framing
+from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.distinct import DistinctGroups
 from rollgym.rollout.gateway.gateway import Gateway
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,31 +48,113 @@ class OpenRoute:
     gateway: Gateway | None = None
 
 
-def has_agent(route: Route) -> bool:
-    return issubclass(route.spec.env_class, AgentEnv)
+def settle_routes(spec: EnvSpec, settings: Settings) -> BySource[Route]:
+    """The spec's routes, with the limits and calls of `settings` for what they leave unset.
 
-
-def settle_routes(spec: EnvSpec, limits: Limits | None, calls: str | ParseCalls) -> BySource[Route]:
-    """The routes, with `limits` and `calls` for what they leave unset.
-
-    In a mix, `calls` is only for the routes that list tools, or whose agent brings its own.
+    Raises `InputError` for every setting that would have no effect.
     """
+    given, problems = spec.routes, Problems()
 
     def takes_calls(route: Route) -> bool:
-        return route.calls is None and (not is_mix(spec) or bool(route.spec.tools) or has_agent(route))
+        return route.calls is None and (route.name is None or route.has_agent or may_offer_tools(route.spec))
 
     def settle(route: Route) -> Route:
-        with blame_route(route.name):
-            own_calls = calls if takes_calls(route) else route.calls or "tags"
-            if has_agent(route):
-                given_syntax(own_calls)
-            else:
-                check_calls(own_calls, route.spec.tools, route.spec.name)
-        return replace(route, limits=route.limits.over(limits or Limits()), calls=own_calls)
+        calls = settings.calls if takes_calls(route) else route.calls or "tags"
+        settled = dataclasses.replace(route, limits=route.limits.over(settings.limits), calls=calls)
+        with problems.catch(), blame_route(route.name):
+            _check_calls(settled)
+        with problems.catch(), blame_route(route.name):
+            _check_limits(route.limits, [settled])
+        return settled
 
-    given = routes_of(spec)
-    settled = given.map(settle)
-    if calls != "tags" and not any(map(takes_calls, given.values)):
-        name = getattr(calls, "__name__", calls)
-        raise InputError(f"calls={name} would apply to no route: each has its own `calls`, or lists no tools")
-    return settled
+    routes = given.map(settle)
+    with problems.catch():
+        _check_limits(settings.limits, routes.values)
+    if settings.calls != "tags" and not any(map(takes_calls, given.values)):
+        problems.append(
+            f"calls={name_of(settings.calls)} would apply to no route: "
+            "each has its own `calls`, or lists no tools"
+        )
+    problems.raise_any()
+    return routes
+
+
+def may_offer_tools(spec: EnvSpec) -> bool:
+    return bool(spec.tools) or uses_own_tools(spec.env_class)
+
+
+def _check_calls(route: Route) -> None:
+    given_syntax(route.calls)
+    if route.calls != "tags" and not (route.has_agent or may_offer_tools(route.spec)):
+        raise InputError(
+            f"calls={name_of(route.calls)} needs an environment that lists tools, or that sets self.tools; "
+            f"{route.spec.name} has none"
+        )
+
+
+def _check_limits(limits: Limits, routes: Sequence[Route]) -> None:
+    """Refuse a limit that the user set for these routes, and that none of them would heed."""
+    if limits.overlong and not any(route.limits_in_force.prompt_tokens for route in routes):
+        raise InputError("`overlong` has no effect without the limit `prompt_tokens` (--max-prompt-tokens)")
+    if limits.tool_seconds and all(route.has_agent for route in routes):
+        raise InputError(
+            "the limit `tool_seconds` has no effect on an AgentEnv, whose agent runs its own tools"
+        )
+
+
+async def open_routes(
+    routes: BySource[Route], policy: Policy | ChatClient, settings: Settings, stack: AsyncExitStack
+) -> BySource[OpenRoute]:
+    """Open the environments and start the policy, in that order, since a model is slow to load."""
+    pools = []
+    for route in routes.values:
+        with blame_route(route.name):
+            pools.append(await stack.enter_async_context(route.open()))
+            if isinstance(policy, ChatClient):
+                ChatApi.check(route, pools[-1], settings)
+
+    stack.push_async_callback(policy.aclose)
+    fit: Callable[[Route, Pool[Env]], Model | ChatApi]
+    if isinstance(policy, ChatClient):
+        await policy.start()
+        fit = partial(ChatApi.of, policy, settings)
+    else:
+        given = settings.tokenizer
+        tokenizer = await policy.start(
+            None if given is None else await asyncio.to_thread(Tokenizer.load, given)
+        )
+        fit = partial(_fit_model, policy, tokenizer, settings)
+
+    opened = []
+    for route, pool in zip(routes.values, pools, strict=True):
+        with blame_route(route.name):
+            model, gateway, sampling = fit(route, pool), None, settings.sampling
+            if sampling.temperature is None:
+                sampling = replace(sampling, temperature=route.spec.defaults.temperature)
+            if route.has_agent and isinstance(model, Model):
+                gateway = await stack.enter_async_context(Gateway(model, pool, route.calls))
+            opened.append(OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool), gateway))
+    if settings.seed is not None and any(route.sampling.effective_temperature > 0 for route in opened):
+        if isinstance(policy, ChatClient):
+            log.warning("the seed is sent to the chat API, which need not give the same replies for it")
+        elif not policy.seeded:
+            log.warning("a seed repeats a run only on a server with --enable-deterministic-inference")
+    return routes.with_values(opened)
+
+
+def _fit_model(
+    policy: Policy, tokenizer: Tokenizer, settings: Settings, route: Route, pool: Pool[Env]
+) -> Model:
+    """Check that the policy and its template can play this route."""
+    check_context_limit(pool.limits, policy)
+    # An agent's tools come with its requests, and the gateway sets up their format.
+    calls = "tags" if route.has_agent else route.calls
+    chat = ChatFormat(tokenizer, pool.toolbox.tools, calls, settings.template_args)
+    if role := pool.env_class.observation_role or ("tool" if chat.native else None):
+        chat.check(role)
+    with pool.borrow() as env:
+        marker_ids(tokenizer, env.markers(None))
+        tries = compile_choices(tokenizer, env.choices())
+    if tries and not policy.scores_candidates:
+        raise InputError(f"{type(policy).__name__} cannot constrain a turn or run a beam; hf: and SGLang can")
+    return Model(policy, tokenizer, Framing(tokenizer, chat, pool.limits), Decoders(tokenizer, tries), chat)

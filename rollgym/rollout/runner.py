@@ -3,26 +3,27 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Coroutine
-from functools import lru_cache, partial
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from rollgym.concurrency import hangs
 from rollgym.concurrency.cancelling import cancel_all
-from rollgym.core.records import Limits
 from rollgym.core.routing import BySource
 from rollgym.core.seeds import derive_seed, random_seed
+from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Task, require_task
-from rollgym.policies.policy import Sampling
+from rollgym.errors import InputError
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, trajectory_of
-from rollgym.rollout.faults.aborts import AbortRelay, through_aborts
-from rollgym.rollout.faults.handling import Faults, failure_from
+from rollgym.rollout.epochs import Epochs
+from rollgym.rollout.faults.handling import failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
-from rollgym.rollout.plan import EpisodePlan, ShouldAbort, env_seed, sampling_seed
+from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan, ShouldAbort, env_seed, sampling_seed
 from rollgym.rollout.progress import Progress
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scoring import Scoring
@@ -34,23 +35,25 @@ T = TypeVar("T")
 
 
 class Runner:
+    """Every episode takes the same path: `plan`, and then `attempt`."""
+
     def __init__(
         self,
         routes: BySource[OpenRoute],
-        seed: int | None,
+        settings: Settings,
+        epochs: Epochs,
         scoring: Scoring | None,
         search: StepSearch | None,
-        faults: Faults,
-        shaping: Shaping | None = None,
+        shaping: Shaping | None,
     ) -> None:
-        self.routes, self.scoring = routes, scoring
-        self._seed, self._search = seed, search
+        self.routes, self._seed, self._faults = routes, settings.seed, settings.faults
+        self._epochs, self._scoring, self._search = epochs, scoring, search
         self._shape = shaping and shaping.load()
-        self._faults, self._watchdog = faults, Watchdog(faults.episode_seconds or hangs.HOOK_SECONDS)
+        self._watchdog = Watchdog(self._faults.episode_seconds or hangs.HOOK_SECONDS)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._aborts = {
-            route: AbortRelay((route.gateway or route.model).abort, self.spawn) for route in routes.values
-        }
+        #: For each episode whose caller may abort it: the caller's flag, and how to pass that on.
+        self._abortable: dict[str, tuple[ShouldAbort, Callable[[str], None]]] = {}
+        self._relay: asyncio.Task[None] | None = None
         self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
 
     def route(self, task: Task) -> OpenRoute:
@@ -67,6 +70,7 @@ class Runner:
         seed: int | None = None,
         group_seed: int | None = None,
         key: str | None = None,
+        waits_out_aborts: bool = True,
     ) -> EpisodePlan:
         """Fill what the caller left unset from the settings of the task's route."""
         route = self.route(require_task(task))
@@ -90,27 +94,85 @@ class Runner:
             should_abort=should_abort,
             progress=Progress(f"task {task.label}, sample {sample}"),
             environment=route.settings.name,
+            waits_out_aborts=waits_out_aborts,
             timed=self._faults.episode_seconds is not None,
         )
 
-    async def attempt(self, plan: EpisodePlan, resume: Trajectory | None = None) -> Trajectory:
-        """Play an episode until it ends or is aborted, and score it."""
-        [episode] = await self._supervise(plan, self._scored(self._play(plan, None, resume)))
-        if groups := self.route(plan.task).groups:
-            groups.ended(plan, episode, may_retry=True)
+    async def run(
+        self,
+        task: Task,
+        sample: int,
+        resume: Trajectory | None,
+        should_abort: ShouldAbort | None,
+        *,
+        group_seed: int | None = None,
+        waits_out_aborts: bool = False,
+        **own: Any,
+    ) -> Trajectory:
+        """Play one episode that its caller may try again, as `Engine.run` describes."""
+        if resume:
+            if (resume.source, resume.task_id) != task.key:
+                raise InputError(f"cannot resume task {task.label} from an episode of task {resume.task_id}")
+            if resume.reward is not None:
+                return resume
+            sample = resume.sample
+        counted = own.get("seed") is None and group_seed is None
+        if counted:
+            group_seed = self._epochs.group_seed(require_task(task), [sample], making_up=resume is not None)
+        plan = self.plan(
+            task, sample, should_abort, group_seed=group_seed, waits_out_aborts=waits_out_aborts, **own
+        )
+        if resume and resume.env_seed is not None:
+            plan = plan._replace(env_seed=resume.env_seed)
+        episode = await self.attempt(plan, resume, may_retry=True)
+        if counted and episode.reward is None:
+            self._epochs.take_back(task, sample)
         return episode
 
-    async def result(self, plan: EpisodePlan) -> Trajectory:
-        """One episode of a group: played through the server's own aborts, or the best of a step search."""
-        if self._search is not None:
-            return (await self.search(self._search, plan))[0]
-        [episode] = await self._supervise(plan, self._scored(self._play_through(plan, None, None)))
+    async def attempt(
+        self, plan: EpisodePlan, resume: Trajectory | None = None, *, may_retry: bool = False
+    ) -> Trajectory:
+        """Play an episode until it ends or is aborted, and give it its whole reward."""
+
+        async def scored() -> list[Trajectory]:
+            episode = await self._play(plan, None, resume)
+            assert isinstance(episode, Trajectory), "only a step search pauses"
+            return [await self._scoring.mix(episode) if self._scoring else episode]
+
+        [episode] = await self._supervise(plan, scored())
         if groups := self.route(plan.task).groups:
-            groups.ended(plan, episode, may_retry=False)
+            groups.ended(plan, episode, may_retry=may_retry)
         return episode
 
     async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Trajectory]:
-        return await self._supervise(plan, search.run(self._play_through, plan))
+        return await self._supervise(plan, search.run(self._play, plan))
+
+    async def member(self, plan: EpisodePlan) -> Trajectory:
+        """One episode of a group, which under the setting `step_beam` is the best of a search."""
+        return (await self.search(self._search, plan))[0] if self._search else await self.attempt(plan)
+
+    async def as_finished(
+        self, plans: Iterator[EpisodePlan], concurrency: int, should_stop: ShouldAbort | None = None
+    ) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[Trajectory]], None]:
+        """Play `concurrency` plans at a time, and yield each with its finished task.
+
+        None is begun while `should_stop()` is true.
+        """
+        running: dict[asyncio.Task[Trajectory], EpisodePlan] = {}
+        finished: asyncio.Queue[asyncio.Task[Trajectory]] = asyncio.Queue()
+        try:
+            while True:
+                if not (should_stop and should_stop()):
+                    for plan in islice(plans, concurrency - len(running)):
+                        playing = self.spawn(self.member(plan))
+                        playing.add_done_callback(finished.put_nowait)
+                        running[playing] = plan
+                if not running:
+                    return
+                done = await finished.get()
+                yield running.pop(done), done
+        finally:
+            await cancel_all(running)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that is cancelled, at the latest, when the engine closes."""
@@ -153,23 +215,15 @@ class Runner:
             return self._seed
         return derive_seed(self._seed, "group", group_seed)
 
-    async def _scored(self, playing: Awaitable[Trajectory | Paused]) -> list[Trajectory]:
-        episode = await playing
-        assert isinstance(episode, Trajectory), "only a step search pauses"
-        return [await self.scoring.mix(episode) if self.scoring else episode]
-
-    async def _play_through(
-        self, plan: EpisodePlan, separator: str | None, resume: Trajectory | None
-    ) -> Trajectory | Paused:
-        return await through_aborts(partial(self._play, plan, separator), resume, plan.should_abort)
-
     async def _play(
         self, plan: EpisodePlan, separator: str | None, resume: Trajectory | None
     ) -> Trajectory | Paused:
         """With a `separator`, the episode pauses after its next step."""
         route = self.route(plan.task)
         if plan.should_abort:
-            self._aborts[route].watch(plan.key, plan.should_abort)
+            self._abortable[plan.key] = plan.should_abort, (route.gateway or route.model).abort
+            if self._relay is None or self._relay.done():
+                self._relay = self.spawn(self._relay_aborts())
         try:
             if route.gateway:
                 return await route.gateway.play(plan)
@@ -178,7 +232,16 @@ class Runner:
                 return await route.groups.play(model, plan, resume)
             return await play_episode(model, route.pool, plan, resume)
         finally:
-            self._aborts[route].forget(plan.key)
+            self._abortable.pop(plan.key, None)
+
+    async def _relay_aborts(self) -> None:
+        """Pass callers' flags on to the policy while it is generating."""
+        # Repeated while a flag is up, since a server loses an abort that overtakes its request.
+        while self._abortable:
+            await asyncio.sleep(ABORT_POLL_SECONDS)
+            for key, (should_abort, abort) in list(self._abortable.items()):
+                if should_abort():
+                    abort(key)
 
 
 def _adapt_model(route: OpenRoute, limits: Limits, separator: str | None) -> Model | ChatApi:

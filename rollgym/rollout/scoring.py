@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from rollgym.concurrency.hangs import unless_hung
-from rollgym.errors import InputError
+from rollgym.core.settings import Settings
+from rollgym.rollout.faults.handling import hook_seconds
 from rollgym.rollout.trajectory import Trajectory, with_reward_parts
 from rollgym.rollout.transcripts import transcript_of
-from rollgym.scorers.scorer import Score, Scorer
+from rollgym.scorers.scorer import Score, Scorer, make_scorer
 
 
 def with_score(episode: Trajectory, score: float, weight: float, *, overlong: bool) -> Trajectory:
@@ -31,13 +32,13 @@ class Scoring:
     weight: float
     separator: str
     #: How long one score may take.
-    seconds: float | None = None
+    seconds: float | None
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.weight <= 1:
-            raise InputError(f"the scorer's weight is from 0 to 1, not {self.weight}")
-        if not self.separator:
-            raise InputError("the step separator cannot be empty")
+    @classmethod
+    def of(cls, settings: Settings) -> "Scoring | None":
+        if (scorer := make_scorer(settings.scorer)) is None:
+            return None
+        return cls(scorer, settings.scorer_weight, settings.step_separator, hook_seconds(settings.faults))
 
     async def mix(self, episode: Trajectory) -> Trajectory:
         """The episode with the scorer's part in its reward. One without a reward is left as it is."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Action, BadReward, Reward
 from rollgym.core.thoughts import ANSWER_END, CLOSE
-from rollgym.errors import InputError
+from rollgym.errors import InputError, Problems
 from rollgym.plugins import anchored, fingerprint, load, users_files
 from rollgym.rollout.segments import PolicySegment, as_played
 from rollgym.rollout.trajectory import Trajectory, with_reward_parts, with_turns
@@ -75,11 +75,13 @@ class Shaping:
     shapes: tuple[Shape, ...]
 
     @classmethod
-    def of(cls, given: Shape | Sequence[Shape] | None) -> "Shaping | None":
-        listed: Sequence[Any] = given if isinstance(given, list | tuple) else [] if given is None else [given]
-        shapes = tuple(anchored(shape) if _names_a_function(shape) else shape for shape in listed)
+    def of(cls, given: Sequence[Any]) -> "Shaping | None":
+        shapes = tuple(anchored(shape) if _names_a_function(shape) else shape for shape in given)
+        problems = Problems()
         for shape in shapes:
-            _function(shape)
+            with problems.catch():
+                _function(shape)
+        problems.raise_any()
         return cls(shapes) if shapes else None
 
     def load(self) -> Callable[[Trajectory], Trajectory]:

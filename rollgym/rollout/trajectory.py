@@ -222,6 +222,8 @@ def encode(episode: Trajectory, *, with_meta: bool = False) -> bytes:
     line["later_sequences"] = [with_columns(one, with_meta=with_meta) for one in episode.later_sequences]
     line["notes"] = hidden_notes(episode.notes)
     line["answer"] = episode.answer and hide_known(episode.answer)
+    if episode.status == "failed":
+        line["reason"] = episode.reason and hide(episode.reason)
     if all(line[name] is None for name in _ONLY_IN_TRAINING):
         line = {name: value for name, value in line.items() if name not in _ONLY_IN_TRAINING}
     return msgspec.json.encode(line)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from rollgym.core.secrets.hiding import hide
+from rollgym.core.secrets.hiding import without_secrets
 from rollgym.core.seeds import derive_seed
 from rollgym.errors import InputError
 from rollgym.formats.chat_format import ChatFormat
@@ -19,6 +19,35 @@ Json = dict[str, Any]
 FormatOf = Callable[[str], ChatFormat | None]
 # Enough of a prompt's end to see whether its template opened a thought.
 _PROMPT_TAIL = 32
+
+
+def upgrade_description(stored: Json) -> Json:
+    """Give a run.json of version 0.1 today's layout."""
+    try:
+        settings, fingerprints = stored["settings"], stored.setdefault("fingerprints", {})
+        stored.setdefault("group_seed", settings.get("seed") or 0)
+        if search := settings.pop("step_search", None):
+            settings |= {"step_beam": search["width"], "expand": search.get("expand", 4)}
+        if (scorer := settings.get("scorer")) and "weight" in scorer:
+            settings["scorer_weight"] = scorer.pop("weight")
+            settings |= _taken(scorer, step_separator="step_separator")
+            fingerprints |= _taken(scorer, code="scorer_code", helpers="scorer_helper_code")
+        if isinstance(chat_api := settings.get("chat_api"), dict):
+            settings["chat_api"], fingerprints["policy_extra"] = True, without_secrets(chat_api)["extra"]
+        for other in stored.get("other_settings", ()):
+            upgrade_description(other)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"its settings cannot be read: {error!r}") from None
+    return stored
+
+
+def _taken(fields: Json, **new_names: str) -> Json:
+    return {new: fields.pop(old) for old, new in new_names.items() if old in fields}
+
+
+def former_scorer_identities(identity: Json) -> list[Json]:
+    """What earlier releases named a scorer's cache for."""
+    return [identity, {name: value for name, value in identity.items() if name != "helpers"}]
 
 
 def upgrade_episode(
@@ -59,12 +88,7 @@ def _upgrade_outcome(line: Json, launches: Sequence[Mapping[str, Any]] | None) -
     reward, metrics = line["reward"], line["metrics"]
     if line.get("answer") is not None:
         line["answer"] = str(line["answer"])
-    if reward is None:
-        # Fewer secrets were recognised then.
-        line["reason"] = line["reason"] and hide(line["reason"])
-        line["notes"] = {name: hide(note) for name, note in line.get("notes", {}).items()}
-        return
-    if launches is None:
+    if reward is None or launches is None:
         return
 
     def has(setting: str, metric: str) -> bool:
@@ -75,7 +99,7 @@ def _upgrade_outcome(line: Json, launches: Sequence[Mapping[str, Any]] | None) -
     own = metrics["env_reward"] if scored or shaped else reward
     parts = {"grade": own - sum(line.get("turn_rewards", ())), "environment": own, "shaped": shaped}
     if scored:
-        score, weights = metrics["scorer"], [one["scorer"]["weight"] for one in launches if one.get("scorer")]
+        score, weights = metrics["scorer"], [one["scorer_weight"] for one in launches if one.get("scorer")]
         weight = min(weights, key=lambda weight: abs((1 - weight) * own + weight * score - reward))
         parts |= {
             "score": score,
@@ -83,7 +107,7 @@ def _upgrade_outcome(line: Json, launches: Sequence[Mapping[str, Any]] | None) -
             "scorer_overlong": bool(metrics["scorer_overlong"]),
         }
     line["reward_parts"] = parts
-    if has("step_search", "search_tokens"):
+    if has("step_beam", "search_tokens"):
         line["search_tokens"] = int(metrics["search_tokens"])
 
 

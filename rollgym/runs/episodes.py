@@ -37,11 +37,15 @@ class EpisodeFile:
         #: Where each episode that failed before this run lies. It stays there until it is played again.
         self.failed: dict[EpisodeKey, int] = {}
         self._has_gaps = False
+        #: The models that a server's replies have named.
+        self._models: set[str] = set()
         self._recover()
+        self._model_before = next(iter(self._models)) if len(self._models) == 1 else None
         self._file = path.open("ab", buffering=0)
         self._synced = time.monotonic()
 
     def append(self, episode: Trajectory) -> None:
+        self._check_model(episode)
         line = memoryview(encode(episode) + b"\n")
         while line:
             line = line[self._file.write(line) :]
@@ -64,6 +68,20 @@ class EpisodeFile:
                 with self._path.open("rb") as lines, atomic_write(self._path, locked=True) as tidy:
                     tidy.writelines(line.lstrip(b" ") for line in lines)
 
+    def _check_model(self, episode: Trajectory) -> None:
+        """A resume must begin with the run's model. Within a run, a router may choose among several."""
+        if named := _models_of(episode):
+            if self._model_before not in (None, *named):
+                raise InputError(
+                    f"{self._path.parent} was played by the model {self._model_before}, and the server now "
+                    f"reports {min(named)}. Name the earlier one with --model, or use a new folder."
+                )
+            if self._models and not named <= self._models:
+                log.warning(
+                    "the server has reported several models: %s", ", ".join(sorted(named | self._models))
+                )
+            self._model_before, self._models = None, self._models | named
+
     def _recover(self) -> None:
         """Note what is there. After a kill, a failure may still stand before its replay."""
         surplus = []
@@ -83,6 +101,7 @@ class EpisodeFile:
                 else:
                     self.graded.add(episode.key)
                 self._summary.add(episode)
+                self._models |= _models_of(episode)
         except Damaged as error:
             raise InputError(f"{error}. Delete that line to have its episode played again.") from None
         for offset in surplus:
@@ -117,3 +136,7 @@ class EpisodeFile:
             file.seek(offset)
             file.write(b" " * length)
         self._has_gaps = True
+
+
+def _models_of(episode: Trajectory) -> set[str]:
+    return {segment.model for segment in episode.all_segments if segment.origin == "policy" and segment.model}

@@ -6,57 +6,48 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from zipfile import BadZipFile
 
 import filelock
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
 from rollgym.core.routing import BySource
 from rollgym.data.atomic import atomic_write
 from rollgym.errors import InputError, RollgymError
-from rollgym.policies.precision import coarsest
+from rollgym.policies.precision import coarsest, precision_named
 from rollgym.rollout.trajectory import Trajectory, decode, encode
 from rollgym.rollout.upgrade import FormatOf
+from rollgym.runs.changes import amended, changes
+from rollgym.runs.description import RUN_FILE, Description, read_description, read_json
 from rollgym.runs.episodes import EpisodeFile, EpisodeKey
-from rollgym.runs.integrity import Counts, Description, EpisodeDecoder, read_json
+from rollgym.runs.integrity import Counts, EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, Line, read_json_lines
 from rollgym.runs.score_cache import FORMAT
-from rollgym.runs.settings.changes import amend, changes, is_code_change, upgraded
-from rollgym.runs.settings.description import precision_of
-from rollgym.runs.settings.task_set import TaskSet
 from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import TaskSet
 
 log = logging.getLogger(__name__)
 
-SETTINGS = "run.json"
 TRAJECTORIES = "trajectories.jsonl"
 SUMMARY = "summary.json"
 LOCK = ".lock"
 CHOICES = "choices.npz"
 TASK_DIGESTS = ".tasks.npy"
-#: The key in run.json that says why the run cannot go on with its code as it is.
-BARRED = "resume_barred"
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / SETTINGS
-    if not path.is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {SETTINGS}")
-    return read_json(path, Description)
 
 
 def read_counts(folder: Path) -> Counts:
     """What summary.json says. A training record has none, and a run that was killed may have none."""
     path = folder / SUMMARY
-    return msgspec.convert(read_json(path, Counts), Counts) if path.exists() else Counts()
+    return read_json(path, partial(msgspec.convert, type=Counts)) if path.exists() else Counts()
 
 
 def warn_if_unfinished(folder: Path) -> None:
     """Quick episodes end first, so those of an unfinished run are no fair sample."""
-    if (planned := planned_episodes(folder, read_settings(folder))) and not read_counts(folder).finished:
+    if (planned := planned_episodes(folder, read_description(folder))) and not read_counts(folder).finished:
         played = sum(1 for _ in read_episodes(folder))
         if played < planned:
             log.warning("%s is unfinished: it has %d of %d episodes", folder, played, planned)
@@ -78,10 +69,10 @@ def read_lines(folder: Path, format_of: FormatOf | None = None) -> Iterator[Line
 
     Raises `Damaged` at a line that is wrong or repeated, and at the end if episodes have been lost.
     """
-    path, description = folder / TRAJECTORIES, read_settings(folder)
+    path, description = folder / TRAJECTORIES, read_description(folder)
     # Before the lines, of which a run that is going on only writes more.
     written = read_counts(folder).written
-    task_count = description["settings"].get("task_count")
+    task_count = description.known.task_count
     tasks, count = set(), 0
     for line in _each_once(path, read_json_lines(path, EpisodeDecoder(description, format_of))):
         if line.value is not None:
@@ -141,16 +132,16 @@ def _replayed_offsets(path: Path) -> set[int]:
 
 def read_episodes(folder: Path, format_of: FormatOf | None = None) -> Iterator[Trajectory]:
     """The episodes that are whole. A folder that holds no run is refused at once."""
-    read_settings(folder)
+    read_description(folder)
     return (episode for _, _, episode in read_lines(folder, format_of) if episode is not None)
 
 
-def planned_episodes(folder: Path, description: dict[str, Any]) -> int | None:
+def planned_episodes(folder: Path, description: Description) -> int | None:
     """How many episodes the run is to have. None for a trainer's recording."""
-    settings = description.get("settings", {})
-    if not (settings.get("n") and settings.get("task_count")):
+    known = description.known
+    if not (known.n and known.task_count):
         return None
-    return int(settings["n"] * (settings["task_count"] - read_counts(folder).overlong_prompts.filtered))
+    return known.n * (known.task_count - read_counts(folder).overlong_prompts.filtered)
 
 
 class RunFolder:
@@ -165,7 +156,7 @@ class RunFolder:
         path = self.path
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file, not a folder")
-        if path.exists() and not (path / SETTINGS).exists() and any(map(_is_foreign, path.iterdir())):
+        if path.exists() and not (path / RUN_FILE).exists() and any(map(_is_foreign, path.iterdir())):
             raise InputError(f"{path} is neither empty nor a run folder; choose another")
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -182,7 +173,7 @@ class RunFolder:
 
     def begin(
         self,
-        description: dict[str, Any],
+        description: Description,
         tries: Mapping[str, Trie],
         tasks: TaskSet | None = None,
         *,
@@ -196,10 +187,12 @@ class RunFolder:
         with self._writing():
             if self._holds_no_episode():
                 (self.path / CHOICES).unlink(missing_ok=True)
-                self._replace(SETTINGS, [_pretty(description)])
-            elif tasks is not None:
-                self._amend(description, tasks, code_changed)
-            self.claim(description, tries)
+                self._write_description(description)
+            else:
+                description = self._take_up(description, tasks, code_changed)
+            self.description = description
+            if tries and not (self.path / CHOICES).exists():
+                self._write_choices(tries)
             if tasks is not None:
                 with suppress(OSError), atomic_write(self.path / TASK_DIGESTS, locked=True) as file:
                     np.save(file, tasks.digests)
@@ -216,39 +209,30 @@ class RunFolder:
 
     def bar_resume(self, reason: str) -> None:
         """Refuse a resume until the code has changed, since its remaining episodes may not show the fault."""
-        self._replace(SETTINGS, [_pretty(read_settings(self.path) | {BARRED: reason})])
+        self._write_description(replace(self.description, resume_barred=reason))
 
-    def claim(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
-        """Write the settings, or check them against those that are there."""
-        if not (self.path / SETTINGS).exists():
-            self._replace(SETTINGS, [_pretty(description)])
-        else:
-            self._check_settings(description)
-        if tries and not (self.path / CHOICES).exists():
-            self._write_choices(tries)
-
-    def share(self, description: dict[str, Any], tries: Mapping[str, Trie]) -> None:
+    def share(self, description: Description, tries: Mapping[str, Trie]) -> None:
         """Join a trainer's recording. Settings that differ from its first are listed beside them."""
-        if not (self.path / SETTINGS).exists():
-            self.claim(description, tries)
-            return
-        stored, known = read_settings(self.path), read_choices(self.path)
+        if not (self.path / RUN_FILE).exists():
+            self._write_description(description)
+        stored, known = read_description(self.path), read_choices(self.path)
         # One tokenizer and one table of choices must read every episode.
-        self.check_shareable(description["fingerprints"]["tokenizer"])
+        self.check_shareable(description.fingerprints["tokenizer"])
         if any(not np.array_equal(known[name].table, tries[name].table) for name in known.keys() & tries):
             raise InputError(f"{self.path} was recorded with other choices; record into another folder")
         if tries.keys() - known.keys():
             self._write_choices({**known, **tries})
-        others = stored.get("other_settings", [])
-        if all(changes(entry, description) for entry in (stored, *others)):
-            self._replace(SETTINGS, [_pretty(stored | {"other_settings": [*others, description]})])
+        if all(changes(entry, description) for entry in (stored, *stored.other_settings)):
+            self._write_description(replace(stored, other_settings=[*stored.other_settings, description]))
 
     def check_shareable(self, tokenizer: str | None) -> None:
         """Refuse a folder that a trainer cannot record into. `tokenizer` is a fingerprint, if it is known."""
-        stored = read_settings(self.path) if (self.path / SETTINGS).exists() else {}
-        if stored.get("settings", {}).get("n"):
+        if not (self.path / RUN_FILE).exists():
+            return
+        stored = read_description(self.path)
+        if stored.known.n:
             raise InputError(f"{self.path} holds a run of `rollgym run`; record into another folder")
-        if tokenizer and stored.get("fingerprints", {}).get("tokenizer", tokenizer) != tokenizer:
+        if tokenizer and stored.fingerprints.get("tokenizer", tokenizer) != tokenizer:
             raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
 
     def append(self, episode: Trajectory) -> None:
@@ -271,9 +255,7 @@ class RunFolder:
             np.savez(file, **tables)
 
     def _write_summary(self, *, finished: bool) -> None:
-        self._replace(
-            SUMMARY, [_pretty({"format": FORMAT} | self.summary.to_dict() | {"finished": finished})]
-        )
+        self._write_json(SUMMARY, {"format": FORMAT} | self.summary.to_dict() | {"finished": finished})
 
     def _holds_no_episode(self) -> bool:
         with suppress(Damaged):  # it is reported later, with its cure
@@ -291,55 +273,44 @@ class RunFolder:
                 "which is none of the run's. Delete its lines."
             )
 
-    def _amend(self, description: dict[str, Any], tasks: TaskSet, code_changed: bool) -> None:
-        """Write the changes that a resume allows into run.json, unless there are others too."""
-        stored = upgraded(read_settings(self.path), description)
-        if stored["settings"].get("n") and "tasks" not in stored.get("fingerprints", {}):
-            raise InputError(f"{self.path / SETTINGS} is damaged: it has no fingerprint of the tasks")
-        was, now = (str(one.get("versions", {}).get("rollgym")) for one in (stored, description))
-        if was != now:
-            log.warning(
-                "this run began under rollgym %s, whose rewards may differ from those of %s. "
-                "Once it has finished, `rollgym regrade` grades all of its episodes alike.",
-                was,
-                now,
-            )
-        known = None
-        with suppress(OSError, ValueError, EOFError):
-            known = np.load(self.path / TASK_DIGESTS)
-        amended, allowed = amend(stored, description, tasks, known, code_changed=code_changed)
-        reason = amended.pop(BARRED, None)
-        if reason and not any(map(is_code_change, changes(stored, description))):
-            raise InputError(str(reason))
-        if allowed and not changes(amended, description):
-            before = sum(1 for _ in self.stored_episodes())
-            history = [*stored.get("history", ()), {"after_episodes": before, "changes": allowed}]
-            self._replace(SETTINGS, [_pretty(amended | {"history": history})])
-        elif allowed:
-            self._refuse(changes(amended, description))
+    def _take_up(self, wanted: Description, tasks: TaskSet | None, code_changed: bool) -> Description:
+        """The stored description with the changes that a resume allows. Any other change is refused."""
+        stored = current = read_description(self.path)
+        if tasks is not None:
+            if "tasks" not in stored.fingerprints:
+                raise InputError(f"{self.path / RUN_FILE} is damaged: it has no fingerprint of the tasks")
+            known = None
+            with suppress(OSError, ValueError, EOFError):
+                known = np.load(self.path / TASK_DIGESTS)
+            current = amended(stored, wanted, tasks, known, code_changed=code_changed)
+        if stored.resume_barred and not any(change.is_code for change in changes(stored, wanted)):
+            raise InputError(stored.resume_barred)
+        if refused := changes(current, wanted):
+            listing = "".join(f"\n  {change.text}" for change in refused)
+            if all(change.is_code for change in refused):
+                listing += "\nIf the change only mends a bug, resume with --code-changed, and then regrade."
+            raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
 
-    def _refuse(self, changed: list[str]) -> NoReturn:
-        listing = "".join(f"\n  {change}" for change in changed)
-        only_code = all(map(is_code_change, changed))
-        if only_code:
-            listing += "\nIf the change only mends a bug, resume with --code-changed, and then regrade."
-        raise InputError(f"{self.path} holds a different run; restore it or use a new folder:{listing}")
-
-    def _check_settings(self, description: dict[str, Any]) -> None:
-        stored = read_settings(self.path)
-        current = upgraded(stored, description)
-        if "origin" in description:  # the files may have moved, or there may be more
-            current = current | {"origin": description["origin"]}
-        if changed := changes(current, description):
-            self._refuse(changed)
-        if recorded := precision_of(stored):  # the audit must allow for the noisiest episodes
-            current = current | {"precision": coarsest([recorded, precision_of(description)])}
+        allowed = [change.text for change in changes(stored, current)] + _tell_of_changes(stored, wanted)
+        current = replace(current, origin=wanted.origin, keys=wanted.keys, resume_barred=None)
+        if allowed:
+            entry = {"after_episodes": sum(1 for _ in self.stored_episodes()), "changes": allowed}
+            current.history = [*stored.history, entry]
+        if stored.versions.get("rollgym") != wanted.versions.get("rollgym"):
+            # What the run could not record when it began is taken to be as it is now.
+            current.fingerprints = wanted.fingerprints | current.fingerprints
+        if recorded := precision_named(stored.precision):  # the audit must allow for the noisiest episodes
+            current.precision = coarsest([recorded, wanted.precision])
         if current != stored:
-            self._replace(SETTINGS, [_pretty(current)])
+            self._write_description(current)
+        return current
 
-    def _replace(self, name: str, chunks: Iterable[bytes]) -> None:
+    def _write_description(self, description: Description) -> None:
+        self._write_json(RUN_FILE, description.to_json())
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
         with atomic_write(self.path / name, locked=True) as file:
-            file.writelines(chunks)
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -352,10 +323,24 @@ class RunFolder:
             ) from None
 
 
+def _tell_of_changes(stored: Description, wanted: Description) -> list[str]:
+    """Warn of what a resume goes on under, although it may matter. Returns the entries for its history."""
+    was, now = stored.versions.get("rollgym"), wanted.versions.get("rollgym")
+    if was != now:
+        log.warning(
+            "this run began under rollgym %s, whose rewards may differ from those of %s. "
+            "Once it has finished, `rollgym regrade` grades all of its episodes alike.",
+            was,
+            now,
+        )
+    rotated = [name for name, digest in wanted.keys.items() if stored.keys.get(name, digest) != digest]
+    for name in rotated:
+        log.warning(
+            "the hidden value of `%s` has changed. It is taken for a new key, so the run goes on.", name
+        )
+    return [f"the hidden value of {name} changed" for name in rotated]
+
+
 def _is_foreign(path: Path) -> bool:
     # A shell's `> DIR/run.log` makes its file before we start.
     return not path.name.startswith(".") and path.suffix != ".log"
-
-
-def _pretty(value: Any) -> bytes:
-    return json.dumps(value, indent=2).encode() + b"\n"

@@ -1,114 +1,29 @@
-"""Where a run's environment and tasks came from, so that `regrade` and `export` can find them again."""
+"""Finds a stored run's environment and tasks again, for `regrade` and `export`."""
 
 import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from rollgym.core.routing import OTHERS, BySource
 from rollgym.core.secrets.finding import HIDDEN
-from rollgym.core.task import Task
 from rollgym.data.files import TaskFiles
 from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
 from rollgym.envs.mix import MIX, blame_route, parse_limits, read_routes
-from rollgym.envs.spec import BUILT_IN, EnvSpec, Route, is_mix, make_env, routes_of
+from rollgym.envs.spec import BUILT_IN, EnvSpec, MixSpec, Route, make_env
 from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
-from rollgym.plugins import anchored, target_of
+from rollgym.plugins import anchored
 from rollgym.rollout.shaping import Shaping
-from rollgym.runs.folder import SETTINGS, read_settings
-from rollgym.runs.settings.description import has_shape, route_descriptions, with_secrets_hidden
+from rollgym.runs.description import DescribedRoute, read_description
 from rollgym.runs.trust import is_built_in_format, names_code, options_to_name
 
 #: A flag of the command line, and its value.
 Flag = tuple[str, str]
-
-
-class RouteOrigin(msgspec.Struct):
-    env: str | None = None
-    #: The setting `calls`, unless it was a function.
-    calls: str | None = None
-
-    @classmethod
-    def of(cls, spec: EnvSpec, calls: object) -> "RouteOrigin":
-        own_file = None if isinstance(spec.target, str) else target_of(spec.target)
-        return cls(own_file or spec.name, anchored(calls) if isinstance(calls, str) else None)
-
-
-class Origin(msgspec.Struct, kw_only=True):
-    """A run from release 0.1 has none of this."""
-
-    env: str | None = None
-    #: The setting `calls`, unless it was a function.
-    calls: str | None = None
-    #: Empty for tasks that were generated or given in memory.
-    task_files: list[str] = []
-    columns: dict[str, str] = {}
-    skip_blank_answers: bool = False
-    #: The shapes, unless one was a function.
-    shape: list[str] = []
-    #: For each pattern of a mix.
-    routes: dict[str, RouteOrigin] = {}
-    #: The working directory, from which the options' relative paths start. Older runs lack it.
-    directory: str | None = None
-
-    @classmethod
-    def of(
-        cls, spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], shaping: Shaping | None
-    ) -> "Origin":
-        """`routes` are the spec's, with their calls settled."""
-        places = {
-            pattern: RouteOrigin.of(route.spec, route.calls) for pattern, route in routes.patterns.items()
-        }
-        if is_mix(spec):
-            origin = cls(env=MIX, routes=places)
-        else:
-            origin = cls(env=places[OTHERS].env, calls=places[OTHERS].calls)
-        origin.directory = str(Path.cwd())
-        if isinstance(tasks, TaskFiles):
-            origin.task_files = [str(path.absolute()) for path in tasks.paths]
-            origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
-        if shaping and all(isinstance(shape, str) for shape in shaping.shapes):
-            origin.shape = list(map(str, shaping.shapes))
-        return origin
-
-
-def read_origin(folder: Path, description: dict[str, Any]) -> Origin:
-    try:
-        return msgspec.convert(description.get("origin", {}), Origin)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{folder / SETTINGS} is damaged: origin: {error}") from None
-
-
-class StoredRoute(NamedTuple):
-    """A route as run.json has it. A plain environment is a single route."""
-
-    settings: dict[str, Any]
-    #: Those that were not left at their defaults.
-    options: dict[str, Any]
-    origin: RouteOrigin
-
-    @property
-    def parser(self) -> str | None:
-        """The name of the user's function that read its calls, if one did."""
-        calls: str = self.settings.get("calls", "tags")
-        return None if is_built_in_format(calls) else calls.partition("@")[0]
-
-
-def stored_routes(description: dict[str, Any], origin: Origin) -> dict[str, StoredRoute]:
-    def route(stored: dict[str, Any], place: RouteOrigin) -> StoredRoute:
-        options, defaults = stored["settings"].get("options", {}), stored.get("default_options", ())
-        return StoredRoute(stored["settings"], {k: v for k, v in options.items() if k not in defaults}, place)
-
-    if routes := route_descriptions(description):
-        return {key: route(stored, origin.routes.get(key, RouteOrigin())) for key, stored in routes.items()}
-    return {OTHERS: route(description, RouteOrigin(origin.env, origin.calls))}
 
 
 class Replay(NamedTuple):
@@ -127,12 +42,10 @@ class Sources:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.description = folder, read_settings(folder)
-        self.settings: dict[str, Any] = self.description["settings"]
-        self.origin = read_origin(folder, self.description)
-        # An earlier release may have stored a secret, which a refusal must not quote.
-        self._routes = stored_routes(with_secrets_hidden(self.description), self.origin)
-        self._is_mix = bool(self.settings.get("routes"))
+        self.folder, self.description = folder, read_description(folder)
+        self.description.settings = self.description.shown_settings
+        self.settings, self.origin = self.description.known, self.description.origin
+        self._routes, self._is_mix = self.description.routes, bool(self.settings.routes)
 
     def spec(self, env: str | None, options: Mapping[str, Any]) -> EnvSpec:
         self._refuse(self._flags_for_env(env, options))
@@ -150,10 +63,10 @@ class Sources:
         flags = self._flags_for_env(env, options)
         if calls is None:
             flags = self._flags_for_calls(options, flags)
-        elif not any(route.parser for route in self._routes.values()):
+        elif not any(_parser_of(route) for route in self._routes.values()):
             raise InputError("--calls names the function that read a run's calls, and this run had none")
-        if not shapes and has_shape(self.description) and not self.origin.shape:
-            names = ", ".join(self.settings["shape"])
+        if not shapes and self.settings.shape and not self.origin.shape:
+            names = ", ".join(self.settings.shape)
             raise InputError(f"{self.folder} does not say where its shape {names} is; name it with --shape")
         if not shapes and any(map(names_code, self.origin.shape)):
             flags += [("--shape", shape) for shape in self.origin.shape]
@@ -166,8 +79,8 @@ class Sources:
         """Every task of the files, of which the run may have played only some."""
         paths = files or [Path(name) for name in self.origin.task_files]
         if not paths:
-            if all(generates(route.spec.env_class) for route in routes_of(spec).values):
-                return spec.read_tasks(limit=self.settings.get("task_count"))
+            if all(generates(route.spec.env_class) for route in spec.routes.values):
+                return spec.read_tasks(limit=self.settings.task_count)
             raise InputError(f"{self.folder} does not say where its tasks are; name them with --tasks")
         if not files and (missing := [path for path in paths if not path.exists()]):
             raise InputError(f"{missing[0]} held the run's tasks, and is gone; name them with --tasks")
@@ -195,7 +108,9 @@ class Sources:
                 flags += self._flags_for_route(stored, None, {})
         return [_assignment("routes", self._mix(with_calls=True))] if flags else []
 
-    def _flags_for_route(self, stored: StoredRoute, env: str | None, given: Mapping[str, Any]) -> list[Flag]:
+    def _flags_for_route(
+        self, stored: DescribedRoute, env: str | None, given: Mapping[str, Any]
+    ) -> list[Flag]:
         for key, value in stored.options.items():
             if key not in given and HIDDEN in str(value):
                 flag = "--set routes=FILE" if self._is_mix else "--set"
@@ -213,19 +128,19 @@ class Sources:
         given = read_routes(options) if self._is_mix and "routes" in options else {}
         places = set()
         for pattern, stored in self._routes.items():
-            if stored.parser and not (pattern in given and given[pattern].calls):
+            if _parser_of(stored) and not (pattern in given and given[pattern].calls):
                 if stored.origin.calls is None:
                     raise InputError(
-                        f"{self.folder} does not say where {stored.parser} is; name it with --calls"
+                        f"{self.folder} does not say where {_parser_of(stored)} is; name it with --calls"
                     )
                 places.add(stored.origin.calls)
         if len(places) > 1 or (self._is_mix and for_env):
             return [_assignment("routes", self._mix(with_calls=True))]
         return for_env + [("--calls", place) for place in places]
 
-    def _place(self, stored: StoredRoute) -> str:
+    def _place(self, stored: DescribedRoute) -> str:
         """Where the run says that its environment is."""
-        name = stored.settings.get("env")
+        name = stored.settings.env
         place = stored.origin.env or (name if name in BUILT_IN else None)
         if place is None or place.startswith("__main__:"):
             flag = "--set routes=FILE" if self._is_mix else "--env"
@@ -236,15 +151,18 @@ class Sources:
         """The stored routes, as a user would write them."""
         routes = {}
         for pattern, stored in self._routes.items():
-            route = {"env": self._place(stored), "options": stored.options, "name": stored.settings["name"]}
+            route = {"env": self._place(stored), "options": stored.options, "name": stored.settings.name}
             routes[pattern] = (
-                route | {"calls": stored.origin.calls} if with_calls and stored.parser else route
+                route | {"calls": stored.origin.calls} if with_calls and _parser_of(stored) else route
             )
         return routes
 
     def _as_played(self, spec: EnvSpec, calls: str | None) -> BySource[Route]:
-        given = routes_of(spec).patterns
-        was, now = list(self._routes) if self._is_mix else [], list(given) if is_mix(spec) else []
+        given = spec.routes.patterns
+        was, now = (
+            list(self._routes) if self._is_mix else [],
+            list(given) if isinstance(spec, MixSpec) else [],
+        )
         if set(was) != set(now):
             raise InputError(
                 f"the run's routes were {was or 'none'}, and these are {now or 'none'}; "
@@ -257,15 +175,21 @@ class Sources:
         return BySource.merging(routes)
 
 
-def _route_as_played(route: Route, stored: StoredRoute, parser: str | None) -> Route:
-    limits = parse_limits(stored.settings.get("limits"))
-    played = stored.settings.get("calls", "tags")
-    calls = route.calls or (anchored(parser or "") if stored.parser else played)
+def _parser_of(stored: DescribedRoute) -> str | None:
+    """The name of the user's function that read the route's calls, if one did."""
+    calls = stored.settings.calls
+    return None if is_built_in_format(calls) else calls.partition("@")[0]
+
+
+def _route_as_played(route: Route, stored: DescribedRoute, parser: str | None) -> Route:
+    limits = parse_limits(stored.settings.limits)
+    played = stored.settings.calls
+    calls = route.calls or (anchored(parser or "") if _parser_of(stored) else played)
     # A function is known by its name, since its code may have been mended.
-    same_calls = describe_calls(calls).partition("@")[0] == (stored.parser or played)
+    same_calls = describe_calls(calls).partition("@")[0] == (_parser_of(stored) or played)
     if route.limits.over(limits) != limits or not same_calls:
         raise InputError("its limits or calls are not those that the run was played under")
-    return replace(route, limits=limits, calls=calls, name=stored.settings.get("name"))
+    return replace(route, limits=limits, calls=calls, name=stored.settings.name)
 
 
 def _class_at(place: str) -> type[Env]:

@@ -14,12 +14,12 @@ from rollgym.data.atomic import atomic_write
 from rollgym.data.paths import SUFFIXES, expand, fingerprint_of, suffix
 from rollgym.data.rows import read_rows
 from rollgym.errors import InputError
-from rollgym.runs.folder import CHOICES, SETTINGS, SUMMARY, TRAJECTORIES, read_settings
-from rollgym.runs.origin import read_origin, stored_routes
+from rollgym.runs.description import RUN_FILE, read_description
+from rollgym.runs.folder import CHOICES, SUMMARY, TRAJECTORIES
 from rollgym.runs.recording import SUPERSEDED
 from rollgym.tools.search.manifest import MANIFEST, read_manifest
 
-_OWN_FILES = (SETTINGS, TRAJECTORIES, SUMMARY, CHOICES, SUPERSEDED)
+_OWN_FILES = (RUN_FILE, TRAJECTORIES, SUMMARY, CHOICES, SUPERSEDED)
 _SCORES = "scores"
 _DELETE_FIRST = "name another file, or delete this one first"
 _EXPORTED = {"task_id", "source", "sample", "status", "reward"}
@@ -33,7 +33,7 @@ def check_output(path: Path, given: Any = (), runs: Iterable[Path] = ()) -> None
     # Resolved first, since `new/../tasks.jsonl` comes to exist when its folders are made.
     real = path.resolve()
     in_run = real.parent.parent if real.parent.name == _SCORES else real.parent
-    if (real.name in _OWN_FILES or in_run != real.parent) and (in_run / SETTINGS).exists():
+    if (real.name in _OWN_FILES or in_run != real.parent) and (in_run / RUN_FILE).exists():
         raise InputError(f"{path} is part of the run; name another file")
     if not real.exists():
         return
@@ -42,18 +42,17 @@ def check_output(path: Path, given: Any = (), runs: Iterable[Path] = ()) -> None
     if _is_named(real, given, Path()):
         raise InputError(f"{path} is an input; name another file")
     for folder in runs:
-        if (folder / SETTINGS).exists():  # verl's dumps have none
+        if (folder / RUN_FILE).exists():  # verl's dumps have none
             _check_against_run(path, real, folder)
 
 
 def _check_against_run(path: Path, real: Path, folder: Path) -> None:
     if _is_named(real, [*_OWN_FILES, _SCORES], folder):  # which may be links
         raise InputError(f"{path} is part of the run; name another file")
-    description = read_settings(folder)
-    origin = read_origin(folder, description)
-    routes = stored_routes(description, origin).values()
+    description = read_description(folder)
+    origin, routes = description.origin, description.routes.values()
     named = [origin.task_files, origin.shape, [(r.options, r.origin.env, r.origin.calls) for r in routes]]
-    model = str(description["settings"].get("model"))
+    model = description.known.model
     is_script = model.startswith("script:") and model == f"script:{fingerprint_of(real)}"
     if is_script or _is_named(real, named, Path(origin.directory or "")):
         raise InputError(f"{path} is an input of the run {folder}; name another file")

@@ -20,9 +20,9 @@ from rollgym.data.atomic import atomic_write
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.trajectory import Trajectory, decode, encode
+from rollgym.runs.describing import choices_of, describe
 from rollgym.runs.folder import TRAJECTORIES, RunFolder
 from rollgym.runs.json_lines import mend_last_line
-from rollgym.runs.settings.description import choices_of, describe
 
 log = logging.getLogger(__name__)
 SUPERSEDED = "superseded.jsonl"
@@ -61,7 +61,7 @@ class Recording:
         self._alive = filelock.FileLock(folder / _WRITERS / uuid.uuid4().hex, thread_local=False)
 
     def open(self, engine: Engine) -> None:
-        description, choices = describe(engine, None, None), choices_of(engine)
+        description, choices = describe(engine), choices_of(engine)
         with self._locked() as run:
             run.share(description, choices)
             if self._has_living_writers() and (self.folder / _LAUNCH).exists():

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollgym.data.files import Source, TaskFiles
-from rollgym.errors import InputError
+from rollgym.errors import InputError, require_at_least_one
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.runs.folder import SUMMARY, read_episodes, read_settings
-from rollgym.runs.integrity import Counts, read_json
+from rollgym.runs.description import read_description, read_json
+from rollgym.runs.folder import SUMMARY, read_counts, read_episodes
 from rollgym.runs.runner import run_to_folder
 from rollgym.runs.usage import usage_of
 
@@ -28,7 +28,7 @@ class Run:
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         #: What decided the results: the environment, its options, the model, the limits and so on.
-        self.settings: dict[str, Any] = read_settings(self.folder).get("settings", {})
+        self.settings: dict[str, Any] = read_description(self.folder).shown_settings
 
     @classmethod
     async def play(
@@ -44,8 +44,7 @@ class Run:
 
         `tasks` are files, rows or `Task`s. `code_changed` accepts an edit to your environment or scorer.
         """
-        if n < 1:
-            raise InputError(f"n must be at least 1, not {n}")
+        require_at_least_one(n=n)
         spec = (engine.engine if isinstance(engine, RayEngine) else engine).spec
         readable = tasks if isinstance(tasks, TaskFiles) else spec.read_tasks(tasks)
         await run_to_folder(engine, readable, n, Path(folder).expanduser(), code_changed=code_changed)
@@ -56,7 +55,8 @@ class Run:
         """The content of summary.json, such as `finished`, `failed` and `reward_mean`."""
         if not (self.folder / SUMMARY).exists():
             raise InputError(f"{self.folder} has no {SUMMARY}: a trainer recorded it, or it was killed")
-        return read_json(self.folder / SUMMARY, Counts)
+        read_counts(self.folder)  # which refuses a damaged one
+        return read_json(self.folder / SUMMARY, dict)
 
     def trajectories(self) -> Iterator[Trajectory]:
         """Read the episodes one at a time, failed ones included."""

@@ -9,8 +9,6 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
 from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
 from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
@@ -18,13 +16,11 @@ from rollgym.envs.episode.forfeits import EscapedPenalty
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
-from rollgym.rollout.routes import settle_routes
+from rollgym.runs.describing import choices_of, describe, origin_of
 from rollgym.runs.episodes import EpisodeKey
-from rollgym.runs.folder import RunFolder, read_settings
-from rollgym.runs.origin import Origin
-from rollgym.runs.settings.description import choices_of, describe, group_seed_of
-from rollgym.runs.settings.task_set import survey
+from rollgym.runs.folder import RunFolder
 from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import survey
 
 T = TypeVar("T")
 OnProgress = Callable[[Summary, int], None]
@@ -45,21 +41,19 @@ async def run_to_folder(
     local = engine.engine if isinstance(engine, RayEngine) else engine
     require_group_size(local.spec, n, "-n")
     task_set = survey(tasks)
-    identity = task_set.count, task_set.fingerprint
+    count = task_set.count
     with out if isinstance(out, RunFolder) else RunFolder(out) as folder:
         async with engine:
-            description, choices = await _inspect(
-                engine, lambda it: (describe(it, identity, n), choices_of(it))
-            )
-            routes = settle_routes(local.spec, None, local.calls)
-            description["origin"] = msgspec.to_builtins(Origin.of(local.spec, routes, tasks, local.shaping))
+            description, choices = await _inspect(engine, lambda it: (describe(it, count, n), choices_of(it)))
+            description.fingerprints["tasks"] = task_set.fingerprint
+            description.origin = origin_of(local.spec, local.routes, tasks, local.shaping)
             sizes = group_sizes(local.spec)
             folder.begin(description, choices, task_set, code_changed=code_changed, group_sizes=sizes)
-            summary, group_seed = folder.summary, group_seed_of(read_settings(folder.path))
+            summary, group_seed = folder.summary, folder.description.group_seed
 
             def count_planned() -> int:
                 summary.filtered = len(engine.filtered)
-                summary.planned = n * (task_set.count - summary.filtered)
+                summary.planned = n * (count - summary.filtered)
                 return summary.planned
 
             async def play(skip: Container[EpisodeKey]) -> None:

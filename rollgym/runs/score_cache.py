@@ -1,18 +1,19 @@
 """A scorer's step scores for a run's transcripts, kept in the run folder."""
 
-import hashlib
 import json
 import logging
 from pathlib import Path
 
 import msgspec
 
+from rollgym.core.seeds import short_digest
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import transcript_of
+from rollgym.rollout.upgrade import former_scorer_identities
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.scorers.scorer import HELPERS, Score, Scorer
+from rollgym.scorers.scorer import Score, Scorer
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -78,20 +79,13 @@ class ScoreCache:
 
 
 def _files_of(folder: Path, scorer: Scorer) -> list[Path]:
-    """The scorer's file, and then those of earlier releases, whose names cover less."""
-    identities = [
-        scorer.identity | ({"version": scorer.version} if scorer.version else {}),
-        scorer.identity,
-        {key: value for key, value in scorer.identity.items() if key != HELPERS},
-    ]
-    names = (_digest(json.dumps(identity, sort_keys=True).encode()) for identity in identities)
+    """The scorer's file, and then those that `reuse` may take in its place."""
+    own = scorer.identity | ({"version": scorer.version} if scorer.version else {})
+    identities = (own, *former_scorer_identities(scorer.identity))
+    names = (short_digest(json.dumps(identity, sort_keys=True).encode(), 24) for identity in identities)
     return [folder / "scores" / f"{name}.jsonl" for name in names]
 
 
 def _key(transcript: Transcript) -> str:
     question, turns, steps = transcript.question, transcript.turns, transcript.steps
-    return _digest(f"Transcript({question=!a}, {turns=!a}, {steps=!a})".encode())
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:24]
+    return short_digest(f"Transcript({question=!a}, {turns=!a}, {steps=!a})".encode(), 24)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.runs.folder import read_settings
+from rollgym.runs.description import read_description
 
 
 class NoTokenizer(InputError):
@@ -16,12 +16,12 @@ def load_run_tokenizer(folder: Path, given: str | None = None, *, fallback: str 
 
     It must have the run's fingerprint. A wrong `given` one is a plain `InputError`, never a `NoTokenizer`.
     """
-    stored = read_settings(folder)
-    fingerprint = stored.get("fingerprints", {}).get("tokenizer")
+    stored = read_description(folder)
+    fingerprint = stored.fingerprints.get("tokenizer")
     if given:
         return _load_matching(given, fingerprint)
     why = "the run names no tokenizer"
-    for name in filter(None, (stored.get("tokenizer"), fallback)):
+    for name in filter(None, (stored.tokenizer, fallback)):
         try:
             return _load_matching(name, fingerprint)
         except InputError as error:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -34,8 +34,6 @@ _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
 _UNKNOWN_CONTEXT = 4096
 #: A server that refuses so short an input does not refuse it for its length.
 _SHORTEST_WINDOW = 64
-#: The part of a function's identity that covers the modules it imports. Release 0.1 did not store it.
-HELPERS = "helpers"
 
 
 class Score(NamedTuple):
@@ -229,9 +227,8 @@ def _identify(function: Any, target: str | None) -> dict[str, Any]:
         "function": name or getattr(function, "__qualname__", type(function).__qualname__),
         "code": fingerprint(files),
     }
-    # A key of its own, so that the rest still matches what was stored without it.
     if helpers := helper_files(files):
-        identity[HELPERS] = fingerprint(helpers)
+        identity["helpers"] = fingerprint(helpers)
     return identity
 
 
@@ -241,3 +238,13 @@ def _source_files(value: Any) -> list[Path]:
         if (path := Path(inspect.getfile(value))).is_file():
             return [path]
     return []
+
+
+def make_scorer(given: Any) -> Scorer | None:
+    """The scorer for the setting `scorer`, which may also be a model or a mapping of arguments."""
+    if given is None or isinstance(given, Scorer):
+        return given
+    try:
+        return Scorer(**given) if isinstance(given, Mapping) else Scorer(given)
+    except TypeError as error:
+        raise InputError(f"`scorer` is a mapping of a Scorer's arguments: {error}") from None

@@ -17,7 +17,7 @@ from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.limiter import Limiter
 from rollgym.tools.results import Unreadable, result_text
 from rollgym.tools.servers import ServerSession, ServerTool
-from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolSession
+from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolService, ToolSession
 
 T = TypeVar("T")
 #: How long a call waits while every slot is held by a call that timed out and has not returned.
@@ -54,7 +54,7 @@ class Slots:
 class ToolRunner:
     def __init__(self, tool: Tool, slots: Slots) -> None:
         self.tool = tool
-        self.new_session: Callable[[], ToolSession] | None = None
+        self.service: ToolService | None = None
         self._limiter, self._abandoned = slots.limiter, slots.abandoned
 
     async def run(self, arguments: dict[str, Any], budget: float | None, caller: Caller) -> Result:
@@ -69,9 +69,9 @@ class ToolRunner:
         thread = None
         call: Awaitable[Any]
         try:
-            if self.new_session is not None:
+            if self.service is not None:
                 if tool.name not in sessions:
-                    sessions[tool.name] = self.new_session()
+                    sessions[tool.name] = self.service.new_session()
                 # A service keeps to the budget itself, since only it can tell work from a wait in its queue.
                 return await self._within(tool.timeout, sessions[tool.name].call(function.keywords, given))
             if inspect.iscoroutinefunction(function):

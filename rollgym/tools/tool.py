@@ -36,6 +36,14 @@ class ToolSession(Protocol):
     def close(self) -> None: ...
 
 
+class ToolService(NamedTuple):
+    """What a tool keeps open for all of a pool's episodes."""
+
+    new_session: Callable[[], ToolSession]
+    #: Gives a digest of the data behind the tool, for a resume to compare.
+    identity: Callable[[], str | None] = lambda: None
+
+
 @dataclass(frozen=True)
 class Tool(Generic[P, R]):
     """A function that a model can call, with its name, description and limits. `@tool` makes one.
@@ -51,7 +59,7 @@ class Tool(Generic[P, R]):
     rate: float | None = None
     remote: bool = False
     #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
-    service: Callable[[], AbstractAsyncContextManager[Callable[[], ToolSession]]] | None = None
+    service: Callable[[], AbstractAsyncContextManager[ToolService]] | None = None
     #: A turn that calls this tool runs its calls one after another.
     ordered: bool = False
     #: A JSON Schema that declares the arguments, in place of the function's annotations.

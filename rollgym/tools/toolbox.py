@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import msgspec
+
 from rollgym.core.records import Call
 from rollgym.core.secrets.hiding import hide, remember
+from rollgym.core.seeds import short_digest
 from rollgym.errors import EpisodeFailed, InputError, ToolError, TooLong
 from rollgym.tools.results import without_known_secrets
 from rollgym.tools.runner import Caller, Slots, ToolRunner
@@ -38,8 +41,21 @@ class Toolbox:
             self._runners = {tool.name: self._new_runner(tool) for tool in self.tools}
             for runner in self._runners.values():
                 if service := runner.tool.service:
-                    runner.new_session = await stack.enter_async_context(service())
+                    runner.service = await stack.enter_async_context(service())
             yield
+
+    def depends_on(self) -> dict[str, str | None]:
+        """A digest for each tool whose behaviour is not in the user's code: a service's, or a server's."""
+        found = {
+            f"{name}_tool": runner.service.identity()
+            for name, runner in self._runners.items()
+            if runner.service
+        }
+        if served := [
+            (tool.name, tool.description, tool.schema) for tools in self._served.values() for tool in tools
+        ]:
+            found["mcp_server_code"] = short_digest(msgspec.json.encode(served, order="sorted"))
+        return found
 
     def expand(self, entries: Iterable[object]) -> tuple[Tool, ...]:
         """The tools that some entries of `tools` stand for."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,26 +12,27 @@ from msgspec.structs import replace
 
 from rollgym.concurrency.holding import Holder
 from rollgym.core.draws import in_share
-from rollgym.core.records import Limits
+from rollgym.core.reading_settings import read_settings
+from rollgym.core.settings import Limits, Settings
 from rollgym.core.task import Task
 from rollgym.devices import explicit_devices
-from rollgym.envs.spec import task_maker_of
+from rollgym.envs.spec import EnvSpec, as_spec
 from rollgym.errors import InputError, RollgymError, Unavailable, fault_of
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
-from rollgym.rollout.engine import Engine, runner_of
-from rollgym.rollout.faults.aborts import through_aborts
-from rollgym.rollout.faults.handling import Faults
+from rollgym.rollout.engine import Engine
+from rollgym.rollout.faults.outages import OutageWatch
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.describing import choices_of
 from rollgym.runs.recording import Recording
-from rollgym.runs.settings.description import choices_of
-from rollgym.trainers.config import Config
-from rollgym.trainers.outages import OutageWatch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+#: A trainer never replays what it lost, so an outage need not fail every try. Some episodes need no service.
+_OUTAGE_SHARE = 1 / 4
 
 # Trainers call a function for each episode and never say when they are done, so what they open stays open.
 _opened: dict[tuple[asyncio.AbstractEventLoop, Hashable], asyncio.Future[Any]] = {}
@@ -50,26 +51,34 @@ async def once(key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
     return made
 
 
+def read_trainer_settings(given: Any, trainer: str) -> tuple[EnvSpec, Settings]:
+    """The environment and the settings in a trainer's mapping."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"rollgym's settings must be a mapping with at least `env`, not {given!r:.60}")
+    others = {name: value for name, value in given.items() if name not in ("env", "options")}
+    settings = read_settings(others, [trainer])
+    return as_spec(given.get("env"), given.get("options")), settings
+
+
 class Player:
-    def __init__(self, config: Config, policy: Policy, tokenizer: Any, template_args: Any = None) -> None:
-        self.config = config
-        self.engine = Engine(
-            policy,
-            config.spec,
-            tokenizer=tokenizer,
-            limits=config.checked_limits,
-            calls=config.calls,
-            template_args={**(template_args or {}), **config.template_args},
-            scorer=config.make_scorer(),
-            scorer_weight=config.scorer_weight,
-            step_separator=config.step_separator,
-            faults=Faults(config.on_error, config.max_episode_seconds),
-            shape=config.shape,
+    """`tokenizer` and `template_args` are the trainer's own."""
+
+    def __init__(
+        self, spec: EnvSpec, settings: Settings, policy: Policy, tokenizer: Any, template_args: Any = None
+    ) -> None:
+        self.settings = settings
+        template_args = {**(template_args or {}), **settings.template_args}
+        self.engine = Engine.of(
+            policy, spec, replace(settings, tokenizer=tokenizer, template_args=template_args)
         )
-        self.task_maker = task_maker_of(self.engine.spec)
+        self.task_maker = spec.task_maker()
         #: One for each route of a mix, and under None one for all episodes.
-        self._watches: dict[str | None, OutageWatch] = defaultdict(partial(OutageWatch, config.max_failures))
-        self._recording = Recording(Path(config.record).expanduser().absolute()) if config.record else None
+        self._watches: dict[str | None, OutageWatch] = defaultdict(
+            partial(OutageWatch, settings.max_failures, _OUTAGE_SHARE)
+        )
+        self._recording = (
+            Recording(Path(settings.record).expanduser().absolute()) if settings.record else None
+        )
         self._holder = Holder(self.engine)
         self._warned: set[str] = set()
 
@@ -79,7 +88,7 @@ class Player:
         try:
             #: The masked token that stands in for an empty response.
             self.filler = self.engine.tokenizer.eos_id or 0
-            if choices_of(self.engine) and not self.config.constrained_logprobs:
+            if choices_of(self.engine) and not self.settings.constrained_logprobs:
                 raise InputError(
                     "this environment constrains decoding, so its episodes are not drawn with the "
                     "probabilities that the trainer computes. Turn off any correction that compares the "
@@ -104,7 +113,7 @@ class Player:
 
     def route(self, task: Task) -> OpenRoute:
         """Where a task is played: its `pool`, with the limits in force, and its `settings`."""
-        return runner_of(self.engine).route(task)
+        return self.engine.runner.route(task)
 
     def within(self, tokens: int | None, context: int | None = None) -> Limits:
         """A trainer's caps on the response and on the whole sequence, as the `limits` of `play`."""
@@ -119,7 +128,7 @@ class Player:
         should_abort: ShouldAbort | None = None,
         limits: Limits | None = None,
         before_stop: Callable[[Trajectory], Awaitable[None]] | None = None,
-        **settings: Any,
+        **own: Any,
     ) -> Trajectory:
         """As `Engine.run`, but through a server's aborts, and with more tries after a failure.
 
@@ -129,13 +138,11 @@ class Player:
         """
         route = self.route(task)
         limits = _capped(route.pool.limits, limits or Limits())
-        run = partial(
-            self.engine.run, task, sample=sample, should_abort=should_abort, limits=limits, **settings
-        )
+        own |= {"limits": limits, "waits_out_aborts": True}
         watches = {name: self._watches[name] for name in (route.settings.name, None)}
-        for _ in range(1 + self.config.retries):
+        for _ in range(1 + self.settings.retries):
             try:
-                episode = await through_aborts(lambda saved: run(resume=saved), resume, should_abort)
+                episode = await self.engine.runner.run(task, sample, resume, should_abort, **own)
             except PromptTooLong as error:
                 self.warn_once("tasks whose prompts are over the limit are left out, and counted as failed")
                 return Trajectory(
@@ -147,11 +154,9 @@ class Player:
                     reason=str(error),
                     environment=route.settings.name,
                 )
-            # A bug or a refusal would come again, and may be this one task's.
-            own_fault = episode.fault in ("bug", "setup")
             for watch in watches.values():
-                watch.record(task.key, failed=episode.status == "failed", own_fault=own_fault)
-            if own_fault or episode.status != "failed":
+                watch.record(episode, retried=True)
+            if episode.fault != "service":  # a bug or a refusal would come again
                 break
         if episode.status == "failed":
             if verdict := _verdict(watches):
@@ -180,7 +185,7 @@ class Player:
             # A trainer may not know the step of an episode that never reached its model.
             if step is not None and episode.status != "failed" and recording.replays((split, step)):
                 await asyncio.to_thread(recording.supersede, (split, step))
-            if in_share(group, self.config.record_share):
+            if in_share(group, self.settings.record_share):
                 record = replace(episode, step=step, group=group, split=split)
                 await asyncio.to_thread(recording.append, record)
         except (OSError, RollgymError) as error:

@@ -7,6 +7,7 @@ from rollgym import Message, Rendered, RollgymError, Task, ToolEnv, Unavailable,
 from rollgym.analysis.probe.cleaning import CleanCopy
 from rollgym.analysis.probe.probing import probe_tasks
 from rollgym.analysis.probe.sampling import Sample
+from rollgym.core.settings import Settings
 from rollgym.envs.search_r1 import reward
 from rollgym.envs.search_r1.env import SearchR1
 from tests.support import write_rows
@@ -15,7 +16,7 @@ from tests.support import write_rows
 async def probe(env, answer="Corvane", prompt="Which city?", **options):
     task = Task(id="1", source="s", prompt=prompt, answer=answer)
     return await probe_tasks(
-        make_env(env, **options), Sample([task], None, 0), allowed=options.get("format_reward", 0)
+        make_env(env, **options), Settings(), Sample([task], None, 0), allowed=options.get("format_reward", 0)
     )
 
 
@@ -138,7 +139,9 @@ async def test_tasks_are_read_only_as_workers_come_free():
             return answer == "x"
 
     sample = Sample(Tasks(), None, 0)
-    await probe_tasks(make_env(Slow), sample, concurrency=3, progress=lambda n, *_: done.append(n))
+    await probe_tasks(
+        make_env(Slow), Settings(), sample, concurrency=3, progress=lambda n, *_: done.append(n)
+    )
     assert (max(ahead), done[-1]) == (3, 20)
 
 
@@ -188,7 +191,9 @@ class Till(ToolEnv):
 
 @pytest.mark.parametrize("calls, also", [("tags", set()), ("hermes", {"native"})])
 async def test_calls_that_junk_and_references_write_as_tags_run_under_native_calls_too(calls, also):
-    report = await probe_tasks(make_env(Till), Sample([Task(id="1", prompt="Sell.")], None, 0), calls=calls)
+    report = await probe_tasks(
+        make_env(Till), Settings(calls=calls), Sample([Task(id="1", prompt="Sell.")], None, 0)
+    )
     [found] = report.findings
     assert found.junk.keys() == {"one sale", "three turns"} | also
     assert found.has_reference and found.reference is None

@@ -4,7 +4,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from tests.support import CORPUS, ROOT, SMOL, mixed, write_rows
+from tests.support import CORPUS, ROOT, SMOL, mixed, trainer_settings, write_rows
 from tests.support.retriever import FakeRetriever
 from tests.support.serving import serve
 
@@ -47,11 +47,10 @@ def test_each_trainers_file_passes_until_a_row_has_no_route(check, routes, form)
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/[sv]*/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_settings_are_found_and_parse(path):
-    from rollgym.trainers.check.entries import read_entries
-    from rollgym.trainers.config import Config
+    from rollgym.trainers.settings_file import read_entries
 
     for entry in read_entries(path):
-        assert entry.trainer == path.parent.name and Config.parse(entry.settings).env
+        assert entry.trainer == path.parent.name and trainer_settings(entry.settings, entry.trainer)
 
 
 def test_every_problem_is_listed_and_names_its_service(check, routes, tmp_path):

@@ -130,7 +130,9 @@ def tokenizer_named(name):
         return name
     if name == "smol":
         return SMOL
-    return vocabularies.for_template((vocabularies.trl_templates() / f"{name}.jinja").read_text())
+    template = (vocabularies.trl_templates() / f"{name}.jinja").read_text()
+    # Some templates tell the model today's date.
+    return vocabularies.for_template(template.replace('strftime_now("%Y-%m-%d")', '"2026-12-30"'))
 
 
 class Drawing(Policy):

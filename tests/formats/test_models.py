@@ -26,17 +26,17 @@ from rollgym import (
     Trajectory,
     tool,
 )
+from rollgym.core.settings import Sampling
 from rollgym.core.transcript import SEPARATOR
 from rollgym.formats.chat_format import ChatFormat
-from rollgym.policies.policy import Request, Sampling
+from rollgym.policies.policy import Request
 from rollgym.policies.sglang.wire import request_body
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.export.examples import write_examples
 from rollgym.tools.tag_calls import stray_call
-from rollgym.trainers.config import Config
-from tests.support import search_env, vocabularies
+from tests.support import search_env, trainer_settings, vocabularies
 from tests.support.replay import Abort, Replay, play, spell
 
 TASK = Task(id="1", prompt="Look it up.", answer="4")
@@ -549,11 +549,11 @@ async def test_messages_are_exported_with_their_tools_and_structured_calls(tmp_p
 
 
 async def test_a_trainers_settings_take_auto_and_worked_examples_get_their_ids():
-    config = Config.parse(
+    spec, settings = trainer_settings(
         {"env": "search-r1", "options": {"retriever": "none", "examples": 1}, "calls": "auto"}
     )
     episode, _ = await play(
-        model("other keys"), "<answer>4</answer>", env=config.spec, task=TASK, calls=config.calls
+        model("other keys"), "<answer>4</answer>", env=spec, task=TASK, calls=settings.calls
     )
     assert "<|go|>tool\ncall00000: Doc 1" in model("other keys").decode(episode.prompt_ids)
 

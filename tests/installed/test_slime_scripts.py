@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rollgym.trainers.config import Config
 from tests.installed.slime_setup import CHECKOUT, launch_arguments, needs_slime
 from tests.real.processes import PYTHON
+from tests.support import trainer_settings
 
 MEGATRON = os.environ.get("MEGATRON_CHECKOUT")
 #: For each script, the sizes of its model that slime compares with its flags.
@@ -54,7 +54,7 @@ def test_every_flag_is_known_and_passes_slimes_and_megatrons_checks(tmp_path):
     for args in parsed.values():
         assert (args["unknown"], args["kl_loss_type"]) == ([], "low_var_kl")
         assert (args["save"], args["save_interval"]) == (save, 50)
-    assert [Config.parse(args["rollgym"]).spec.name for args in parsed.values()] == [
+    assert [trainer_settings(args["rollgym"])[0].name for args in parsed.values()] == [
         "search-r1",
         "mix",
         "recsys",

@@ -20,10 +20,9 @@ from rollgym import (
     Turn,
     tool,
 )
-from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import tokens_of
 from rollgym.trainers.player import Player
-from tests.support import CORPUS, QUESTIONS, TASK, read_run, search_env, write_rows
+from tests.support import CORPUS, QUESTIONS, TASK, read_run, search_env, trainer_settings, write_rows
 from tests.support.chat import FakeChat, call, refusal, turns
 from tests.support.serving import free_port, serve, until
 
@@ -292,9 +291,9 @@ async def test_trainers_refuse_a_chat_api_and_its_episodes(chat):
     api = chat(turns("\\boxed{1}"))
     with pytest.raises(InputError, match="no token ids to train on"):
         tokens_of(await play(api, Plain, Task(id="1", prompt="?")), 0)
-    config = Config.parse({"env": "search-r1", "options": {"retriever": "none"}})
+    config = trainer_settings({"env": "search-r1", "options": {"retriever": "none"}})
     with pytest.raises(InputError, match="no ids to train on"):
-        await Player(config, api.policy, None).open()
+        await Player(*config, api.policy, None).open()
 
 
 def test_a_run_resumes_and_is_read_by_every_command_and_holds_no_key(chat, cli, tmp_path, monkeypatch):

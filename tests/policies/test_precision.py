@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from rollgym import Engine, Run, TransformersPolicy
-from rollgym.runs.folder import read_settings
-from rollgym.runs.settings.description import precision_of
+from rollgym.runs.description import read_description
 from rollgym.trainers.verl.policy import VerlPolicy
 from tests.policies.test_sglang import connected
 from tests.support import TASK, search_env
@@ -72,9 +71,9 @@ async def test_a_run_goes_on_in_another_precision_and_records_the_coarser(tmp_pa
         policy = Replay("<answer>Corvane</answer>")
         policy.precision = precision
         await Run.play(Engine(policy, search_env(), tokenizer="bytes"), [TASK], tmp_path, n=n)
-    assert Run(tmp_path).summary["episodes"] == 2 and read_settings(tmp_path)["precision"] == recorded
+    assert Run(tmp_path).summary["episodes"] == 2 and read_description(tmp_path).precision == recorded
 
 
 def test_a_stored_precision_is_read(cli, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "formats/precision", tmp_path / "run")
-    assert precision_of(read_settings(folder)) == "bfloat16" and "audit passed" in cli("audit", folder)[1]
+    assert read_description(folder).precision == "bfloat16" and "audit passed" in cli("audit", folder)[1]

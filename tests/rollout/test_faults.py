@@ -28,8 +28,8 @@ from rollgym.rollout.context import oversize
 from rollgym.rollout.faults import watchdog
 from rollgym.tools import runner
 from rollgym.tools.toolbox import Toolbox
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
+from tests.support import trainer_settings
 from tests.support.misbehaving import TURNS, Misbehaving, Steady, counts
 from tests.support.replay import play
 from tests.support.runs import as_version_0_1
@@ -195,8 +195,8 @@ async def test_a_few_bad_tasks_do_not_trip_the_failure_limit_but_many_do(smol, h
 
 
 async def test_a_trainer_skips_a_raising_task_without_retries_and_logs_its_traceback(smol, caplog):
-    config = Config.parse({"env": Misbehaving, "on_error": "skip", "max_failures": 2})
-    player = await Player(config, Steady(), smol).open()
+    config = trainer_settings({"env": Misbehaving, "on_error": "skip", "max_failures": 2})
+    player = await Player(*config, Steady(), smol).open()
     counts.clear()
     first, second = tasks("raise in grade", "raise in grade")
     assert {(await player.play(first, sample=n)).status for n in range(4)} == {"failed"}

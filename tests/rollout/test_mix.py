@@ -5,11 +5,10 @@ import pytest
 from rollgym import Defaults, Engine, InputError, Limits, Sampling, Task, ToolEnv, make_env, tool
 from rollgym.core.routing import BySource
 from rollgym.policies.script import ScriptPolicy
-from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player
 from rollgym.trainers.rows import to_task
-from tests.support import mixed, shared, write_rows
+from tests.support import mixed, shared, trainer_settings, write_rows
 from tests.support.games import Dice
 
 
@@ -149,8 +148,8 @@ async def test_a_trainer_caps_each_routes_own_limits_and_gets_metrics_for_each(t
     routes = mixed.routes(tmp_path)
     routes["words"]["limits"] = {"tokens": 4}
     routes["*gsm8k"]["limits"] = {"tokens": 50}
-    config = Config.parse({"env": "mix", "options": {"routes": routes}, "limits": {"tokens": 2}})
-    player = await Player(config, ScriptPolicy(mixed.script(tmp_path)), "bytes").open()
+    config = trainer_settings({"env": "mix", "options": {"routes": routes}, "limits": {"tokens": 2}})
+    player = await Player(*config, ScriptPolicy(mixed.script(tmp_path)), "bytes").open()
     try:
         rows = [*mixed.ROWS[1:3], {"data_source": "dice", "prompt": [{"role": "user", "content": "7"}]}]
         tasks = [to_task(player.task_maker, row, "verl") for row in rows]

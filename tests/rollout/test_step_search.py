@@ -121,7 +121,7 @@ def test_a_search_that_cannot_work_is_refused_up_front():
     class Stateless(Env):
         areset = astep = agrade = None
 
-    with pytest.raises(InputError, match="needs a scorer"):
+    with pytest.raises(InputError, match="no effect without `scorer`"):
         Engine(Digits(), "math", step_beam=2)
     with pytest.raises(InputError, match="needs snapshot"):
         Engine(Digits(), make_env(Stateless), scorer=Scorer(nines), step_beam=2)

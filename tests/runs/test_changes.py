@@ -97,7 +97,7 @@ def test_a_setting_from_a_later_release_must_stay_at_its_default(play, tmp_path)
     play()
     stored = json.loads((path := tmp_path / "run/run.json").read_text())
     settings = stored["settings"]
-    del stored["default_options"], settings["step_search"], settings["seed"]
+    del stored["default_options"], settings["step_beam"], settings["seed"]
     del settings["options"]["bonus"], settings["sampling"]["top_p"]
     path.write_text(json.dumps(stored))
     play()
@@ -131,7 +131,7 @@ def test_a_released_run_resumes_and_from_then_on_notices_an_edited_helper(cli, r
     assert [e["reward"] for e in read_run(Path("run"))] == [e["reward"] for e in episodes]
     Path("judge_scale.py").write_text("SCALE = 2\n")
     status, _, err = cli(*command.split())
-    assert status == 2 and "scorer.helpers was" in err
+    assert status == 2 and "the scorer helper code changed" in err
 
 
 def test_a_released_cache_does_not_answer_for_an_edited_helper(cli, released):

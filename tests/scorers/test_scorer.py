@@ -9,9 +9,8 @@ from aiohttp import web
 from rollgym import InputError, Refused, Scorer, ServerError, TooLong, Transcript, Unavailable
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.scorers.heads import _qwen_prm
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from tests.support import TASK, shared
+from tests.support import TASK, shared, trainer_settings
 from tests.support.models import random_model, save_head
 from tests.support.replay import Replay, play
 from tests.support.serving import serve
@@ -231,6 +230,6 @@ async def test_a_trainer_takes_a_scorer_from_its_settings(smol, tmp_path):
         "scorer_weight": 0.5,
         "step_separator": ";",
     }
-    player = await Player(Config.parse(settings), Replay("a; b; \\boxed{Corvane}"), smol).open()
+    player = await Player(*trainer_settings(settings), Replay("a; b; \\boxed{Corvane}"), smol).open()
     assert (await player.play(TASK)).reward == (1 + 3) / 2
     await player.close()

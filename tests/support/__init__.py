@@ -31,3 +31,9 @@ def write_rows(path, rows):
 
 def read_run(folder):
     return [json.loads(line) for line in (folder / "trajectories.jsonl").read_text().splitlines()]
+
+
+def trainer_settings(given, trainer="slime"):
+    from rollgym.trainers.player import read_trainer_settings
+
+    return read_trainer_settings(given, trainer)

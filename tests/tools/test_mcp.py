@@ -15,7 +15,7 @@ import pytest
 from rollgym import Call, InputError, Task, ToolEnv, Unavailable, make_env, mcp_tools
 from rollgym.envs.episode.written import grade_response
 from rollgym.errors import Refused
-from rollgym.runs.settings.description import _environment_code
+from rollgym.runs.describing import _environment_code
 from rollgym.tools.runner import Caller
 from rollgym.tools.tool import Result
 from rollgym.tools.toolbox import Toolbox

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollgym import Call, InputError, Tool, Unavailable, tool
-from rollgym.tools.tool import Result
+from rollgym.tools.tool import Result, ToolService
 from rollgym.tools.toolbox import Toolbox
 
 
@@ -123,7 +123,7 @@ async def test_a_tool_with_a_service_keeps_its_timeout_rate_and_concurrency():
 
     @asynccontextmanager
     async def service():
-        yield Slow
+        yield ToolService(Slow)
 
     def signature(wait: float): ...
 

@@ -14,11 +14,10 @@ from msgspec.structs import replace
 
 from rollgym import InputError, Task, ToolEnv, Trajectory, Unavailable, search_tool
 from rollgym.policies.script import ScriptPolicy
-from rollgym.trainers import outages
-from rollgym.trainers.config import Config
+from rollgym.rollout.faults import outages
 from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player
-from tests.support import ROOT, read_run
+from tests.support import ROOT, read_run, trainer_settings
 
 DICE = "tests.support.games:Dice"
 
@@ -37,8 +36,10 @@ async def open_player():
     players = []
 
     async def opened(env=Served, tokenizer="bytes", **settings):
-        config = Config.parse({"env": env, "record_share": 1, **settings})
-        players.append(await Player(config, ScriptPolicy(["<answer>a</answer>"]), tokenizer).open())
+        config = trainer_settings(
+            {"env": env, **({"record_share": 1} if "record" in settings else {}), **settings}
+        )
+        players.append(await Player(*config, ScriptPolicy(["<answer>a</answer>"]), tokenizer).open())
         return players[-1]
 
     yield opened
@@ -77,8 +78,8 @@ async def test_a_run_of_the_command_line_is_not_recorded_into(open_player, tmp_p
 
 def train_and_die(record):
     async def main():
-        config = Config.parse({"env": Served, "record": record, "record_share": 1})
-        player = await Player(config, ScriptPolicy(["<answer>a</answer>"]), "bytes").open()
+        config = trainer_settings({"env": Served, "record": record, "record_share": 1})
+        player = await Player(*config, ScriptPolicy(["<answer>a</answer>"]), "bytes").open()
         for step in range(1, 5):
             await train(player, [step])
             await train(player, [step] * (step % 2 == 0), "validation")

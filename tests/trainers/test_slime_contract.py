@@ -14,8 +14,7 @@ from aiohttp import web
 
 from rollgym import InputError, ServerError, Unavailable
 from rollgym.trainers import slime
-from rollgym.trainers.config import Config
-from tests.support import ROOT, read_run
+from tests.support import ROOT, read_run, trainer_settings
 from tests.support.games import Dice, Secret, game_of, throws_of
 
 pytestmark = pytest.mark.usefixtures("close_players")
@@ -182,7 +181,7 @@ async def test_whole_groups_are_recorded_and_can_be_audited(args, cli, tmp_path)
     "changes, message",
     [
         ({"rollgym": None}, "no `rollgym` key"),
-        ({"rollgym": {"env": "search-r1", "retriever": "x"}}, "no option 'retriever'"),
+        ({"rollgym": {"env": "search-r1", "retriever": "x"}}, "no setting 'retriever'"),
         ({"rollgym": {"env": "search-r1", "limits": {"turn": 2}}}, "Did you mean turns"),
         ({"eval_datasets": [SimpleNamespace(name="nq", input_key="question")]}, "nq must have the same"),
         ({"group_rm": True}, "--group-rm would overwrite"),
@@ -219,8 +218,10 @@ async def test_a_row_gets_new_draws_in_a_later_group_though_slime_gives_the_same
 
 
 def test_the_examples_settings_are_valid():
-    config = Config.parse(yaml.safe_load((ROOT / "examples/slime/rollgym.yaml").read_text())["rollgym"])
-    assert (config.spec.options.top_k, config.checked_limits.turns) == (3, 5)
+    spec, settings = trainer_settings(
+        yaml.safe_load((ROOT / "examples/slime/rollgym.yaml").read_text())["rollgym"]
+    )
+    assert (spec.options.top_k, settings.limits.turns) == (3, 5)
 
 
 async def test_a_group_shares_a_game_and_the_row_gets_a_new_one_in_a_later_group(args):

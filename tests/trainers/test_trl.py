@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from rollgym import Env, InputError, Observation, Turn, Unavailable
-from rollgym.runs.folder import read_settings
+from rollgym.runs.description import read_description
 from rollgym.trainers.trl import reward_func, rollout_func
 from tests.support import read_run
 from tests.support.games import Dice, throws_of
@@ -86,7 +86,7 @@ def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, 
     # A group shares a game, and a row gets a new one at the next step.
     assert len({(e["group"], e["env_seed"]) for e in episodes}) == len({e["env_seed"] for e in episodes}) == 4
 
-    assert read_settings(tmp_path / "run")["precision"] == "float32"
+    assert read_description(tmp_path / "run").precision == "float32"
     # The folder holds the first weights, so only the first step's tokens fit them.
     audit = ["audit", tmp_path / "run", "--model", tiny_model, "--weight-version"]
     assert [cli(*audit, version)[0] for version in "01"] == [0, 1]

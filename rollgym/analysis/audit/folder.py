@@ -11,10 +11,12 @@ from rollgym.analysis.audit.logprobs.loading import open_reference
 from rollgym.analysis.audit.options import LogprobOptions
 from rollgym.analysis.audit.result import AuditResult, Fault
 from rollgym.errors import InputError
+from rollgym.policies.precision import precision_named
 from rollgym.rollout.trajectory import Trajectory, with_turns
-from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_choices, read_lines, read_settings
+from rollgym.runs.describing import choices_key
+from rollgym.runs.description import read_description
+from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_choices, read_lines
 from rollgym.runs.json_lines import Damaged
-from rollgym.runs.settings.description import choices_key, has_chat_api, precision_of
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 
@@ -27,12 +29,14 @@ def audit_folder(
     progress: Callable[[int], None] = lambda episodes: None,
 ) -> AuditResult:
     """Audit a run's episodes as far as the first bad one."""
-    description = read_settings(folder)
-    if has_chat_api(description):
+    description = read_description(folder)
+    if description.known.chat_api:
         raise InputError(
             f"{folder} is unchecked: a chat API played it, so it holds text and no token ids to audit"
         )
-    options = dataclasses.replace(options, precision=options.precision or precision_of(description))
+    options = dataclasses.replace(
+        options, precision=options.precision or precision_named(description.precision)
+    )
     result = AuditResult(precision=options.precision)
     try:
         loaded = load_run_tokenizer(folder, tokenizer, fallback=options.local_model)

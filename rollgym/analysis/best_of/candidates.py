@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
 from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_weights
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.runs.folder import read_episodes, read_settings
+from rollgym.runs.description import read_description
+from rollgym.runs.folder import read_episodes
 from rollgym.runs.score_cache import ScoreCache
 from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
@@ -126,7 +127,8 @@ async def read_groups(
         return first == second
 
     # A run folder may come from anyone, so it never chooses code to load.
-    in_math = set() if env else _math_environments(read_settings(folder))
+    routes = [] if env else [route.settings for route in read_description(folder).routes.values()]
+    in_math = {route.name for route in routes if route.env == "math"}
     if in_math:
         env = "math"
     async with AsyncExitStack() as stack:
@@ -141,10 +143,3 @@ async def read_groups(
             is_other_route = in_math and group[0].environment not in in_math
             groups[key] = await to_group(group, same_text if is_other_route else same)
         return groups, cache.scored if cache else 0
-
-
-def _math_environments(description: dict[str, Any]) -> set[str | None]:
-    """The `environment` of the episodes that `math` played, which is None outside a mix."""
-    settings = description.get("settings", {})
-    routes = settings.get("routes", {}).values() or [settings]
-    return {route.get("name") for route in routes if route.get("env") == "math"}

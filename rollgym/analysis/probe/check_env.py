@@ -24,7 +24,7 @@ from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.generated import TaskMaker
-from rollgym.envs.spec import EnvSpec, Route, is_mix, make_env, routes_of
+from rollgym.envs.spec import EnvSpec, MixSpec, Route, make_env
 from rollgym.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def check_env(
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"`allow` must be a number below the full reward of 1, not {allow}")
     spec = env if isinstance(env, EnvSpec) else make_env(env)
-    if is_mix(spec):
+    if isinstance(spec, MixSpec):
         _check_mix(spec, tasks, limit, allow)
         return
     refuse_agent(spec.env_class)
@@ -87,7 +87,7 @@ def check_env(
 
 
 def _check_mix(spec: EnvSpec, tasks: Source | None, limit: int, allow: float) -> None:
-    routes = routes_of(spec)
+    routes = spec.routes
     chosen: BySource[list[Task]] = routes.map(lambda route: [])
     for task in spec.read_tasks(tasks, limit=limit * len(routes.patterns) if tasks is None else None):
         if len(some := chosen.pick(task.source)) < limit:

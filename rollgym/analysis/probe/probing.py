@@ -12,6 +12,7 @@ from rollgym.analysis.probe.sampling import Key, Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.routing import BySource
+from rollgym.core.settings import Settings
 from rollgym.core.task import Task
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.spec import EnvSpec
@@ -106,16 +107,15 @@ class Report:
 
 async def probe_tasks(
     spec: EnvSpec,
+    settings: Settings,
     sample: Sample,
     *,
     allowed: float = 0.0,
     concurrency: int = 8,
     progress: Callable[[int, int, int], None] = lambda done, total, outages: None,
-    calls: str = "tags",
-    tokenizer: Any = None,
 ) -> Report:
     """Junk may earn up to `allowed`. At most `concurrency` tasks are in memory."""
-    routes = settle_routes(spec, None, calls)
+    routes = settle_routes(spec, settings)
     report = Report({source: Counter(tasks=count) for source, count in sorted(sample.counts.items())})
     tasks, reading = iter(sample), asyncio.Lock()
     done = outages = 0
@@ -134,7 +134,7 @@ async def probe_tasks(
             done, outages = done + 1, outages + (outcome.outage is not None)
             progress(done, len(sample), outages)
 
-    async with open_graders(routes, tokenizer) as graders:
+    async with open_graders(routes, settings) as graders:
         progress(0, len(sample), 0)
         await gather_or_cancel(work(graders) for _ in range(min(concurrency, len(sample))))
     position = {key: n for n, key in enumerate(sample.keys)}

@@ -1,6 +1,7 @@
 """Plays a run's stored turns through its environment again, into a new run folder."""
 
 import asyncio
+import copy
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from rollgym.analysis.regrade.replay import RecordedContext
@@ -24,9 +24,9 @@ from rollgym.envs.episode.loop import Graded, play
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
 from rollgym.envs.mix import blame_route
-from rollgym.envs.spec import BUILT_IN, is_mix
+from rollgym.envs.spec import BUILT_IN
 from rollgym.errors import EpisodeFailed, InputError, fault_of
-from rollgym.formats.calls import UsersSyntax, describe_calls
+from rollgym.formats.calls import UsersSyntax
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.episode import with_grade
 from rollgym.rollout.scoring import with_score
@@ -34,20 +34,13 @@ from rollgym.rollout.search.steps import with_search_tokens
 from rollgym.rollout.shaping import taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.rollout.transcripts import question_of
-from rollgym.runs.folder import (
-    BARRED,
-    RunFolder,
-    planned_episodes,
-    read_choices,
-    read_episodes,
-    read_settings,
-    warn_if_unfinished,
-)
+from rollgym.runs.describing import describe_environment, describe_shaping, origin_of
+from rollgym.runs.description import read_description
+from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_episodes, warn_if_unfinished
 from rollgym.runs.integrity import require_sampled_ids
-from rollgym.runs.origin import Origin, Replay, Sources
-from rollgym.runs.settings.description import has_chat_api, with_environment, with_shaping
-from rollgym.runs.settings.task_set import survey
+from rollgym.runs.origin import Replay, Sources
 from rollgym.runs.summary import Summary
+from rollgym.runs.task_set import survey
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 log = logging.getLogger(__name__)
@@ -67,7 +60,7 @@ async def regrade(
     """The same call again resumes."""
     folder, settings = sources.folder, sources.settings
     spec, routes, shaping = replay
-    if not (settings.get("n") and settings.get("task_count")):
+    if not (settings.n and settings.task_count):
         raise InputError(
             f"{folder} was recorded in training; only a run of `rollgym run` can be graded again"
         )
@@ -77,39 +70,38 @@ async def regrade(
         refuse_agent(route.spec.env_class)
     played = _played_tasks(folder, tasks)
 
-    description = with_shaping(with_environment(sources.description, spec), shaping)
-    description["fingerprints"]["tasks"] = survey(played.values()).fingerprint
-    for pattern, route in routes.patterns.items():  # a parser's code may have been mended
-        stored = description["settings"]["routes"][pattern] if is_mix(spec) else description["settings"]
-        stored["calls"] = describe_calls(route.calls)
-    description["origin"] = msgspec.to_builtins(Origin.of(spec, routes, tasks, shaping))
-    description["regraded_from"] = str(folder.absolute())
-    description.pop(BARRED, None)
-    if "group_seed" not in description and settings.get("seed") is None and spec.name not in BUILT_IN:
+    description = copy.deepcopy(sources.description)
+    describe_shaping(description, shaping)
+    description.fingerprints["tasks"] = survey(played.values()).fingerprint
+    description.origin = origin_of(spec, routes, tasks, shaping)
+    description.regraded_from, description.resume_barred = str(folder.absolute()), None
+    if spec.name not in BUILT_IN and next(read_episodes(folder)).env_seed is None:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
-
     warn_if_unfinished(folder)
 
     with RunFolder(out) as target:
         _refuse_other_episodes(target, folder)
         async with AsyncExitStack() as stack:
-            model_tokenizer = None if has_chat_api(description) else _tokenizer(folder, tokenizer)
+            model_tokenizer = None if settings.chat_api else _tokenizer(folder, tokenizer)
             regraders = []
             for route in routes.values:
                 with blame_route(route.name):
-                    opening = route.spec.open(limits=route.limits, native_calls=route.calls != "tags")
+                    opening = route.open()
                     pool = await stack.enter_async_context(opening)
                     chat = None
                     if model_tokenizer is not None:
-                        template_args = settings.get("template_args")
-                        chat = ChatFormat(model_tokenizer, pool.toolbox.tools, route.calls, template_args)
+                        chat = ChatFormat(
+                            model_tokenizer, pool.toolbox.tools, route.calls, settings.template_args
+                        )
                 shaper = shaping.load() if shaping else None
                 shares_thought = pool.env_class.distinct_group(pool.options) is not None
                 regraders.append(Regrader(pool, chat, played, shaper, shares_thought))
+            pools = routes.with_values([regrader.pool for regrader in regraders])
+            describe_environment(description, spec, routes, pools)
             target.begin(description, read_choices(folder))
             summary = target.summary
             summary.planned = planned_episodes(folder, sources.description)
-            summary.filtered = settings["task_count"] - (summary.planned or 0) // settings["n"]
+            summary.filtered = settings.task_count - (summary.planned or 0) // settings.n
             try:
                 await _write(routes.with_values(regraders), folder, target, progress)
             finally:
@@ -202,7 +194,7 @@ def _refuse_other_episodes(target: RunFolder, folder: Path) -> None:
     }
     if not stored:
         return
-    if "regraded_from" not in read_settings(target.path):
+    if not read_description(target.path).regraded_from:
         raise InputError(f"{target.path} holds a run of its own; name a new folder with --out")
     keys = {key for key, _ in stored}
     graded = {episode for episode, is_graded in stored.items() if is_graded}

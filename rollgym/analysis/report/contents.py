@@ -23,7 +23,6 @@ from rollgym.analysis.report.statistics import (
 )
 from rollgym.core.ranges import Range, range_assumes
 from rollgym.errors import InputError
-from rollgym.runs.settings.description import with_secrets_hidden
 
 Row = tuple[str, list[Cell]]
 #: A title, the columns' names, and rows of a name and cells.
@@ -115,8 +114,6 @@ class Report(NamedTuple):
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: str, passing: float) -> "Report":
-        # First, so that a secret which an old run stored is known before anything quotes it.
-        runs = [run._replace(settings=with_secrets_hidden(run.settings)) for run in runs]
         bounds = bounds_of([episode for run in runs for episode in run.episodes])
         if metric not in bounds:
             raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(bounds)}")

@@ -13,7 +13,8 @@ import msgspec
 from rollgym.core.fences import last_block
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
-from rollgym.runs.folder import SETTINGS, TRAJECTORIES, planned_episodes, read_lines, read_settings
+from rollgym.runs.description import RUN_FILE, Description, read_description
+from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_lines
 from rollgym.runs.json_lines import read_json_lines
 from rollgym.runs.usage import CUT, usage_of
 
@@ -76,8 +77,8 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
 class Run(NamedTuple):
     name: str
     folder: Path
-    #: Empty for verl's dumps.
-    settings: dict[str, Any]
+    #: None for verl's dumps.
+    description: Description | None
     episodes: list[EpisodeSummary]
     #: How many episodes the run is to have. None for a trainer's, which has no plan.
     planned: int | None = None
@@ -98,15 +99,17 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
 
     `validation` lists folders of verl's validation dumps, to go with them.
     """
-    if (folder / SETTINGS).exists() or not _dumps(folder):
-        settings = read_settings(folder)
+    description: Description | None
+    if (folder / RUN_FILE).exists() or not _dumps(folder):
+        description = read_description(folder)
         episodes = list(_recorded(folder))
     else:
-        settings, episodes = {}, list(_dumped(folder, "train"))
+        description, episodes = None, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
     if not episodes:
         raise InputError(f"{folder} holds no episodes")
-    return Run(str(folder), folder, settings, episodes, planned_episodes(folder, settings))
+    planned = planned_episodes(folder, description) if description else None
+    return Run(str(folder), folder, description, episodes, planned)
 
 
 def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from rollgym.core.gold import field_names
 from rollgym.core.secrets.names import (
     is_about_secret,
     is_credential_name,
@@ -54,6 +55,7 @@ _VALUE = re.compile(r""""([^"\n]{1,4000})"|'([^'\n]{1,4000})'|(?P<bare>[^\s"'&;=
 # As in `key=len)`, `token=os.environ[`, `password={password}` and `api_key=$KEY`.
 _CODE = re.compile(r"[A-Za-z_.]+(?:[(\[].*|[),]+:?)|\{[a-z_.]*\}.*|\$\{?[A-Z_]+\}?|<.*|\.\.\.\W*|None|null")
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w%+=.~-]{12,}")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _EVERYDAY_NAMES = ("key", "keys", "token", "tokens", "pass")
 #: A model's name can look as random as a key.
 _MODEL_NAMES = ("model", "tokenizer")
@@ -65,6 +67,8 @@ class Finder:
 
     def __init__(self) -> None:
         self.found: set[str] = set()
+        #: What was hidden only for where it stands, such as `index=wiki` in a query, and is likely no key.
+        self.ordinary: list[str] = []
         self._objects: set[int] = set()
 
     def in_setting(self, value: Any, name: str = "") -> Any:
@@ -73,7 +77,7 @@ class Finder:
             if id(value) in self._objects:  # it may refer to itself
                 return None
             self._objects.add(id(value))
-            value = {field: getattr(value, field, None) for field in _fields(value)}
+            value = {field: getattr(value, field, None) for field in field_names(value)}
         if isinstance(value, str):
             is_one = is_secret(name, value) or (is_random(value) and not name.endswith(_MODEL_NAMES))
             return self._take(value) if is_one else self.in_text(self._in_urls(value))
@@ -154,12 +158,15 @@ class Finder:
 
     def _take_unsure(self, name: str, value: str) -> str:
         """Hide it here, but leave it in other text unless there is a sign that it is a secret."""
+        if not (is_secret(name, value) or is_opaque(value) or _UUID.fullmatch(value)):
+            self.ordinary.append(f"{name}={value}")
         is_key_like = _KEY_LIKE.fullmatch(value) and not is_about_secret(name)
         return self._take(value) if is_key_like or is_secret(name, value) else HIDDEN
 
     def _take_login(self, match: re.Match[str]) -> str:
         user, _, password = match[0].partition(":")
-        self._take_unsure("", user)
+        if _KEY_LIKE.fullmatch(user):
+            self._take(user)
         return self._take(password or user)
 
     def _take_spans(self, text: str, spans: Iterable[tuple[int, int]]) -> str:
@@ -193,9 +200,3 @@ def _named_secret(named: re.Match[str]) -> tuple[int, int] | None:
     if (may_be_prose or may_be_data) and not (is_distinctive(value) and re.search(r"\d", value)):
         return None
     return start, end
-
-
-def _fields(value: Any) -> Sequence[str]:
-    if isinstance(value, msgspec.Struct):
-        return value.__struct_fields__
-    return [field.name for field in dataclasses.fields(value)]

@@ -11,11 +11,12 @@ import re
 import threading
 import traceback
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus
 
 from rollgym.core.secrets.finding import HIDDEN, Finder
 from rollgym.core.secrets.names import is_distinctive
+from rollgym.core.seeds import short_digest
 
 # A shorter secret is hidden only as a whole word. Of a longer one, a start of this length is hidden too.
 _LONG = 16
@@ -61,6 +62,22 @@ def without_secrets(settings: Any) -> Any:
     """A copy of some settings in JSON's types, fit to be stored. Their secrets become known."""
     remember(settings)
     return _without_known(Finder().in_setting(settings))
+
+
+class HiddenDigests(NamedTuple):
+    """Enough of a setting's hidden parts to see that they changed, and too little to tell what they are."""
+
+    #: Of those that are no keys, such as a URL's `index=wiki`.
+    ordinary: str
+    #: Of the keys and passwords. It is one byte, so that it leaves even a weak password to be guessed.
+    keys: str
+
+
+def hidden_digests(setting: Any, name: str = "") -> HiddenDigests:
+    finder = Finder()
+    finder.in_setting(setting, name)
+    ordinary, keys = ascii(sorted(finder.ordinary)), ascii(sorted(finder.found))
+    return HiddenDigests(short_digest(ordinary.encode(), 4), short_digest(keys.encode(), 2))
 
 
 def hide(text: str) -> str:

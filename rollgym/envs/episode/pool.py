@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from rollgym.concurrency import hangs
-from rollgym.core.records import FALLBACK_LIMITS, Limits
+from rollgym.core.settings import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
 from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.episode.session import Binding, Playable

@@ -16,19 +16,9 @@ from numpy.random import PCG64
 from rollgym.concurrency import hangs
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
-from rollgym.core.records import (
-    Action,
-    BadReward,
-    ContextUse,
-    Defaults,
-    Finish,
-    Limits,
-    Markup,
-    Observation,
-    Reward,
-    Turn,
-)
+from rollgym.core.records import Action, BadReward, ContextUse, Finish, Markup, Observation, Reward, Turn
 from rollgym.core.secrets.hiding import hide_known
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.task import Message, Task, seed_for
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.forfeits import Forfeits

@@ -6,7 +6,10 @@ from contextlib import asynccontextmanager
 from numbers import Real
 from typing import Any
 
-from rollgym.core.records import Action, Defaults, End, Limits, Observation, Reward, Turn
+from gymnasium.envs.registration import load_env_creator
+
+from rollgym.core.records import Action, End, Observation, Reward, Turn
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.tags import closing_body
 from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
@@ -15,6 +18,7 @@ from rollgym.envs.gymnasium.actions import NumberedActions
 from rollgym.envs.gymnasium.game import Game, Step
 from rollgym.envs.gymnasium.manual import GameOptions, Manual, default_turns, find_game, write_manual
 from rollgym.errors import InputError, Unavailable
+from rollgym.plugins import fingerprint, import_place, users_files
 
 _TURN = Turn(stop=("</action>",))
 _ILLEGAL = "That was no legal action, so the game has not moved."
@@ -48,6 +52,15 @@ class Gymnasium(Env[GameOptions, Manual]):
     @asynccontextmanager
     async def connect(cls, options: GameOptions) -> AsyncIterator[Manual]:
         yield await write_manual(options)
+
+    def depends_on(self) -> Mapping[str, Any]:
+        maker = find_game(self.options).entry_point
+        place = self.options.id.rpartition(":")[0]
+        parts = [
+            load_env_creator(maker) if isinstance(maker, str) else maker,
+            *([import_place(place)] if place else []),
+        ]
+        return {**super().depends_on(), "game_code": fingerprint(users_files(parts))}
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         manual = self.resources

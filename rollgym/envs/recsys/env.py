@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.choices import Choices, DistinctGroup
-from rollgym.core.records import Action, Defaults, Limits, Markup, Observation, Reward, Turn, with_think_tags
+from rollgym.core.records import Action, Markup, Observation, Reward, Turn, with_think_tags
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.envs.env import Env

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from rollgym.core.choices import GroupDraw
-from rollgym.core.records import Overlong
+from rollgym.core.settings import Overlong
 from rollgym.envs.recsys.ranking import RANK_AWARE
 from rollgym.envs.recsys.reward import ONEREC_NAMES, OWN_NAMES, Preset
 from rollgym.envs.recsys.rows import Split

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Defaults, Limits, Markup, Observation, Reward, Turn, spans_of
+from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, spans_of
+from rollgym.core.settings import Defaults, Limits
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
 from rollgym.envs.env import Env
@@ -98,6 +99,10 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     @classmethod
     def scoring_options(cls, options: SearchOptions) -> SearchOptions:
         return replace(options, retriever=options.retriever or "none")
+
+    def depends_on(self) -> Mapping[str, Any]:
+        others = {name: file for name, file in super().depends_on().items() if name != "retriever"}
+        return others | {"corpus": self.resources.identity if self.resources else None}
 
     def instructions(self) -> str:
         """The text before the question, which says how to search and answer if the row's prompt does not."""

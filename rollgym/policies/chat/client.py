@@ -17,6 +17,7 @@ from rollgym.policies.chat.server import discover, route
 from rollgym.policies.chat.wire import Completion
 from rollgym.policies.keys import Key, policy_key
 from rollgym.policies.refusals import Cause, Refusal, raise_if_refused
+from rollgym.policies.served.asking import served_identity
 
 _MOST_STOPS = 4
 #: Servers keep a few tokens of the context to themselves.
@@ -85,6 +86,14 @@ class ChatClient:
         self.server = await discover(self._http, settings.url, settings.model, settings.patience)
         self.model = self.server.model
         self._sends_stops = self.server.is_extended and not self.server.parses_thoughts
+
+    def depends_on(self) -> Mapping[str, Any]:
+        """As for a `Policy`. A server may keep a model's name while it loads another."""
+        behind = self.server.served_model
+        return served_identity([self.settings.url], behind) | {
+            "served_model": behind,
+            "extra": self.settings.extra,
+        }
 
     async def aclose(self) -> None:
         http, self._http = self._http, None

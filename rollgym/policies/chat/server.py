@@ -25,11 +25,14 @@ class ChatServer(NamedTuple):
     parses_thoughts: bool = False
     #: How many tokens the model's context holds, if the API lists that.
     window: int | None = None
+    #: The folder or hub name of the weights behind the model's name, if the server tells.
+    served_model: str | None = None
 
 
 class _Card(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    root: Any = None
     # The context's size, as SGLang and vLLM, OpenRouter, Groq and Mistral name it.
     max_model_len: Any = None
     context_length: Any = None
@@ -74,6 +77,8 @@ async def discover(http: HttpClient, base: URL, model: str | None, patience: flo
         parses_calls=settings.get("tool_call_parser", "unknown") is not None,
         parses_thoughts=bool(settings.get("reasoning_parser")),
         window=settings.get("max_req_input_len") or listed_window,  # its cache may hold less
+        served_model=settings.get("model_path")
+        or next((str(card.root) for card in cards if card.id == model and card.root), None),
     )
 
 

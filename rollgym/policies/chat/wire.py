@@ -61,6 +61,8 @@ class Completion(NamedTuple):
     rejected: bool = False
     #: Where the thought ends that the API left at the start of `text`. 0 if there is no whole one.
     thought_end: int = 0
+    #: The model that the reply names, which for an alias is often the version behind it.
+    model: str | None = None
 
     @classmethod
     def bad_call(cls, error: str, written: str = "") -> "Completion":
@@ -115,6 +117,7 @@ class _Counts(Struct):
 class _Reply(Struct):
     choices: list[_Choice] | None = None
     usage: _Counts | None = None
+    model: Any = None
 
 
 def parse_reply(body: bytes, stops: tuple[str, ...]) -> Completion | None:
@@ -151,7 +154,10 @@ def parse_reply(body: bytes, stops: tuple[str, ...]) -> Completion | None:
     if finish == "stop" and not (text or thought or calls or (usage and usage.completion_tokens)):
         return None
     extra = {key: value for key, value in fields.items() if value and key not in ("role", "content")}
-    return Completion(valid_text(text), thought, calls, finish, usage, apart, matched, _valid(extra))
+    model = valid_text(str(reply.model)) if reply.model else None
+    return Completion(
+        valid_text(text), thought, calls, finish, usage, apart, matched, _valid(extra), model=model
+    )
 
 
 def thought_end(text: str, may_be_opened: bool) -> int:

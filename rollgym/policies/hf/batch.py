@@ -42,7 +42,7 @@ class Batch:
 
     def __init__(self, model: Any, tokenizer: Tokenizer, kept_caches: int, *, borrowed: bool) -> None:
         """A `borrowed` model belongs to someone who may train it."""
-        self._model, self._borrowed = model, borrowed
+        self.model, self._borrowed = model, borrowed
         self._weights: list[int] = []
         with self._inferring():
             self._forward = choose_forward(model)
@@ -80,14 +80,14 @@ class Batch:
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:
-        if training := self._model.training:
-            self._model.eval()
+        if training := self.model.training:
+            self.model.eval()
         try:
             with torch.inference_mode():
                 yield
         finally:
             if training:
-                self._model.train()
+                self.model.train()
 
     def _plan(self, jobs: list[Job]) -> list[tuple[Job, Feed, bool]]:
         work = []
@@ -114,7 +114,7 @@ class Batch:
     def _admit(self, job: Job) -> Cache:
         request = job.request
         job.generator.manual_seed(request.seed)
-        if self._borrowed and (weights := [p._version for p in self._model.parameters()]) != self._weights:
+        if self._borrowed and (weights := [p._version for p in self.model.parameters()]) != self._weights:
             self._weights = weights
             self._caches.clear()
         own = self._caches.pop(request.key, None) if request.key else None

@@ -1,7 +1,8 @@
 """The `hf:` policy: hands requests to a thread that runs them as one batch."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # A pass holds a row of logits for each branch, and a mask that grows with their square.
 _BRANCHES = 256
+# How many of each tensor's weights identify it. Training moves nearly all of them.
+_SAMPLED_WEIGHTS = 1 << 16
 
 
 class TransformersPolicy(Policy):
@@ -69,6 +72,14 @@ class TransformersPolicy(Policy):
         self._context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._batch = Batch(model, tokenizer, kept_caches=2 * self.concurrency, borrowed=not by_name)
         return tokenizer
+
+    def depends_on(self) -> Mapping[str, Any]:
+        digest = hashlib.sha256()
+        for tensor in self._batch.model.parameters():
+            if not tensor.is_meta:  # which stands for weights that were offloaded
+                sample = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED_WEIGHTS]
+                digest.update(sample.float().cpu().numpy().tobytes())
+        return {"weights": digest.hexdigest()[:16]}
 
     def room(self, length: int) -> int | None:
         return None if self._context is None else self._context - length

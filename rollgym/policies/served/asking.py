@@ -1,11 +1,14 @@
 """Asks a server about itself. A route that it lacks is no error."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 from yarl import URL
 
+from rollgym.core.secrets.hiding import hidden_digests
+from rollgym.data.paths import weights_digest
 from rollgym.errors import InputError, Unavailable
 from rollgym.net import HttpClient, Reply, Retrier
 
@@ -47,3 +50,9 @@ def json_object(reply: Reply) -> dict[str, Any]:
         return msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
     except (msgspec.DecodeError, UnicodeError):
         return {}
+
+
+def served_identity(urls: Sequence[URL], weights: str | None) -> dict[str, Any]:
+    """What a policy depends on at some addresses. Their hosts may change, but a query may choose a model."""
+    queries = sorted({f"http://server?{url.query_string}" for url in urls})
+    return {"query": hidden_digests(queries).ordinary, "weights": weights_digest(weights)}

@@ -7,20 +7,15 @@ from functools import lru_cache, partial
 from typing import Any
 
 from rollgym.core.secrets.hiding import remember
+from rollgym.core.settings import check_extra_parameters
 from rollgym.errors import InputError, ServerError
 from rollgym.net import MAX_REPLY_BYTES, HttpClient, Transient, shown
 from rollgym.policies import refusals
 from rollgym.policies.keys import policy_key
-from rollgym.policies.policy import (
-    Generation,
-    LogprobKind,
-    Policy,
-    Request,
-    check_extra_parameters,
-    check_ids,
-)
+from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, check_ids
 from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
+from rollgym.policies.served.asking import served_identity
 from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
 from rollgym.policies.sglang import wire
 from rollgym.policies.sglang.aborts import Aborter
@@ -110,6 +105,9 @@ class SGLangPolicy(Policy):
         self._id_limit = vocabulary.embedding_rows(config) or tokenizer.size
         self._stop_hints = lru_cache(64)(partial(wire.stop_hints, tokenizer=tokenizer))
         return tokenizer
+
+    def depends_on(self) -> Mapping[str, Any]:
+        return served_identity(self._urls, self.model) | {"extra": self._extra}
 
     def room(self, length: int) -> int | None:
         return None if self._window is None else self._window.room(length)

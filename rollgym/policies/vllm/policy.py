@@ -17,11 +17,11 @@ from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
-from rollgym.policies.served.asking import route
+from rollgym.policies.served.asking import route, served_identity
 from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.policies.vllm import wire
-from rollgym.policies.vllm.server import Server, Settings, ask_settings, discover
+from rollgym.policies.vllm.server import Server, VLLMSettings, ask_settings, discover
 
 _MODES: tuple[wire.LogprobsMode, ...] = get_args(wire.LogprobsMode)
 _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
@@ -78,6 +78,9 @@ class VLLMPolicy(Policy):
         self._fleet.use(servers)
         return tokenizer
 
+    def depends_on(self) -> Mapping[str, Any]:
+        return served_identity(self._urls, self.model) | {"extra": self._extra}
+
     def room(self, length: int) -> int | None:
         return None if self._context is None else max(0, self._context - length)
 
@@ -98,7 +101,7 @@ class VLLMPolicy(Policy):
         if client:
             await client.aclose()
 
-    def _mode_of(self, server: Server, settings: Settings) -> wire.LogprobsMode:
+    def _mode_of(self, server: Server, settings: VLLMSettings) -> wire.LogprobsMode:
         given, told = self._given_mode, settings.logprobs_mode
         runs_with = f"{shown(server.url)} runs with --logprobs-mode {told}"
         if told is None:

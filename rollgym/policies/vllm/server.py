@@ -26,7 +26,7 @@ class Server:
     context: int | None
 
 
-class Settings(NamedTuple):
+class VLLMSettings(NamedTuple):
     """How a server was started. What it would not tell is None."""
 
     precision: str | None = None
@@ -63,16 +63,16 @@ async def discover(http: HttpClient, url: URL, name: str | None) -> Server:
     return Server(url, card.id, card.root or card.id, base.root or base.id, base.max_model_len)
 
 
-async def ask_settings(http: HttpClient, server: Server) -> Settings:
+async def ask_settings(http: HttpClient, server: Server) -> VLLMSettings:
     """vLLM tells them only if it was started with VLLM_SERVER_DEV_MODE=1."""
     url = route(server.url, "server_info").update_query(config_format="json")
     try:
         info = json_object(await http.send(url, timeout=_TIMEOUT))
     except Transient:
-        return Settings()
+        return VLLMSettings()
     match info.get("vllm_config"):
         case {"model_config": dict(model), "cache_config": dict(cache)}:
             quantises = model.get("quantization") or is_quantised_cache(cache.get("cache_dtype"))
             precision = None if quantises else precision_named(model.get("dtype"))
-            return Settings(precision, model.get("logprobs_mode"))
-    return Settings()
+            return VLLMSettings(precision, model.get("logprobs_mode"))
+    return VLLMSettings()

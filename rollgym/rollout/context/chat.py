@@ -11,20 +11,21 @@ from msgspec.structs import replace
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core import thoughts
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, compacts
+from rollgym.core.records import Action, Call, ContextUse, Observation
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import NextTurn
 from rollgym.envs.episode.written import written_action
+from rollgym.envs.spec import Route
 from rollgym.errors import InputError
 from rollgym.formats.calls import limit_calls
 from rollgym.formats.template import declare_tool
 from rollgym.policies.chat.client import ChatClient, ChatRequest
 from rollgym.policies.chat.wire import Completion
-from rollgym.policies.policy import Sampling
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.sequence import TokenSequence
@@ -62,17 +63,26 @@ class ChatApi:
     tries: ClassVar[Mapping[str, Trie]] = {}
 
     @staticmethod
-    def check(pool: Pool[Env]) -> None:
-        """Refuse an environment that no chat API could play."""
+    def check(route: Route, pool: Pool[Env], settings: Settings) -> None:
+        """Refuse what no chat API could play."""
+        if route.has_agent:
+            raise InputError(
+                f"{route.spec.name} is an AgentEnv, which records token ids, and a chat API gives none; "
+                "use an SGLang URL, vllm:URL or hf:MODEL"
+            )
+        if settings.tokenizer is not None:
+            raise InputError("a chat API takes text, so it has no use for a tokenizer")
+        if route.calls not in ("tags", "auto"):
+            raise InputError(
+                f"a chat API reads tool calls itself, so calls is tags or auto, not {route.calls!r}"
+            )
         _check_limits(pool.limits)
         with pool.borrow() as env:
             if env.choices() or env.markers(None):
                 raise InputError(f"a chat API cannot constrain a turn or read marker tokens; {_USE_TOKENS}")
 
     @classmethod
-    def of(
-        cls, client: ChatClient, pool: Pool[Env], sampling: Sampling, template_args: Mapping[str, Any]
-    ) -> "ChatApi":
+    def of(cls, client: ChatClient, settings: Settings, route: Route, pool: Pool[Env]) -> "ChatApi":
         """Refuses whatever the started client's API cannot honour."""
         fields: dict[str, Any] = {}
         if pool.native_calls and not client.server.parses_calls:
@@ -80,13 +90,13 @@ class ChatApi:
                 "the server would leave tool calls in the text; start it with --tool-call-parser, "
                 "or use --calls tags"
             )
-        if template_args:
+        if settings.template_args:
             if not client.server.is_extended:
                 raise InputError("this chat API takes no template arguments; SGLang's and vLLM's do")
-            fields["chat_template_kwargs"] = dict(template_args)
+            fields["chat_template_kwargs"] = settings.template_args
         api = cls(client, fields, pool.native_calls)
-        api.sampling_fields(sampling)
-        return api
+        api.sampling_fields(settings.sampling)
+        return api.adapted(pool.limits, settings.step_separator if settings.step_beam else None)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -129,7 +139,7 @@ class ChatApi:
 
 
 def _check_limits(limits: Limits) -> None:
-    if compacts(limits):
+    if limits.compacts:
         raise InputError(f"a chat API cannot measure its context, which `when_full` needs; {_USE_TOKENS}")
     for name, flag in _COUNTED_LIMITS.items():
         if (value := getattr(limits, name)) is not None:
@@ -260,6 +270,7 @@ class ChatContext:
             meta={"message": message},
             tool_calls=action.calls,
             usage=completion.usage,
+            model=completion.model,
         )
         self.sequence.add(segment)
         return action

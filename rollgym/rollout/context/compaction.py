@@ -11,7 +11,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Limits, Observation, Turn, compacts
+from rollgym.core.records import Action, Call, Observation, Turn
+from rollgym.core.settings import Limits
 from rollgym.core.task import Message
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
@@ -42,7 +43,7 @@ _TAIL = 128
 
 
 def check_context_limit(limits: Limits, policy: Policy) -> None:
-    if compacts(limits) and limits.context is None and policy.room(0) is None:
+    if limits.compacts and limits.context is None and policy.room(0) is None:
         raise InputError(
             f"when_full={limits.when_full} needs the limit `context` (--max-context), "
             "since this policy does not tell its context length"

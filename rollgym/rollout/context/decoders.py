@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from rollgym.core.choices import Trie
 from rollgym.core.records import Turn
+from rollgym.core.settings import Sampling
 from rollgym.errors import InputError
-from rollgym.policies.policy import Branch, Generation, Policy, Request, Sampling, WeightSpan
+from rollgym.policies.policy import Branch, Generation, Policy, Request, WeightSpan
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -37,6 +38,8 @@ class Decoder(Protocol):
 
 
 ABORTED = Drawn(Generation([], [], "abort"))
+#: Leaves the episode before the turn, to go on from there later.
+PAUSED = Drawn(Generation([], [], "abort"), step_end=0)
 
 
 async def decode_freely(policy: Policy, request: Request) -> Drawn:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Call, Limits, MarkedText, Markup, Observation, Spans
+from rollgym.core.records import Call, MarkedText, Markup, Observation, Spans
+from rollgym.core.settings import Limits
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.core.thoughts import OPEN
 from rollgym.errors import InputError

@@ -1,5 +1,6 @@
 """The conversation as exact token ids. Only the environment's text is ever tokenised, and only once."""
 
+import asyncio
 import dataclasses
 import json
 import time
@@ -12,10 +13,12 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
-from rollgym.core.records import Action, Call, ContextUse, Limits, Observation, with_think_tags
+from rollgym.core.records import Action, Call, ContextUse, Observation, with_think_tags
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Limits
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
+from rollgym.errors import Unavailable
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.formats.template import declare_tool
 from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
@@ -26,12 +29,14 @@ from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMes
 from rollgym.rollout.context.markers import marker_ids
 from rollgym.rollout.context.oversize import is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
-from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
 from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, SegmentEnd
 from rollgym.tools.tool import Tool
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
+# How many times in a row a server may abort a turn without adding a token.
+_MOST_STALLS = 8
 _NOTHING = Drawn(Generation([], [], "length"))
 
 
@@ -151,9 +156,18 @@ class TokenContext:
             wanted = wanted._replace(thinking=self.sequence.start.thinking)
         elif self.opens_thought:
             wanted = wanted._replace(thinking=True)
-        while (outcome := await self._draw(wanted)) is None:
-            pass
-        return outcome
+        stalls = 0
+        while True:
+            length = len(self.sequence)
+            outcome = await self._draw(wanted)
+            if outcome is Interruption.ABORT and self._plan.waits_out_aborts and not self._plan.aborting():
+                # The server aborted on its own, as it does to load weights. The turn goes on afterwards.
+                stalls = 0 if len(self.sequence) > length else stalls + 1
+                if stalls > _MOST_STALLS:
+                    raise Unavailable("the server kept aborting it")
+                await asyncio.sleep(ABORT_POLL_SECONDS * stalls)
+            elif outcome is not None:
+                return outcome
 
     async def _draw(self, wanted: NextTurn) -> Action | Ending | Interruption | None:
         """None if the server stopped at an answer tag that a thought only quotes, so the turn goes on."""

@@ -1,6 +1,5 @@
 """The token context of one request: where its ids come from, and how its turn is drawn."""
 
-import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -13,7 +12,7 @@ from rollgym.core.records import Action, Finish, Observation, Turn
 from rollgym.core.task import Message
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
-from rollgym.errors import InputError, Unavailable
+from rollgym.errors import InputError
 from rollgym.formats.agent_format import AgentFormat
 from rollgym.formats.joints import Spans
 from rollgym.formats.template import calling, declare_tool
@@ -21,7 +20,6 @@ from rollgym.rollout.context.framing import TokenisedPrompt
 from rollgym.rollout.context.oversize import is_far_over
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
-from rollgym.rollout.faults.aborts import MOST_STALLS, POLL_SECONDS
 from rollgym.rollout.gateway.allowance import Allowance
 from rollgym.rollout.gateway.apis.fields import arguments_text
 from rollgym.rollout.gateway.history import StoredTurn
@@ -35,6 +33,10 @@ class LimitReached(Exception):
 
     def __init__(self, limit: str) -> None:
         self.limit = limit
+
+
+class CallerAborted(Exception):
+    """Whoever asked for the episode wants it stopped."""
 
 
 class WrittenTurn(NamedTuple):
@@ -212,14 +214,9 @@ class RequestContext(TokenContext):
             return self._text, "length"
         wanted = NextTurn(Turn(stop, cap), self._number, thinking=False, last=False, answers_in_thought=True)
         segments, first = self.sequence.segments, len(self.sequence.segments)
-        stalls, known = 0, first
-        while isinstance(outcome := await self.generate(wanted), Interruption):
-            while self._plan.aborting():
-                await asyncio.sleep(POLL_SECONDS)  # the episode is about to cancel this
-            stalls, known = 0 if len(segments) > known else stalls + 1, len(segments)
-            if stalls > MOST_STALLS:
-                raise Unavailable("the server kept aborting it")
-            await asyncio.sleep(POLL_SECONDS * stalls)
+        outcome = await self.generate(wanted)
+        if isinstance(outcome, Interruption):
+            raise CallerAborted
         if isinstance(outcome, Ending):
             raise LimitReached(outcome.reason or "tokens")
 

@@ -55,8 +55,12 @@ class Conversation:
         self.policy_keys: dict[str, bool] = {}
         #: The first of the episode's limits that a request ran into.
         self.limit: str | None = None
-        #: Gets the error that ends the episode whatever the agent makes of it, such as an outage.
-        self.fault: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        #: Gets what ends the episode whatever the agent makes of it: an outage, say, or the caller's abort.
+        self.stopped: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    def stop(self, cause: Exception) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(cause)
 
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
         if self._closed:
@@ -105,8 +109,7 @@ class Conversation:
             self.limit = self.limit or reached.limit
             raise Refusal(f"{LIMIT_WORDS} on {reached.limit}", RequestProblem.LIMIT) from None
         except Exception as error:
-            if not self.fault.done():
-                self.fault.set_result(error)
+            self.stop(error)
             raise Refusal("the policy has failed, and the episode with it", RequestProblem.STOPPED) from None
         finally:
             self.policy_keys[key] = False
@@ -126,7 +129,7 @@ class Conversation:
         model = self._model_for(request)
         # Two requests that are the same get different samples.
         seed = derive_seed(self._plan.sampling_seed, "turn", number)
-        plan = self._plan._replace(key=key, sampling_seed=seed)
+        plan = self._plan._replace(key=key, sampling_seed=seed, waits_out_aborts=True)
         context = RequestContext(model, plan, request, number, self.sequences, self._allowance)
         turn, parent = self._place(request, context)
         prompt_tokens = len(context.sequence)

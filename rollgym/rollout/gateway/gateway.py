@@ -8,8 +8,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
-from rollgym.core.records import Limits, Reward, compacts
+from rollgym.core.records import Reward
 from rollgym.core.secrets.finding import HIDDEN
+from rollgym.core.settings import Limits
 from rollgym.envs.agent import AgentEnv, AgentSession
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Graded
@@ -18,6 +19,7 @@ from rollgym.errors import InputError, Refused, RollgymError
 from rollgym.formats.calls import ParseCalls
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import trajectory_of, with_grade
+from rollgym.rollout.gateway.context import CallerAborted
 from rollgym.rollout.gateway.conversation import Conversation
 from rollgym.rollout.gateway.forks import fork_metrics
 from rollgym.rollout.gateway.models import ToolModels
@@ -43,8 +45,7 @@ class Gateway:
         self._check(pool.limits)
         self._models = ToolModels(model, calls)
         self._server = Server()
-        #: For each running episode, what is set to abort it.
-        self._aborts: dict[str, asyncio.Future[None]] = {}
+        self._running: dict[str, Conversation] = {}
         self._warned: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -55,8 +56,8 @@ class Gateway:
         await self._server.aclose()
 
     def abort(self, key: str) -> None:
-        if (aborted := self._aborts.get(key)) and not aborted.done():
-            aborted.set_result(None)
+        if conversation := self._running.get(key):
+            conversation.stop(CallerAborted())
 
     async def play(self, plan: EpisodePlan) -> Trajectory:
         """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
@@ -78,14 +79,14 @@ class Gateway:
             return trajectory_of(plan, [one.sequences()[0] for one in kept], session.actions, cut)
 
         plan.progress.session, plan.progress.so_far = session, so_far
-        aborted = self._aborts[plan.key] = asyncio.get_running_loop().create_future()
+        self._running[plan.key] = conversation
         agent = asyncio.create_task(session.run(partial(self._solve, session, conversation)))
         try:
-            endings: list[asyncio.Future[Any]] = [agent, aborted, conversation.fault]
+            endings: list[asyncio.Future[Any]] = [agent, conversation.stopped]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             finished = agent.done()
         finally:
-            self._aborts.pop(plan.key, None)
+            self._running.pop(plan.key, None)
             try:
                 await cancel_all([agent, *conversation.close()])
             finally:
@@ -93,8 +94,10 @@ class Gateway:
                 for key in conversation.policy_keys:
                     self._model.release(key)
 
-        if conversation.fault.done():
-            raise conversation.fault.result()
+        if conversation.stopped.done() and not isinstance(
+            cause := conversation.stopped.result(), CallerAborted
+        ):
+            raise cause
         if not finished:
             return so_far()
         grade = agent.result()
@@ -124,7 +127,7 @@ class Gateway:
         return Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
 
     def _check(self, limits: Limits) -> None:
-        if compacts(limits):
+        if limits.compacts:
             raise InputError(
                 f"{self._env_class.__name__} is an AgentEnv, whose agent decides what its context holds, "
                 f"so when_full={limits.when_full} cannot apply"

@@ -7,7 +7,7 @@ from functools import cached_property
 import msgspec
 from cachetools import LRUCache
 
-from rollgym.core.records import Limits
+from rollgym.core.settings import Limits
 from rollgym.errors import InputError
 from rollgym.formats.agent_format import AgentFormat
 from rollgym.formats.calls import ParseCalls

@@ -6,12 +6,12 @@ from contextlib import aclosing
 from typing import Self
 
 from rollgym.core.task import Task
-from rollgym.errors import InputError, require_extra
+from rollgym.errors import require_at_least_one, require_extra
 from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.epochs import Epochs
+from rollgym.rollout.faults.outages import OutageWatch
 from rollgym.rollout.ray.cluster import Cluster, Group
-from rollgym.rollout.streaming import FailureLimit
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -34,10 +34,9 @@ class RayEngine:
         patience: float = 600.0,
     ) -> None:
         require_extra("ray", "ray", "Running on Ray")
-        if workers is not None and workers < 1:
-            raise InputError(f"workers must be at least 1, not {workers}")
+        require_at_least_one(workers=1 if workers is None else workers)
         self.engine, self._group_sizes = engine, group_sizes(engine.spec)
-        self._epochs = Epochs(engine.seed)
+        self._epochs = Epochs(engine.settings.seed)
         self.cluster = Cluster(engine, address, workers, gpus, patience)
         #: As `Engine.filtered`.
         self.filtered = self.cluster.filtered
@@ -61,16 +60,15 @@ class RayEngine:
 
         A task's episodes are played by one worker, and are yielded together.
         """
-        if n < 1:
-            raise InputError(f"n must be at least 1, not {n}")
+        require_at_least_one(n=n)
         engine = self.engine
         groups_each = math.ceil(engine.concurrency / n)
-        failures = FailureLimit(engine.max_failures)
+        outages = OutageWatch(engine.settings.max_failures)
         groups = self._groups(tasks, n, skip, group_seed)
         async with aclosing(self.cluster.play(groups, groups_each)) as episodes:
             async for episode in episodes:
                 yield episode
-                failures.check(episode)
+                outages.check(episode)
 
     def _groups(
         self, tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]], group_seed: int | None

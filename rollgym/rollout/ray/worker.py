@@ -1,7 +1,6 @@
 """What runs in a Ray actor: a copy of the engine, with the user's files that it needs."""
 
 import asyncio
-import dataclasses
 import os
 import sys
 import tempfile
@@ -11,20 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from msgspec import structs
+
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.concurrency.holding import Holder
 from rollgym.core.task import Task
-from rollgym.envs.spec import EnvSpec, is_mix, routes_of
+from rollgym.envs.spec import EnvSpec, MixSpec
 from rollgym.errors import InputError, first_line
 from rollgym.plugins import load, target_of, users_files
-from rollgym.rollout.engine import Engine, runner_of
+from rollgym.rollout.engine import Engine
 from rollgym.rollout.trajectory import Trajectory
 
 T = TypeVar("T")
 
 
 class PackedEngine(NamedTuple):
-    """The engine stays pickled until its files are in place."""
+    """An engine's policy, environment and settings, which stay pickled until their files are in place."""
 
     engine: bytes
     #: By absolute path on the sender's machine.
@@ -37,14 +38,17 @@ class PackedEngine(NamedTuple):
     def of(cls, engine: Engine) -> "PackedEngine":
         from ray import cloudpickle
 
-        if engine.runner:
+        if engine.is_open:
             raise InputError("give RayEngine an engine that is not open; each worker opens its own")
         policy = target_of(type(engine.policy))
-        routes = [
-            part for route in routes_of(engine.spec).values for part in (route.spec.target, route.calls)
-        ]
-        shapes = engine.shaping.shapes if engine.shaping else ()
-        targets = (policy, *routes, *shapes, engine.calls, engine.scoring and engine.scoring.scorer.model)
+        routes = [part for route in engine.spec.routes.values for part in (route.spec.target, route.calls)]
+        # These name their files by absolute paths.
+        scorer, shapes = (
+            engine.scoring and engine.scoring.scorer,
+            engine.shaping.shapes if engine.shaping else (),
+        )
+        settings = structs.replace(engine.settings, scorer=scorer, shape=shapes)
+        targets = (policy, *routes, *shapes, settings.calls, scorer and scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
             str(path): path.read_bytes()
@@ -53,7 +57,9 @@ class PackedEngine(NamedTuple):
         }
         try:
             source = (policy, type(engine.policy).__module__) if policy else None
-            return cls(cloudpickle.dumps(engine), files, str(Path.cwd()), source)
+            return cls(
+                cloudpickle.dumps((engine.policy, engine.spec, settings)), files, str(Path.cwd()), source
+            )
         except (TypeError, AttributeError, ValueError) as error:
             raise InputError(f"the engine cannot be sent to a worker: {first_line(error)}") from None
 
@@ -68,14 +74,12 @@ class PackedEngine(NamedTuple):
         if self.policy:
             place, module = self.policy
             sys.modules[module] = sys.modules[load(f"{root}{place}", "policy").__module__]
-        engine: Engine = cloudpickle.loads(self.engine)
-        engine.spec, engine.calls = _moved_spec(engine.spec, root), _moved(engine.calls, root)
-        if engine.scoring:
-            engine.scoring.scorer.model = _moved(engine.scoring.scorer.model, root)
-        if engine.shaping:
-            shapes = tuple(_moved(shape, root) for shape in engine.shaping.shapes)
-            engine.shaping = dataclasses.replace(engine.shaping, shapes=shapes)
-        return engine
+        policy, spec, settings = cloudpickle.loads(self.engine)
+        if settings.scorer:
+            settings.scorer.model = _moved(settings.scorer.model, root)
+        shapes = tuple(_moved(shape, root) for shape in settings.shape)
+        settings = structs.replace(settings, calls=_moved(settings.calls, root), shape=shapes)
+        return Engine.of(policy, _moved_spec(spec, root), settings)
 
 
 def _file_target(target: object) -> str | None:
@@ -88,7 +92,7 @@ def _moved(target: T, root: Path) -> T | str:
 
 
 def _moved_spec(spec: EnvSpec, root: Path) -> EnvSpec:
-    if not is_mix(spec):
+    if not isinstance(spec, MixSpec):
         return replace(spec, target=_moved(spec.target, root))
     routes = {
         pattern: route | {"env": _moved(route["env"], root), "calls": _moved(route.get("calls"), root)}
@@ -109,11 +113,11 @@ class Worker:
         return question(await self._engine())
 
     async def play(self, task: Task, samples: list[int], group_seed: int) -> list[Trajectory]:
-        runner = runner_of(await self._engine())
+        runner = (await self._engine()).runner
 
         async def one(sample: int) -> Trajectory:
             async with self._slots:
-                return await runner.result(runner.plan(task, sample, group_seed=group_seed))
+                return await runner.member(runner.plan(task, sample, group_seed=group_seed))
 
         return await gather_or_cancel(runner.spawn(one(sample)) for sample in samples)
 

@@ -1,7 +1,7 @@
 """The Python tool, for any environment."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from rollgym.tools.python.guards import parse_names
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
 from rollgym.tools.python.sandbox import Sandbox
-from rollgym.tools.tool import Result, Tool, ToolSession
+from rollgym.tools.tool import Result, Tool, ToolService
 
 
 def python_tool(
@@ -44,13 +44,13 @@ def _signature(code: str) -> str:
 @asynccontextmanager
 async def _serve(
     caps: Caps, state: bool, waived: set[str], packages: str | Iterable[str]
-) -> AsyncIterator[Callable[[], ToolSession]]:
+) -> AsyncIterator[ToolService]:
     if state:
         from rollgym.net import raise_file_limit
 
         raise_file_limit()  # each episode keeps two descriptors
     async with Sandbox(waived, packages=packages) as sandbox:
-        yield lambda: _PythonSession(Interpreter(sandbox, caps, state))
+        yield ToolService(lambda: _PythonSession(Interpreter(sandbox, caps, state)))
 
 
 class _PythonSession:

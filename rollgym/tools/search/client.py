@@ -1,5 +1,6 @@
 """A client for Search-R1's POST /retrieve."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from rollgym.net import HttpClient, Retrier, Transient, Unreachable, parse_url, 
 from rollgym.tools.limiter import Limiter
 from rollgym.tools.search.corpus import contents_of
 
-_TIMEOUT = 60.0
+_TIMEOUT, _HEALTH_SECONDS = 60.0, 5.0
 _PLAIN_QUERY = "test"
 
 
@@ -21,6 +22,10 @@ class _Found(msgspec.Struct):
     result: tuple[list[dict[str, Any]]]
 
 
+class _Health(msgspec.Struct):
+    index: str
+
+
 class RetrieveClient:
     def __init__(self, url: str, *, concurrency: int, patience: float, rate: float | None) -> None:
         address = parse_url(url)
@@ -29,6 +34,7 @@ class RetrieveClient:
         self._retrier, self._limiter = Retrier(patience), Limiter(concurrency, rate)
         #: SkyRL's server takes one `query` in place of `queries`. None until a request has succeeded.
         self._singular: bool | None = None
+        self.identity: str | None = None
 
     async def check(self) -> None:
         """Find a wrong address before any episode does. A busy server is not a wrong address."""
@@ -42,8 +48,15 @@ class RetrieveClient:
             except ServerError as error:
                 raise InputError(f"the retriever cannot be used: {error}") from None
             except Transient:
-                pass
+                return
+            await self._identify()
             return
+
+    async def _identify(self) -> None:
+        """Only `rollgym serve` says which index it has."""
+        with suppress(Transient, ServerError, msgspec.DecodeError, UnicodeError):
+            reply = await self._http.send(self.url.parent / "health", timeout=_HEALTH_SECONDS)
+            self.identity = msgspec.json.decode(reply.body, type=_Health).index
 
     async def search_once(self) -> None:
         """Raise unless a plain query is answered at the first try."""

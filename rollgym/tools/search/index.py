@@ -1,15 +1,19 @@
 """An open index folder, which answers a batch of queries at a time."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rollgym.data.paths import fingerprint_of
+from rollgym.core.seeds import short_digest
+from rollgym.data.paths import content_digest, fingerprint_of
 from rollgym.devices import require_device
 from rollgym.errors import InputError, first_line
-from rollgym.tools.search.corpus import Passage, PassageStore
+from rollgym.tools.search.corpus import PASSAGES, Passage, PassageStore
 from rollgym.tools.search.encoder import Encoder
 from rollgym.tools.search.manifest import read_manifest
 
@@ -30,6 +34,7 @@ class Index:
 
         With a `device`, a dense index's encoder runs there, and its vectors stay on the CPU.
         """
+        self._folder = folder
         self.manifest = manifest = read_manifest(folder)
         try:
             if manifest.corpus and fingerprint_of(Path(manifest.corpus)) != manifest.fingerprint:
@@ -38,6 +43,19 @@ class Index:
             self._ranker = self._open_ranker(folder, search, device)
         except (OSError, EOFError, ValueError) as error:
             raise InputError(f"cannot open the index {folder}: {first_line(error)}") from None
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of the passages and of how they are ranked. It holds no path, so the folder can move."""
+        recipe = self.manifest.recipe
+        files = [
+            *self._folder.glob(PASSAGES),
+            *self._folder.glob("*.faiss"),
+            *([Path(recipe.faiss)] if recipe.faiss else []),
+        ]
+        encoding = recipe.encoding and replace(recipe.encoding, model=Path(recipe.encoding.model).name)
+        parts = self.manifest.fingerprint, encoding, recipe.search, content_digest(files)
+        return short_digest(msgspec.json.encode(parts))
 
     def find(self, queries: Sequence[str], k: int) -> list[list[Hit]]:
         """Blocks. From one thread at a time."""

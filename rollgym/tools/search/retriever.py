@@ -9,6 +9,10 @@ from rollgym.errors import InputError
 
 
 class Retriever(Protocol):
+    @property
+    def identity(self) -> str | None:
+        """A digest of the corpus and its index, or None for a server that does not tell."""
+
     async def search(self, query: str, k: int, timeout: float | None = None) -> list[str]:
         """Up to `k` passages, best first, each a title line and then its text.
 

@@ -49,6 +49,10 @@ class Searcher:
         self._batcher: Batcher[_Query, _Answer] = Batcher("search", _oldest, self._search_batch)
 
     @property
+    def identity(self) -> str:
+        return self.index.identity
+
+    @property
     def waiting(self) -> int:
         return len(self._batcher)
 

@@ -72,7 +72,7 @@ class Service:
     async def _health(self, request: web.Request) -> web.Response:
         manifest = self._searcher.index.manifest
         about = {"method": manifest.method, "passages": manifest.passages, "waiting": self._searcher.waiting}
-        return _reply({"status": "ok", **about, "limits": self._limits})
+        return _reply({"status": "ok", **about, "index": self._searcher.identity, "limits": self._limits})
 
     async def _retrieve(self, request: web.Request) -> web.Response:
         try:

@@ -1,6 +1,6 @@
 """The search tool, for any environment."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from os import PathLike, fspath
@@ -8,7 +8,7 @@ from typing import Any
 
 from rollgym.errors import InputError
 from rollgym.tools.search.retriever import Retriever, open_retriever
-from rollgym.tools.tool import Result, Tool, ToolSession
+from rollgym.tools.tool import Result, Tool, ToolService
 
 DESCRIPTION = "Searches a collection of documents, and shows the passages that best match the query."
 
@@ -50,10 +50,10 @@ def _signature(query: str) -> str:
 @asynccontextmanager
 async def _serve(
     location: str, top_k: int, concurrency: int, patience: float, device: str | None
-) -> AsyncIterator[Callable[[], ToolSession]]:
+) -> AsyncIterator[ToolService]:
     retriever = await open_retriever(location, concurrency=concurrency, patience=patience, device=device)
     async with aclosing(retriever):
-        yield partial(_SearchSession, retriever, top_k)
+        yield ToolService(partial(_SearchSession, retriever, top_k), lambda: retriever.identity)
 
 
 class _SearchSession:

@@ -1,7 +1,7 @@
 """Opens what a trainer's worker would open, one route at a time and with no model."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,27 +10,29 @@ from typing import Any
 from msgspec.structs import replace
 from yarl import URL
 
+from rollgym.core.reading_settings import read_settings
+from rollgym.core.settings import TRAINERS, Limits, Settings
 from rollgym.core.task import Task
 from rollgym.data.rows import Columns
 from rollgym.devices import explicit_devices
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
-from rollgym.envs.spec import Route
-from rollgym.errors import InputError, Unavailable
+from rollgym.envs.spec import EnvSpec, Route, as_spec
+from rollgym.errors import InputError, Problems, Unavailable
 from rollgym.net import shown
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import PromptTooLong
-from rollgym.rollout.engine import runner_of
-from rollgym.rollout.routes import has_agent, settle_routes
+from rollgym.rollout.routes import settle_routes
+from rollgym.rollout.shaping import Shaping
 from rollgym.runs.recording import check_folder
-from rollgym.trainers.check.entries import Entry, read_entries
+from rollgym.scorers.scorer import make_scorer
 from rollgym.trainers.check.findings import Findings
 from rollgym.trainers.check.rows import NATIVE_TAG, Reader, read_all
 from rollgym.trainers.check.services import is_loopback, try_retriever, urls_in
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
+from rollgym.trainers.settings_file import Entry, read_entries
 from rollgym.trainers.slime.flags import NORMALIZE
 from rollgym.trainers.verl.settings import HOOKS, MANAGER
 
@@ -70,12 +72,8 @@ class Check:
         findings, entries = self.findings, read_entries(path)
         configs, readers = {}, {}
         for entry in entries:
-            if entry.settings is not None:
-                with findings.catch(_subject(entry, "settings")):
-                    config = Config.parse(entry.settings)
-                    Player(config, _NoModel(), None)  # which checks all that needs nothing opened
-                    configs[entry.name], readers[entry.name] = config, Reader(config.spec)
-                    findings.passed.append(_subject(entry, "settings"))
+            if entry.settings is not None and (config := self._read_settings(entry)):
+                configs[entry.name], readers[entry.name] = config, Reader(config[0])
 
         findings.notes.append(f"the launch is refused without {_LAUNCH_NEEDS[entries[0].trainer]}")
         if self.files:
@@ -90,12 +88,37 @@ class Check:
 
         for entry in entries:
             if entry.name in configs:
-                await self._check_entry(entry, configs[entry.name], readers[entry.name])
+                await self._check_entry(entry, *configs[entry.name], readers[entry.name])
         return findings
 
-    async def _check_entry(self, entry: Entry, config: Config, reader: Reader) -> None:
-        findings = self.findings
-        routes = settle_routes(config.spec, config.checked_limits, config.calls)
+    def _read_settings(self, entry: Entry) -> tuple[EnvSpec, Settings] | None:
+        """Note every problem, and keep what is sound, so that the other checks can go on."""
+        subject, given = _subject(entry, "settings"), entry.settings
+        before, problems, spec = len(self.findings.problems), Problems(), None
+        if not isinstance(given, Mapping):
+            raise InputError(f"rollgym's settings must be a mapping with at least `env`, not {given!r:.60}")
+        others = {name: value for name, value in given.items() if name not in ("env", "options")}
+        # A plain mapping may be for any trainer.
+        settings = read_settings(others, TRAINERS if entry.trainer == "trl" else [entry.trainer], problems)
+        self.findings.problems += (f"{subject}: {problem}" for problem in problems)
+        sound: dict[str, Any] = {"scorer": None, "shape": (), "limits": Limits(), "calls": "tags"}
+        with self.findings.catch(subject):
+            sound["scorer"] = make_scorer(settings.scorer)
+        with self.findings.catch(subject):
+            Shaping.of(settings.shape)
+            sound["shape"] = settings.shape
+        with self.findings.catch(subject):
+            named = as_spec(given.get("env"), given.get("options"))
+            settle_routes(named, Settings()).map(lambda route: route.spec.options)
+            spec = named
+            settle_routes(spec, settings)
+            sound |= {"limits": settings.limits, "calls": settings.calls}
+        if len(self.findings.problems) == before:
+            self.findings.passed.append(subject)
+        return None if spec is None else (spec, replace(settings, **sound))
+
+    async def _check_entry(self, entry: Entry, spec: EnvSpec, settings: Settings, reader: Reader) -> None:
+        findings, routes = self.findings, settle_routes(spec, settings)
         for route in routes.values:
             patterns = [pattern for pattern, other in routes.patterns.items() if other is route]
             what = Path(route.spec.name).name if route.name is None else f"route {', '.join(patterns)}"
@@ -108,16 +131,16 @@ class Check:
             if self.files and not samples:
                 findings.notes.append(f"{subject}: no row goes there")
             async with self._checking(subject, list(urls_in(route.spec.given))):
-                await self._check_route(subject, config, route, samples)
+                await self._check_route(subject, settings, route, samples)
 
-        if scorer := config.make_scorer():
+        if scorer := settings.scorer:
             async with self._checking(_subject(entry, "the scorer"), list(urls_in(scorer.model))):
                 with explicit_devices():
                     async with scorer:
                         pass
-        if config.record:
+        if settings.record:
             with findings.catch(_subject(entry, "record")):
-                check_folder(Path(config.record).expanduser(), self._tokenizer)
+                check_folder(Path(settings.record).expanduser(), self._tokenizer)
 
     @asynccontextmanager
     async def _checking(self, subject: str, urls: list[URL]) -> AsyncIterator[None]:
@@ -143,11 +166,13 @@ class Check:
         if len(findings.problems) == before:
             findings.passed.append(subject)
 
-    async def _check_route(self, subject: str, config: Config, route: Route, samples: list[Sample]) -> None:
-        async with self._open(config, route) as (pool, player):
+    async def _check_route(
+        self, subject: str, settings: Settings, route: Route, samples: list[Sample]
+    ) -> None:
+        async with self._open(settings, route) as (pool, player):
             if advice := await try_retriever(pool):
                 self.findings.notes.append(f"{subject}: {advice}")
-            if has_agent(route):
+            if route.has_agent:
                 self.findings.notes.append(f"{subject}: its agent needs a model, so it was not started")
                 return
             for task, tags in samples:
@@ -158,19 +183,17 @@ class Check:
                         await self._check_prompt(subject, player, task)
 
     @asynccontextmanager
-    async def _open(self, config: Config, route: Route) -> AsyncIterator[tuple[Pool[Env], Player | None]]:
+    async def _open(self, settings: Settings, route: Route) -> AsyncIterator[tuple[Pool[Env], Player | None]]:
         """With a tokenizer, the route is opened as a worker does it, which checks the template too."""
         if self._tokenizer is None:
             with explicit_devices():
-                async with route.spec.open(limits=route.limits, native_calls=route.calls != "tags") as pool:
+                async with route.open() as pool:
                     yield pool, None
             return
-        own: dict[str, Any] = {"env": route.spec, "options": {}, "limits": route.limits, "calls": route.calls}
-        player = await Player(
-            replace(config, **own, scorer=None, record=None), _NoModel(), self._tokenizer
-        ).open()
+        own = replace(settings, limits=route.limits, calls=route.calls, scorer=None, record=None)
+        player = await Player(route.spec, own, _NoModel(), self._tokenizer).open()
         try:
-            yield runner_of(player.engine).routes.values[0].pool, player
+            yield player.engine.runner.routes.values[0].pool, player
         finally:
             await player.close()
 

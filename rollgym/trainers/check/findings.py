@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollgym.errors import RollgymError, first_line
+from rollgym.errors import InputError, RollgymError, first_line
 
 
 @dataclass
@@ -25,7 +25,8 @@ class Findings:
         try:
             yield
         except Exception as error:
-            self.problems.append(f"{subject}: {explain(error)}")
+            each = error.args if isinstance(error, InputError) else [explain(error)]
+            self.problems += (f"{subject}: {problem}" for problem in each)
 
 
 def explain(error: Exception) -> str:

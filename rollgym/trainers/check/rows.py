@@ -11,13 +11,14 @@ from rollgym.core.task import Task
 from rollgym.data.columns import PROMPT, QUESTION, find
 from rollgym.data.paths import expand, stem
 from rollgym.data.rows import Columns, read_rows
-from rollgym.envs.spec import EnvSpec, routes_of, task_maker_of
+from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.tools.tool import Tool
-from rollgym.trainers.check.entries import Entry
 from rollgym.trainers.check.findings import Findings, explain
 from rollgym.trainers.check.slime_columns import SlimeColumns
 from rollgym.trainers.rows import to_task
+from rollgym.trainers.settings_file import Entry
+from rollgym.trainers.trl.tasks import TasksByPrompt
 
 NATIVE_TAG = "tool_call"
 _SHOWN_ROWS = 3
@@ -27,15 +28,18 @@ class Reader:
     """Reads the rows of one entry."""
 
     def __init__(self, spec: EnvSpec) -> None:
-        self._maker = task_maker_of(spec)
-        routes = routes_of(spec)
+        self.spec, self._maker = spec, spec.task_maker()
+        routes = spec.routes
         self._names = routes.map(lambda route: route.name or Path(spec.name).name)
         self._tags = routes.map(lambda route: _call_tags(route.spec))
         #: The first task with each source and each set of call tags in its prompt.
         self.samples: dict[tuple[str, frozenset[str]], Task] = {}
 
-    def read(self, row: Mapping[str, Any], source: str, findings: Findings) -> None:
-        task = to_task(self._maker, row, source)
+    def read(
+        self, row: Mapping[str, Any], source: str, findings: Findings, trl: TasksByPrompt | None
+    ) -> None:
+        """`trl` holds the file's earlier rows, if TRL's rules apply."""
+        task = trl.add(row, source) if trl and "prompt" in row else to_task(self._maker, row, source)
         findings.rows[task.source, self._names.pick(task.source)] += 1
         text = Observation(task.prompt).text
         named = frozenset(tag for tag in self._tags.pick(task.source) if f"<{tag}>" in text)
@@ -58,9 +62,11 @@ def read_all(
     for path in _each_file(files, findings):
         counts: Counter[str] = Counter()
         slime_columns = SlimeColumns()
+        trl = TasksByPrompt(readers[None].spec) if trainer == "trl" and readers else None
         with findings.catch("rows"):
             for row in islice(read_rows(path, columns), limit):
                 counts["rows"] += 1
+                counts["no prompt"] += "prompt" not in row.fields
                 if trainer == "slime":
                     slime_columns.add(row.fields)
                 try:
@@ -70,13 +76,19 @@ def read_all(
                     if name in readers:
                         # Only slime's adapter knows which file a row came from.
                         source = stem(path) if trainer == "slime" else trainer
-                        readers[name].read(_as_passed(row.fields, trainer), source, findings)
+                        readers[name].read(_as_passed(row.fields, trainer), source, findings, trl)
                 except Exception as error:
                     counts["bad"] += 1
                     if counts["bad"] <= _SHOWN_ROWS:
                         findings.problems.append(f"{row.place}: {explain(error)}")
             if not counts["rows"]:
                 raise InputError(f"{path}: the file has no rows")
+            # No problem, since a plain mapping may be for another trainer.
+            if trl and (count := counts["no prompt"]):
+                findings.notes.append(
+                    f"{path}: {count} of {counts['rows']} rows have no `prompt` column, which TRL needs. "
+                    "It may be a copy of `question`"
+                )
             if warning := slime_columns.warning():
                 findings.notes.append(f"{path}: {warning}")
         if counts["bad"] > _SHOWN_ROWS:

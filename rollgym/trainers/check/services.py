@@ -3,19 +3,17 @@
 import ipaddress
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any
 
 from yarl import URL
 
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
-from rollgym.errors import ServerError
-from rollgym.net import HttpClient, Transient, parse_url, shown
+from rollgym.net import parse_url, shown
 from rollgym.tools.search.client import RetrieveClient
 
 _URL = re.compile(r"https?://[^\s,]+")
-_HEALTH_SECONDS = 5.0
 
 
 def urls_in(settings: Any) -> Iterator[URL]:
@@ -41,19 +39,10 @@ async def try_retriever(pool: Pool[Env]) -> str | None:
     if not isinstance(client, RetrieveClient):
         return None
     await client.search_once()
-    if await _is_rollgyms_server(client.url):
+    if client.identity:
         return None
     return (
         f"{shown(client.url)} is not `rollgym serve`. If it is Search-R1's own server on a GPU, it searches "
         "without a lock, and every worker sends it many queries at once. Serve the same files with "
         "`rollgym serve e5_Flat.index --corpus FILE --model ENCODER`, which batches them"
     )
-
-
-async def _is_rollgyms_server(url: URL) -> bool:
-    async with aclosing(HttpClient(timeout=_HEALTH_SECONDS)) as http:
-        try:
-            reply = await http.send(url.parent / "health")
-        except (Transient, ServerError):
-            return False
-    return reply.status == 200 and b'"waiting"' in reply.body

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import Any
 
+from rollgym.core.settings import Settings
 from rollgym.data.columns import QUESTION
 from rollgym.errors import InputError
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
 from rollgym.trainers.slime.teacher import (
     STOCK_POST_PROCESS,
@@ -25,7 +25,7 @@ _FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _OTHER_REWARDS = "Change a reward with rollgym's setting `shape`, or add a reward model with `scorer`"
 
 
-def check_flags(args: Any, config: Config, *, may_restart: bool) -> None:
+def check_flags(args: Any, settings: Settings, *, may_restart: bool) -> None:
     """Raises one error with all that is wrong, since every start of slime takes minutes."""
     problems = list(_evaluation_problems(args))
     if _flag(args, "group_rm"):
@@ -36,7 +36,7 @@ def check_flags(args: Any, config: Config, *, may_restart: bool) -> None:
         problems += _own_function_problems(args, name, hook)
     if _plays_training(args):
         problems += _baseline_problems(args)
-        problems += _reward_problems(args, config)
+        problems += _reward_problems(args, settings)
         problems += _distillation_problems(args)
         problems += _ignored_when_fully_async(args)
         if may_restart:
@@ -91,7 +91,7 @@ def _own_function_problems(args: Any, name: str, ours: str) -> Iterator[str]:
         )
 
 
-def _reward_problems(args: Any, config: Config) -> Iterator[str]:
+def _reward_problems(args: Any, settings: Settings) -> Iterator[str]:
     if _flag(args, "custom_rm_path") not in (None, STOCK_REWARD):
         yield f"--custom-rm-path would never be called, since the environment grades. {_OTHER_REWARDS}"
     if _flag(args, "rm_type"):
@@ -100,7 +100,7 @@ def _reward_problems(args: Any, config: Config) -> Iterator[str]:
         yield f"--rm-url is read only with --use-opd --opd-type sglang. {_OTHER_REWARDS}"
     if _flag(args, "log_reward_category") and not _flag(args, "reward_key"):
         yield "--log-reward-category needs a mapping of rewards, so also pass --reward-key reward"
-    if config.constrained_logprobs:
+    if settings.constrained_logprobs:
         for name in ("use_tis", "use_rollout_logprobs"):
             if _flag(args, name):
                 yield f"{_spelled(name)} needs the model's own log-probs, not constrained ones; leave it out"

@@ -11,16 +11,15 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Sampling, Settings
 from rollgym.core.task import Rendered, Task
 from rollgym.data.columns import PROMPT, QUESTION
-from rollgym.envs.spec import is_mix
+from rollgym.envs.spec import MixSpec
 from rollgym.errors import InputError
-from rollgym.policies.policy import Sampling
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.rollout.distinct import require_group_size
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.trainers.config import Config
-from rollgym.trainers.player import Player, once
+from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import samples
 from rollgym.trainers.slime.flags import add_log_hooks, check_flags, warn_of_flags
@@ -83,7 +82,7 @@ class _Rollouts:
         filled = samples.fill(
             sample, episode, args, filler=player.filler, group=origin.group, evaluation=evaluation
         )
-        _check_reward_key(args, player.config, episode)
+        _check_reward_key(args, player.settings, episode)
         await _record(player, episode, origin, evaluation)
         if evaluation or episode.status == "aborted":
             return sample
@@ -118,24 +117,24 @@ class _Rollouts:
             raise InputError(
                 "no `rollgym` key: pass --custom-config-path a YAML file with rollgym: {env: ...}"
             )
-        config = Config.parse(args.rollgym)
-        require_group_size(config.spec, getattr(args, "n_samples_per_prompt", 1), "--n-samples-per-prompt")
+        spec, settings = read_trainer_settings(args.rollgym, "slime")
+        require_group_size(spec, getattr(args, "n_samples_per_prompt", 1), "--n-samples-per-prompt")
         replays_routing = getattr(args, "use_rollout_routing_replay", False)
         policy = SGLangPolicy(
             _router_url(args),
             api_key=getattr(args, "sglang_api_key", None),
-            patience=config.patience,
+            patience=settings.patience,
             extra={"return_routed_experts": True} if replays_routing else None,
             router_forwards=True,  # slime builds a router of its own; `fill` checks that the data came
         )
         tokenizer = getattr(_slimes_state(args), "tokenizer", None) or args.hf_checkpoint
-        player = Player(config, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
-        check_flags(args, config, may_restart=player.engine.may_restart)
+        player = Player(spec, settings, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
+        check_flags(args, settings, may_restart=player.engine.may_restart)
         add_log_hooks(args)
         warn_of_flags(args, player)
         self._returns_lists = player.engine.may_restart
-        self._teacher = Teacher(args, config.patience) if has_served_teacher(args) else None
-        self._origins = await asyncio.to_thread(Origins, args, routed=is_mix(player.engine.spec))
+        self._teacher = Teacher(args, settings.patience) if has_served_teacher(args) else None
+        self._origins = await asyncio.to_thread(Origins, args, routed=isinstance(player.engine.spec, MixSpec))
         return await player.open()
 
     async def _play(
@@ -202,10 +201,10 @@ def _task(player: Player, args: Any, sample: Any, source: str) -> Task:
     return to_task(player.task_maker, row, metadata.get("source_name") or source)
 
 
-def _check_reward_key(args: Any, config: Config, episode: Trajectory) -> None:
+def _check_reward_key(args: Any, settings: Settings, episode: Trajectory) -> None:
     """An environment names its metrics only when it grades, so this cannot be checked earlier."""
     key = getattr(args, "reward_key", None)
-    if config.shape and key in episode.metrics:
+    if settings.shape and key in episode.metrics:
         raise InputError(
             f"--reward-key {key} would train on that metric, and not on what `shape` gives. "
             "Leave the flag out, and have the `shape` function return the metric"

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from rollgym.concurrency.background import block_on, start_in_background
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Sampling, Settings
+from rollgym.core.task import Task
+from rollgym.envs.spec import EnvSpec
+from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
-from rollgym.policies.policy import Sampling
 from rollgym.policies.precision import precision_named
-from rollgym.trainers.config import Config
 from rollgym.trainers.outcome import Tokens, statistics_of
-from rollgym.trainers.player import Player
+from rollgym.trainers.player import Player, read_trainer_settings
 from rollgym.trainers.trl.rows import Span, to_row
 from rollgym.trainers.trl.settings import check_settings
 from rollgym.trainers.trl.tasks import TasksByPrompt
@@ -30,7 +32,7 @@ def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[
     Pass it as `functools.partial(rollout_func, env=..., options=...)`.
     """
     if not hasattr(trainer, "rollgym"):
-        trainer.rollgym = _Rollouts(trainer, Config.parse(settings))
+        trainer.rollgym = _Rollouts(trainer, *read_trainer_settings(settings, "trl"))
     rollouts: _Rollouts = trainer.rollgym
     return rollouts.generate(prompts)
 
@@ -42,20 +44,21 @@ class _Played(NamedTuple):
 
 
 class _Rollouts:
-    def __init__(self, trainer: Any, config: Config) -> None:
-        check_settings(trainer, config)
+    def __init__(self, trainer: Any, spec: EnvSpec, settings: Settings) -> None:
+        check_settings(trainer, spec, settings)
         self._trainer, self._batches, self._calls = trainer, Batches(), 0
         self._state: object = None
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
         self._policy.precision = precision_named(trainer.accelerator.mixed_precision)
         self._player = Player(
-            config, self._policy, trainer.processing_class, trainer.args.chat_template_kwargs
+            spec, settings, self._policy, trainer.processing_class, trainer.args.chat_template_kwargs
         )
         block_on(self._player.open())
         # TRL never says that it is done, so the engine closes when the trainer is collected, or at exit.
         weakref.finalize(self, _close, self._player)
-        self._tasks = TasksByPrompt(trainer, self._player)
+        self._training = TasksByPrompt.of(spec, trainer.train_dataset)
+        self._held_out = TasksByPrompt.of(spec, trainer.eval_dataset)
         extend(trainer, self._batches, may_restart=self._player.engine.may_restart)
 
     def generate(self, prompts: Sequence[Any]) -> dict[str, Any]:
@@ -78,6 +81,13 @@ class _Rollouts:
             "rollgym": statistics,
         }
 
+    def _find(self, prompt: Any, training: bool) -> Task:
+        # `evaluate` can be given the training set.
+        for tasks in (self._training, self._held_out) if training else (self._held_out, self._training):
+            if (task := tasks.get(prompt)) is not None:
+                return task
+        raise InputError(f"no row of the trainer's data sets has the prompt {prompt!r:.200}")
+
     async def _play_all(self, prompts: Sequence[Any], training: bool) -> list[_Played]:
         # Each call of `train` makes a new state, and may replay steps that this process has recorded.
         if self._trainer.state is not self._state:
@@ -99,7 +109,7 @@ class _Rollouts:
         )
         group = f"{step}-{self._calls}-{number}"
         episode = await player.play(
-            self._tasks.find(prompt, training),
+            self._find(prompt, training),
             sample=sample,
             sampling=Sampling(temperature=args.temperature, top_p=args.top_p, top_k=args.top_k or None),
             limits=player.within(args.max_completion_length),

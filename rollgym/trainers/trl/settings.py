@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from rollgym.core.settings import Settings
+from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.rollout.distinct import group_sizes, require_group_size
-from rollgym.trainers.config import Config
 
 _OWN_SAMPLER = "rollgym samples from the trainer's own model"
 #: For each setting of the trainer or of its GRPOConfig, why it must stay unset.
@@ -24,13 +25,13 @@ _UNSUPPORTED = {
 }
 
 
-def check_settings(trainer: Any, config: Config) -> None:
-    if problems := [*_sampling_problems(trainer, config), *_reward_problems(trainer)]:
-        raise InputError("\n".join(problems))
-    _check_groups(trainer, config)
+def check_settings(trainer: Any, spec: EnvSpec, settings: Settings) -> None:
+    if problems := [*_sampling_problems(trainer, settings), *_reward_problems(trainer)]:
+        raise InputError(*problems)
+    _check_groups(trainer, spec)
 
 
-def _sampling_problems(trainer: Any, config: Config) -> Iterator[str]:
+def _sampling_problems(trainer: Any, settings: Settings) -> Iterator[str]:
     args = trainer.args
     for name, why in _UNSUPPORTED.items():
         if getattr(args if hasattr(args, name) else trainer, name, None):
@@ -39,7 +40,7 @@ def _sampling_problems(trainer: Any, config: Config) -> Iterator[str]:
         yield "rollgym samples with temperature, top_p and top_k only"
     if args.max_tool_calling_iterations is not None:
         yield "leave `max_tool_calling_iterations` unset: give rollout_func limits={'turns': ...}"
-    if config.constrained_logprobs and args.off_policy_mask_threshold is not None:
+    if settings.constrained_logprobs and args.off_policy_mask_threshold is not None:
         yield "leave `off_policy_mask_threshold` unset: it needs the model's own log-probs"
     deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
     if trainer.is_fsdp_enabled or (deepspeed and deepspeed.zero_stage == 3):
@@ -59,11 +60,11 @@ def _reward_problems(trainer: Any) -> Iterator[str]:
         )
 
 
-def _check_groups(trainer: Any, config: Config) -> None:
+def _check_groups(trainer: Any, spec: EnvSpec) -> None:
     """The members of a distinct group share a draw, so one process must play them all."""
-    if not any(group_sizes(config.spec).values):
+    if not any(group_sizes(spec).values):
         return
-    require_group_size(config.spec, trainer.num_generations, "num_generations")
+    require_group_size(spec, trainer.num_generations, "num_generations")
     args, processes = trainer.args, trainer.accelerator.num_processes
     if args.generation_batch_size // processes % trainer.num_generations:
         raise InputError(

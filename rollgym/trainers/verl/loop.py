@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from rollgym.core.seeds import derive_seed
+from rollgym.core.settings import Sampling
 from rollgym.core.task import Task
 from rollgym.errors import InputError
-from rollgym.policies.policy import Sampling
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.trajectory import Trajectory, as_failed
-from rollgym.runs.settings.description import choices_of
-from rollgym.trainers.config import Config
-from rollgym.trainers.player import Player, once
+from rollgym.runs.describing import choices_of
+from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.verl import settings
 from rollgym.trainers.verl.loop_file import our_entries
@@ -68,7 +67,7 @@ class AgentLoop:
         return outputs_of(
             episode,
             statistics_for(episode, group, self._config.algorithm.adv_estimator),
-            reward_info(episode, (*episode.metrics, *player.config.metrics)),
+            reward_info(episode, (*episode.metrics, *player.settings.metrics)),
             filler=player.filler,
             version=place.weight_version,
             blank_experts=_policy(player).experts_row,
@@ -106,16 +105,18 @@ class AgentLoop:
         return episode
 
     async def _open(self, place: Place) -> Player:
-        config = Config.parse({name: _plain(value) for name, value in self._settings.items()})
+        spec, ours = read_trainer_settings(
+            {name: _plain(value) for name, value in self._settings.items()}, "verl"
+        )
         warnings = settings.check_settings(self._config, {self._name, *our_entries(self._config)})
-        require_group_size(config.spec, self._rollout.n, "rollout.n")
-        if any(group_sizes(config.spec).values) and not place.v1:
+        require_group_size(spec, self._rollout.n, "rollout.n")
+        if any(group_sizes(spec).values) and not place.v1:
             raise InputError("a distinct group needs trainer.use_v1, which plays a group in one worker")
         model = self._config.actor_rollout_ref.model
         context = self._rollout.max_model_len or await asyncio.to_thread(context_length, model)
         policy = VerlPolicy(self._manager, self._rollout, str(model.path), context)
         template_args = _plain(self._config.data.get("apply_chat_template_kwargs"))
-        player = Player(config, policy, self._tokenizer, template_args)
+        player = Player(spec, ours, policy, self._tokenizer, template_args)
         if player.engine.may_restart:
             settings.check_several_sequences(self._config, v1=place.v1)
         for warning in warnings:

@@ -9,8 +9,7 @@ from typing import Any
 from verl.utils import device
 
 from rollgym.errors import InputError
-from rollgym.trainers.config import Config
-from rollgym.trainers.player import Player
+from rollgym.trainers.player import Player, read_trainer_settings
 from rollgym.trainers.verl.loop_file import our_entries
 from rollgym.trainers.verl.policy import VerlPolicy
 from rollgym.trainers.verl.settings import check_settings, check_several_sequences, is_legacy, setting
@@ -38,7 +37,7 @@ def check_launch(config: Any) -> None:
 def _may_restart(config: Any, settings: dict[str, Any]) -> bool:
     policy = VerlPolicy(None, config.actor_rollout_ref.rollout, "")
     try:
-        return Player(Config.parse(settings), policy, None).engine.may_restart
+        return Player(*read_trainer_settings(settings, "verl"), policy, None).engine.may_restart
     except InputError:
         return False  # The settings may name files that only the workers have. They will check again.
 

@@ -6,17 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
+from rollgym.core.settings import Sampling
 from rollgym.errors import Unavailable, first_line
-from rollgym.policies.policy import (
-    Branch,
-    Generation,
-    LogprobKind,
-    Lookahead,
-    Policy,
-    Request,
-    Sampling,
-    WeightSpan,
-)
+from rollgym.policies.policy import Branch, Generation, LogprobKind, Lookahead, Policy, Request, WeightSpan
 from rollgym.policies.precision import precision_named
 from rollgym.policies.sglang.wire import stop_hints
 from rollgym.policies.tokenizer import Tokenizer

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgym.errors import InputError, Unavailable
-from rollgym.rollout.faults.breaker import Breaker
 
 Statistics = Mapping[str, Any]
 _BAD_STEPS = 3
@@ -15,12 +14,12 @@ class LostSteps:
     """Stops training that keeps losing half of its episodes or more, however the workers share the losses."""
 
     def __init__(self) -> None:
-        self._breaker = Breaker(_BAD_STEPS)
+        self._in_a_row = 0
 
     def count(self, episodes: Sequence[Statistics]) -> None:
         failed = _causes(episodes).total()
-        self._breaker.record(failed > 0 and 2 * failed >= len(episodes))
-        if self._breaker.tripped:
+        self._in_a_row = self._in_a_row + 1 if failed and 2 * failed >= len(episodes) else 0
+        if self._in_a_row >= _BAD_STEPS:
             raise Unavailable(
                 f"half of the episodes or more failed in {_BAD_STEPS} steps in a row, and {failed} of "
                 f"{len(episodes)} in the last: {_commonest_cause(episodes)}"

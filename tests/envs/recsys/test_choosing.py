@@ -14,9 +14,8 @@ from rollgym.envs.recsys.env import RecSys
 from rollgym.envs.recsys.ranking import ranking_metrics
 from rollgym.policies.hf import batch, forward
 from rollgym.rollout.context.decoders import _draw
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from tests.support import read_run, write_rows
+from tests.support import read_run, trainer_settings, write_rows
 from tests.support.models import random_model
 from tests.support.recsys import CODES, brute_force, onerec_row, sid
 
@@ -151,10 +150,10 @@ def test_ranking_metrics_on_sids_and_on_items(catalog):
 
 async def test_a_trainer_must_opt_in_to_constrained_log_probs_and_cannot_train_on_a_beam(catalog, tokenizer):
     def player(options, **settings):
-        config = Config.parse(
+        config = trainer_settings(
             {"env": "recsys", "options": {"catalog": catalog, "think": False, **options}, **settings}
         )
-        return Player(config, TransformersPolicy(random_model(vocab_size=tokenizer.size)), tokenizer)
+        return Player(*config, TransformersPolicy(random_model(vocab_size=tokenizer.size)), tokenizer)
 
     with pytest.raises(InputError, match="constrained_logprobs: true"):
         await player({"constrained": True}).open()

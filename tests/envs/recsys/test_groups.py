@@ -27,9 +27,8 @@ from rollgym.envs.recsys.ranking import rank_aware_reward
 from rollgym.policies.policy import Generation, Lookahead, Request
 from rollgym.rollout.context.decoders import sample_without_replacement
 from rollgym.rollout.trajectory import Trajectory
-from rollgym.trainers.config import Config
 from rollgym.trainers.player import Player
-from tests.support import read_run, write_rows
+from tests.support import read_run, trainer_settings, write_rows
 from tests.support.models import random_model
 from tests.support.recsys import CODES, brute_force, onerec_row, sid
 
@@ -306,8 +305,8 @@ def test_options_that_contradict_each_other_are_refused(catalog, options, messag
 
 async def test_a_trainer_plays_a_group_member_by_member(catalog, tokenizer, model):
     options = {"catalog": catalog, "group": 4, "think_tokens": 5}
-    config = Config.parse({"env": "recsys", "options": options, "constrained_logprobs": True})
-    player = await Player(config, Counting(model, abort_after_two), tokenizer).open()
+    config = trainer_settings({"env": "recsys", "options": options, "constrained_logprobs": True})
+    player = await Player(*config, Counting(model, abort_after_two), tokenizer).open()
     try:
         assert_one_group(await asyncio.gather(*(player.play(TASK, sample=n, seed=5) for n in range(4))))
     finally:

@@ -25,8 +25,7 @@ from rollgym import (
     check_env,
     make_env,
 )
-from rollgym.rollout.faults import aborts
-from rollgym.rollout.gateway import context
+from rollgym.rollout.context import tokens
 from tests.support import read_run, write_rows
 from tests.support.agents import (
     ASK,
@@ -142,13 +141,13 @@ async def test_a_pause_of_the_server_is_hidden(monkeypatch):
         count = next(kept, None)
         return None if count is None else Generation(generation.ids[:count], [-0.5] * count, "abort")
 
-    monkeypatch.setattr(context, "POLL_SECONDS", 0)
+    monkeypatch.setattr(tokens, "ABORT_POLL_SECONDS", 0)
     kept, policy = iter([4, 0, 0, 7]), Puppet(counting("qwen3", 2))
     policy.before_reply = pause
     episode, _ = await play(until_done, policy)
     assert [s.finish for s in episode.segments if s.origin == "policy"] == ["abort", "abort", "eos", "eos"]
 
-    kept = iter([0] * (aborts.MOST_STALLS + 1))
+    kept = iter([0] * (tokens._MOST_STALLS + 1))
     async with engine_for(until_done, policy) as engine:
         assert (await engine.run(QUESTION)).reason == "the server kept aborting it"
 

@@ -19,10 +19,11 @@ from rollgym.analysis.audit.logprobs.comparison import (
 from rollgym.analysis.audit.logprobs.reference import Reference, Span, spans
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import gather_or_cancel
+from rollgym.core.settings import Sampling
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Retrier, parse_url, shown
 from rollgym.policies.keys import policy_key
-from rollgym.policies.policy import Request, Sampling
+from rollgym.policies.policy import Request
 from rollgym.policies.precision import EPSILON, coarsest
 from rollgym.policies.served import vocabulary
 from rollgym.policies.sglang import wire

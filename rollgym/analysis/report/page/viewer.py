@@ -13,7 +13,6 @@ from rollgym.analysis.report.statistics import at_last_step, graded, grouped, ve
 from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.envs.code.grader import VERDICTS
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.runs.settings.description import has_chat_api
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 #: How many changed tasks of a comparison the page holds the episodes of, whatever else it holds.
@@ -129,7 +128,7 @@ class Viewer:
         return self._prompts.setdefault(hide_known(prompt), len(self._prompts))
 
     def _tokenizer(self, run: Run) -> Tokenizer | None:
-        if not run.settings or has_chat_api(run.settings):
+        if not run.description or run.description.known.chat_api:
             return None
         try:
             return load_run_tokenizer(run.folder)

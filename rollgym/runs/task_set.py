@@ -32,7 +32,7 @@ class TaskSet:
             return False
         if known is not None and len(known) == count and np.isin(known, self.digests).all():
             return True
-        # A run from release 0.1 has no digests, so it can grow only at its end.
+        # Without the digests, a run can grow only at its end.
         return survey(islice(self.tasks, count)).fingerprint == fingerprint
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rollgym.data.settings import read_document
 from rollgym.errors import InputError, first_line, require_extra
 
-_LOOP_TARGETS = ("rollgym.trainers.verl.AgentLoop", "rollgym.trainers.verl.loop.AgentLoop")
+_LOOP_TARGET = "rollgym.trainers.verl.AgentLoop"
 
 
 class Entry(NamedTuple):
@@ -42,8 +42,8 @@ def _verl_entry(item: dict[str, Any]) -> Entry:
     settings = {key: value for key, value in item.items() if key not in ("name", "_target_")}
     target = str(item.get("_target_"))
     is_ours = target.startswith("rollgym.")
-    if is_ours and target not in _LOOP_TARGETS:
-        raise InputError(f"`_target_: {target}` names no agent loop. Write {_LOOP_TARGETS[0]}")
+    if is_ours and target != _LOOP_TARGET:
+        raise InputError(f"`_target_: {target}` names no agent loop. Write {_LOOP_TARGET}")
     return Entry("verl", item.get("name"), settings if is_ours else None)
 
 
