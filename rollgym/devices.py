@@ -1,7 +1,7 @@
 """Chooses where, and at what precision, a torch model runs. torch is imported only when asked."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -54,3 +54,10 @@ def torch_dtype(name: str) -> Any:
     import torch
 
     return getattr(torch, name)
+
+
+def on_device(device: Any) -> AbstractContextManager[Any]:
+    """Make a model's GPU the current one. That belongs to a thread, and Triton's kernels launch on it."""
+    import torch
+
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

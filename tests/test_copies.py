@@ -1,4 +1,4 @@
-"""Faults that come of stating one fact in several places. Each test accepts any cure that loses nothing."""
+"""Faults that come of stating one fact in several places."""
 
 import asyncio
 import re
@@ -25,9 +25,10 @@ from rollgym import (
     Trajectory,
     make_env,
 )
+from rollgym.errors import InputError
 from tests.support import CORPUS, ROOT, TASK, vocabularies
 from tests.support.chat import FakeChat
-from tests.support.replay import spell
+from tests.support.replay import Abort, Replay, spell
 from tests.support.restarting import Looking
 from tests.support.serving import serve
 from tests.support.sglang import FakeSGLang
@@ -35,10 +36,6 @@ from tests.trainers.conftest import close_players  # noqa: F401
 from tests.trainers.test_slime_contract import generate
 
 ANSWER = "<answer>Corvane</answer>"
-
-
-def known_fault(reason):
-    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
 
 
 class RestartsUnannounced(Env):
@@ -54,7 +51,6 @@ class RestartsUnannounced(Env):
         return 1
 
 
-@known_fault("slime gets the first of three sequences, with the whole reward")
 @pytest.mark.usefixtures("close_players")
 async def test_slime_trains_on_every_sequence_of_an_undeclared_restart_or_on_none(smol):
     with serve(FakeSGLang(smol, lambda body: spell(smol, "Done."))) as server:
@@ -90,7 +86,6 @@ class CountsItsTurns(SearchR1):
         return self.turns
 
 
-@known_fault("the built-in's snapshot leaves the subclass's attributes out")
 async def test_a_subclass_of_a_built_in_earns_the_same_after_a_resume():
     class Interrupted(ScriptPolicy):
         turns = 0
@@ -107,7 +102,6 @@ async def test_a_subclass_of_a_built_in_earns_the_same_after_a_resume():
     assert (aborted.status, resumed.reward, unbroken.reward) == ("aborted", 3, 3)
 
 
-@known_fault("each user that enters while the scorer is still opening opens it again")
 async def test_a_scorer_that_two_users_enter_at_once_opens_once():
     class Watched(Judge):
         openings = 0
@@ -127,7 +121,6 @@ async def test_a_scorer_that_two_users_enter_at_once_opens_once():
     assert judge.openings == 1
 
 
-@known_fault("the task that holds the environment open is never ended")
 def test_a_process_that_used_compute_score_exits_in_silence():
     program = (
         "from rollgym.trainers.verl import compute_score\n"
@@ -171,7 +164,6 @@ async def summarise(policy, **settings):
         pytest.fail("no summary was asked for")
 
 
-@known_fault("the request and the summary follow `<|start|>assistant`, where the channel belongs")
 async def test_no_text_about_a_summary_stands_in_a_header_of_gpt_oss():
     call = '<|channel|>commentary to=functions.look <|constrain|>json<|message|>{"thing": "oak"}<|call|>'
     policy = Summarising(call, "All is plain.</summary>", "<|channel|>final<|message|>Corvane<|return|>")
@@ -181,9 +173,26 @@ async def test_no_text_about_a_summary_stands_in_a_header_of_gpt_oss():
     assert [found for text in policy.contexts for found in header.findall(text) if "summar" in found] == []
 
 
-@known_fault("the new context is the prompt and an empty summary")
 @pytest.mark.parametrize("summary", ["", "\n</summary>"])
 async def test_an_episode_does_not_go_on_from_an_empty_summary_alone(summary):
     policy = Summarising("<look>oak</look>", summary, ANSWER)
     await summarise(policy, tokenizer="bytes")
     assert [text for text in policy.contexts_after_summary if "oak" not in text] == []
+
+
+async def test_a_built_in_keeps_its_call_counts_over_a_resume(smol):
+    class CountsItsCalls(SearchR1):
+        async def agrade(self, actions):
+            return self.call_counts[0]
+
+    policy = Replay("<search>Vessany</search>", Abort([]), ANSWER)
+    async with Engine(policy, make_env(CountsItsCalls, retriever=CORPUS), tokenizer=smol) as engine:
+        aborted = await engine.run(TASK)
+        resumed = await engine.run(TASK, resume=Trajectory.from_json(aborted.to_json()))
+    assert aborted.checkpoint and resumed.reward == 1
+
+
+@pytest.mark.parametrize("arguments", [{"format": "pair"}, {"tokenizer": "bytes"}, {"device": "cpu"}])
+def test_a_scorer_that_is_a_function_refuses_a_models_arguments(arguments):
+    with pytest.raises(InputError, match="would have no effect, since it is a function"):
+        Scorer(len, **arguments)

@@ -18,7 +18,7 @@ from rollgym.envs.recsys import sids
 from rollgym.envs.search_r1 import reward
 from rollgym.envs.search_r1.format import format_valid
 from rollgym.formats.calls import MAX_CALLS, call_parser
-from rollgym.tools import tag_calls
+from rollgym.tools.call_formats import tag_call
 from rollgym.tools.tool import tool
 
 
@@ -54,9 +54,9 @@ def check_transcript(text: str) -> None:
 
 def check_tag_calls(text: str) -> None:
     for name in ("look", "add"):
-        [call] = tag_calls.parse(f"{text}</{name}>", [look, add])
+        [call] = tag_call(f"{text}</{name}>", [look, add])
         assert call.name == name and not (call.error and call.arguments)
-    assert len(tag_calls.parse(text, [look, add])) == text.endswith(("</look>", "</add>"))
+    assert len(tag_call(text, [look, add])) == text.endswith(("</look>", "</add>"))
 
 
 def check_calls(text: str) -> None:

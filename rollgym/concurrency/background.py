@@ -3,12 +3,13 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_CLOSING_SECONDS = 10.0
 _NAME = "rollgym-loop"
 _starting = threading.RLock()  # a finaliser may run, and ask for the loop, while this is held
 
@@ -37,3 +38,11 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     except KeyboardInterrupt:
         future.cancel()
         raise
+
+
+def close_in_background(close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """For a finaliser. It waits only at exit, where a task that is still pending would print a traceback."""
+    closing = start_in_background(close())
+    if not threading.main_thread().is_alive():
+        # Its error is dropped: by now Python has ended the worker threads that closing asks for.
+        wait([closing], timeout=_CLOSING_SECONDS)

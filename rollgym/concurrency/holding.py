@@ -1,8 +1,9 @@
 """Keeps an async context manager open across calls."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from rollgym.concurrency.cancelling import cancel_all
 
@@ -37,3 +38,34 @@ class Holder(Generic[T]):
         async with self._manager as value:
             entered.set_result(value)
             await self._closing.wait()
+
+
+class SharedResource(ABC):
+    """Opened by the first user that enters it with `async with`, and closed by the last that leaves."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._changing = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        async with self._changing:
+            if not self._users:
+                try:
+                    await self._open()
+                except BaseException:
+                    await self._close()
+                    raise
+            self._users += 1
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        async with self._changing:
+            self._users -= 1
+            if not self._users:
+                await self._close()
+
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
+    async def _close(self) -> None: ...

@@ -18,7 +18,16 @@ from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.errors import InputError, first_line
 
 #: What an agent does for itself, so that an override would never be called.
-_UNUSED_HOOKS = ("areset", "astep", "agrade", "snapshot", "arestore", "choices", "distinct_group")
+_UNUSED_HOOKS = (
+    "areset",
+    "astep",
+    "agrade",
+    "snapshot",
+    "arestore",
+    "choices",
+    "distinct_group",
+    "tools_for",
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,11 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
                     f"{cls.__name__} is an AgentEnv, so its {hook} would never be called; "
                     "set up, play and grade in `solve`, and clean up in `aend`"
                 )
+        if cls.tools:
+            raise InputError(
+                f"{cls.__name__} is an AgentEnv, so its `tools` would never be offered; "
+                "its agent sends its own with each request"
+            )
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         raise _needs_a_policy(type(self))

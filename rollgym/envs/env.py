@@ -23,6 +23,7 @@ from rollgym.envs.generated import TaskMaker, generates
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.space import Unicode
 from rollgym.errors import InputError
+from rollgym.tools.call_formats import NATIVE
 from rollgym.tools.tool import Result
 
 
@@ -48,6 +49,9 @@ class Env(
     #: Set by the pool. The prefix keeps it clear of a subclass's own attributes.
     rollgym_binding: Binding
     _stepper: Stepper | None = None
+    _task_source: Source
+    _max_turns: int | None
+    _given_options: dict[str, Any]
 
     @abstractmethod
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
@@ -101,7 +105,7 @@ class Env(
     @property
     def native_calls(self) -> bool:
         """Whether the engine describes `tools` to the model and fills `Action.calls`."""
-        return self._bound.native_calls
+        return self._bound.tools.format is NATIVE
 
     def context_use(self) -> ContextUse:
         """How full the context is after the turn that `astep` is answering: `tokens`, `limit` and `share`.
@@ -159,8 +163,8 @@ class Env(
             episode_seed = int(self.np_random.integers(2**31))
         if not hasattr(self, "rollgym_binding"):
             stepper.connect(open_pool(type(self), self.options, Limits(), False)).bind(self)
-        max_turns = self._max_turns or self.limits.turns
-        prompt = stepper.begin(Session(self, task, seed=episode_seed, max_turns=max_turns, reused=True))
+        limits = Limits(turns=self._max_turns or self.limits.turns)
+        prompt = stepper.begin(Session(self, task, seed=episode_seed, limits=limits, reused=True))
         return prompt.text, {"observation": prompt, "task_id": task.id, "source": task.source}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:

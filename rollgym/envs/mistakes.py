@@ -9,6 +9,8 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any, TypeVar
 
+import gymnasium
+
 from rollgym.core.records import Observation
 from rollgym.errors import InputError
 from rollgym.tools.tool import Tool
@@ -45,6 +47,22 @@ def check_class(kind: type[Any]) -> None:
 def uses_own_tools(kind: type) -> bool:
     """Whether a user's class mentions `self.tools`, as it must to offer a tool that it does not list."""
     return "tools" in _members_used(kind)
+
+
+def has_own_snapshot(env: Any) -> bool:
+    """Whether the user wrote the environment's `snapshot`."""
+    return not _is_ours(type(env).snapshot)
+
+
+def keeps_own_state(env: object) -> bool:
+    """Whether an instance has attributes that none of the library's classes declares."""
+    return not vars(env).keys() <= _declared_attributes(type(env))  # type: ignore[arg-type]
+
+
+@lru_cache(64)
+def _declared_attributes(kind: type) -> set[str]:
+    bases = [base for base in kind.__mro__ if _is_ours(base) or base is gymnasium.Env]
+    return {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
 
 
 def awaitable(env: object, method: str, returned: Awaitable[T]) -> Awaitable[T]:

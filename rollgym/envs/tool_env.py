@@ -7,26 +7,19 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, spans_of
+from rollgym.core.records import Action, Call, Observation, Reward, Turn
 from rollgym.core.tags import closing_body, drop_blocks
-from rollgym.core.task import Message, Prompt, Rendered, Task
+from rollgym.core.task import Prompt, Rendered, Task
 from rollgym.data.columns import to_name
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.mistakes import awaitable
 from rollgym.envs.probes import answer_junk, answer_variants
-from rollgym.tools import tag_calls
-from rollgym.tools.tool import RESULT_TAGS, BuiltInTool, Result, Tool
+from rollgym.tools.tool import RESULT_TAGS
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
 _STATE_RULE = "When you have finished, reply without calling a tool."
-# What the engine sets on an instance after it is made.
-_OUR_ATTRIBUTES = {"task", "tools", "rollgym_binding", "call_counts", "_plain_attributes"} | {
-    "_stepper",
-    "_np_random",
-    "_np_random_seed",
-}
 
 
 class ToolEnv(Env[OptionsT, ResourcesT]):
@@ -42,12 +35,6 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     grades_state: ClassVar[bool] = False
     #: How many calls the episode has made, and how many of them went wrong. A snapshot should hold them.
     call_counts: Sequence[int] = (0, 0)
-    _plain_attributes: set[str] | frozenset[str] = frozenset()
-
-    def __init__(self, **arguments: Any) -> None:
-        before = set(vars(self))
-        super().__init__(**arguments)
-        self._plain_attributes = (vars(self).keys() - before) | _OUR_ATTRIBUTES
 
     @abstractmethod
     async def grade(self, answer: str) -> Reward | float:
@@ -60,23 +47,23 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     def instructions(self) -> str:
         """The text that tells the model how to call and answer. It goes before the first user message."""
         rule = _STATE_RULE if self.grades_state else _ANSWER_RULE
-        return f"{self._tool_instructions()}\n{rule}".lstrip()
+        return f"{self.tool_instructions()}\n{rule}".lstrip()
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.call_counts = 0, 0
-        return Observation(with_instructions(self.instructions(), task.prompt), self._turn)
+        return Observation(with_instructions(self.instructions(), task.prompt), self.expected_turn())
 
     async def astep(self, action: Action) -> Observation | None:
-        calls = self._calls_in(action)
+        calls = self.calls_in(action)
         if not calls:
             return None
         if action.last and not self.grades_state:
             return Observation("")
-        return await self._answer_calls(calls)
+        return await self.answer_calls(calls)
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
-        answer = self._answer_in(actions[-1]) if actions else ""
-        reward = await self._grade(answer) if answer or self.grades_state else forfeit(self)
+        answer = self.answer_in(actions[-1]) if actions else ""
+        reward = await reward_for(self, answer) if answer or self.grades_state else forfeit(self)
         made, wrong = self.call_counts
         metrics: dict[str, float] = {"format_valid": bool(answer), "tool_calls": made, "tool_errors": wrong}
         return replace(reward, metrics=metrics | reward.metrics, answer=reward.answer or answer or None)
@@ -84,10 +71,9 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     def snapshot(self) -> Any:
         """The episode's call counts, which are all the state of a plain `ToolEnv`.
 
-        This gives None if a subclass keeps attributes of its own. Override it and `arestore` to save those.
+        A subclass that keeps attributes of its own is saved only if it overrides this and `arestore`.
         """
-        plain = vars(self).keys() <= self._plain_attributes and self._bound.tools.restorable
-        return list(self.call_counts) if plain else None
+        return list(self.call_counts)
 
     async def arestore(self, task: Task, state: Any) -> None:
         self.call_counts = state
@@ -114,58 +100,52 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         """The task's answer in the answer tag. Override this if `grade` wants something else."""
         return [] if self.grades_state else list(map(_answering, _spellings(task.answer)))
 
-    async def _grade(self, answer: str) -> Reward:
-        graded = await awaitable(self, "grade", self.grade(answer))
-        return graded if isinstance(graded, Reward) else Reward(graded)
+    # The parts of the methods above, for an environment that changes how calls or answers are written.
 
-    async def _answer_calls(self, calls: Sequence[Call]) -> Observation:
-        results = await self.run_calls(calls)
-        made, wrong = self.call_counts
-        self.call_counts = made + len(results), wrong + sum(not result.ok for result in results)
-        if self.native_calls:
-            role = self.observation_role or "tool"
-            return Observation(tuple(Message(role, result.text) for result in results), self._turn)
-        return self._tagged_result(calls[0], results[0])
+    def tool_instructions(self) -> str:
+        """The part of `instructions` that describes the tools. It is empty under native calls."""
+        tools = self._bound.tools
+        return tools.format.describe(tools.for_prompt())
 
-    def _tagged_result(self, call: Call, result: Result) -> Observation:
-        tool = next((tool for tool in self._tagged_tools if tool.name == call.name), None)
-        opening, closing = tool.result_tags if isinstance(tool, BuiltInTool) else RESULT_TAGS
-        if self.observation_role:
-            message = Message(self.observation_role, f"{opening.strip()}{result.text}{closing.strip()}")
-            return Observation((message,), self._turn)
-        return Observation((Markup(opening), *spans_of(result.text), Markup(closing)), self._turn)
+    def tool_stops(self) -> tuple[str, ...]:
+        """The stop tags of the tools. There are none under native calls."""
+        tools = self._bound.tools
+        return tools.format.stops(tools.for_prompt())
 
-    @property
-    def _turn(self) -> Turn:
-        return Turn(stop=(*self._tool_stops, "</answer>"))
+    def expected_turn(self) -> Turn:
+        """How the next turn is generated. By default, it stops at a call or at the answer."""
+        return Turn(stop=(*self.tool_stops(), "</answer>"))
 
-    @property
-    def _tagged_tools(self) -> Sequence[Tool]:
-        return () if self.native_calls else self._bound.tools.for_prompt()
+    def calls_in(self, action: Action) -> tuple[Call, ...]:
+        """The calls that a turn makes. One that cannot run has an `error`."""
+        tools = self._bound.tools
+        return tools.format.parse(action, tools.for_prompt(), tools.withheld)
 
-    @property
-    def _tool_stops(self) -> tuple[str, ...]:
-        return tuple(f"</{tool.name}>" for tool in self._tagged_tools)
-
-    def _tool_instructions(self) -> str:
-        undescribed = [tool for tool in self._tagged_tools if not isinstance(tool, BuiltInTool)]
-        return tag_calls.describe(undescribed) if undescribed else ""
-
-    def _calls_in(self, action: Action) -> tuple[Call, ...]:
-        if self.native_calls:
-            return action.calls
-        tools = self._tagged_tools
-        calls = tag_calls.parse(action.text, tools)
-        if calls or action.finish == "tag" or not (tools or self._bound.tools.listed):
-            return calls
-        return action.calls or tag_calls.stray_call(action.reply, tools, self._bound.tools.withheld)
-
-    def _answer_in(self, action: Action) -> str:
-        if action.finish == "length" or self._calls_in(action):
+    def answer_in(self, action: Action) -> str:
+        """The answer that a last turn gives, for `grade`. Empty if it gives none."""
+        if action.finish == "length" or self.calls_in(action):
             return ""
         if action.finish == "tag":
             return closing_body(action.reply, "answer") or ""
         return action.reply.strip()
+
+    async def answer_calls(self, calls: Sequence[Call]) -> Observation:
+        """Run the calls, count them, and show their results."""
+        results = await self.run_calls(calls)
+        made, wrong = self.call_counts
+        self.call_counts = made + len(results), wrong + sum(not result.ok for result in results)
+        shown = self._bound.tools.format.frame(results, self.observation_role, self.result_tags(calls[0]))
+        return Observation(shown, self.expected_turn())
+
+    def result_tags(self, call: Call) -> tuple[str, str]:
+        """The markup before and after the result of a call that was written as a tag."""
+        return RESULT_TAGS
+
+
+async def reward_for(env: ToolEnv, answer: str) -> Reward:
+    """What the environment's `grade` gives for an answer."""
+    graded = await awaitable(env, "grade", env.grade(answer))
+    return graded if isinstance(graded, Reward) else Reward(graded)
 
 
 def _answering(answer: str) -> str:

@@ -13,21 +13,14 @@ from rollgym.formats.chat_format import ChatFormat
 from rollgym.formats.joints import Spans
 from rollgym.formats.pieces import KEY, MARKER, NAME, THOUGHT, VALUE
 from rollgym.formats.shield import Shield
-from rollgym.formats.template import Described, calling
+from rollgym.formats.template import STAND_IN_TOOL, Described, ToolDescription, calling
 from rollgym.formats.turns import THOUGHT_KEYS, written_turn
 from rollgym.policies.tokenizer import Tokenizer
 
 _CALL = Call(NAME, {KEY: VALUE})
-_DESCRIPTION = "zqdescription"
 _AFTER_NAME = re.compile(rf"{MARKER.pattern}|[^\w\s]*\n?")
 #: Enough for the control token that most prompts begin with.
 _HEAD_CHARACTERS = 64
-
-
-class _Tool(NamedTuple):
-    name: str
-    description: str
-    schema: dict[str, Any]
 
 
 class ThoughtFrame(NamedTuple):
@@ -38,17 +31,15 @@ class ThoughtFrame(NamedTuple):
 
 
 class AgentFormat(ChatFormat):
-    """With `calls` other than "tags" it is learned on a stand-in tool. `offering` then gives it real ones."""
+    """It is learned without tools, and `offering` gives it those of a request."""
 
     def __init__(
         self, tokenizer: Tokenizer, calls: str | ParseCalls, template_args: Mapping[str, Any]
     ) -> None:
-        schema = {"type": "object", "properties": {KEY: {"type": "string", "description": "A value."}}}
-        tools = [] if calls == "tags" else [_Tool(NAME, _DESCRIPTION, schema)]
-        super().__init__(tokenizer, tools, calls, template_args)
+        super().__init__(tokenizer, (), calls, template_args)
         self._shield = Shield(tokenizer.control_texts)
         self._joints_list_tools = self.native and any(
-            _DESCRIPTION in text
+            STAND_IN_TOOL.description in text
             for role, calls_made in (("user", []), ("tool", [_CALL]))
             for text, _ in self._joints.joint([Message(role, VALUE)], calls_made, again=False)
         )
@@ -56,7 +47,9 @@ class AgentFormat(ChatFormat):
     def declare(self, tools: Sequence[Described]) -> None:
         hide = self._shield.hide
         joints = self._joints
-        super().declare([_Tool(tool.name, hide(tool.description), hide(tool.schema)) for tool in tools])
+        super().declare(
+            [ToolDescription(tool.name, hide(tool.description), hide(tool.schema)) for tool in tools]
+        )
         if not self._joints_list_tools:
             self._joints = joints  # which are checked already, and spare each turn a render of every schema
 

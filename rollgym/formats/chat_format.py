@@ -16,7 +16,7 @@ from rollgym.formats.joints import Joints, Spans
 from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
 from rollgym.formats.quoting import render_quoted
 from rollgym.formats.samples import Samples
-from rollgym.formats.template import ChatTemplate, Described, calling
+from rollgym.formats.template import STAND_IN_TOOL, ChatTemplate, Described, calling
 from rollgym.formats.turns import learn_turns
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -73,7 +73,8 @@ class ChatFormat:
     ) -> None:
         self.tokenizer = tokenizer
         self.native = calls != "tags"
-        self.template = ChatTemplate(tokenizer, tools if self.native else (), template_args or {})
+        declared = (tools or [STAND_IN_TOOL]) if self.native else ()
+        self.template = ChatTemplate(tokenizer, declared, template_args or {})
         self._markers, self._reply_end = learn_turns(self.template)
         samples = Samples.of(self.template, self._markers, self._reply_end) if self.native else None
         syntax = choose_syntax(calls, self.template, samples) if self.native else None

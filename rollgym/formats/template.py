@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from rollgym.core.records import Call
 from rollgym.core.task import Message
 from rollgym.errors import InputError, first_line
-from rollgym.formats.pieces import QUESTION, call_id
+from rollgym.formats.pieces import KEY, NAME, QUESTION, call_id
 from rollgym.policies.tokenizer import Tokenizer
 
 ASKING = Message("user", QUESTION)
@@ -24,6 +24,20 @@ class Described(Protocol):
     def description(self) -> str: ...
     @property
     def schema(self) -> dict[str, Any]: ...
+
+
+class ToolDescription(NamedTuple):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+#: What a format is learned on where no tool is known yet.
+STAND_IN_TOOL = ToolDescription(
+    NAME,
+    "zqdescription",
+    {"type": "object", "properties": {KEY: {"type": "string", "description": "A value."}}},
+)
 
 
 class CallStyle(NamedTuple):

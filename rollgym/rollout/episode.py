@@ -43,9 +43,7 @@ async def play_episode(
         plan = plan._replace(sampling_seed=saved.seed)
 
     env = pool.new(plan.limits)
-    session = Session(
-        env, plan.task, seed=plan.env_seed, max_turns=plan.limits.turns, saved=saved, timed=plan.timed
-    )
+    session = Session(env, plan.task, seed=plan.env_seed, limits=plan.limits, saved=saved, timed=plan.timed)
     tools = env.rollgym_binding.tools
     new_context: Callable[..., TokenContext | ChatContext] = model.new_context
     if isinstance(model, Model) and plan.limits.when_full in STRATEGIES:

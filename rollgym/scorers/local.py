@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgym.concurrency.batching import Batcher
+from rollgym.devices import on_device
 from rollgym.errors import Unavailable, require_extra
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
 from rollgym.scorers.encoding import Input
@@ -75,7 +76,7 @@ class LocalBackend(Backend):
             # A whole vocabulary's logits at every position would fill the device.
             inputs["logits_to_keep"] = torch.tensor(positions, device=self._model.device)
             inputs["use_cache"] = False
-        with torch.inference_mode():
+        with torch.inference_mode(), on_device(self._model.device):
             logits = self._model(**inputs).logits
         if candidates:
             logits = logits[..., list(candidates)]

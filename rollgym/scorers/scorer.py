@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
+from rollgym.concurrency.holding import SharedResource
 from rollgym.core.transcript import Transcript
 from rollgym.devices import require_device
 from rollgym.errors import InputError, Refused, TooLong, Unavailable
@@ -46,10 +47,10 @@ class Score(NamedTuple):
     overlong: bool = False
 
 
-class Scorer:
+class Scorer(SharedResource):
     """A reward model, which scores a whole response or each of its steps.
 
-    Use it as `async with Scorer(model, format) as scorer`, or give it to an `Engine`.
+    Use it as `async with Scorer(model, format) as scorer`, or give it to an `Engine`, or to several.
 
     `model` is `hf:MODEL`, an SGLang URL, `file.py:function`, `package.module:function`, or a function
     from a `Transcript` to a number or to one for each step. A `Judge` is such a function.
@@ -66,37 +67,22 @@ class Scorer:
         dtype: str = "float32",
         patience: float = 60.0,
     ) -> None:
+        super().__init__()
         if reduce not in _REDUCTIONS:
             raise InputError(f"step scores are reduced by {', '.join(_REDUCTIONS)}, not {reduce!r}")
         if not (callable(model) or (isinstance(model, str) and ":" in model)):
             raise InputError(f"a scorer is hf:MODEL, http://HOST:PORT or file.py:function, not {model!r}")
         self.format, self.reduce = to_format(format), reduce
+        _refuse_unused(model, format=format != "chat", tokenizer=tokenizer is not None, device=bool(device))
         self.model = anchored(model) if isinstance(model, str) else model
         self._tokenizer, self._device, self._dtype = tokenizer, device, dtype
         self._patience = patience
         self._backend: Backend | None = None
         self._function: Callable[[Transcript], Any] | None = None
-        self._users = 0
         #: What decides the step scores, for settings and caches. Set on opening.
         self.identity: dict[str, Any] = {}
         #: Changes whenever the data behind that identity does. None where that cannot be seen.
         self.version: str | None = None
-
-    async def __aenter__(self) -> Self:
-        """Load the scorer. It may be entered again while open, so that engines can share it."""
-        if not self._users:
-            try:
-                await self._open()
-            except BaseException:
-                await self._close()
-                raise
-        self._users += 1
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._users -= 1
-        if not self._users:
-            await self._close()
 
     async def score(self, transcript: Transcript) -> Score:
         """Score one transcript. Raises `Unavailable` in an outage."""
@@ -203,6 +189,15 @@ class Scorer:
         if not all(isinstance(step, int | float) and math.isfinite(step) for step in steps):
             raise InputError(f"the scorer gave {value!r:.60}, which is not a finite number or a list of them")
         return list(map(float, steps))
+
+
+def _refuse_unused(model: object, **given: bool) -> None:
+    name = model if isinstance(model, str) else ""
+    is_model = name.startswith(("hf:", "http://", "https://"))
+    used = {"format": is_model, "tokenizer": is_model, "device": name.startswith("hf:")}
+    if unused := [argument for argument, is_given in given.items() if is_given and not used[argument]]:
+        kind = "a server" if is_model else "a function"
+        raise InputError(f"the scorer's {' and '.join(unused)} would have no effect, since it is {kind}")
 
 
 def _label_index(label: int | str | None, labels: list[str] | None) -> int:

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
-from rollgym.core.records import Call
+from msgspec.structs import replace
+
+from rollgym.core.records import Call, MarkedText, Markup, Observation, spans_of
 from rollgym.errors import InputError
+from rollgym.tools.call_formats import TAGS, CallFormat
 from rollgym.tools.runner import Caller
 from rollgym.tools.servers import ToolEntry
 from rollgym.tools.tool import BoundTool, Result, Tool
@@ -18,8 +21,8 @@ SavedTools = dict[str, bool]
 class EpisodeTools:
     """The environment's `tools` starts as the pool's, and an episode may change it."""
 
-    def __init__(self, toolbox: Toolbox, env: Any) -> None:
-        self._toolbox, self._attributes = toolbox, vars(env)
+    def __init__(self, toolbox: Toolbox, env: Any, call_format: CallFormat) -> None:
+        self._toolbox, self._attributes, self.format = toolbox, vars(env), call_format
         # As the class wrote it, so that `self.tools += [...]` works on a list.
         self._container = list if isinstance(env.tools, list) else tuple
         if toolbox.tools:
@@ -27,6 +30,8 @@ class EpisodeTools:
         self._at_first = self.offered
         self._caller = Caller()
         self._described: tuple[Tool, ...] | None = None
+        #: The names of the tools that the model has been told of.
+        self._known: set[str] = set()
         #: How many calls have been answered, with a result or with an error.
         self.calls = 0
         #: The names of the tools that are running.
@@ -72,11 +77,32 @@ class EpisodeTools:
         return self._described
 
     def check_described(self) -> None:
-        if self._described is not None and self._described != self.offered:
+        # A chat template describes the tools only once `areset` has returned.
+        if self.format is TAGS and self._described is not None and self._described != self.offered:
             raise InputError(
                 f"{self._toolbox.owner}.areset sets self.tools after the prompt has described the tools; "
                 "set it before calling super().areset"
             )
+
+    def gained(self) -> list[Tool]:
+        """The tools that are offered for the first time since this was last asked."""
+        gained = [tool for tool in self.offered if tool.name not in self._known]
+        self._known.update(tool.name for tool in gained)
+        return gained
+
+    def announced_in(self, observation: Observation) -> Observation:
+        """The observation, telling of any tools that the episode has just gained."""
+        gained = self.gained()
+        # An environment that reads its own tags also describes them itself.
+        if not gained or observation.end or (self.format is TAGS and self._described is None):
+            return observation
+        stops = dict.fromkeys((*observation.turn.stop, *self.format.stops(gained)))
+        observation = replace(observation, turn=replace(observation.turn, stop=tuple(stops)))
+        if observation.restart:
+            gained = [
+                tool for tool in gained if self.format is TAGS and f"<{tool.name}>" not in observation.text
+            ]
+        return _after(self.format.announce(gained), observation) if gained else observation
 
     @property
     def holds_state(self) -> bool:
@@ -111,6 +137,7 @@ class EpisodeTools:
     async def aclose(self) -> None:
         """End the sessions, and forget the episode's choice, since the instance may play another."""
         caller, self._caller, self._described = self._caller, Caller(), None
+        self._known = set()
         chosen = self._attributes.get("tools")
         if self.listed or (chosen and not self._is_something_else(chosen)):
             self._attributes["tools"] = self._container(self._at_first)
@@ -127,3 +154,14 @@ class EpisodeTools:
         if not isinstance(value, list | tuple):
             return True
         return bool(value) and not any(isinstance(item, ToolEntry | BoundTool) for item in value)
+
+
+def _after(note: str, observation: Observation) -> Observation:
+    """The note stands first, since a limit cuts an observation's end, but inside any opening markup."""
+    note += "\n\n"
+    if messages := observation.messages:
+        last = replace(messages[-1], content=MarkedText.of((note, *spans_of(messages[-1].content))))
+        return replace(observation, content=(*messages[:-1], last))
+    spans = observation.spans
+    at = int(len(spans) > 1 and isinstance(spans[0], Markup))
+    return replace(observation, content=(*spans[:at], note, *spans[at:]))

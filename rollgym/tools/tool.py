@@ -14,6 +14,8 @@ from rollgym.errors import InputError, ToolError
 from rollgym.tools.arguments import Arguments, BadArguments, SchemaArguments, signature_arguments
 from rollgym.tools.docstrings import split_docstring
 
+#: Tags with a meaning of their own, which a tool may be named only under native calls.
+RESERVED_TAGS = ("think", "answer", "result")
 RESULT_TAGS = ("\n<result>", "</result>\n")
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
@@ -68,8 +70,8 @@ class Tool(Generic[P, R]):
     _is_method: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not is_tag(self.name):
-            raise InputError(f"{self.name!r} cannot be a tool's tag; choose another with @tool(name=...)")
+        if not is_valid_name(self.name):
+            raise InputError(f"{self.name!r} cannot be a tool's name; choose another with @tool(name=...)")
         check_limits(f"tool {self.name}", timeout=self.timeout, concurrency=self.concurrency, rate=self.rate)
         object.__setattr__(self, "_arguments", self._read_arguments())
         object.__setattr__(self, "_is_method", "self" in inspect.signature(self.function).parameters)
@@ -142,9 +144,6 @@ class BuiltInTool(Tool):
     opened. It keeps to the episode's time limit itself, so that a wait in a queue is not held against it.
     """
 
-    #: The markup before and after a result.
-    result_tags: tuple[str, str] = RESULT_TAGS
-
 
 class ToolDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
@@ -203,8 +202,8 @@ def tool(
     return replace(made, description=split_docstring(function).rest)
 
 
-def is_tag(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z_][\w.-]*", name)) and name not in ("think", "answer", "result")
+def is_valid_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_][\w.-]*", name))
 
 
 def check_limits(owner: str, **limits: float | None) -> None:

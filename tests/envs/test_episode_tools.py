@@ -156,7 +156,7 @@ def test_a_choice_after_the_prompt_is_refused():
 def test_an_environment_that_lists_no_tools_may_use_the_name_for_its_own_things():
     with with_areset(lambda env: {"saw": 1}, ToolEnv)(tasks=[task()]) as env:
         env.reset()
-        assert env.snapshot() is None and env.step("Done.")[1] == 1 and env.tools == {"saw": 1}
+        assert env.step("Done.")[1] == 1 and env.tools == {"saw": 1}
 
 
 class Hotel(ToolEnv):

@@ -171,7 +171,7 @@ def test_check_env_does_not_blame_seeds_for_an_exception():
             if hasattr(self, "used"):
                 raise KeyError("the table exists")
             self.used = True
-            return Observation(task.prompt, self._turn)
+            return Observation(task.prompt, self.expected_turn())
 
     with pytest.raises(AssertionError, match=r"areset .* raises KeyError") as raised:
         check_env(Once, [TASK])

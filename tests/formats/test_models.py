@@ -35,7 +35,7 @@ from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.runs.export.examples import write_examples
-from rollgym.tools.tag_calls import stray_call
+from rollgym.tools.call_formats import stray_call
 from tests.support import search_env, trainer_settings, vocabularies
 from tests.support.replay import Abort, Replay, play, spell
 

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from rollgym import Call, InputError, tool
-from rollgym.tools import tag_calls
+from rollgym.tools.call_formats import TAGS, tag_call
 from rollgym.tools.toolbox import Toolbox
 
 
@@ -64,13 +64,13 @@ def test_an_arguments_description_reaches_the_model_once(function):
     made = tool(function)
     assert made.schema["properties"]["city"] == {"type": "string", "description": "Where to look."}
     assert (made.description, made.schema["required"]) == ("The forecast.", ["city"])
-    assert tag_calls.describe([made]).count("Where to look.") == 1
+    assert TAGS.describe([made]).count("Where to look.") == 1
 
 
 @pytest.mark.parametrize("function", [annotated, meta, field, field_as_default])
 def test_a_described_string_is_still_the_tags_body(function):
     made = tool(function, name="t")
-    assert tag_calls.parse("<t>Oslo</t>", [made]) == (Call("t", {"city": "Oslo"}),)
+    assert tag_call("<t>Oslo</t>", [made]) == (Call("t", {"city": "Oslo"}),)
 
 
 def test_a_text_tool_is_described_by_its_whole_docstring():
@@ -82,7 +82,7 @@ def test_a_text_tool_is_described_by_its_whole_docstring():
             city: Where.
         """
 
-    assert tag_calls.describe([weather]).endswith("</weather> Today's.\n\nArgs:\n    city: Where.")
+    assert TAGS.describe([weather]).endswith("</weather> Today's.\n\nArgs:\n    city: Where.")
 
 
 class Guest(BaseModel, strict=True):

@@ -87,7 +87,7 @@ def test_the_schema_comes_from_the_signature():
 @pytest.mark.parametrize(
     "declare, message",
     [
-        (lambda: tool(name="answer")(lambda: 1), "cannot be a tool's tag"),
+        (lambda: tool(name="an answer")(lambda: 1), "cannot be a tool's name"),
         (lambda: tool(name="a")(lambda *words: 1), "passes arguments by name"),
         (lambda: tool(name="a", rate=0)(lambda: 1), "rate must be positive"),
         (lambda: Toolbox([print]), "decorate it with @tool"),

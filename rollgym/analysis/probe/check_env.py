@@ -16,6 +16,7 @@ from gymnasium.utils import env_checker
 from rollgym.concurrency.background import block_on
 from rollgym.core.records import Action, Observation
 from rollgym.core.routing import BySource
+from rollgym.core.settings import Limits
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source
 from rollgym.envs.agent import AgentEnv, refuse_agent
@@ -170,7 +171,7 @@ class _Checks:
         return Fault(fault.kind, f"On task {self._task.label}, {fault.text}")
 
     def _session(self, saved: SessionState | None = None) -> Session:
-        return Session(self._pool.new(), self._task, seed=0, max_turns=None, saved=saved)
+        return Session(self._pool.new(), self._task, seed=0, limits=Limits(), saved=saved)
 
     async def _prompt(self) -> Observation:
         session = self._session()

@@ -17,6 +17,7 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.gold import gold_text
 from rollgym.core.records import Action
 from rollgym.core.routing import BySource
+from rollgym.core.settings import Limits
 from rollgym.core.task import Task
 from rollgym.envs.agent import refuse_agent
 from rollgym.envs.env import Env
@@ -124,7 +125,10 @@ class Regrader:
         task, limits = self.tasks[episode.source, episode.task_id], self.pool.limits
         episode = replace(episode, gold=gold_text(task.answer))  # the task file may have been mended
         context = RecordedContext(episode, list(map(self._reread, episode.actions)), limits.context)
-        session = Session(self.pool.new(), task, seed=episode.env_seed or 0, max_turns=limits.turns)
+        # The other limits had their effect when the turns were sampled.
+        session = Session(
+            self.pool.new(), task, seed=episode.env_seed or 0, limits=Limits(turns=limits.turns)
+        )
         try:
             outcome = await play(session, context)
         except EpisodeFailed as error:

@@ -21,10 +21,10 @@ from rollgym.envs.code.failures import first_failure
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
 from rollgym.envs.code.imports import missing_import, own_code
 from rollgym.envs.code.submission import program_in, reply_of
-from rollgym.envs.code.suite import Case
+from rollgym.envs.code.suite import Case, Suite
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
-from rollgym.envs.tool_env import ToolEnv
+from rollgym.envs.tool_env import ToolEnv, reward_for
 from rollgym.errors import InputError, Refused, ToolError, first_line
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps
@@ -61,6 +61,8 @@ class Code(ToolEnv[CodeOptions, Grader]):
     and override `instructions` or `grade`.
     """
 
+    _suite: Suite
+
     @classmethod
     def tools_for(cls, options: CodeOptions) -> Sequence[Tool]:
         if not options.multi_turn:
@@ -95,7 +97,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
             parts.append(prompt.answer_rule(self._suite.rules))
         if self.options.multi_turn and not self.native_calls:
             parts.append(prompt.tag_rules(bool(self._public(self.task))))
-        return "\n".join(filter(None, (*parts, self._tool_instructions())))
+        return "\n".join(filter(None, (*parts, self.tool_instructions())))
 
     async def grade(self, answer: str) -> Reward:
         """Run the program `answer` on the task's tests."""
@@ -108,12 +110,12 @@ class Code(ToolEnv[CodeOptions, Grader]):
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task
         await self.arestore(task, [])
-        return Observation(prompt.followed_by(task.prompt, self.instructions()), self._turn)
+        return Observation(prompt.followed_by(task.prompt, self.instructions()), self.expected_turn())
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         code = self._submission(actions)
         if code.strip():
-            return await self._grade(code)
+            return await reward_for(self, code)
         return replace(self._reward(["no_code"]), value=forfeit(self).value)
 
     def snapshot(self) -> list[None]:
@@ -126,7 +128,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
             raise Refused(f"the tests of task {task.label} import {missing}")
 
     def policy_parts(self, logged: str) -> list[str]:
-        return [drop_blocks(logged, "result") if self._tagged_tools else logged]
+        return [drop_blocks(logged, "result") if self.tool_stops() else logged]
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         suite = rows.suite_of(task)
@@ -136,9 +138,8 @@ class Code(ToolEnv[CodeOptions, Grader]):
     def references(self, task: Task) -> list[str]:
         return rows.references(task)
 
-    @property
-    def _turn(self) -> Turn:
-        return Turn(self._tool_stops)
+    def expected_turn(self) -> Turn:
+        return Turn(self.tool_stops())
 
     @property
     def _cases(self) -> Sequence[Case]:
@@ -156,7 +157,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
         return public_cases(rows.suite_of(task), prompt.text_of(task.prompt))
 
     def _submission(self, actions: Sequence[Action]) -> str:
-        if not actions or self._calls_in(actions[-1]):
+        if not actions or self.calls_in(actions[-1]):
             return ""
         return program_in(reply_of(actions), self._suite)
 

@@ -84,8 +84,8 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
                 return Ending("completed")
             if observation.end == "truncated":
                 return Ending("truncated", "environment")
-            if action.last:
-                return Ending("truncated", "turns")
+            if limit := session.reached_limit(len(session.actions)):
+                return Ending("truncated", limit)
             context.append(observation, session.calls)
 
     return await session.run(episode)

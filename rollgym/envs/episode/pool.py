@@ -12,6 +12,7 @@ from rollgym.core.task import Task
 from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.episode.session import Binding, Playable
 from rollgym.envs.mistakes import check_class
+from rollgym.tools.call_formats import NATIVE, TAGS
 from rollgym.tools.episode_tools import EpisodeTools
 from rollgym.tools.toolbox import Toolbox
 
@@ -38,9 +39,9 @@ class Pool(Generic[EnvT]):
         return env
 
     def bind(self, env: EnvT, limits: Limits | None = None) -> None:
-        tools = EpisodeTools(self.toolbox, env)
+        tools = EpisodeTools(self.toolbox, env, NATIVE if self.native_calls else TAGS)
         env.rollgym_binding = Binding(
-            self.options, self.resources, limits or self.limits, self.native_calls, tools, self.forfeits
+            self.options, self.resources, limits or self.limits, tools, self.forfeits
         )
 
     @contextmanager
@@ -67,6 +68,8 @@ async def open_pool(
     toolbox = Toolbox(env_class.tools_for(options), env_class.__name__)
     limits = limits.over(env_class.defaults(options).limits).over(FALLBACK_LIMITS)
     async with toolbox.open(), AsyncExitStack() as stack:
+        if not native_calls:
+            TAGS.stops(toolbox.tools)  # which refuses a name that cannot be a tag
         connecting = stack.enter_async_context(env_class.connect(options))
         resources = await hangs.unless_hung(
             connecting, hangs.HOOK_SECONDS, lambda: f"{env_class.__name__}.connect"

@@ -22,7 +22,7 @@ from rollgym.core.settings import Defaults, Limits
 from rollgym.core.task import Message, Task, seed_for
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.forfeits import Forfeits
-from rollgym.envs.mistakes import awaitable, check_observation
+from rollgym.envs.mistakes import awaitable, check_observation, has_own_snapshot, keeps_own_state
 from rollgym.errors import EpisodeFailed, InputError, TooLong, first_line
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
 from rollgym.tools.results import without_known_secrets
@@ -42,7 +42,6 @@ class Binding(NamedTuple):
     options: Any
     resources: Any
     limits: Limits
-    native_calls: bool
     tools: EpisodeTools
     forfeits: Forfeits
     context_use: ContextUse = _UNKNOWN
@@ -108,6 +107,8 @@ class SessionState(Struct, frozen=True, kw_only=True):
     random: str | None = None
     turn_rewards: tuple[float, ...]
     tools: SavedTools | None = None
+    #: Those of a built-in, which its snapshot leaves out.
+    call_counts: tuple[int, ...] = ()
 
 
 class Session:
@@ -123,7 +124,7 @@ class Session:
         task: Task,
         *,
         seed: int,
-        max_turns: int | None,
+        limits: Limits,
         saved: SessionState | None = None,
         reused: bool = False,
         timed: bool = False,
@@ -131,7 +132,7 @@ class Session:
         self._env, self._task, self._tools = env, task, env.rollgym_binding.tools
         self._gymnasium_env = cast(gymnasium.Env[str, str], env)
         self._seed = seed_for(task, seed)
-        self._max_turns, self._saved, self._reused = max_turns, saved, reused
+        self._limits, self._saved, self._reused = limits, saved, reused
         self._hook_seconds = None if timed else hangs.HOOK_SECONDS
         #: The turns so far, and what each was paid.
         self.actions: list[Action] = []
@@ -170,10 +171,12 @@ class Session:
         self._seed_instance()
         if self._saved is not None:
             await self._restore(self._saved)
+            self._tools.gained()
             return None
         prompt = await self._in("areset", self._env.areset(self._task, seed=self._seed))
         check_observation(self._env, "areset", prompt)
         self._tools.check_described()
+        self._tools.gained()
         if prompt.reward or prompt.end:
             raise self._mistake("a prompt answers no turn, so it cannot have a `reward` or an `end`")
         self._turn = prompt.turn
@@ -182,8 +185,14 @@ class Session:
     @property
     def next_turn(self) -> NextTurn:
         number = len(self.actions)
-        last = self._max_turns is not None and number + 1 >= self._max_turns
+        last = self._limits.turns is not None and number + 1 >= self._limits.turns
         return NextTurn(self._turn, number, self._thinking, last, self._env.answers_in_thought())
+
+    def reached_limit(self, turns: int) -> str | None:
+        """The limit that forbids another turn after so many, if one does."""
+        if self._limits.turns is not None and turns >= self._limits.turns:
+            return "turns"
+        return None
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
         """None ends the episode."""
@@ -196,7 +205,7 @@ class Session:
             observation = Observation("", end="truncated")
         if observation is not None:
             check_observation(self._env, "astep", observation)
-            observation = _without_known_secrets(observation)
+            observation = _without_known_secrets(self._tools.announced_in(observation))
         self.turn_rewards.append(0.0 if observation is None else observation.reward)
         if observation is not None:
             self._turn = observation.turn
@@ -218,8 +227,12 @@ class Session:
         self.turn_rewards.append(0.0)
 
     def save(self) -> SessionState | None:
-        """None if the environment has no snapshot, or a tool holds state, which cannot be saved."""
-        if self._tools.holds_state or (snapshot := self._env.snapshot()) is None:
+        """The state to go on from. None if a snapshot would lack some of it, such as what a tool holds."""
+        env, is_own = self._env, has_own_snapshot(self._env)
+        # The library's snapshots know nothing of what a subclass has added.
+        if not is_own and (keeps_own_state(env) or not self._tools.restorable):
+            return None
+        if self._tools.holds_state or (snapshot := env.snapshot()) is None:
             return None
         generator = self._gymnasium_env.np_random.bit_generator
         # An environment that sets another kind of generator must save it itself.
@@ -232,6 +245,7 @@ class Session:
             random=random,
             turn_rewards=tuple(self.turn_rewards),
             tools=self._tools.save(),
+            call_counts=() if is_own else tuple(getattr(env, "call_counts", ())),
         )
 
     def _seed_instance(self) -> None:
@@ -276,6 +290,8 @@ class Session:
         self.actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking
         self.turn_rewards = list(saved.turn_rewards)
         self._tools.restore(saved.tools)
+        if saved.call_counts:
+            vars(self._env)["call_counts"] = saved.call_counts
         await self._in("arestore", self._env.arestore(self._task, _through_json(saved.state)))
         self._tools.check_restored(saved.tools)
         # Afterwards, since `arestore` may draw again what `areset` drew.

@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, Call, ContextUse, Observation, Reward
+from rollgym.core.settings import Limits
 from rollgym.core.tags import stop_end
 from rollgym.core.task import Task
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.loop import Ending, Graded, Interruption, play
 from rollgym.envs.episode.session import NextTurn, Playable, Session
-from rollgym.tools import tag_calls
-from rollgym.tools.tool import Tool
+from rollgym.tools.call_formats import NATIVE, TAGS, tag_call
+from rollgym.tools.tool import RESERVED_TAGS, Tool
 
 
 class WrittenFormat(Protocol):
@@ -93,24 +94,16 @@ class WrittenContext:
         """The turn as a native call, if its first stop tag is a tool's."""
         if not (tools := self._tagged_tools()):
             return None
-        stop = (*wanted.turn.stop, *(f"</{tool.name}>" for tool in tools))
+        stop = (*wanted.turn.stop, *TAGS.stops(tools))
         wanted = wanted._replace(turn=replace(wanted.turn, stop=stop))
         action = written_action(text, wanted, after, self._spelling)
-        calls = tag_calls.parse(action.text, tools)
+        calls = tag_call(action.text, tools)
         return replace(action, calls=calls, finish="eos") if calls else None
 
 
-async def grade_response(
-    env: Playable,
-    task: Task,
-    response: str | list[str],
-    max_turns: int | None = None,
-    spelling: WrittenFormat | None = None,
-    *,
-    tags_too: bool = False,
-) -> Reward:
+async def grade_response(*arguments: Any, **keywords: Any) -> Reward:
     """The whole reward of `play_response`."""
-    return (await play_response(env, task, response, max_turns, spelling, tags_too=tags_too)).reward
+    return (await play_response(*arguments, **keywords)).reward
 
 
 async def play_response(
@@ -129,8 +122,9 @@ async def play_response(
     """
 
     def tagged_tools() -> Sequence[Tool]:
-        binding = env.rollgym_binding
-        return binding.tools.offered if tags_too and binding.native_calls else ()
+        tools = env.rollgym_binding.tools
+        offered = tools.offered if tags_too and tools.format is NATIVE else ()
+        return [tool for tool in offered if tool.name not in RESERVED_TAGS]
 
     def policy_parts(logged: str) -> Iterable[str]:
         for turn in spelling.turns(logged) if spelling else [logged]:
@@ -139,6 +133,6 @@ async def play_response(
     logged = isinstance(response, str)
     texts = policy_parts(response) if isinstance(response, str) else response
     context = WrittenContext(texts, split=logged, spelling=spelling, tagged_tools=tagged_tools)
-    outcome = await play(Session(env, task, seed=0, max_turns=max_turns), context)
+    outcome = await play(Session(env, task, seed=0, limits=Limits(turns=max_turns)), context)
     assert isinstance(outcome, Graded)
     return outcome

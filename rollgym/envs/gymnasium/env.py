@@ -17,6 +17,7 @@ from rollgym.envs.gymnasium import colours
 from rollgym.envs.gymnasium.actions import NumberedActions
 from rollgym.envs.gymnasium.game import Game, Step
 from rollgym.envs.gymnasium.manual import GameOptions, Manual, default_turns, find_game, write_manual
+from rollgym.envs.gymnasium.penalties import Penalties
 from rollgym.errors import InputError, Unavailable
 from rollgym.plugins import fingerprint, import_place, users_files
 
@@ -32,6 +33,13 @@ class Gymnasium(Env[GameOptions, Manual]):
 
     observation_role = "user"
     _game: Game | None = None
+    _seed: int | None
+    _illegal: int
+    _penalties: Penalties
+    _ended: bool
+    _moves: list[int | str]
+    #: Of all that the game has shown and paid, to tell whether a replay came out the same.
+    _checksum: int
 
     @classmethod
     def generate_task(cls, seed: int, options: GameOptions) -> Task:
@@ -66,9 +74,7 @@ class Gymnasium(Env[GameOptions, Manual]):
         manual = self.resources
         self._seed, self._illegal = seed, 0
         self._penalties, self._ended = manual.penalties, False
-        self._moves: list[int | str] = []
-        #: Of all that the game has shown and paid, to tell whether a replay came out the same.
-        self._checksum = 0
+        self._moves, self._checksum = [], 0
         self._game = Game(manual.name, manual.kwargs)
         first = self._noted(await self._game.reset(seed))
         parts = (

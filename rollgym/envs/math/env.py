@@ -84,7 +84,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
     def instructions(self) -> str:
         """The text that describes the tools and, for a bare question, how to answer."""
         rule = _RULE if isinstance(self.task.prompt, str) else ""
-        return "\n".join(filter(None, (self._tool_instructions(), rule)))
+        return "\n".join(filter(None, (self.tool_instructions(), rule)))
 
     async def grade(self, answer: str) -> Reward:
         question = answer_junk.question(self.task)
@@ -136,12 +136,11 @@ class Math(ToolEnv[MathOptions, Verifier]):
         options = options_of(question, task.extra.get("choices"))
         return copied_answers(question, [*gold_answers(task.answer), *options.values()])
 
-    @property
-    def _turn(self) -> Turn:
-        return Turn(stop=self._tool_stops)
+    def expected_turn(self) -> Turn:
+        return Turn(stop=self.tool_stops())
 
-    def _answer_in(self, action: Action) -> str:
-        return "" if self._calls_in(action) else self._final_answer(action.reply)
+    def answer_in(self, action: Action) -> str:
+        return "" if self.calls_in(action) else self._final_answer(action.reply)
 
     def _final_answer(self, reply: str) -> str:
         if not self.options.answer_line and (prefix := asked_line(Observation(self.task.prompt).text)):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.choices import Choices, DistinctGroup
-from rollgym.core.records import Action, Markup, Observation, Reward, Turn, with_think_tags
+from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, with_think_tags
 from rollgym.core.settings import Defaults, Limits
 from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Message, Prompt, Rendered, Task
@@ -23,7 +23,7 @@ from rollgym.envs.recsys.catalog_files import read_titles
 from rollgym.envs.recsys.options import RecOptions
 from rollgym.envs.recsys.ranking import RANK_AWARE, rank_aware_reward, ranking_metrics
 from rollgym.envs.recsys.titles import Titles
-from rollgym.envs.tool_env import ToolEnv
+from rollgym.envs.tool_env import ToolEnv, reward_for
 from rollgym.errors import InputError
 from rollgym.tools.tool import BuiltInTool, Tool
 
@@ -45,6 +45,8 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     _thought_turns: int
     _answering: bool
+    _case: Case
+    _metric_reward: float
 
     @classmethod
     def tools_for(cls, options: RecOptions) -> Sequence[Tool]:
@@ -52,8 +54,8 @@ class RecSys(ToolEnv[RecOptions, Items]):
             raise InputError(f"{cls.__name__}'s tools are called in the thought, which is turned off")
         if not options.titles:
             return cls.tools
-        lookup = BuiltInTool(cls._lookup, "lookup", titles.LOOKUP, result_tags=titles.RESULT_TAGS)
-        search = BuiltInTool(cls._search, "search", titles.SEARCH, result_tags=titles.RESULT_TAGS)
+        lookup = BuiltInTool(cls._lookup, "lookup", titles.LOOKUP)
+        search = BuiltInTool(cls._search, "search", titles.SEARCH)
         return (lookup, search, *cls.tools)
 
     @classmethod
@@ -100,7 +102,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
     def instructions(self) -> str:
         """The text that describes the tools. It goes before the first user message."""
         own = titles.INSTRUCTIONS if self.options.titles and not self.native_calls else ""
-        return "\n".join(filter(None, (own, self._tool_instructions())))
+        return "\n".join(filter(None, (own, self.tool_instructions())))
 
     async def grade(self, answer: str) -> Reward:
         """Score the text after the thought. By default, this is the metric that `reward` names."""
@@ -110,19 +112,19 @@ class RecSys(ToolEnv[RecOptions, Items]):
         self.task = task
         await self.arestore(task, {"thought_turns": 0, "answering": not self.options.thinks})
         if self.options.thinks:
-            return Observation(self._prompt(task), self._turn)
+            return Observation(self._prompt(task), self.expected_turn())
         empty_thought = "<think>\n</think>" * self.options.force_prefix
         return Observation(self._prompt(task), self._sid_turn, empty_thought + self._case.delimiters.begin)
 
     async def astep(self, action: Action) -> Observation | None:
         if self._answering:
             return None
-        calls = self._calls_in(action)
+        calls = self.calls_in(action)
         if action.finish == "eos" and not (calls or self._limited):
             return None
         self._thought_turns += 1
         if calls:
-            return await self._answer_calls(calls)
+            return await self.answer_calls(calls)
         self._answering = True
         closing = "" if "</think>" in with_think_tags(action) else "</think>"
         return Observation((Markup(f"{closing}\n{self._case.delimiters.begin}"),), self._sid_turn)
@@ -146,7 +148,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         first = case.spelling.pattern.search(reply)
         self._metric_reward = metrics[name]
         if reply:
-            graded = await self._grade(reply)
+            graded = await reward_for(self, reply)
         else:
             # A preset may pay for what the thought holds. A group that shares its thought is cut as one.
             is_settled = metrics[name] or (options.group and self.forfeit_reward is None)
@@ -164,7 +166,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         self._thought_turns, self._answering = state["thought_turns"], state["answering"]
 
     def policy_parts(self, logged: str) -> list[str]:
-        return [drop_blocks(logged, "result") if self._tagged_tools else logged]
+        return [drop_blocks(logged, "result") if self.tool_stops() else logged]
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         prompt = Observation(task.prompt).text
@@ -227,11 +229,14 @@ class RecSys(ToolEnv[RecOptions, Items]):
     def _limited(self) -> bool:
         return bool(self.options.constrained or self.options.beam or self.options.group)
 
-    @property
-    def _turn(self) -> Turn:
+    def expected_turn(self) -> Turn:
         """A turn of thought. A native call follows the thought, so that turn runs on to its end."""
-        stops = () if self.native_calls else ("</think>", *self._tool_stops)
+        stops = () if self.native_calls else ("</think>", *self.tool_stops())
         return Turn(stops, self.options.think_tokens)
+
+    def result_tags(self, call: Call) -> tuple[str, str]:
+        is_ours = self.options.titles and call.name in ("lookup", "search")
+        return titles.RESULT_TAGS if is_ours else super().result_tags(call)
 
     @property
     def _sid_turn(self) -> Turn:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, spans_of
+from rollgym.core.records import Action, Call, Observation, Reward, Turn
 from rollgym.core.settings import Defaults, Limits
 from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
@@ -16,12 +16,11 @@ from rollgym.envs.episode.session import forfeit
 from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
 from rollgym.envs.search_r1.format import format_valid, without_quoted_answers
 from rollgym.envs.search_r1.tags import Tags, search_call, tags_for
-from rollgym.envs.tool_env import ToolEnv, with_instructions
+from rollgym.envs.tool_env import ToolEnv, reward_for, with_instructions
 from rollgym.errors import InputError, ToolError
-from rollgym.tools import tag_calls
 from rollgym.tools.search.retriever import Retriever, open_retriever
 from rollgym.tools.search.tool import DESCRIPTION, list_passages
-from rollgym.tools.tool import BuiltInTool, Result, Tool
+from rollgym.tools.tool import BuiltInTool, Tool
 
 _Share = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -56,11 +55,13 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     A subclass may list further `tools`, and override `instructions` or `grade`.
     """
 
-    _tags = Tags()
+    _tags: Tags = Tags()
+    _golds: list[str]
+    _found: list[bool]
 
     @classmethod
     def tools_for(cls, options: SearchOptions) -> Sequence[Tool]:
-        search = BuiltInTool(cls._search, "search", DESCRIPTION, result_tags=prompt.INFORMATION_TAGS)
+        search = BuiltInTool(cls._search, "search", DESCRIPTION)
         return (search, *cls.tools)
 
     @classmethod
@@ -108,7 +109,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         """The text before the question, which says how to search and answer if the row's prompt does not."""
         rules = prompt.NATIVE_INSTRUCTIONS if self.native_calls else prompt.INSTRUCTIONS
         bare = isinstance(self.task.prompt, str)
-        return "\n".join(filter(None, (rules if bare else "", self._tool_instructions())))
+        return "\n".join(filter(None, (rules if bare else "", self.tool_instructions())))
 
     async def grade(self, answer: str) -> Reward:
         """1 for a right answer, and else 0. The options that shape the reward apply on top of this."""
@@ -121,29 +122,29 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         self.task = task
         await self.arestore(task, [])
         if not isinstance(task.prompt, str):
-            return Observation(with_instructions(self.instructions(), task.prompt), self._turn)
+            return Observation(with_instructions(self.instructions(), task.prompt), self.expected_turn())
         asked = prompt.ask(task.prompt, self.options.examples, self.instructions(), native=self.native_calls)
-        return Observation(asked, self._turn)
+        return Observation(asked, self.expected_turn())
 
     async def astep(self, action: Action) -> Observation | None:
         if self._tagged_answer(action) is not None:
             return None
         self._found.append(False)
-        calls = self._calls_in(action)
+        calls = self.calls_in(action)
         if calls and not action.last:
-            return await self._answer_calls(calls)
+            return await self.answer_calls(calls)
         if self.native_calls:
-            return Observation((Message("user", prompt.NATIVE_REMINDER),), self._turn)
-        return Observation(self._tags.applied_to(prompt.REMINDER), self._turn)
+            return Observation((Message("user", prompt.NATIVE_REMINDER),), self.expected_turn())
+        return Observation(self._tags.applied_to(prompt.REMINDER), self.expected_turn())
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
         answer = self._tagged_answer(actions[-1]) if actions else None
-        graded = await self._grade(answer) if answer else forfeit(self)
+        graded = await reward_for(self, answer) if answer else forfeit(self)
         turns = actions if self.answers_in_thought() else list(map(without_quoted_answers, actions))
         valid = format_valid(turns, [self._tags.call, *self._other_tools], self._tags.result)
         # Passages count only if the episode went on, since otherwise they were never shown.
         found = any(self._found[: len(actions) - 1])
-        calls = [self._calls_in(action) for action in (actions if answer is None else actions[:-1])]
+        calls = [self.calls_in(action) for action in (actions if answer is None else actions[:-1])]
         metrics: dict[str, float] = {
             "exact_match": any(reward.exact_match(answer or "", gold) for gold in self._golds),
             "f1": max(reward.f1(answer or "", gold) for gold in self._golds),
@@ -190,9 +191,8 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
     def respellings(self, task: Task) -> dict[str, str]:
         return probes.respellings(task)
 
-    @property
-    def _turn(self) -> Turn:
-        stops = (f"</{self._tags.call}>" if stop == "</search>" else stop for stop in self._tool_stops)
+    def expected_turn(self) -> Turn:
+        stops = (f"</{self._tags.call}>" if stop == "</search>" else stop for stop in self.tool_stops())
         return Turn((*stops, "</answer>"), 500 if self.options.preset == "paper" else None)
 
     def _tagged_answer(self, action: Action) -> str | None:
@@ -202,7 +202,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
 
     @property
     def _other_tools(self) -> tuple[str, ...]:
-        return tuple(tool.name for tool in self._bound.tools.offered if tool.name != "search")
+        return tuple(stop.strip("</>") for stop in self.tool_stops() if stop != "</search>")
 
     def _normalised(self, answer: str) -> str:
         """For votes, by the same rule as the reward."""
@@ -210,13 +210,13 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
             return " ".join(reward.words(answer)) or answer
         return matching.canonical(answer)
 
-    def _tagged_result(self, call: Call, result: Result) -> Observation:
-        if call.name != "search" or self._tags == Tags():
-            return super()._tagged_result(call, result)
+    def result_tags(self, call: Call) -> tuple[str, str]:
+        if call.name != "search":
+            return super().result_tags(call)
         opening, closing = map(self._tags.applied_to, prompt.INFORMATION_TAGS)
-        return Observation((Markup(opening), *spans_of(result.text), Markup(closing)), self._turn)
+        return opening, closing
 
-    def _calls_in(self, action: Action) -> tuple[Call, ...]:
+    def calls_in(self, action: Action) -> tuple[Call, ...]:
         if self.native_calls:
             return action.calls
         tag = self._tags.call
@@ -227,7 +227,7 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
             if tag != "search":
                 return (search_call(body),)
         # A native call gets Search-R1's own reminder, and counts among the invalid actions.
-        return tag_calls.parse(action.text, self._tagged_tools)
+        return super().calls_in(action) if action.finish == "tag" else ()
 
     async def _search(self, query: str) -> str:
         if not query.strip():

@@ -1,9 +1,9 @@
 """A model behind a chat API: a policy to evaluate, or one for an environment to call."""
 
-import asyncio
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
+from rollgym.concurrency.holding import SharedResource
 from rollgym.core.task import Message, to_messages
 from rollgym.errors import Refused, TooLong, Unavailable
 from rollgym.net import parse_url
@@ -18,7 +18,7 @@ class CutOff(Unavailable):
     """A reply ran into a limit on its length. Unlike an outage, the conversation may be the cause."""
 
 
-class ChatModel:
+class ChatModel(SharedResource):
     """A model behind an OpenAI-compatible chat API. It gives text, and no token ids.
 
     Give it to an `Engine` as the policy, or use it as `async with ChatModel(url, model) as chat`.
@@ -40,25 +40,13 @@ class ChatModel:
     ) -> None:
         self.settings = ChatSettings(parse_url(url), model, api_key, patience, timeout, dict(extra or {}))
         self.client = ChatClient(self.settings)
-        self._users = 0
-        self._opening = asyncio.Lock()
+        super().__init__()
 
-    async def __aenter__(self) -> Self:
-        """It may be entered again while open, so that a judge and a simulated user can share it."""
-        async with self._opening:
-            if not self._users:
-                try:
-                    await self.client.start()
-                except BaseException:
-                    await self.client.aclose()
-                    raise
-            self._users += 1
-        return self
+    async def _open(self) -> None:
+        await self.client.start()
 
-    async def __aexit__(self, *exception: object) -> None:
-        self._users -= 1
-        if not self._users:
-            await self.client.aclose()
+    async def _close(self) -> None:
+        await self.client.aclose()
 
     async def reply(
         self,

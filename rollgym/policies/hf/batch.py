@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from rollgym.devices import on_device
 from rollgym.errors import Unavailable
 from rollgym.policies.hf.forward import Cache, Feed, choose_forward
 from rollgym.policies.policy import Branch, Generation, Request
@@ -83,7 +84,7 @@ class Batch:
         if training := self.model.training:
             self.model.eval()
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), on_device(self.model.device):
                 yield
         finally:
             if training:

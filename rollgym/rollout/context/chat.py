@@ -230,8 +230,10 @@ class ChatContext:
             else:
                 message, earlier_thoughts[len(messages)] = _sent_back(segment)
                 messages.append(message)
-        if sequence.prompt.tools:
-            fields = fields | {"tools": list(sequence.prompt.tools)}
+        # An API reads only the calls to tools that it is sent, so those gained since the prompt go too.
+        offered = map(declare_tool, self._tools() if self._api.native_calls else ())
+        if tools := {tool["function"]["name"]: tool for tool in (*sequence.prompt.tools, *offered)}:
+            fields = fields | {"tools": list(tools.values())}
         if self._plan.seed_was_given:
             fields = fields | {"seed": derive_seed(self._plan.sampling_seed, wanted.number)}
         return ChatRequest(messages, fields, cap, wanted.turn.stop, earlier_thoughts)

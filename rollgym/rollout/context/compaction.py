@@ -135,13 +135,15 @@ class SummarizingContext(_CompactingContext):
         sequence, tokenizer = self.sequence, self._model.tokenizer
         if sequence.pending is None:
             return
-        request = tuple(tokenizer.encode_text(SUMMARY_REQUEST))
+        opening = self._own_message()[0] if observation.messages and not self.opens_thought else ""
+        request = tuple(tokenizer.encode([(opening, True), (SUMMARY_REQUEST, False)]))
         free = self._limit - len(sequence) - len(request) - self._summary_tokens
         gain = len(sequence) - len(self._since_base()[0].prompt) - self._summary_tokens - len(request)
         if free >= max(self._limit // 6, _longest_round([*sequence.segments, sequence.pending])) or gain <= 0:
             return
         if free < 0 and not self._cut_pending(observation, len(sequence.pending.ids) + free):
             return
+        self.opens_thought = self.opens_thought or self._model.chat.markers.opens(opening)
         ids, text = sequence.pending.ids + request, tokenizer.decode(request)
         sequence.pending = replace(
             sequence.pending,
@@ -159,7 +161,9 @@ class SummarizingContext(_CompactingContext):
                 return summary._replace(unfinished=None)
             if isinstance(summary, Interruption):
                 return summary
-            self._go_on_from(summary.text.removesuffix(SUMMARY_END).strip())
+            if not (text := summary.text.removesuffix(SUMMARY_END).strip()):
+                return Ending("truncated", "context")  # with nothing to go on from, the context stays full
+            self._go_on_from(text)
         return await super().generate(wanted)
 
     @property
@@ -183,15 +187,24 @@ class SummarizingContext(_CompactingContext):
             return True
         return False
 
+    def _own_message(self) -> tuple[str, str]:
+        """The markup around words that we put in the model's turn, if its messages have headers."""
+        markers = self._model.chat.markers
+        if not markers.headers:
+            return "", ""
+        return (markers.opening, markers.closing) if markers.own else (markers.headers[0], "")
+
     def _go_on_from(self, summary: str) -> None:
         base, tokenizer = self._since_base()[0], self._model.tokenizer
         text = f"{SUMMARY_OPENING}{summary}\n{SUMMARY_END}\n"
+        thinking = self._model.chat.markers.opens(tokenizer.decode(base.prompt[-_TAIL:]))
+        opening, closing = ("", "") if thinking else self._own_message()
         start = EpisodeSequence(
-            prompt=base.prompt + tuple(tokenizer.encode_text(text)),
+            prompt=base.prompt + tuple(tokenizer.encode([(opening, True), (text, False), (closing, True)])),
             messages=base.messages and (*base.messages, Message("assistant", text)),
             tools=base.tools,
             cause=self.cause,
-            thinking=self._model.chat.markers.opens(tokenizer.decode(base.prompt[-_TAIL:])),
+            thinking=thinking,
         )
         self.sequence, self.opens_thought = self.sequence.followed_by(start), False
 

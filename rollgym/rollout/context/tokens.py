@@ -20,7 +20,7 @@ from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
 from rollgym.errors import Unavailable
 from rollgym.formats.chat_format import ChatFormat
-from rollgym.formats.template import declare_tool
+from rollgym.formats.template import Described, declare_tool
 from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Cut, cut
@@ -31,7 +31,6 @@ from rollgym.rollout.context.oversize import is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
 from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, SegmentEnd
-from rollgym.tools.tool import Tool
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
@@ -66,7 +65,7 @@ class Model:
             decoders = dataclasses.replace(decoders, free=StepDecoder(self.tokenizer, separator))
         return dataclasses.replace(self, framing=self.framing.under(limits), decoders=decoders)
 
-    def offering(self, tools: Sequence[Tool]) -> "Model":
+    def offering(self, tools: Sequence[Described]) -> "Model":
         """The model for an episode with these tools, which under native calls its template describes."""
         if not self.chat.native or tuple(tools) == tuple(self.chat.template.tools):
             return self
@@ -80,7 +79,7 @@ class Model:
         self,
         plan: EpisodePlan,
         markers: Callable[[], Sequence[str]],
-        tools: Callable[[], Sequence[Tool]],
+        tools: Callable[[], Sequence[Described]],
         saved: TokenSequence | None,
     ) -> "TokenContext":
         return TokenContext(self, plan, markers, tools, saved)
@@ -107,7 +106,7 @@ class TokenContext:
         model: Model,
         plan: EpisodePlan,
         markers: Callable[[], Sequence[str]],
-        tools: Callable[[], Sequence[Tool]],
+        tools: Callable[[], Sequence[Described]],
         saved: TokenSequence | None = None,
     ) -> None:
         self._pool_model, self._plan, self._markers, self._tools = model, plan, markers, tools
@@ -130,6 +129,9 @@ class TokenContext:
             self.sequence, self._prompted = TokenSequence(framing.prompt(observation)), True
             self.opens_thought = self.sequence.prompt.opens_thought
             return
+        if self._pool_model.chat.native:  # the episode's tools may have changed
+            self._model = self._pool_model.offering(self._tools())
+            framing = self._model.framing
         seconds = time.perf_counter() - self._turn_ended
         if observation.restart:
             self.sequence = self.sequence.restarted(framing.later_prompt(observation), seconds, calls)

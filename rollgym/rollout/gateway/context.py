@@ -65,9 +65,8 @@ class RequestContext(TokenContext):
         allowance: Allowance,
     ) -> None:
         """`number` counts the requests before this one. `sequences` is the episode's own, growing list."""
-        super().__init__(model, plan, markers=tuple, tools=tuple)
+        super().__init__(model, plan, markers=tuple, tools=lambda: model.chat.template.tools)
         assert isinstance(model.chat, AgentFormat)
-        self._model = model  # which has the request's tools already
         self._chat, self._asked, self._number = model.chat, request, number
         self._sequences, self._allowance = sequences, allowance
         self._forced: Spans = []

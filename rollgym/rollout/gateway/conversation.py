@@ -12,6 +12,7 @@ from rollgym.core.records import Action, Call
 from rollgym.core.seeds import derive_seed
 from rollgym.core.task import Message
 from rollgym.data.bounds import is_too_deep
+from rollgym.envs.episode.session import Session
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model
@@ -33,17 +34,17 @@ from rollgym.rollout.segments import EnvSegment
 
 
 class Conversation:
-    """`model_for` gives the model that is set up for a request's tools. `on_turn` is told of each reply."""
+    """`model_for` gives the model that is set up for a request's tools."""
 
     def __init__(
         self,
         plan: EpisodePlan,
         model_for: Callable[[AgentRequest], Model],
-        on_turn: Callable[[Action], None],
+        session: Session,
         *,
         keep_thoughts: bool,
     ) -> None:
-        self._plan, self._model_for, self._on_turn = plan, model_for, on_turn
+        self._plan, self._model_for, self._session = plan, model_for, session
         self._history = History(keep_thoughts)
         #: In the order in which they began. One that a limit left no room has no segments.
         self.sequences: list[TokenSequence] = []
@@ -123,9 +124,9 @@ class Conversation:
 
     async def _play_turn(self, request: AgentRequest, key: str) -> AgentReply:
         _check_tool_choice(request)
-        number, turns = len(self._history), self._plan.limits.turns
-        if turns is not None and number >= turns:
-            raise LimitReached("turns")
+        number = len(self._history)
+        if limit := self._session.reached_limit(number):
+            raise LimitReached(limit)
         model = self._model_for(request)
         # Two requests that are the same get different samples.
         seed = derive_seed(self._plan.sampling_seed, "turn", number)
@@ -140,7 +141,7 @@ class Conversation:
                 parent.continued = False  # nothing was sampled, so the place is free again
 
         end = _store_reply(turn, written, request, model.chat)
-        self._on_turn(
+        self._session.note_unpaid(
             Action(
                 written.text,
                 turn.written_calls,

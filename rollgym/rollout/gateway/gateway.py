@@ -63,12 +63,12 @@ class Gateway:
         """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
         self._check(plan.limits)
         session = AgentSession(
-            self._pool.new(plan.limits), plan.task, seed=plan.env_seed, max_turns=None, timed=plan.timed
+            self._pool.new(plan.limits), plan.task, seed=plan.env_seed, limits=plan.limits, timed=plan.timed
         )
         conversation = Conversation(
             plan,
             partial(self._model_for, plan),
-            on_turn=session.note_unpaid,
+            session,
             keep_thoughts=self._env_class.keep_thoughts,
         )
 

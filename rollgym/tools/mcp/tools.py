@@ -13,7 +13,7 @@ from rollgym.errors import InputError, Unavailable, require_extra
 from rollgym.tools.limiter import Limiter
 from rollgym.tools.mcp.address import Address, Command, Url
 from rollgym.tools.servers import ServerSession, ServerTool, ToolServer
-from rollgym.tools.tool import check_limits, is_tag
+from rollgym.tools.tool import RESERVED_TAGS, check_limits, is_valid_name
 
 if TYPE_CHECKING:
     from rollgym.tools.mcp.connection import Connection
@@ -156,7 +156,7 @@ def _address(
 
 def _as_tag(name: str) -> str:
     tag = re.sub(r"[^\w.-]", "_", name)
-    return tag if is_tag(tag) else f"tool_{tag}"
+    return tag if is_valid_name(tag) and tag not in RESERVED_TAGS else f"tool_{tag}"
 
 
 def _signature(**arguments: Any) -> str:

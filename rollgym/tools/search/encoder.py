@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rollgym.devices import choose_device
+from rollgym.devices import choose_device, on_device
 from rollgym.errors import InputError, first_line, require_extra
 
 DEFAULT_MODEL = "intfloat/e5-small-v2"
@@ -50,7 +50,7 @@ class Encoder:
 
         # Texts of like length go together, to waste little on padding.
         order = torch.tensor(list(map(len, texts))).argsort(stable=True)
-        with torch.inference_mode():
+        with torch.inference_mode(), on_device(self._model.device):
             batches = ([texts[row] for row in rows] for rows in torch.split(order, self._batch))
             vectors = torch.cat(list(map(self._pooled, batches)))[order.argsort()]
         return (torch.nn.functional.normalize(vectors) if self.encoding.normalize else vectors).numpy()

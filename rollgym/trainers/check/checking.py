@@ -199,7 +199,7 @@ class Check:
 
     async def _check_tags(self, pool: Pool[Env], route: Route, task: Task, tags: frozenset[str]) -> None:
         """A model that calls tools as its prompt says, and is not understood, earns nothing in silence."""
-        session = Session(pool.new(), task, seed=0, max_turns=pool.limits.turns)
+        session = Session(pool.new(), task, seed=0, limits=pool.limits)
         prompt = await session.run(session.begin)
         assert prompt is not None
         if route.calls == "tags":

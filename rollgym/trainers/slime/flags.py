@@ -1,6 +1,7 @@
 """Refuses those of slime's flags that would be ignored or would crash, and says what to use instead."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import Any
@@ -32,6 +33,8 @@ def check_flags(args: Any, settings: Settings, *, may_restart: bool) -> None:
         problems.append("--group-rm would overwrite the environment's rewards; leave it out")
     if _flag(args, "log_passrate"):
         problems.append("--log-passrate would count a failed episode as wrong; use `rollgym report`")
+    if _flag(args, "use_score_centering"):
+        problems.append("--use-score-centering needs each token's top log-probs, which rollgym does not give")
     for name, hook in _LOG_HOOKS.items():
         problems += _own_function_problems(args, name, hook)
     if _plays_training(args):
@@ -42,7 +45,7 @@ def check_flags(args: Any, settings: Settings, *, may_restart: bool) -> None:
         if may_restart:
             problems += _sequence_problems(args)
     if problems:
-        raise InputError("\n".join(problems))
+        raise InputError(*problems)
 
 
 def add_log_hooks(args: Any) -> None:
@@ -127,15 +130,18 @@ def _distillation_problems(args: Any) -> Iterator[str]:
 def _ignored_when_fully_async(args: Any) -> Iterator[str]:
     if _flag(args, "rollout_function_path") != _FULLY_ASYNC:
         return
+    # Later versions of slime call some of these, and its version number does not tell which.
+    rollout = sys.modules.get(_FULLY_ASYNC.rpartition(".")[0])
+    source = inspect.getsource(rollout) if rollout else ""
     for name in (
         "dynamic_sampling_filter_path",
         "rollout_sample_filter_path",
         "rollout_all_samples_process_path",
     ):
-        if _flag(args, name):
+        if _flag(args, name) and name not in source:
             yield (
-                f"slime's fully asynchronous rollout never calls {_spelled(name)}. Use its default rollout "
-                "with train_async.py, or mask episodes with rollgym's setting `shape`"
+                f"this slime's fully asynchronous rollout never calls {_spelled(name)}. Use its default "
+                "rollout, or mask episodes with rollgym's setting `shape`"
             )
 
 

@@ -79,6 +79,11 @@ class _Rollouts:
         task = _task(player, args, sample, origin.source)
         origin = origin._replace(group=origin.group or f"eval-{task.id}")
         episode = await self._play(player, task, sample, origin, sampling_params, evaluation)
+        if episode.later_sequences and not (evaluation or self._returns_lists):
+            raise InputError(
+                f"an episode of task {task.label} restarted its context, and slime must know of that from "
+                "the start. Have the environment's classmethod `may_restart` return True"
+            )
         filled = samples.fill(
             sample, episode, args, filler=player.filler, group=origin.group, evaluation=evaluation
         )
@@ -174,6 +179,15 @@ def _slimes_state(args: Any) -> Any:
     return module and module.GenerateState(args)
 
 
+def _slimes_step() -> int | None:
+    """slime tells a generate function nothing of the step, but keeps it for its sample hooks."""
+    hooks = sys.modules.get("slime.rollout.sample_hooks")
+    # Its distributed workers serve several steps at once, and keep each request's in a context variable.
+    own = getattr(hooks, "_task_rollout_id", None)
+    step: int | None = own and own.get()
+    return getattr(hooks, "_current_rollout_id", None) if step is None else step
+
+
 def _sampling(parameters: Mapping[str, Any]) -> Sampling:
     top_k = parameters.get("top_k") or -1
     return Sampling(
@@ -212,11 +226,11 @@ def _check_reward_key(args: Any, settings: Settings, episode: Trajectory) -> Non
 
 
 async def _record(player: Player, episode: Trajectory, origin: Origin, evaluation: bool) -> None:
-    # slime tells a generate function nothing of the step, but keeps it for its sample hooks.
-    step = getattr(sys.modules.get("slime.rollout.sample_hooks"), "_current_rollout_id", None)
     if origin.set_name:
         episode = replace(episode, source=f"{origin.set_name}/{episode.source}")
-    await player.record(episode, step=step, group=origin.group, split="validation" if evaluation else "train")
+    await player.record(
+        episode, step=_slimes_step(), group=origin.group, split="validation" if evaluation else "train"
+    )
 
 
 def _raise(error: Exception, args: Any) -> NoReturn:

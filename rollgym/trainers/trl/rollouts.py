@@ -1,12 +1,10 @@
 """TRL's rollout function: plays an episode for each prompt, on the trainer's own model."""
 
-import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import wait
 from typing import Any, NamedTuple
 
-from rollgym.concurrency.background import block_on, start_in_background
+from rollgym.concurrency.background import block_on, close_in_background
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
 from rollgym.core.settings import Sampling, Settings
@@ -23,7 +21,6 @@ from rollgym.trainers.trl.tasks import TasksByPrompt
 from rollgym.trainers.trl.trainer import Batches, extend
 
 _BATCH = 32
-_CLOSING_SECONDS = 10.0
 
 
 def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[str, Any]:
@@ -56,7 +53,7 @@ class _Rollouts:
         )
         block_on(self._player.open())
         # TRL never says that it is done, so the engine closes when the trainer is collected, or at exit.
-        weakref.finalize(self, _close, self._player)
+        weakref.finalize(self, close_in_background, self._player.close)
         self._training = TasksByPrompt.of(spec, trainer.train_dataset)
         self._held_out = TasksByPrompt.of(spec, trainer.eval_dataset)
         extend(trainer, self._batches, may_restart=self._player.engine.may_restart)
@@ -117,11 +114,3 @@ class _Rollouts:
         )
         await player.record(episode, step=step, group=group, split="train" if training else "validation")
         return _Played(*to_row(episode, player.filler), statistics_of(episode, group))
-
-
-def _close(player: Player) -> None:
-    """Waits only at exit, where an engine that is still open would end the output with a traceback."""
-    closing = start_in_background(player.close())
-    if not threading.main_thread().is_alive():
-        # Its error is dropped: by now Python has ended the worker threads that closing asks for.
-        wait([closing], timeout=_CLOSING_SECONDS)

@@ -5,23 +5,21 @@ import this module, which registers the `rollgym_grpo` advantage. verl has no ho
 `v1` and `legacy` each wrap a few of its functions.
 """
 
+from importlib import import_module
 from typing import Any
 
 from verl.trainer.ppo import core_algos
 
 from rollgym.trainers.verl.advantages import ESTIMATOR, grpo
-from rollgym.trainers.verl.legacy import LegacyManager
 
-__all__ = ["LegacyManager"]
+_MODULES = {"Manager": "v1", "LegacyManager": "legacy"}
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, since V1 needs TransferQueue and the legacy trainer does not.
-    if name not in ("Manager", "v1_metrics"):
+    # On demand, since each needs parts of verl that the other does not.
+    if name not in _MODULES:
         raise AttributeError(name)
-    from rollgym.trainers.verl import v1
-
-    return getattr(v1, name)
+    return getattr(import_module(f"{__package__}.{_MODULES[name]}"), name)
 
 
 core_algos.register_adv_est(ESTIMATOR)(grpo)

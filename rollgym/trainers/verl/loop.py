@@ -63,6 +63,8 @@ class AgentLoop:
         task = to_task(player.task_maker, columns, "verl")
         group = str(row.get("uid", task.id))
         episode = await self._play(player, task, group, place, sampling_params)
+        if episode.later_sequences and not player.engine.may_restart:
+            settings.check_several_sequences(self._config, v1=place.v1)
         await _record(player, group, place, episode)
         return outputs_of(
             episode,

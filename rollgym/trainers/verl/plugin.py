@@ -1,59 +1,30 @@
-"""Checks a launch before Ray starts. verl loads this module, from its `verl.plugins` entry points.
+"""Has verl check a launch before Ray starts. verl loads this module, from its `verl.plugins` entry points.
 
 Nothing else of ours runs before the models are loaded, and under `fully_async_main` nothing else may run
-at all. A launch that names rollgym neither in its agent loop file nor as its reward is left alone.
+at all.
 """
 
+import logging
 from typing import Any
 
-from verl.utils import device
 
-from rollgym.errors import InputError
-from rollgym.trainers.player import Player, read_trainer_settings
-from rollgym.trainers.verl.loop_file import our_entries
-from rollgym.trainers.verl.policy import VerlPolicy
-from rollgym.trainers.verl.settings import check_settings, check_several_sequences, is_legacy, setting
-from rollgym.trainers.verl.wrapping import around
+def _install() -> None:
+    from verl.utils import device
 
+    from rollgym.trainers.verl.launch import check_launch
+    from rollgym.trainers.verl.wrapping import around
 
-def check_launch(config: Any) -> None:
-    _check_reward_function(config)
-    try:
-        entries = our_entries(config)
-    except FileNotFoundError:
-        return  # It may lie on the cluster's nodes only.
-    if not entries:
-        return
-    if "async_training" in config:
-        raise InputError(
-            "fully_async_main never loads rollgym's manager, so it would count a failed episode as a reward "
-            "of 0. Use main_ppo with trainer.v1.trainer_mode=separate_async"
-        )
-    check_settings(config, entries)
-    if any(_may_restart(config, settings) for settings in entries.values()):
-        check_several_sequences(config, v1=not is_legacy(config))
+    # Each of verl's entry points hands its configuration to this function first.
+    @around(device, "auto_set_device")
+    def check_first(auto_set_device: Any, config: Any) -> None:
+        if hasattr(config, "actor_rollout_ref"):
+            check_launch(config)
+        auto_set_device(config)
 
 
-def _may_restart(config: Any, settings: dict[str, Any]) -> bool:
-    policy = VerlPolicy(None, config.actor_rollout_ref.rollout, "")
-    try:
-        return Player(*read_trainer_settings(settings, "verl"), policy, None).engine.may_restart
-    except InputError:
-        return False  # The settings may name files that only the workers have. They will check again.
-
-
-def _check_reward_function(config: Any) -> None:
-    path = str(setting(config, "reward.custom_reward_function.path")).replace("/", ".")
-    if "rollgym.trainers." in path and setting(config, "reward.reward_manager.name") == "rate_limited":
-        raise InputError(
-            "the rate_limited reward manager would turn an outage in rollgym's compute_score into a reward "
-            "of 0. Add reward.reward_manager.name=naive"
-        )
-
-
-# Each of verl's entry points hands its configuration to this function first.
-@around(device, "auto_set_device")
-def _check_first(auto_set_device: Any, config: Any) -> None:
-    if hasattr(config, "actor_rollout_ref"):
-        check_launch(config)
-    auto_set_device(config)
+try:
+    _install()
+except Exception as error:  # which verl would log at debug level only
+    logging.getLogger(__name__).warning(
+        "rollgym cannot check launches of this version of verl before they start: %r", error
+    )

@@ -1,9 +1,10 @@
 """verl's custom reward function, for environments of one turn."""
 
+import atexit
 from collections.abc import Mapping
 from typing import Any
 
-from rollgym.concurrency.background import block_on
+from rollgym.concurrency.background import block_on, close_in_background
 from rollgym.concurrency.holding import Holder
 from rollgym.data.columns import PROMPT, QUESTION, find
 from rollgym.envs.env import Env
@@ -38,12 +39,14 @@ def compute_score(
     if find(row, PROMPT + QUESTION) is None:
         row["prompt"] = "(verl does not pass the prompt)"
 
-    async def open_pool() -> tuple[Pool[Env], object]:
+    async def open_pool() -> Pool[Env]:
         holder = Holder(make_env(env, **options).open(scoring=True))
-        return await holder.open(), holder
+        pool = await holder.open()
+        atexit.register(close_in_background, holder.close)
+        return pool
 
     async def score(tries: int) -> dict[str, float]:
-        pool, _ = await once(("score", env, repr(options)), open_pool)
+        pool = await once(("score", env, repr(options)), open_pool)
         task = to_task(TaskMaker(pool.env_class, pool.options), row, "verl")
         try:
             reward = await grade_response(pool.new(), task, solution_str)
