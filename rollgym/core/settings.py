@@ -62,6 +62,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     tool_seconds: Annotated[float | None, About("Time for one tool call.", "max_tool_seconds", EVERYONE)] = (
         None
     )
+    deadline: Annotated[float | None, About("Seconds after which an episode takes no further turn.")] = None
     prompt_tokens: Annotated[int | None, About("Tokens in a prompt.", "max_prompt_tokens")] = None
     overlong: Annotated[
         Overlong | None, About("For a longer prompt: error, filter, or cut it left, right or middle.")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
@@ -109,6 +110,7 @@ class SessionState(Struct, frozen=True, kw_only=True):
     tools: SavedTools | None = None
     #: Those of a built-in, which its snapshot leaves out.
     call_counts: tuple[int, ...] = ()
+    seconds: float = 0.0
 
 
 class Session:
@@ -138,6 +140,7 @@ class Session:
         self.actions: list[Action] = []
         self.turn_rewards: list[float] = []
         self._turn, self._thinking = Turn(), False
+        self._started = time.monotonic()
         #: How many tool calls the last step answered.
         self.calls = 0
         #: The environment's method that is running, and the task that runs the episode.
@@ -192,7 +195,14 @@ class Session:
         """The limit that forbids another turn after so many, if one does."""
         if self._limits.turns is not None and turns >= self._limits.turns:
             return "turns"
+        if turns and self._limits.deadline is not None and self._seconds >= self._limits.deadline:
+            return "deadline"
         return None
+
+    @property
+    def _seconds(self) -> float:
+        """How long the episode has been played. The time between an abort and its resume does not count."""
+        return time.monotonic() - self._started + (self._saved.seconds if self._saved else 0.0)
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
         """None ends the episode."""
@@ -245,6 +255,7 @@ class Session:
             random=random,
             turn_rewards=tuple(self.turn_rewards),
             tools=self._tools.save(),
+            seconds=self._seconds,
             call_counts=() if is_own else tuple(getattr(env, "call_counts", ())),
         )
 
