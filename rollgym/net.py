@@ -1,6 +1,7 @@
 """JSON over HTTP, for model servers and retrievers: one pooled client, and one rule for trying again."""
 
 import asyncio
+import ipaddress
 import logging
 import random
 import socket
@@ -268,3 +269,10 @@ def raise_file_limit() -> int:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
                 return limit
     return soft
+
+
+def is_loopback(url: URL) -> bool:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(url.host or "")
+        return address.is_loopback or address.is_unspecified
+    return url.host == "localhost"

@@ -1,7 +1,6 @@
 """Loads a user's class or function from `package.module:name` or `file.py:name`, and finds its files."""
 
 import ast
-import hashlib
 import importlib
 import os
 import shlex
@@ -13,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rollgym.core.seeds import short_digest
 from rollgym.errors import InputError
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
@@ -82,7 +82,7 @@ def _import_file(path: Path, member: str) -> ModuleType:
         raise InputError(f"{path}: no such file")
     # Named for its path and content, so that it shadows no module and an edit takes effect.
     source = path.read_bytes()
-    name = f"{_FILE_MODULE}{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    name = f"{_FILE_MODULE}{short_digest(bytes(path) + source)}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
@@ -101,7 +101,7 @@ def _import_file(path: Path, member: str) -> ModuleType:
 
 def fingerprint(files: Iterable[Path]) -> str:
     """A digest of source files' content. Their paths have no part in it, so a project can move."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    return short_digest(b"".join(path.read_bytes() for path in files))
 
 
 def users_files(parts: Iterable[Any], entry: Path | None = None) -> list[Path]:

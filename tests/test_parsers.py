@@ -17,7 +17,7 @@ from rollgym.envs.math import answers, notation
 from rollgym.envs.recsys import sids
 from rollgym.envs.search_r1 import reward
 from rollgym.envs.search_r1.format import format_valid
-from rollgym.formats.calls import MAX_CALLS, call_parser
+from rollgym.formats.calls import MAX_CALLS, NAMED, read_calls
 from rollgym.tools.call_formats import tag_call
 from rollgym.tools.tool import tool
 
@@ -60,8 +60,8 @@ def check_tag_calls(text: str) -> None:
 
 
 def check_calls(text: str) -> None:
-    for parse in filter(None, map(call_parser, ("hermes", "llama"))):
-        calls = parse(text)
+    for syntax in NAMED.values():
+        calls = read_calls(syntax, text, {})[0]
         assert len(calls) <= MAX_CALLS + 1
         for call in calls:
             assert json.dumps([call.name, call.arguments], ensure_ascii=False, allow_nan=False).encode()

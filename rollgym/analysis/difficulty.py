@@ -7,12 +7,11 @@ from pathlib import Path
 from statistics import fmean
 
 from rollgym.analysis.probe.cleaning import CleanCopy
+from rollgym.core.task import TaskKey
 from rollgym.data.files import TaskFiles
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.output import gzip_if_named, open_output
-
-TaskKey = tuple[str, str]
 
 
 def pass_rates(records: Iterable[Trajectory], passing: float) -> dict[TaskKey, float]:

@@ -30,8 +30,7 @@ async def open_graders(routes: BySource[Route], settings: Settings) -> AsyncIter
     async with AsyncExitStack() as stack:
         for route in routes.values:
             with blame_route(route.name):
-                opening = route.open(scoring=True)
-                pool = await stack.enter_async_context(opening)
+                pool = await stack.enter_async_context(route.open(scoring=True))
                 spelling = log_format(route.calls, loaded, pool.toolbox.tools, settings.template_args)
             graders.append(Grader(route.name, pool, route.limits_in_force.turns, spelling))
         yield routes.with_values(graders)

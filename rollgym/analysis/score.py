@@ -1,14 +1,14 @@
 """Grades written responses, with no model."""
 
-import asyncio
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 from rollgym.analysis.graders import Grader, open_graders
-from rollgym.concurrency.cancelling import cancel_all
+from rollgym.concurrency.cancelling import in_order
 from rollgym.core.secrets.hiding import hide
 from rollgym.core.settings import Settings
 from rollgym.core.task import Task
@@ -44,17 +44,11 @@ async def score_responses(
                 "%s names the source %r, but is graded as %s", response.place, response.source, task.label
             )
             break
-    running: deque[asyncio.Task[dict[str, Any]]] = deque()
     async with open_graders(routes, settings) as graders:
-        try:
-            for task, response in pairs:
-                running.append(asyncio.create_task(_score(graders.pick(task.source), task, response)))
-                if len(running) == _AT_ONCE:
-                    yield await running.popleft()
-            while running:
-                yield await running.popleft()
-        finally:
-            await cancel_all(running)
+        scoring = (_score(graders.pick(task.source), task, response) for task, response in pairs)
+        async with aclosing(in_order(scoring, _AT_ONCE)) as results:
+            async for result in results:
+                yield result
 
 
 def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ def demo(
     from rollgym.analysis.audit.options import LogprobOptions
     from rollgym.core.settings import Sampling
     from rollgym.rollout.engine import Engine
-    from rollgym.runs.folder import read_lines
+    from rollgym.runs.folder import read_episodes
 
     spec = make_env("search-r1", retriever=DATA / "corpus.jsonl", top_k=1, examples=3)
     tasks = list(spec.read_tasks(DATA / "questions.jsonl"))
@@ -41,7 +41,7 @@ def demo(
         summary = play(engine, tasks, 1, folder)
         if summary.failed:
             raise RollgymError(f"{summary.failed} episodes failed: {summary.last_failure}")
-        episodes = [episode for _, _, episode in read_lines(folder) if episode]
+        episodes = list(read_episodes(folder))
         best = max(
             episodes, key=lambda e: (e.metrics["gold_retrieved"], e.reward, e.metrics["f1"], e.task_id)
         )

@@ -1,8 +1,10 @@
 """Ends concurrent work together, so that none of it is still running when what it uses is closed."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +26,21 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel_all(tasks)
+
+
+async def in_order(work: Iterable[Awaitable[T]], at_once: int) -> AsyncGenerator[T, None]:
+    """Run `at_once` of the work at a time, and yield the results in the work's own order."""
+    running: deque[asyncio.Future[T]] = deque()
+    waiting = map(asyncio.ensure_future, work)
+    try:
+        while True:
+            running += islice(waiting, at_once - len(running))
+            if not running:
+                return
+            yield await running[0]
+            running.popleft()
+    finally:
+        await cancel_all(running)
 
 
 async def run_with_cleanup(body: Callable[[], Awaitable[T]], cleanup: Callable[[bool], Awaitable[None]]) -> T:

@@ -101,6 +101,13 @@ class Defaults(Struct, frozen=True):
     temperature: float = 1.0
 
 
+#: Sent with each request, since SGLang and vLLM fill what it omits from the model's own preferences.
+NEUTRAL_SAMPLING = {
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
 _SEVERAL_REPLIES = "a request has one reply, so ask for a group of episodes"
 
 

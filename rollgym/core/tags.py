@@ -1,7 +1,7 @@
 """Finds tags in text, in time linear in its length."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from rollgym.core.thoughts import ANSWER_END, THINK_TAGS
@@ -40,3 +40,9 @@ def drop_blocks(text: str, name: str) -> str:
         end = text.rfind(f"</{name}>", start.end(), following.start() if following else None)
         at = end + len(f"</{name}>") if end >= 0 else -1
     return "".join(pieces) + (text[at:] if at >= 0 else "")
+
+
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many leading items are the same."""
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -11,6 +11,9 @@ from rollgym.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+#: A task's source and its id.
+TaskKey = tuple[str, str]
+
 
 class Message(Struct, frozen=True, omit_defaults=True):
     """One chat message. `extra` holds further keys for the chat template, such as `tool_calls`."""

@@ -135,11 +135,6 @@ def limit_calls(written: Iterable[Call]) -> tuple[Call, ...]:
     return (*calls[:-1], Call("", error=f"only the first {MAX_CALLS} calls of a turn are run"))
 
 
-def call_parser(name: str) -> Callable[[str], tuple[Call, ...]]:
-    """Parses text in one of the named formats, which need no schemas."""
-    return lambda text: read_calls(NAMED[name], text, {})[0]
-
-
 def read_json(text: str, at: int) -> tuple[Any, int]:
     try:
         return _JSON.raw_decode(text, at)

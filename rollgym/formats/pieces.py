@@ -4,7 +4,8 @@ A piece is a marker such as `<tool_call>` or `[ARGS]`, a word, or one other char
 """
 
 import re
-from collections.abc import Sequence
+
+from rollgym.core.tags import shared_start
 
 # What the stand-in conversations hold, so that it can be found in their renders.
 QUESTION, THOUGHT, TEXT = "zqquestion", "zqthought", "zqtext"
@@ -30,12 +31,6 @@ def call_id(number: int) -> str:
 
 def pieces(text: str) -> Pieces:
     return _PIECE.findall(text)
-
-
-def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
-    """How many leading pieces are the same."""
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def shared_end(first: Pieces, second: Pieces) -> int:

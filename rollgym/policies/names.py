@@ -30,7 +30,7 @@ def make_policy(
     if scheme == "openai":
         return ChatModel(rest, model, patience=patience)
     if scheme == "vllm":
-        return VLLMPolicy(rest.replace(",vllm:", ","), model, patience=patience)
+        return VLLMPolicy(rest, model, patience=patience)
     if model is not None:
         raise InputError("--model is for the policies openai:URL and vllm:URL")
     if isinstance(name, Policy | ChatModel):

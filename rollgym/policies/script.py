@@ -1,10 +1,10 @@
 """A policy that writes fixed replies, for trying an environment without a model."""
 
-import hashlib
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from rollgym.core.seeds import short_digest
 from rollgym.core.tags import stop_end
 from rollgym.core.thoughts import CLOSE, ThoughtMarkers
 from rollgym.data.paths import fingerprint_of
@@ -31,7 +31,7 @@ class ScriptPolicy(Policy):
             self._read(self._script)
         else:
             self._responses = {(None, None): self._script}
-            self.model = f"script:{hashlib.sha256(ascii(self._script).encode()).hexdigest()[:16]}"
+            self.model = f"script:{short_digest(ascii(self._script).encode())}"
         self._tokenizer = tokenizer or Tokenizer.load(BYTES)
         if self._tokenizer.eos_id is None:
             raise InputError(f"the tokenizer {self._tokenizer.name!r} has no token to end a turn with")

@@ -1,6 +1,5 @@
 """Text to ids and back, with a line between text that may hold control tokens and text that may not."""
 
-import hashlib
 import json
 import logging
 import re
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import tokenizers
 
+from rollgym.core.seeds import short_digest
 from rollgym.core.task import valid_text
 from rollgym.errors import InputError, first_line
 from rollgym.policies.rendering import render_chat
@@ -123,7 +123,7 @@ class Tokenizer:
         """Equal for tokenizers that give each id the same meaning."""
         vocabulary = self._whole.get_vocab()
         entries = [(token, vocabulary[token]) for token in sorted(vocabulary)]
-        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
+        return short_digest(json.dumps(entries).encode())
 
     def decode(self, ids: Sequence[int]) -> str:
         if self._spellings is not None:

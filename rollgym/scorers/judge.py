@@ -1,6 +1,5 @@
 """Grades a response against a rubric, by asking a chat model."""
 
-import hashlib
 import json
 import math
 import re
@@ -9,6 +8,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from rollgym.core.records import Reward
+from rollgym.core.seeds import short_digest
 from rollgym.core.task import Message, to_messages, valid_text
 from rollgym.core.transcript import Transcript
 from rollgym.errors import InputError, Refused, TooLong, Unavailable
@@ -135,7 +135,7 @@ class Judge:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return short_digest(text.encode())
 
 
 def _weights_of(rubric: str | Iterable[str] | Mapping[str, float]) -> dict[str, float]:

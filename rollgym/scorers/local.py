@@ -1,7 +1,6 @@
 """Runs a reward model in this process, on batches of whatever is waiting."""
 
 import asyncio
-import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgym.concurrency.batching import Batcher
+from rollgym.core.seeds import short_digest
 from rollgym.devices import on_device
 from rollgym.errors import Unavailable, require_extra
 from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
@@ -130,7 +130,7 @@ def _stamp_files(*names: str) -> str | None:
         for path in sorted(filter(Path.is_file, folder.iterdir())):
             about = path.stat()
             stamps.append((path.resolve(), about.st_size, about.st_mtime_ns, about.st_ctime_ns))
-    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
+    return short_digest(ascii(stamps).encode())
 
 
 def _next_batch(waiting: Iterator[_Job]) -> list[_Job]:

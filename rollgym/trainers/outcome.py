@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
 
 def tokens_of(episode: Trajectory, filler: int) -> Tokens:
     """Trainers crash on an empty response, so an episode with nothing to learn gets a masked token."""
-    if episode.messages and not episode.prompt:
+    if episode.is_text:
         raise InputError("a chat API played this episode, so it has no token ids to train on")
     if episode.status == "aborted" or (episode.status != "failed" and episode.segments):
         return Tokens(episode.prompt_ids, episode.response_ids, episode.loss_mask, episode.logprobs)

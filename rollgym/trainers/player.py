@@ -115,10 +115,6 @@ class Player:
         """Where a task is played: its `pool`, with the limits in force, and its `settings`."""
         return self.engine.runner.route(task)
 
-    def within(self, tokens: int | None, context: int | None = None) -> Limits:
-        """A trainer's caps on the response and on the whole sequence, as the `limits` of `play`."""
-        return Limits(tokens=tokens or None, context=context or None)
-
     async def play(
         self,
         task: Task,

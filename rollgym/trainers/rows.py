@@ -1,12 +1,12 @@
 """Makes a task from the parts of a row that a trainer passes on."""
 
-import hashlib
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.core.seeds import short_digest
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain, source_of
 from rollgym.envs.generated import SEED, MixedTaskMaker, TaskMaker, to_seed
@@ -34,7 +34,7 @@ def _read(maker: TaskMaker, row: Mapping[str, Any], source: str) -> Task:
     task = maker.from_row(_with_seed(row) if maker.generates else row, 0)
     if isinstance(task, GeneratedTask):
         return task
-    digest = hashlib.sha256(repr((task.prompt, task.answer)).encode()).hexdigest()[:12]
+    digest = short_digest(repr((task.prompt, task.answer)).encode(), 12)
     return replace(task, id=task.id if find(row, ID) else digest, source=task.source or source)
 
 

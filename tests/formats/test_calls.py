@@ -4,10 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollgym import Call
-from rollgym.formats.calls import MAX_CALLS, call_parser
+from rollgym.formats.calls import MAX_CALLS, NAMED, read_calls
 
 A, B = '{"name": "a", "arguments": {"x": 1}}', '{"name": "b", "parameters": {}}'
 CALL_A, CALL_B = Call("a", {"x": 1}), Call("b")
+
+
+def calls_in(style, text):
+    return read_calls(NAMED[style], text, {})[0]
 
 
 def wrap(body):
@@ -33,7 +37,7 @@ def wrap(body):
     ],
 )
 def test_calls_are_parsed(style, text, calls):
-    assert call_parser(style)(text) == calls
+    assert calls_in(style, text) == calls
 
 
 @pytest.mark.parametrize(
@@ -52,12 +56,12 @@ def test_calls_are_parsed(style, text, calls):
     ids=lambda value: value[:30],
 )
 def test_a_malformed_call_says_what_was_wrong(style, text, error):
-    [call] = call_parser(style)(text)
+    [call] = calls_in(style, text)
     assert error in call.error
 
 
 def test_a_flood_of_calls_is_cut_off_and_the_model_is_told():
-    *run, last = call_parser("hermes")(wrap(A) * 1000)
+    *run, last = calls_in("hermes", wrap(A) * 1000)
     assert run == [CALL_A] * MAX_CALLS and "only the first 16" in last.error
 
 
@@ -68,5 +72,5 @@ def test_a_flood_of_calls_is_cut_off_and_the_model_is_told():
 )
 def test_any_text_gives_calls_that_can_be_stored(pieces):
     for style in ("hermes", "llama"):
-        calls = call_parser(style)("".join(pieces))
+        calls = calls_in(style, "".join(pieces))
         assert msgspec.json.decode(msgspec.json.encode(calls), type=tuple[Call, ...]) == calls

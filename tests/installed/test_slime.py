@@ -59,7 +59,9 @@ def test_a_partial_rollout_resumes_converts_and_passes_the_audit(sglang, front, 
 
     records = list(map(decode, (tmp_path / "run/trajectories.jsonl").read_bytes().splitlines()))
     audit = Audit(smol, load_model(SMOL))
-    assert [audit.check(record) for record in records] == [None] * 4 and audit.recomputed == audit.sampled > 0
+    assert [audit.check(record) for record in records] == [
+        None
+    ] * 4 and audit.result.recomputed == audit.result.sampled > 0
     trained = [
         pair for data in (first, second) for pair in zip(data["tokens"], data["loss_masks"], strict=True)
     ]

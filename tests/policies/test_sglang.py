@@ -180,23 +180,23 @@ async def test_tokens_sampled_after_a_silently_cut_prompt_are_dropped(smol):
     assert (await run_long(smol, server, 40)).response_ids == []
 
 
-async def test_an_old_server_gets_no_seed_and_its_output_ids_are_ignored(smol):
-    def old(request, reply):
-        reply["output_ids"] = [6, 7, *reply["output_ids"]]
+async def test_a_server_before_0_5_5_is_refused(smol):
+    with pytest.raises(InputError, match=r"runs SGLang 0.5.2, and rollgym needs 0.5.5"):
+        await generate(smol, FakeSGLang(smol, lambda body: IDS, version="0.5.2"))
+
+
+async def test_a_reply_that_names_one_weight_version_has_it_for_all_tokens(smol):
+    def without_spans(request, reply):
         del reply["meta_info"]["weight_versions"]
 
-    server = FakeSGLang(smol, lambda body: IDS, fault=old, version="0.5.2")
-    generation = await generate(smol, server)
-    assert "sampling_seed" not in server.bodies[0]["sampling_params"]
-    assert generation.ids == [*IDS, smol.eos_id]
+    generation = await generate(smol, FakeSGLang(smol, lambda body: IDS, fault=without_spans))
     assert [(s.version, s.start, s.end) for s in generation.weight_versions] == [("v7", 0, 4)]
 
 
 @pytest.mark.parametrize(
     "version, extra, kind",
     [
-        ("0.4.6.post5", {}, "constrained"),
-        ("0.4.10.post2", {}, "tempered"),
+        ("0.5.5.post1", {}, "tempered"),
         ("0.5.23", {"sampling_params": {"repetition_penalty": 1.5}}, "constrained"),
     ],
 )

@@ -53,4 +53,4 @@ async def test_an_episode_that_runs_tests_and_submits_passes_the_audit(sglang, s
 async def test_log_probs_after_two_results_are_the_models_own(sglang, smol):
     record = await play(sglang, smol, TOOL_TURNS)
     audit, free = Audit(smol, load_model(SMOL)), record.segments[4]
-    assert audit.check(record) is None and audit.recomputed == free.end - free.start > 0
+    assert audit.check(record) is None and audit.result.recomputed == free.end - free.start > 0

@@ -60,7 +60,7 @@ async def test_a_step_search_on_the_server_passes_the_audit(sglang):
         found = await engine.beam(Task(id="1", prompt="What is 3 + 4?", answer="7"), 2, 2)
         audit = Audit(engine.tokenizer, load_model(SMOL))
     assert [audit.check(episode) for episode in found] == [None] * len(found)
-    assert audit.recomputed == audit.sampled > 0
+    assert audit.result.recomputed == audit.result.sampled > 0
 
 
 def test_the_best_of_n_example_draws_its_plot(tmp_path):

@@ -159,7 +159,7 @@ async def test_an_aborted_episode_goes_on_under_a_new_weight_version_and_passes_
     spans = [(span.version, span.start, span.end) for s in record.segments for span in s.weight_versions]
     assert spans == [("default", 0, count), ("next", count, count + 8)]
     audit = Audit(smol, load_model(SMOL))
-    assert audit.check(record) is None and audit.recomputed == count + 8
+    assert audit.check(record) is None and audit.result.recomputed == count + 8
 
 
 async def test_a_run_through_the_router_passes_the_audit_and_can_be_aborted(sglang, fully_audited, tmp_path):

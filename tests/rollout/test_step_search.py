@@ -60,7 +60,7 @@ async def test_a_real_models_search_passes_the_audit_with_its_log_probs(tiny_mod
         found = await engine.beam(TASK, 2, 2)
         audit = Audit(engine.tokenizer, load_model(tiny_model))
     assert [audit.check(episode) for episode in found] == [None, None]
-    assert audit.recomputed == audit.sampled > 0 and len(found[0].segments) > 2
+    assert audit.result.recomputed == audit.result.sampled > 0 and len(found[0].segments) > 2
 
 
 def test_the_command_line_searches_through_tool_calls(cli, tmp_path):

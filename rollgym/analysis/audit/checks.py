@@ -1,6 +1,5 @@
 """Checks that stored episodes hold exactly what the model saw and sampled."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,18 +43,6 @@ class Audit:
 
             self._reference = LocalReference(self.model)
         self.logprobs = LogprobCheck(self._reference.precision if self._reference else None, self.tolerance)
-
-    @property
-    def sampled(self) -> int:
-        return self.result.sampled
-
-    @property
-    def recomputed(self) -> int:
-        return self.result.recomputed
-
-    @property
-    def unchecked(self) -> Counter[str]:
-        return self.result.unchecked
 
     def check(
         self, record: Trajectory, *, name: str = "the episode", in_sample: bool = True

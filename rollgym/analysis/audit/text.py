@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
 from rollgym.core.choices import Trie
+from rollgym.core.tags import shared_start
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.columns import Problem
@@ -81,8 +82,7 @@ def check_retokenising(sequence: EpisodeSequence, tokenizer: Tokenizer) -> Itera
     # From the end, since a tokenizer may treat the very start of a text specially.
     if again[-length:] == stored[-length:]:
         return
-    differences = (at for at, (old, new) in enumerate(zip(stored, again, strict=False)) if old != new)
-    at = next(differences, len(stored) - 1)
+    at = min(shared_start(stored, again), len(stored) - 1)
     before = [tokenizer.decode([token]) for token in stored[at : at + 3]]
     after = [tokenizer.decode([token]) for token in again[at : at + 3]]
     yield Problem(at - len(sequence.prompt_ids), f"{before} would become {after}")

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from rollgym.core.task import TaskKey
 from rollgym.envs.spec import make_env
 from rollgym.errors import InputError
 from rollgym.rollout.search.voting import Classes, Rule, classify, pick, vote_weights
@@ -18,7 +19,6 @@ from rollgym.runs.score_cache import ScoreCache
 from rollgym.runs.usage import usage_of
 from rollgym.scorers.scorer import Scorer
 
-Key = tuple[str, str]
 _AT_ONCE = 256
 
 
@@ -78,7 +78,7 @@ async def read_candidates(
     cache: ScoreCache | None = None,
     separator: str = "",
     progress: Callable[[int], None] | None = None,
-) -> dict[Key, list[Candidate]]:
+) -> dict[TaskKey, list[Candidate]]:
     """Read each task's graded samples, and score them through `cache`.
 
     Without a `cache`, a sample has the score that it was given in the run, if any.
@@ -90,7 +90,7 @@ async def read_candidates(
         score = await cache.score(record, separator)
         return to_candidate(record)._replace(score=score.value, overlong=score.overlong)
 
-    groups: defaultdict[Key, list[Candidate]] = defaultdict(list)
+    groups: defaultdict[TaskKey, list[Candidate]] = defaultdict(list)
     records, done = graded_records(folder), 0
     while batch := list(islice(records, _AT_ONCE)):
         for record, sample in zip(batch, await asyncio.gather(*map(scored, batch)), strict=True):
@@ -117,7 +117,7 @@ async def read_groups(
     progress: Callable[[int], None],
     *,
     reuse_scores: bool = False,
-) -> tuple[dict[Key, Group], int]:
+) -> tuple[dict[TaskKey, Group], int]:
     """Read a run as groups, and count the transcripts that were not in the cache.
 
     `env` names the environment that says which answers are the same. `reuse_scores` is as for a `ScoreCache`.

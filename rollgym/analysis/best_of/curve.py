@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from rollgym.analysis.best_of.candidates import Candidate, Group, Key, graded_records
+from rollgym.analysis.best_of.candidates import Candidate, Group, graded_records
 from rollgym.analysis.intervals import Estimate, doublings, estimate
+from rollgym.core.task import TaskKey
 from rollgym.errors import InputError
 from rollgym.rollout.search.voting import RULES, Rule, check_rule
 from rollgym.rollout.trajectory import Trajectory
@@ -51,12 +52,12 @@ def expected_vote(group: Group, rule: Rule, n: int, seed: object) -> float:
     return fmean(group.pick(rule, among).reward for among in _subsets(len(group.samples), n, seed))
 
 
-def curve(groups: Mapping[Key, Group], rules: Sequence[Rule], seed: int) -> list[Point]:
+def curve(groups: Mapping[TaskKey, Group], rules: Sequence[Rule], seed: int) -> list[Point]:
     """A point for each power of two below the groups' size, and one for that size, which all share."""
     size = len(next(iter(groups.values())).samples)
     tokens = fmean(sample.tokens for group in groups.values() for sample in group.samples)
 
-    def expected(rule: Rule | None, n: int, key: Key, group: Group) -> float:
+    def expected(rule: Rule | None, n: int, key: TaskKey, group: Group) -> float:
         """The group's true reward under a rule. None is the oracle."""
         rewards = [sample.reward for sample in group.samples]
         if rule is None:
@@ -78,7 +79,9 @@ def curve(groups: Mapping[Key, Group], rules: Sequence[Rule], seed: int) -> list
     return [point(n) for n in doublings(size)]
 
 
-def compare_run(name: str, theirs: Mapping[Key, list[Candidate]], ours: Mapping[Key, Group]) -> OtherRun:
+def compare_run(
+    name: str, theirs: Mapping[TaskKey, list[Candidate]], ours: Mapping[TaskKey, Group]
+) -> OtherRun:
     if not (shared := [key for key in ours if key in theirs]):
         raise InputError(f"{name} has none of the first run's tasks")
     # Ids are often row numbers, which any two task files share.
@@ -93,7 +96,7 @@ def compare_run(name: str, theirs: Mapping[Key, list[Candidate]], ours: Mapping[
 
 
 def analyse(
-    groups: Mapping[Key, Group], others: Mapping[str, Mapping[Key, list[Candidate]]], seed: int
+    groups: Mapping[TaskKey, Group], others: Mapping[str, Mapping[TaskKey, list[Candidate]]], seed: int
 ) -> tuple[list[Point], list[OtherRun], dict[str, int]]:
     """Compute the curve under every rule that the samples allow, and compare the other runs with it.
 
@@ -112,7 +115,7 @@ def analyse(
     return points, [compare_run(name, run, whole) for name, run in others.items()], counts
 
 
-def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iterator[Trajectory]:
+def picked_records(folder: Path, groups: Mapping[TaskKey, Group], rule: str) -> Iterator[Trajectory]:
     """Each task's pick. A rule that the samples do not allow is refused at once, before any is read."""
     scored, answered = _evidence(groups)
     check_rule(rule, scored=scored)
@@ -125,7 +128,7 @@ def picked_records(folder: Path, groups: Mapping[Key, Group], rule: str) -> Iter
     return (record for record in graded_records(folder) if record.key in picks)
 
 
-def _evidence(groups: Mapping[Key, Group]) -> tuple[bool, bool]:
+def _evidence(groups: Mapping[TaskKey, Group]) -> tuple[bool, bool]:
     """Whether every sample has a score, and whether any has an answer."""
     samples = [sample for group in groups.values() for sample in group.samples]
     scored = all(sample.score is not None for sample in samples)

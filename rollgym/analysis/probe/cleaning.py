@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rollgym.analysis.probe.sampling import Key
+from rollgym.core.task import TaskKey
 from rollgym.data.arrow_rows import batches
 from rollgym.data.columns import ID, SOURCE, find
 from rollgym.data.files import TaskFiles
@@ -45,7 +45,7 @@ class CleanCopy:
         if self._parquet:
             self._schema = _common_schema(paths, out, same_ids)
 
-    def write(self, keys: Sequence[Key], dropped: Collection[Key]) -> None:
+    def write(self, keys: Sequence[TaskKey], dropped: Collection[TaskKey]) -> None:
         """Copy all but the `dropped` rows. `keys` names every row of the files, in order."""
         try:
             with open_output(self._out) as file:
@@ -57,7 +57,7 @@ class CleanCopy:
         except OSError as error:
             raise RollgymError(f"cannot write {self._out}: {error.strerror or error}") from None
 
-    def _write_lines(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
+    def _write_lines(self, file: IO[bytes], keys: Iterator[TaskKey], dropped: Collection[TaskKey]) -> None:
         with gzip_if_named(file, self._out) as sink:
             for row in (row for path in self._paths for row in self._files.rows(path)):
                 [key] = _take(keys, 1)
@@ -65,7 +65,7 @@ class CleanCopy:
                     line = json.dumps(_named(row.fields, key), default=msgspec.to_builtins)
                     sink.write(f"{line}\n".encode())
 
-    def _write_parquet(self, file: IO[bytes], keys: Iterator[Key], dropped: Collection[Key]) -> None:
+    def _write_parquet(self, file: IO[bytes], keys: Iterator[TaskKey], dropped: Collection[TaskKey]) -> None:
         import pyarrow.parquet
 
         with pyarrow.parquet.ParquetWriter(file, self._schema) as writer:
@@ -78,14 +78,14 @@ class CleanCopy:
                         writer.write_batch(batch.filter(keep))
 
 
-def _take(keys: Iterator[Key], count: int) -> list[Key]:
+def _take(keys: Iterator[TaskKey], count: int) -> list[TaskKey]:
     taken = list(islice(keys, count))
     if len(taken) < count:
         raise RollgymError(_CHANGED)
     return taken
 
 
-def _named(fields: dict[str, Any], key: Key) -> dict[str, Any]:
+def _named(fields: dict[str, Any], key: TaskKey) -> dict[str, Any]:
     """Add the row's source and id, where they came from the file's stem and the row's number."""
     names = zip((SOURCE, ID), key, strict=True)
     return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}

@@ -8,12 +8,12 @@ from typing import Any
 
 from rollgym.analysis.graders import Grader, open_graders
 from rollgym.analysis.probe.notes import mutated, respelled
-from rollgym.analysis.probe.sampling import Key, Sample
+from rollgym.analysis.probe.sampling import Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.routing import BySource
 from rollgym.core.settings import Settings
-from rollgym.core.task import Task
+from rollgym.core.task import Task, TaskKey
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import EpisodeFailed
@@ -70,7 +70,7 @@ class Report:
         return sum(self.sources.values(), Counter())
 
     @property
-    def flagged(self) -> set[Key]:
+    def flagged(self) -> set[TaskKey]:
         return {(outcome.source, outcome.task_id) for outcome in self.findings if outcome.flagged}
 
     @property

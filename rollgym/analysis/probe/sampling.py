@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from rollgym.core.draws import draw
-from rollgym.core.task import Task
-
-Key = tuple[str, str]
+from rollgym.core.task import Task, TaskKey
 
 
 class Sample:
@@ -38,8 +36,8 @@ class Sample:
         return islice((task for task in self._tasks if task.key in self._chosen), len(self))
 
 
-def _draw_by_source(keys: Iterable[Key], per_source: int, seed: int) -> Iterator[Key]:
-    by_source: defaultdict[str, list[Key]] = defaultdict(list)
+def _draw_by_source(keys: Iterable[TaskKey], per_source: int, seed: int) -> Iterator[TaskKey]:
+    by_source: defaultdict[str, list[TaskKey]] = defaultdict(list)
     for key in keys:
         by_source[key[0]].append(key)
     for group in by_source.values():

@@ -1,11 +1,9 @@
 """Plays a run's stored turns through its environment again, into a new run folder."""
 
-import asyncio
 import copy
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollgym.analysis.regrade.replay import RecordedContext
-from rollgym.concurrency.cancelling import cancel_all
+from rollgym.concurrency.cancelling import in_order
 from rollgym.core.gold import gold_text
 from rollgym.core.records import Action
 from rollgym.core.routing import BySource
@@ -87,8 +85,7 @@ async def regrade(
             regraders = []
             for route in routes.values:
                 with blame_route(route.name):
-                    opening = route.open()
-                    pool = await stack.enter_async_context(opening)
+                    pool = await stack.enter_async_context(route.open())
                     chat = None
                     if model_tokenizer is not None:
                         chat = ChatFormat(
@@ -164,27 +161,16 @@ def _with_new_grade(stored: Trajectory, graded: Graded, difference: str | None) 
 async def _write(
     regraders: BySource[Regrader], folder: Path, target: RunFolder, progress: Callable[[Summary], None]
 ) -> None:
-    running: deque[asyncio.Task[Trajectory]] = deque()
+    stored = read_episodes(folder, lambda source: regraders.pick(source).chat)
+    grading = (
+        regraders.pick(one.source).again(one) for one in stored if one.key not in target.episodes.graded
+    )
     different = 0
-
-    async def write_oldest() -> None:
-        nonlocal different
-        record = await running[0]
-        running.popleft()
-        different += _DIFFERENCE in record.notes
-        target.append(record)
-        progress(target.summary)
-
-    try:
-        for record in read_episodes(folder, lambda source: regraders.pick(source).chat):
-            if record.key not in target.episodes.graded:
-                running.append(asyncio.create_task(regraders.pick(record.source).again(record)))
-            if len(running) == _AT_ONCE:
-                await write_oldest()
-        while running:
-            await write_oldest()
-    finally:
-        await cancel_all(running)
+    async with aclosing(in_order(grading, _AT_ONCE)) as episodes:
+        async for episode in episodes:
+            different += _DIFFERENCE in episode.notes
+            target.append(episode)
+            progress(target.summary)
     if different:
         log.warning(
             "in %d episodes the environment said something else this time; see their notes", different

@@ -1,6 +1,5 @@
 """Reads a run folder or verl's rollout dumps into summaries of episodes, without their token ids."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollgym.core.fences import last_block
+from rollgym.core.seeds import short_digest
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.runs.description import RUN_FILE, Description, read_description
@@ -188,7 +188,7 @@ def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
     """Read one step's dump. verl names neither tasks nor groups, so both go by the prompt."""
     samples: Counter[str] = Counter()
     for offset, row in _episode_rows(path):
-        task_id = hashlib.sha256(ascii(row["input"]).encode()).hexdigest()[:12]
+        task_id = short_digest(ascii(row["input"]).encode(), 12)
         numbers = {name: float(value) for name, value in row.items() if _is_finite_number(value)}
         reward = None if numbers.get("failed") else numbers.get("score")
         if reward is None:

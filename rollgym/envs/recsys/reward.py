@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Literal
 
+from rollgym.core.tags import shared_start
 from rollgym.envs.recsys.case import Case
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import Sid
@@ -55,10 +56,7 @@ def onerec_metrics(whole: str, reply: str, case: Case, preset: Preset | None) ->
 
 def _depth(sid: Sid, targets: Sequence[Sid]) -> int:
     """The most leading levels that it shares with a target."""
-    return max(
-        next((n for n, (a, b) in enumerate(zip(sid, target, strict=True)) if a != b), len(sid))
-        for target in targets
-    )
+    return max(shared_start(sid, target) for target in targets)
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -18,6 +18,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rollgym.core.tags import shared_start
+
 log = logging.getLogger(__name__)
 _ATTENTION = "rollgym_packed"
 _GROWTH = 256
@@ -93,8 +95,8 @@ class Packed(Separate):
 
     def reuse(self, ids: list[int], own: Cache | None, others: Sequence[Cache]) -> Cache:
         # The samples of a group, and prompts with the same examples, share a long start.
-        donor = own or max(others, key=lambda cache: _common(cache.ids, ids), default=Cache())
-        length = min(_common(donor.ids, ids), len(ids) - 1)
+        donor = own or max(others, key=lambda cache: shared_start(cache.ids, ids), default=Cache())
+        length = min(shared_start(donor.ids, ids), len(ids) - 1)
         if donor is own:
             return Cache(ids[:length], donor.layers)
         layers = {n: [part[:, :, :length].clone() for part in pair] for n, pair in donor.layers.items()}
@@ -152,10 +154,6 @@ def _packing_agrees(model: Any) -> bool:
         return False
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.5
     return found.shape == expected.shape and torch.allclose(found, expected, rtol=0, atol=tolerance)
-
-
-def _common(a: list[int], b: list[int]) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _attend(

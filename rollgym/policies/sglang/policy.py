@@ -147,7 +147,7 @@ class SGLangPolicy(Policy):
         self._check_forwarded(server, request.sampling.extra)
         # From SGLang 1 on, one seed moves a whole batch to a slower sampler. A deterministic server
         # always gets one, since it would give every sample the same.
-        seeded = (request.seed_required or bool(server.deterministic)) and not server.older_than(0, 5, 5)
+        seeded = request.seed_required or bool(server.deterministic)
         body = wire.request_body(request, ids, self._stop_hints(request.stop), self._extra, seeded=seeded)
         # Fresh, since a server may still hold the last one; of fixed length, since aborts match by prefix.
         body["rid"] = os.urandom(16).hex()
@@ -167,7 +167,7 @@ class SGLangPolicy(Policy):
             parameters["max_new_tokens"] = room
             return await self._post(server, body, request)
         try:
-            generation = wire.parse_reply(reply.body, len(request.ids), self._logprob_kind(server, request))
+            generation = wire.parse_reply(reply.body, len(request.ids), self._logprob_kind(request))
             if request.candidates:
                 generation = wire.with_candidates(generation, request.candidates)
         except (ServerError, Transient) as error:
@@ -193,11 +193,8 @@ class SGLangPolicy(Policy):
                 "give its workers' addresses instead"
             )
 
-    def _logprob_kind(self, server: Server, request: Request) -> LogprobKind:
+    def _logprob_kind(self, request: Request) -> LogprobKind:
         sampling = request.sampling
         if not wire.RESHAPING.isdisjoint([*self._extra_names, *sampling.extra]):
             return "constrained"
-        if not sampling.effective_temperature:
-            return "raw"
-        # Old servers renormalise over the top-p set.
-        return "constrained" if sampling.top_p < 1 and server.older_than(0, 4, 10) else "tempered"
+        return "tempered" if sampling.effective_temperature else "raw"

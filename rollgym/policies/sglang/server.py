@@ -3,13 +3,12 @@
 import logging
 import re
 from dataclasses import dataclass, field
-from ipaddress import ip_address
 from typing import Any
 
 from yarl import URL
 
 from rollgym.errors import InputError
-from rollgym.net import HttpClient, parse_url, shown
+from rollgym.net import HttpClient, is_loopback, parse_url, shown
 from rollgym.policies.precision import is_quantised_cache, precision_named
 from rollgym.policies.served.asking import ask, first_answer, route
 from rollgym.policies.sglang.window import Window, draft_tokens
@@ -41,7 +40,6 @@ class Server:
     described_by: URL
     model: str | None = None
     tokenizer: str | None = None
-    version: tuple[int, ...] | None = None
     window: Window | None = None
     deterministic: bool | None = None
     #: Its --dtype, which may be "auto".
@@ -57,9 +55,6 @@ class Server:
 
     def __post_init__(self) -> None:
         self.generate_url = route(self.url, "generate")
-
-    def older_than(self, *version: int) -> bool:
-        return self.version is not None and self.version < version
 
     def precision(self, config: dict[str, Any]) -> str | None:
         """What it runs in. It does not say what "auto" became, so that takes the model's `config`."""
@@ -95,15 +90,7 @@ def shares_key(router: URL, worker: URL) -> bool:
     """
     if router.scheme == "https" and worker.scheme != "https":
         return False
-    return _is_loopback(router) or not _is_loopback(worker)
-
-
-def _is_loopback(url: URL) -> bool:
-    try:
-        address = ip_address(url.host or "")
-    except ValueError:
-        return url.host == "localhost"
-    return address.is_loopback or address.is_unspecified
+    return is_loopback(router) or not is_loopback(worker)
 
 
 def launch_of(info: dict[str, Any]) -> object:
@@ -131,6 +118,8 @@ async def discover(http: HttpClient, url: URL) -> Server:
     if model.get("is_generation") is False:
         raise InputError(f"{shown(url)} serves an embedding or reward model, which cannot generate")
     version = tuple(map(int, re.findall(r"\d+", str(info.get("version")))[:3]))
+    if (0, 1) < version < (0, 5, 5):  # a build from source calls itself 0.0.0
+        raise InputError(f"{shown(url)} runs SGLang {info['version']}, and rollgym needs 0.5.5 or later")
     # From version 1 on, the limit that a server announces leaves room for its draft tokens.
     drafts = draft_tokens(info) if version < (1,) else 0
     return Server(
@@ -139,7 +128,6 @@ async def discover(http: HttpClient, url: URL) -> Server:
         described_by,
         model=model.get("model_path"),
         tokenizer=model.get("tokenizer_path") or model.get("model_path"),
-        version=version if version > (0, 1) else None,  # a build from source calls itself 0.0.0
         window=await _window(http, url, info, drafts),
         deterministic=info.get("enable_deterministic_inference"),
         dtype=info.get("dtype"),

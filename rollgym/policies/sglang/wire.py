@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollgym.core.settings import NEUTRAL_SAMPLING
 from rollgym.errors import ServerError
 from rollgym.net import Transient
 from rollgym.policies.policy import Generation, LogprobKind, Request, WeightSpan
@@ -23,16 +24,7 @@ _PER_TOKEN = (
     "output_token_sampling_mask",
     "output_token_sampling_logprobs",
 )
-# A server fills what a request omits from its own preferences, so the neutral values are sent too.
-_NEUTRAL = {
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-    "ignore_eos": False,
-    "no_stop_trim": True,
-    "skip_special_tokens": False,
-}
+_NEUTRAL = NEUTRAL_SAMPLING | {"ignore_eos": False, "no_stop_trim": True, "skip_special_tokens": False}
 
 
 def stop_hints(stops: tuple[str, ...], tokenizer: Tokenizer) -> list[str]:
@@ -86,7 +78,7 @@ class _Finish(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
-    # Ids are taken from here: older servers omit output_ids, or start it with prompt tokens.
+    # Ids are taken from here, so that each has its log-prob.
     output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None

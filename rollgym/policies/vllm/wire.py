@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollgym.core.settings import NEUTRAL_SAMPLING
 from rollgym.errors import InputError, ServerError
 from rollgym.net import Transient
 from rollgym.policies.policy import Generation, LogprobKind, Request, WeightSpan
@@ -21,8 +22,6 @@ _PROCESSORS = frozenset(
     | {"min_tokens", "logit_bias", "allowed_token_ids"}
 )
 _ALLOWED = _GRAMMARS | _PROCESSORS | {"ignore_eos", "stop_token_ids", "priority", "cache_salt", "vllm_xargs"}
-# The server fills what a request omits from the model's generation_config.json.
-_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 def check_extra(names: Iterable[str]) -> None:
@@ -34,7 +33,7 @@ def check_extra(names: Iterable[str]) -> None:
 def request_body(request: Request, model: str, extra: Mapping[str, Any]) -> dict[str, Any]:
     sampling = request.sampling
     body = {
-        **_NEUTRAL,
+        **NEUTRAL_SAMPLING,
         **extra,
         **sampling.extra,
         "model": model,

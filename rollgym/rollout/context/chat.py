@@ -13,7 +13,7 @@ from rollgym.core import thoughts
 from rollgym.core.choices import Trie
 from rollgym.core.records import Action, Call, ContextUse, Observation
 from rollgym.core.seeds import derive_seed
-from rollgym.core.settings import Limits, Sampling, Settings
+from rollgym.core.settings import NEUTRAL_SAMPLING, Limits, Sampling, Settings
 from rollgym.core.task import Message, Rendered, valid_text
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Interruption
@@ -41,8 +41,6 @@ _COUNTED_LIMITS = {
     "context": "--max-context",
     "prompt_tokens": "--max-prompt-tokens",
 }
-# SGLang and vLLM fill what a request omits from the model's own preferences.
-_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 #: Sent back for a call that the API kept to itself, since some refuse an empty message.
 _LOST_CALL = "(a tool call that could not be read)"
 _USE_TAGS = "that call was not run. Write it between the tool's tags, as the instructions show."
@@ -131,7 +129,7 @@ class ChatApi:
             raise InputError("Sampling(extra=...) is for a server of tokens; use ChatModel(extra=...)")
         fields: dict[str, Any] = {"temperature": sampling.effective_temperature}
         if self.client.server.is_extended:
-            return _NEUTRAL | fields | {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+            return NEUTRAL_SAMPLING | fields | {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
         if sampling.top_k is not None:
             raise InputError("this chat API takes no top_k; SGLang's and vLLM's do")
         # Some models refuse a request that has both a temperature and top_p.

@@ -76,8 +76,5 @@ class RayEngine:
         """The seeds are settled here, since a task may go to another worker each time."""
         for task in tasks:
             if samples := samples_to_play(task, n, skip, self._group_sizes):
-                yield (
-                    task,
-                    samples,
-                    self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n),
-                )
+                seed = self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n)
+                yield task, samples, seed

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
+from rollgym.core.task import TaskKey
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 
-TaskKey = tuple[str, str]
 #: What a graded episode is chosen by.
 Merit = Callable[[Trajectory], float]
 

@@ -1,6 +1,5 @@
 """Builds an index folder, in stages that a killed build need not repeat."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 from platformdirs import user_cache_path
 
+from rollgym.core.seeds import short_digest
 from rollgym.data.atomic import atomic_write
 from rollgym.data.paths import expand, fingerprint_of
 from rollgym.errors import InputError
@@ -81,7 +81,7 @@ def cached_index(corpus: Path, recipe: Recipe | None = None, stages: Stages = _s
         )
     how = (_anywhere(recipe), str(corpus.resolve())) if recipe else _READING
     identity = [fingerprint_of(corpus), how]
-    digest = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:24]
+    digest = short_digest(msgspec.json.encode(identity), 24)
     folder = Path(os.environ.get("ROLLGYM_CACHE") or user_cache_path("rollgym")) / f"index-{FORMAT}-{digest}"
     if not (folder / MANIFEST).exists():
         build_index(corpus, folder, recipe, stages, wait=True)

@@ -20,7 +20,7 @@ from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
 from rollgym.envs.spec import EnvSpec, Route, as_spec
 from rollgym.errors import InputError, Problems, Unavailable
-from rollgym.net import shown
+from rollgym.net import is_loopback, shown
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import PromptTooLong
@@ -30,7 +30,7 @@ from rollgym.runs.recording import check_folder
 from rollgym.scorers.scorer import make_scorer
 from rollgym.trainers.check.findings import Findings
 from rollgym.trainers.check.rows import NATIVE_TAG, Reader, read_all
-from rollgym.trainers.check.services import is_loopback, try_retriever, urls_in
+from rollgym.trainers.check.services import try_retriever, urls_in
 from rollgym.trainers.player import Player
 from rollgym.trainers.settings_file import Entry, read_entries
 from rollgym.trainers.slime.flags import NORMALIZE

@@ -1,6 +1,5 @@
 """Checks the addresses in some settings, and that a retriever really searches."""
 
-import ipaddress
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -24,13 +23,6 @@ def urls_in(settings: Any) -> Iterator[URL]:
     elif isinstance(settings, Mapping | list | tuple):
         for item in settings.values() if isinstance(settings, Mapping) else settings:
             yield from urls_in(item)
-
-
-def is_loopback(url: URL) -> bool:
-    with suppress(ValueError):
-        address = ipaddress.ip_address(url.host or "")
-        return address.is_loopback or address.is_unspecified
-    return url.host == "localhost"
 
 
 async def try_retriever(pool: Pool[Env]) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from rollgym.core.seeds import derive_seed
-from rollgym.core.settings import Sampling, Settings
+from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Rendered, Task
 from rollgym.data.columns import PROMPT, QUESTION
 from rollgym.envs.spec import MixSpec
@@ -161,7 +161,7 @@ class _Rollouts:
             sample=origin.number,
             should_abort=(lambda: bool(state.aborted)) if state else None,
             sampling=_sampling(sampling_params),
-            limits=player.within(sampling_params.get("max_new_tokens"), context),
+            limits=Limits(tokens=sampling_params.get("max_new_tokens") or None, context=context or None),
             key=sample.session_id,
             seed=None if seed is None else derive_seed(seed, origin.group),
             # slime numbers its groups across all steps, so a row that comes back gets a new game.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollgym.concurrency.background import block_on, close_in_background
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.seeds import derive_seed
-from rollgym.core.settings import Sampling, Settings
+from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Task
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
@@ -109,7 +109,7 @@ class _Rollouts:
             self._find(prompt, training),
             sample=sample,
             sampling=Sampling(temperature=args.temperature, top_p=args.top_p, top_k=args.top_k or None),
-            limits=player.within(args.max_completion_length),
+            limits=Limits(tokens=args.max_completion_length or None),
             seed=derive_seed(args.seed, group),
         )
         await player.record(episode, step=step, group=group, split="train" if training else "validation")

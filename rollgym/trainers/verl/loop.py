@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rollgym.core.seeds import derive_seed
-from rollgym.core.settings import Sampling
+from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Task
 from rollgym.errors import InputError
 from rollgym.rollout.distinct import group_sizes, require_group_size
@@ -93,7 +93,7 @@ class AgentLoop:
             task,
             sample=place.sample,
             sampling=sampling,
-            limits=player.within(response_length, context),
+            limits=Limits(tokens=response_length or None, context=context),
             before_stop=partial(_record, player, group, place),
             seed=derive_seed(self._rollout.seed, place.split, place.step) if is_seeded else None,
             # verl gives a row a new uid at each step, so it then gets a new game.
