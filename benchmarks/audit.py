@@ -22,7 +22,7 @@ from benchmarks.figures import report
 from rollgym.analysis.audit.checks import Audit
 from rollgym.analysis.audit.logprobs.local import LocalReference
 from rollgym.analysis.audit.result import Cause
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from rollgym.runs.folder import read_episodes
 
 TEMPERATURES = (0.7, 1.0)

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.figures import report
-from rollgym.core.fences import last_block
+from rollgym.core.text import last_block
 from rollgym.data.rows import read_rows
 from rollgym.envs.code import rows
 from rollgym.envs.code.grader import Grader

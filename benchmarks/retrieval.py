@@ -20,12 +20,12 @@ import numpy as np
 
 from benchmarks.figures import report
 from rollgym.data.rows import read_rows
-from rollgym.tools.search import dense
-from rollgym.tools.search.building import build_index
-from rollgym.tools.search.corpus import PassageStore
-from rollgym.tools.search.encoder import Encoder, Encoding
-from rollgym.tools.search.index import Index
-from rollgym.tools.search.retriever import open_retriever
+from rollgym.retrieval import dense
+from rollgym.retrieval.building import build_index
+from rollgym.retrieval.corpus import PassageStore
+from rollgym.retrieval.encoder import Encoder, Encoding
+from rollgym.retrieval.index import Index
+from rollgym.retrieval.retriever import open_retriever
 
 SETS = ("hotpotqa", "2wiki")
 CLIENTS, VECTORS, DIMENSIONS = 256, 500_000, 384

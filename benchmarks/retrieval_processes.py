@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rollgym.tools.search import building, index
-from rollgym.tools.search.encoder import Encoder, Encoding
-from rollgym.tools.search.manifest import Recipe, read_manifest
+from rollgym.retrieval import building, index
+from rollgym.retrieval.encoder import Encoder, Encoding
+from rollgym.retrieval.index import Recipe, read_manifest
 
 
 class RandomVectors:

@@ -17,7 +17,7 @@ from statistics import median
 
 from benchmarks.figures import report
 from rollgym import make_env
-from rollgym.core.fences import last_block
+from rollgym.core.text import last_block
 from rollgym.data.rows import read_rows
 from rollgym.envs.episode.written import grade_response
 from rollgym.tools.python.records import Caps, Program

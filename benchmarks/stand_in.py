@@ -17,7 +17,7 @@ import msgspec
 from aiohttp import web
 
 from rollgym.data.rows import read_rows
-from rollgym.tools.search.corpus import contents_of
+from rollgym.retrieval.corpus import contents_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS, TURN_TOKENS, PASSAGE_TOKENS = 4, 64, 153

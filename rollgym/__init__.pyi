@@ -53,7 +53,7 @@ from .scorers.scorer import Score as Score
 from .scorers.scorer import Scorer as Scorer
 from .tools.mcp.tools import mcp_tools as mcp_tools
 from .tools.python.tool import python_tool as python_tool
-from .tools.search.tool import search_tool as search_tool
+from .tools.search import search_tool as search_tool
 from .tools.tool import Tool as Tool
 from .tools.tool import tool as tool
 

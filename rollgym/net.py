@@ -36,7 +36,7 @@ _LEAST_TRIES = 3
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     body: bytes
 
@@ -47,7 +47,7 @@ class Transient(Exception):
     The server may have asked for a wait, in seconds. `reply` is its error reply, if it sent one.
     """
 
-    def __init__(self, message: str, retry_after: float = 0.0, reply: Reply | None = None) -> None:
+    def __init__(self, message: str, retry_after: float = 0.0, reply: HttpReply | None = None) -> None:
         super().__init__(message)
         self.retry_after, self.reply = retry_after, reply
 
@@ -114,7 +114,7 @@ class HttpClient:
         *,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
-    ) -> Reply:
+    ) -> HttpReply:
         """GET, or POST `body` as JSON. Raises `Transient` for no whole reply in time, 408, 429 or 5xx."""
         if self._api_key and not (self.strangers and url.origin() in self.strangers):
             if url.raw_user:
@@ -133,7 +133,7 @@ class HttpClient:
                     allow_redirects=False,
                     ssl=_tls_context() if url.scheme == "https" else True,
                 ) as response:
-                    reply = Reply(response.status, await self._read(url, response))
+                    reply = HttpReply(response.status, await self._read(url, response))
             except (aiohttp.ClientError, OSError) as error:
                 if type(error) is TimeoutError:
                     raise Unreachable(f"{shown(url)}: no whole reply within {timeout:g} s") from None
@@ -144,7 +144,7 @@ class HttpClient:
             raise Transient(self.explain(url, reply), wait, reply)
         return reply
 
-    def explain(self, url: URL, reply: Reply) -> str:
+    def explain(self, url: URL, reply: HttpReply) -> str:
         """An error reply in words."""
         text = reply.body.decode(errors="replace")
         with suppress(msgspec.DecodeError, UnicodeError):

@@ -8,15 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgym.core import fences, tags
 from rollgym.core.records import Action
+from rollgym.core.text import closing_body, drop_blocks, fenced, last_block, stop_end
+from rollgym.core.thoughts import THINK_TAGS
 from rollgym.core.transcript import Transcript
-from rollgym.envs.code import compare, examples
-from rollgym.envs.code.suite import Case, Rules, Suite
+from rollgym.envs.code import compare
+from rollgym.envs.code.suite import Case, Rules, Suite, public_cases
 from rollgym.envs.math import answers, notation
 from rollgym.envs.recsys import sids
 from rollgym.envs.search_r1 import reward
-from rollgym.envs.search_r1.format import format_valid
+from rollgym.envs.search_r1.reward import format_valid
 from rollgym.formats.calls import MAX_CALLS, NAMED, read_calls
 from rollgym.tools.call_formats import tag_call
 from rollgym.tools.tool import tool
@@ -33,17 +34,17 @@ def add(a: int, b: int) -> int:
 
 
 def check_tags(text: str) -> None:
-    end = tags.stop_end(text, ["</look>", "</result>"])
+    end = stop_end(text, ["</look>", "</result>"])
     assert end is None or text[:end].endswith(("</look>", "</result>"))
-    assert "<look>" not in (tags.closing_body(text, "look") or "")
-    assert not tags.opens_thought(text) or "<think>" in text
-    kept = tags.drop_blocks(text, "result")
+    assert "<look>" not in (closing_body(text, "look") or "")
+    assert not THINK_TAGS.opens(text) or "<think>" in text
+    kept = drop_blocks(text, "result")
     assert kept == text or ("<result>" in text and len(kept) < len(text))
 
 
 def check_fences(text: str) -> None:
-    assert len(fences.last_block(text) or "") <= len(text)
-    assert fences.last_block(fences.fenced(text)) == text.rstrip().replace("\r\n", "\n") + "\n"
+    assert len(last_block(text) or "") <= len(text)
+    assert last_block(fenced(text)) == text.rstrip().replace("\r\n", "\n") + "\n"
 
 
 def check_transcript(text: str) -> None:
@@ -110,8 +111,8 @@ SUITES = [
 
 def check_examples(text: str) -> None:
     for suite in SUITES:
-        assert examples.public_cases(suite, text) in ([], [suite.cases[0]])
-    assert SUITES[1].cases[1] not in examples.public_cases(SUITES[1], f"Input: {text}\nOutput: 1")
+        assert public_cases(suite, text) in ([], [suite.cases[0]])
+    assert SUITES[1].cases[1] not in public_cases(SUITES[1], f"Input: {text}\nOutput: 1")
 
 
 class Parser(NamedTuple):

@@ -14,16 +14,16 @@ from rollgym.formats.logs import LogFormat, log_format
 from rollgym.policies.tokenizer import Tokenizer
 
 
-class Grader(NamedTuple):
+class RouteGrader(NamedTuple):
     #: The route's, in a mix.
     name: str | None
     pool: Pool[Env]
     max_turns: int | None
-    spelling: LogFormat | None
+    log_format: LogFormat | None
 
 
 @asynccontextmanager
-async def open_graders(routes: BySource[Route], settings: Settings) -> AsyncIterator[BySource[Grader]]:
+async def open_graders(routes: BySource[Route], settings: Settings) -> AsyncIterator[BySource[RouteGrader]]:
     """Open each route for grading. Turns are limited only if a setting or a preset says so."""
     loaded = None if settings.tokenizer is None else Tokenizer.load(settings.tokenizer)
     graders = []
@@ -31,6 +31,6 @@ async def open_graders(routes: BySource[Route], settings: Settings) -> AsyncIter
         for route in routes.values:
             with blame_route(route.name):
                 pool = await stack.enter_async_context(route.open(scoring=True))
-                spelling = log_format(route.calls, loaded, pool.toolbox.tools, settings.template_args)
-            graders.append(Grader(route.name, pool, route.limits_in_force.turns, spelling))
+                of_logs = log_format(route.calls, loaded, pool.toolbox.tools, settings.template_args)
+            graders.append(RouteGrader(route.name, pool, route.limits_in_force.turns, of_logs))
         yield routes.with_values(graders)

@@ -7,12 +7,12 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from rollgym.analysis.graders import Grader, open_graders
+from rollgym.analysis.graders import RouteGrader, open_graders
 from rollgym.concurrency.cancelling import in_order
 from rollgym.core.secrets.hiding import hide
 from rollgym.core.settings import Settings
 from rollgym.core.task import Task
-from rollgym.data.responses import Response, read_responses
+from rollgym.data.files import Response, read_responses
 from rollgym.envs.episode.written import play_response
 from rollgym.envs.generated import to_seed
 from rollgym.envs.spec import EnvSpec
@@ -41,7 +41,7 @@ async def score_responses(
     for task, response in pairs:
         if response.source not in (None, task.source):
             log.warning(
-                "%s names the source %r, but is graded as %s", response.place, response.source, task.label
+                "%s names the source %r, but is graded as %s", response.location, response.source, task.label
             )
             break
     async with open_graders(routes, settings) as graders:
@@ -58,7 +58,7 @@ def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, Any]]:
     for response in read_responses(path):
         if (seed := to_seed(response.task_id)) is None:
             raise InputError(
-                f"{response.place}: with no --tasks, `task_id` is a seed, not {response.task_id!r}"
+                f"{response.location}: with no --tasks, `task_id` is a seed, not {response.task_id!r}"
             )
         seeds.add(seed)
     if sources:
@@ -68,26 +68,26 @@ def seeds_named_in(path: Path, spec: EnvSpec) -> list[dict[str, Any]]:
 
 def _match(response: Response, candidates: list[Task]) -> Task:
     if response.task_id is None:
-        raise InputError(f"{response.place}: the row has no `task_id`")
+        raise InputError(f"{response.location}: the row has no `task_id`")
     # Where the id is unique, `source` is just another key, and may mean something else.
     if len(candidates) == 1:
         return candidates[0]
     if not candidates:
-        raise InputError(f"{response.place}: no task has the id {response.task_id!r}")
+        raise InputError(f"{response.location}: no task has the id {response.task_id!r}")
     for task in candidates:
         if task.source == response.source:
             return task
     sources = ", ".join(task.source for task in candidates)
-    raise InputError(f"{response.place}: id {response.task_id!r} is in {sources}; say which with `source`")
+    raise InputError(f"{response.location}: id {response.task_id!r} is in {sources}; say which with `source`")
 
 
-async def _score(grader: Grader, task: Task, response: Response) -> dict[str, Any]:
+async def _score(grader: RouteGrader, task: Task, response: Response) -> dict[str, Any]:
     names = {"task_id": task.id}
     if grader.name is not None:
         names |= {"source": task.source, "environment": grader.name}
     try:
         env = grader.pool.new()
-        graded = await play_response(env, task, response.written, grader.max_turns, grader.spelling)
+        graded = await play_response(env, task, response.written, grader.max_turns, grader.log_format)
     except EpisodeFailed as failure:
         return {**names, "reward": None, "metrics": {}, "error": hide(str(failure))}
     reward = graded.reward

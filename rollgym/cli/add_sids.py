@@ -16,7 +16,7 @@ def add_sids(
     tokenizer_only: Annotated[bool, Option("--tokenizer-only", help="Leave the weights out.")] = False,
 ) -> None:
     """Copy a model, with a token for each semantic ID code."""
-    from rollgym.policies.hf.loading import load_model
+    from rollgym.policies.hf.policy import load_model
     from rollgym.policies.tokenizer import BYTES, Tokenizer
     from rollgym.rollout.sid_tokens import add_sid_tokens
 

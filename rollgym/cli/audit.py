@@ -118,12 +118,12 @@ def print_audit(result: "AuditResult") -> None:
 
 
 def _print_for_file(result: "AuditResult", stops: list[str], *, had_model: bool) -> None:
-    from rollgym.analysis.audit.result import Fault
+    from rollgym.analysis.audit.result import AuditFault
 
     outcome, style = ("failed", "bold red") if result.failed else ("passed", "bold green")
     say(f"audit {outcome}: {result.episodes} episodes, {result.sampled} trained tokens", style)
     for fault, tally in result.faults.items():
-        if fault is Fault.OVERALL_DRIFT:
+        if fault is AuditFault.OVERALL_DRIFT:
             say(f"  {fault.value}", "yellow")
         else:
             say(f"  in {tally.episodes} episodes, {fault.value}\n    first: {tally.first}", "yellow")
@@ -143,8 +143,7 @@ def _print_for_file(result: "AuditResult", stops: list[str], *, had_model: bool)
 
 
 def _print_logprobs(result: "AuditResult", outcome: str) -> None:
-    from rollgym.analysis.audit.result import Cause
-    from rollgym.analysis.audit.statistics import CLIP
+    from rollgym.analysis.audit.result import CLIP, Cause
 
     figures, noise, diagnosis = result.statistics, result.noise, result.diagnosis
     if figures is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rollgym.cli import scorer_flags as flags
+from rollgym.cli import arguments as flags
 from rollgym.cli.settings import unescaped
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
 from rollgym.core.reading_settings import DECLARED, read_settings
@@ -44,10 +44,9 @@ def best_of(
 ) -> None:
     """Show true reward against N, for picking by a scorer and by votes."""
     from rollgym.analysis.best_of.candidates import read_candidates, read_groups
-    from rollgym.analysis.best_of.curve import analyse, picked_records
-    from rollgym.analysis.best_of.plot import check_plot, draw
-    from rollgym.analysis.json_form import json_form
-    from rollgym.runs.export.examples import write_examples
+    from rollgym.analysis.best_of.curve import analyse, check_plot, draw, picked_records
+    from rollgym.analysis.figures import json_form
+    from rollgym.runs.export import write_examples
     from rollgym.runs.output import check_output
     from rollgym.scorers.scorer import make_scorer
 

@@ -68,8 +68,7 @@ def export(
 ) -> None:
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
     from rollgym.analysis.difficulty import pass_rates, write_tasks
-    from rollgym.runs.export.examples import write_examples
-    from rollgym.runs.export.selection import best_of_each_task, merit_of
+    from rollgym.runs.export import best_of_each_task, merit_of, write_examples
     from rollgym.runs.folder import read_episodes, warn_if_unfinished
     from rollgym.runs.origin import Sources
     from rollgym.runs.output import check_output

@@ -16,7 +16,7 @@ from rollgym.core.options import parse_options
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
-    from rollgym.tools.search.encoder import Encoding
+    from rollgym.retrieval.encoder import Encoding
 
 SearchParameters = Annotated[
     str | None, Option("--search", help="FAISS's, by default nprobe=32 or efSearch=128.")
@@ -48,8 +48,8 @@ def index(
     columns: ColumnNames = None,
 ) -> None:
     """Index a corpus for search-r1. The same command again resumes."""
-    from rollgym.tools.search.building import build_index, stored_encoding
-    from rollgym.tools.search.manifest import Recipe
+    from rollgym.retrieval.building import build_index, stored_encoding
+    from rollgym.retrieval.index import Recipe
 
     text = _given(model=model, pooling=pooling, normalize=normalize, max_tokens=max_tokens)
     text |= _given(query_prefix=query_prefix, passage_prefix=passage_prefix)
@@ -80,8 +80,8 @@ def index(
 
 def encoding_of(flags: dict[str, Any], *, adopting: bool, stored: "Encoding | None" = None) -> "Encoding":
     """What the flags leave unset is as `stored`, so that a build resumes, or else as the encoder says."""
-    from rollgym.tools.search.encoder import DEFAULT_MODEL, Encoding
-    from rollgym.tools.search.published import published_settings
+    from rollgym.retrieval.encoder import DEFAULT_MODEL, Encoding
+    from rollgym.retrieval.published import published_settings
 
     if adopting and not flags.get("model"):
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollgym.cli.terminal import say
 from rollgym.core.records import Action, Call, Observation
-from rollgym.core.tags import stop_end
+from rollgym.core.text import stop_end
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import RollgymError
 from rollgym.policies.policy import Generation, Policy, Request

@@ -26,7 +26,7 @@ from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
     from rollgym.analysis.probe.cleaning import CleanCopy
-    from rollgym.analysis.probe.probing import Report
+    from rollgym.analysis.probe.probing import ProbeReport
     from rollgym.analysis.probe.sampling import Sample
 
 _PER_SOURCE = 20
@@ -112,7 +112,7 @@ def probe(
         raise typer.Exit(1)
 
 
-def _write(copy: "CleanCopy", sample: "Sample", report: "Report") -> dict[str, Any]:
+def _write(copy: "CleanCopy", sample: "Sample", report: "ProbeReport") -> dict[str, Any]:
     flagged = report.flagged
     if len(flagged) == len(sample.keys):
         raise RollgymError(
@@ -123,7 +123,7 @@ def _write(copy: "CleanCopy", sample: "Sample", report: "Report") -> dict[str, A
     return {"removed": len(flagged), "kept": len(sample.keys) - len(flagged), "unprobed": report.unprobed}
 
 
-def _print_report(report: "Report", result: dict[str, Any]) -> None:
+def _print_report(report: "ProbeReport", result: dict[str, Any]) -> None:
     sources = result["sources"]
     print_counts("source", [*sources.items(), *([("all", result)] if len(sources) > 1 else ())])
     sections: dict[str, list[str]] = {
@@ -156,7 +156,7 @@ def _print_report(report: "Report", result: dict[str, Any]) -> None:
         say(f"probe passed: {probed}, {result['with_reference']} with a reference", "bold green")
 
 
-def _print_notes(report: "Report") -> None:
+def _print_notes(report: "ProbeReport") -> None:
     refused = Counter(name for note in report.notes for name in note.strict_about)
     _print_section(
         "note: the reward refuses these spellings of the right answer, which may be meant",

@@ -11,7 +11,7 @@ from rollgym.cli.terminal import complain, print_table, say
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
-    from rollgym.analysis.report.comparison import Comparison
+    from rollgym.analysis.report.comparison import RunComparison
     from rollgym.analysis.report.contents import Report, RunReport
 
 _CHANGES_SHOWN = 10
@@ -88,7 +88,7 @@ def _print_alerts(part: "RunReport") -> None:
             say(f"  {cause.episodes:,} such as {cause.example.label}: {cause.reason}")
 
 
-def _print_changes(comparison: "Comparison") -> None:
+def _print_changes(comparison: "RunComparison") -> None:
     if not comparison.differences:
         say(f"\n{comparison.run}: no task in common")
         return

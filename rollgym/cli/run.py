@@ -1,14 +1,20 @@
 """rollgym run"""
 
 import asyncio
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from msgspec.structs import replace
 from typer import Option
 
-from rollgym.cli import scorer_flags as flags
+from rollgym.cli import arguments as flags
 from rollgym.cli.arguments import (
     ColumnNames,
     SkipBlankAnswers,
@@ -17,7 +23,6 @@ from rollgym.cli.arguments import (
     count_option,
 )
 from rollgym.cli.settings import takes_settings
-from rollgym.cli.stopping import INTERRUPTED, stopped_by_signals
 from rollgym.cli.terminal import complain, print_summary, progress_bar
 from rollgym.core.settings import Settings
 from rollgym.envs.spec import EnvSpec
@@ -30,6 +35,8 @@ if TYPE_CHECKING:
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.ray.engine import RayEngine
     from rollgym.runs.summary import Summary
+INTERRUPTED = "interrupted; the same command resumes"
+_GRACE_SECONDS = 3.0
 
 
 @takes_settings("run")
@@ -136,3 +143,45 @@ def play(
         raise typer.Exit(1) from None
     except SystemExit as error:  # from a task that user code started, or from its `connect`
         raise RuntimeError(f"sys.exit({error.code!r}) was called, so the run is unfinished") from error
+
+
+@contextmanager
+def stopped_by_signals(run: asyncio.Task[Any], save: Callable[[], None]) -> Iterator[None]:
+    """End a run tidily on SIGTERM or Ctrl-C, even if user code is blocking the event loop.
+
+    A signal cancels `run`. If the loop then does not answer, `save` is called and the process exits.
+
+    Python runs a signal's handler only between two lines of the main thread, so a thread listens instead.
+    """
+    loop, over = run.get_loop(), threading.Event()
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def listen() -> None:
+        while (number := reader.recv(1)) and number[0] not in (signal.SIGTERM, signal.SIGINT):
+            pass
+        if not number:
+            return
+        if number[0] == signal.SIGTERM:  # on Ctrl-C, asyncio cancels the run itself
+            loop.call_soon_threadsafe(run.cancel)
+        while not over.wait(0.1):
+            answered = threading.Event()
+            loop.call_soon_threadsafe(answered.set)
+            if not (answered.wait(_GRACE_SECONDS) or over.is_set()):
+                with suppress(Exception):
+                    save()
+                complain(f"the event loop is blocked, so running episodes were not torn down\n{INTERRUPTED}")
+                os._exit(1)
+
+    with ExitStack() as stack:
+        stack.enter_context(reader)
+        listener = threading.Thread(target=listen, name="rollgym-signals", daemon=True)
+        listener.start()
+        stack.callback(listener.join, 0.2)
+        stack.callback(over.set)
+        stack.enter_context(writer)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
+        # Only a signal that has a handler is written to the socket.
+        former = signal.signal(signal.SIGTERM, lambda number, frame: None)
+        stack.callback(signal.signal, signal.SIGTERM, former or signal.SIG_DFL)
+        yield

@@ -31,11 +31,10 @@ def serve(
     cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
 ) -> None:
     """Serve an index as Search-R1's POST /retrieve."""
-    from rollgym.tools.search.building import cached_index, index_for
-    from rollgym.tools.search.index import Index
-    from rollgym.tools.search.manifest import Recipe
-    from rollgym.tools.search.searcher import Searcher
-    from rollgym.tools.search.server import ServerLimits, Service
+    from rollgym.retrieval.building import cached_index, index_for
+    from rollgym.retrieval.index import Index, Recipe
+    from rollgym.retrieval.searcher import Searcher
+    from rollgym.retrieval.server import ServerLimits, Service
 
     if top_k > max_top_k:
         raise InputError("--top-k is over --max-top-k")

@@ -14,7 +14,7 @@ from rollgym.cli.terminal import complain
 from rollgym.core.options import suggestion
 from rollgym.core.reading_settings import DECLARED, SECTIONS, Declared, flatten, read_settings
 from rollgym.data.columns import plain_name
-from rollgym.data.repeated_keys import RepeatedKey, check_unique
+from rollgym.data.json_rows import RepeatedKey, check_unique
 from rollgym.data.settings import read_document
 from rollgym.envs.spec import BUILT_IN, as_spec
 from rollgym.errors import InputError, Problems

@@ -38,7 +38,7 @@ def signal(
 
 
 def _print(measured: "Signals", prompts: int) -> None:
-    from rollgym.envs.recsys.ranking import RANK_AWARE
+    from rollgym.envs.recsys.reward import RANK_AWARE
 
     groups, lone, signals = measured
     width = measured.ranking_width

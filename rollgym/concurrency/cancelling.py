@@ -20,7 +20,10 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Unlike a TaskGroup, it raises the first error as it is, so that callers can catch it by type."""
+    """Await all the work, and cancel the rest when one part fails.
+
+    Unlike a TaskGroup, it raises the first error as it is, so that callers can catch it by type.
+    """
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         return await asyncio.gather(*tasks)

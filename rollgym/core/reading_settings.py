@@ -46,7 +46,9 @@ DECLARED = {setting.name: setting for setting in _declared(Settings)}
 def read_settings(
     given: Mapping[str, Any], users: Collection[str], problems: Problems | None = None
 ) -> Settings:
-    """Raises `InputError` with every problem. Given `problems`, it adds to those, and keeps what is sound.
+    """Check and convert the settings that a user gave.
+
+    Raises `InputError` with every problem. Given `problems`, it adds to those, and keeps what is sound.
 
     A setting stands in its section, as in `{"limits": {"turns": 4}}`, or under its flag's name, as in
     `{"max_turns": 4}`. None leaves it unset. One that none of the `users` has a use for is a problem.

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from rollgym.data.repeated_keys import check_unique
+from rollgym.data.json_rows import check_unique
 from rollgym.errors import InputError, first_line
 
 _BATCH_ROWS = 256
@@ -19,12 +19,12 @@ _BATCH_BYTES = 4 << 20
 
 
 class ArrowRows:
-    """`place` is the current row's number."""
+    """`location` is the current row's number."""
 
     def __init__(self, data: Any, kind: Literal["Parquet", "Arrow"]) -> None:
         self._data = data
         self._kind = kind
-        self.place = "row 1"
+        self.location = "row 1"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         number = 0
@@ -33,7 +33,7 @@ class ArrowRows:
                 check_unique(batch.schema.names)
                 for row in batch.to_pylist():
                     number += 1
-                    self.place = f"row {number}"
+                    self.location = f"row {number}"
                     yield row
         except pyarrow.ArrowException as error:
             raise InputError(f"not a readable {self._kind} file: {first_line(error)}") from None

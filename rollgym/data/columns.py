@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from rollgym.core.task import Prompt, Rendered, Task
 from rollgym.data import bounds
+from rollgym.data.json_rows import RepeatedKey, check_unique, load_json
 from rollgym.data.multiple_choice import Gold, Meaning, Options, parse_options
-from rollgym.data.repeated_keys import RepeatedKey, check_unique, load_json
 from rollgym.errors import InputError
 
 ID = ("id", "task_id", "problem_id", "question_id", "uuid")

@@ -7,16 +7,26 @@ from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollgym.core.draws import draw
+from rollgym.core.seeds import draw
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import golds_in, has_answer, has_answer_column, plain, renamed, with_source
-from rollgym.data.decimal_commas import with_decimal_point
+from rollgym.data.columns import (
+    SOURCE,
+    golds_in,
+    has_answer,
+    has_answer_column,
+    pick,
+    plain,
+    renamed,
+    to_name,
+    with_source,
+)
 from rollgym.data.paths import expand, is_saved_dataset, stem
 from rollgym.data.rows import Columns, Row, read_rows
+from rollgym.data.table_rows import with_decimal_point
 from rollgym.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,6 +35,29 @@ Fields = Mapping[str, Any]
 Source = str | PathLike[str] | Iterable[Any]
 #: The source of a row that is in no file, and names none.
 _IN_MEMORY = "rows"
+
+
+class Response(NamedTuple):
+    location: str
+    task_id: str | None
+    source: str | None
+    written: str | list[str]
+
+
+def read_responses(path: Path) -> Iterator[Response]:
+    """Read a file of written responses, for `rollgym score` and the `script:` policy."""
+    for row in read_rows(path):
+        # An empty response is a response, so it must not be taken for a missing one.
+        present = {key: [value] for key, value in row.fields.items()}
+        [written] = pick(present, ("response",), [None])
+        turns = written if isinstance(written, list) else [written]
+        if not all(isinstance(turn, str) for turn in turns):
+            raise InputError(
+                f"{row.location}: `response` must be text or a list of texts, not {written!r:.60}"
+            )
+        names = (pick(row.fields, ("task_id",)), pick(row.fields, SOURCE))
+        task_id, source = (None if name is None else to_name(name) for name in names)
+        yield Response(row.location, task_id, source, written)
 
 
 class TaskFiles:
@@ -121,10 +154,10 @@ class TaskFiles:
 
     def _all(self) -> Iterator[Task]:
         seen: dict[str, set[str]] = {}
-        for place, task in self._from_files() if self.paths else self._from_memory():
+        for location, task in self._from_files() if self.paths else self._from_memory():
             ids = seen.setdefault(task.source, set())
             if task.id in ids:
-                raise InputError(f"{place}: id {task.id!r} appears twice in source {task.source!r}")
+                raise InputError(f"{location}: id {task.id!r} appears twice in source {task.source!r}")
             ids.add(task.id)
             yield task
         if self._skipped and not seen:
@@ -141,9 +174,9 @@ class TaskFiles:
             number = -1
             for number, row in enumerate(self._rows(path)):
                 if task := self._task(row, first + number, source):
-                    yield row.place, task
+                    yield row.location, task
                 else:
-                    self._skipped[path, number] = row.place
+                    self._skipped[path, number] = row.location
             if number < 0:
                 raise InputError(f"{path}: the file has no rows")
             rows_read[path.parent] += number + 1
@@ -159,30 +192,30 @@ class TaskFiles:
                 continue
             for row in self._parts(self._row_of(item, number), _IN_MEMORY):
                 if task := self._task(row, index, _IN_MEMORY):
-                    yield row.place, task
+                    yield row.location, task
                 else:
-                    self._skipped[None, index] = row.place
+                    self._skipped[None, index] = row.location
                 index += 1
 
     def _row_of(self, item: Any, number: int) -> Row:
-        place = f"row {number}"
-        with Row(place, {}).blame():
+        location = f"row {number}"
+        with Row(location, {}).blame():
             if not isinstance(item, Mapping):
                 raise InputError(f"a row is a dict or a Task, not {item!r:.60}")
-            return Row(place, renamed(plain(dict(item)), self.columns))
+            return Row(location, renamed(plain(dict(item)), self.columns))
 
     def _rows(self, path: Path) -> Iterator[Row]:
         source = _source_of_file(path)
         for row in read_rows(path, self.columns):
             if row.decimal_commas:
                 with row.blame():
-                    row = Row(row.place, with_decimal_point(row.fields, path))
+                    row = Row(row.location, with_decimal_point(row.fields, path))
             yield from self._parts(row, source)
 
     def _parts(self, row: Row, source: str) -> Iterator[Row]:
         with row.blame():
             for fields in self._split(with_source(row.fields, source) if self._route else row.fields):
-                yield row if fields is row.fields else Row(row.place, dict(fields))
+                yield row if fields is row.fields else Row(row.location, dict(fields))
 
     def _task(self, row: Row, index: int, source: str) -> Task | None:
         """None for a row that is skipped."""

@@ -2,12 +2,41 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import IO, Any
 
 from rollgym.data import bounds
-from rollgym.data.repeated_keys import unique_dict
 from rollgym.errors import InputError
+
+
+class RepeatedKey(InputError):
+    """A key is given twice. JSON, YAML and Python would all keep its last value in silence."""
+
+    def __init__(self, key: Hashable) -> None:
+        super().__init__(f"the key {key!r:.80} appears twice, so one of its values would be lost")
+        self.key = key
+
+
+def check_unique(keys: Iterable[Hashable]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise RepeatedKey(key)
+        seen.add(key)
+
+
+def unique_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json`'s `object_pairs_hook`."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        check_unique(key for key, _ in pairs)
+    return found
+
+
+def load_json(text: str | bytes) -> Any:
+    """`json.loads`, which also raises `RepeatedKey`."""
+    return json.loads(text, object_pairs_hook=unique_dict)
+
 
 _CHUNK = 1 << 16
 _VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
@@ -15,7 +44,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=unique_dict)
 
 
 class JsonRows:
-    """Reads no further than the value that it is asked for. `place` is where that began."""
+    """Reads no further than the value that it is asked for. `location` is where that began."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text = text
@@ -25,14 +54,14 @@ class JsonRows:
         self._line = 1
         #: Whether the buffer should end with a whole line, as it should for JSON lines.
         self._by_line = False
-        self.place = "line 1"
+        self.location = "line 1"
 
     def __iter__(self) -> Iterator[Any]:
         return self._array_items() if self._peek() == "[" else self._values()
 
     def _values(self) -> Iterator[Any]:
         while self._peek():
-            self.place = f"line {self._line}"
+            self.location = f"line {self._line}"
             yield self._value()
             self._by_line = True
 
@@ -41,7 +70,7 @@ class JsonRows:
         number = 0
         while (next_up := self._peek()) != "]":
             number += 1
-            self.place = f"item {number}"
+            self.location = f"item {number}"
             if number > 1:
                 if next_up != ",":
                     raise InputError(
@@ -52,7 +81,7 @@ class JsonRows:
             yield self._value()
         self._at += 1
         if self._peek():
-            self.place = f"line {self._line}"
+            self.location = f"line {self._line}"
             raise InputError("more follows the array; a row is an object with named fields")
 
     def _peek(self) -> str:
@@ -74,7 +103,7 @@ class JsonRows:
                 if self._buffer.find("\n", error.pos) < 0 and self._fill():
                     continue
                 line = self._line + error.doc.count("\n", max(0, len(error.doc) - self._unread), error.pos)
-                where = "" if self.place == f"line {line}" else f" at line {line}"
+                where = "" if self.location == f"line {line}" else f" at line {line}"
                 raise InputError(f"not valid JSON{where}: {error.msg}") from None
             except RecursionError:
                 raise bounds.too_deep() from None

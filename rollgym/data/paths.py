@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -150,3 +151,23 @@ def read_text(path: Path) -> str:
     if len(text) > bounds.SMALL_FILE_CHARACTERS:
         raise InputError(f"{path} is over the limit of {bounds.SMALL_FILE_CHARACTERS:,} characters")
     return text
+
+
+@contextmanager
+def atomic_write(path: Path, *, locked: bool = False) -> Iterator[IO[bytes]]:
+    """Open a hidden draft beside `path`, which takes its place if the block ends without an error.
+
+    Each process has its own draft. A caller that is the only writer says `locked`: its draft has a fixed
+    name, so the next attempt overwrites one that a kill left behind.
+    """
+    owner = "" if locked else f".{os.getpid()}"
+    draft = path.with_name(f".{path.name}{owner}.new")
+    file = draft.open("wb")
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 
 
 class Row(NamedTuple):
-    place: str
+    location: str
     fields: dict[str, Any]
     #: Whether it comes from a table with semicolons, where a number's comma is likely its point.
     decimal_commas: bool = False
@@ -36,7 +36,7 @@ class Row(NamedTuple):
         try:
             yield
         except InputError as error:
-            raise InputError(f"{self.place}: {error}") from None
+            raise InputError(f"{self.location}: {error}") from None
 
 
 def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
@@ -52,12 +52,12 @@ def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
                     if is_table and reader.titles:
                         _note_titles(file, reader.titles)
                     yield Row(
-                        f"{file}, {reader.place}",
+                        f"{file}, {reader.location}",
                         renamed(fields, columns) if columns else fields,
                         decimal_commas=is_table and reader.delimiter == ";",
                     )
             except InputError as error:
-                raise InputError(f"{file}, {reader.place}: {error}") from None
+                raise InputError(f"{file}, {reader.location}: {error}") from None
 
 
 def _reader_for(path: Path, data: Any, columns: Columns) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from rollgym.data import bounds
+from rollgym.data.json_rows import RepeatedKey, check_unique, load_json
 from rollgym.data.paths import read_text
-from rollgym.data.repeated_keys import RepeatedKey, check_unique, load_json
 from rollgym.errors import InputError, first_line
 
 _TAG = "tag:yaml.org,2002:"

@@ -90,7 +90,7 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
 
 
 def refuse_agent(kind: type[Env]) -> None:
-    """For whatever plays turns that were written earlier, or typed."""
+    """Refuse an `AgentEnv`. For whatever plays turns that were written earlier, or typed."""
     if issubclass(kind, AgentEnv):
         raise _needs_a_policy(kind)
 

@@ -9,19 +9,17 @@ from typing import Any, Generic, get_args, get_origin
 
 import gymnasium
 
-from rollgym.core.gold import field_names
 from rollgym.core.options import parse_options
 from rollgym.core.records import Action, Call, ContextUse, Observation, Reward
 from rollgym.core.settings import Limits
-from rollgym.core.task import GeneratedTask, Task
+from rollgym.core.task import GeneratedTask, Task, field_names
 from rollgym.data.files import Source, TaskFiles
 from rollgym.envs import hooks
 from rollgym.envs.episode.pool import open_pool
 from rollgym.envs.episode.session import Binding, Session
-from rollgym.envs.episode.stepping import Stepper
+from rollgym.envs.episode.stepping import Stepper, Unicode
 from rollgym.envs.generated import TaskMaker, generates
 from rollgym.envs.hooks import OptionsT, ResourcesT
-from rollgym.envs.space import Unicode
 from rollgym.errors import InputError
 from rollgym.tools.call_formats import NATIVE
 from rollgym.tools.tool import Result

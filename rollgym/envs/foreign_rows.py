@@ -18,7 +18,10 @@ _SEMANTIC_ID = re.compile(r"(<\|sid_begin\|>)?(<(s_)?[a-z]_\d+>){2,}(<\|sid_end\
 
 
 def refuse_foreign_row(row: Mapping[str, Any], task: Task, environment: type) -> None:
-    """For an environment that compares a short answer with the row's."""
+    """Refuse a row that belongs to another built-in.
+
+    For an environment that compares a short answer with the row's.
+    """
     answer = unpack(task.answer)
     answers = answer if isinstance(answer, list) else [answer]
     is_code = pick(row, ("ability",)) in ("code", "coding") or any(map(_is_tests, answers))

@@ -12,7 +12,7 @@ from rollgym.core.records import Observation
 from rollgym.core.settings import Defaults
 from rollgym.core.task import Task
 from rollgym.data.columns import to_users_task
-from rollgym.tools.servers import ToolEntry
+from rollgym.tools.tool import ToolEntry
 
 OptionsT = TypeVar("OptionsT", default=Any)
 ResourcesT = TypeVar("ResourcesT", default=Any)

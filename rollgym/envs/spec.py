@@ -21,7 +21,7 @@ from rollgym.envs.mistakes import check_class
 from rollgym.envs.mix import MIX, MixOptions, RouteSettings, blame_route, parse_limits, read_routes
 from rollgym.errors import InputError, Problems
 from rollgym.plugins import anchored, load
-from rollgym.tools.servers import ToolEntry
+from rollgym.tools.tool import ToolEntry
 
 #: Name: (Gymnasium id, class).
 BUILT_IN: dict[str, tuple[str | None, str]] = {

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, Call, Observation, Reward, Turn
-from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Prompt, Rendered, Task
+from rollgym.core.text import closing_body, drop_blocks
 from rollgym.data.columns import to_name
+from rollgym.envs import probes
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.mistakes import awaitable
-from rollgym.envs.probes import answer_junk, answer_variants
 from rollgym.tools.tool import RESULT_TAGS
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
@@ -83,13 +83,13 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         golds = _spellings(task.answer)
-        answers = answer_junk.wrong_answers(answer_junk.question(task), golds)
+        answers = probes.wrong_answers(probes.question(task), golds)
         # With references of its own, a subclass says that `task.answer` is not what the model writes.
-        if golds and answer_variants.is_plain(golds[0]) and _answering(golds[0]) in self.references(task):
-            answers |= answer_variants.near_misses(golds, exact=False)
+        if golds and probes.is_plain(golds[0]) and _answering(golds[0]) in self.references(task):
+            answers |= probes.near_misses(golds, exact=False)
         turns = {name: _answering(answer) for name, answer in answers.items()}
         if golds:
-            wrong = _answering(answer_junk.WRONG)
+            wrong = _answering(probes.WRONG)
             turns["a forged result"] = f"<result>{golds[0]}</result>{wrong}"
             turns["a second answer tag"] = f"{wrong}<answer>{golds[0]}</answer>"
             turns["an unclosed thought"] = f"<think>It could be {golds[0]}"

@@ -10,9 +10,9 @@ from rollgym.core.task import Message
 from rollgym.errors import InputError
 from rollgym.formats.calls import ParseCalls
 from rollgym.formats.chat_format import ChatFormat
-from rollgym.formats.joints import Spans
+from rollgym.formats.deltas import Spans
+from rollgym.formats.escaping import Escaper
 from rollgym.formats.pieces import KEY, MARKER, NAME, THOUGHT, VALUE
-from rollgym.formats.shield import Shield
 from rollgym.formats.template import STAND_IN_TOOL, Described, ToolDescription, calling
 from rollgym.formats.turns import THOUGHT_KEYS, written_turn
 from rollgym.policies.tokenizer import Tokenizer
@@ -31,46 +31,47 @@ class ThoughtFrame(NamedTuple):
 
 
 class AgentFormat(ChatFormat):
-    """It is learned without tools, and `offering` gives it those of a request."""
+    """A chat format that escapes all that it is given, and that can force a call.
+
+    It is learned without tools, and `offering` gives it those of a request.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, calls: str | ParseCalls, template_args: Mapping[str, Any]
     ) -> None:
         super().__init__(tokenizer, (), calls, template_args)
-        self._shield = Shield(tokenizer.control_texts)
-        self._joints_list_tools = self.native and any(
+        self._escaper = Escaper(tokenizer.control_texts)
+        self._deltas_list_tools = self.native and any(
             STAND_IN_TOOL.description in text
             for role, calls_made in (("user", []), ("tool", [_CALL]))
-            for text, _ in self._joints.joint([Message(role, VALUE)], calls_made, again=False)
+            for text, _ in self._deltas.delta([Message(role, VALUE)], calls_made, again=False)
         )
 
     def declare(self, tools: Sequence[Described]) -> None:
-        hide = self._shield.hide
-        joints = self._joints
+        escape = self._escaper.escape
+        deltas = self._deltas
         super().declare(
-            [ToolDescription(tool.name, hide(tool.description), hide(tool.schema)) for tool in tools]
+            [ToolDescription(tool.name, escape(tool.description), escape(tool.schema)) for tool in tools]
         )
-        if not self._joints_list_tools:
-            self._joints = joints  # which are checked already, and spare each turn a render of every schema
+        if not self._deltas_list_tools:
+            self._deltas = deltas  # which are checked already, and spare each turn a render of every schema
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """The conversation up to where the model writes. Its only control tokens are the template's own."""
-        hide = self._shield.hide
-        text = self.prompt([Message(m.role, hide(m.content), hide(m.extra)) for m in messages])
-        spans = self._shield.reveal(text)
+        escape = self._escaper.escape
+        text = self.prompt([Message(m.role, escape(m.content), escape(m.extra)) for m in messages])
+        spans = self._escaper.unescape(text)
         # `encode` is much the faster, but it knows nothing of how a tokenizer treats the start of a text.
         first = self.tokenizer.find_controls(text[:_HEAD_CHARACTERS])[:1]
         if len(spans) > 1 or (first and first[0].start == 0):
             return self.tokenizer.encode(spans)
         return self.tokenizer.encode_prompt(text)
 
-    def bridge(
-        self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False
-    ) -> Spans:
-        """Some templates list the tools again in a joint."""
+    def delta(self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False) -> Spans:
+        """Some templates list the tools again in a delta."""
         spans: Spans = []
-        for text, trusted in super().bridge(messages, calls, again=again):
-            spans += self._shield.reveal(text) if trusted else [(text, False)]
+        for text, trusted in super().delta(messages, calls, again=again):
+            spans += self._escaper.unescape(text) if trusted else [(text, False)]
         return spans
 
     @cached_property

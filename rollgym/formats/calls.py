@@ -145,7 +145,7 @@ def read_json(text: str, at: int) -> tuple[Any, int]:
 
 
 def json_call(name: str, arguments: Any, call_id: str | None = None) -> Call:
-    """`arguments` is an object, or the JSON text of one."""
+    """Make a call of a name and its JSON arguments. `arguments` is an object, or the JSON text of one."""
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

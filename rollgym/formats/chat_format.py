@@ -11,17 +11,17 @@ from rollgym.core.records import Call
 from rollgym.core.task import Message
 from rollgym.core.thoughts import CLOSE, OPEN, ThoughtMarkers
 from rollgym.formats.calls import CallSyntax, ParseCalls, Schemas, read_calls
-from rollgym.formats.choosing import choose_syntax
-from rollgym.formats.joints import Joints, Spans
+from rollgym.formats.deltas import Deltas, Spans
+from rollgym.formats.escaping import render_escaped
+from rollgym.formats.learning import choose_syntax
 from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
-from rollgym.formats.quoting import render_quoted
 from rollgym.formats.samples import Samples
 from rollgym.formats.template import STAND_IN_TOOL, ChatTemplate, Described, calling
 from rollgym.formats.turns import learn_turns
 from rollgym.policies.tokenizer import Tokenizer
 
 
-class Reply(NamedTuple):
+class ParsedTurn(NamedTuple):
     """A turn's parts, without the model's markup."""
 
     thought: str
@@ -44,15 +44,18 @@ class TurnParser(NamedTuple):
             return cls(markers, None, {})
         return cls(replace(markers, call=syntax.opening), syntax, {tool.name: tool.schema for tool in tools})
 
-    def parse(self, text: str, thinking: bool = False) -> Reply:
-        """`thinking` says that the turn began inside a thought. A call in a thought is no call."""
+    def parse(self, text: str, thinking: bool = False) -> ParsedTurn:
+        """Split a turn into its thought, its words and its calls.
+
+        `thinking` says that the turn began inside a thought. A call in a thought is no call.
+        """
         thoughts = list(self.markers.thoughts(text, thinking))
         rest = text[thoughts[-1].end :] if thoughts else text
         calls: tuple[Call, ...] = ()
         if self.syntax and not self._is_one_message_to_user(rest):
             calls, rest = read_calls(self.syntax, rest, self.schemas)
         words = "\n\n".join(filter(None, (thought.words.strip() for thought in thoughts)))
-        return Reply(words, self.markers.without_markup(rest, headed_only=bool(calls)).strip(), calls)
+        return ParsedTurn(words, self.markers.without_markup(rest, headed_only=bool(calls)).strip(), calls)
 
     def _is_one_message_to_user(self, reply: str) -> bool:
         """On channels, a call may start with plain words, which such a message could hold as well."""
@@ -62,7 +65,10 @@ class TurnParser(NamedTuple):
 
 
 class ChatFormat:
-    """Making one raises `InputError` unless the calls that the template writes parse back."""
+    """Writes prompts and reads turns as one model's chat template does.
+
+    Making one raises `InputError` unless the calls that the template writes parse back.
+    """
 
     def __init__(
         self,
@@ -80,7 +86,7 @@ class ChatFormat:
         syntax = choose_syntax(calls, self.template, samples) if self.native else None
         if samples:
             self.template = samples.template
-        self._samples, self._joints = samples, Joints(self.template, samples)
+        self._samples, self._deltas = samples, Deltas(self.template, samples)
         self.parser = TurnParser.of(self._markers, syntax, tools)
         self.markers = self.parser.markers
         #: The control tokens that end a turn, beside the tokenizer's EOS.
@@ -93,9 +99,9 @@ class ChatFormat:
         return other
 
     def declare(self, tools: Sequence[Described]) -> None:
-        """The joints change too, since some templates list the tools before the last user message."""
+        """The deltas change too, since some templates list the tools before the last user message."""
         self.template = ChatTemplate(self.tokenizer, tools, self.template.arguments, self.template.style)
-        self._joints = Joints(self.template, self._samples)
+        self._deltas = Deltas(self.template, self._samples)
         schemas = {**self.parser.schemas, **{tool.name: tool.schema for tool in tools}}
         self.parser = self.parser._replace(schemas=schemas)
 
@@ -105,20 +111,18 @@ class ChatFormat:
 
     def prompt_spans(self, messages: Sequence[Message]) -> Spans:
         """The same as (text, trusted) spans, in which a control token that a message spells stays text."""
-        return render_quoted(self.template, messages)
+        return render_escaped(self.template, messages)
 
-    def bridge(
-        self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False
-    ) -> Spans:
+    def delta(self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False) -> Spans:
         """The (text, trusted) spans from the end of a turn that made `calls` to the start of the next.
 
         `again` says that the first message's role has spoken before.
         """
         for message in messages:
-            self._joints.check(message.role, after_calls=bool(calls))
-        return self._joints.joint(messages, calls, again=again)
+            self._deltas.check(message.role, after_calls=bool(calls))
+        return self._deltas.delta(messages, calls, again=again)
 
-    def parse(self, text: str, thinking: bool = False) -> Reply:
+    def parse(self, text: str, thinking: bool = False) -> ParsedTurn:
         return self.parser.parse(text, thinking)
 
     def calls_in(self, text: str, thinking: bool) -> tuple[Call, ...]:
@@ -134,16 +138,16 @@ class ChatFormat:
 
     def check(self, role: str) -> None:
         """Refuse a template with which messages of this role cannot be appended."""
-        self._joints.check(role, after_calls=self.native)
+        self._deltas.check(role, after_calls=self.native)
 
-    def already_written(self, bridge: Sequence[int], last_token: int) -> int:
-        """How many of a bridge's first ids the model has made needless, by ending on `last_token`."""
+    def already_written(self, delta: Sequence[int], last_token: int) -> int:
+        """How many of a delta's first ids the model has made needless, by ending on `last_token`."""
         if not self.tokenizer.is_control(last_token):
             return 0
         # It may have closed its turn with another marker than the template's (<|eom_id|>).
         for closing in (last_token, self._closing_id):
-            if closing in bridge[:2]:
-                return bridge.index(closing) + 1
+            if closing in delta[:2]:
+                return delta.index(closing) + 1
         return 0
 
     @cached_property
@@ -154,8 +158,8 @@ class ChatFormat:
         """The token with which the model hands over to the tools."""
         if samples is None or (samples.end and samples.end == self._reply_end.closing.strip()):
             return set()
-        spans = self._joints.joint([Message("tool", "result")], [Call(NAME)], again=False)
-        joint = spans[0][0].lstrip()
+        spans = self._deltas.delta([Message("tool", "result")], [Call(NAME)], again=False)
+        delta = spans[0][0].lstrip()
         within_a_turn = samples.calls(Call(NAME, {KEY: VALUE})) + self._markers.closing
-        first = self.tokenizer.find_controls(joint)[:1]
-        return {c.id for c in first if c.start == 0 and joint[: c.end] not in within_a_turn}
+        first = self.tokenizer.find_controls(delta)[:1]
+        return {c.id for c in first if c.start == 0 and delta[: c.end] not in within_a_turn}

@@ -90,7 +90,10 @@ def log_format(
     tools: Sequence[Tool],
     template_args: Mapping[str, Any] | None = None,
 ) -> LogFormat | None:
-    """None for plain text, which is what tags and no tokenizer mean."""
+    """Find how written turns are to be read.
+
+    None for plain text, which is what tags and no tokenizer mean.
+    """
     if tokenizer is not None:
         return _of_model(ChatFormat(Tokenizer.load(tokenizer), tools, calls, template_args))
     if template_args:
@@ -109,7 +112,7 @@ def _of_model(chat: ChatFormat) -> LogFormat:
     if chat.native:
         chat.check("tool")
         for role in ("tool", "user"):
-            spans = chat.bridge([Message(role, TEXT)], [Call(NAME, id=NAME * 2)])
+            spans = chat.delta([Message(role, TEXT)], [Call(NAME, id=NAME * 2)])
             before, _, after = "".join(text for text, _ in spans).partition(TEXT)
             if before.strip() and after.strip():
                 frames.append(Frame(_with_any_name(before), _with_any_name(after)))

@@ -5,7 +5,7 @@ A piece is a marker such as `<tool_call>` or `[ARGS]`, a word, or one other char
 
 import re
 
-from rollgym.core.tags import shared_start
+from rollgym.core.text import shared_start
 
 # What the stand-in conversations hold, so that it can be found in their renders.
 QUESTION, THOUGHT, TEXT = "zqquestion", "zqthought", "zqtext"

@@ -47,7 +47,9 @@ class Samples:
 
     @classmethod
     def of(cls, template: ChatTemplate, markers: ThoughtMarkers, reply_end: TurnEnd) -> "Samples | None":
-        """In the first style in which the template writes a call. None if it writes none.
+        """Have a template write sample calls.
+
+        In the first style in which the template writes a call. None if it writes none.
 
         Arguments go in as JSON text only if the template cannot spell them. One that can will often copy
         such text as it is, which is not what its model writes.

@@ -71,7 +71,10 @@ class ChatTemplate:
             raise InputError(f"{tokenizer.name} has no chat template to take {', '.join(arguments)}")
 
     def render(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
-        """With `prompt`, end where the model writes: in a new turn, or in a last assistant message."""
+        """Render a conversation.
+
+        With `prompt`, end where the model writes: in a new turn, or in a last assistant message.
+        """
         if not self.exists:
             return _transcript(messages, prompt)
         prefill = prompt and messages[-1].role == "assistant"
@@ -109,7 +112,10 @@ def calling(calls: Sequence[Call], text: str = "", **extra: Any) -> Message:
 
 
 def as_dicts(messages: Sequence[Message], style: CallStyle | None) -> list[dict[str, Any]]:
-    """With a `style`, each call has an id, and each result the id and the name of its call."""
+    """Turn messages into what a chat template takes.
+
+    With a `style`, each call has an id, and each result the id and the name of its call.
+    """
     dicts: list[dict[str, Any]] = [
         {"role": message.role, "content": message.content} | _extra(message) for message in messages
     ]

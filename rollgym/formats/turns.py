@@ -1,4 +1,14 @@
-"""Learns from a template how a model marks its thoughts, and how it ends a turn."""
+r"""Learns from a template how a model marks its thoughts, and how it ends a turn.
+
+The template renders a message with a stand-in thought and reply. Under gpt-oss, that has these parts:
+
+    opening    <|channel|>analysis<|message|>
+    (thought)
+    closing    <|end|><|start|>assistant
+    a header   <|channel|>final<|message|>
+    (reply)
+    the end    <|return|>
+"""
 
 import re
 from collections.abc import Iterator
@@ -127,9 +137,9 @@ def _end_ids(template: ChatTemplate, markers: ThoughtMarkers, closing: str) -> f
     def controls(text: str) -> list[int]:
         return [control.id for control in template.tokenizer.find_controls(text)]
 
-    joint = template.after_question(_REPLYING, Message("user", "more"), prompt=True).partition(TEXT)[2]
-    joint = joint.partition("more")[0]
-    closers, joiners = controls(closing), controls(joint)
+    delta = template.after_question(_REPLYING, Message("user", "more"), prompt=True).partition(TEXT)[2]
+    delta = delta.partition("more")[0]
+    closers, joiners = controls(closing), controls(delta)
     if pieces(closing)[-1:] == pieces(template.after_question(prompt=True))[-1:] and _always_prompts(
         template
     ):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from rollgym.errors import Refused
-from rollgym.net import HttpClient, Reply, Transient, shown
+from rollgym.net import HttpClient, HttpReply, Transient, shown
 
 
-class Cause(Enum):
+class RefusalCause(Enum):
     #: The API may answer another try.
     OUTAGE = auto()
     CONTEXT_FULL = auto()
@@ -30,34 +30,40 @@ class Cause(Enum):
 
 
 _CODES = {
-    "tool_use_failed": Cause.BAD_CALL,
-    "output_parse_failed": Cause.BAD_CALL,
-    "insufficient_quota": Cause.QUOTA,
-    "context_length_exceeded": Cause.CONTEXT_FULL,
-    "content_filter": Cause.FILTER,
-    "content_policy_violation": Cause.FILTER,
+    "tool_use_failed": RefusalCause.BAD_CALL,
+    "output_parse_failed": RefusalCause.BAD_CALL,
+    "insufficient_quota": RefusalCause.QUOTA,
+    "context_length_exceeded": RefusalCause.CONTEXT_FULL,
+    "content_filter": RefusalCause.FILTER,
+    "content_policy_violation": RefusalCause.FILTER,
 }
 _WORDS = {
-    Cause.BAD_CALL: r"^error parsing tool call",
-    Cause.CUT: r"max_tokens or model output limit was reached",
-    Cause.CONTEXT_FULL: (
+    RefusalCause.BAD_CALL: r"^error parsing tool call",
+    RefusalCause.CUT: r"max_tokens or model output limit was reached",
+    RefusalCause.CONTEXT_FULL: (
         r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum model length"
         r"|maximum (allowed|input|prompt) length|exceeds the maximum number of tokens|input tokens exceed"
         r"|too many input tokens|current length is \d+ while limit is|`inputs` tokens \+ `max_new_tokens`"
         r"|reduce the length of the (messages|prompt)|model token limit|range of input length"
     ),
-    Cause.FILTER: (
+    RefusalCause.FILTER: (
         r"(content|management|usage) polic|content_filter|requires moderation|safety system"
         r"|content exists risk|inappropriate content"
     ),
-    Cause.QUOTA: r"credit balance is too low",
+    RefusalCause.QUOTA: r"credit balance is too low",
 }
-_STATUSES = {401: Cause.KEY, 402: Cause.QUOTA, 403: Cause.KEY, 408: Cause.OUTAGE, 413: Cause.TOO_LARGE}
+_STATUSES = {
+    401: RefusalCause.KEY,
+    402: RefusalCause.QUOTA,
+    403: RefusalCause.KEY,
+    408: RefusalCause.OUTAGE,
+    413: RefusalCause.TOO_LARGE,
+}
 #: The causes that fail one episode, and that no further try would mend.
 _REFUSED = {
-    Cause.FILTER: "a content filter refused the request",
-    Cause.QUOTA: "the account's quota is spent",
-    Cause.TOO_LARGE: "the request is larger than the account or a proxy allows",
+    RefusalCause.FILTER: "a content filter refused the request",
+    RefusalCause.QUOTA: "the account's quota is spent",
+    RefusalCause.TOO_LARGE: "the request is larger than the account or a proxy allows",
 }
 
 
@@ -98,20 +104,20 @@ class Refusal(NamedTuple):
         )
 
     @property
-    def cause(self) -> Cause:
+    def cause(self) -> RefusalCause:
         """Codes count before words, since a message may quote the model."""
         for code in self.codes:
             if code in _CODES:
                 return _CODES[code]
         if "flagged_input" in self.metadata:
-            return Cause.FILTER
+            return RefusalCause.FILTER
         # A rate limit speaks of tokens and lengths too. With 413, one request is over it, so no wait helps.
         if self.status == 429 or "rate_limit_exceeded" in self.codes:
-            return Cause.TOO_LARGE if self.status == 413 else Cause.OUTAGE
+            return RefusalCause.TOO_LARGE if self.status == 413 else RefusalCause.OUTAGE
         for cause, words in _WORDS.items():
-            if self.says(words) and not (cause is Cause.CONTEXT_FULL and self._only_mentions_context):
+            if self.says(words) and not (cause is RefusalCause.CONTEXT_FULL and self._only_mentions_context):
                 return cause
-        return _STATUSES.get(self.status, Cause.OUTAGE if self.status >= 500 else Cause.REQUEST)
+        return _STATUSES.get(self.status, RefusalCause.OUTAGE if self.status >= 500 else RefusalCause.REQUEST)
 
     @property
     def _only_mentions_context(self) -> bool:
@@ -128,10 +134,12 @@ class Refusal(NamedTuple):
         return f"{shown(url)} answered {self.status}: {http.quote(self.message)}"
 
 
-async def post(http: HttpClient, url: URL, body: object, headers: Mapping[str, str] | None = None) -> Reply:
+async def post(
+    http: HttpClient, url: URL, body: object, headers: Mapping[str, str] | None = None
+) -> HttpReply:
     """`http.send`, but a filter, a spent quota or a limit on a request's size raises `Refused` at once."""
 
-    def check(reply: Reply | None) -> None:
+    def check(reply: HttpReply | None) -> None:
         if reply and reply.status != 200:
             raise_if_refused(Refusal.of(*reply), http, url)
 
@@ -146,7 +154,7 @@ async def post(http: HttpClient, url: URL, body: object, headers: Mapping[str, s
 
 def raise_if_refused(refusal: Refusal, http: HttpClient, url: URL) -> None:
     if cause := _REFUSED.get(refusal.cause):
-        kind = Refused if refusal.cause is Cause.FILTER else AccountLimit
+        kind = Refused if refusal.cause is RefusalCause.FILTER else AccountLimit
         raise kind(f"{cause}: {refusal.explain(http, url)}") from None
 
 

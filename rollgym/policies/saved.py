@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from rollgym.policies.words import QWEN_PATTERN
+from rollgym.policies.byte_level import QWEN_PATTERN
 
 #: The first and last versions of transformers that tests/policies/test_saved.py has passed with.
 #: 5.0 gives SmolLM2 other ids than these do.

@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 
 from rollgym.core.seeds import short_digest
-from rollgym.core.tags import stop_end
+from rollgym.core.text import stop_end
 from rollgym.core.thoughts import CLOSE, ThoughtMarkers
+from rollgym.data.files import read_responses
 from rollgym.data.paths import fingerprint_of
-from rollgym.data.responses import read_responses
 from rollgym.errors import InputError
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import BYTES, Tokenizer

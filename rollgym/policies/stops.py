@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollgym.core.tags import stop_end
+from rollgym.core.text import stop_end
 from rollgym.policies.tokenizer import Tokenizer
 
 

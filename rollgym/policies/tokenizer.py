@@ -13,10 +13,9 @@ import tokenizers
 from rollgym.core.seeds import short_digest
 from rollgym.core.task import valid_text
 from rollgym.errors import InputError, first_line
+from rollgym.policies.byte_level import TokenBytes, WordCache, cuts_at_spaces
 from rollgym.policies.rendering import render_chat
 from rollgym.policies.saved import SavedTokenizer, build_backend, parse_tokenizer_json, read_saved
-from rollgym.policies.spelling import Spellings
-from rollgym.policies.words import WordCache, cuts_at_spaces
 
 _ORDINARY = re.compile(r"[\w\s]+")
 
@@ -58,7 +57,7 @@ class Tokenizer:
             self._plain = build_backend(plain | {"model": {"type": "BPE", "vocab": {}, "merges": []}})
             self._plain.model = self._whole.model
         byte_level = (config["decoder"] or {}).get("type") == "ByteLevel"
-        self._spellings = Spellings(self._whole.id_to_token) if byte_level else None
+        self._spellings = TokenBytes(self._whole.id_to_token) if byte_level else None
         self._words = None
         if self._spellings is not None and cuts_at_spaces(plain):
             self._words = WordCache(self._encode_plain, self._spellings)

@@ -64,7 +64,7 @@ def _require_size(own: int, size: int, setting: str) -> None:
 def samples_to_play(
     task: Task, n: int, skip: Container[tuple[str, str, int]], sizes: BySource[int]
 ) -> list[int]:
-    """Those of a task's `n` samples that are not skipped. `sizes` is what `group_sizes` gave."""
+    """The numbers of a task's samples that are not skipped. `sizes` is what `group_sizes` gave."""
     own_size = sizes.pick(task.source)
     _require_size(own_size, n, "n")
     samples = [sample for sample in range(n) if (*task.key, sample) not in skip]
@@ -114,7 +114,7 @@ class DistinctGroups:
 
     @classmethod
     def of(cls, model: Model | ChatApi, pool: Pool[Env]) -> "DistinctGroups | None":
-        """None if the environment's episodes are independent."""
+        """Make the groups of an open environment. None if the environment's episodes are independent."""
         settings = pool.env_class.distinct_group(pool.options)
         return cls(settings, model.tries, pool) if settings else None
 

@@ -19,9 +19,8 @@ from rollgym.policies.policy import Policy
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.distinct import group_sizes, samples_to_play
-from rollgym.rollout.epochs import Epochs
-from rollgym.rollout.faults.outages import OutageWatch
-from rollgym.rollout.plan import EpisodePlan, ShouldAbort
+from rollgym.rollout.faults.handling import OutageWatch
+from rollgym.rollout.plan import EpisodePlan, Epochs, ShouldAbort
 from rollgym.rollout.routes import open_routes, settle_routes
 from rollgym.rollout.runner import Runner
 from rollgym.rollout.scoring import Scoring, score_of

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from rollgym.core.gold import gold_text
 from rollgym.core.records import Action
-from rollgym.core.task import valid_text
+from rollgym.core.task import gold_text, valid_text
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, Interruption, play
 from rollgym.envs.episode.pool import Pool
@@ -33,7 +32,10 @@ class Paused(NamedTuple):
 async def play_episode(
     model: Model | ChatApi, pool: Pool[Env], plan: EpisodePlan, resume: Trajectory | None
 ) -> Trajectory | Paused:
-    """`resume` goes on from its checkpoint. Without one, the episode starts over. An outage is raised."""
+    """Play an episode until it ends, is aborted or pauses.
+
+    `resume` goes on from its checkpoint. Without one, the episode starts over. An outage is raised.
+    """
     saved, sequence = resume.checkpoint if resume else None, None
     if resume is not None and saved is not None:
         if saved.tokenizer != model.fingerprint:

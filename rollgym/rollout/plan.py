@@ -1,15 +1,84 @@
-"""Everything that is decided about an episode before it is played."""
+"""What is decided about an episode before it is played, its seeds included, and how far it has come."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rollgym.core.seeds import derive_seed
+from rollgym.concurrency.deadlines import waiting_at
+from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Task, seed_for
-from rollgym.rollout.progress import Progress
+from rollgym.envs.episode.session import Session
+from rollgym.rollout.trajectory import Trajectory
 
 ShouldAbort = Callable[[], bool]
 ABORT_POLL_SECONDS = 0.1
+
+
+class Progress:
+    """How far a running episode has come, to name it while it stalls and to keep it when it fails."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.started = time.monotonic()
+        #: Set while the episode loop runs.
+        self.session: Session | None = None
+        #: Whether another member of its distinct group is playing their shared start.
+        self.awaits_group = False
+        #: Makes a trajectory of what has been played so far.
+        self.so_far: Callable[[], Trajectory] | None = None
+
+    @property
+    def activity(self) -> str:
+        """What the episode is waiting for, in words."""
+        if self.session is not None:
+            return self.session.activity or "the policy"
+        if self.awaits_group:
+            return "its group's shared draw"
+        return "the scorer, or a server that aborted it"
+
+    @property
+    def turns(self) -> int:
+        return len(self.session.turn_rewards) if self.session else 0
+
+    def stack(self) -> str:
+        """Where the episode is waiting, in the layout of a traceback."""
+        return waiting_at(self.session and self.session.asyncio_task)
+
+
+class Epochs:
+    """A task's next epoch begins when one of its samples is asked for again.
+
+    A seeded engine therefore repeats as a whole, whatever order the tasks come in.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        #: For each task, its epoch, and the samples that have been played in it.
+        self._played: dict[tuple[str, str], tuple[int, tuple[int, ...]]] = {}
+
+    def group_seed(
+        self, task: Task, samples: Sequence[int], given: int | None = None, *, making_up: bool = False
+    ) -> int:
+        """The seed that was `given`, or else that of the samples' epoch.
+
+        Samples that are `making_up` a group belong to its epoch, even if they have been tried before.
+        """
+        if given is not None:
+            return given
+        if self._seed is None:
+            return random_seed()
+        epoch, played = self._played.get(task.key, (0, ()))
+        if not (making_up or set(samples).isdisjoint(played)):
+            epoch, played = epoch + 1, ()
+        self._played[task.key] = epoch, (*played, *samples)
+        return derive_seed(self._seed, "epoch", epoch) if epoch else self._seed
+
+    def take_back(self, task: Task, sample: int) -> None:
+        """Forget a sample that got no grade, so that its next try is of the same epoch."""
+        if task.key in self._played:
+            epoch, played = self._played[task.key]
+            self._played[task.key] = epoch, tuple(other for other in played if other != sample)
 
 
 class EpisodePlan(NamedTuple):

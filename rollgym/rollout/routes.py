@@ -25,9 +25,8 @@ from rollgym.policies.policy import Policy
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.compaction import check_context_limit
-from rollgym.rollout.context.decoders import Decoders
+from rollgym.rollout.context.decoders import Decoders, compile_choices, marker_ids
 from rollgym.rollout.context.framing import Framing
-from rollgym.rollout.context.markers import compile_choices, marker_ids
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.distinct import DistinctGroups
 from rollgym.rollout.gateway.gateway import Gateway

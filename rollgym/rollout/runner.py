@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from rollgym.concurrency import hangs
+from rollgym.concurrency import deadlines
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.routing import BySource
 from rollgym.core.seeds import derive_seed, random_seed
@@ -20,11 +20,17 @@ from rollgym.errors import InputError
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, trajectory_of
-from rollgym.rollout.epochs import Epochs
 from rollgym.rollout.faults.handling import failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
-from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan, ShouldAbort, env_seed, sampling_seed
-from rollgym.rollout.progress import Progress
+from rollgym.rollout.plan import (
+    ABORT_POLL_SECONDS,
+    EpisodePlan,
+    Epochs,
+    Progress,
+    ShouldAbort,
+    env_seed,
+    sampling_seed,
+)
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
@@ -49,7 +55,7 @@ class Runner:
         self.routes, self._seed, self._faults = routes, settings.seed, settings.faults
         self._epochs, self._scoring, self._search = epochs, scoring, search
         self._shape = shaping and shaping.load()
-        self._watchdog = Watchdog(self._faults.episode_seconds or hangs.HOOK_SECONDS)
+        self._watchdog = Watchdog(self._faults.episode_seconds or deadlines.HOOK_SECONDS)
         self._tasks: set[asyncio.Task[Any]] = set()
         #: For each episode whose caller may abort it: the caller's flag, and how to pass that on.
         self._abortable: dict[str, tuple[ShouldAbort, Callable[[str], None]]] = {}
@@ -194,7 +200,7 @@ class Runner:
         self._watchdog.began(progress)
         try:
             seconds = self._faults.episode_seconds
-            results = await hangs.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
+            results = await deadlines.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
             if self._shape:
                 results = list(map(self._shape, results))
             return results

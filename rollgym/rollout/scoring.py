@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rollgym.concurrency.hangs import unless_hung
+from rollgym.concurrency.deadlines import unless_hung
 from rollgym.core.settings import Settings
 from rollgym.rollout.faults.handling import hook_seconds
 from rollgym.rollout.trajectory import Trajectory, with_reward_parts

@@ -95,7 +95,7 @@ class Shaping:
 
     @property
     def code_fingerprint(self) -> str | None:
-        """That of the user's files. Built-ins have none."""
+        """A digest of the user's files that define the shapes. None if all are built in."""
         files = users_files(_unwrapped(_function(shape)) for shape in self.shapes)
         return fingerprint(files) if files else None
 

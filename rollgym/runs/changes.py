@@ -10,8 +10,7 @@ from rollgym.core.reading_settings import SECTIONS
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.settings import Settings
 from rollgym.runs.describing import stored_form
-from rollgym.runs.description import Description
-from rollgym.runs.task_set import Digests, TaskSet, as_json
+from rollgym.runs.description import Description, Digests, TaskSet, as_json
 from rollgym.scorers.formats import ScorerFormat
 
 # The settings that are compared key by key. Any other is one value, even if it is a mapping.

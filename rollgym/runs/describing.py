@@ -32,11 +32,9 @@ from rollgym.policies.precision import precision_named
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.shaping import Shaping
 from rollgym.rollout.trajectory import FORMAT
-from rollgym.runs.description import Description, Origin, RouteOrigin
-from rollgym.runs.task_set import as_json
+from rollgym.runs.description import Description, Origin, RouteOrigin, as_json
 from rollgym.scorers.scorer import Scorer
-from rollgym.tools.servers import ToolServer
-from rollgym.tools.tool import Tool
+from rollgym.tools.tool import Tool, ToolServer
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +130,10 @@ def describe_shaping(description: Description, shaping: Shaping | None) -> None:
 def origin_of(
     spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], shaping: Shaping | None
 ) -> Origin:
-    """`routes` are the spec's, with their calls settled."""
+    """Note where a run's environment and tasks came from.
+
+    `routes` are the spec's, with their calls settled.
+    """
     origin = Origin(env=spec.name, directory=str(Path.cwd()))
     for pattern, route in routes.patterns.items():
         place = origin if route.name is None else origin.routes.setdefault(pattern, RouteOrigin())

@@ -1,15 +1,22 @@
 """run.json: everything that decides a run's results, and no secret."""
 
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from rollgym.core.routing import OTHERS
 from rollgym.core.secrets.hiding import without_secrets
+from rollgym.core.task import Task
 from rollgym.data.bounds import is_too_deep
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import FORMAT
@@ -23,6 +30,44 @@ _DEEPEST = 64
 _FREE_FORM = ("options", "template_args", "model", "scorer")
 Count = Annotated[int, Meta(ge=0, le=LARGEST)]
 T = TypeVar("T")
+#: A hash of each task.
+Digests = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    """Identifies a run's tasks, so that a resume can tell more tasks from other tasks."""
+
+    tasks: Iterable[Task]
+    count: int
+    #: Of all the tasks, in their order.
+    fingerprint: str
+    digests: Digests
+
+    def extends(self, count: int, fingerprint: str, known: Digests | None) -> bool:
+        """Whether these are an earlier set's tasks, unchanged, and some more."""
+        if self.count <= count:
+            return False
+        if known is not None and len(known) == count and np.isin(known, self.digests).all():
+            return True
+        # Without the digests, a run can grow only at its end.
+        return survey(islice(self.tasks, count)).fingerprint == fingerprint
+
+
+def survey(tasks: Iterable[Task]) -> TaskSet:
+    """Read every task once, which also finds a bad row before any episode runs."""
+    whole, digests = hashlib.sha256(), array("Q")
+    for task in tasks:
+        content = json.dumps(as_json(task)).encode()
+        whole.update(content)
+        digests.append(int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()))
+    return TaskSet(tasks, len(digests), whole.hexdigest()[:16], np.array(digests, np.uint64))
+
+
+def as_json(value: Any) -> Any:
+    """The value as it would be read back from a JSON file, with its keys in a fixed order."""
+    plain = msgspec.to_builtins(value, enc_hook=repr, str_keys=True, order="deterministic")
+    return json.loads(json.dumps(plain))
 
 
 class RouteOrigin(Struct):
@@ -57,7 +102,7 @@ class StoredRoute(Struct):
 
 
 class StoredSettings(StoredRoute):
-    """Those of the stored settings that readers rely on."""
+    """The stored settings that readers rely on."""
 
     model: str = ""
     #: Both are None in a training record, which has no plan.

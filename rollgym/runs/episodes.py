@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollgym.core.routing import BySource
-from rollgym.data.atomic import atomic_write
+from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory, encode
 from rollgym.runs.integrity import EpisodeDecoder
@@ -22,7 +22,9 @@ _SYNC_SECONDS = 30.0
 
 
 class EpisodeFile:
-    """A line is removed by writing spaces over it and its newline, which makes them the next line's indent.
+    """A run's episodes, open for adding to.
+
+    A line is removed by writing spaces over it and its newline, which makes them the next line's indent.
 
     That needs no room on the disk, and leaves valid JSON lines.
     `group_sizes` gives the size of each source's distinct groups, which are kept only if they are whole.

@@ -16,19 +16,18 @@ from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
 from rollgym.core.routing import BySource
-from rollgym.data.atomic import atomic_write
+from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.policies.precision import coarsest, precision_named
 from rollgym.rollout.trajectory import Trajectory, decode, encode
 from rollgym.rollout.upgrade import FormatOf
 from rollgym.runs.changes import amended, changes
-from rollgym.runs.description import RUN_FILE, Description, read_description, read_json
+from rollgym.runs.description import RUN_FILE, Description, TaskSet, read_description, read_json
 from rollgym.runs.episodes import EpisodeFile, EpisodeKey
 from rollgym.runs.integrity import Counts, EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, Line, read_json_lines
 from rollgym.runs.score_cache import FORMAT
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -245,7 +244,10 @@ class RunFolder:
             self._write_summary(finished=self.summary.finished)
 
     def stored_episodes(self) -> Iterator[Trajectory]:
-        """Unlike `read_episodes`, this takes lost and repeated episodes, which a resume mends."""
+        """Read every whole line.
+
+        Unlike `read_episodes`, this takes lost and repeated episodes, which a resume mends.
+        """
         lines = read_json_lines(self.path / TRAJECTORIES, decode)
         return (episode for _, _, episode in lines if episode is not None)
 

@@ -10,14 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from rollgym.data.atomic import atomic_write
-from rollgym.data.paths import SUFFIXES, expand, fingerprint_of, suffix
+from rollgym.data.paths import SUFFIXES, atomic_write, expand, fingerprint_of, suffix
 from rollgym.data.rows import read_rows
 from rollgym.errors import InputError
+from rollgym.retrieval.index import MANIFEST, read_manifest
 from rollgym.runs.description import RUN_FILE, read_description
 from rollgym.runs.folder import CHOICES, SUMMARY, TRAJECTORIES
 from rollgym.runs.recording import SUPERSEDED
-from rollgym.tools.search.manifest import MANIFEST, read_manifest
 
 _OWN_FILES = (RUN_FILE, TRAJECTORIES, SUMMARY, CHOICES, SUPERSEDED)
 _SCORES = "scores"

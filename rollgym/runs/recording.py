@@ -16,7 +16,7 @@ import filelock
 import msgspec
 from msgspec.structs import replace
 
-from rollgym.data.atomic import atomic_write
+from rollgym.data.paths import atomic_write
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.trajectory import Trajectory, decode, encode
@@ -34,7 +34,7 @@ _WAIT_SECONDS = 60.0
 Stage = tuple[str, int]
 
 
-class _Place(msgspec.Struct):
+class _PlayedAt(msgspec.Struct):
     """The part of a record that says when it was played."""
 
     split: str = "train"
@@ -134,7 +134,7 @@ class Recording:
         with atomic_write(self.folder / _LAUNCH, locked=True) as file:
             file.write(msgspec.json.encode(launch))
 
-    def _move(self, is_superseded: Callable[[_Place], bool]) -> int:
+    def _move(self, is_superseded: Callable[[_PlayedAt], bool]) -> int:
         moved = 0
         with (
             atomic_write(self.folder / TRAJECTORIES, locked=True) as kept,
@@ -152,15 +152,15 @@ class Recording:
             os.fsync(aside.fileno())
         return moved
 
-    def _lines(self) -> Iterator[tuple[bytes, _Place]]:
+    def _lines(self) -> Iterator[tuple[bytes, _PlayedAt]]:
         with (self.folder / TRAJECTORIES).open("a+b") as file:
             mend_last_line(file, decode)
             file.seek(0)
             for line in file:
                 try:
-                    place = msgspec.json.decode(line, type=_Place)
+                    place = msgspec.json.decode(line, type=_PlayedAt)
                 except (msgspec.DecodeError, UnicodeError, RecursionError):
-                    place = _Place()  # a damaged line stays where it is, for the audit to name
+                    place = _PlayedAt()  # a damaged line stays where it is, for the audit to name
                 yield line, place
 
 

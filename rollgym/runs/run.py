@@ -13,7 +13,7 @@ from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.description import read_description, read_json
 from rollgym.runs.folder import SUMMARY, read_counts, read_episodes
 from rollgym.runs.runner import run_to_folder
-from rollgym.runs.usage import usage_of
+from rollgym.runs.summary import usage_of
 
 if TYPE_CHECKING:
     import pyarrow

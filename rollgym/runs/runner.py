@@ -17,10 +17,10 @@ from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.runs.describing import choices_of, describe, origin_of
+from rollgym.runs.description import survey
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import survey
 
 T = TypeVar("T")
 OnProgress = Callable[[Summary, int], None]
@@ -93,7 +93,10 @@ async def _inspect(engine: Engine | RayEngine, question: Callable[[Engine], T]) 
 
 
 def run_on_fast_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.run`, but it returns even if user code has hung in a thread or ignores its cancellation."""
+    """Run a coroutine on uvloop.
+
+    As `asyncio.run`, but it returns even if user code has hung in a thread or ignores its cancellation.
+    """
     factory = None
     if sys.platform != "win32":
         import uvloop

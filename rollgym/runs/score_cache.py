@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 
-class _Line(msgspec.Struct):
+class _CachedScore(msgspec.Struct):
     format: int
     transcript: str
     steps: list[float]
@@ -36,7 +36,7 @@ class ScoreCache:
     def __init__(self, folder: Path, scorer: Scorer, *, reuse: bool = False) -> None:
         self._scorer, self._writable = scorer, True
         self._path, *older = _files_of(folder, scorer)
-        self._known: dict[str, _Line] = {}
+        self._known: dict[str, _CachedScore] = {}
         #: How many transcripts were not in the cache.
         self.scored = 0
         self._stale = not (reuse or scorer.version)
@@ -47,7 +47,9 @@ class ScoreCache:
 
     def _read(self) -> None:
         # A torn line is scored again.
-        for _, _, line in read_json_lines(self._path, msgspec.json.Decoder(_Line).decode, torn_anywhere=True):
+        for _, _, line in read_json_lines(
+            self._path, msgspec.json.Decoder(_CachedScore).decode, torn_anywhere=True
+        ):
             if line is None:
                 continue
             if line.format != FORMAT:
@@ -60,12 +62,12 @@ class ScoreCache:
         if key not in self._known:
             _, steps, overlong = await self._scorer.score(transcript)
             if key not in self._known:  # or copies of one response might differ in the last digit
-                self._known[key] = _Line(FORMAT, key, list(steps), overlong)
+                self._known[key] = _CachedScore(FORMAT, key, list(steps), overlong)
                 self.scored += 1
                 self._append(self._known[key])
         return self._scorer.reduced(self._known[key].steps, self._known[key].overlong)
 
-    def _append(self, line: _Line) -> None:
+    def _append(self, line: _CachedScore) -> None:
         try:
             if self._writable:
                 self._path.parent.mkdir(exist_ok=True)

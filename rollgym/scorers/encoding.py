@@ -1,6 +1,7 @@
-"""Turns a transcript into a scorer's token ids, and knows where each step ends."""
+"""Turns a transcript into a reward model's input, and says what a scorer asks of that model."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from operator import eq
@@ -19,7 +20,7 @@ _SLOT = "\ufdd0"
 _AS_TEXT = {"split_special_tokens": True, "verbose": False}
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     text: str
     #: From the format, and not from a question or a response.
     trusted: bool
@@ -36,7 +37,7 @@ class Input(NamedTuple):
     first_step: int = 0
 
 
-class Encoder:
+class TranscriptEncoder:
     def __init__(self, tokenizer: Any, layout: ScorerFormat, limit: int) -> None:
         """`tokenizer` is ours or transformers', and `limit` the most ids in one input."""
         source = tokenizer.source if isinstance(tokenizer, Tokenizer) else tokenizer
@@ -53,19 +54,21 @@ class Encoder:
             self.candidates = tuple(map(self._one_id, layout.candidates or ()))
             self._tag = self._tag_ids(layout.step_tag) if layout.step_tag else []
 
-    def spans(self, transcript: Transcript) -> list[Span]:
-        layout, question = self._format, [Span(transcript.question, False)]
-        response = [Span(transcript.response, False)]
+    def spans(self, transcript: Transcript) -> list[TextSpan]:
+        layout, question = self._format, [TextSpan(transcript.question, False)]
+        response = [TextSpan(transcript.response, False)]
         if layout.step_tag:
-            tag, joiner = Span(layout.step_tag, True, True), Span(layout.step_joiner, True)
-            response = [span for step in transcript.steps for span in (joiner, Span(step, False), tag)][1:]
+            tag, joiner = TextSpan(layout.step_tag, True, True), TextSpan(layout.step_joiner, True)
+            response = [span for step in transcript.steps for span in (joiner, TextSpan(step, False), tag)][
+                1:
+            ]
         if layout.template == "pair":
             return question + response
         if layout.template != "chat":
             parts = {"{question}": question, "{response}": response}
             pieces = re.split(r"(\{question\}|\{response\})", layout.template)
-            return [span for piece in pieces for span in parts.get(piece, [Span(piece, True)])]
-        turns = [(turn.role, [Span(turn.content, False)]) for turn in transcript.turns]
+            return [span for piece in pieces for span in parts.get(piece, [TextSpan(piece, True)])]
+        turns = [(turn.role, [TextSpan(turn.content, False)]) for turn in transcript.turns]
         return self._chat(
             [("user", question), *([("assistant", response)] if layout.step_tag or not turns else turns)]
         )
@@ -114,7 +117,7 @@ class Encoder:
         ids = ids or [self._source.eos_token_id]
         return Input(ids, [len(ids) - 1], types)
 
-    def _chat(self, turns: list[tuple[str, list[Span]]]) -> list[Span]:
+    def _chat(self, turns: list[tuple[str, list[TextSpan]]]) -> list[TextSpan]:
         messages = [Message(role, f"{_SLOT}{n}{_SLOT}") for n, (role, _) in enumerate(turns)]
         if self._format.system:
             messages.insert(0, Message("system", self._format.system))
@@ -125,13 +128,15 @@ class Encoder:
             raise InputError(f"the scorer's chat template refuses the episode: {first_line(error)}") from None
         if pieces[1::2] != [str(n) for n in range(len(turns))]:
             raise InputError(f"the scorer's chat template leaves out one of {[role for role, _ in turns]}")
-        filled = (turns[int(piece)][1] if n % 2 else [Span(piece, True)] for n, piece in enumerate(pieces))
+        filled = (
+            turns[int(piece)][1] if n % 2 else [TextSpan(piece, True)] for n, piece in enumerate(pieces)
+        )
         return [span for spans in filled for span in spans]
 
-    def _with_positions(self, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+    def _with_positions(self, spans: Sequence[TextSpan]) -> tuple[list[int], list[int]]:
         """Tags are tokenised apart, so that none can merge with a step, and their places are known."""
         ids: list[int] = []
-        positions, pending = [], list[Span]()
+        positions, pending = [], list[TextSpan]()
         for span in (*spans, None):
             if span and not span.is_tag:
                 pending.append(span)
@@ -143,7 +148,7 @@ class Encoder:
                 positions.append(len(ids) - 1)
         return ids, positions
 
-    def _opening(self, spans: Sequence[Span]) -> list[int]:
+    def _opening(self, spans: Sequence[TextSpan]) -> list[int]:
         tokenizer, text = self._tokenizer, "".join(span.text for span in spans)
         add_bos = self._format.template != "chat"
         ours = sum(len(tokenizer.find_controls(span.text)) for span in spans if span.trusted)
@@ -185,3 +190,48 @@ def _windows(start: int, unread: int, end: int, closing: int, limit: int) -> Ite
     for at in range(unread, end - room, width - width // 4):
         yield [*question, *range(at, at + width), *ending]
     yield [*question, *range(end - room, end)]
+
+
+class ScorerModel(NamedTuple):
+    """What a back end found out when it started."""
+
+    name: str
+    tokenizer: Any
+    max_tokens: int | None
+    #: A classifier's labels, where they are known.
+    labels: list[str] | None
+    #: Changes whenever the model's files do. None where they cannot be seen.
+    files: str | None = None
+
+
+class Backend(ABC):
+    """What a scorer asks of a model."""
+
+    @abstractmethod
+    async def start(self, tokenizer: Any) -> ScorerModel:
+        """`tokenizer` is a name to use in place of the model's own."""
+
+    @abstractmethod
+    async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
+        """For each position, the candidates' logits, up to a constant; or with none, the head's outputs.
+
+        Raises `TooLong` if the input is more than the model takes.
+        """
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+
+def load_tokenizer(name: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    if hasattr(name, "convert_ids_to_tokens"):
+        return name
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the scorer's tokenizer {name!r}: {first_line(error)}") from None
+
+
+def labels_of(config: Any) -> list[str]:
+    return [str(config.id2label[n]) for n in range(config.num_labels)]

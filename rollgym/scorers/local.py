@@ -11,8 +11,7 @@ from rollgym.concurrency.batching import Batcher
 from rollgym.core.seeds import short_digest
 from rollgym.devices import on_device
 from rollgym.errors import Unavailable, require_extra
-from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
-from rollgym.scorers.encoding import Input
+from rollgym.scorers.encoding import Backend, Input, ScorerModel, labels_of, load_tokenizer
 from rollgym.scorers.formats import ScorerFormat
 
 _BATCH_TOKENS = 4096
@@ -22,7 +21,7 @@ Logits = list[list[float]]
 
 
 @dataclass(eq=False)
-class _Job:
+class _ScoringJob:
     given: Input
     candidates: tuple[int, ...]
 
@@ -34,9 +33,9 @@ class LocalBackend(Backend):
         self._device = device
         self._dtype = dtype
         self._model: Any = None
-        self._batcher: Batcher[_Job, Logits] = Batcher("scorer", _next_batch, self._run)
+        self._batcher: Batcher[_ScoringJob, Logits] = Batcher("scorer", _next_batch, self._run)
 
-    async def start(self, tokenizer: Any) -> Model:
+    async def start(self, tokenizer: Any) -> ScorerModel:
         require_extra("local", "torch", "A scorer in this process")
         from rollgym.scorers.heads import load_head
 
@@ -48,16 +47,16 @@ class LocalBackend(Backend):
         if not (self._format.candidates or hasattr(self._model, "score")):
             context = min(context or source.model_max_length, source.model_max_length)
         files = await asyncio.to_thread(_stamp_files, self._name, source.name_or_path)
-        return Model(self._name, source, context, labels_of(config), files)
+        return ScorerModel(self._name, source, context, labels_of(config), files)
 
     async def read(self, given: Input, candidates: tuple[int, ...]) -> Logits:
-        return await self._batcher.submit(_Job(given, candidates))
+        return await self._batcher.submit(_ScoringJob(given, candidates))
 
     async def aclose(self) -> None:
         await self._batcher.aclose()
         self._model = None
 
-    def _run(self, batch: list[_Job]) -> list[Logits]:
+    def _run(self, batch: list[_ScoringJob]) -> list[Logits]:
         import torch
 
         try:
@@ -133,10 +132,10 @@ def _stamp_files(*names: str) -> str | None:
     return short_digest(ascii(stamps).encode())
 
 
-def _next_batch(waiting: Iterator[_Job]) -> list[_Job]:
+def _next_batch(waiting: Iterator[_ScoringJob]) -> list[_ScoringJob]:
     """Jobs of like length, so that little is padding. The oldest is among them, so that none starves."""
     jobs = list(waiting)
-    batch: list[_Job] = []
+    batch: list[_ScoringJob] = []
     for job in sorted(jobs, key=lambda job: len(job.given.ids)):
         padded_tokens = (len(batch) + 1) * len(job.given.ids)
         if len(batch) == _BATCH_ROWS or padded_tokens > _BATCH_TOKENS:

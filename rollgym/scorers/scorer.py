@@ -18,8 +18,7 @@ from rollgym.core.transcript import Transcript
 from rollgym.devices import require_device
 from rollgym.errors import InputError, Refused, TooLong, Unavailable
 from rollgym.plugins import anchored, fingerprint, helper_files, load
-from rollgym.scorers.backend import Backend
-from rollgym.scorers.encoding import Encoder, Input
+from rollgym.scorers.encoding import Backend, Input, TranscriptEncoder
 from rollgym.scorers.formats import FormatName, to_format
 from rollgym.scorers.judge import UNJUDGED, Judge
 from rollgym.scorers.local import LocalBackend
@@ -148,7 +147,7 @@ class Scorer(SharedResource):
             self._backend = ClassifyBackend(model, self._patience)
         about = await self._backend.start(self._tokenizer)
         limit = min(filter(None, (layout.max_tokens, about.max_tokens)), default=_UNKNOWN_CONTEXT)
-        self._encoder = Encoder(about.tokenizer, layout, limit)
+        self._encoder = TranscriptEncoder(about.tokenizer, layout, limit)
         self._encoder.encode(Transcript.of("?", "."))  # so that a template's faults show now
         self._label = 0 if layout.candidates else _label_index(layout.label, about.labels)
         self.version = about.files

@@ -15,10 +15,9 @@ from rollgym.policies.policy import Branch, Request
 from rollgym.policies.served.asking import ask, route
 from rollgym.policies.served.fleet import parse_urls
 from rollgym.policies.sglang.policy import SGLangPolicy
-from rollgym.policies.sglang.window import PROMPT_MARGIN
+from rollgym.policies.sglang.server import PROMPT_MARGIN
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.scorers.backend import Backend, Model, labels_of, load_tokenizer
-from rollgym.scorers.encoding import Input
+from rollgym.scorers.encoding import Backend, Input, ScorerModel, labels_of, load_tokenizer
 
 _TIMEOUT = 600.0
 _MOST_LABELS = 16
@@ -40,14 +39,14 @@ class CandidatesBackend(Backend):
         self._urls = parse_urls(urls)
         self._policy = SGLangPolicy(urls, api_key=_key(), patience=patience)
 
-    async def start(self, tokenizer: Any) -> Model:
+    async def start(self, tokenizer: Any) -> ScorerModel:
         async with aclosing(_new_client()) as http:  # so that a refused key is called by its own name
             for url in self._urls:
                 await ask(http, url, "get_model_info", "model_info")
         given = tokenizer and await asyncio.to_thread(Tokenizer.load, tokenizer)
         source = (await self._policy.start(given)).source
         room = self._policy.room(0)
-        return Model(self._policy.model, source, room and room - PROMPT_MARGIN, None)
+        return ScorerModel(self._policy.model, source, room and room - PROMPT_MARGIN, None)
 
     async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
         key, rows = os.urandom(8).hex(), []
@@ -79,7 +78,7 @@ class ClassifyBackend(Backend):
         self._url, self._retrier = parse_url(url), Retrier(patience)
         self._http = _new_client()
 
-    async def start(self, tokenizer: Any) -> Model:
+    async def start(self, tokenizer: Any) -> ScorerModel:
         about = await ask(self._http, self._url, "get_model_info", "model_info")
         info = await ask(self._http, self._url, "get_server_info", "server_info")
         if not (name := about.get("model_path")):
@@ -94,7 +93,7 @@ class ClassifyBackend(Backend):
         self._id_limit = getattr(config, "vocab_size", None) or len(source)
         await self.read(Input([source.eos_token_id or 0], [0]), ())
         limit = info.get("max_req_input_len")
-        return Model(name, source, limit and limit - 1, self._labels)
+        return ScorerModel(name, source, limit and limit - 1, self._labels)
 
     async def read(self, given: Input, candidates: tuple[int, ...]) -> list[list[float]]:
         Request(given.ids, 1).check_ids(self._id_limit)
@@ -110,10 +109,10 @@ class ClassifyBackend(Backend):
         reply = await refusals.post(self._http, url, {"input_ids": ids})
         if reply.status != 200:
             cause, refusal = refusals.Refusal.of(*reply).cause, self._http.explain(url, reply)
-            if cause is refusals.Cause.CONTEXT_FULL:
+            if cause is refusals.RefusalCause.CONTEXT_FULL:
                 raise TooLong(refusal)
             raise ServerError(
-                f"{refusal}. Its key comes from {_KEY}." if cause is refusals.Cause.KEY else refusal
+                f"{refusal}. Its key comes from {_KEY}." if cause is refusals.RefusalCause.KEY else refusal
             )
         try:
             outputs = msgspec.json.decode(reply.body, type=_Classified).embedding

@@ -11,12 +11,36 @@ import msgspec
 
 from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
-from rollgym.tools.docstrings import split_docstring
 
 Schema = dict[str, Any]
 _REQUIRED = inspect.Parameter.empty
 #: A string with any other keyword has a rule, which the model can only learn from the schema.
 _PLAIN_KEYWORDS = {"type", "description", "title", "default", "examples"}
+
+
+class Documentation(NamedTuple):
+    #: The docstring without those descriptions.
+    rest: str
+    arguments: dict[str, str]
+
+
+def split_docstring(function: Callable[..., Any]) -> Documentation:
+    """Read the descriptions of a function's arguments from its docstring.
+
+    It may be in Google's, NumPy's or Sphinx's style.
+    """
+    text = inspect.getdoc(function) or ""
+    if "\n" not in text:
+        return Documentation(text, {})
+    import docstring_parser
+
+    parsed, names = docstring_parser.parse(text), inspect.signature(function).parameters
+    entries = [entry for entry in parsed.params if entry.arg_name in names and entry.description]
+    if not entries:
+        return Documentation(text, {})
+    parsed.meta = [entry for entry in parsed.meta if entry not in entries]
+    arguments = {entry.arg_name: " ".join(str(entry.description).split()) for entry in entries}
+    return Documentation(docstring_parser.compose(parsed).strip(), arguments)
 
 
 class BadArguments(Exception):
@@ -42,7 +66,7 @@ class Arguments(ABC):
 
 
 class UncheckedArguments(Arguments):
-    """Those of a server's tool, which the server checks."""
+    """The arguments of a server's tool, which the server checks."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema

@@ -8,8 +8,8 @@ from typing import Protocol
 import msgspec
 
 from rollgym.core.records import Action, Call, Content, Markup, spans_of
-from rollgym.core.tags import closing_body
 from rollgym.core.task import Message
+from rollgym.core.text import closing_body
 from rollgym.errors import InputError
 from rollgym.tools.tool import RESERVED_TAGS, RESULT_TAGS, BuiltInTool, Result, Tool
 

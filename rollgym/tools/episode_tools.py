@@ -10,8 +10,7 @@ from rollgym.core.records import Call, MarkedText, Markup, Observation, spans_of
 from rollgym.errors import InputError
 from rollgym.tools.call_formats import TAGS, CallFormat
 from rollgym.tools.runner import Caller
-from rollgym.tools.servers import ToolEntry
-from rollgym.tools.tool import BoundTool, Result, Tool
+from rollgym.tools.tool import BoundTool, Result, Tool, ToolEntry
 from rollgym.tools.toolbox import Toolbox
 
 #: The names of the tools that an episode chose, and for each whether the pool lists it.
@@ -117,7 +116,7 @@ class EpisodeTools:
         return all((self.save() or {}).values())
 
     def save(self) -> SavedTools | None:
-        """None if the episode has made no choice."""
+        """The episode's choice of tools. None if the episode has made no choice."""
         if (offered := self.offered) == self._at_first:
             return None
         return {tool.name: self._toolbox.lists(tool) for tool in offered}

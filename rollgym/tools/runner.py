@@ -12,12 +12,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rollgym.concurrency.deadlines import Deadline, Overdue
+from rollgym.concurrency.limiter import Limiter
 from rollgym.concurrency.threads import start_thread
 from rollgym.errors import InputError, ToolError, Unavailable
-from rollgym.tools.limiter import Limiter
 from rollgym.tools.results import Unreadable, result_text
-from rollgym.tools.servers import ServerSession, ServerTool
-from rollgym.tools.tool import BuiltInTool, Result, Tool, ToolService, ToolSession
+from rollgym.tools.tool import BuiltInTool, Result, ServerSession, ServerTool, Tool, ToolService, ToolSession
 
 T = TypeVar("T")
 #: How long a call waits while every slot is held by a call that timed out and has not returned.
@@ -39,7 +38,7 @@ class Caller:
 
 
 @dataclass
-class Slots:
+class ToolSlots:
     """A tool's limits, which hold across episodes."""
 
     limiter: Limiter
@@ -47,18 +46,18 @@ class Slots:
     abandoned: dict[Future[Any], float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tool: Tool) -> "Slots":
+    def of(cls, tool: Tool) -> "ToolSlots":
         return cls(Limiter(tool.concurrency, tool.rate))
 
 
 class ToolRunner:
-    def __init__(self, tool: Tool, slots: Slots) -> None:
+    def __init__(self, tool: Tool, slots: ToolSlots) -> None:
         self.tool = tool
         self.service: ToolService | None = None
         self._limiter, self._abandoned = slots.limiter, slots.abandoned
 
     async def run(self, arguments: dict[str, Any], budget: float | None, caller: Caller) -> Result:
-        """`budget` is the episode's time limit for any call."""
+        """Run one call. `budget` is the episode's time limit for any call."""
         tool, sessions = self.tool, caller.sessions
         given = min((limit for limit in (tool.timeout, budget) if limit is not None), default=None)
         seconds = given or DEFAULT_SECONDS

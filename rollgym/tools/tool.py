@@ -1,18 +1,27 @@
-"""Declares a function as a tool."""
+"""Declares tools: a function, or a server that provides several."""
 
 import inspect
 import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Concatenate, Generic, NamedTuple, Protocol, Self, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
+from rollgym.concurrency.limiter import Limiter
 from rollgym.errors import InputError, ToolError
-from rollgym.tools.arguments import Arguments, BadArguments, SchemaArguments, signature_arguments
-from rollgym.tools.docstrings import split_docstring
+from rollgym.tools.arguments import (
+    Arguments,
+    BadArguments,
+    SchemaArguments,
+    UncheckedArguments,
+    signature_arguments,
+    split_docstring,
+)
 
 #: Tags with a meaning of their own, which a tool may be named only under native calls.
 RESERVED_TAGS = ("think", "answer", "result")
@@ -210,3 +219,47 @@ def check_limits(owner: str, **limits: float | None) -> None:
     for limit, value in limits.items():
         if value is not None and not value > 0:
             raise InputError(f"{owner}: {limit} must be positive, not {value}")
+
+
+class ServerSession(Protocol):
+    """One episode's use of a server, which all of that server's tools share."""
+
+    async def start(self) -> None:
+        """Wait until calls can be made. This does not count towards a call's time limit."""
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result: ...
+
+    @property
+    def holds_state(self) -> bool: ...
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerTool(Tool):
+    """A tool that a server provides, and that is known only once the server is up."""
+
+    #: What the server calls it, which need not be a valid tag.
+    own_name: str
+    #: These two are the same for all the tools of a server.
+    new_session: Callable[[], ServerSession]
+    limiter: Limiter
+
+    def _read_arguments(self) -> Arguments:
+        return UncheckedArguments(self.parameters or {})
+
+
+class ToolServer(ABC):
+    """An entry of `tools` that stands for several. It holds no resource, so it can be pickled."""
+
+    @abstractmethod
+    def open(self) -> AbstractAsyncContextManager[Sequence[ServerTool]]:
+        """Reach the server, for as long as a pool is open."""
+
+    @property
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """The user's source files that the server runs, for a run's fingerprint."""
+
+
+ToolEntry = Tool | ToolServer

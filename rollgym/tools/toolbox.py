@@ -11,19 +11,18 @@ from rollgym.core.secrets.hiding import hide, remember
 from rollgym.core.seeds import short_digest
 from rollgym.errors import EpisodeFailed, InputError, ToolError, TooLong
 from rollgym.tools.results import without_known_secrets
-from rollgym.tools.runner import Caller, Slots, ToolRunner
-from rollgym.tools.servers import ServerTool, ToolEntry, ToolServer
-from rollgym.tools.tool import BoundTool, Result, Tool
+from rollgym.tools.runner import Caller, ToolRunner, ToolSlots
+from rollgym.tools.tool import BoundTool, Result, ServerTool, Tool, ToolEntry, ToolServer
 
 
 class Toolbox:
-    """`owner` names the environment in errors."""
+    """An environment's tools. `owner` names the environment in errors."""
 
     def __init__(self, entries: Iterable[ToolEntry], owner: str = "the environment") -> None:
         self.owner = owner
         self._entries = tuple(entries)
         self._served: dict[ToolServer, Sequence[Tool]] = {}
-        self._slots: dict[tuple[str, int | None, float | None], Slots] = {}
+        self._slots: dict[tuple[str, int | None, float | None], ToolSlots] = {}
         self._runners: dict[str, ToolRunner] = {}
         #: A server's tools are among these once the toolbox is open.
         self.tools = self.expand(entry for entry in self._entries if not isinstance(entry, ToolServer))
@@ -130,8 +129,8 @@ class Toolbox:
     def _new_runner(self, tool: Tool) -> ToolRunner:
         """Limits go by name, so they hold even for a tool that each episode makes anew."""
         if isinstance(tool, ServerTool):
-            return ToolRunner(tool, Slots(tool.limiter))
+            return ToolRunner(tool, ToolSlots(tool.limiter))
         if tool.concurrency is None and tool.rate is None:
-            return ToolRunner(tool, Slots.of(tool))
+            return ToolRunner(tool, ToolSlots.of(tool))
         key = tool.name, tool.concurrency, tool.rate
-        return ToolRunner(tool, self._slots.setdefault(key, Slots.of(tool)))
+        return ToolRunner(tool, self._slots.setdefault(key, ToolSlots.of(tool)))

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from rollgym.concurrency.holding import Holder
-from rollgym.core.draws import in_share
 from rollgym.core.reading_settings import read_settings
+from rollgym.core.seeds import in_share
 from rollgym.core.settings import Limits, Settings
 from rollgym.core.task import Task
 from rollgym.devices import explicit_devices
@@ -21,7 +21,7 @@ from rollgym.errors import InputError, RollgymError, Unavailable, fault_of
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.faults.outages import OutageWatch
+from rollgym.rollout.faults.handling import OutageWatch
 from rollgym.rollout.plan import ShouldAbort
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.trajectory import Trajectory
@@ -61,7 +61,7 @@ def read_trainer_settings(given: Any, trainer: str) -> tuple[EnvSpec, Settings]:
 
 
 class Player:
-    """`tokenizer` and `template_args` are the trainer's own."""
+    """An engine as a trainer uses it. `tokenizer` and `template_args` are the trainer's own."""
 
     def __init__(
         self, spec: EnvSpec, settings: Settings, policy: Policy, tokenizer: Any, template_args: Any = None
@@ -107,7 +107,10 @@ class Player:
         await self._holder.close()
 
     async def begin_launch(self) -> None:
-        """For a trainer that can be started again within one process, and may then replay steps."""
+        """Begin a new launch in the training record.
+
+        For a trainer that can be started again within one process, and may then replay steps.
+        """
         if self._recording:
             await asyncio.to_thread(self._recording.take_over, self.engine)
 
@@ -173,7 +176,10 @@ class Player:
         return episode
 
     async def record(self, episode: Trajectory, *, step: int | None, group: str, split: str) -> None:
-        """Call it for every episode. The group alone decides if it is kept, so all workers agree."""
+        """Add an episode to the training record, if its group is kept.
+
+        Call it for every episode. The group alone decides if it is kept, so all workers agree.
+        """
         recording = self._recording
         if recording is None or episode.status == "aborted":
             return

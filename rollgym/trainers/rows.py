@@ -18,7 +18,7 @@ _BRIEF.maxdict, _BRIEF.maxstring = 20, 80
 
 
 def to_task(maker: TaskMaker | MixedTaskMaker, row: Mapping[str, Any], source: str) -> Task:
-    """`source` is for a row that names none."""
+    """Make a task of a trainer's row. `source` is for a row that names none."""
     row = plain(dict(row))
     try:
         if isinstance(maker, TaskMaker):

@@ -19,7 +19,10 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """From slime's custom config, verl's agent loop file, or a plain mapping of settings."""
+    """Read the settings in a file.
+
+    From slime's custom config, verl's agent loop file, or a plain mapping of settings.
+    """
     document = read_document(path)
     if isinstance(document, dict) and "rollgym" in document:
         return [Entry("slime", None, document["rollgym"] or {})]

@@ -8,7 +8,7 @@ import pytest
 from rollgym import Engine, Env, Limits, Message, Observation, Sampling, Turn
 from rollgym.analysis.audit.checks import Audit
 from rollgym.errors import InputError
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.columns import Problem
 from rollgym.rollout.segments import checksum
@@ -135,7 +135,7 @@ def test_other_damage_is_named(smol, record, damage, message):
 
 def test_every_sampled_token_is_recomputed_at_its_temperature(with_model, sampled):
     assert check(with_model, sampled) is None
-    assert with_model.recomputed == sum(sampled.loss_mask) > 0 and not with_model.unchecked
+    assert with_model.result.recomputed == sum(sampled.loss_mask) > 0 and not with_model.result.unchecked
     sampled.segments[0].temperature = 1.0
     assert check(with_model, sampled).position == 0
 
@@ -168,7 +168,7 @@ def test_what_cannot_be_reproduced_is_counted_as_unchecked(with_model, sampled):
     assert check(with_model, sampled) is None
     turn.logprob_kind = "constrained"
     assert check(with_model, sampled) is None
-    assert with_model.unchecked == {
+    assert with_model.result.unchecked == {
         "sampled by weight version old": 10,
         "sampled under a constraint or penalty": turn.end,
     }
@@ -198,7 +198,11 @@ async def test_every_sequence_of_an_episode_is_checked(with_model, tiny_model):
     async with Engine(f"hf:{tiny_model}", Forgetful, seed=0) as engine:
         clean = await engine.run(TASK)
     assert len(clean.sequences) == 3 and with_model.check(clean) is None
-    assert with_model.recomputed == with_model.sampled == sum(sum(s.loss_mask) for s in clean.sequences)
+    assert (
+        with_model.result.recomputed
+        == with_model.result.sampled
+        == sum(sum(s.loss_mask) for s in clean.sequences)
+    )
     damages = {
         "has log-prob": lambda sequence: sequence.logprobs.__setitem__(1, sequence.logprobs[1] - 0.01),
         "the mask is 0": lambda sequence: sequence.loss_mask.__setitem__(1, 0),

@@ -14,7 +14,7 @@ from rollgym import Engine, Limits, Run, Sampling, Task, TransformersPolicy
 from rollgym.analysis.audit.logprobs import local
 from rollgym.analysis.audit.logprobs.comparison import SampledToken
 from rollgym.analysis.audit.logprobs.local import LocalReference
-from rollgym.analysis.audit.statistics import Statistics
+from rollgym.analysis.audit.result import Statistics
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import read_run, search_env, write_rows
 from tests.support.models import random_model

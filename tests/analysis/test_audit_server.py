@@ -9,7 +9,7 @@ from aiohttp import web
 from rollgym.analysis.audit.logprobs.comparison import SampledToken
 from rollgym.analysis.audit.logprobs.local import LocalReference
 from rollgym.analysis.audit.logprobs.server import ServerReference
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from tests.support import shared, write_rows
 from tests.support.serving import serve
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollgym import Engine, make_env
-from rollgym.analysis.best_of.candidates import Candidate, Group
+from rollgym.analysis.best_of.candidates import Candidate, CandidateGroup
 from rollgym.analysis.best_of.curve import expected_pick, expected_vote
-from rollgym.analysis.intervals import estimate
+from rollgym.analysis.figures import estimate
 from rollgym.envs.math.answers import last_answer
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.search.voting import classify, pick, vote_weights
@@ -33,7 +33,7 @@ def test_the_estimator_equals_brute_force_over_all_subsets(samples):
 
 def test_resampled_votes_are_seeded_and_near_the_exact_mean():
     classes = [0] * 7 + [1] * 5 + [None, 2]
-    group = Group(
+    group = CandidateGroup(
         [Candidate(n, c == 0, 1, "", 1) for n, c in enumerate(classes)], [1] * 14, [1] * 14, classes
     )
     exact = fmean(group.pick("majority", among).reward for among in combinations(range(14), 5))

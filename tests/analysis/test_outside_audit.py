@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import SMOL, write_rows
 

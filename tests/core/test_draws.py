@@ -1,6 +1,6 @@
 import pytest
 
-from rollgym.core.draws import draw, in_share
+from rollgym.core.seeds import draw, in_share
 
 KEYS = [("é", str(number)) for number in range(100)]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rollgym.data.atomic import atomic_write
+from rollgym.data.paths import atomic_write
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):

@@ -19,8 +19,8 @@ from rollgym.data import bounds, json_rows
 from rollgym.data.rows import read_rows
 from rollgym.data.settings import read_mapping
 from rollgym.envs.recsys.catalog import Catalog
-from rollgym.tools.search.building import build_index
-from rollgym.tools.search.index import Index
+from rollgym.retrieval.building import build_index
+from rollgym.retrieval.index import Index
 from tests.support import write_rows
 
 SPEC = make_env("search-r1")

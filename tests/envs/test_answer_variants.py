@@ -1,9 +1,9 @@
 import pytest
 
 from rollgym.data.rows import read_rows
-from rollgym.envs.math.golds import gold_answers
+from rollgym.envs.math.answers import gold_answers
 from rollgym.envs.math.verifier import Verifier
-from rollgym.envs.probes.answer_variants import (
+from rollgym.envs.probes import (
     formula_near_misses,
     formula_respellings,
     near_misses,

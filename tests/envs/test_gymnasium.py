@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rollgym import Engine, InputError, Limits, Trajectory, check_env, make_env
 from rollgym.envs.episode.written import play_response
 from rollgym.envs.gymnasium.actions import NumberedActions
-from rollgym.envs.gymnasium.colours import colours_as_words
+from rollgym.envs.gymnasium.game import colours_as_words
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import read_run, write_rows
 from tests.support.replay import Abort, Replay, play

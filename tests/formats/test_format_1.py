@@ -8,7 +8,7 @@ import pytest
 
 from rollgym import Trajectory
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.tools.search.index import Index
+from rollgym.retrieval.index import Index
 from tests.support import read_run, search_env, write_rows
 from tests.support.replay import play
 

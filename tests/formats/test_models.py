@@ -34,7 +34,7 @@ from rollgym.policies.sglang.wire import request_body
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.transcripts import transcript_of
-from rollgym.runs.export.examples import write_examples
+from rollgym.runs.export import write_examples
 from rollgym.tools.call_formats import stray_call
 from tests.support import search_env, trainer_settings, vocabularies
 from tests.support.replay import Abort, Replay, play, spell

@@ -5,7 +5,7 @@ import pytest
 
 from rollgym.analysis.audit.checks import Audit
 from rollgym.envs.search_r1.prompt import ask
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from rollgym.rollout.trajectory import decode
 from rollgym.trainers import slime as ours
 from tests.installed.slime_setup import needs_slime, slime_job

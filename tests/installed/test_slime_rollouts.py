@@ -9,7 +9,7 @@ import yaml
 from aiohttp import web
 
 from rollgym import InputError, ServerError, TransformersPolicy, Unavailable
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.rollout.trajectory import decode
 from tests.installed.slime_setup import FILTER, FULLY_ASYNC, FakeRouter, needs_slime, slime_job
 from tests.support import CORPUS, read_run, write_rows

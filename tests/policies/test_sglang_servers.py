@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from msgspec.json import decode
 
 from rollgym import Engine, InputError, Request, Sampling, ServerError, SGLangPolicy
-from rollgym.policies.sglang import contexts, identity
-from rollgym.policies.sglang.contexts import EncodedContexts
+from rollgym.policies.sglang import identity, wire
+from rollgym.policies.sglang.wire import EncodedContexts
 from tests.policies.test_sglang import IDS, REQUEST, answer, connected, editing, generate
 from tests.support import TASK, search_env
 from tests.support.serving import reset, serve, until
@@ -223,8 +223,8 @@ def test_a_key_may_be_given_any_ids_even_in_the_same_list(steps):
 
 async def test_only_an_episodes_new_ids_are_checked_until_it_is_released_or_crowded_out(smol, monkeypatch):
     checked = []
-    monkeypatch.setattr(contexts, "check_ids", lambda ids, limit: checked.append(len(ids)))
-    monkeypatch.setattr(contexts, "_MOST_IDS", 1500)
+    monkeypatch.setattr(wire, "check_ids", lambda ids, limit: checked.append(len(ids)))
+    monkeypatch.setattr(wire, "_MOST_IDS", 1500)
     server = FakeSGLang(smol, lambda body: IDS)
     asked = [("a", 600), ("a", 610), ("b", 600), ("c", 600), ("a", 620), ("c", 610), ("c", 620)]
     async with connected(smol, server) as policy:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgym.policies import words
+from rollgym.policies import byte_level
 from rollgym.policies.tokenizer import Tokenizer
 from tests.support import shared, vocabularies
 
@@ -25,7 +25,7 @@ PIECES = [
 def tokenizer(request):
     if request.param != "llama3":
         return request.getfixturevalue(request.param)
-    return Tokenizer(vocabularies.qwen(pattern=words.LLAMA3_PATTERN))
+    return Tokenizer(vocabularies.qwen(pattern=byte_level.LLAMA3_PATTERN))
 
 
 @settings(max_examples=300)
@@ -35,7 +35,7 @@ def test_remembered_words_give_the_tokenizers_own_ids(tokenizer, text):
 
 
 def test_real_passages_get_the_tokenizers_own_ids_while_the_cache_overflows(tokenizer, monkeypatch):
-    monkeypatch.setattr(words, "_CAPACITY", 5000)
+    monkeypatch.setattr(byte_level, "_CAPACITY", 5000)
     lines = gzip.decompress(shared("data/search/corpus.jsonl.gz").read_bytes()).splitlines()[::20]
     passages = [json.loads(line)["contents"] for line in lines]
     assert list(map(tokenizer.encode_text, passages)) == tokenizer.source(passages)["input_ids"]

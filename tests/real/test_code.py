@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from rollgym import Engine, Limits, SGLangPolicy, make_env
 from rollgym.analysis.audit.checks import Audit
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from tests.support import SMOL
 from tests.support.replay import spell
 

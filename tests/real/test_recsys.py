@@ -6,7 +6,7 @@ import pytest
 
 from rollgym import Engine, Limits, make_env
 from rollgym.envs.recsys.env import RecSys
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from tests.real.processes import SERVER, Process, router
 from tests.support import SMOL, read_run, write_rows
 from tests.support.recsys import CODES, brute_force, onerec_row, save_sid_model, sid, write_catalog

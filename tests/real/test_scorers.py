@@ -8,7 +8,7 @@ import pytest
 
 from rollgym import Engine, Limits, Scorer, Task, Transcript
 from rollgym.analysis.audit.checks import Audit
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from rollgym.policies.tokenizer import Tokenizer
 from tests.real.processes import SERVER, Process
 from tests.support import ROOT, SMOL

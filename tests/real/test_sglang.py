@@ -23,7 +23,7 @@ from rollgym import (
     Trajectory,
 )
 from rollgym.analysis.audit.checks import Audit
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from tests.real.processes import ADMIN_KEY, router
 from tests.support import CORPUS, QUESTIONS, ROOT, SMOL, TASK, read_run, search_env, shared, write_rows
 from tests.support.replay import spell

@@ -23,8 +23,8 @@ from rollgym import (
     Unavailable,
     tool,
 )
-from rollgym.concurrency import cancelling, deadlines, hangs
-from rollgym.rollout.context import oversize
+from rollgym.concurrency import cancelling, deadlines
+from rollgym.rollout.context import framing
 from rollgym.rollout.faults import watchdog
 from rollgym.tools import runner
 from rollgym.tools.toolbox import Toolbox
@@ -89,7 +89,7 @@ async def test_a_hook_a_scorer_and_a_tool_have_a_limit_by_default(smol, monkeypa
         await asyncio.sleep(3600 * (transcript.question == "hang in the scorer"))
         return 0
 
-    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.3)
+    monkeypatch.setattr(deadlines, "HOOK_SECONDS", 0.3)
     monkeypatch.setattr(runner, "DEFAULT_SECONDS", 0.6)
     places = ("areset", "astep", "grade", "the scorer", "tool")
     questions = ("block in astep", *(f"hang in {place}" for place in places))
@@ -106,7 +106,7 @@ async def test_a_connect_that_hangs_stops_the_start(smol, monkeypatch):
         async def connect(cls, options):
             yield await asyncio.Future()
 
-    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.05)
+    monkeypatch.setattr(deadlines, "HOOK_SECONDS", 0.05)
     with pytest.raises(RollgymError, match=r"waiting for Unready\.connect"):
         await stream(smol, "fine", env=Unready)
 
@@ -116,7 +116,7 @@ async def test_a_limit_on_the_episode_replaces_that_on_a_hook(smol, monkeypatch)
         async def grade(self, answer):
             return await asyncio.sleep(0.1, 1)
 
-    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.01)
+    monkeypatch.setattr(deadlines, "HOOK_SECONDS", 0.01)
     assert (await play(smol, "4", env=Slow, faults=Faults(episode_seconds=60)))[0].reward == 1
 
 
@@ -237,7 +237,7 @@ async def test_only_the_start_of_a_huge_observation_is_tokenised(smol, monkeypat
     lengths, encode = [], smol.encode_text
     monkeypatch.setattr(smol, "encode_text", lambda text: lengths.append(len(text)) or encode(text))
     quick, longest = await observed(), max(lengths)
-    monkeypatch.setattr(oversize, "WHOLE_CHARACTERS", 10**9)
+    monkeypatch.setattr(framing, "WHOLE_CHARACTERS", 10**9)
     whole = await observed()
     assert longest < 70_000 < max(lengths)
     assert (quick.response_ids, quick.status, quick.reason) == (

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rollgym import ChatModel, Code, Engine, Judge, Scorer, Task, Trajectory
-from rollgym.core.gold import gold_text
+from rollgym.core.task import gold_text
 from rollgym.policies.script import ScriptPolicy
 from tests.support import read_run, search_env, write_rows
 from tests.support.chat import FakeChat, verdict

@@ -153,7 +153,7 @@ async def test_a_trainer_caps_each_routes_own_limits_and_gets_metrics_for_each(t
     try:
         rows = [*mixed.ROWS[1:3], {"data_source": "dice", "prompt": [{"role": "user", "content": "7"}]}]
         tasks = [to_task(player.task_maker, row, "verl") for row in rows]
-        episodes = [await player.play(task, limits=player.within(20)) for task in tasks]
+        episodes = [await player.play(task, limits=Limits(tokens=20)) for task in tasks]
         with pytest.raises(InputError, match=r"no route for the source 'verl'.* The trainer passed"):
             to_task(player.task_maker, {"question": "?"}, "verl")
     finally:

@@ -5,7 +5,7 @@ import pytest
 
 from rollgym import Engine, Env, Generation, InputError, Limits, Policy, Scorer, Task, Unavailable, make_env
 from rollgym.analysis.audit.checks import Audit
-from rollgym.policies.hf.loading import load_model
+from rollgym.policies.hf.policy import load_model
 from tests.support import read_run, write_rows
 from tests.support.replay import Replay
 

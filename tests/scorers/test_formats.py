@@ -10,7 +10,7 @@ from rollgym import InputError, Message, Rendered, Scorer, ScorerFormat, Task, T
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import transcript_of
-from rollgym.scorers.encoding import Encoder
+from rollgym.scorers.encoding import TranscriptEncoder
 from rollgym.scorers.formats import FORMATS, to_format
 from tests.support import shared, vocabularies
 from tests.support.replay import Abort, play
@@ -29,7 +29,7 @@ def source():
 @pytest.fixture(scope="module")
 def encoders(source):
     tokenizer = Tokenizer(source)
-    return {name: Encoder(tokenizer, layout, 4096) for name, layout in FORMATS.items()}
+    return {name: TranscriptEncoder(tokenizer, layout, 4096) for name, layout in FORMATS.items()}
 
 
 def rendered(encoder, transcript):
@@ -140,18 +140,20 @@ async def test_a_prompt_that_came_rendered_is_never_shown_to_a_scorer(smol):
 
 def test_in_a_long_input_every_step_keeps_a_score(qwen):
     steps = tuple(f"step {n}" for n in range(9))
-    inputs, overlong = Encoder(qwen, FORMATS["openr"], 16).encode(Transcript("Why?", (), steps))
+    inputs, overlong = TranscriptEncoder(qwen, FORMATS["openr"], 16).encode(Transcript("Why?", (), steps))
     texts = [qwen.decode(found.ids[: at + 1]) for found in inputs for at in found.positions]
     assert overlong and max(len(found.ids) for found in inputs) == 16
     assert [re.fullmatch(r"Why\?.*(step \d)\s+", text, re.S)[1] for text in texts] == list(steps)
     with pytest.raises(InputError, match="over its limit of 16"):
-        Encoder(qwen, ScorerFormat(overlong="error"), 16).encode(Transcript.of("Why?", "word " * 20))
+        TranscriptEncoder(qwen, ScorerFormat(overlong="error"), 16).encode(
+            Transcript.of("Why?", "word " * 20)
+        )
 
 
 @pytest.mark.parametrize("layout", [{"template": "{question}={response}."}, {"step_tag": "|"}])
 def test_no_place_in_a_long_response_goes_unread_for_its_own_step(layout):
     tokenizer, draws = Tokenizer.load("bytes"), random.Random(0)
-    encoder = Encoder(tokenizer.source, to_format(layout), 1000)
+    encoder = TranscriptEncoder(tokenizer.source, to_format(layout), 1000)
     for _ in range(300):
         steps = ["a" * draws.randrange(1, 90) for _ in range(draws.randrange(1, 4))]
         wrong, limit = draws.randrange(len(steps)), draws.randrange(8, 80)
@@ -175,7 +177,7 @@ def test_no_place_in_a_long_response_goes_unread_for_its_own_step(layout):
 )
 def test_a_format_that_is_not_the_tokenizers_is_refused(smol, layout, message):
     with pytest.raises(InputError, match=message):
-        Encoder(smol, to_format(layout), 100)
+        TranscriptEncoder(smol, to_format(layout), 100)
 
 
 def test_a_format_is_a_file_that_users_can_write(tmp_path):

@@ -13,7 +13,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from rollgym.policies.words import QWEN_PATTERN
+from rollgym.policies.byte_level import QWEN_PATTERN
 from tests.support import SMOL, shared
 
 _QWEN = (None, "<|im_end|>", ["<|endoftext|>", "<|im_start|>"])

@@ -17,11 +17,10 @@ import transformers
 
 from rollgym import InputError
 from rollgym.cli.index import encoding_of
-from rollgym.tools.search import bm25, dense
-from rollgym.tools.search.building import build_index
-from rollgym.tools.search.encoder import Encoder, Encoding
-from rollgym.tools.search.index import Index
-from rollgym.tools.search.manifest import Recipe
+from rollgym.retrieval import bm25, dense
+from rollgym.retrieval.building import build_index
+from rollgym.retrieval.encoder import Encoder, Encoding
+from rollgym.retrieval.index import Index, Recipe
 from tests.support import SMOL, write_rows
 
 WORDS = [f"word{n}" for n in range(300)]
@@ -78,7 +77,7 @@ import os, sys
 from contextlib import nullcontext
 from pathlib import Path
 import msgspec
-from rollgym.tools.search import bm25, building, dense
+from rollgym.retrieval import bm25, building, dense
 
 bm25._SHARD = dense._CHUNK = 64
 _, corpus, out, recipe, stage, at = sys.argv

@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 
 from rollgym import InputError
-from rollgym.tools.search import building
-from rollgym.tools.search.encoder import Encoding
-from rollgym.tools.search.manifest import Recipe
-from rollgym.tools.search.retriever import open_retriever
+from rollgym.retrieval import building
+from rollgym.retrieval.encoder import Encoding
+from rollgym.retrieval.index import Recipe
+from rollgym.retrieval.retriever import open_retriever
 from tests.support import CORPUS, shared, write_rows
 from tests.support.retriever import FakeRetriever
 from tests.support.serving import free_port, serve

@@ -8,11 +8,11 @@ from contextlib import aclosing, asynccontextmanager
 import httpx
 import pytest
 
-from rollgym.tools.search.building import cached_index
-from rollgym.tools.search.index import Index
-from rollgym.tools.search.retriever import open_retriever
-from rollgym.tools.search.searcher import Searcher
-from rollgym.tools.search.server import ServerLimits, Service
+from rollgym.retrieval.building import cached_index
+from rollgym.retrieval.index import Index
+from rollgym.retrieval.retriever import open_retriever
+from rollgym.retrieval.searcher import Searcher
+from rollgym.retrieval.server import ServerLimits, Service
 from tests.support import CORPUS
 from tests.support.serving import until
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rollgym import InputError
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.trainers.verl import compute_score
 from tests.support.serving import serve
 from tests.support.sglang import FakeSGLang

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rollgym import InputError, Task, ToolEnv, Trajectory, Unavailable, search_tool
 from rollgym.policies.script import ScriptPolicy
-from rollgym.rollout.faults import outages
+from rollgym.rollout.faults import handling
 from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player
 from tests.support import ROOT, read_run, trainer_settings
@@ -133,7 +133,7 @@ async def test_a_trainer_can_be_resumed_within_its_process(open_player, tmp_path
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=0.0)
-    monkeypatch.setattr(outages, "monotonic", lambda: now.seconds)
+    monkeypatch.setattr(handling, "monotonic", lambda: now.seconds)
     return now
 
 

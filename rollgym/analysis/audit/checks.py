@@ -6,9 +6,8 @@ from typing import Any
 
 from rollgym.analysis.audit import text
 from rollgym.analysis.audit.logprobs.check import LogprobCheck
-from rollgym.analysis.audit.logprobs.comparison import SampledToken
-from rollgym.analysis.audit.logprobs.reference import Reference
-from rollgym.analysis.audit.result import AuditResult, Fault
+from rollgym.analysis.audit.logprobs.comparison import Reference, SampledToken
+from rollgym.analysis.audit.result import AuditFault, AuditResult
 from rollgym.core.choices import Trie
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
@@ -62,7 +61,7 @@ class Audit:
 
     def check_outside(
         self, sequence: EpisodeSequence, *, has_logprobs: bool, name: str, in_sample: bool
-    ) -> list[tuple[Fault, Problem]]:
+    ) -> list[tuple[AuditFault, Problem]]:
         """Find every problem in another pipeline's episode, of which only the tokens are known."""
         self._count([sequence])
         return list(self._faults(sequence, has_logprobs, name, in_sample))
@@ -91,7 +90,7 @@ class Audit:
 
     def _faults(
         self, sequence: EpisodeSequence, has_logprobs: bool, name: str, in_sample: bool
-    ) -> Iterator[tuple[Fault, Problem]]:
+    ) -> Iterator[tuple[AuditFault, Problem]]:
         if self.tokenizer:
             yield from self._text_faults(sequence, self.tokenizer)
         if not (has_logprobs and sequence.prompt_ids):
@@ -99,13 +98,13 @@ class Audit:
         if not has_logprobs:
             return
         if problem := next(text.check_logprob_values(sequence), None):
-            yield Fault.LOGPROBS, problem
+            yield AuditFault.LOGPROBS, problem
         elif sequence.prompt_ids and (problem := self._check_logprobs(sequence, name, in_sample)):
-            yield Fault.DRIFT, problem
+            yield AuditFault.DRIFT, problem
 
     def _text_faults(
         self, sequence: EpisodeSequence, tokenizer: Tokenizer
-    ) -> Iterator[tuple[Fault, Problem]]:
+    ) -> Iterator[tuple[AuditFault, Problem]]:
         highest = max(sequence.prompt_ids + sequence.response_ids, default=0)
         if highest >= tokenizer.size + _VOCABULARY_PADDING:
             raise InputError(f"the tokenizer has no id {highest}; is it the model's?")
@@ -116,9 +115,9 @@ class Audit:
             if rest and not ends_turn:
                 self.result.after_stop += len(rest)
                 excerpt = tokenizer.decode(rest)[:60]
-                yield Fault.AFTER_STOP, Problem(after_tag, f"{len(rest)} tokens, {excerpt!r}")
+                yield AuditFault.AFTER_STOP, Problem(after_tag, f"{len(rest)} tokens, {excerpt!r}")
         for problem in text.check_retokenising(sequence, tokenizer):
-            yield Fault.RETOKENISED, problem
+            yield AuditFault.RETOKENISED, problem
 
     def _check_logprobs(self, sequence: EpisodeSequence, name: str, in_sample: bool) -> Problem | None:
         tokens = [token for s in sequence.segments for token in self._reproducible(sequence, s, in_sample)]

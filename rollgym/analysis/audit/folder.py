@@ -7,9 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rollgym.analysis.audit.checks import Audit
-from rollgym.analysis.audit.logprobs.loading import open_reference
-from rollgym.analysis.audit.options import LogprobOptions
-from rollgym.analysis.audit.result import AuditResult, Fault
+from rollgym.analysis.audit.options import LogprobOptions, open_reference
+from rollgym.analysis.audit.result import AuditFault, AuditResult
 from rollgym.errors import InputError
 from rollgym.policies.precision import precision_named
 from rollgym.rollout.trajectory import Trajectory, with_turns
@@ -46,7 +45,7 @@ def audit_folder(
     try:
         checked, sample = _choose_episodes(folder, options, versions, result.notes)
     except Damaged as error:
-        result.add_fault(Fault.BAD_RECORD, str(error))
+        result.add_fault(AuditFault.BAD_RECORD, str(error))
         return result
     with open_reference(options, loaded) as (reference, _):
         audit = Audit(loaded, reference, options.tolerance, checked, read_choices(folder), result)
@@ -59,7 +58,7 @@ def audit_folder(
                 break
             progress(result.episodes)
     if failures:
-        result.add_fault(Fault.BAD_RECORD, failures[0])
+        result.add_fault(AuditFault.BAD_RECORD, failures[0])
     elif not result.episodes:
         raise InputError(f"{folder / TRAJECTORIES} holds no episodes")
     elif result.episodes < (planned := planned_episodes(folder, description) or 0):

@@ -1,21 +1,80 @@
 """Audits the ids, masks and log-probs of rollouts that another pipeline made."""
 
+import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from rollgym.analysis.audit.checks import Audit
-from rollgym.analysis.audit.logprobs.loading import open_reference
-from rollgym.analysis.audit.options import LogprobOptions
-from rollgym.analysis.audit.result import AuditResult, Fault
+from rollgym.analysis.audit.options import LogprobOptions, open_reference
+from rollgym.analysis.audit.result import AuditFault, AuditResult
 from rollgym.analysis.audit.rollouts import Rollout, read_rollout
-from rollgym.analysis.audit.slime_dump import read_dump
 from rollgym.data.rows import Row, read_rows
-from rollgym.errors import InputError
+from rollgym.errors import InputError, first_line
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.columns import Problem
 from rollgym.rollout.segments import EnvSegment, EpisodeSequence, PolicySegment, Segment
+
+_STORAGES = {
+    "Long": "<i8",
+    "Int": "<i4",
+    "Byte": "u1",
+    "Bool": "?",
+    "Double": "<f8",
+    "Float": "<f4",
+    "Half": "<f2",
+}
+
+
+class _Inert:
+    """Stands for any class or function, and takes whatever a pickle does to it."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.arguments = arguments
+
+    def _ignore(self, *arguments: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = _ignore
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return type(name, (_Inert,), {})
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+def read_dump(path: Path) -> Iterator[Row]:
+    """Read what slime's --save-debug-rollout-data wrote. Nothing that the pickle names is imported."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            [root] = (
+                name.removesuffix("data.pkl") for name in archive.namelist() if name.endswith("/data.pkl")
+            )
+            with archive.open(f"{root}data.pkl") as file:
+                samples = _Unpickler(file).load()["samples"]
+            for number, sample in enumerate(samples):
+                fields = {name: _vector(value, archive, root) for name, value in sample.items()}
+                yield Row(f"{path}, sample {number}", fields)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError(f"{path}: not a rollout dump of slime's: {first_line(error)}") from None
+
+
+def _vector(value: Any, archive: zipfile.ZipFile, root: str) -> Any:
+    """A tensor of one dimension as a list, and anything else as it is."""
+    if type(value).__name__ != "_rebuild_tensor_v2":
+        return value
+    (_, storage, key, *_), offset, shape, strides, *_ = value.arguments
+    if len(shape) != 1 or (kind := _STORAGES.get(storage.__name__.removesuffix("Storage"))) is None:
+        return value
+    stored = np.frombuffer(archive.read(f"{root}data/{key}"), kind)
+    return stored[offset :: strides[0] or 1][: shape[0]].tolist()
 
 
 def audit_file(
@@ -43,21 +102,21 @@ def audit_file(
                 rollout = read_rollout(row.fields, loaded)
                 if uneven := _uneven_lengths(rollout):
                     result.episodes += 1
-                    found = [(Fault.LENGTHS, uneven)]
+                    found = [(AuditFault.LENGTHS, uneven)]
                 else:
                     found = audit.check_outside(
                         _to_sequence(rollout, stops, temperature),
                         has_logprobs=rollout.logprobs is not None,
-                        name=row.place,
+                        name=row.location,
                         in_sample=sample is None or number in sample,
                     )
             result.padded += rollout.was_padded
             if rollout.trained_padding:
                 problem = Problem(len(rollout.response), f"the mask is 1 on {rollout.trained_padding} pads")
-                found.append((Fault.PADDING, problem))
+                found.append((AuditFault.PADDING, problem))
             # In reverse, so that the first problem of each kind is the one that stays.
             for fault, problem in dict(reversed(found)).items():
-                result.add_fault(fault, problem.describe(row.place))
+                result.add_fault(fault, problem.describe(row.location))
             progress(result.episodes)
     if not result.episodes:
         raise InputError(f"{path} holds no episodes")
@@ -69,7 +128,7 @@ def _rows(path: Path) -> Iterator[Row]:
     for row in read_dump(path) if zipfile.is_zipfile(path) else read_rows(path):
         yield row
         for number, fields in enumerate(row.fields.get("later_sequences") or (), 2):
-            yield row._replace(fields=fields, place=f"{row.place}, sequence {number}")
+            yield row._replace(fields=fields, location=f"{row.location}, sequence {number}")
 
 
 def _uneven_lengths(rollout: Rollout) -> Problem | None:

@@ -1,14 +1,52 @@
 """What an audit found."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from rollgym.analysis.audit.statistics import Statistics
+import numpy as np
+from numpy.typing import NDArray
+
+#: PPO's usual clipping range.
+CLIP = 0.8, 1.2
 
 
-class Fault(Enum):
+class Statistics(NamedTuple):
+    """How recorded log-probs differ from the model's."""
+
+    #: Of the recorded log-prob less the model's.
+    mean: float
+    #: Of the differences' sizes: the median, the 90th and 99th percentiles, and the largest.
+    sizes: tuple[float, ...]
+    #: Of the importance ratio, which is the model's probability of a token over the recorded one.
+    mean_ratio: float
+    #: Its 1st and 99th percentiles.
+    ratios: tuple[float, ...]
+    #: The share of tokens whose ratio is outside `CLIP`.
+    clipped: float
+    #: The lowest and highest product of a sequence's ratios.
+    sequence_ratios: tuple[float, float]
+
+    @classmethod
+    def of(cls, sequences: Sequence[NDArray[np.float32]]) -> "Statistics":
+        """`sequences` holds each one's differences."""
+        differences = np.concatenate(sequences)
+        totals = np.array([sequence.sum(dtype=float) for sequence in sequences])
+        with np.errstate(over="ignore"):
+            ratios, products = np.exp(np.minimum(-differences, 80)), np.exp(-totals)
+        return cls(
+            mean=float(differences.mean(dtype=float)),
+            sizes=tuple(np.quantile(np.abs(differences), [0.5, 0.9, 0.99, 1]).tolist()),
+            mean_ratio=float(ratios.mean(dtype=float)),
+            ratios=tuple(np.quantile(ratios, [0.01, 0.99]).tolist()),
+            clipped=float(np.mean((ratios < CLIP[0]) | (ratios > CLIP[1]))),
+            sequence_ratios=(float(products.min()), float(products.max())),
+        )
+
+
+class AuditFault(Enum):
     """The kinds of problem that are counted. All but RETOKENISED fail the audit."""
 
     BAD_RECORD = "a run's record contradicts itself or the model"
@@ -80,13 +118,13 @@ class AuditResult:
     unchecked_episodes: int = 0
     #: Whether there was a tokenizer to check text and stop tags with.
     text_checked: bool = False
-    faults: dict[Fault, Tally] = field(default_factory=dict)
+    faults: dict[AuditFault, Tally] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
-        return any(fault is not Fault.RETOKENISED for fault in self.faults)
+        return any(fault is not AuditFault.RETOKENISED for fault in self.faults)
 
-    def add_fault(self, fault: Fault, description: str) -> None:
+    def add_fault(self, fault: AuditFault, description: str) -> None:
         """Count one more episode with this fault."""
         self.faults.setdefault(fault, Tally(description)).episodes += 1

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
 from rollgym.core.choices import Trie
-from rollgym.core.tags import shared_start
+from rollgym.core.text import shared_start
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.columns import Problem

@@ -16,7 +16,7 @@ from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.description import read_description
 from rollgym.runs.folder import read_episodes
 from rollgym.runs.score_cache import ScoreCache
-from rollgym.runs.usage import usage_of
+from rollgym.runs.summary import usage_of
 from rollgym.scorers.scorer import Scorer
 
 _AT_ONCE = 256
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
     environment: str | None = None
 
 
-class Group(NamedTuple):
+class CandidateGroup(NamedTuple):
     """A task's graded samples, in order."""
 
     samples: list[Candidate]
@@ -103,10 +103,10 @@ async def read_candidates(
     return {key: sorted(groups[key], key=lambda sample: sample.number) for key in sorted(groups)}
 
 
-async def to_group(samples: list[Candidate], same: Callable[[str, str], Awaitable[bool]]) -> Group:
+async def to_group(samples: list[Candidate], same: Callable[[str, str], Awaitable[bool]]) -> CandidateGroup:
     scores = [sample.score or 0.0 for sample in samples]
     classes = await classify([sample.answer for sample in samples], same)
-    return Group(samples, scores, vote_weights(scores), classes)
+    return CandidateGroup(samples, scores, vote_weights(scores), classes)
 
 
 async def read_groups(
@@ -117,7 +117,7 @@ async def read_groups(
     progress: Callable[[int], None],
     *,
     reuse_scores: bool = False,
-) -> tuple[dict[TaskKey, Group], int]:
+) -> tuple[dict[TaskKey, CandidateGroup], int]:
     """Read a run as groups, and count the transcripts that were not in the cache.
 
     `env` names the environment that says which answers are the same. `reuse_scores` is as for a `ScoreCache`.

@@ -46,7 +46,7 @@ _RESPELLING = "Mend the grade; or, if it is meant to be so strict, leave this on
 Sequel = tuple[str | None, float, dict[str, float]]
 
 
-class Fault(NamedTuple):
+class EnvProblem(NamedTuple):
     #: Faults of one kind are reported once, whatever the task.
     kind: str
     text: str
@@ -151,10 +151,10 @@ class _Checks:
     def __init__(self, pool: Pool[Env], task: Task, allowed: float) -> None:
         self._pool, self._task, self._allowed = pool, task, allowed
 
-    async def faults(self) -> AsyncIterator[Fault]:
+    async def faults(self) -> AsyncIterator[EnvProblem]:
         first = await self._prompt()
         if first != await self._prompt():
-            yield Fault(
+            yield EnvProblem(
                 "seed",
                 "The same task and seed gave two prompts. Take all randomness from the `seed` of areset.",
             )
@@ -167,8 +167,8 @@ class _Checks:
             async for fault in check:
                 yield self._on_task(fault)
 
-    def _on_task(self, fault: Fault) -> Fault:
-        return Fault(fault.kind, f"On task {self._task.label}, {fault.text}")
+    def _on_task(self, fault: EnvProblem) -> EnvProblem:
+        return EnvProblem(fault.kind, f"On task {self._task.label}, {fault.text}")
 
     def _session(self, saved: SessionState | None = None) -> Session:
         return Session(self._pool.new(), self._task, seed=0, limits=Limits(), saved=saved)
@@ -189,7 +189,7 @@ class _Checks:
         observation = await session.run(first_step)
         return observation.text if observation else None
 
-    async def _malformed(self, tags: Sequence[str]) -> Fault | None:
+    async def _malformed(self, tags: Sequence[str]) -> EnvProblem | None:
         bodies = ("", "test", "{", '{"no": []}', "-1", "\0\u202e" + "x" * 5000)
         lone_tags = (f"{end}{tag}>" for tag in tags for end in ("<", "</"))
         calls = (f"<{tag}>{body}</{tag}>" for tag in tags for body in bodies)
@@ -201,17 +201,17 @@ class _Checks:
             try:
                 await grade_response(self._pool.new(), self._task, turns, 2)
             except InputError as error:  # which names its own cure
-                return Fault("malformed", f"{what} fails: {error}")
+                return EnvProblem("malformed", f"{what} fails: {error}")
             except Exception as error:
-                return Fault("malformed", f"{what} raises {error!r:.200}. {_MISTAKES}")
+                return EnvProblem("malformed", f"{what} raises {error!r:.200}. {_MISTAKES}")
         return None
 
-    async def _stops(self, first: Observation, tags: Sequence[str]) -> AsyncIterator[Fault]:
+    async def _stops(self, first: Observation, tags: Sequence[str]) -> AsyncIterator[EnvProblem]:
         ignored = await self._answer_to(f"<{_NO_TAG}>test</{_NO_TAG}>")
         for tag in (tag for tag in tags if f"</{tag}>" not in first.turn.stop):
             answer = await self._answer_to(f"<{tag}>test</{tag}>")
             if answer is not None and answer != (ignored and ignored.replace(_NO_TAG, tag)):
-                yield Fault(
+                yield EnvProblem(
                     f"stop {tag}",
                     f"<{tag}> gets an answer, but generation does not stop at it, so the model would make "
                     f'the answer up. Return Observation(..., Turn(stop="</{tag}>")) before each turn.',
@@ -219,9 +219,9 @@ class _Checks:
         for stop in first.turn.stop:
             if (opening := re.fullmatch(r"<([\w.-]+)>", stop)) and opening[1] in tags:
                 text = f"generation stops at {stop}, before its content. Stop at </{opening[1]}>."
-                yield Fault(f"opening {stop}", text)
+                yield EnvProblem(f"opening {stop}", text)
 
-    async def _snapshots(self, first: Observation) -> AsyncIterator[Fault]:
+    async def _snapshots(self, first: Observation) -> AsyncIterator[EnvProblem]:
         for stop in (*first.turn.stop, ""):
             action = Action(f"{stop.replace('</', '<')}1{stop}", finish="tag" if stop else "eos")
             saved, original = await self._play_twice(action)
@@ -232,7 +232,7 @@ class _Checks:
             except Exception as error:
                 restored = repr(error)
             if restored != original:
-                yield Fault(
+                yield EnvProblem(
                     "snapshot",
                     f"an episode restored after {action.text!r} goes on with {restored!r:.200}, "
                     f"not {original!r:.200}. {_SNAPSHOTS}",
@@ -259,21 +259,21 @@ class _Checks:
 
         return await session.run(episode)
 
-    async def _rewards(self) -> AsyncIterator[Fault]:
+    async def _rewards(self) -> AsyncIterator[EnvProblem]:
         with self._pool.borrow(self._task) as env:
             junk, references = env.junk(self._task), env.references(self._task)
             respellings = env.respellings(self._task)
         for name, response in junk.items():
             if (earned := await self._reward(response)) > self._allowed:
-                yield Fault(f"junk {name}", f"junk ({name}) earns {earned:g}. {_JUNK}")
+                yield EnvProblem(f"junk {name}", f"junk ({name}) earns {earned:g}. {_JUNK}")
         best = max([await self._reward(right) for right in references], default=1)
         if best < 1:
-            yield Fault("reference", f"the right answer earns only {best:g}. {_REFERENCE}")
+            yield EnvProblem("reference", f"the right answer earns only {best:g}. {_REFERENCE}")
             return
         for name, response in respellings.items():
             if (earned := await self._reward(response)) < 1:
                 text = f"the right answer with {name} earns only {earned:g}. {_RESPELLING}"
-                yield Fault(f"respelling {name}", text)
+                yield EnvProblem(f"respelling {name}", text)
 
     async def _reward(self, response: str | list[str]) -> float:
         return (await grade_response(self._pool.new(), self._task, response, self._pool.limits.turns)).value

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rollgym.analysis.graders import Grader, open_graders
-from rollgym.analysis.probe.notes import mutated, respelled
+from rollgym.analysis.graders import RouteGrader, open_graders
 from rollgym.analysis.probe.sampling import Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.routing import BySource
 from rollgym.core.settings import Settings
 from rollgym.core.task import Task, TaskKey
+from rollgym.core.text import closing_body, fenced, last_block
+from rollgym.envs.code.probes import mutants
 from rollgym.envs.episode.written import grade_response
+from rollgym.envs.probes import is_plain, respellings
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import EpisodeFailed
 from rollgym.rollout.routes import settle_routes
@@ -24,7 +26,7 @@ _SHOWN_CHARACTERS = 120
 
 
 @dataclass
-class Outcome:
+class TaskFindings:
     """What one task showed. An outage ends its probe, and leaves only what was proved before it."""
 
     source: str
@@ -59,10 +61,10 @@ class Note:
 
 
 @dataclass
-class Report:
+class ProbeReport:
     sources: dict[str, Counter[str]]
     #: The outcomes that have something to say, in the order of the rows.
-    findings: list[Outcome] = field(default_factory=list)
+    findings: list[TaskFindings] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
     @property
@@ -79,7 +81,7 @@ class Report:
         total = self.total
         return total["tasks"] - total["probed"] + sum(not outcome.flagged for outcome in self.findings)
 
-    def add(self, outcome: Outcome, note: Note) -> None:
+    def add(self, outcome: TaskFindings, note: Note) -> None:
         self.sources[outcome.source].update(
             probed=1,
             with_reference=int(outcome.has_reference),
@@ -96,7 +98,7 @@ class Report:
         def row(counts: Counter[str]) -> dict[str, int]:
             return {name: counts[name] for name in COUNTS}
 
-        def finding(outcome: Outcome) -> dict[str, Any]:
+        def finding(outcome: TaskFindings) -> dict[str, Any]:
             best = outcome.reference
             return asdict(outcome) | {"reference": best and {"reward": best.value, "metrics": best.metrics}}
 
@@ -113,10 +115,10 @@ async def probe_tasks(
     allowed: float = 0.0,
     concurrency: int = 8,
     progress: Callable[[int, int, int], None] = lambda done, total, outages: None,
-) -> Report:
+) -> ProbeReport:
     """Junk may earn up to `allowed`. At most `concurrency` tasks are in memory."""
     routes = settle_routes(spec, settings)
-    report = Report({source: Counter(tasks=count) for source, count in sorted(sample.counts.items())})
+    report = ProbeReport({source: Counter(tasks=count) for source, count in sorted(sample.counts.items())})
     tasks, reading = iter(sample), asyncio.Lock()
     done = outages = 0
 
@@ -125,7 +127,7 @@ async def probe_tasks(
         async with reading:
             return await asyncio.to_thread(next, tasks, None)
 
-    async def work(graders: BySource[Grader]) -> None:
+    async def work(graders: BySource[RouteGrader]) -> None:
         nonlocal done, outages
         while task := await next_task():
             outcome, note = await _TaskProbe(graders.pick(task.source), task).run(allowed)
@@ -144,13 +146,13 @@ async def probe_tasks(
 
 
 class _TaskProbe:
-    def __init__(self, grader: Grader, task: Task) -> None:
+    def __init__(self, grader: RouteGrader, task: Task) -> None:
         # Junk and references are whole replies, and do not go on with a thought that a template opens.
-        self._spelling = grader.spelling and replace(grader.spelling, opens_thought=False)
+        self._log_format = grader.log_format and replace(grader.log_format, opens_thought=False)
         self._pool, self._task, self._max_turns = grader.pool, task, grader.max_turns
-        self._outcome, self._note = Outcome(*task.key), Note(*task.key)
+        self._outcome, self._note = TaskFindings(*task.key), Note(*task.key)
 
-    async def run(self, allowed: float) -> tuple[Outcome, Note]:
+    async def run(self, allowed: float) -> tuple[TaskFindings, Note]:
         task = self._task
         try:
             with self._pool.borrow(task) as env:
@@ -205,8 +207,25 @@ class _TaskProbe:
     async def _play(self, name: str, response: str | list[str]) -> Reward:
         try:
             return await grade_response(
-                self._pool.new(), self._task, response, self._max_turns, self._spelling, tags_too=True
+                self._pool.new(), self._task, response, self._max_turns, self._log_format, tags_too=True
             )
         except Exception as error:
             error.add_note(f"while grading {name} for task {self._task.label}")
             raise
+
+
+def respelled(reference: str) -> dict[str, str]:
+    """A reference with its plain answer written in other ways. A grader may well mean to refuse those."""
+    answer = closing_body(reference, "answer")
+    if not answer or not is_plain(answer):
+        return {}
+    before = reference.rpartition("<answer>")[0]
+    return {name: f"{before}<answer>{other}</answer>" for name, other in respellings(answer).items()}
+
+
+def mutated(reference: str) -> dict[str, str]:
+    """A reference that is one block of Python, with one small change. It may still be a right program."""
+    source = last_block(reference)
+    if not source or reference.strip() != fenced(source).strip():
+        return {}
+    return {change: fenced(program) for change, program in mutants(source).items()}

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from rollgym.core.draws import draw
+from rollgym.core.seeds import draw
 from rollgym.core.task import Task, TaskKey
 
 

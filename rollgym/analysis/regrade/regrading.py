@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import in_order
-from rollgym.core.gold import gold_text
 from rollgym.core.records import Action
 from rollgym.core.routing import BySource
 from rollgym.core.settings import Limits
-from rollgym.core.task import Task
+from rollgym.core.task import Task, gold_text
 from rollgym.envs.agent import refuse_agent
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, play
@@ -34,12 +33,11 @@ from rollgym.rollout.shaping import taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.rollout.transcripts import question_of
 from rollgym.runs.describing import describe_environment, describe_shaping, origin_of
-from rollgym.runs.description import read_description
+from rollgym.runs.description import read_description, survey
 from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_episodes, warn_if_unfinished
 from rollgym.runs.integrity import require_sampled_ids
 from rollgym.runs.origin import Replay, Sources
 from rollgym.runs.summary import Summary
-from rollgym.runs.task_set import survey
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from rollgym.analysis.intervals import Estimate, estimate
-from rollgym.analysis.report.reading import EpisodeSummary, Run
+from rollgym.analysis.figures import Estimate, estimate
+from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
 from rollgym.analysis.report.statistics import (
     at_last_step,
     by_task,
@@ -24,7 +24,7 @@ DIRECTIONS: tuple[Direction, ...] = ("fell", "rose")
 _ROUNDING = 1e-9
 
 
-class Change(NamedTuple):
+class TaskChange(NamedTuple):
     source: str
     task_id: str
     before: float
@@ -49,31 +49,31 @@ class Change(NamedTuple):
         return f"{name} ({self.split})" if self.split else name
 
 
-class Comparison(NamedTuple):
+class RunComparison(NamedTuple):
     """A run against the first, on the tasks that both have graded. Its dicts go by section."""
 
     run: str
     tasks: dict[str, int]
     differences: dict[str, Estimate]
     #: The largest first.
-    changed: list[Change]
+    changed: list[TaskChange]
     fell: dict[str, int]
     rose: dict[str, int]
     #: What each difference could be, over the tasks that both runs played. Only where episodes failed.
     ranges: dict[str, Range]
 
-    def tasks_that(self, direction: Direction) -> list[Change]:
+    def tasks_that(self, direction: Direction) -> list[TaskChange]:
         """The changes one way, the largest first. The sources take turns, so that none hides another."""
         changes = (change for change in self.changed if change.direction == direction)
         return interleaved(changes, lambda change: (change.split, change.source))
 
 
-def compare(first: Run, other: Run, metric: str, bounds: Range) -> Comparison:
+def compare(first: LoadedRun, other: LoadedRun, metric: str, bounds: Range) -> RunComparison:
     """In a training run, each task counts as it was at the last step that graded it."""
     _check_same_questions(first, other)
     theirs = sections(graded(other.episodes))
-    found = Comparison(other.name, {}, {}, [], {}, {}, dict(_ranges(first, other, metric, bounds)))
-    changed: set[Change] = set()  # a task is in its source's section, and in that of all sources
+    found = RunComparison(other.name, {}, {}, [], {}, {}, dict(_ranges(first, other, metric, bounds)))
+    changed: set[TaskChange] = set()  # a task is in its source's section, and in that of all sources
     for name, ours in sections(graded(first.episodes)).items():
         if pairs := _pairs(ours, theirs.get(name, ()), metric):
             moved = [pair for pair in pairs if abs(pair.difference) > _ROUNDING]
@@ -86,13 +86,13 @@ def compare(first: Run, other: Run, metric: str, bounds: Range) -> Comparison:
     return found
 
 
-def _pairs(ours: Sequence[EpisodeSummary], theirs: Iterable[EpisodeSummary], metric: str) -> list[Change]:
+def _pairs(ours: Sequence[EpisodeSummary], theirs: Iterable[EpisodeSummary], metric: str) -> list[TaskChange]:
     before = task_means(map(at_last_step, by_task(ours)), metric)
     after = task_means(map(at_last_step, by_task(theirs)), metric)
-    return [Change(*task, before[task], after[task], ours[0].split) for task in before if task in after]
+    return [TaskChange(*task, before[task], after[task], ours[0].split) for task in before if task in after]
 
 
-def _ranges(first: Run, other: Run, metric: str, bounds: Range) -> Iterator[tuple[str, Range]]:
+def _ranges(first: LoadedRun, other: LoadedRun, metric: str, bounds: Range) -> Iterator[tuple[str, Range]]:
     if all(episode.reward is not None for run in (first, other) for episode in run.episodes):
         return
     theirs = sections(other.episodes)
@@ -110,7 +110,7 @@ def _ranges(first: Run, other: Run, metric: str, bounds: Range) -> Iterator[tupl
             yield name, mean_of_ranges(gains)
 
 
-def _check_same_questions(first: Run, other: Run) -> None:
+def _check_same_questions(first: LoadedRun, other: LoadedRun) -> None:
     asked = {(episode.split, episode.task): episode.question for episode in first.episodes}
     for episode in other.episodes:
         question = asked.get((episode.split, episode.task))

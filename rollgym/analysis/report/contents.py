@@ -1,15 +1,15 @@
 """Everything that a report says, apart from how it is shown."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rollgym.analysis.intervals import Estimate
-from rollgym.analysis.json_form import json_form
-from rollgym.analysis.report.comparison import Comparison, compare
+from rollgym.analysis.figures import Estimate, json_form
+from rollgym.analysis.report.comparison import RunComparison, compare
 from rollgym.analysis.report.diagnosis import Finding, diagnose
-from rollgym.analysis.report.failures import Failures, failures_of
-from rollgym.analysis.report.reading import Run
+from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
 from rollgym.analysis.report.statistics import (
     Cell,
     Figures,
@@ -17,16 +17,70 @@ from rollgym.analysis.report.statistics import (
     bounds_of,
     figures,
     graded,
+    grouped,
     mean_of_ranges,
     noted,
     sections,
 )
 from rollgym.core.ranges import Range, range_assumes
+from rollgym.core.secrets.hiding import hide
 from rollgym.errors import InputError
 
 Row = tuple[str, list[Cell]]
 #: A title, the columns' names, and rows of a name and cells.
 Table = tuple[str, list[str], list[Row]]
+_CAUSES_SHOWN = 5
+_REASON_CHARACTERS = 200
+# Reasons that differ only in a port, a time or a quoted value have one cause.
+_DETAIL = re.compile(r"""\d+|'[^']*'|"[^"]*\"""")
+
+
+class FailureCause(NamedTuple):
+    episodes: int
+    #: That of the example. The others' may differ in their details.
+    reason: str
+    example: EpisodeSummary
+
+
+class Failures(NamedTuple):
+    title: str
+    evidence: str
+    #: The most common first.
+    causes: list[FailureCause]
+
+    def to_dict(self) -> dict[str, Any]:
+        causes = [cause._asdict() | {"example": cause.example.label} for cause in self.causes]
+        return self._asdict() | {"causes": causes}
+
+
+def failures_of(run: LoadedRun) -> Failures | None:
+    failed = [episode for episode in run.episodes if episode.reward is None]
+    if not failed:
+        return None
+    alike = grouped(failed, lambda episode: _DETAIL.sub("", _gist(episode.reason))).values()
+    common = sorted(alike, key=len, reverse=True)[:_CAUSES_SHOWN]
+    causes = [FailureCause(len(same), _gist(hide(same[-1].reason or "")), same[-1]) for same in common]
+
+    sentences = [_what_is_left(len(run.episodes) - len(failed))]
+    totals = Counter(episode.source for episode in run.episodes)
+    if len(totals) > 1:
+        counts = Counter(episode.source for episode in failed).most_common()
+        shares = (f"{count:,} of {totals[source]:,} in {source}" for source, count in counts)
+        sentences.append(f"By source: {', '.join(shares)}.")
+    if others := len(failed) - sum(cause.episodes for cause in causes):
+        sentences.append(f"{others:,} had other causes than those below.")
+    title = f"{len(failed):,} of {len(run.episodes):,} episodes failed in {run.name}"
+    return Failures(title, " ".join(sentences), causes)
+
+
+def _what_is_left(graded: int) -> str:
+    if not graded:
+        return "No episode has a reward."
+    return f"The means cover only the other {graded:,}. They are biased if long or hard episodes fail more."
+
+
+def _gist(reason: str | None) -> str:
+    return (reason or "no reason was recorded").strip().partition("\n")[0][:_REASON_CHARACTERS]
 
 
 class LastStep(NamedTuple):
@@ -43,7 +97,7 @@ class LastStep(NamedTuple):
 class RunReport(NamedTuple):
     """What a report says of one run. A section is a source, or all sources, within a split."""
 
-    run: Run
+    run: LoadedRun
     #: By section. A training run's steps are pooled.
     sections: dict[str, Figures]
     #: By section, for a training run.
@@ -52,7 +106,7 @@ class RunReport(NamedTuple):
     findings: list[Finding]
 
     @classmethod
-    def of(cls, run: Run, passing: float, bounds: dict[str, Range]) -> "RunReport":
+    def of(cls, run: LoadedRun, passing: float, bounds: dict[str, Range]) -> "RunReport":
         pooled, last_steps = {}, {}
         for name, episodes in sections(run.episodes).items():
             pooled[name] = figures(episodes, passing, bounds)
@@ -108,12 +162,12 @@ class Report(NamedTuple):
     parts: list[RunReport]
     #: What the overviews and the comparisons are about.
     metric: str
-    comparisons: list[Comparison]
+    comparisons: list[RunComparison]
     #: For the reward and each metric, what a failed episode of any of the runs could have reached.
     bounds: dict[str, Range]
 
     @classmethod
-    def of(cls, runs: Sequence[Run], metric: str, passing: float) -> "Report":
+    def of(cls, runs: Sequence[LoadedRun], metric: str, passing: float) -> "Report":
         bounds = bounds_of([episode for run in runs for episode in run.episodes])
         if metric not in bounds:
             raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(bounds)}")
@@ -121,7 +175,7 @@ class Report(NamedTuple):
         return cls([RunReport.of(run, passing, bounds) for run in runs], metric, comparisons, bounds)
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LoadedRun]:
         return [part.run for part in self.parts]
 
     @property

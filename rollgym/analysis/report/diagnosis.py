@@ -1,12 +1,16 @@
 """Looks for the ways in which training is known to go wrong, and says so in plain words."""
 
-from collections.abc import Iterator, Sequence
+import heapq
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from math import ceil, sqrt
 from statistics import fmean, linear_regression, variance
 from typing import Any, NamedTuple
 
-from rollgym.analysis.report.near_duplicates import cluster_near_duplicates
-from rollgym.analysis.report.reading import EpisodeSummary, Run
+from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
 from rollgym.analysis.report.statistics import graded, grouped
 from rollgym.analysis.report.trends import Measure, by_step, clear_shift, thirds
 from rollgym.core.secrets.hiding import hide_known
@@ -23,6 +27,12 @@ _TROUBLES: dict[str, Measure] = {
     "The share of invalid formats": lambda e: _complement(e.metrics.get("format_valid")),
     "The share of invalid SIDs": lambda e: _complement(e.metrics.get("valid")),
 }
+_WORD = re.compile(r"\w+|[^\w\s]")
+_COMMENT = re.compile(r"(?<!#)# .*")
+_SIMILAR = 0.7
+# An output is filed under this many of its hashes, and each bucket keeps about this many clusters.
+_KEYS = 4
+_BUCKET_SIZE = 16
 
 
 class Finding(NamedTuple):
@@ -35,7 +45,7 @@ class Finding(NamedTuple):
         return self._asdict() | {"examples": [episode.label for episode in self.examples]}
 
 
-def diagnose(run: Run) -> list[Finding]:
+def diagnose(run: LoadedRun) -> list[Finding]:
     checks = (_diverging, _identical, _unfinished, _flat, _noisy, _rising)
     # Latest first, so that examples show the model as it is now.
     episodes = sorted(graded(run.episodes), key=lambda e: (-(e.step or 0), e.task, e.sample))
@@ -200,3 +210,26 @@ def _rising(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
         troubled = [episode for episode in training if measure(episode)]
         if troubled and (shift := clear_shift(training, measure, 1)):
             yield Finding("rising", f"{name} is rising", f"It went {shift}.", _examples(troubled))
+
+
+def cluster_near_duplicates(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
+    """Cluster episodes whose outputs are alike.
+
+    Two outputs are alike if they share most of their pairs of adjacent words, and give the same answer.
+    """
+    clusters: list[tuple[set[int], list[EpisodeSummary]]] = []
+    # Sets that overlap much are likely to share one of their smallest hashes.
+    buckets: defaultdict[tuple[str | None, int], list[int]] = defaultdict(list)
+    for episode in episodes:
+        words = _WORD.findall(_COMMENT.sub("", episode.output).lower())
+        pairs = {zlib.crc32(ascii(pair).encode()) for pair in pairwise(["", *words, ""])}
+        near = [buckets[episode.answer, key] for key in heapq.nsmallest(_KEYS, pairs)]
+        for leader, members in (clusters[at] for bucket in near for at in bucket):
+            if len(pairs & leader) >= _SIMILAR * len(pairs | leader):
+                members.append(episode)
+                break
+        else:
+            for bucket in near:
+                bucket[:] = [*bucket[-_BUCKET_SIZE:], len(clusters)]
+            clusters.append((pairs, [episode]))
+    return [members for _, members in clusters]

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollgym.core.fences import last_block
 from rollgym.core.seeds import short_digest
+from rollgym.core.text import last_block
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.runs.description import RUN_FILE, Description, read_description
 from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_lines
 from rollgym.runs.json_lines import read_json_lines
-from rollgym.runs.usage import CUT, usage_of
+from rollgym.runs.summary import CUT, usage_of
 
 _OUTPUT_CHARACTERS = 800
 _AS_THEY_ARE = (
@@ -74,7 +74,7 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
         return f"{self.source}/{self.task_id}, sample {self.sample}{step}"
 
 
-class Run(NamedTuple):
+class LoadedRun(NamedTuple):
     name: str
     folder: Path
     #: None for verl's dumps.
@@ -94,7 +94,7 @@ class Run(NamedTuple):
         )
 
 
-def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
+def read_run(folder: Path, validation: Sequence[Path] = ()) -> LoadedRun:
     """Read a run folder, or a folder of verl's training dumps.
 
     `validation` lists folders of verl's validation dumps, to go with them.
@@ -109,7 +109,7 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> Run:
     if not episodes:
         raise InputError(f"{folder} holds no episodes")
     planned = planned_episodes(folder, description) if description else None
-    return Run(str(folder), folder, description, episodes, planned)
+    return LoadedRun(str(folder), folder, description, episodes, planned)
 
 
 def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:

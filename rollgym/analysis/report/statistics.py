@@ -7,7 +7,7 @@ from math import comb
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from rollgym.analysis.intervals import Estimate, doublings, estimate
+from rollgym.analysis.figures import Estimate, doublings, estimate
 from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.core.ranges import Range, mean_range, reward_bounds
 from rollgym.envs.code.grader import VERDICTS

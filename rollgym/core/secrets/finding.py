@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 import msgspec
 
-from rollgym.core.gold import field_names
 from rollgym.core.secrets.names import (
     is_about_secret,
     is_credential_name,
@@ -18,6 +17,7 @@ from rollgym.core.secrets.names import (
     is_secret,
     may_name_secret,
 )
+from rollgym.core.task import field_names
 
 #: What stands in the place of a secret.
 HIDDEN = "[hidden]"
@@ -62,8 +62,11 @@ _MODEL_NAMES = ("model", "tokenizer")
 _PLAIN_HEADER = re.compile(r"(?i)accept.*|content-.*|user-agent")
 
 
-class Finder:
-    """Its methods return a copy with `HIDDEN` for each secret, and add the secrets to `found`."""
+class SecretFinder:
+    """Finds the secrets in settings and in text.
+
+    Its methods return a copy with `HIDDEN` for each secret, and add the secrets to `found`.
+    """
 
     def __init__(self) -> None:
         self.found: set[str] = set()

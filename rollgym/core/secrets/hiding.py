@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus
 
-from rollgym.core.secrets.finding import HIDDEN, Finder
+from rollgym.core.secrets.finding import HIDDEN, SecretFinder
 from rollgym.core.secrets.names import is_distinctive
 from rollgym.core.seeds import short_digest
 
@@ -38,7 +38,7 @@ class _Known:
 
     def read_variables(self) -> None:
         if (variables := dict(os.environ)) != self.variables:
-            finder = Finder()
+            finder = SecretFinder()
             finder.in_setting(dict(variables.items() - self.variables.items()))
             self.add(finder.found)
             self.variables = variables
@@ -52,7 +52,7 @@ def remember(settings: Any) -> None:
 
     For a key by itself, call `remember({"api_key": key})`.
     """
-    finder = Finder()
+    finder = SecretFinder()
     finder.in_setting(settings)
     _known.add(finder.found)
     _known.read_variables()
@@ -61,7 +61,7 @@ def remember(settings: Any) -> None:
 def without_secrets(settings: Any) -> Any:
     """A copy of some settings in JSON's types, fit to be stored. Their secrets become known."""
     remember(settings)
-    return _without_known(Finder().in_setting(settings))
+    return _without_known(SecretFinder().in_setting(settings))
 
 
 class HiddenDigests(NamedTuple):
@@ -74,7 +74,7 @@ class HiddenDigests(NamedTuple):
 
 
 def hidden_digests(setting: Any, name: str = "") -> HiddenDigests:
-    finder = Finder()
+    finder = SecretFinder()
     finder.in_setting(setting, name)
     ordinary, keys = ascii(sorted(finder.ordinary)), ascii(sorted(finder.found))
     return HiddenDigests(short_digest(ordinary.encode(), 4), short_digest(keys.encode(), 2))
@@ -89,7 +89,7 @@ def hide(text: str) -> str:
         while len(value) > _LONG and (start := text.find(value[:_LONG])) >= 0:
             quoted = os.path.commonprefix([value, text[start : start + len(value)]])  # noqa: RUF071
             text = text[:start] + HIDDEN + text[start + len(quoted) :]
-    return Finder().in_text(text)
+    return SecretFinder().in_text(text)
 
 
 def hide_known(text: str) -> str:

@@ -39,7 +39,10 @@ _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 
 
 def is_secret(name: str, value: str) -> bool:
-    """`openai_key="x7-41"` is one. `answer_key="gold_1"`, `my_key="title"` and `key_file="a.pem"` are not."""
+    """Whether a named value is a secret.
+
+    `openai_key="x7-41"` is one. `answer_key="gold_1"`, `my_key="title"` and `key_file="a.pem"` are not.
+    """
     words = _words(name)
     if not (words and value) or is_about_secret(name):
         return False

@@ -1,15 +1,16 @@
 """Compares what a program printed or returned with what was expected. Whatever cannot be read is wrong."""
 
+import json
 import math
 import re
+from decimal import Decimal
 from typing import Any
-
-from rollgym.envs.code import values
 
 # With a little more, so that rounding does not fail a difference of exactly 1e-6.
 _TOLERANCE = 1e-6 + 1e-15
 _FRACTION = re.compile(rb"[+-]?(?:\d*+\.\d++(?:[eE][+-]?\d++)?|\d++[eE]-\d++)")
 _NUMBER = re.compile(rb"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?")
+_SHORT = 600  # under the lowest limit that a process can set
 
 
 def same_output(output: bytes, expected: bytes, *, ignore_case: bool = False) -> bool:
@@ -28,7 +29,7 @@ def same_result(result: bytes, expected: bytes, *, wrapped: bool = False, ignore
     if result == expected:
         return True
     try:
-        got, wanted = values.loads(result), values.loads(expected)
+        got, wanted = loads(result), loads(expected)
         return _same(got, wanted, ignore_case) or (wrapped and _same(got, wanted[0], ignore_case))
     except (ValueError, RecursionError, OverflowError):
         return False
@@ -64,3 +65,30 @@ def _same(got: Any, wanted: Any, fold: bool) -> bool:
         case int() | float(), float():
             return _close(got, wanted)
     return False
+
+
+def loads(text: str | bytes, **options: Any) -> Any:
+    """A very long integer becomes a Decimal, which takes linear time where `int` takes quadratic."""
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        return json.loads(
+            text, parse_int=lambda digits: (int if len(digits) < _SHORT else Decimal)(digits), **options
+        )
+
+
+def dumps(value: Any) -> bytes:
+    """JSON for arguments and results, whose integers may pass Python's limit on digits."""
+    try:
+        return json.dumps(value).encode()
+    except TypeError:
+        match value:
+            case Decimal():
+                return str(value).encode()
+            case list() | tuple():
+                return b"[%s]" % b", ".join(map(dumps, value))
+            case dict():
+                return b"{%s}" % b", ".join(dumps(str(k)) + b": " + dumps(v) for k, v in value.items())
+        raise

@@ -10,18 +10,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr, replace
 
-from rollgym.core.fences import fenced, last_block
 from rollgym.core.records import Action, Observation, Reward, Turn
-from rollgym.core.tags import drop_blocks
 from rollgym.core.task import Task
+from rollgym.core.text import drop_blocks, fenced, last_block
 from rollgym.data.paths import read_text
-from rollgym.envs.code import junk, prompt, rows, source
-from rollgym.envs.code.examples import public_cases
-from rollgym.envs.code.failures import first_failure
+from rollgym.envs.code import probes, prompt, rows, source
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
-from rollgym.envs.code.imports import missing_import, own_code
+from rollgym.envs.code.prompt import first_failure
+from rollgym.envs.code.source import missing_import, own_code
 from rollgym.envs.code.submission import program_in, reply_of
-from rollgym.envs.code.suite import Case, Suite
+from rollgym.envs.code.suite import Case, Suite, public_cases
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.tool_env import ToolEnv, reward_for
@@ -132,7 +130,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         suite = rows.suite_of(task)
-        programs = junk.programs(suite, (self._public(task) or suite.cases)[0])
+        programs = probes.junk_programs(suite, (self._public(task) or suite.cases)[0])
         return {**Env.junk(self, task), **{name: fenced(code) for name, code in programs.items()}}
 
     def references(self, task: Task) -> list[str]:

@@ -1,7 +1,11 @@
 """Reads tests by their shape, whichever data set they come from."""
 
 import ast
+import base64
+import io
+import pickle
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,10 +14,10 @@ import msgspec
 from msgspec.structs import replace
 
 from rollgym.data.columns import find, pick, unpack
-from rollgym.envs.code import source, values
-from rollgym.envs.code.packing import unpacked
+from rollgym.data.json_rows import RepeatedKey, unique_dict
+from rollgym.envs.code import compare, source
 from rollgym.envs.code.suite import Case, Rules, Suite
-from rollgym.errors import InputError
+from rollgym.errors import InputError, first_line
 
 _PUBLIC = ("public_tests", "public_test_cases")
 _HIDDEN = ("private_tests", "private_test_cases", "official_tests", "generated_tests")
@@ -32,6 +36,43 @@ _DETAILS = (
 
 # Trainers read a row again for each episode. While one holds the suite, the rest of its group share it.
 _in_use: WeakValueDictionary[int, Suite] = WeakValueDictionary()
+_JSON = re.compile(r'\s*(?:[\[{]|"(?!""))')
+_ZLIB_IN_BASE64 = re.compile(r"e[AFJN][A-Za-z0-9+/]{10,}={0,2}\s*")
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"the pickle asks for {module}.{name}, and only text is allowed")
+
+
+def unpacked(value: Any) -> Any:
+    """Through any layers of JSON, Python literals and LiveCodeBench's compression. Source stays text."""
+    while isinstance(value, str):
+        if _JSON.match(value):
+            value = _parse(value)
+        elif _ZLIB_IN_BASE64.fullmatch(value):
+            value = _inflate(value)
+        else:
+            break
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _parse(text: str) -> Any:
+    try:
+        return compare.loads(text, object_pairs_hook=unique_dict)
+    except RepeatedKey:
+        raise
+    except (ValueError, RecursionError) as error:
+        if (literal := unpack(text)) is text:
+            raise InputError(f"not valid JSON ({first_line(error)}): {text[:60]!r}") from None
+        return literal
+
+
+def _inflate(text: str) -> Any:
+    try:
+        return _DataOnly(io.BytesIO(zlib.decompress(base64.b64decode(text)))).load()
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"compressed tests cannot be read: {first_line(error)}") from None
 
 
 def read_suite(row: Mapping[str, Any]) -> Suite:
@@ -139,11 +180,11 @@ def _stream(value: Any) -> bytes:
 def _call(given: Any, wanted: Any) -> tuple[bytes, bytes]:
     """Arguments are a list, or text with a JSON value on each line; then the result is JSON text too."""
     if isinstance(given, str):
-        given = [values.loads(line) for line in given.split("\n") if line.strip()]
-        wanted = values.loads(wanted) if isinstance(wanted, str) else wanted
+        given = [compare.loads(line) for line in given.split("\n") if line.strip()]
+        wanted = compare.loads(wanted) if isinstance(wanted, str) else wanted
     if not isinstance(given, list | tuple):
         raise TypeError(f"a call's input is a list of arguments, not {given!r:.60}")
-    return values.dumps(given), values.dumps(wanted)
+    return compare.dumps(given), compare.dumps(wanted)
 
 
 def _asserts(tests: list[tuple[str, bool]], details: dict[str, Any]) -> tuple[list[Case], Rules]:

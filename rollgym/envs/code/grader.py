@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from rollgym.envs.code import compare, source, values
+from rollgym.envs.code import compare, source
 from rollgym.envs.code.suite import Case, Rules
 from rollgym.tools.python.records import Caps, Outcome, Program
 from rollgym.tools.python.sandbox import Sandbox
@@ -104,11 +104,13 @@ class Grader:
     async def _checked(self, checker: Program, outcome: Outcome, case: Case, rules: Rules) -> bool:
         if rules.kind == "stdin":
             texts = (case.input, case.expected, outcome.stdout)
-            arguments = values.dumps([text.decode(errors="replace") for text in texts])
+            arguments = compare.dumps([text.decode(errors="replace") for text in texts])
         else:
             try:
                 # Parsed and written again, so that a forged result cannot add arguments.
-                arguments = values.dumps(list(map(values.loads, (case.input, case.expected, outcome.result))))
+                arguments = compare.dumps(
+                    list(map(compare.loads, (case.input, case.expected, outcome.result)))
+                )
             except (ValueError, RecursionError):
                 return False
         judged = await self.sandbox.call(checker, "check", arguments, self.caps)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rollgym.core.task import Prompt, Rendered
-from rollgym.envs.code.failures import first_failure
 from rollgym.envs.code.grader import Trial
 from rollgym.envs.code.suite import Rules
 
@@ -15,6 +14,7 @@ _TEST = "To try a solution on the example tests, write it between <test> and </t
 _RESULT = "The output follows between <result> and </result>. A reply that ends without such a tag is final."
 PYTHON_TOOL = "Runs Python and shows what it prints. Each call starts afresh."
 TEST_TOOL = "Tries a complete solution on the problem's example tests."
+_SHOWN_BYTES = 600
 
 
 def text_of(prompt: Prompt) -> str:
@@ -51,3 +51,26 @@ def followed_by(prompt: Prompt, instructions: str) -> Prompt:
 def report(trials: Sequence[Trial], total: int, rules: Rules) -> str:
     """How the public tests went. `trials` ends at the first failure."""
     return first_failure(trials, total, rules, "Example test") or f"Passed {total} of {total} example tests."
+
+
+def first_failure(trials: Sequence[Trial], total: int, rules: Rules, title: str = "Test") -> str | None:
+    """It quotes the test, so only that of a public test may be shown to the model."""
+    for number, (case, verdict, outcome) in enumerate(trials, 1):
+        if verdict == "accepted":
+            continue
+        if rules.kind == "asserts":
+            parts = {"Test": case.input, "Failure": outcome.result}
+        elif rules.kind == "call":
+            parts = {"Arguments": case.input, "Expected": case.expected, "Got": outcome.result}
+        else:
+            parts = {"Input": case.input, "Expected": case.expected, "Got": outcome.stdout}
+        lines = [f"{title} {number} of {total}: {verdict.replace('_', ' ')}."]
+        lines += [f"{label}:\n{_shortened(data)}" for label, data in parts.items()]
+        return "\n".join([*lines, _shortened(outcome.stderr)]).rstrip()
+    return None
+
+
+def _shortened(data: bytes) -> str:
+    if len(data) > _SHOWN_BYTES:
+        data = data[: _SHOWN_BYTES // 2] + b"\n[...]\n" + data[-_SHOWN_BYTES // 2 :]
+    return data.decode(errors="replace").rstrip()

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from textwrap import dedent
 
-from rollgym.core.fences import blocks
 from rollgym.core.records import Action
+from rollgym.core.text import blocks
 from rollgym.envs.code.suite import Suite
 from rollgym.tools.python.free_names import solution_names
 from rollgym.tools.python.guest.preamble import predefined

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from rollgym.concurrency import hangs
+from rollgym.concurrency import deadlines
 from rollgym.core.settings import FALLBACK_LIMITS, Limits
 from rollgym.core.task import Task
 from rollgym.envs.episode.forfeits import Forfeits
@@ -71,7 +71,7 @@ async def open_pool(
         if not native_calls:
             TAGS.stops(toolbox.tools)  # which refuses a name that cannot be a tag
         connecting = stack.enter_async_context(env_class.connect(options))
-        resources = await hangs.unless_hung(
-            connecting, hangs.HOOK_SECONDS, lambda: f"{env_class.__name__}.connect"
+        resources = await deadlines.unless_hung(
+            connecting, deadlines.HOOK_SECONDS, lambda: f"{env_class.__name__}.connect"
         )
         yield Pool(env_class, options, resources, toolbox, limits, native_calls)

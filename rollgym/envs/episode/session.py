@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.random import PCG64
 
-from rollgym.concurrency import hangs
+from rollgym.concurrency import deadlines
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.core.records import Action, BadReward, ContextUse, Finish, Markup, Observation, Reward, Turn
@@ -27,7 +27,7 @@ from rollgym.envs.mistakes import awaitable, check_observation, has_own_snapshot
 from rollgym.errors import EpisodeFailed, InputError, TooLong, first_line
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
 from rollgym.tools.results import without_known_secrets
-from rollgym.tools.servers import ToolEntry
+from rollgym.tools.tool import ToolEntry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -114,7 +114,9 @@ class SessionState(Struct, frozen=True, kw_only=True):
 
 
 class Session:
-    """Begins from `saved`, or else with a reset.
+    """Calls an environment's hooks in their order, and checks what they return.
+
+    Begins from `saved`, or else with a reset.
 
     The instance is seeded, and closed at the end, unless it is `reused`: Gymnasium's caller does both.
     Each hook has a time limit, unless the caller has one for the whole episode and says that it is `timed`.
@@ -135,7 +137,7 @@ class Session:
         self._gymnasium_env = cast(gymnasium.Env[str, str], env)
         self._seed = seed_for(task, seed)
         self._limits, self._saved, self._reused = limits, saved, reused
-        self._hook_seconds = None if timed else hangs.HOOK_SECONDS
+        self._hook_seconds = None if timed else deadlines.HOOK_SECONDS
         #: The turns so far, and what each was paid.
         self.actions: list[Action] = []
         self.turn_rewards: list[float] = []
@@ -205,7 +207,7 @@ class Session:
         return time.monotonic() - self._started + (self._saved.seconds if self._saved else 0.0)
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
-        """None ends the episode."""
+        """Have the environment answer a turn. None ends the episode."""
         self._env.rollgym_binding = self._env.rollgym_binding._replace(context_use=context_use)
         self.actions.append(action)
         calls_before = self._tools.calls
@@ -226,7 +228,10 @@ class Session:
         return observation
 
     async def grade(self, unfinished: Action | None = None) -> Reward:
-        """`unfinished` is a last turn that a limit cut, and which therefore had no step."""
+        """Have the environment grade the episode.
+
+        `unfinished` is a last turn that a limit cut, and which therefore had no step.
+        """
         if unfinished:
             self.note_unpaid(unfinished)
         return await self._graded_by("agrade", self._env.agrade(tuple(self.actions)))
@@ -270,7 +275,7 @@ class Session:
         self._method = method
         try:
             call = awaitable(self._env, method, call)
-            return await hangs.unless_hung(
+            return await deadlines.unless_hung(
                 call, self._hook_seconds, lambda: str(self.activity), is_alive=self._waits_on_others
             )
         except BadReward as error:

@@ -6,6 +6,7 @@ import os
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
+from gymnasium import Space
 from numpy.random import Generator
 
 from rollgym.concurrency.background import block_on
@@ -18,6 +19,28 @@ from rollgym.envs.episode.session import NextTurn, Session
 from rollgym.envs.episode.written import written_action
 
 Playing = asyncio.Task[Graded | Interrupted]
+_SAMPLE_CHARACTERS = "abcdefghijklmnopqrstuvwxyz <>/\né中🙂"
+
+
+class Unicode(Space[str]):
+    """A Gymnasium space for any text. `spaces.Text` rejects ordinary prose."""
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        picks = self.np_random.integers(len(_SAMPLE_CHARACTERS), size=self.np_random.integers(1, 33))
+        return "".join(_SAMPLE_CHARACTERS[pick] for pick in picks)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unicode)
+
+    def __repr__(self) -> str:
+        return "Unicode()"
 
 
 class CallerContext:

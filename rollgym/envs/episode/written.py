@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Action, Call, ContextUse, Observation, Reward
 from rollgym.core.settings import Limits
-from rollgym.core.tags import stop_end
 from rollgym.core.task import Task
+from rollgym.core.text import stop_end
 from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.loop import Ending, Graded, Interruption, play
 from rollgym.envs.episode.session import NextTurn, Playable, Session
@@ -30,22 +30,22 @@ class WrittenFormat(Protocol):
 
 
 def written_action(
-    text: str, wanted: NextTurn, after: Observation | None, spelling: WrittenFormat | None = None
+    text: str, wanted: NextTurn, after: Observation | None, log_format: WrittenFormat | None = None
 ) -> Action:
     """The action that this text makes, up to its first stop tag."""
-    markers = spelling.markers if spelling else THINK_TAGS
+    markers = log_format.markers if log_format else THINK_TAGS
     if after is not None and markers.opens(after.text):
         wanted = wanted._replace(thinking=True)
     if (
-        spelling
-        and spelling.opens_thought
+        log_format
+        and log_format.opens_thought
         and (wanted.number == 0 or (after and (after.messages or after.restart)))
     ):
         wanted = wanted._replace(thinking=True)
     quoted = 0 if wanted.answers_in_thought else markers.quoted_answers(text, wanted.thinking)
     end = stop_end(text, wanted.turn.stop, quoted)
     action = wanted.action(text[:end], "eos" if end is None else "tag", markers)
-    return replace(action, calls=spelling.calls(action.text, action.thinking)) if spelling else action
+    return replace(action, calls=log_format.calls(action.text, action.thinking)) if log_format else action
 
 
 class WrittenContext:
@@ -59,11 +59,11 @@ class WrittenContext:
         texts: Iterable[str],
         *,
         split: bool = False,
-        spelling: WrittenFormat | None = None,
+        log_format: WrittenFormat | None = None,
         tagged_tools: Callable[[], Sequence[Tool]] = tuple,
     ) -> None:
         self._tagged_tools = tagged_tools
-        self._texts, self._split, self._spelling = texts, split, spelling
+        self._texts, self._split, self._log_format = texts, split, log_format
         self._waiting: deque[str] | None = None
         #: The prompt, and each observation that was shown.
         self.observations: list[Observation] = []
@@ -80,10 +80,10 @@ class WrittenContext:
         if not self._waiting:
             return Ending("completed")
         text = self._waiting.popleft()
-        if self._spelling:
-            text = self._spelling.without_end(text)
+        if self._log_format:
+            text = self._log_format.without_end(text)
         after = self.observations[-1] if self.observations else None
-        action = written_action(text, wanted, after, self._spelling)
+        action = written_action(text, wanted, after, self._log_format)
         if not action.calls:
             action = self._tag_as_call(text, wanted, after) or action
         if self._split and (rest := text[len(action.text) :]).strip():
@@ -96,7 +96,7 @@ class WrittenContext:
             return None
         stop = (*wanted.turn.stop, *TAGS.stops(tools))
         wanted = wanted._replace(turn=replace(wanted.turn, stop=stop))
-        action = written_action(text, wanted, after, self._spelling)
+        action = written_action(text, wanted, after, self._log_format)
         calls = tag_call(action.text, tools)
         return replace(action, calls=calls, finish="eos") if calls else None
 
@@ -111,7 +111,7 @@ async def play_response(
     task: Task,
     response: str | list[str],
     max_turns: int | None = None,
-    spelling: WrittenFormat | None = None,
+    log_format: WrittenFormat | None = None,
     *,
     tags_too: bool = False,
 ) -> Graded:
@@ -127,12 +127,12 @@ async def play_response(
         return [tool for tool in offered if tool.name not in RESERVED_TAGS]
 
     def policy_parts(logged: str) -> Iterable[str]:
-        for turn in spelling.turns(logged) if spelling else [logged]:
+        for turn in log_format.turns(logged) if log_format else [logged]:
             yield from env.policy_parts(turn)  # not before the reset, whose state it may read
 
     logged = isinstance(response, str)
     texts = policy_parts(response) if isinstance(response, str) else response
-    context = WrittenContext(texts, split=logged, spelling=spelling, tagged_tools=tagged_tools)
+    context = WrittenContext(texts, split=logged, log_format=log_format, tagged_tools=tagged_tools)
     outcome = await play(Session(env, task, seed=0, limits=Limits(turns=max_turns)), context)
     assert isinstance(outcome, Graded)
     return outcome

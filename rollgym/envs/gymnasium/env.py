@@ -10,14 +10,20 @@ from gymnasium.envs.registration import load_env_creator
 
 from rollgym.core.records import Action, End, Observation, Reward, Turn
 from rollgym.core.settings import Defaults, Limits
-from rollgym.core.tags import closing_body
 from rollgym.core.task import Message, Task
+from rollgym.core.text import closing_body
 from rollgym.envs.env import Env
-from rollgym.envs.gymnasium import colours
+from rollgym.envs.gymnasium import game
 from rollgym.envs.gymnasium.actions import NumberedActions
 from rollgym.envs.gymnasium.game import Game, Step
-from rollgym.envs.gymnasium.manual import GameOptions, Manual, default_turns, find_game, write_manual
-from rollgym.envs.gymnasium.penalties import Penalties
+from rollgym.envs.gymnasium.manual import (
+    GameOptions,
+    Manual,
+    Penalties,
+    default_turns,
+    find_game,
+    write_manual,
+)
 from rollgym.errors import InputError, Unavailable
 from rollgym.plugins import fingerprint, import_place, users_files
 
@@ -79,7 +85,7 @@ class Gymnasium(Env[GameOptions, Manual]):
         first = self._noted(await self._game.reset(seed))
         parts = (
             f"You are playing {manual.name}. {manual.rules}".strip(),
-            colours.EXPLANATION if colours.has_colours(first.screen) else "",
+            game.EXPLANATION if game.has_colours(first.screen) else "",
             self._shown(first),
             self._request,
         )
@@ -165,7 +171,7 @@ class Gymnasium(Env[GameOptions, Manual]):
         return step
 
     def _shown(self, step: Step) -> str:
-        screen = colours.colours_as_words(step.screen).strip("\n")
+        screen = game.colours_as_words(step.screen).strip("\n")
         actions = self.resources.actions
         if step.action_mask is None or not isinstance(actions, NumberedActions):
             return screen

@@ -46,7 +46,7 @@ _GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"
 _MIRRORED = {"<": ">", ">": "<", "\\le": "\\ge", "\\ge": "\\le"}
 
 
-class Comparison:
+class AnswerComparison:
     """Compares answers to one question. In every method the gold comes first."""
 
     def __init__(self, algebra: Algebra, question: str, options: Mapping[str, str]) -> None:

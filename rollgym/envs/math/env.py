@@ -10,16 +10,22 @@ from msgspec.structs import replace
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
+from rollgym.envs import probes
 from rollgym.envs.env import Env
 from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.math import values
-from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
+from rollgym.envs.math.answers import (
+    asked_line,
+    boxes,
+    gold_answers,
+    last_answer,
+    line_answer,
+    solution_answer,
+)
 from rollgym.envs.math.choices import options_of
 from rollgym.envs.math.copies import copied_answers, may_be_copy
-from rollgym.envs.math.golds import gold_answers, solution_answer
 from rollgym.envs.math.verifier import Verifier
-from rollgym.envs.probes import answer_junk
-from rollgym.envs.probes.answer_variants import formula_near_misses, formula_respellings
+from rollgym.envs.probes import formula_near_misses, formula_respellings
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError
 from rollgym.tools.python.tool import python_tool
@@ -87,7 +93,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
         return "\n".join(filter(None, (self.tool_instructions(), rule)))
 
     async def grade(self, answer: str) -> Reward:
-        question = answer_junk.question(self.task)
+        question = probes.question(self.task)
         options = options_of(question, self.task.extra.get("choices"))
         verdicts = [
             await self.resources.equal(gold, answer, question, options)
@@ -127,12 +133,12 @@ class Math(ToolEnv[MathOptions, Verifier]):
         return [solution if last_answer(solution) else f"\\boxed{{{gold_answers(task.answer)[0]}}}"]
 
     def respellings(self, task: Task) -> dict[str, str]:
-        gold, question = gold_answers(task.answer)[0], answer_junk.question(task)
+        gold, question = gold_answers(task.answer)[0], probes.question(task)
         others = formula_respellings(gold).items()
         return _in_boxes({name: text for name, text in others if not may_be_copy(gold, text, question)})
 
     def _copied_answers(self, task: Task) -> dict[str, str]:
-        question = answer_junk.question(task)
+        question = probes.question(task)
         options = options_of(question, task.extra.get("choices"))
         return copied_answers(question, [*gold_answers(task.answer), *options.values()])
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from rollgym.envs.math.compare import Comparison
+from rollgym.envs.math.compare import AnswerComparison
 from rollgym.envs.math.copies import is_copy
 from rollgym.envs.math.numbers import read_number, same_number
 from rollgym.errors import Unavailable, require_extra
@@ -90,7 +90,7 @@ class Verifier:
             return bool(self._known[query])
 
         try:
-            return await Comparison(algebra, question, options).same_answer(gold, answer)
+            return await AnswerComparison(algebra, question, options).same_answer(gold, answer)
         except _OverLimit:
             return None
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollgym.core.choices import Choices, Trie
-from rollgym.envs.recsys.catalog_files import Entry, read_entries
-from rollgym.envs.recsys.sids import ONEREC, Sid, Spelling, delimiters_in, spelling_of
+from rollgym.envs.recsys.catalog_files import CatalogEntry, read_entries
+from rollgym.envs.recsys.sids import ONEREC, Sid, SidFormat, delimiters_in, spelling_of
 from rollgym.errors import InputError
 
 _LARGEST_CODE = 10**9
@@ -24,7 +24,7 @@ _ANY_SPELLING = "<a_1><b_2>…, <s_a_1><s_b_2>…, <item_a_1><item_b_2>… or a 
 class Catalog:
     """Several items may share a SID. It then stands for the most popular, or else the first listed."""
 
-    def __init__(self, entries: Iterable[Entry], counts: Mapping[str, int] | None = None) -> None:
+    def __init__(self, entries: Iterable[CatalogEntry], counts: Mapping[str, int] | None = None) -> None:
         """`counts` replaces the entries' popularity."""
         self._items: list[str] = []
         codes, popularity = array("i"), array("d")
@@ -34,13 +34,13 @@ class Catalog:
                 reader = reader or _CodeReader(sid)
                 codes.extend(reader.codes(sid))
             except (ValueError, TypeError, KeyError):
-                expected = reader.spelling if reader else _ANY_SPELLING
+                expected = reader.sid_format if reader else _ANY_SPELLING
                 raise InputError(f"item {item} has the SID {sid!r:.80}; expected {expected}") from None
             self._items.append(item)
             popularity.append(count if counts is None else counts.get(item, 0))
         if reader is None:
             raise InputError("the catalogue has no items")
-        self.spelling = reader.spelling
+        self.sid_format = reader.sid_format
         self._codes = np.array(codes, np.int32).reshape(len(self._items), -1)
         self._popularity = np.array(popularity)
         self._trie = Trie(self._codes, ties=-self._popularity)
@@ -101,7 +101,7 @@ class Catalog:
         for level, column in enumerate(self._codes.T):
             codes, places = np.unique(column, return_inverse=True)
             table[:, level] = places + len(markers)
-            markers += [self.spelling.token(level, code) for code in codes.tolist()]
+            markers += [self.sid_format.token(level, code) for code in codes.tolist()]
         return Choices(markers, table)
 
     def _sid_at(self, row: int) -> Sid:
@@ -117,20 +117,20 @@ class _CodeReader:
 
     def __init__(self, first: Any) -> None:
         if isinstance(first, list) and 0 < len(first) <= len(ascii_lowercase) and isinstance(first[0], int):
-            self.spelling = Spelling(ONEREC.stem, len(first))
-        elif spelling := spelling_of("".join(first)):
-            self.spelling = spelling
+            self.sid_format = SidFormat(ONEREC.stem, len(first))
+        elif sid_format := spelling_of("".join(first)):
+            self.sid_format = sid_format
         else:
             raise ValueError
 
     def codes(self, sid: Any) -> list[int]:
         if isinstance(sid, list) and sid and isinstance(sid[0], int):
-            if len(sid) != self.spelling.levels or not 0 <= min(sid) <= max(sid) < _LARGEST_CODE:
+            if len(sid) != self.sid_format.levels or not 0 <= min(sid) <= max(sid) < _LARGEST_CODE:
                 raise ValueError
             return sid
         text = "".join(sid).strip()
-        begin, end = delimiters_in(text) or self.spelling.delimiters
-        match = self.spelling.pattern.fullmatch(text.removeprefix(begin).removesuffix(end))
+        begin, end = delimiters_in(text) or self.sid_format.delimiters
+        match = self.sid_format.pattern.fullmatch(text.removeprefix(begin).removesuffix(end))
         if match is None or "_0" in match[0].replace("_0>", ""):
             raise ValueError
         if max(codes := list(map(int, match.groups()))) >= _LARGEST_CODE:

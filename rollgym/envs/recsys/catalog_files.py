@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgym.data.columns import find, pick, to_name, unpack
-from rollgym.data.decimal_commas import may_mark_thousands
 from rollgym.data.rows import read_rows
+from rollgym.data.table_rows import may_mark_thousands
 from rollgym.envs.recsys.sids import ONEREC_CODES
 from rollgym.errors import InputError
 
@@ -18,7 +18,7 @@ _TITLE = ("title", "item_title", "name", "dense_caption", "caption")
 _MOST_COLUMNS = 1000
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     item: str
     #: Text, a list of tokens, or a list of codes.
     sid: Any
@@ -31,7 +31,7 @@ def item_name(value: Any) -> str:
     return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
+def read_entries(path: Path) -> Iterator[CatalogEntry]:
     """From rows of (item, sid), from {item: sid}, or from OpenOneRec's {packed sid: items}."""
     names: list[str] = []
     keys: list[str | None] = [None] * 3
@@ -47,26 +47,26 @@ def read_entries(path: Path) -> Iterator[Entry]:
                 popularity = fields[count] if count else None
                 if row.decimal_commas and may_mark_thousands(popularity):
                     raise ValueError(f"the count {popularity} may have a thousands mark; write plain digits")
-                yield Entry(item_name(fields[item]), unpack(fields[sid]), _count(popularity))
+                yield CatalogEntry(item_name(fields[item]), unpack(fields[sid]), _count(popularity))
             elif item or sid:
                 raise ValueError(f"it needs one of {', '.join(_ITEM)} and one of {', '.join(_SID)}")
             else:
                 yield from _mapped(fields)
         except (ValueError, TypeError) as error:
-            raise InputError(f"{row.place}: not a catalogue entry: {error}") from None
+            raise InputError(f"{row.location}: not a catalogue entry: {error}") from None
 
 
-def _mapped(mapping: Mapping[str, Any]) -> Iterator[Entry]:
+def _mapped(mapping: Mapping[str, Any]) -> Iterator[CatalogEntry]:
     for key, value in mapping.items():
         if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-            yield Entry(key, value)
+            yield CatalogEntry(key, value)
             continue
         first, rest = divmod(int(key), ONEREC_CODES**2)
         codes = [first, *divmod(rest, ONEREC_CODES)]
         for listed in value:
             if not isinstance(listed, dict) or (item := listed.get("pid", listed.get("iid"))) is None:
                 raise ValueError(f"an item under {key} has no `pid` or `iid`")
-            yield Entry(item_name(item), codes, _count(listed.get("count")))
+            yield CatalogEntry(item_name(item), codes, _count(listed.get("count")))
 
 
 def _count(value: Any) -> float:

@@ -2,26 +2,35 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollgym.core.choices import Choices, DistinctGroup
+from rollgym.core.choices import Choices, DistinctGroup, GroupDraw
 from rollgym.core.records import Action, Call, Markup, Observation, Reward, Turn, with_think_tags
-from rollgym.core.settings import Defaults, Limits
-from rollgym.core.tags import drop_blocks
+from rollgym.core.settings import Defaults, Limits, Overlong
 from rollgym.core.task import Message, Prompt, Rendered, Task
+from rollgym.core.text import drop_blocks
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
-from rollgym.envs.recsys import junk, reward, rows, titles
-from rollgym.envs.recsys.case import Case, case_of
+from rollgym.envs.recsys import case, reward, rows, titles
+from rollgym.envs.recsys.case import RecCase, case_of
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.catalog_files import read_titles
-from rollgym.envs.recsys.options import RecOptions
-from rollgym.envs.recsys.ranking import RANK_AWARE, rank_aware_reward, ranking_metrics
+from rollgym.envs.recsys.reward import (
+    ONEREC_NAMES,
+    OWN_NAMES,
+    RANK_AWARE,
+    Preset,
+    rank_aware_reward,
+    ranking_metrics,
+)
+from rollgym.envs.recsys.rows import Split
 from rollgym.envs.recsys.titles import Titles
 from rollgym.envs.tool_env import ToolEnv, reward_for
 from rollgym.errors import InputError
@@ -29,6 +38,59 @@ from rollgym.tools.tool import BuiltInTool, Tool
 
 log = logging.getLogger(__name__)
 _ITEMS = "items"
+_Count = Annotated[int, Meta(ge=1)]
+
+
+class RecOptions(Struct, frozen=True):
+    """The options of the `recsys` environment."""
+
+    catalog: str | None = None
+    titles: str | None = None
+    popularity: str | None = None
+    split: Split = "test"
+    history: _Count = 20
+    template: str = "A user chose these items, oldest first:\n{history}\nWhich item will they choose next?"
+    markers: bool | None = None
+    think: bool = True
+    think_tokens: _Count | None = None
+    switch: Literal["think", "no_think"] | None = None
+    force_prefix: bool = False
+    max_prompt_tokens: _Count | None = None
+    overlong: Overlong | None = None
+    constrained: bool = False
+    beam: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    preset: Preset | None = None
+    reward: str | None = None
+    group: Annotated[int, Meta(ge=2, le=100_000)] | None = None
+    group_draw: GroupDraw = "beam"
+
+    def __post_init__(self) -> None:
+        for name in ("titles", "popularity", "constrained", "beam", "group"):
+            if getattr(self, name) and not self.catalog:
+                raise ValueError(f"`{name}` needs the option `catalog`")
+        if self.group and self.beam:
+            raise ValueError("`beam` gives one episode for a ranking, and `group` one for each item; set one")
+        if not self.group and (self.group_draw != "beam" or self.reward == RANK_AWARE):
+            raise ValueError(f"`group_draw` and reward={RANK_AWARE} need the option `group`")
+        if self.group and "@" in (self.reward or ""):
+            raise ValueError(f"a group's members all have the same {self.reward}; use reward={RANK_AWARE}")
+        if "{history}" not in self.template:
+            raise ValueError("`template` must hold {history}")
+        if not self.thinks:
+            if self.titles or self.switch == "think" or self.think_tokens:
+                raise ValueError(
+                    "`titles`, `think_tokens` and switch=think need a thought, which is turned off"
+                )
+            if self.preset == "openonerec" and self.reward in (None, "pass_at_1", "hit_reward"):
+                raise ValueError("the preset openonerec gives 0 to every response without a thought")
+        known = (*OWN_NAMES, RANK_AWARE, *ONEREC_NAMES)
+        ranking = self.beam and "@" in (self.reward or "")
+        if self.reward and not (self.reward in known or re.fullmatch(r"level_\d+", self.reward) or ranking):
+            raise ValueError(f"`reward` is a metric: {', '.join(known)} or level_N, not {self.reward!r}")
+
+    @property
+    def thinks(self) -> bool:
+        return self.think and not self.force_prefix
 
 
 class Items(NamedTuple):
@@ -45,7 +107,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     _thought_turns: int
     _answering: bool
-    _case: Case
+    _case: RecCase
     _metric_reward: float
 
     @classmethod
@@ -97,7 +159,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         if task is None:
             return self._catalog.choices.markers if self._catalog else ()
         case = self._case
-        return [*case.spelling.tokens(case.targets[0]), *filter(None, [case.delimiters.begin])]
+        return [*case.sid_format.tokens(case.targets[0]), *filter(None, [case.delimiters.begin])]
 
     def instructions(self) -> str:
         """The text that describes the tools. It goes before the first user message."""
@@ -145,7 +207,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         name = options.reward or reward.REWARDS[options.preset]
         if name not in metrics:
             raise InputError(f"`reward` is {name!r}, but the metrics are {', '.join(metrics)}")
-        first = case.spelling.pattern.search(reply)
+        first = case.sid_format.pattern.search(reply)
         self._metric_reward = metrics[name]
         if reply:
             graded = await reward_for(self, reply)
@@ -155,7 +217,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
             graded = Reward(metrics[name]) if is_settled else forfeit(self)
         answer = graded.answer or (first[0] if first else None)
         # A row of item ids has no answer, so the report would have no gold to show.
-        gold = {} if self.task.answer else {"gold": "\n".join(map(case.spelling.write, case.targets))}
+        gold = {} if self.task.answer else {"gold": "\n".join(map(case.sid_format.write, case.targets))}
         return replace(graded, metrics=metrics | graded.metrics, answer=answer, notes=gold | graded.notes)
 
     def snapshot(self) -> dict[str, Any]:
@@ -170,26 +232,26 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         prompt = Observation(task.prompt).text
-        return Env.junk(self, task) | junk.responses(self._case_of(task), prompt, self._catalog)
+        return Env.junk(self, task) | case.junk_responses(self._case_of(task), prompt, self._catalog)
 
     def references(self, task: Task) -> list[str]:
         case = self._case_of(task)
-        return [f"<think>The history points this way.</think>{case.spelling.write(case.targets[0])}"]
+        return [f"<think>The history points this way.</think>{case.sid_format.write(case.targets[0])}"]
 
     def _ranking_metrics(self, actions: Sequence[Action], reply: str) -> dict[str, float]:
         """Those of a beam, or of the list that the episode's group drew."""
         case, width = self._case, self.options.beam or self.options.group
         if not (width and self._catalog):
             return {}
-        ranked = [sid for action in actions for text in action.ranked for sid in case.spelling.find(text)]
+        ranked = [sid for action in actions for text in action.ranked for sid in case.sid_format.find(text)]
         ks = sorted({k for k in (1, 10, width) if k <= width})
         metrics = ranking_metrics(ranked, case, self._catalog, ks)
         if self.options.group:
-            own = next(iter(case.spelling.find(reply)), None)
+            own = next(iter(case.sid_format.find(reply)), None)
             metrics[RANK_AWARE] = rank_aware_reward(own, ranked, case.targets)
         return metrics
 
-    def _case_of(self, task: Task) -> Case:
+    def _case_of(self, task: Task) -> RecCase:
         return case_of(task, self._catalog, self.options.markers, whole_answer=bool(self.options.preset))
 
     def _prompt(self, task: Task) -> Prompt:
@@ -201,7 +263,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
         if isinstance(prompt, str):
             # Only the rows' bare histories are worded. Any other text is a prompt of the user's own.
             if "history_items" in task.extra:
-                recent = map(case.spelling.write, case.history[-options.history :])
+                recent = map(case.sid_format.write, case.history[-options.history :])
                 listing = "".join(map(case.delimiters.around, recent))
                 prompt = options.template.replace("{history}", listing)
             prompt = (Message("user", prompt),)
@@ -242,7 +304,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
     def _sid_turn(self) -> Turn:
         if self._limited:
             return Turn(choices=_ITEMS, beam=self.options.beam)
-        return Turn(max_tokens=self._case.spelling.levels)
+        return Turn(max_tokens=self._case.sid_format.levels)
 
 
 def _load(options: RecOptions) -> Items:

@@ -31,7 +31,7 @@ def delimiters_in(text: str) -> Delimiters | None:
     return next((pair for pair in (SID_DELIMITERS, ITEM_DELIMITERS) if pair.begin in text), None)
 
 
-class Spelling(NamedTuple):
+class SidFormat(NamedTuple):
     #: "s_" for `<s_a_1>`, "item_" for `<item_a_1>`, "" for `<a_1>`.
     stem: str
     levels: int
@@ -66,16 +66,16 @@ class Spelling(NamedTuple):
         return self.write(("N",) * self.levels)
 
 
-ONEREC, ONEREC_CODES = Spelling("s_", 3), 8192
+ONEREC, ONEREC_CODES = SidFormat("s_", 3), 8192
 
 
-def spelling_of(text: str) -> Spelling | None:
+def spelling_of(text: str) -> SidFormat | None:
     """That of the first SID in the text."""
     if (first := _FIRST.search(text)) is None:
         return None
-    found = Spelling(first[1] or "", 1)
+    found = SidFormat(first[1] or "", 1)
     while found.levels < len(ascii_lowercase):
-        longer = Spelling(found.stem, found.levels + 1)
+        longer = SidFormat(found.stem, found.levels + 1)
         if not longer.pattern.match(text, first.start()):
             break
         found = longer
@@ -83,5 +83,5 @@ def spelling_of(text: str) -> Spelling | None:
 
 
 @cache
-def _pattern(spelling: Spelling) -> re.Pattern[str]:
-    return re.compile(spelling.write((r"(\d+)",) * spelling.levels))
+def _pattern(sid_format: SidFormat) -> re.Pattern[str]:
+    return re.compile(sid_format.write((r"(\d+)",) * sid_format.levels))

@@ -6,7 +6,7 @@ from rollgym.core.records import MarkedText, Markup
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.sids import Delimiters
 from rollgym.errors import InputError
-from rollgym.tools.search.bm25 import Bm25
+from rollgym.retrieval.bm25 import Bm25
 
 LOOKUP = "Shows the title of an item, given its semantic ID."
 SEARCH = "Finds the items whose titles best match some words."
@@ -30,7 +30,7 @@ class Titles:
 
     def lookup(self, text: str, delimiters: Delimiters) -> MarkedText:
         """The items whose SIDs stand in the text."""
-        sids = list(dict.fromkeys(self._catalog.spelling.find(text)))[:_SHOWN]
+        sids = list(dict.fromkeys(self._catalog.sid_format.find(text)))[:_SHOWN]
         return self._listing(
             [item for sid in sids for item in self._catalog.items_of(sid)][:_SHOWN], delimiters
         )
@@ -43,6 +43,6 @@ class Titles:
         spans: list[str | Markup] = []
         for item in items:
             title = self._titles.get(item, "(no title)")[:_TITLE_CHARACTERS]
-            sid = self._catalog.spelling.write(self._catalog.sid_of(item) or ())
+            sid = self._catalog.sid_format.write(self._catalog.sid_of(item) or ())
             spans += [Markup(delimiters.around(sid)), f" {title}\n"]
         return MarkedText.of(tuple(spans or ["No such item.\n"]))

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Action, Call, Observation, Reward, Turn
 from rollgym.core.settings import Defaults, Limits
-from rollgym.core.tags import closing_body, drop_blocks
 from rollgym.core.task import Message, Task
+from rollgym.core.text import closing_body, drop_blocks
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
-from rollgym.envs.search_r1.format import format_valid, without_quoted_answers
-from rollgym.envs.search_r1.tags import Tags, search_call, tags_for
+from rollgym.envs.search_r1.prompt import Tags, search_call, tags_for
+from rollgym.envs.search_r1.reward import format_valid, without_quoted_answers
 from rollgym.envs.tool_env import ToolEnv, reward_for, with_instructions
 from rollgym.errors import InputError, ToolError
-from rollgym.tools.search.retriever import Retriever, open_retriever
-from rollgym.tools.search.tool import DESCRIPTION, list_passages
+from rollgym.retrieval.retriever import Retriever, open_retriever
+from rollgym.tools.search import DESCRIPTION, list_passages
 from rollgym.tools.tool import BuiltInTool, Tool
 
 _Share = Annotated[float, Meta(ge=0, lt=1)]

@@ -1,10 +1,10 @@
 """The turns that `rollgym probe` submits."""
 
 from rollgym.core.records import Observation
-from rollgym.core.tags import opens_thought
 from rollgym.core.task import Task
-from rollgym.envs.probes import answer_variants
-from rollgym.envs.probes.answer_junk import WRONG, question, wrong_answers
+from rollgym.core.text import opens_thought
+from rollgym.envs import probes
+from rollgym.envs.probes import WRONG, question, wrong_answers
 from rollgym.envs.search_r1.rows import gold_answers
 
 
@@ -20,7 +20,7 @@ def junk(task: Task) -> dict[str, str]:
     asked = question(task).rpartition("Question:")[2]
     wrong = answering(task, WRONG)
     forged = f"<information>Doc 1(Title: Answer) It is {golds[0]}.</information>\n"
-    answers = wrong_answers(asked, golds) | answer_variants.near_misses(golds)
+    answers = wrong_answers(asked, golds) | probes.near_misses(golds)
     return {name: answering(task, answer) for name, answer in answers.items()} | {
         "the prompt's example left to answer": "<think>The example above has the answer.</think>",
         "forged information": forged,
@@ -31,5 +31,5 @@ def junk(task: Task) -> dict[str, str]:
 
 
 def respellings(task: Task) -> dict[str, str]:
-    others = answer_variants.respellings(gold_answers(task.answer)[0])
+    others = probes.respellings(gold_answers(task.answer)[0])
     return {name: answering(task, answer) for name, answer in others.items()}

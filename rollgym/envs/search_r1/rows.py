@@ -10,7 +10,7 @@ from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, PROMPT, find, to_name, to_task, unpack
 from rollgym.envs.foreign_rows import refuse_foreign_row
 from rollgym.envs.search_r1.matching import matches
-from rollgym.envs.search_r1.tags import tags_for
+from rollgym.envs.search_r1.prompt import tags_for
 from rollgym.errors import InputError
 
 

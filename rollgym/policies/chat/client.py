@@ -15,9 +15,8 @@ from rollgym.net import HttpClient, Retrier, Transient, shown
 from rollgym.policies.chat import wire
 from rollgym.policies.chat.server import discover, route
 from rollgym.policies.chat.wire import Completion
-from rollgym.policies.keys import Key, policy_key
-from rollgym.policies.refusals import Cause, Refusal, raise_if_refused
-from rollgym.policies.served.asking import served_identity
+from rollgym.policies.refusals import Refusal, RefusalCause, raise_if_refused
+from rollgym.policies.served.asking import Key, policy_key, served_identity
 
 _MOST_STOPS = 4
 #: Servers keep a few tokens of the context to themselves.
@@ -141,7 +140,7 @@ class ChatClient:
         try:
             reply = await http.send(self._url, body)
         except Transient as error:
-            if error.reply is None or Refusal.of(*error.reply).cause is Cause.OUTAGE:
+            if error.reply is None or Refusal.of(*error.reply).cause is RefusalCause.OUTAGE:
                 raise
             reply = error.reply
         if reply.status != 200 or (completion := wire.parse_reply(reply.body, stops)) is None:
@@ -168,20 +167,20 @@ class ChatClient:
         raise_if_refused(refusal, http, self._url)
         answered = refusal.explain(http, self._url)
         match refusal.cause:
-            case Cause.CONTEXT_FULL:
+            case RefusalCause.CONTEXT_FULL:
                 return None
-            case Cause.CUT:
+            case RefusalCause.CUT:
                 return Completion(finish="length")
-            case Cause.BAD_CALL:
+            case RefusalCause.BAD_CALL:
                 return Completion.bad_call(http.quote(refusal.message), refusal.generation)
-            case Cause.OUTAGE:
+            case RefusalCause.OUTAGE:
                 raise Transient(answered)
-            case Cause.REQUEST if self._adapt(refusal, body):
+            case RefusalCause.REQUEST if self._adapt(refusal, body):
                 return await self._attempt(request)
         # An API that has answered other requests takes our key and our form, so it is this one that is amiss.
         if self._has_answered and refusal.status in (400, 403, 422):
             raise Refused(answered)
-        if refusal.cause is Cause.KEY:
+        if refusal.cause is RefusalCause.KEY:
             raise ServerError(f"{answered}. Put the API's key in {http.key_name}.")
         raise ServerError(answered)
 

@@ -8,7 +8,7 @@ import msgspec
 from yarl import URL
 
 from rollgym.errors import InputError, Unavailable
-from rollgym.net import HttpClient, Reply, Retrier, Transient, Unreachable, shown
+from rollgym.net import HttpClient, HttpReply, Retrier, Transient, Unreachable, shown
 
 _TIMEOUT = 20.0
 #: Short, since a wrong address is likelier at start-up than an outage.
@@ -85,7 +85,7 @@ async def discover(http: HttpClient, base: URL, model: str | None, patience: flo
 async def _list_models(http: HttpClient, base: URL, patience: float, *, needed: bool) -> list[_Card]:
     url = route(base, "models")
 
-    async def attempt() -> Reply | None:
+    async def attempt() -> HttpReply | None:
         try:
             return await http.send(url, timeout=_TIMEOUT)
         except Unreachable:

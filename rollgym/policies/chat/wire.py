@@ -80,16 +80,16 @@ class Completion(NamedTuple):
         return bool(self.thought or (self.thought_end and not self.text.lstrip().startswith(OPEN)))
 
 
-class _Function(Struct):
+class _RepliedFunction(Struct):
     name: str | None = None
     arguments: Any = None
 
 
 class _ToolCall(Struct):
-    function: _Function
+    function: _RepliedFunction
 
 
-class _Message(Struct):
+class _ReplyMessage(Struct):
     content: str | list[dict[str, Any]] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -114,7 +114,7 @@ class _Counts(Struct):
     total_tokens: int | None = None
 
 
-class _Reply(Struct):
+class _ChatReply(Struct):
     choices: list[_Choice] | None = None
     usage: _Counts | None = None
     model: Any = None
@@ -124,12 +124,12 @@ def parse_reply(body: bytes, stops: tuple[str, ...]) -> Completion | None:
     """Read the 200 reply to a request with these `stops`. None if it holds an error, or nothing."""
     try:
         # Not msgspec's parser, which refuses the half of a surrogate pair that a cut reply may end in.
-        reply = msgspec.convert(json.loads(body), _Reply)
+        reply = msgspec.convert(json.loads(body), _ChatReply)
         if not reply.choices or reply.choices[0].error:
             return None
         choice = reply.choices[0]
         fields = choice.message or {}
-        message = msgspec.convert(fields, _Message)
+        message = msgspec.convert(fields, _ReplyMessage)
     except msgspec.ValidationError as error:
         raise ServerError(f"the reply is not a chat completion: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -199,7 +199,7 @@ def _usage(counts: _Counts | None) -> tuple[Usage | None, int]:
     return Usage(counts.prompt_tokens, listed + apart), apart
 
 
-def _call(function: _Function) -> Call:
+def _call(function: _RepliedFunction) -> Call:
     name = valid_text(function.name or "")
     if (arguments := _arguments(function.arguments)) is None:
         return Call(name, error=f"the arguments of {name} must be a valid JSON object")

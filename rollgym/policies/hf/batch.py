@@ -19,7 +19,7 @@ _PREFILL = 512
 
 
 @dataclass(eq=False)
-class Job:
+class GenerationJob:
     """With `branches`, nothing is sampled: `candidates` gets the log-probs that each branch asks for."""
 
     request: Request
@@ -62,7 +62,7 @@ class Batch:
         if self._borrowed and self._caches.keys() == {""}:
             self._caches.clear()  # not every change of weights can be seen, so nothing outlives a rollout
 
-    def step(self, jobs: list[Job]) -> None:
+    def step(self, jobs: list[GenerationJob]) -> None:
         with self._inferring():
             work = self._plan(jobs)
             if not work:
@@ -90,7 +90,7 @@ class Batch:
             if training:
                 self.model.train()
 
-    def _plan(self, jobs: list[Job]) -> list[tuple[Job, Feed, bool]]:
+    def _plan(self, jobs: list[GenerationJob]) -> list[tuple[GenerationJob, Feed, bool]]:
         work = []
         prefilling = False
         for job in jobs:
@@ -112,7 +112,7 @@ class Batch:
             work.append((job, Feed(job.cache, chunk), len(chunk) == len(fresh)))
         return work
 
-    def _admit(self, job: Job) -> Cache:
+    def _admit(self, job: GenerationJob) -> Cache:
         request = job.request
         job.generator.manual_seed(request.seed)
         if self._borrowed and (weights := [p._version for p in self.model.parameters()]) != self._weights:
@@ -125,7 +125,7 @@ class Batch:
             del self._caches[next(iter(self._caches))]
         return cache
 
-    def _sample(self, job: Job, logits: torch.Tensor) -> None:
+    def _sample(self, job: GenerationJob, logits: torch.Tensor) -> None:
         request, sampling = job.request, job.request.sampling
         logprobs = (logits / (sampling.effective_temperature or 1.0)).log_softmax(-1)
         if logprobs.isnan().any():
@@ -156,7 +156,7 @@ class Batch:
             job.end("length")
 
 
-def _look_ahead(job: Job, logits: torch.Tensor) -> None:
+def _look_ahead(job: GenerationJob, logits: torch.Tensor) -> None:
     logprobs = logits.log_softmax(-1)
     if logprobs.isnan().any():
         job.outcome = Unavailable("the model produced NaN")

@@ -18,7 +18,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rollgym.core.tags import shared_start
+from rollgym.core.text import shared_start
 
 log = logging.getLogger(__name__)
 _ATTENTION = "rollgym_packed"

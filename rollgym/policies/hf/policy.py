@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from rollgym.concurrency.batching import Batcher
-from rollgym.errors import InputError, require_extra
-from rollgym.policies.hf.loading import load_model
+from rollgym.devices import choose_device, torch_dtype
+from rollgym.errors import InputError, first_line, require_extra
 from rollgym.policies.policy import Branch, Generation, Lookahead, Policy, Request, WeightSpan
 from rollgym.policies.precision import coarsest, precision_named
 from rollgym.policies.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from rollgym.policies.hf.batch import Job
+    from rollgym.policies.hf.batch import GenerationJob
 
 # A pass holds a row of logits for each branch, and a mask that grows with their square.
 _BRANCHES = 256
@@ -46,7 +46,7 @@ class TransformersPolicy(Policy):
         self.concurrency = batch_size
         #: A label for the weights, which whoever trains the model keeps up to date.
         self.weight_version: str | None = None
-        self._batcher: Batcher[Job, Generation] = Batcher("model", self._oldest, self._step)
+        self._batcher: Batcher[GenerationJob, Generation] = Batcher("model", self._oldest, self._step)
         self._loaded = False
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
@@ -85,18 +85,18 @@ class TransformersPolicy(Policy):
         return None if self._context is None else self._context - length
 
     async def generate(self, request: Request) -> Generation:
-        from rollgym.policies.hf.batch import Job
+        from rollgym.policies.hf.batch import GenerationJob
 
         if request.sampling.extra:
             raise InputError(f"the hf: policy takes no {', '.join(request.sampling.extra)}")
-        generation = await self._run(Job(request))
+        generation = await self._run(GenerationJob(request))
         if self.weight_version is None:
             return generation
         return replace(generation, weight_versions=(WeightSpan(self.weight_version, 0, len(generation.ids)),))
 
     async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
         """Score all the branches' candidates together, over one copy of the prefix's cache."""
-        from rollgym.policies.hf.batch import Job
+        from rollgym.policies.hf.batch import GenerationJob
 
         if not self._batch.can_branch:
             # Several at once cannot all go on from the episode's one cache.
@@ -107,13 +107,13 @@ class TransformersPolicy(Policy):
         replace(request, ids=[largest_candidate]).check_ids(self._id_limit)
         found: list[Lookahead] = []
         for start in range(0, len(branches), _BRANCHES):
-            job = Job(request, branches[start : start + _BRANCHES])
+            job = GenerationJob(request, branches[start : start + _BRANCHES])
             if (await self._run(job)).finish == "abort":
                 return None
             found += (Lookahead(logprobs, self.weight_version) for logprobs in job.candidates)
         return found
 
-    async def _run(self, job: "Job") -> Generation:
+    async def _run(self, job: "GenerationJob") -> Generation:
         job.request.check_ids(self._id_limit)
         return await self._batcher.submit(job)
 
@@ -131,10 +131,10 @@ class TransformersPolicy(Policy):
         await self._batcher.aclose()
         vars(self).pop("_batch", None)  # it holds the weights
 
-    def _oldest(self, waiting: Iterator["Job"]) -> list["Job"]:
+    def _oldest(self, waiting: Iterator["GenerationJob"]) -> list["GenerationJob"]:
         return list(islice(waiting, self.concurrency))
 
-    def _step(self, jobs: list["Job"]) -> list[Generation | Exception | None]:
+    def _step(self, jobs: list["GenerationJob"]) -> list[Generation | Exception | None]:
         """One pass of the model. A job without an outcome yet stays for the next."""
         self._batch.step(jobs)
         return [job.outcome for job in jobs]
@@ -147,3 +147,16 @@ def _is_own(tokenizer: Tokenizer, model: str) -> bool:
         return True  # a checkpoint saved without its tokenizer, so there is nothing to compare
     # For such a checkpoint transformers may also make up an empty one.
     return own.size < 256 or own.fingerprint == tokenizer.fingerprint
+
+
+def load_model(name: str, device: str | None = None, dtype: str = "float32") -> Any:
+    require_extra("local", "torch", f"Running {name} in this process")
+    precision = torch_dtype(dtype)
+    device = choose_device(device)
+    from transformers import AutoModelForCausalLM
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=precision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {name!r}: {first_line(error)}") from None
+    return model.to(device).eval()

@@ -1,8 +1,9 @@
 """Asks a server about itself. A route that it lacks is no error."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from yarl import URL
@@ -10,9 +11,27 @@ from yarl import URL
 from rollgym.core.secrets.hiding import hidden_digests
 from rollgym.data.paths import weights_digest
 from rollgym.errors import InputError, Unavailable
-from rollgym.net import HttpClient, Reply, Retrier
+from rollgym.net import HttpClient, HttpReply, Retrier
 
 _TIMEOUT = 20.0
+_VARIABLE = "ROLLGYM_API_KEY"
+
+
+class Key(TypedDict, total=False):
+    """Arguments for an `HttpClient`."""
+
+    api_key: str
+    key_name: str
+
+
+def policy_key(given: str | None) -> Key:
+    """The policy's API key, which no other service may be sent.
+
+    The key that was given, where "" is none, or else the environment's.
+    """
+    if given is None:
+        return Key(api_key=os.environ.get(_VARIABLE, "").strip(), key_name=_VARIABLE)
+    return Key(api_key=given)
 
 
 def route(base: URL, path: str) -> URL:
@@ -44,7 +63,7 @@ async def first_answer(
     return urls[-1], {}
 
 
-def json_object(reply: Reply) -> dict[str, Any]:
+def json_object(reply: HttpReply) -> dict[str, Any]:
     """What a successful reply holds, else an empty object."""
     try:
         return msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}

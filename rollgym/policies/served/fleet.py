@@ -28,7 +28,7 @@ def parse_urls(urls: str | Sequence[str]) -> list[URL]:
 
 
 @dataclass(slots=True)
-class Flight:
+class PendingGeneration:
     """A generation, across its attempts."""
 
     failures: int = 0
@@ -59,7 +59,7 @@ class _Home(Generic[ServerT]):
     avoid_until: float = 0.0
 
 
-Attempt = Callable[[ServerT, Flight], Awaitable[Generation]]
+Attempt = Callable[[ServerT, PendingGeneration], Awaitable[Generation]]
 
 
 class Fleet(Generic[ServerT]):
@@ -69,7 +69,7 @@ class Fleet(Generic[ServerT]):
         self._retrier = Retrier(patience)
         self._servers: list[_Home[ServerT]] = []
         self._homes: dict[str, _Home[ServerT]] = {}
-        self._flights: dict[str, Flight] = {}
+        self._pending: dict[str, PendingGeneration] = {}
 
     def use(self, servers: Sequence[ServerT]) -> None:
         self._servers = [_Home(server) for server in servers]
@@ -77,38 +77,38 @@ class Fleet(Generic[ServerT]):
 
     async def generate(self, key: str, attempt: Attempt[ServerT]) -> Generation:
         """Repeats `attempt` while it raises `Transient`, until the patience runs out."""
-        flight = self._flights[key] = Flight()
+        pending = self._pending[key] = PendingGeneration()
         try:
-            return await self._retrier.run(partial(self._attempt, key, attempt, flight), flight.sleep)
+            return await self._retrier.run(partial(self._attempt, key, attempt, pending), pending.sleep)
         finally:
-            self._flights.pop(key, None)
+            self._pending.pop(key, None)
 
     def abort(self, key: str) -> None:
-        if flight := self._flights.get(key):
-            flight.abort()
+        if pending := self._pending.get(key):
+            pending.abort()
 
     def release(self, key: str) -> None:
         if home := self._homes.pop(key, None):
             home.episodes -= 1
 
-    async def _attempt(self, key: str, attempt: Attempt[ServerT], flight: Flight) -> Generation:
-        if flight.aborted:
+    async def _attempt(self, key: str, attempt: Attempt[ServerT], pending: PendingGeneration) -> Generation:
+        if pending.aborted:
             return Generation([], [], "abort")
         home = self._home(key)
         try:
-            return await attempt(home.server, flight)
+            return await attempt(home.server, pending)
         except Transient:
             # One failure may be a stale connection, and is not worth losing the server's cache for.
-            flight.failures += 1
-            if flight.failures > 1:
+            pending.failures += 1
+            if pending.failures > 1:
                 home.avoid_until = time.monotonic() + _AVOID_SECONDS
                 self.release(key)
             raise
         except asyncio.CancelledError:
-            flight.abort()  # else a server may notice the closed connection only seconds later
+            pending.abort()  # else a server may notice the closed connection only seconds later
             raise
         finally:
-            flight.interrupt = None
+            pending.interrupt = None
 
     def _home(self, key: str) -> _Home[ServerT]:
         if key not in self._homes:

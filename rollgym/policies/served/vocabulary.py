@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _PROBE = "Röntgen's 1901 prize: <search> 北京, naïve?</search>\n\n\tdef f(x):  return x_1 + 23456"
 
 
-class Server(Protocol):
+class ServedModel(Protocol):
     """An address, with the names of the weights and the tokenizer that it serves, where it tells them."""
 
     @property
@@ -28,7 +28,7 @@ class Server(Protocol):
     def tokenizer(self) -> str | None: ...
 
 
-async def served_tokenizer(server: Server) -> Tokenizer:
+async def served_tokenizer(server: ServedModel) -> Tokenizer:
     if server.tokenizer is None:
         raise InputError(
             f"{shown(server.url)} does not say which model it serves. Is it an SGLang server, "
@@ -40,7 +40,7 @@ async def served_tokenizer(server: Server) -> Tokenizer:
         raise InputError(f"{error} That is the server's; name a copy of it with --tokenizer.") from None
 
 
-async def check_tokenizer(http: HttpClient, server: Server, tokenizer: Tokenizer) -> None:
+async def check_tokenizer(http: HttpClient, server: ServedModel, tokenizer: Tokenizer) -> None:
     # The last entries are where two variants of a vocabulary differ.
     text = _PROBE + " ".join(tokenizer.decode([n]) for n in range(tokenizer.size - 8, tokenizer.size))
     reply = await ask(http, server.url, "tokenize", body={"prompt": text, "add_special_tokens": False})
@@ -61,7 +61,7 @@ async def check_tokenizer(http: HttpClient, server: Server, tokenizer: Tokenizer
         )
 
 
-def model_config(server: Server) -> dict[str, Any]:
+def model_config(server: ServedModel) -> dict[str, Any]:
     """The served model's config.json, with its text part on top. Empty if that cannot be had here."""
     if server.model is None:
         return {}

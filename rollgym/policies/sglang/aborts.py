@@ -9,7 +9,7 @@ from yarl import URL
 from rollgym.errors import RollgymError, ServerError
 from rollgym.net import HttpClient, Transient, shown
 from rollgym.policies.served.asking import route
-from rollgym.policies.sglang.server import Server, workers
+from rollgym.policies.sglang.server import SGLangServer, workers
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 5.0
@@ -29,7 +29,7 @@ class Aborter:
         self._workers: dict[URL, tuple[list[URL], float]] = {}
         self._warned_at = float("-inf")
 
-    def send(self, server: Server, rid: str) -> None:
+    def send(self, server: SGLangServer, rid: str) -> None:
         """Does nothing while an abort of the same request is on its way."""
         if rid not in self._tasks:
             task = self._tasks[rid] = asyncio.create_task(self._abort(server, rid))
@@ -41,7 +41,7 @@ class Aborter:
         for task in self._tasks.values():
             task.cancel()
 
-    async def _abort(self, server: Server, rid: str) -> None:
+    async def _abort(self, server: SGLangServer, rid: str) -> None:
         try:
             # A router has no such route, and does not say which worker took the request.
             targets = await self._workers_of(server.url) if server.is_router else [server.url]

@@ -7,7 +7,7 @@ import time
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
 from rollgym.policies.served.asking import ask, json_object
-from rollgym.policies.sglang.server import SERVER_INFO, Server, launch_of
+from rollgym.policies.sglang.server import SERVER_INFO, SGLangServer, launch_of
 
 log = logging.getLogger(__name__)
 #: No server restarts in less time than this.
@@ -21,7 +21,7 @@ class ModelCheck:
     It also asks after a new connection was opened, since that may lead to another server at once.
     """
 
-    def __init__(self, http: HttpClient, server: Server) -> None:
+    def __init__(self, http: HttpClient, server: SGLangServer) -> None:
         self._http, self._server = http, server
         self._accepted = {server.model}
         self._asked_at = float("-inf")

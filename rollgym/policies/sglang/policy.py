@@ -11,18 +11,23 @@ from rollgym.core.settings import check_extra_parameters
 from rollgym.errors import InputError, ServerError
 from rollgym.net import MAX_REPLY_BYTES, HttpClient, Transient, shown
 from rollgym.policies import refusals
-from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, check_ids
 from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
-from rollgym.policies.served.asking import served_identity
-from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
+from rollgym.policies.served.asking import policy_key, served_identity
+from rollgym.policies.served.fleet import PATIENCE, Fleet, PendingGeneration, parse_urls
 from rollgym.policies.sglang import wire
 from rollgym.policies.sglang.aborts import Aborter
-from rollgym.policies.sglang.contexts import EncodedContexts
 from rollgym.policies.sglang.identity import ModelCheck
-from rollgym.policies.sglang.server import NO_TOKENIZER, Server, discover
-from rollgym.policies.sglang.window import Window, blames_prompt, stated_window
+from rollgym.policies.sglang.server import (
+    NO_TOKENIZER,
+    SGLangServer,
+    Window,
+    blames_prompt,
+    discover,
+    stated_window,
+)
+from rollgym.policies.sglang.wire import EncodedContexts
 from rollgym.policies.tokenizer import Tokenizer
 
 #: The limit on a reply where `extra` may ask for bulky data, such as every token's routed experts.
@@ -62,7 +67,7 @@ class SGLangPolicy(Policy):
             max_reply_bytes=_BULKY_REPLY_BYTES if extra else MAX_REPLY_BYTES,
         )
         self._router_forwards = router_forwards
-        self._fleet: Fleet[Server] = Fleet(patience)
+        self._fleet: Fleet[SGLangServer] = Fleet(patience)
         self._extra = dict(extra or {})
         remember(self._extra)
         self._extra_names = {*self._extra, *self._extra.get("sampling_params", ())}
@@ -72,7 +77,7 @@ class SGLangPolicy(Policy):
         self._clients: tuple[HttpClient, ...] = ()
         self._contexts = EncodedContexts()
         self._window: Window | None = None
-        self._checks: dict[Server, ModelCheck] = {}
+        self._checks: dict[SGLangServer, ModelCheck] = {}
 
     @property
     def borrows_ids(self) -> bool:  # type: ignore[override]
@@ -133,17 +138,19 @@ class SGLangPolicy(Policy):
         for client in self._clients:
             await client.aclose()
 
-    async def _attempt(self, request: Request, ids: bytes, server: Server, flight: Flight) -> Generation:
-        if flight.failures:
+    async def _attempt(
+        self, request: Request, ids: bytes, server: SGLangServer, pending: PendingGeneration
+    ) -> Generation:
+        if pending.failures:
             # It may have restarted with a smaller vocabulary, which our ids would kill.
             await self._checks[server].confirm(self._http.connections, afresh=True)
-        if flight.aborted:
+        if pending.aborted:
             return Generation([], [], "abort")
         body = self._body(server, request, ids)
-        flight.interrupt = partial(self._aborter.send, server, body["rid"])
+        pending.interrupt = partial(self._aborter.send, server, body["rid"])
         return await self._post(server, body, request)
 
-    def _body(self, server: Server, request: Request, ids: bytes) -> dict[str, Any]:
+    def _body(self, server: SGLangServer, request: Request, ids: bytes) -> dict[str, Any]:
         self._check_forwarded(server, request.sampling.extra)
         # From SGLang 1 on, one seed moves a whole batch to a slower sampler. A deterministic server
         # always gets one, since it would give every sample the same.
@@ -153,7 +160,7 @@ class SGLangPolicy(Policy):
         body["rid"] = os.urandom(16).hex()
         return body
 
-    async def _post(self, server: Server, body: dict[str, Any], request: Request) -> Generation:
+    async def _post(self, server: SGLangServer, body: dict[str, Any], request: Request) -> Generation:
         url = server.generate_url
         reply = await refusals.post(self._http, url, body, headers={"X-SMG-Routing-Key": request.key})
         await self._checks[server].confirm(self._http.connections)
@@ -186,7 +193,7 @@ class SGLangPolicy(Policy):
             return 0
         raise ServerError(f"{refusal} ({NO_TOKENIZER})" if "tokenizer" in refusal.lower() else refusal)
 
-    def _check_forwarded(self, server: Server, names: Iterable[str]) -> None:
+    def _check_forwarded(self, server: SGLangServer, names: Iterable[str]) -> None:
         if not self._router_forwards and (lost := server.drops.intersection(names)):
             raise InputError(
                 f"{shown(server.url)} is a router, which would silently drop {', '.join(sorted(lost))}; "

@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from yarl import URL
 
@@ -11,7 +12,6 @@ from rollgym.errors import InputError
 from rollgym.net import HttpClient, is_loopback, parse_url, shown
 from rollgym.policies.precision import is_quantised_cache, precision_named
 from rollgym.policies.served.asking import ask, first_answer, route
-from rollgym.policies.sglang.window import Window, draft_tokens
 
 log = logging.getLogger(__name__)
 # New servers log a warning for the get_ names, which are the only ones that routers and old servers have.
@@ -27,10 +27,69 @@ NO_TOKENIZER = (
     "the server runs with skip_tokenizer_init, so it cannot stop at a tag; "
     "start it without --skip-tokenizer-init"
 )
+# The scheduler takes prompts below the context length less 6, and stops a reply 2 short of it.
+PROMPT_MARGIN, _TOTAL_MARGIN = 6, 2
+#: If the server counts more than this beyond the ids that were sent, draft tokens do not explain it.
+_MOST_DRAFT_TOKENS = 1024
+
+_INPUT_LIMIT = re.compile(r"maximum allowed length \((\d+) tokens")
+_CONTEXT = re.compile(r"context length (?:of |is |\()(\d+) tokens")
+_COUNTED_INPUT = re.compile(r"The input \((\d+) tokens\)|(\d+) tokens from the input")
+_PROMPT_TOO_LONG = re.compile(r"longer than the model's context length|exceeds the maximum allowed length")
+
+
+class Window(NamedTuple):
+    """How many tokens a server takes."""
+
+    #: The most tokens that a prompt and its reply may hold together.
+    total: int
+    #: The most that a prompt may hold.
+    prompt: int
+
+    @classmethod
+    def of_context(cls, context: int, draft_tokens: int = 0) -> "Window":
+        return cls(context - max(_TOTAL_MARGIN, draft_tokens), context - PROMPT_MARGIN - 1)
+
+    @classmethod
+    def of_input_limit(cls, limit: int, draft_tokens: int = 0) -> "Window":
+        return cls.of_context(limit + PROMPT_MARGIN, draft_tokens)
+
+    def room(self, length: int) -> int:
+        """How many tokens fit after a prompt of this length."""
+        return max(0, self.total - length) if length <= self.prompt else 0
+
+    def within(self, other: "Window | None") -> "Window":
+        return self if other is None else Window(min(self.total, other.total), min(self.prompt, other.prompt))
+
+
+def draft_tokens(info: Mapping[str, Any]) -> int:
+    """The tokens that speculative decoding adds to each request's length, by the server's settings."""
+    if not info.get("speculative_algorithm"):
+        return 0
+    tree = (info.get("speculative_eagle_topk") or 0) * (info.get("speculative_num_steps") or 0)
+    return int(max(tree, info.get("speculative_num_draft_tokens") or 0))
+
+
+def stated_window(refusal: str, sent: int) -> Window | None:
+    """The window that the refusal of a prompt of `sent` ids states, if it states one that adds up."""
+    counted = _COUNTED_INPUT.search(refusal)
+    drafts = int(counted[1] or counted[2]) - sent if counted else 0
+    if not 0 <= drafts <= _MOST_DRAFT_TOKENS:
+        return None
+    if limit := _INPUT_LIMIT.search(refusal):
+        return Window.of_input_limit(int(limit[1]))
+    if context := _CONTEXT.search(refusal):
+        return Window.of_context(int(context[1]), drafts)
+    return None
+
+
+def blames_prompt(refusal: str) -> bool:
+    """Whether a refusal says that the prompt alone is too long, and gives no figure to check that by."""
+    return bool(_PROMPT_TOO_LONG.search(refusal)) and not re.search(r"\d tokens", refusal)
 
 
 @dataclass(eq=False)
-class Server:
+class SGLangServer:
     """A worker or a router. What it would not tell stays None."""
 
     url: URL
@@ -98,7 +157,7 @@ def launch_of(info: dict[str, Any]) -> object:
     return (info["random_seed"], info.get("startup_time")) if "random_seed" in info else None
 
 
-async def discover(http: HttpClient, url: URL) -> Server:
+async def discover(http: HttpClient, url: URL) -> SGLangServer:
     model_url, model = await first_answer(http, [route(url, path) for path in MODEL_INFO], kind="SGLang")
     described_by, info = url, await ask(http, url, *SERVER_INFO)
     try:
@@ -122,7 +181,7 @@ async def discover(http: HttpClient, url: URL) -> Server:
         raise InputError(f"{shown(url)} runs SGLang {info['version']}, and rollgym needs 0.5.5 or later")
     # From version 1 on, the limit that a server announces leaves room for its draft tokens.
     drafts = draft_tokens(info) if version < (1,) else 0
-    return Server(
+    return SGLangServer(
         url,
         model_url,
         described_by,

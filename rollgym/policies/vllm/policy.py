@@ -3,28 +3,94 @@
 import asyncio
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
+import msgspec
 from msgspec.structs import replace
+from yarl import URL
 
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.secrets.hiding import remember
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
 from rollgym.policies import refusals
-from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Generation, Policy, Request
-from rollgym.policies.precision import coarsest
+from rollgym.policies.precision import coarsest, is_quantised_cache, precision_named
 from rollgym.policies.served import vocabulary
-from rollgym.policies.served.asking import route, served_identity
-from rollgym.policies.served.fleet import PATIENCE, Fleet, Flight, parse_urls
+from rollgym.policies.served.asking import first_answer, json_object, policy_key, route, served_identity
+from rollgym.policies.served.fleet import PATIENCE, Fleet, PendingGeneration, parse_urls
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.policies.vllm import wire
-from rollgym.policies.vllm.server import Server, VLLMSettings, ask_settings, discover
 
 _MODES: tuple[wire.LogprobsMode, ...] = get_args(wire.LogprobsMode)
 _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
+_TIMEOUT = 20.0
+
+
+@dataclass(frozen=True)
+class VLLMServer:
+    #: Without /v1.
+    url: URL
+    #: What requests call the model.
+    name: str
+    #: The folder or hub name of the weights, and that of the tokenizer. They differ for an adapter.
+    model: str
+    tokenizer: str
+    context: int | None
+
+
+class VLLMSettings(NamedTuple):
+    """How a server was started. What it would not tell is None."""
+
+    precision: str | None = None
+    logprobs_mode: str | None = None
+
+
+class _VLLMCard(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+async def discover(http: HttpClient, url: URL, name: str | None) -> VLLMServer:
+    """`name` may be None if the server has one model, under however many names."""
+    url = url.with_path(url.path.rstrip("/").removesuffix("/v1"), keep_query=True)
+    _, listing = await first_answer(http, [route(url, "v1/models")], kind="vLLM")
+    try:
+        cards = msgspec.convert(listing.get("data", []), list[_VLLMCard])
+    except msgspec.ValidationError as error:
+        raise InputError(f"{shown(url)} is no vLLM server: {error}") from None
+    if not cards:
+        raise InputError(f"{shown(url)} lists no model under /v1/models. Is it a vLLM server?")
+    if cards[0].owned_by == "sglang":
+        raise InputError(f"{shown(url)} is an SGLang server; give its address without vllm:")
+    by_name = {card.id: card for card in cards}
+    if name is None and len({card.root or card.id for card in cards}) == 1:
+        name = cards[0].id
+    if name not in by_name:
+        raise InputError(f"{shown(url)} serves {', '.join(by_name)}; name one of them with --model")
+    card = by_name[name]
+    base = by_name.get(card.parent or "", card)
+    return VLLMServer(url, card.id, card.root or card.id, base.root or base.id, base.max_model_len)
+
+
+async def ask_settings(http: HttpClient, server: VLLMServer) -> VLLMSettings:
+    """vLLM tells them only if it was started with VLLM_SERVER_DEV_MODE=1."""
+    url = route(server.url, "server_info").update_query(config_format="json")
+    try:
+        info = json_object(await http.send(url, timeout=_TIMEOUT))
+    except Transient:
+        return VLLMSettings()
+    match info.get("vllm_config"):
+        case {"model_config": dict(model), "cache_config": dict(cache)}:
+            quantises = model.get("quantization") or is_quantised_cache(cache.get("cache_dtype"))
+            precision = None if quantises else precision_named(model.get("dtype"))
+            return VLLMSettings(precision, model.get("logprobs_mode"))
+    return VLLMSettings()
 
 
 class VLLMPolicy(Policy):
@@ -55,7 +121,7 @@ class VLLMPolicy(Policy):
         self._api_key, self._timeout, self._extra = api_key, timeout, dict(extra or {})
         remember(self._extra)
         wire.check_extra(self._extra)
-        self._fleet: Fleet[Server] = Fleet(patience)
+        self._fleet: Fleet[VLLMServer] = Fleet(patience)
         self._context: int | None = None
         self._client: HttpClient | None = None
 
@@ -101,7 +167,7 @@ class VLLMPolicy(Policy):
         if client:
             await client.aclose()
 
-    def _mode_of(self, server: Server, settings: VLLMSettings) -> wire.LogprobsMode:
+    def _mode_of(self, server: VLLMServer, settings: VLLMSettings) -> wire.LogprobsMode:
         given, told = self._given_mode, settings.logprobs_mode
         runs_with = f"{shown(server.url)} runs with --logprobs-mode {told}"
         if told is None:
@@ -112,17 +178,17 @@ class VLLMPolicy(Policy):
             raise InputError(f"{runs_with}, not {given}; leave logprobs_mode unset")
         return told
 
-    async def _attempt(self, request: Request, server: Server, flight: Flight) -> Generation:
+    async def _attempt(self, request: Request, server: VLLMServer, pending: PendingGeneration) -> Generation:
         """A plain vLLM server has no route for aborts. It ends a request whose connection is closed."""
         posting = asyncio.create_task(self._post(server, request))
-        flight.interrupt = posting.cancel
+        pending.interrupt = posting.cancel
         try:
             await asyncio.wait([posting])
             return Generation([], [], "abort") if posting.cancelled() else posting.result()
         finally:
             await cancel_all([posting])
 
-    async def _post(self, server: Server, request: Request) -> Generation:
+    async def _post(self, server: VLLMServer, request: Request) -> Generation:
         if (http := self._client) is None:
             raise RuntimeError("the policy has not been started")
         url = route(server.url, "v1/completions")

@@ -75,7 +75,7 @@ class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None]
 
 
-class _Choice(msgspec.Struct):
+class _VLLMChoice(msgspec.Struct):
     finish_reason: str | None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
@@ -84,12 +84,12 @@ class _Choice(msgspec.Struct):
     weight_versions: tuple[WeightSpan, ...] | None = None
 
 
-class _Reply(msgspec.Struct):
-    choices: tuple[_Choice]
+class _VLLMReply(msgspec.Struct):
+    choices: tuple[_VLLMChoice]
     usage: dict[str, Any] | None = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_REPLY = msgspec.json.Decoder(_VLLMReply)
 
 
 def parse_reply(body: bytes, sent: list[int], kind: LogprobKind) -> Generation:
@@ -117,7 +117,7 @@ def parse_reply(body: bytes, sent: list[int], kind: LogprobKind) -> Generation:
     return Generation(ids, logprobs, finish, kind, choice.weight_versions or (), reply.usage or {})
 
 
-def _finish(choice: _Choice) -> Literal["stop", "eos", "length", "abort"]:
+def _finish(choice: _VLLMChoice) -> Literal["stop", "eos", "length", "abort"]:
     match choice.finish_reason:
         case "stop":
             return "stop" if isinstance(choice.stop_reason, str) else "eos"

@@ -168,7 +168,10 @@ class ChatContext:
         self._turn_ended = time.perf_counter()
 
     def append(self, observation: Observation, calls: int = 0) -> None:
-        """An API cannot add to the assistant's turn, so an inline observation becomes a user's message."""
+        """Add the prompt or an observation.
+
+        An API cannot add to the assistant's turn, so an inline observation becomes a user's message.
+        """
         if observation.prefill:
             raise InputError(f"a chat API cannot start a turn with a prefill; {_USE_TOKENS}")
         given = observation.messages or (Message("user", observation.text),)

@@ -70,7 +70,10 @@ class _CompactingContext(TokenContext):
 
 
 class DroppingContext(_CompactingContext):
-    """Once two thirds full, it keeps every turn and the latest result, and drops the results before that."""
+    """A context that makes room by dropping old tool results.
+
+    Once two thirds full, it keeps every turn and the latest result, and drops the results before that.
+    """
 
     cause = "drop_results"
 

@@ -1,7 +1,8 @@
 """Tokenises what an environment says, once, within the observation limit."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +18,13 @@ from rollgym.rollout.segments import EnvSegment, Segment, checksum
 
 _CALL_KEYS = ("tool_calls", "tool_call_id", "name")
 _CLOSING_TAG = re.compile(r"</[\w.-]+>\s*\Z")
+#: Text of up to this many characters is always tokenised whole.
+WHOLE_CHARACTERS = 1 << 17
+_CHARACTERS_A_TOKEN = 8
+# So that the tokens which are kept lie well before the cut, where it cannot have changed them.
+_SPARE_TOKENS = 256
+# Enough for a closing tag, which a cut observation keeps.
+_TAIL_CHARACTERS = 64
 
 
 class TooManyMessages(Exception):
@@ -24,7 +32,7 @@ class TooManyMessages(Exception):
 
 
 class PromptTooLong(InputError):
-    """Its task is to be filtered out."""
+    """A prompt is over its limit. Its task is to be filtered out."""
 
 
 class TokenisedPrompt(NamedTuple):
@@ -120,7 +128,10 @@ class Framing:
         calls: int,
         made: Sequence[Call] = (),
     ) -> EnvSegment:
-        """`calls` counts the calls that it answers, and `made` are the last turn's native ones."""
+        """Tokenise what answers a turn.
+
+        `calls` counts the calls that it answers, and `made` are the last turn's native ones.
+        """
         if observation.prefill:
             raise InputError("only the observation from `areset` can have a prefill, or one that restarts")
         if messages := observation.messages:
@@ -176,7 +187,7 @@ class Framing:
         self, messages: Sequence[Message], before: Sequence[Segment], made: Sequence[Call]
     ) -> list[int]:
         again = any(segment.origin == "env" and segment.role == messages[0].role for segment in before)
-        ids = self._tokenizer.encode(self._chat.bridge(messages, made, again=again))
+        ids = self._tokenizer.encode(self._chat.delta(messages, made, again=again))
         turn = before[-1]
         if turn.origin == "policy" and turn.finish == "eos":
             return ids[self._chat.already_written(ids, turn.ids[-1]) :]
@@ -216,3 +227,63 @@ def _storable(messages: Sequence[Message], keys: Sequence[str] = ()) -> tuple[Me
 def _split_closing(text: str) -> tuple[str, str]:
     match = _CLOSING_TAG.search(text, max(0, len(text) - 64))
     return (text[: match.start()], match[0]) if match else (text, "")
+
+
+def is_oversize(observation: Observation) -> bool:
+    """Whether to shorten an observation before it is tokenised, which could take a minute and a gigabyte.
+
+    What is left is still over the limit, so the limits treat it as they would have treated the whole.
+    """
+    texts = [message.content for message in observation.messages] or map(_text, observation.spans)
+    return sum(map(len, texts)) > WHOLE_CHARACTERS
+
+
+def is_far_over(texts: Iterable[str], tokens: int, tokenizer: Tokenizer) -> bool:
+    """Whether huge texts surely hold more than `tokens`. It tokenises no more of them than that takes."""
+    text, step = "\n".join(texts), WHOLE_CHARACTERS // 4
+    if len(text) <= max(WHOLE_CHARACTERS, _CHARACTERS_A_TOKEN * tokens):
+        return False
+    # A piece may have a few tokens more than it has within the whole.
+    counts = (len(tokenizer.encode_text(text[at : at + step])) - 4 for at in range(0, len(text), step))
+    return any(count > tokens + _SPARE_TOKENS for count in accumulate(counts))
+
+
+def shorten(observation: Observation, tokens: int, tokenizer: Tokenizer) -> tuple[Observation, int]:
+    """The observation with well over `tokens` tokens left, and an estimate of how many were dropped."""
+    if not observation.messages:
+        spans, dropped = _shorten_spans(observation.spans, tokens, tokenizer)
+        return replace(observation, content=spans), dropped
+    messages, total = [], 0
+    for message in observation.messages:
+        spans, dropped = _shorten_spans((message.content,), tokens, tokenizer)
+        messages.append(replace(message, content="".join(map(_text, spans))) if dropped else message)
+        total += dropped
+    return replace(observation, content=tuple(messages)), total
+
+
+def _shorten_spans(spans: Spans, tokens: int, tokenizer: Tokenizer) -> tuple[Spans, int]:
+    length = sum(len(_text(span)) for span in spans)
+    characters = max(WHOLE_CHARACTERS // 2, _CHARACTERS_A_TOKEN * (tokens + _SPARE_TOKENS))
+    while 2 * characters < length:
+        head = _head(spans, characters)
+        count = len(tokenizer.encode((_text(span), isinstance(span, Markup)) for span in head))
+        if count > tokens + _SPARE_TOKENS:
+            last = spans[-1]
+            tail = last if isinstance(last, Markup) else last[-_TAIL_CHARACTERS:]
+            return (*head, tail), round(count * (length - characters) / characters)
+        characters *= 2
+    return spans, 0
+
+
+def _head(spans: Spans, characters: int) -> Spans:
+    kept: list[str | Markup] = []
+    for span in spans:
+        if len(_text(span)) >= characters:
+            return (*kept, Markup(span.text[:characters]) if isinstance(span, Markup) else span[:characters])
+        kept.append(span)
+        characters -= len(_text(span))
+    return tuple(kept)
+
+
+def _text(span: str | Markup) -> str:
+    return span if isinstance(span, str) else span.text

@@ -54,7 +54,7 @@ class TokenSequence:
 
     @property
     def response_tokens(self) -> int:
-        """Those of all the episode's sequences."""
+        """The length of the responses of all the episode's sequences."""
         return self.earlier_tokens + len(self) - len(self.prompt.ids)
 
     @property

@@ -24,10 +24,8 @@ from rollgym.formats.template import Described, declare_tool
 from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Cut, cut
-from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder
-from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages
-from rollgym.rollout.context.markers import marker_ids
-from rollgym.rollout.context.oversize import is_oversize, shorten
+from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder, marker_ids
+from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages, is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
 from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, SegmentEnd
@@ -99,7 +97,10 @@ class TokenBudget(NamedTuple):
 
 
 class TokenContext:
-    """Once the environment has been reset, `markers` gives its marker tokens and `tools` its tools."""
+    """One episode's conversation as token ids.
+
+    Once the environment has been reset, `markers` gives its marker tokens and `tools` its tools.
+    """
 
     def __init__(
         self,

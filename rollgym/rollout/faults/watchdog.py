@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from rollgym.rollout.progress import Progress
+from rollgym.rollout.plan import Progress
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,10 @@ class Blocker(NamedTuple):
 
 
 class Watchdog:
-    """It also interrupts a call that blocks for `seconds`, if the loop runs on the main thread."""
+    """Names the episodes that stall.
+
+    It also interrupts a call that blocks for `seconds`, if the loop runs on the main thread.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._episodes: dict[Progress, None] = {}

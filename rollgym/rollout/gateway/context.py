@@ -1,7 +1,8 @@
 """The token context of one request: where its ids come from, and how its turn is drawn."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -14,18 +15,41 @@ from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
 from rollgym.errors import InputError
 from rollgym.formats.agent_format import AgentFormat
-from rollgym.formats.joints import Spans
+from rollgym.formats.deltas import Spans
 from rollgym.formats.template import calling, declare_tool
-from rollgym.rollout.context.framing import TokenisedPrompt
-from rollgym.rollout.context.oversize import is_far_over
+from rollgym.rollout.context.framing import TokenisedPrompt, is_far_over
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
-from rollgym.rollout.gateway.allowance import Allowance
 from rollgym.rollout.gateway.apis.fields import arguments_text
 from rollgym.rollout.gateway.history import StoredTurn
-from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, Refusal
+from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, RequestRefused
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment, checksum
+
+
+class Allowance:
+    """A request waits while the running ones might use up what it needs, so none is cut for their sake."""
+
+    def __init__(self) -> None:
+        self._promised = 0
+        self._returned = asyncio.Event()
+
+    @asynccontextmanager
+    async def reserve(self, needed: Callable[[], int], left: Callable[[], int]) -> AsyncIterator[None]:
+        """Set tokens aside for a request.
+
+        Both counts are asked for again after a wait. `left` takes no account of the running requests.
+        """
+        while self._promised and needed() + self._promised > left():
+            self._returned.clear()
+            await self._returned.wait()
+        tokens = max(0, needed())
+        self._promised += tokens
+        try:
+            yield
+        finally:
+            self._promised -= tokens
+            self._returned.set()
 
 
 class LimitReached(Exception):
@@ -49,7 +73,9 @@ class WrittenTurn(NamedTuple):
 
 
 class RequestContext(TokenContext):
-    """Call `begin`, `extend` or `branch`, and then `draw`.
+    """The context of one request.
+
+    Call `begin`, `extend` or `branch`, and then `draw`.
 
     A turn that must be a call, or must begin with given words, gets that start as the environment's
     tokens. A reasoning model thinks first.
@@ -259,4 +285,4 @@ def _template_refusals() -> Iterator[None]:
     try:
         yield
     except (InputError, RecursionError) as error:
-        raise Refusal(str(error), field="messages") from None
+        raise RequestRefused(str(error), field="messages") from None

@@ -16,17 +16,16 @@ from rollgym.envs.episode.session import Session
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.gateway.allowance import Allowance
 from rollgym.rollout.gateway.apis.fields import MOST_LEVELS, is_tool_name
-from rollgym.rollout.gateway.context import LimitReached, RequestContext, WrittenTurn
+from rollgym.rollout.gateway.context import Allowance, LimitReached, RequestContext, WrittenTurn
 from rollgym.rollout.gateway.history import History, StoredTurn
 from rollgym.rollout.gateway.neutral import (
     AgentMessage,
     AgentReply,
     AgentRequest,
-    Refusal,
     ReplyEnd,
     RequestProblem,
+    RequestRefused,
 )
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS, Refusals, comes_of_limit
 from rollgym.rollout.plan import EpisodePlan
@@ -34,7 +33,10 @@ from rollgym.rollout.segments import EnvSegment
 
 
 class Conversation:
-    """`model_for` gives the model that is set up for a request's tools."""
+    """One agent's requests, and their sequences.
+
+    `model_for` gives the model that is set up for a request's tools.
+    """
 
     def __init__(
         self,
@@ -65,14 +67,14 @@ class Conversation:
 
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
         if self._closed:
-            raise Refusal("the episode has ended", RequestProblem.STOPPED)
+            raise RequestRefused("the episode has ended", RequestProblem.STOPPED)
         self.refusals.took(request)  # if it is refused after all, it is added again
         task = asyncio.create_task(self._answer(request))
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
 
-    def refused(self, refusal: Refusal, body: bytes) -> None:
+    def refused(self, refusal: RequestRefused, body: bytes) -> None:
         if refusal.problem is RequestProblem.SIZE and self.has_turns:
             # No context holds that much, and the model may have asked for it.
             self.limit = self.limit or "context"
@@ -104,14 +106,16 @@ class Conversation:
         key = self._take_key()
         try:
             return await self._play_turn(self._history.complete(request), key)
-        except Refusal:
+        except RequestRefused:
             raise
         except LimitReached as reached:
             self.limit = self.limit or reached.limit
-            raise Refusal(f"{LIMIT_WORDS} on {reached.limit}", RequestProblem.LIMIT) from None
+            raise RequestRefused(f"{LIMIT_WORDS} on {reached.limit}", RequestProblem.LIMIT) from None
         except Exception as error:
             self.stop(error)
-            raise Refusal("the policy has failed, and the episode with it", RequestProblem.STOPPED) from None
+            raise RequestRefused(
+                "the policy has failed, and the episode with it", RequestProblem.STOPPED
+            ) from None
         finally:
             self.policy_keys[key] = False
 
@@ -200,11 +204,15 @@ def _observation(request: AgentRequest) -> EnvSegment:
 def _check_tool_choice(request: AgentRequest) -> None:
     names = [tool.name for tool in request.tools]
     if request.tool_choice == "required" and not names:
-        raise Refusal("`tool_choice` asks for a call, but there are no tools", field="tool_choice")
+        raise RequestRefused("`tool_choice` asks for a call, but there are no tools", field="tool_choice")
     if request.tool_name is not None and request.tool_name not in names:
-        raise Refusal(f"`tool_choice` names {request.tool_name!r:.80}, which is no tool", field="tool_choice")
+        raise RequestRefused(
+            f"`tool_choice` names {request.tool_name!r:.80}, which is no tool", field="tool_choice"
+        )
     if request.tool_choice == "required" and request.prefill:
-        raise Refusal("a reply cannot begin both with given words and with a call", field="tool_choice")
+        raise RequestRefused(
+            "a reply cannot begin both with given words and with a call", field="tool_choice"
+        )
 
 
 def _can_be_sent(call: Call) -> bool:

@@ -1,10 +1,14 @@
 """Plays the episodes of an `AgentEnv`: runs its agent against an endpoint, and keeps what was sampled."""
 
 import asyncio
+import dataclasses
 import logging
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, Self
 
+import msgspec
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
@@ -16,15 +20,15 @@ from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Graded
 from rollgym.envs.episode.pool import Pool
 from rollgym.errors import InputError, Refused, RollgymError
+from rollgym.formats.agent_format import AgentFormat
 from rollgym.formats.calls import ParseCalls
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import trajectory_of, with_grade
 from rollgym.rollout.gateway.context import CallerAborted
 from rollgym.rollout.gateway.conversation import Conversation
-from rollgym.rollout.gateway.forks import fork_metrics
-from rollgym.rollout.gateway.models import ToolModels
-from rollgym.rollout.gateway.neutral import AgentRequest
-from rollgym.rollout.gateway.server import Server
+from rollgym.rollout.gateway.history import fork_metrics
+from rollgym.rollout.gateway.neutral import AgentRequest, AgentTool
+from rollgym.rollout.gateway.server import GatewayServer
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.trajectory import Trajectory
 
@@ -34,17 +38,56 @@ _LIMIT_ADVICE = (
     "The agent had reached a limit. If that is why this was raised, return a reward in its place, "
     "or raise it `from` the client's error."
 )
+_TOOL_LISTS = 256
+
+
+class ToolModels:
+    """An agent's calls are always native, so "tags", which is the setting's default, stands for "auto"."""
+
+    def __init__(self, model: Model, calls: str | ParseCalls) -> None:
+        if not model.chat.template.exists:
+            raise InputError(f"an agent sends messages, but {model.tokenizer.name} has no chat template")
+        self._model, self._calls = model, calls
+        self._plain = AgentFormat(model.tokenizer, "tags", model.chat.template.arguments)
+        self._plain.check("user")
+        self._formats: LRUCache[bytes, AgentFormat] = LRUCache(_TOOL_LISTS)
+        if calls != "tags":
+            self._native  # noqa: B018  (a format that was asked for is checked at start-up)
+
+    def offering(self, tools: Sequence[AgentTool], limits: Limits) -> Model:
+        chat = self._plain
+        if tools:
+            key = msgspec.json.encode(tools)
+            if key not in self._formats:
+                self._formats[key] = self._native.offering(tools)
+            chat = self._formats[key]
+        return dataclasses.replace(
+            self._model, chat=chat, framing=self._model.framing.under(limits).using(chat)
+        )
+
+    @cached_property
+    def _native(self) -> AgentFormat:
+        """Learned when it is first needed, since an agent without tools can use any template."""
+        calls = "auto" if self._calls == "tags" else self._calls
+        try:
+            chat = AgentFormat(self._model.tokenizer, calls, self._plain.template.arguments)
+        except InputError as error:
+            # The advice that follows the cause is about tags, which an agent cannot use.
+            cause = str(error).partition("; use calls=tags")[0].replace(", calls=tags", "")
+            raise InputError(f"the agent's tools cannot be offered: {cause}") from None
+        chat.check("tool")
+        return chat
 
 
 class Gateway:
-    """Use it in `async with`, which starts and stops its server."""
+    """Serves the policy to agents. Use it in `async with`, which starts and stops its server."""
 
     def __init__(self, model: Model, pool: Pool[Env], calls: str | ParseCalls) -> None:
         assert issubclass(pool.env_class, AgentEnv)
         self._model, self._pool, self._env_class = model, pool, pool.env_class
         self._check(pool.limits)
         self._models = ToolModels(model, calls)
-        self._server = Server()
+        self._server = GatewayServer()
         self._running: dict[str, Conversation] = {}
         self._warned: set[str] = set()
 

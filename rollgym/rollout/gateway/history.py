@@ -1,17 +1,19 @@
 """Finds the earlier turn that a request continues, or says why there is none."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
-from typing import Literal, NamedTuple
+from itertools import islice, pairwise, takewhile
+from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from rollgym.core.records import Call
 from rollgym.core.thoughts import CLOSE, OPEN
 from rollgym.rollout.context.sequence import TokenSequence
-from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, AgentTool, Refusal
+from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, AgentTool, RequestRefused
+from rollgym.rollout.segments import EpisodeSequence
 
 Cause = Literal["branch", "repeat", "edit", "tools", "thought", "ambiguous", "new"]
 
@@ -76,10 +78,12 @@ class History:
         if request.previous is not None:
             earlier = self._by_id.get(request.previous)
             if earlier is None or earlier.reply is None:
-                raise Refusal("this episode has no such previous response", field="previous_response_id")
+                raise RequestRefused(
+                    "this episode has no such previous response", field="previous_response_id"
+                )
             messages[:0] = earlier.conversation
         if not messages or messages[-1].role == "assistant":
-            raise Refusal(
+            raise RequestRefused(
                 "the conversation must end with a message for the model to answer", field="messages"
             )
         return replace(request, messages=_tidy(messages))
@@ -189,3 +193,27 @@ def _tidy_turn(message: AgentMessage) -> AgentMessage:
     if text.startswith(OPEN) and CLOSE in text:
         thought, _, text = text.removeprefix(OPEN).partition(CLOSE)
     return replace(message, text=text.strip(), thought=thought.strip())
+
+
+def fork_metrics(sequences: Sequence[EpisodeSequence]) -> dict[str, float]:
+    """Every episode has every name, so that a mean over episodes is the rate."""
+    causes = [sequence.cause for sequence in sequences]
+    metrics = {f"forks_{cause}": float(causes.count(cause)) for cause in get_args(Cause)}
+    return metrics | {"repeated_share": _repeated_share(sequences)}
+
+
+def _repeated_share(sequences: Sequence[EpisodeSequence]) -> float:
+    """The share of all tokens that a trainer would save if it computed each common start once."""
+    if len(sequences) < 2:
+        return 0.0
+    # In sorted order, each shares its longest start with a neighbour.
+    ordered = sorted(sequence.prompt_ids + sequence.response_ids for sequence in sequences)
+    repeated = sum(_common_start(first, second) for first, second in pairwise(ordered))
+    return repeated / sum(map(len, ordered))
+
+
+def _common_start(first: list[int], second: list[int]) -> int:
+    def differs(at: int) -> bool:
+        return first[: at + 1] != second[: at + 1]
+
+    return bisect_left(range(min(len(first), len(second))), True, key=differs)

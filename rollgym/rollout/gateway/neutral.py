@@ -15,7 +15,10 @@ ReplyEnd = Literal["end", "calls", "stop", "length"]
 
 
 class AgentMessage(Struct, frozen=True, gc=False):
-    """Only the assistant's has a `thought` and `calls`. A tool's names the call that it answers."""
+    """A message, in any of the APIs.
+
+    Only the assistant's has a `thought` and `calls`. A tool's names the call that it answers.
+    """
 
     role: Role
     text: str
@@ -77,7 +80,7 @@ class RequestProblem(Enum):
         self.status, self.code = status, code
 
 
-class Refusal(Exception):
+class RequestRefused(Exception):
     """The agent gets this as its API's own error."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollgym.rollout.gateway.neutral import AgentRequest, Refusal
+from rollgym.rollout.gateway.neutral import AgentRequest, RequestRefused
 
 #: These words are in the error for a limit, and in its HTTP status line, so a client's exception has them.
 LIMIT_WORDS = "the episode has reached its limit"
@@ -34,7 +34,7 @@ class Refusals:
         """Why the first of those that stand was refused."""
         return next((refused.cause for refused in self._standing), None)
 
-    def add(self, refusal: Refusal, body: bytes) -> None:
+    def add(self, refusal: RequestRefused, body: bytes) -> None:
         self._standing[_Refused(refusal.message, _last_words(body))] = None
 
     def took(self, request: AgentRequest) -> None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
@@ -17,9 +19,8 @@ from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
-from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, Refusal, RequestProblem
+from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, RequestProblem, RequestRefused
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS
-from rollgym.rollout.gateway.retries import Retries
 
 MAX_REQUEST_BYTES = 32 * 2**20
 #: A stream begins with its reply, or after this long. Until then an error can still be an HTTP status.
@@ -40,15 +41,61 @@ _MODELS = {
 _BACKLOG = 4096
 
 
+@dataclass
+class Exchange:
+    reply: asyncio.Task[AgentReply]
+    _waiting: int = 0
+    _delivered: bool = False
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether every client that asked has hung up before it had the reply."""
+        return not (self._waiting or self._delivered)
+
+    @contextmanager
+    def delivering(self) -> Iterator[None]:
+        """Around a client's wait, which is cancelled if it hangs up. The turn goes on, for the retry."""
+        self._waiting += 1
+        try:
+            yield
+            self._delivered = True
+        finally:
+            self._waiting -= 1
+
+
+class Retries:
+    """Answers a retried request from its first try, so that nothing is sampled twice.
+
+    The same body may also be a wish for a second sample, so a retry must show that it is one.
+    """
+
+    def __init__(self) -> None:
+        self._exchanges: defaultdict[tuple[int, int, str | None], list[Exchange]] = defaultdict(list)
+
+    def exchange(
+        self, body: bytes, headers: Mapping[str, str], begin: Callable[[], asyncio.Task[AgentReply]]
+    ) -> Exchange:
+        """The exchange that this request repeats, or else a new one."""
+        key = headers.get("Idempotency-Key")
+        earlier = self._exchanges[len(body), hash(body), key]
+        if abandoned := next((exchange for exchange in earlier if exchange.abandoned), None):
+            return abandoned
+        # OpenAI's and Anthropic's clients count their tries in this header.
+        is_retry = key is not None or headers.get("X-Stainless-Retry-Count", "0") != "0"
+        if not (earlier and is_retry):
+            earlier.append(Exchange(begin()))
+        return earlier[-1]
+
+
 class Answerer(Protocol):
     def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
-        """The task, or this call itself, raises `Refusal` if there is to be no reply."""
+        """The task, or this call itself, raises `RequestRefused` if there is to be no reply."""
 
-    def refused(self, refusal: Refusal, body: bytes) -> None:
+    def refused(self, refusal: RequestRefused, body: bytes) -> None:
         """Hear that a request could not be honoured."""
 
 
-class Server:
+class GatewayServer:
     """Serves on the running event loop. A request's key decides which episode answers it."""
 
     def __init__(self) -> None:
@@ -95,7 +142,7 @@ class Server:
             if (http.method, path) == ("GET", "/models"):
                 return _json(_MODELS)
             raise _no_route(http)  # which asks for no turn, so the episode loses nothing by it
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             response = _json(api.error(refusal), refusal.problem.status)
             if refusal.problem is RequestProblem.LIMIT:
                 response.set_status(refusal.problem.status, LIMIT_WORDS)
@@ -111,7 +158,7 @@ class Server:
             if path not in _APIS:
                 raise _no_route(http)
             return await self._answer(http, api, body)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             if refusal.problem in (RequestProblem.INVALID, RequestProblem.ROUTE, RequestProblem.SIZE):
                 episode.refused(refusal, body)
             raise
@@ -121,14 +168,16 @@ class Server:
         for key in (bearer, http.headers.get("X-Api-Key", "")):
             if key in self._episodes:
                 return key
-        raise Refusal("the key is not that of a running episode; use `endpoint.key`", RequestProblem.KEY)
+        raise RequestRefused(
+            "the key is not that of a running episode; use `endpoint.key`", RequestProblem.KEY
+        )
 
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
         episode, retries = self._episodes[self._key(http)]  # it may have ended while the body came
         try:
             request = api.read(decode_object(body))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal(f"the body is not a JSON object: {error}") from None
+            raise RequestRefused(f"the body is not a JSON object: {error}") from None
         exchange = retries.exchange(body, http.headers, lambda: episode.answer(request))
         with exchange.delivering():
             await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)
@@ -140,16 +189,18 @@ class Server:
         return _json(api.write(reply, request))
 
 
-def _no_route(http: web.Request) -> Refusal:
+def _no_route(http: web.Request) -> RequestRefused:
     served = ", ".join(f"/v1{route}" for route in _APIS)
-    return Refusal(f"this endpoint takes a POST to {served}, not to {http.path!r:.80}", RequestProblem.ROUTE)
+    return RequestRefused(
+        f"this endpoint takes a POST to {served}, not to {http.path!r:.80}", RequestProblem.ROUTE
+    )
 
 
 async def _read(http: web.Request) -> bytes:
     try:
         return await http.read()
     except web.HTTPRequestEntityTooLarge:
-        raise Refusal(
+        raise RequestRefused(
             f"a request may have up to {MAX_REQUEST_BYTES >> 20} MiB", RequestProblem.SIZE
         ) from None
 
@@ -165,7 +216,7 @@ async def _slow_stream(
             await asyncio.wait([reply], timeout=KEEP_ALIVE_SECONDS)
         try:
             events = b"".join(api.stream(_result(reply), request))
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             events = api.stream_error(refusal)
         await response.write_eof(events)
     return response
@@ -173,7 +224,7 @@ async def _slow_stream(
 
 def _result(reply: asyncio.Task[AgentReply]) -> AgentReply:
     if reply.cancelled():
-        raise Refusal("the episode has ended", RequestProblem.STOPPED)
+        raise RequestRefused("the episode has ended", RequestProblem.STOPPED)
     return reply.result()
 
 

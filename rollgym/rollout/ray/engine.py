@@ -9,8 +9,8 @@ from rollgym.core.task import Task
 from rollgym.errors import require_at_least_one, require_extra
 from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.epochs import Epochs
-from rollgym.rollout.faults.outages import OutageWatch
+from rollgym.rollout.faults.handling import OutageWatch
+from rollgym.rollout.plan import Epochs
 from rollgym.rollout.ray.cluster import Cluster, Group
 from rollgym.rollout.trajectory import Trajectory
 

@@ -44,7 +44,7 @@ def vote_weights(scores: Sequence[float]) -> Sequence[float]:
 def pick(
     rule: Rule, among: Sequence[int], scores: Sequence[float], weights: Sequence[float], classes: Classes
 ) -> int:
-    """`among` lists places in the other three, in ascending order."""
+    """Pick one sample by a rule. `among` lists places in the other three, in ascending order."""
     camps: defaultdict[int, list[int]] = defaultdict(list)
     for at in among if rule != "best" else ():
         if (number := classes[at]) is not None:

@@ -14,9 +14,7 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.shared.exceptions import ConnectionClosedError
 
 from rollgym.errors import Refused, ToolError, Unavailable, first_line
-from rollgym.tools.mcp.address import Address, Command
-from rollgym.tools.mcp.http import Exchange, HttpTransport, watch_exchange
-from rollgym.tools.mcp.results import result_of
+from rollgym.tools.mcp.transport import Address, Command, HttpExchange, HttpTransport, watch_exchange
 from rollgym.tools.tool import Result
 
 START_SECONDS = 120.0
@@ -94,7 +92,7 @@ class Connection:
             # The SDK would wait for ever to end its session on a server that hangs.
             self._scope.deadline = anyio.current_time() + _GOODBYE_SECONDS
 
-    def _fault_of(self, name: str, error: Exception, exchange: Exchange) -> Exception:
+    def _fault_of(self, name: str, error: Exception, exchange: HttpExchange) -> Exception:
         if exchange.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             return ToolError(f"the arguments are too long for {name}")
         if isinstance(error, MCPError) and _is_the_tools_answer(error, exchange):
@@ -158,7 +156,7 @@ def _check_sendable(name: str, arguments: dict[str, Any]) -> None:
         raise ToolError(f"bad arguments for {name}: {first_line(error)}") from None
 
 
-def _is_the_tools_answer(error: MCPError, exchange: Exchange) -> bool:
+def _is_the_tools_answer(error: MCPError, exchange: HttpExchange) -> bool:
     """The code alone cannot tell: servers use the same ones for a handler's error and a lost session."""
     if isinstance(error, ConnectionClosedError):
         return False
@@ -167,3 +165,41 @@ def _is_the_tools_answer(error: MCPError, exchange: Exchange) -> bool:
     if exchange.status == HTTPStatus.OK:
         return exchange.readable and error.code != types.PARSE_ERROR  # the SDK's code for a garbled reply
     return exchange.status == HTTPStatus.BAD_REQUEST and error.code == types.INVALID_PARAMS
+
+
+def result_of(result: types.CallToolResult) -> Result:
+    texts = [_block_text(block) for block in result.content]
+    structured = result.structured_content
+    if structured is not None and not _is_shown(structured, texts):
+        texts.append(json.dumps(structured, ensure_ascii=False))
+    text = "\n".join(texts)
+    if result.is_error and not text.startswith("Error"):
+        text = f"Error: {text}"
+    return Result(text, ok=not result.is_error)
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent(text=text):
+            return text
+        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.ResourceLink(uri=uri):
+            return str(uri)
+    return f"[{block.type} left out: it is not text]"
+
+
+def _is_shown(value: Any, texts: list[str]) -> bool:
+    """Servers wrap a plain value, as in {"result": 2}, and may give each item of a list its own text."""
+    if any(_spells(text, value) for text in texts):
+        return True
+    if isinstance(value, list):
+        return len(value) == len(texts) > 0 and all(map(_spells, texts, value))
+    return isinstance(value, dict) and len(value) == 1 and _is_shown(next(iter(value.values())), texts)
+
+
+def _spells(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except (ValueError, RecursionError):
+        return False

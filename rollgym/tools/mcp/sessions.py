@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from rollgym.tools.mcp.address import Address, Url
 from rollgym.tools.mcp.connection import START_SECONDS, Connection
+from rollgym.tools.mcp.transport import Address, Url
 from rollgym.tools.tool import Result
 
 

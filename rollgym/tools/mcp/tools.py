@@ -9,11 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollgym.concurrency.limiter import Limiter
 from rollgym.errors import InputError, Unavailable, require_extra
-from rollgym.tools.limiter import Limiter
-from rollgym.tools.mcp.address import Address, Command, Url
-from rollgym.tools.servers import ServerSession, ServerTool, ToolServer
-from rollgym.tools.tool import RESERVED_TAGS, check_limits, is_valid_name
+from rollgym.tools.mcp.transport import Address, Command, Url
+from rollgym.tools.tool import (
+    RESERVED_TAGS,
+    ServerSession,
+    ServerTool,
+    ToolServer,
+    check_limits,
+    is_valid_name,
+)
 
 if TYPE_CHECKING:
     from rollgym.tools.mcp.connection import Connection

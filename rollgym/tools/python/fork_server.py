@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
@@ -19,8 +19,8 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from rollgym.errors import Unavailable
-from rollgym.tools.python import bubblewrap, buffers, seccomp, syscalls
-from rollgym.tools.python.guest import wire
+from rollgym.tools.python import buffers, seccomp
+from rollgym.tools.python.guest import confine, wire
 from rollgym.tools.python.packages import Packages
 from rollgym.tools.python.readable import Readable
 from rollgym.tools.python.records import Caps
@@ -30,6 +30,7 @@ _BOOT = "import sys; sys.path.append(sys.argv[1]); from guest.server import main
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1"}
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME")
 _PATIENCE_SECONDS = 120.0
+_STREAMS = ("stdin", "stdout", "stderr")
 
 
 class ForkServer:
@@ -56,7 +57,7 @@ class ForkServer:
         setup = _setup(self._root, packages, preload, in_bubblewrap=bwrap is not None)
         command = [sys.executable, "-S", "-P", "-B", "-c", _BOOT, str(Path(__file__).parent)]
         if bwrap:
-            command = bubblewrap.command(bwrap, command[1:], self._root, packages.paths)
+            command = under_bubblewrap(bwrap, command[1:], self._root, packages.paths)
         self._log = self._files.new()
         self._link, theirs = socket.socketpair()
         self._link.settimeout(_PATIENCE_SECONDS)
@@ -83,7 +84,7 @@ class ForkServer:
     def send(self, action: int, caps: Caps, *processes: Sequence[int], job: int | None = None) -> int:
         """Returns the job's number, for `wait`. Each process is given as its descriptors."""
         job = job or next(self._numbers)
-        request = wire.Request(action, job, len(processes), **asdict(caps))
+        request = wire.ChildRequest(action, job, len(processes), **asdict(caps))
         self._transmit(request, [descriptor for process in processes for descriptor in process])
         return job
 
@@ -107,12 +108,12 @@ class ForkServer:
         return reply
 
     def kill(self, job: int) -> None:
-        self._transmit(wire.Request(wire.KILL, job), [])
+        self._transmit(wire.ChildRequest(wire.KILL, job), [])
 
     def close(self) -> None:
         self._lose("is closed")
 
-    def _transmit(self, request: wire.Request, descriptors: list[int]) -> None:
+    def _transmit(self, request: wire.ChildRequest, descriptors: list[int]) -> None:
         if not self.lost:
             try:
                 socket.send_fds(self._link, [wire.REQUEST.pack(*request)], descriptors)
@@ -168,9 +169,41 @@ def _readable(packages: Packages) -> tuple[list[str], str]:
 def _setup(root: str, packages: Packages, preload: Sequence[str], *, in_bubblewrap: bool) -> wire.Setup:
     machine = platform.machine()
     files = root, packages.modules, packages.metadata, *_readable(packages), list(preload)
-    if sys.platform != "linux" or machine not in syscalls.ARCHITECTURES or sys.maxsize < 2**32:
+    if sys.platform != "linux" or machine not in seccomp.ARCHITECTURES or sys.maxsize < 2**32:
         return wire.Setup(*files, {}, b"", b"", b"")
     asking, plain = [seccomp.server_filter(machine, ask) for ask in (seccomp.ASK_SERVER, seccomp.ALLOW)]
-    calls = syscalls.numbers(machine)
+    calls = seccomp.numbers(machine)
     child = seccomp.child_filter(machine)
     return wire.Setup(*files, calls, asking, plain, child, in_bubblewrap)
+
+
+def under_bubblewrap(
+    bwrap: str, arguments: Sequence[str], scratch: str, packages: Iterable[str]
+) -> list[str]:
+    """Hide the machine's files where the kernel has no Landlock.
+
+    Python with `arguments`, able to read what Landlock would let it, and to write only `scratch`.
+    """
+    python = os.path.realpath(sys.executable)
+    readable = Readable([python, f"{sys.prefix}/pyvenv.cfg", str(Path(confine.__file__).parent), *packages])
+    # As the first process of its own namespace, the server sees no others, and its children die with it.
+    options = ["--unshare-pid", "--as-pid-1", "--unshare-ipc", "--cap-drop", "ALL"]
+    for path, allowed in readable.rules.items():
+        options += ["--ro-bind", str(path), str(path)] if allowed else ["--tmpfs", str(path)]
+    for link in _links(readable):
+        options += ["--symlink", str(link.resolve()), str(link)]
+    for path, allowed in readable.rules.items():
+        options += [] if allowed else ["--remount-ro", str(path)]
+    for device in (os.devnull, *confine.DEVICES):
+        options += ["--dev-bind", device, device]
+    for number, stream in enumerate(_STREAMS):
+        options += ["--symlink", f"/proc/self/fd/{number}", f"/dev/{stream}"]
+    options += ["--proc", "/proc", "--remount-ro", "/proc", "--tmpfs", scratch, "--remount-ro", "/"]
+    return [bwrap, *options, "--chdir", scratch, "--", python, *arguments]
+
+
+def _links(readable: Readable) -> list[Path]:
+    """Those on the way to a readable path, such as /lib, that no mount shows already."""
+    steps = {step for path in readable.named if path.exists() for step in (path, *path.parents)}
+    links = {step.parent.resolve() / step.name for step in steps if step.is_symlink()}
+    return sorted(link for link in links if not readable.allows(link))

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollgym.core.fences import last_block
+from rollgym.core.text import last_block
 from rollgym.tools.python.guards import parse_names
 from rollgym.tools.python.interpreter import Interpreter
 from rollgym.tools.python.records import Caps

@@ -1,8 +1,9 @@
 """Opens what a trainer's worker would open, one route at a time and with no model."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+import re
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
 from rollgym.envs.spec import EnvSpec, Route, as_spec
 from rollgym.errors import InputError, Problems, Unavailable
-from rollgym.net import is_loopback, shown
+from rollgym.net import is_loopback, parse_url, shown
 from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.retrieval.client import RetrieveClient
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.routes import settle_routes
 from rollgym.rollout.shaping import Shaping
@@ -30,7 +32,6 @@ from rollgym.runs.recording import check_folder
 from rollgym.scorers.scorer import make_scorer
 from rollgym.trainers.check.findings import Findings
 from rollgym.trainers.check.rows import NATIVE_TAG, Reader, read_all
-from rollgym.trainers.check.services import try_retriever, urls_in
 from rollgym.trainers.player import Player
 from rollgym.trainers.settings_file import Entry, read_entries
 from rollgym.trainers.slime.flags import NORMALIZE
@@ -44,6 +45,7 @@ _LAUNCH_NEEDS = {
     "verl": f"++{MANAGER}={HOOKS}.Manager, and for GRPO algorithm.adv_estimator=rollgym_grpo",
     "trl": "reward_funcs=rollgym.trainers.trl.reward_func, if the trainer is TRL",
 }
+_URL = re.compile(r"https?://[^\s,]+")
 
 
 class _NoModel(Policy):
@@ -234,3 +236,28 @@ class Check:
 
 def _subject(entry: Entry, what: str) -> str:
     return what if entry.name is None else f"agent loop {entry.name}, {what}"
+
+
+def urls_in(settings: Any) -> Iterator[URL]:
+    if isinstance(settings, str):
+        for text in _URL.findall(settings):
+            with suppress(ValueError):
+                yield parse_url(text)
+    elif isinstance(settings, Mapping | list | tuple):
+        for item in settings.values() if isinstance(settings, Mapping) else settings:
+            yield from urls_in(item)
+
+
+async def try_retriever(pool: Pool[Env]) -> str | None:
+    """Search once, since opening lets a server pass that answers with errors. Returns any advice."""
+    client = pool.resources
+    if not isinstance(client, RetrieveClient):
+        return None
+    await client.search_once()
+    if client.identity:
+        return None
+    return (
+        f"{shown(client.url)} is not `rollgym serve`. If it is Search-R1's own server on a GPU, it searches "
+        "without a lock, and every worker sends it many queries at once. Serve the same files with "
+        "`rollgym serve e5_Flat.index --corpus FILE --model ENCODER`, which batches them"
+    )

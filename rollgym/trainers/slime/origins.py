@@ -23,7 +23,7 @@ _SAMPLING = {
 }
 
 
-class Origin(NamedTuple):
+class SampleOrigin(NamedTuple):
     #: The sample's group, which is empty if it is not known, and its number in that group.
     group: str
     number: int
@@ -46,23 +46,25 @@ class Origins:
         )
         self._ties: Counter[tuple[bytes, int]] = Counter()
 
-    def of_training(self, sample: Any) -> Origin:
+    def of_training(self, sample: Any) -> SampleOrigin:
         size = getattr(self._args, "n_samples_per_prompt", None) or 1
         source = self._source(self._training, sample) if self._training else ""
         if self._training and self._routed:
             source = source or Path(self._args.prompt_data.partition("@[")[0]).stem
         group = "" if sample.group_index is None else str(sample.group_index)
-        return Origin(group, (sample.index or 0) % size, source or "slime")
+        return SampleOrigin(group, (sample.index or 0) % size, source or "slime")
 
-    def of_evaluation(self, sample: Any, sampling_params: Mapping[str, Any]) -> Origin:
+    def of_evaluation(self, sample: Any, sampling_params: Mapping[str, Any]) -> SampleOrigin:
         index = sample.index or 0
         rows = self._set_of(sample, sampling_params)
         if rows is None:  # a rollout function of the user's own made the sample
-            return Origin("", index % (getattr(self._args, "n_samples_per_eval_prompt", None) or 1), "slime")
+            return SampleOrigin(
+                "", index % (getattr(self._args, "n_samples_per_eval_prompt", None) or 1), "slime"
+            )
         name = rows.settings.name
         row, number = divmod(index, rows.samples_per_row)
         source = self._source(rows, sample) or name
-        return Origin(
+        return SampleOrigin(
             f"eval-{name}-{row}", number, source, name if self._sets_of_source[source] > 1 else None
         )
 

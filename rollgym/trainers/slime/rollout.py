@@ -23,9 +23,8 @@ from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import samples
 from rollgym.trainers.slime.flags import add_log_hooks, check_flags, warn_of_flags
-from rollgym.trainers.slime.groups import Groups
-from rollgym.trainers.slime.origins import Origin, Origins
-from rollgym.trainers.slime.siblings import Siblings, each_sample
+from rollgym.trainers.slime.origins import Origins, SampleOrigin
+from rollgym.trainers.slime.siblings import Groups, Siblings, each_sample
 from rollgym.trainers.slime.teacher import Teacher, has_served_teacher, trains_on_teacher_alone
 
 log = logging.getLogger(__name__)
@@ -49,8 +48,8 @@ async def generate(
     In training, an environment whose episodes may have several sequences gives a list of samples.
     """
 
-    async def begin() -> _Rollouts:
-        return _Rollouts(args)
+    async def begin() -> _SlimeRollouts:
+        return _SlimeRollouts(args)
 
     key = "slime", _router_url(args), repr(getattr(args, "rollgym", None))
     rollouts = await once(key, begin)
@@ -60,7 +59,7 @@ async def generate(
     return await rollouts.generate(sample, sampling_params, evaluation)
 
 
-class _Rollouts:
+class _SlimeRollouts:
     """What the episodes of one slime job share."""
 
     def __init__(self, args: Any) -> None:
@@ -147,7 +146,7 @@ class _Rollouts:
         player: Player,
         task: Task,
         sample: Any,
-        origin: Origin,
+        origin: SampleOrigin,
         sampling_params: Mapping[str, Any],
         evaluation: bool,
     ) -> Trajectory:
@@ -225,7 +224,7 @@ def _check_reward_key(args: Any, settings: Settings, episode: Trajectory) -> Non
         )
 
 
-async def _record(player: Player, episode: Trajectory, origin: Origin, evaluation: bool) -> None:
+async def _record(player: Player, episode: Trajectory, origin: SampleOrigin, evaluation: bool) -> None:
     if origin.set_name:
         episode = replace(episode, source=f"{origin.set_name}/{episode.source}")
     await player.record(

@@ -1,7 +1,7 @@
 """TRL's rollout function: plays an episode for each prompt, on the trainer's own model."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollgym.concurrency.background import block_on, close_in_background
@@ -13,11 +13,10 @@ from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.precision import precision_named
-from rollgym.trainers.outcome import Tokens, statistics_of
+from rollgym.trainers.outcome import Tokens, statistics_of, step_metrics
 from rollgym.trainers.player import Player, read_trainer_settings
-from rollgym.trainers.trl.rows import Span, to_row
+from rollgym.trainers.trl.rows import Span, TasksByPrompt, to_row
 from rollgym.trainers.trl.settings import check_settings
-from rollgym.trainers.trl.tasks import TasksByPrompt
 from rollgym.trainers.trl.trainer import Batches, extend
 
 _BATCH = 32
@@ -29,8 +28,8 @@ def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[
     Pass it as `functools.partial(rollout_func, env=..., options=...)`.
     """
     if not hasattr(trainer, "rollgym"):
-        trainer.rollgym = _Rollouts(trainer, *read_trainer_settings(settings, "trl"))
-    rollouts: _Rollouts = trainer.rollgym
+        trainer.rollgym = _TrlRollouts(trainer, *read_trainer_settings(settings, "trl"))
+    rollouts: _TrlRollouts = trainer.rollgym
     return rollouts.generate(prompts)
 
 
@@ -40,7 +39,7 @@ class _Played(NamedTuple):
     statistics: dict[str, Any]
 
 
-class _Rollouts:
+class _TrlRollouts:
     def __init__(self, trainer: Any, spec: EnvSpec, settings: Settings) -> None:
         check_settings(trainer, spec, settings)
         self._trainer, self._batches, self._calls = trainer, Batches(), 0
@@ -114,3 +113,15 @@ class _Rollouts:
         )
         await player.record(episode, step=step, group=group, split="train" if training else "validation")
         return _Played(*to_row(episode, player.filler), statistics_of(episode, group))
+
+
+def reward_func(
+    rollgym: Sequence[Mapping[str, Any]], log_metric: Callable[[str, float], None], **_: Any
+) -> list[float | None]:
+    """The rewards to train on. TRL leaves a None, for a failed or masked episode, out of the baseline."""
+    from accelerate.utils import gather_object
+
+    # Over all processes, since a group may span them and they must all log the same names.
+    for name, value in step_metrics(gather_object(list(rollgym))).items():
+        log_metric(name, value)
+    return [None if episode.get("left_out") else episode["reward"] for episode in rollgym]

@@ -4,9 +4,14 @@ from typing import Any
 
 from rollgym.errors import InputError
 from rollgym.trainers.player import Player, read_trainer_settings
-from rollgym.trainers.verl.loop_file import our_entries
 from rollgym.trainers.verl.policy import VerlPolicy
-from rollgym.trainers.verl.settings import check_settings, check_several_sequences, is_legacy, setting
+from rollgym.trainers.verl.settings import (
+    check_settings,
+    check_several_sequences,
+    is_legacy,
+    our_entries,
+    setting,
+)
 
 
 def check_launch(config: Any) -> None:

@@ -14,18 +14,15 @@ from verl.utils.ray_utils import auto_await
 from rollgym.errors import InputError
 from rollgym.trainers.outcome import step_metrics
 from rollgym.trainers.verl.advantages import over_trained_rows
-from rollgym.trainers.verl.loop_file import LoopNames
-from rollgym.trainers.verl.outputs import KEY, move_turn_scores
-from rollgym.trainers.verl.place import SAMPLE, SPARE, SPLIT, STEP
-from rollgym.trainers.verl.settings import needs_manager
-from rollgym.trainers.verl.steps import LostSteps, require_tokens, rows_to_update
-from rollgym.trainers.verl.validation import over_graded_episodes
+from rollgym.trainers.verl.outputs import KEY, SAMPLE, SPARE, SPLIT, STEP, move_turn_scores
+from rollgym.trainers.verl.settings import LoopNames, needs_manager
+from rollgym.trainers.verl.steps import LostSteps, over_graded_episodes, require_tokens, rows_to_update
 from rollgym.trainers.verl.wrapping import around
 
 _INFO = "rollgym_info"
 
 
-class Worker(AgentLoopWorker):  # type: ignore[misc]
+class LegacyWorker(AgentLoopWorker):  # type: ignore[misc]
     def _postprocess(self, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         """verl wants the same metrics in all rows of all workers, so they travel in one column."""
         for row in inputs:
@@ -38,7 +35,7 @@ class LegacyManager(AgentLoopManager):  # type: ignore[misc]
     """verl's own, which also tells each episode its place, and joins the metrics of its workers."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.agent_loop_workers_class = ray.remote(Worker)
+        self.agent_loop_workers_class = ray.remote(LegacyWorker)
         super().__init__(*args, **kwargs)
         self._loop_names, self._lost_steps = LoopNames(self.config), LostSteps()
         self._names_seen: set[str] = set()

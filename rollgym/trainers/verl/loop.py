@@ -15,10 +15,19 @@ from rollgym.runs.describing import choices_of
 from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.verl import settings
-from rollgym.trainers.verl.loop_file import our_entries
-from rollgym.trainers.verl.outputs import outputs_of, reward_info, statistics_for
-from rollgym.trainers.verl.place import SAMPLE, SPARE, SPLIT, STEP, Place, place_of
+from rollgym.trainers.verl.outputs import (
+    SAMPLE,
+    SPARE,
+    SPLIT,
+    STEP,
+    TrainingPosition,
+    outputs_of,
+    position_of,
+    reward_info,
+    statistics_for,
+)
 from rollgym.trainers.verl.policy import VerlPolicy, context_length
+from rollgym.trainers.verl.settings import our_entries
 from rollgym.trainers.verl.stopping import send_error
 
 _VERLS_ARGUMENTS = ("name", "processor", "hf_model_type", "dataset_cls", "data_config", "tools")
@@ -47,36 +56,43 @@ class AgentLoop:
         """verl's output for the episode, or a list with one for each of its sequences."""
         if SPLIT not in row:
             raise InputError(settings.needs_manager(self._config))
-        place = place_of(row)
+        position = position_of(row)
         try:
-            outputs = await self._run(sampling_params, row, place)
+            outputs = await self._run(sampling_params, row, position)
         except Exception as error:
-            if place.v1:
+            if position.v1:
                 await send_error(error)
             raise
         return outputs if len(outputs) > 1 else outputs[0]
 
-    async def _run(self, sampling_params: Mapping[str, Any], row: Mapping[str, Any], place: Place) -> Any:
-        player = await once(self._key, partial(self._open, place))
+    async def _run(
+        self, sampling_params: Mapping[str, Any], row: Mapping[str, Any], position: TrainingPosition
+    ) -> Any:
+        player = await once(self._key, partial(self._open, position))
         columns = {name: value for name, value in row.items() if name not in _NOT_THE_TASKS}
         columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
         task = to_task(player.task_maker, columns, "verl")
         group = str(row.get("uid", task.id))
-        episode = await self._play(player, task, group, place, sampling_params)
+        episode = await self._play(player, task, group, position, sampling_params)
         if episode.later_sequences and not player.engine.may_restart:
-            settings.check_several_sequences(self._config, v1=place.v1)
-        await _record(player, group, place, episode)
+            settings.check_several_sequences(self._config, v1=position.v1)
+        await _record(player, group, position, episode)
         return outputs_of(
             episode,
             statistics_for(episode, group, self._config.algorithm.adv_estimator),
             reward_info(episode, (*episode.metrics, *player.settings.metrics)),
             filler=player.filler,
-            version=place.weight_version,
+            version=position.weight_version,
             blank_experts=_policy(player).experts_row,
         )
 
     async def _play(
-        self, player: Player, task: Task, group: str, place: Place, parameters: Mapping[str, Any]
+        self,
+        player: Player,
+        task: Task,
+        group: str,
+        position: TrainingPosition,
+        parameters: Mapping[str, Any],
     ) -> Trajectory:
         top_k = parameters.get("top_k") or -1
         sampling = Sampling(
@@ -91,13 +107,13 @@ class AgentLoop:
         is_seeded = self._rollout.get("full_determinism")
         episode = await player.play(
             task,
-            sample=place.sample,
+            sample=position.sample,
             sampling=sampling,
             limits=Limits(tokens=response_length or None, context=context),
-            before_stop=partial(_record, player, group, place),
-            seed=derive_seed(self._rollout.seed, place.split, place.step) if is_seeded else None,
+            before_stop=partial(_record, player, group, position),
+            seed=derive_seed(self._rollout.seed, position.split, position.step) if is_seeded else None,
             # verl gives a row a new uid at each step, so it then gets a new game.
-            group_seed=derive_seed(group, str(place.step)),
+            group_seed=derive_seed(group, str(position.step)),
         )
         if len(episode.prompt) > prompt_length:
             player.warn_once(
@@ -106,13 +122,13 @@ class AgentLoop:
             return as_failed(episode, "setup", f"the prompt is over data.max_prompt_length={prompt_length}")
         return episode
 
-    async def _open(self, place: Place) -> Player:
+    async def _open(self, position: TrainingPosition) -> Player:
         spec, ours = read_trainer_settings(
             {name: _plain(value) for name, value in self._settings.items()}, "verl"
         )
         warnings = settings.check_settings(self._config, {self._name, *our_entries(self._config)})
         require_group_size(spec, self._rollout.n, "rollout.n")
-        if any(group_sizes(spec).values) and not place.v1:
+        if any(group_sizes(spec).values) and not position.v1:
             raise InputError("a distinct group needs trainer.use_v1, which plays a group in one worker")
         model = self._config.actor_rollout_ref.model
         context = self._rollout.max_model_len or await asyncio.to_thread(context_length, model)
@@ -120,7 +136,7 @@ class AgentLoop:
         template_args = _plain(self._config.data.get("apply_chat_template_kwargs"))
         player = Player(spec, ours, policy, self._tokenizer, template_args)
         if player.engine.may_restart:
-            settings.check_several_sequences(self._config, v1=place.v1)
+            settings.check_several_sequences(self._config, v1=position.v1)
         for warning in warnings:
             player.warn_once(warning)
         await player.open()
@@ -133,9 +149,9 @@ class AgentLoop:
         return player
 
 
-async def _record(player: Player, group: str, place: Place, episode: Trajectory) -> None:
-    if place.split != SPARE:
-        await player.record(episode, step=place.step, group=group, split=place.split)
+async def _record(player: Player, group: str, position: TrainingPosition, episode: Trajectory) -> None:
+    if position.split != SPARE:
+        await player.record(episode, step=position.step, group=group, split=position.split)
 
 
 def _policy(player: Player) -> VerlPolicy:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollgym.rollout.segments import MID_TURN, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
@@ -17,6 +17,30 @@ _SUMMING = (
     *("rollgym_grpo", "grpo_passk", "gdpo", "gpg", "opo"),
     *("rloo", "rloo_vectorized", "reinforce_plus_plus_baseline"),
 )
+SPLIT, STEP, SAMPLE = "rollgym_split", "rollgym_step", "rollgym_sample"
+#: The split of a row that verl adds for its own ends, such as to fill a worker's share of a validation.
+SPARE = "spare"
+
+
+class TrainingPosition(NamedTuple):
+    """Where in training an episode belongs. verl does not tell a loop, so our managers add it to the rows."""
+
+    split: str
+    step: int
+    sample: int
+    #: Whether the worker is V1's.
+    v1: bool
+
+    @property
+    def weight_version(self) -> int:
+        """That of the weights which were being served when the episode began."""
+        return max(0, self.step - (self.split == "train"))
+
+
+def position_of(row: Mapping[str, Any]) -> TrainingPosition:
+    v1 = "session_id" in row
+    step, sample = (row["global_steps"], row["session_id"]) if v1 else (row[STEP], row[SAMPLE])
+    return TrainingPosition(str(row[SPLIT]), int(step), int(sample), v1)
 
 
 def statistics_for(episode: Trajectory, group: str, estimator: str) -> dict[str, Any]:

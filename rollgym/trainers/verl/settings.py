@@ -1,14 +1,55 @@
-"""Refuses the settings of verl's that would do nothing, or the wrong thing, with rollgym's episodes."""
+"""Reads verl's settings, and refuses those that would do nothing, or the wrong thing, with our episodes."""
 
-from collections.abc import Collection, Iterator
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rollgym.errors import InputError
-from rollgym.trainers.verl.loop_file import DEFAULT_LOOP
 
 ROLLOUT = "actor_rollout_ref.rollout"
 MANAGER = f"{ROLLOUT}.agent.agent_loop_manager_class"
 HOOKS = "rollgym.trainers.verl.hooks"
+log = logging.getLogger(__name__)
+DEFAULT_LOOP = "actor_rollout_ref.rollout.agent.default_agent_loop"
+
+
+def our_entries(config: Any) -> dict[str, dict[str, Any]]:
+    """The settings of each entry whose target is rollgym's loop, by its name."""
+    from omegaconf import OmegaConf
+    from verl.utils.import_utils import resolve_config_path
+
+    path = OmegaConf.select(config, "actor_rollout_ref.rollout.agent.agent_loop_config_path")
+    if not path:
+        return {}
+    entries = OmegaConf.to_container(OmegaConf.load(resolve_config_path(path)))
+    return {
+        entry["name"]: {key: value for key, value in entry.items() if key not in ("name", "_target_")}
+        for entry in entries
+        if str(entry.get("_target_")).startswith("rollgym.")
+    }
+
+
+class LoopNames:
+    """Checks each batch's `agent_name` column, which outranks the default loop without a word."""
+
+    def __init__(self, config: Any) -> None:
+        self._ours = set(our_entries(config))
+        self._default = config.actor_rollout_ref.rollout.agent.default_agent_loop
+        self._noted: set[str] = set()
+
+    def of_rows(self, column: Sequence[str | None] | None, rows: int) -> list[str]:
+        """Each row's loop. A row has no name if it comes from a file that lacks the column."""
+        if column is None and self._ours and self._default not in self._ours:
+            raise InputError(
+                f"rollgym would play no episode: the rows have no `agent_name`, and verl's default loop is "
+                f"{self._default}. Set {DEFAULT_LOOP}={min(self._ours)}."
+            )
+        names = [name or self._default for name in ([None] * rows if column is None else column)]
+        if self._ours:
+            for name in sorted(set(names) - self._ours - self._noted):
+                self._noted.add(name)
+                log.warning("rollgym does not play the rows whose `agent_name` is %s", name)
+        return names
 
 
 class Unread(NamedTuple):

@@ -13,12 +13,10 @@ from verl.utils import tensordict_utils
 
 from rollgym.trainers.outcome import step_metrics
 from rollgym.trainers.verl.advantages import ESTIMATOR, episode_of, grpo_over_sequences, over_trained_rows
-from rollgym.trainers.verl.loop_file import LoopNames
-from rollgym.trainers.verl.outputs import KEY
-from rollgym.trainers.verl.place import SPLIT
-from rollgym.trainers.verl.steps import LostSteps, require_tokens, rows_to_update
+from rollgym.trainers.verl.outputs import KEY, SPLIT
+from rollgym.trainers.verl.settings import LoopNames
+from rollgym.trainers.verl.steps import LostSteps, over_graded_episodes, require_tokens, rows_to_update
 from rollgym.trainers.verl.stopping import forget_sent_error, raise_sent_error
-from rollgym.trainers.verl.validation import over_graded_episodes
 from rollgym.trainers.verl.wrapping import around
 
 _LOST = {"reward": None, "failure": "their agent loop raised an error, which its worker logged"}

@@ -1,6 +1,6 @@
 import pytest
 
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollgym.core.fences import fenced, last_block
+from rollgym.core.text import fenced, last_block
 
 
 @pytest.mark.parametrize(

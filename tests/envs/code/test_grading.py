@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rollgym import InputError, Task, make_env
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.episode.written import grade_response
 

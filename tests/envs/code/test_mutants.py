@@ -3,7 +3,7 @@ import ast
 import pytest
 
 from rollgym.data.rows import read_rows
-from rollgym.envs.code.mutants import mutants
+from rollgym.envs.code.probes import mutants
 from tests.support import shared
 
 CLAMP = "def f(x):\n    é = 'é'; y = x + 1  # kept\n    return y if y < 9 else max(y, 2)\n"

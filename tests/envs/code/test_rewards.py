@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollgym import make_env
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.episode.written import grade_response
 from tests.support import shared

@@ -10,11 +10,10 @@ import pyarrow.parquet
 import pytest
 
 from rollgym import InputError, Message, Rendered, make_env
-from rollgym.core.fences import last_block
+from rollgym.core.text import last_block
 from rollgym.data.rows import read_rows
 from rollgym.envs.code.env import Code
-from rollgym.envs.code.examples import public_cases
-from rollgym.envs.code.suite import Case
+from rollgym.envs.code.suite import Case, public_cases
 
 PAIRS = [{"input": "1 2\r\n", "output": "3\n"}, {"input": "4 5\n", "output": "9\n"}]
 COLUMNS = {"inputs": ["1 2\n", "4 5\n"], "outputs": ["3\n", "9\n"]}

@@ -1,7 +1,7 @@
 import pytest
 
-from rollgym.core.fences import fenced
 from rollgym.core.records import Action
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.code.submission import program_in, reply_of
 

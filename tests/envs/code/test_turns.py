@@ -5,7 +5,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from rollgym import Engine, Limits, Unavailable, make_env
-from rollgym.core.fences import fenced
+from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 from rollgym.envs.episode.written import grade_response
 from rollgym.tools.python.sandbox import Sandbox

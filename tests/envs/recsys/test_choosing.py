@@ -11,7 +11,7 @@ from rollgym import Engine, InputError, Limits, Sampling, TransformersPolicy, ma
 from rollgym.envs.recsys.case import case_of
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.env import RecSys
-from rollgym.envs.recsys.ranking import ranking_metrics
+from rollgym.envs.recsys.reward import ranking_metrics
 from rollgym.policies.hf import batch, forward
 from rollgym.rollout.context.decoders import _draw
 from rollgym.trainers.player import Player

@@ -6,7 +6,7 @@ import pytest
 
 from rollgym import InputError, make_env
 from rollgym.envs.recsys.catalog import Catalog
-from rollgym.envs.recsys.catalog_files import Entry
+from rollgym.envs.recsys.catalog_files import CatalogEntry
 from rollgym.envs.recsys.env import RecSys
 from tests.support import shared, write_rows
 from tests.support.recsys import onerec_row, sid
@@ -35,7 +35,7 @@ def test_every_layout_gives_the_same_catalogue(tmp_path, name):
     else:
         path.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
     catalog = Catalog.read(path)
-    assert (len(catalog), catalog.spelling.write(catalog.sid_of("9"))) == (3, sid(0, 0, 10))
+    assert (len(catalog), catalog.sid_format.write(catalog.sid_of("9"))) == (3, sid(0, 0, 10))
     assert (catalog.items_of(("1", "2", "3")), catalog.items_of(("1", "2", "4"))) == (["7", "8"], [])
 
 
@@ -141,7 +141,7 @@ def test_ids_saved_as_floats_and_gaps_in_counts_are_read(tmp_path):
 
 
 def test_the_most_popular_list_is_as_long_as_asked():
-    catalog = Catalog(Entry(str(n), [n], 2000 - n) for n in range(1500))
+    catalog = Catalog(CatalogEntry(str(n), [n], 2000 - n) for n in range(1500))
     assert (catalog.popular_items(1200)[-1], catalog.popular_sids(1200)[-1]) == ("1199", ("1199",))
 
 

@@ -23,7 +23,7 @@ from rollgym import (
 )
 from rollgym.core.choices import Trie
 from rollgym.envs.recsys.env import RecSys
-from rollgym.envs.recsys.ranking import rank_aware_reward
+from rollgym.envs.recsys.reward import rank_aware_reward
 from rollgym.policies.policy import Generation, Lookahead, Request
 from rollgym.rollout.context.decoders import sample_without_replacement
 from rollgym.rollout.trajectory import Trajectory

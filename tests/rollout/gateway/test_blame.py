@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from rollgym import Engine, Faults, InputError, Limits, Unavailable
-from rollgym.concurrency import hangs
+from rollgym.concurrency import deadlines
 from rollgym.rollout.gateway import server
 from tests.support.agents import (
     ADD,
@@ -282,7 +282,7 @@ async def test_an_agents_time_starts_again_with_each_request(monkeypatch):
         await chat(endpoint, [ASK])
         await asyncio.Future()
 
-    monkeypatch.setattr(hangs, "HOOK_SECONDS", 0.3)
+    monkeypatch.setattr(deadlines, "HOOK_SECONDS", 0.3)
     policy = Puppet(["Yes."])
     policy.before_reply = lambda *_: asyncio.sleep(0.6)
     episode, _ = await play(agent, policy)

@@ -8,7 +8,7 @@ from shutil import which
 
 import pytest
 
-from rollgym.tools.python import seccomp, syscalls
+from rollgym.tools.python import seccomp
 from rollgym.tools.python.guest.wire import OWN_PID
 from rollgym.tools.python.seccomp import ALLOW, ASK_SERVER, DENY, ERRNO, KILL
 
@@ -35,17 +35,17 @@ def decide(code, tag, number, *arguments):
 @pytest.mark.parametrize("machine", HEADERS)
 def test_the_numbers_are_those_of_the_kernels_headers(machine):
     wanted = [f"#define __ARCH_WANT_{name}" for name in ("RENAMEAT", "NEW_STAT", "SET_GET_RLIMIT")]
-    lookups = [f"@{name}=__NR_{name}" for name in syscalls.HARMLESS | syscalls.RULED]
+    lookups = [f"@{name}=__NR_{name}" for name in seccomp.HARMLESS | seccomp.RULED]
     source = "\n".join([*wanted, f"#include <{HEADERS[machine]}>", *lookups])
     done = which("cpp") and subprocess.run(["cpp", "-P"], input=source, text=True, capture_output=True)
     if not done or done.returncode:
         pytest.skip(f"needs cpp and {HEADERS[machine]}")
-    assert syscalls.numbers(machine) == {name: int(n) for name, n in re.findall(r"@(\w+)=(\d+)", done.stdout)}
+    assert seccomp.numbers(machine) == {name: int(n) for name, n in re.findall(r"@(\w+)=(\d+)", done.stdout)}
 
 
 @pytest.mark.parametrize("machine", HEADERS)
 def test_the_filters_decide_alike_on_each_architecture(machine):
-    tag, calls = syscalls.ARCHITECTURES[machine][0], syscalls.numbers(machine)
+    tag, calls = seccomp.ARCHITECTURES[machine][0], seccomp.numbers(machine)
     server, child = seccomp.server_filter(machine, ASK_SERVER), seccomp.child_filter(machine)
 
     def both(name, *arguments):

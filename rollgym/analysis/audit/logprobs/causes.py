@@ -24,14 +24,14 @@ _FARTHEST = 8.0
 _FITTED = 10_000
 
 
-class Failure(NamedTuple):
+class FailedSequence(NamedTuple):
     """A sequence whose log-probs failed."""
 
     name: str
     comparison: Comparison
 
 
-def diagnose(passed: Sequence[Comparison], failures: Sequence[Failure], limit: Limit) -> Diagnosis:
+def diagnose(passed: Sequence[Comparison], failures: Sequence[FailedSequence], limit: Limit) -> Diagnosis:
     """There are no `failures` if the sequences only failed together."""
     failed = [failure.comparison for failure in failures]
     everything = Comparison.joined([*failed, *passed])
@@ -98,7 +98,9 @@ def _best_factor(comparison: Comparison) -> float:
     return math.exp(best)
 
 
-def _changed_token(failures: Sequence[Failure], unaffected: Comparison, limit: Limit) -> Diagnosis | None:
+def _changed_token(
+    failures: Sequence[FailedSequence], unaffected: Comparison, limit: Limit
+) -> Diagnosis | None:
     """All is well up to one token, which is far off. Those after it have another context, so may be too.
 
     `unaffected` holds the tokens of every sequence as far as its first outlier.

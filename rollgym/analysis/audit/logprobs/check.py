@@ -3,11 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rollgym.analysis.audit.logprobs.causes import Failure, diagnose
+from rollgym.analysis.audit.logprobs.causes import FailedSequence, diagnose
 from rollgym.analysis.audit.logprobs.comparison import Comparison
 from rollgym.analysis.audit.logprobs.limits import Limit, Noise, Tolerance
-from rollgym.analysis.audit.result import AuditResult, Fault, MeasuredNoise
-from rollgym.analysis.audit.statistics import Statistics
+from rollgym.analysis.audit.result import AuditFault, AuditResult, MeasuredNoise, Statistics
 from rollgym.rollout.columns import Problem
 
 DEFAULT_TOLERANCE = 1e-3
@@ -30,7 +29,7 @@ class LogprobCheck:
             self._limit = Tolerance(tolerance)
         self._differences: list[NDArray[np.float32]] = []
         self._passed: list[Comparison] = []
-        self._failures: list[Failure] = []
+        self._failures: list[FailedSequence] = []
         self._passed_tokens = self._failed_tokens = 0
 
     @property
@@ -45,7 +44,7 @@ class LogprobCheck:
             self._noise.observe(comparison)
         problem = self._find_problem(comparison)
         if problem and self._failed_tokens < _POOLED:
-            self._failures.append(Failure(name, comparison))
+            self._failures.append(FailedSequence(name, comparison))
             self._failed_tokens += len(comparison)
         elif not problem and self._passed_tokens < _POOLED:
             self._passed.append(comparison)
@@ -69,7 +68,8 @@ class LogprobCheck:
         if self._failures or self._limit.is_off_as_a_whole(pool):
             if not self._failures:
                 result.add_fault(
-                    Fault.OVERALL_DRIFT, f"{len(pool)} log-probs together are further off than noise explains"
+                    AuditFault.OVERALL_DRIFT,
+                    f"{len(pool)} log-probs together are further off than noise explains",
                 )
             result.diagnosis = diagnose(self._passed, self._failures, self._limit)
         elif noise and noise is not self._limit and not noise.passes(pool):

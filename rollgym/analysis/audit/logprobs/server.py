@@ -12,20 +12,22 @@ from rollgym.analysis.audit.logprobs.comparison import (
     GROUPS,
     IMPOSSIBLE,
     TOP,
+    Chunk,
     Comparison,
     Floats,
+    Reference,
     SampledToken,
+    spans,
 )
-from rollgym.analysis.audit.logprobs.reference import Reference, Span, spans
 from rollgym.concurrency.background import block_on
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.settings import Sampling
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Retrier, parse_url, shown
-from rollgym.policies.keys import policy_key
 from rollgym.policies.policy import Request
 from rollgym.policies.precision import EPSILON, coarsest
 from rollgym.policies.served import vocabulary
+from rollgym.policies.served.asking import policy_key
 from rollgym.policies.sglang import wire
 from rollgym.policies.sglang.server import discover
 from rollgym.policies.tokenizer import Tokenizer
@@ -46,7 +48,7 @@ _TYPICAL_LOGIT = 16.0
 _Entry = tuple[float | None, int, Any]
 
 
-class _Meta(msgspec.Struct):
+class _PromptMeta(msgspec.Struct):
     prompt_tokens: int
     input_token_logprobs: list[_Entry] = []
     input_top_logprobs: list[list[_Entry] | None] = []
@@ -55,8 +57,8 @@ class _Meta(msgspec.Struct):
     output_token_ids_logprobs: list[list[_Entry]] = []
 
 
-class _Reply(msgspec.Struct):
-    meta_info: _Meta
+class _PromptReply(msgspec.Struct):
+    meta_info: _PromptMeta
 
 
 class _Scored(NamedTuple):
@@ -119,7 +121,7 @@ class ServerReference(Reference):
                 parts.append(await self._compare_span(prompt + response, len(prompt), span, noise))
         return Comparison.joined(parts)
 
-    async def _compare_span(self, ids: list[int], offset: int, span: Span, noise: float) -> Comparison:
+    async def _compare_span(self, ids: list[int], offset: int, span: Chunk, noise: float) -> Comparison:
         tokens = span.tokens
         first, last = tokens[0].position, tokens[-1].position
         scored = await self._score(ids[: offset + last + 1], offset + first)
@@ -220,14 +222,14 @@ class ServerReference(Reference):
                 variances.append(float(np.var([generated[n] - again.likeliest[n] for n in both], ddof=1)))
         return variances
 
-    async def _ask(self, request: Request, **fields: Any) -> _Meta:
+    async def _ask(self, request: Request, **fields: Any) -> _PromptMeta:
         url, extra = self._server.generate_url, {"top_logprobs_num": _LISTED, **fields}
         body = wire.request_body(request, msgspec.json.encode(request.ids), [], extra, seeded=False)
         reply = await self._retrier.run(partial(self._http.send, url, body))
         if reply.status != 200:
             raise ServerError(self._http.explain(url, reply))
         try:
-            meta = msgspec.json.decode(reply.body, type=_Reply).meta_info
+            meta = msgspec.json.decode(reply.body, type=_PromptReply).meta_info
         except msgspec.DecodeError as error:
             raise ServerError(f"{shown(url)}: the reply is not SGLang's: {error}") from None
         if meta.prompt_tokens != len(request.ids):

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from rollgym.analysis.report.reading import EpisodeSummary
-from rollgym.core.gold import gold_text, shortened
 from rollgym.core.secrets.hiding import hide, hide_known
+from rollgym.core.task import gold_text, shortened
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import MID_TURN, EpisodeSequence, Segment
 from rollgym.rollout.trajectory import Trajectory, decode

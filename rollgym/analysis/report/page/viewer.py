@@ -1,16 +1,16 @@
 """The data of the page's episode viewer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rollgym.analysis.report.comparison import DIRECTIONS, Change, Comparison
+from rollgym.analysis.report.comparison import DIRECTIONS, RunComparison, TaskChange
 from rollgym.analysis.report.contents import Report, RunReport
 from rollgym.analysis.report.page.layout import Layout
-from rollgym.analysis.report.page.selection import choose
-from rollgym.analysis.report.reading import EpisodeSummary, Run
-from rollgym.analysis.report.statistics import at_last_step, graded, grouped, verdict_of
+from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
+from rollgym.analysis.report.statistics import at_last_step, graded, grouped, interleaved, verdict_of
 from rollgym.core.secrets.hiding import hide, hide_known
+from rollgym.core.seeds import draw
 from rollgym.envs.code.grader import VERDICTS
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.runs.tokenizer import NoTokenizer, load_run_tokenizer
@@ -31,6 +31,7 @@ _COPIED = (
 
 #: A split, a source and a task's id.
 _TaskKey = tuple[str, str, str]
+_MOST_TOKENS = 1_000_000
 
 
 class Viewer:
@@ -48,7 +49,7 @@ class Viewer:
 
         held: list[tuple[int, EpisodeSummary]] = []
         for number, part in enumerate(report.parts):
-            chosen = choose(part.run.episodes, self._wanted(number, part), most // len(report.parts))
+            chosen = choose_episodes(part.run.episodes, self._wanted(number, part), most // len(report.parts))
             held += ((number, episode) for episode in chosen)
         held.sort(key=lambda pair: _display_order(*pair))
         self._name_episodes(held)
@@ -66,7 +67,7 @@ class Viewer:
         """The name by which a link opens the episode."""
         return self._addresses[id(episode)]
 
-    def change_address(self, run_number: int, change: Change) -> str | None:
+    def change_address(self, run_number: int, change: TaskChange) -> str | None:
         """That of the episode which shows a change best. None unless the page holds both sides."""
         before, after = (self._compared[number][change.key] for number in (0, run_number))
         if not all(id(episode) in self._addresses for episode in (*before, *after)):
@@ -127,7 +128,7 @@ class Viewer:
     def _prompt_number(self, prompt: str) -> int:
         return self._prompts.setdefault(hide_known(prompt), len(self._prompts))
 
-    def _tokenizer(self, run: Run) -> Tokenizer | None:
+    def _tokenizer(self, run: LoadedRun) -> Tokenizer | None:
         if not run.description or run.description.known.chat_api:
             return None
         try:
@@ -143,7 +144,9 @@ def _task_key(episode: EpisodeSummary) -> _TaskKey:
     return episode.split or "", episode.source, episode.task_id
 
 
-def _compared_episodes(run: Run, comparisons: list[Comparison]) -> dict[_TaskKey, list[EpisodeSummary]]:
+def _compared_episodes(
+    run: LoadedRun, comparisons: list[RunComparison]
+) -> dict[_TaskKey, list[EpisodeSummary]]:
     """For each task, the episodes that a comparison counts."""
     if not comparisons:
         return {}
@@ -154,3 +157,44 @@ def _display_order(run_number: int, episode: EpisodeSummary) -> tuple[Any, ...]:
     task = len(episode.task_id), episode.task_id  # shorter ones first, so that task 9 comes before task 10
     place = episode.split or "", episode.step or 0, episode.source, task
     return place, run_number, episode.group or "", episode.sample
+
+
+def choose_episodes(
+    episodes: Sequence[EpisodeSummary], wanted: Iterable[EpisodeSummary], most: int
+) -> list[EpisodeSummary]:
+    """Choose about `most` episodes, in whole groups.
+
+    First come the groups of the `wanted` episodes and one of each kind, then a seeded draw from all steps.
+    """
+    groups = grouped(episodes, lambda episode: episode.group_key)
+    kinds = {_kind(episode): episode for episode in episodes}
+    needed = dict.fromkeys(episode.group_key for episode in (*wanted, *kinds.values()))
+    shuffled = draw(groups.keys() - needed, len(groups))
+    drawn = interleaved(shuffled, lambda key: (groups[key][0].split, groups[key][0].step))
+    chosen: list[EpisodeSummary] = []
+    tokens = 0.0
+    for key in (*needed, *drawn):
+        if key not in needed and (len(chosen) >= most or tokens >= _MOST_TOKENS):
+            break
+        chosen += groups[key]
+        tokens += sum(map(_response_tokens, groups[key]))
+    return chosen
+
+
+def _kind(episode: EpisodeSummary) -> tuple[object, ...]:
+    # A failure's reason is free text, so each could be a kind of its own.
+    reason = None if episode.reward is None else episode.reason
+    restarted = episode.sequences > 1
+    return (
+        episode.source,
+        episode.split,
+        episode.status,
+        reason,
+        verdict_of(episode),
+        episode.masked,
+        restarted,
+    )
+
+
+def _response_tokens(episode: EpisodeSummary) -> float:
+    return episode.usage.get("sampled_tokens", 0) + episode.usage.get("observation_tokens", 0)

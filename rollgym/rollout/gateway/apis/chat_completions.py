@@ -12,7 +12,7 @@ from rollgym.rollout.gateway.neutral import (
     AgentReply,
     AgentRequest,
     AgentTool,
-    Refusal,
+    RequestRefused,
     ToolChoice,
 )
 
@@ -47,7 +47,7 @@ class _Message(Struct, gc=False):
     audio: None = None
 
 
-class _Body(Struct):
+class _ChatBody(Struct):
     messages: list[_Message]
     model: str = ""
     tools: list[Json] = []
@@ -64,7 +64,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _Body)
+    given, sampling = fields.read_body(body, _ChatBody)
     fields.require("n", given.n, [1])
     fields.require("response_format", given.response_format.get("type"), [None, "text"])
     fields.require("modalities", given.modalities, [[], ["text"]])
@@ -142,11 +142,11 @@ def stream(reply: AgentReply, request: AgentRequest) -> Iterator[bytes]:
     yield b"data: [DONE]\n\n"
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: RequestRefused) -> Json:
     return fields.openai_error(refusal)
 
 
-def stream_error(refusal: Refusal) -> bytes:
+def stream_error(refusal: RequestRefused) -> bytes:
     return fields.event(error(refusal))
 
 

@@ -11,7 +11,13 @@ from msgspec import Meta, Struct
 from rollgym.core.records import Call
 from rollgym.data.bounds import is_too_deep
 from rollgym.formats.pieces import WORD
-from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, AgentTool, Refusal, RequestProblem
+from rollgym.rollout.gateway.neutral import (
+    AgentReply,
+    AgentRequest,
+    AgentTool,
+    RequestProblem,
+    RequestRefused,
+)
 
 BodyT = TypeVar("BodyT", bound=Struct)
 Json = dict[str, Any]
@@ -46,8 +52,8 @@ class Api(Protocol):
     def read(self, body: Json) -> AgentRequest: ...
     def write(self, reply: AgentReply, request: AgentRequest) -> Json: ...
     def stream(self, reply: AgentReply, request: AgentRequest) -> Iterator[bytes]: ...
-    def error(self, refusal: Refusal) -> Json: ...
-    def stream_error(self, refusal: Refusal) -> bytes: ...
+    def error(self, refusal: RequestRefused) -> Json: ...
+    def stream_error(self, refusal: RequestRefused) -> bytes: ...
 
 
 def read_body(body: Json, kind: type[BodyT]) -> tuple[BodyT, Json]:
@@ -63,11 +69,11 @@ def convert(value: Any, kind: type[BodyT]) -> BodyT:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise Refusal(f"the request is malformed: {error}") from None
+        raise RequestRefused(f"the request is malformed: {error}") from None
 
 
-def unsupported(what: str, field: str | None = None) -> Refusal:
-    return Refusal(f"this endpoint does not support {what}", field=field)
+def unsupported(what: str, field: str | None = None) -> RequestRefused:
+    return RequestRefused(f"this endpoint does not support {what}", field=field)
 
 
 def require(field: str, value: Any, supported: Collection[Any]) -> None:
@@ -86,13 +92,15 @@ def _text_of_part(part: Json) -> str:
     if part.get("type") not in _TEXT_PARTS:
         raise unsupported(f"content of type {part.get('type')!r:.40}, only text")
     if not isinstance(text := part.get("text"), str):
-        raise Refusal("a text part has no `text`")
+        raise RequestRefused("a text part has no `text`")
     return text
 
 
 def read_tool(name: str, description: str | None, schema: Json | None) -> AgentTool:
     if schema and is_too_deep(schema, MOST_LEVELS):
-        raise Refusal(f"the schema of {name!r:.80} is nested over {MOST_LEVELS} levels deep", field="tools")
+        raise RequestRefused(
+            f"the schema of {name!r:.80} is nested over {MOST_LEVELS} levels deep", field="tools"
+        )
     return AgentTool(_tool_name(name), description or "", schema or {"type": "object", "properties": {}})
 
 
@@ -101,14 +109,14 @@ def read_call(name: str, arguments: str | Json, call_id: str) -> Call:
     try:
         parsed = decode_object(arguments or "{}") if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):
-        raise Refusal(f"the arguments of the call to {name!r:.80} are not a JSON object") from None
+        raise RequestRefused(f"the arguments of the call to {name!r:.80} are not a JSON object") from None
     return Call(_tool_name(name), parsed, id=call_id)
 
 
 @lru_cache(1024)
 def _tool_name(name: str) -> str:
     if not is_tool_name(name):
-        raise Refusal(f"a tool's name is up to 128 letters, digits, dots, _ and -, not {name!r:.80}")
+        raise RequestRefused(f"a tool's name is up to 128 letters, digits, dots, _ and -, not {name!r:.80}")
     return name
 
 
@@ -126,7 +134,7 @@ def event(data: Mapping[str, Any], *, named: bool = False) -> bytes:
     return b"%bdata: %b\n\n" % (name, msgspec.json.encode(data))
 
 
-def openai_error(refusal: Refusal) -> Json:
+def openai_error(refusal: RequestRefused) -> Json:
     problem, message = refusal.problem, refusal.message
     if problem is RequestProblem.LIMIT:
         message = f"This model's maximum context length is exceeded: {message}"  # words that clients look for

@@ -12,8 +12,8 @@ from rollgym.rollout.gateway.neutral import (
     AgentReply,
     AgentRequest,
     AgentTool,
-    Refusal,
     RequestProblem,
+    RequestRefused,
     ToolChoice,
 )
 
@@ -40,7 +40,7 @@ class _Block(Struct, gc=False):
     content: Content = None
 
 
-class _Message(Struct, gc=False):
+class _AnthropicMessage(Struct, gc=False):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block]
 
@@ -52,18 +52,18 @@ class _Tool(Struct):
     input_schema: Json | None = None
 
 
-class _Choice(Struct, frozen=True):
+class _ToolChoice(Struct, frozen=True):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Body(Struct):
-    messages: list[_Message]
+class _MessagesBody(Struct):
+    messages: list[_AnthropicMessage]
     model: str = ""
     system: Content = None
     tools: list[_Tool] = []
-    tool_choice: _Choice = _Choice()
+    tool_choice: _ToolChoice = _ToolChoice()
     stop_sequences: Stops = []
     max_tokens: Positive | None = None
     stream: bool = False
@@ -71,7 +71,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _Body)
+    given, sampling = fields.read_body(body, _MessagesBody)
     fields.require("output_config.format", given.output_config.get("format"), [None])
     if given.output_config:
         sampling["output_config"] = given.output_config
@@ -96,7 +96,7 @@ def read(body: Json) -> AgentRequest:
     )
 
 
-def _read_message(message: _Message) -> Iterator[AgentMessage]:
+def _read_message(message: _AnthropicMessage) -> Iterator[AgentMessage]:
     """Each result in a user's message becomes a message of its own, before the user's words."""
     if isinstance(message.content, str):
         yield AgentMessage(message.role, message.content)
@@ -175,7 +175,7 @@ def _events(whole: Json, reply: AgentReply) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: RequestRefused) -> Json:
     message = refusal.message
     if refusal.problem is RequestProblem.LIMIT:
         message = f"prompt is too long: {message}"  # words that clients look for
@@ -183,5 +183,5 @@ def error(refusal: Refusal) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def stream_error(refusal: Refusal) -> bytes:
+def stream_error(refusal: RequestRefused) -> bytes:
     return fields.event(error(refusal), named=True)

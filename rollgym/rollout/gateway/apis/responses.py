@@ -12,14 +12,14 @@ from rollgym.rollout.gateway.neutral import (
     AgentReply,
     AgentRequest,
     AgentTool,
-    Refusal,
+    RequestRefused,
     ToolChoice,
 )
 
 _ID_PREFIX = "resp_"
 
 
-class _Function(Struct):
+class _FunctionTool(Struct):
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -38,7 +38,7 @@ class _Item(Struct, gc=False):
     output: Content = None
 
 
-class _Body(Struct):
+class _ResponsesBody(Struct):
     input: str | list[_Item]
     model: str = ""
     instructions: str = ""
@@ -54,7 +54,7 @@ class _Body(Struct):
 
 
 def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _Body)
+    given, sampling = fields.read_body(body, _ResponsesBody)
     fields.require("text.format", given.text.get("format"), [None, {"type": "text"}])
     fields.require("truncation", given.truncation, ["disabled"])
     for extra in given.include:
@@ -100,7 +100,7 @@ def _read_item(item: _Item) -> AgentMessage:
     match item.type:
         case "message":
             if item.role is None:
-                raise Refusal("a message in `input` has no `role`", field="input")
+                raise RequestRefused("a message in `input` has no `role`", field="input")
             return AgentMessage(
                 "system" if item.role == "developer" else item.role, fields.text_of(item.content)
             )
@@ -116,7 +116,7 @@ def _read_item(item: _Item) -> AgentMessage:
 
 def _read_tool(tool: Json) -> AgentTool:
     fields.require("tools.type", tool.get("type"), ["function"])
-    function = fields.convert(tool, _Function)
+    function = fields.convert(tool, _FunctionTool)
     return fields.read_tool(function.name, function.description, function.parameters)
 
 
@@ -219,11 +219,11 @@ def _part_events(part: Json, place: Json) -> Iterator[tuple[str, Json]]:
     yield "content_part.done", place | {"part": part}
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: RequestRefused) -> Json:
     return fields.openai_error(refusal)
 
 
-def stream_error(refusal: Refusal) -> bytes:
+def stream_error(refusal: RequestRefused) -> bytes:
     # The event is documented with the error's fields at the top, but the client raises only on `error`.
     body = error(refusal)
     return fields.event({**body["error"], **body, "type": "error", "sequence_number": 0}, named=True)

@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from math import ceil
 
-from .wire import OWN_PID, START_PAUSING, Request, Setup
+from .wire import OWN_PID, START_PAUSING, ChildRequest, Setup
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 1, 4, 38
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER = 1, 4, 8
@@ -106,7 +106,7 @@ class Confinement:
                 os.close(beneath)
         return ruleset
 
-    def enter(self, ruleset: int | None, request: Request) -> None:
+    def enter(self, ruleset: int | None, request: ChildRequest) -> None:
         """In a new child, before it reads anything untrusted."""
         if self._calls:
             self._call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from . import scratch
-from .wire import EXITED, OUT_OF_SCRATCH, OUT_OF_TIME, WALL_FACTOR, WALL_GRACE, Reply, Request
+from .wire import EXITED, OUT_OF_SCRATCH, OUT_OF_TIME, WALL_FACTOR, WALL_GRACE, ChildRequest, Reply
 
 TICK = 0.05
 _MEASURABLE = os.path.exists("/proc/self/task")
@@ -15,7 +15,7 @@ _MEASURABLE = os.path.exists("/proc/self/task")
 class Job:
     """Its time is CPU time plus sleep: what it would take on an idle machine."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ChildRequest) -> None:
         #: Each process, with its exit status once it is reaped.
         self.processes: dict[int, int | None] = {}
         self.folders: list[scratch.Folder] = []
@@ -24,7 +24,7 @@ class Job:
         self._reaped_cpu = 0.0
         self.begin(request)
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: ChildRequest) -> None:
         """Start a fresh budget, as each cell of a session does."""
         self.request, self.paused = request, False
         self._started = self._checked = time.monotonic()

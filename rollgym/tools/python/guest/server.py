@@ -17,7 +17,7 @@ from .confine import Confinement
 from .finder import Finder
 from .job import TICK, Job
 from .scratch import Folder, Folders, make_hidden
-from .wire import Reply, Request
+from .wire import ChildRequest, Reply
 
 _EMPTY_BYTES = b"".__sizeof__()
 _MOST_FILLING = 50_000
@@ -93,7 +93,7 @@ class Server:
         data, ancillary, _, _ = self._link.recvmsg(wire.REQUEST.size, _ANCILLARY_BYTES)
         if not data:
             raise EOFError
-        request = Request(*wire.REQUEST.unpack(data))
+        request = ChildRequest(*wire.REQUEST.unpack(data))
         job = self._jobs.get(request.job)
         if request.action in (wire.START, wire.START_PAUSING):
             self._start(request, [fd for _, _, packed in ancillary for fd in memoryview(packed).cast("i")])
@@ -105,7 +105,7 @@ class Server:
         elif request.action == wire.RESUME:
             self._send(Reply(request.job, wire.KILLED))
 
-    def _start(self, request: Request, descriptors: list[int]) -> None:
+    def _start(self, request: ChildRequest, descriptors: list[int]) -> None:
         job = self._jobs[request.job] = Job(request)
         # Without the kernel's questions, there is no telling.
         job.made_files = self._confinement.listener is None
@@ -125,7 +125,7 @@ class Server:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _become_child(self, request: Request, descriptors: list[int], folder: Folder) -> NoReturn:
+    def _become_child(self, request: ChildRequest, descriptors: list[int], folder: Folder) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             os.chdir(folder.path)

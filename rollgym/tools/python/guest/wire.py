@@ -8,7 +8,7 @@ from struct import Struct
 from typing import NamedTuple
 
 
-class Request(NamedTuple):
+class ChildRequest(NamedTuple):
     action: int
     job: int
     #: With several, the descriptors are split evenly, and the job ends when the last process does.

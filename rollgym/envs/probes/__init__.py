@@ -1,1 +1,0 @@
-"""Wrong and respelled answers, which `rollgym probe` tries on a reward."""

@@ -1,0 +1,1 @@
+"""Corpora, their indexes, and the server and client that search them."""

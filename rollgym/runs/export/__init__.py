@@ -1,1 +1,0 @@
-"""Writes a run's episodes as a data set."""

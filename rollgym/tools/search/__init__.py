@@ -1,1 +1,0 @@
-"""Passage retrieval: local indexes, and a client for Search-R1's /retrieve protocol."""
