@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import asynccontextmanager
 from subprocess import PIPE
 
 import aiohttp
@@ -107,12 +108,14 @@ class Traffic:
         return reply["usage"]["prompt_tokens"]
 
 
-async def measure(traffic, model_url, name, agents, python=sys.executable):
+async def measure(traffic, model_url, name, agents, python=sys.executable, checkout=None):
     """Milliseconds of the gateway's CPU time for a request: early, late, and one that begins a sequence."""
     few = agents == FEW_AGENTS
     command = [python, "-m", "benchmarks.gateways", name, model_url, traffic.folder, str(agents)]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "no_proxy": "127.0.0.1"}
-    gateway = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, env=offline)
+    gateway = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, env=offline, cwd=checkout
+    )
     try:
         url, keys = json.loads(await gateway.stdout.readline())
 
@@ -146,21 +149,27 @@ async def measure(traffic, model_url, name, agents, python=sys.executable):
     return late
 
 
-async def main(options):
-    raise_file_limit()
+@asynccontextmanager
+async def serving_traffic():
+    """Yields the traffic, and the address of its model server."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = family("qwen3")
         tokenizer.save_pretrained(folder)
         traffic = Traffic(tokenizer, folder)
         server = await traffic.serve()
-        url = f"http://127.0.0.1:{server.addresses[0][1]}"
+        yield traffic, f"http://127.0.0.1:{server.addresses[0][1]}"
+        await server.cleanup()
+
+
+async def main(options):
+    raise_file_limit()
+    async with serving_traffic() as (traffic, url):
         ours = {
             count: await measure(traffic, url, "rollgym", count) for count in (FEW_AGENTS, options.agents)
         }
         others = {"plain": await measure(traffic, url, "plain", FEW_AGENTS)}
         if options.verifiers:
             others["verifiers"] = await measure(traffic, url, "verifiers", FEW_AGENTS, options.verifiers)
-        await server.cleanup()
     for (name, theirs), (count, cost) in itertools.product(others.items(), ours.items()):
         what = f"CPU at {LONG_TOKENS:,} tokens, rollgym with {count} agents over {name} with {FEW_AGENTS}"
         report(what, cost / theirs, at_most=0.2)

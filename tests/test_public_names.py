@@ -1,12 +1,13 @@
-"""Pins what programs may rely on. To add: `python -m tests.test_public_names > tests/public_names.txt`.
+"""Pins what the manual shows. To add: `python -m tests.test_public_names > tests/public_names.txt`.
 
 A line that goes, or changes other than by a new optional argument, breaks somebody's program.
 """
 
 import enum
 import inspect
+import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -15,9 +16,10 @@ import typer
 
 from rollgym import Policy, make_env
 from rollgym.cli import app
-from rollgym.core.settings import Settings
+from rollgym.core.reading_settings import DECLARED
 from rollgym.envs.mix import MixOptions, RouteSettings
 from rollgym.envs.spec import BUILT_IN
+from tests.support import ROOT
 
 MODULES = ("rollgym", *(f"rollgym.trainers.{name}" for name in ("onerec", "slime", "trl", "verl")))
 
@@ -30,35 +32,62 @@ def signature(function):
     return text + " async" * inspect.iscoroutinefunction(function)
 
 
-def members(name, kind):
-    yield name + (f" < {kind.__base__.__name__}" if issubclass(kind, Exception) else signature(kind))
+@cache
+def manual():
+    """Every name and flag that the user's pages and the examples show as code."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    text = " ".join(page.read_text() for page in pages if page.name != "architecture.md")
+    return {
+        *re.findall(r"(?:[.`]|def |import |\n +)(\w+)", text),
+        *re.findall(r"\b[A-Z]\w+|\w+_\w+", text),
+    } | set(re.findall(r"--?[\w-]+", text))
+
+
+def members(name, kind, public):
+    """A member is pinned on the first public class that has it."""
+    parent = next((base for base in kind.__mro__[1:] if base in public), object)
+    if issubclass(kind, Exception):
+        yield f"{name} < {next(b for b in kind.__mro__[1:] if b in public or b is Exception).__name__}"
+    else:
+        yield name + ("" if parent is not object and kind.__init__ is parent.__init__ else signature(kind))
+    fields = getattr(kind, "__struct_fields__", ())
     for member, value in inspect.getmembers_static(kind):
         ours = any(member in vars(base) for base in kind.__mro__ if base.__module__.startswith("rollgym"))
-        if ours and not member.startswith("_") and member not in getattr(kind, "__struct_fields__", ()):
+        if (
+            ours
+            and member in manual()
+            and not (member[0] == "_" or member in fields or hasattr(parent, member))
+        ):
             function = getattr(value, "__func__", value)
             yield f"{name}.{member}{signature(function) if inspect.isfunction(function) else ''}"
 
 
 def surface():
     for module in map(import_module, MODULES):
-        for name in sorted(module.__all__):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield from members(path, value) if inspect.isclass(value) else [path + signature(value)]
-    settings = {name: make_env(name).env_class.Options for name in BUILT_IN}
-    settings |= {"mix": MixOptions, "a route of mix": RouteSettings, "settings": Settings}
-    for name, kind in settings.items():
+        values = {name: getattr(module, name) for name in sorted(module.__all__) if name in manual()}
+        for name, value in values.items():
+            path = f"{module.__name__}.{name}"
+            yield from (
+                members(path, value, values.values()) if inspect.isclass(value) else [path + signature(value)]
+            )
+    options = {name: make_env(name).env_class.Options for name in BUILT_IN}
+    for name, kind in (options | {"mix": MixOptions, "a route of mix": RouteSettings}).items():
         for field in msgspec.structs.fields(kind):
             yield f"{name}: {field.name}" + (
                 "" if field.default is msgspec.NODEFAULT else f"={field.default!r}"
             )
+    for name, setting in DECLARED.items():
+        yield f"setting: {name}={setting.default!r}, for {', '.join(sorted(setting.about.used_by))}"
     yield from (f"gymnasium: {name}" for name, _ in BUILT_IN.values() if name)
     for name, command in sorted(typer.main.get_command(app).commands.items()):
+        derived = DECLARED if "config" in [flag.name for flag in command.params] else ()
         for flag in command.params:
+            spellings = flag.opts + flag.secondary_opts
+            if (flag.name in derived and flag.default is None) or manual().isdisjoint(spellings):
+                continue
             default = flag.default.value if isinstance(flag.default, enum.Enum) else flag.default
             plain = isinstance(default, str | int | float)
-            yield f"rollgym {name} {'/'.join(flag.opts + flag.secondary_opts)}" + (
-                f"={default!r}" if plain else ""
-            )
+            yield f"rollgym {name} {'/'.join(spellings)}" + (f"={default!r}" if plain else "")
 
 
 def test_the_public_names_and_signatures_are_those_released():

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rollgym.cli import arguments as flags
-from rollgym.cli.settings import unescaped
 from rollgym.cli.terminal import complain, print_counts, progress_bar, say
-from rollgym.core.reading_settings import DECLARED, read_settings
+from rollgym.core.reading_settings import DECLARED, read_settings, unescaped
 from rollgym.core.settings import RUN
 from rollgym.errors import InputError
 

@@ -42,6 +42,10 @@ def play(
     generated = tasks is None and question is None and generates(spec.env_class)
     if (tasks is None) == (question is None) and not generated:
         raise InputError("give either --tasks FILE, or --question with its --answer")
+    if answer is not None and question is None:
+        raise InputError("--answer is for --question; a task of a file has its own")
+    if task is not None and question is not None:
+        raise InputError("--task picks from --tasks, so it has no effect with --question")
     chosen: Task | None
     if generated:
         [chosen] = spec.read_tasks([{"seed": task or 0}], columns=column_names(context, columns))

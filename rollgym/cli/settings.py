@@ -12,7 +12,7 @@ import typer
 from rollgym.cli.arguments import Assignments, assignments
 from rollgym.cli.terminal import complain
 from rollgym.core.options import suggestion
-from rollgym.core.reading_settings import DECLARED, SECTIONS, Declared, flatten, read_settings
+from rollgym.core.reading_settings import DECLARED, SECTIONS, Declared, flatten, read_settings, unescaped
 from rollgym.data.columns import plain_name
 from rollgym.data.json_rows import RepeatedKey, check_unique
 from rollgym.data.settings import read_document
@@ -78,10 +78,6 @@ def takes_settings(user: str) -> Callable[[Command], Command]:
         return with_settings
 
     return decorate
-
-
-def unescaped(separator: str) -> str:
-    return separator.replace(r"\n", "\n")
 
 
 def _flag(setting: Declared) -> Any:

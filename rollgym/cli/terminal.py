@@ -141,4 +141,6 @@ def print_table(heading: str, columns: Sequence[str], rows: Sequence[tuple[str, 
 
 
 def _number(value: object) -> str:
-    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

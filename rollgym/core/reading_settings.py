@@ -65,7 +65,7 @@ def read_settings(
                 raise InputError(
                     f"`{name}` is a setting for {_listed(setting.about.used_by)}, not for {_listed(users)}"
                 )
-            if (needed := setting.about.needs) and needed not in by_name:
+            if (needed := setting.about.needs) and not by_name.get(needed):
                 raise InputError(f"`{name}` has no effect without `{needed}`")
             is_checked = getattr(made.get(setting.section or ""), setting.field, None) is value
             values[setting.section][setting.field] = value if is_checked else _checked(setting, value)
@@ -88,6 +88,7 @@ def flatten(given: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
 
 
 def _entries(key: str, value: Any, problems: Problems) -> Iterator[tuple[str, Any]]:
+    key = str(key).replace("-", "_")
     if key in DECLARED:
         yield key, value
         return
@@ -101,8 +102,8 @@ def _entries(key: str, value: Any, problems: Problems) -> Iterator[tuple[str, An
         value = {field: own for field, own in asdict(value).items() if own != inside[field].default}
     if not isinstance(value, Mapping | None):
         raise InputError(f"`{key}` is a mapping of {listing}, not {value!r:.60}")
-    for field, inner in (value or {}).items():
-        if field in inside:
+    for written, inner in (value or {}).items():
+        if (field := str(written).replace("-", "_")) in inside:
             yield inside[field].name, inner
         else:
             problems.append(
@@ -129,3 +130,8 @@ def _listed(users: Collection[str]) -> str:
 
 def is_default(name: str, value: Any) -> bool:
     return name in DECLARED and isinstance(value, str | int | float) and value == DECLARED[name].default
+
+
+def unescaped(separator: str) -> str:
+    r"""A step separator as it is typed in a flag or a file, where `\n` stands for a newline."""
+    return separator.replace(r"\n", "\n")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from rollgym.core.thoughts import ANSWER_END, THINK_TAGS
+from rollgym.core.thoughts import ANSWER_END
 
 _LANGUAGE = re.compile(r"[A-Za-z][\w+#-]*")
 
@@ -102,11 +102,6 @@ def closing_body(text: str, name: str) -> str | None:
     before = text.removesuffix(f"</{name}>")
     _, opened, body = before.rpartition(f"<{name}>")
     return body.strip() if opened and len(before) < len(text) else None
-
-
-def opens_thought(context: str) -> bool:
-    """Whether what follows this text starts inside a thought."""
-    return THINK_TAGS.opens(context)
 
 
 def drop_blocks(text: str, name: str) -> str:

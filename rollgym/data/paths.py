@@ -18,6 +18,8 @@ from rollgym.errors import InputError, first_line
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _DATASET_INFO = "dataset_info.json"
 _DIGESTED_BYTES, _STRETCHES = 256 << 20, 256
+# The least that is worth a read.
+_STRETCH_BYTES = 4096
 
 
 def suffix(path: Path) -> str:
@@ -103,18 +105,19 @@ def fingerprint_of(path: Path) -> str:
 def content_digest(files: Sequence[Path]) -> str:
     """A digest of some files' content, which is quick even for tens of gigabytes.
 
-    A file that is over its share of 256 MB is known by its size and by 256 stretches, its end included.
+    A file that is over its share of 256 MB is known by its size and by up to 256 stretches, its end included.
     """
-    digest, share = hashlib.sha256(), max(1 << 20, _DIGESTED_BYTES // max(len(files), 1))
+    digest, share = hashlib.sha256(), max(2 * _STRETCH_BYTES, _DIGESTED_BYTES // max(len(files), 1))
     for path in files:
         digest.update(str(size := path.stat().st_size).encode())
         with path.open("rb") as file:
             if size <= share:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
                 continue
-            length = min(share // _STRETCHES, 1 << 16)
-            for number in range(_STRETCHES):
-                file.seek(number * (size - length) // (_STRETCHES - 1))
+            stretches = min(_STRETCHES, share // _STRETCH_BYTES)
+            length = min(share // stretches, 1 << 16)
+            for number in range(stretches):
+                file.seek(number * (size - length) // (stretches - 1))
                 digest.update(file.read(length))
     return digest.hexdigest()[:16]
 

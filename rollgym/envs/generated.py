@@ -19,11 +19,13 @@ _SEED_LIMIT = 2**63
 
 
 def generates(kind: type[RowHooks[Any]]) -> bool:
-    """A class from before this hook may have a helper of the same name, with other arguments."""
+    """Whether an environment makes its tasks from seeds."""
     if not _overrides(kind, "generate_task"):
         return False
     needs_instance = inspect.isfunction(inspect.getattr_static(kind, "generate_task"))
-    return not needs_instance and len(inspect.signature(kind.generate_task).parameters) == 2
+    if needs_instance or len(inspect.signature(kind.generate_task).parameters) < 2:
+        raise InputError(f"{kind.__name__}.generate_task must be a @classmethod of (cls, seed, options)")
+    return True
 
 
 def require_generator(kind: type[RowHooks[Any]]) -> None:

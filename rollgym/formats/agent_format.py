@@ -36,6 +36,8 @@ class AgentFormat(ChatFormat):
     It is learned without tools, and `offering` gives it those of a request.
     """
 
+    _fallbacks = ()
+
     def __init__(
         self, tokenizer: Tokenizer, calls: str | ParseCalls, template_args: Mapping[str, Any]
     ) -> None:

@@ -70,6 +70,9 @@ class ChatFormat:
     Making one raises `InputError` unless the calls that the template writes parse back.
     """
 
+    #: What to suggest if the template cannot make native calls.
+    _fallbacks: Sequence[str] = ("calls=tags",)
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -83,7 +86,7 @@ class ChatFormat:
         self.template = ChatTemplate(tokenizer, declared, template_args or {})
         self._markers, self._reply_end = learn_turns(self.template)
         samples = Samples.of(self.template, self._markers, self._reply_end) if self.native else None
-        syntax = choose_syntax(calls, self.template, samples) if self.native else None
+        syntax = choose_syntax(calls, self.template, samples, self._fallbacks) if self.native else None
         if samples:
             self.template = samples.template
         self._samples, self._deltas = samples, Deltas(self.template, samples)

@@ -13,7 +13,7 @@ stands between them is a delimiter. Qwen3.5 writes `add(a=1)` in the family `Pai
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -214,17 +214,19 @@ def _objects(text: str) -> Iterator[tuple[int, int, dict[str, object]]]:
         yield brace.start(), end, value
 
 
-def choose_syntax(calls: str | ParseCalls, template: ChatTemplate, samples: Samples | None) -> CallSyntax:
+def choose_syntax(
+    calls: str | ParseCalls, template: ChatTemplate, samples: Samples | None, fallbacks: Sequence[str]
+) -> CallSyntax:
     """Find the syntax for the setting `calls`, or refuse it and say what would work.
 
-    `samples` is None if the template writes no calls.
+    `samples` is None if the template writes no calls. `fallbacks` are settings that need no template.
     """
     model = template.tokenizer.name
     prompt = template.render([ASKING])
     if prompt == _without_tools(template):
         raise InputError(
             f"the chat template of {model} ignores tools=, so the model would never learn of them; "
-            "use calls=tags, or a model or --tokenizer whose template has tools"
+            f"use {', or '.join([*fallbacks, 'a model or --tokenizer whose template has tools'])}"
         )
     if given := given_syntax(calls):
         if (objection := _objection(given, samples, prompt)) is None:
@@ -236,9 +238,12 @@ def choose_syntax(calls: str | ParseCalls, template: ChatTemplate, samples: Samp
     else:
         example = samples.calls(Call("name", {"key": "value"}))
         objection = f"it writes calls like {example!r}, and no known family reads them all back"
+    working = ", ".join([*_working(samples, prompt), *fallbacks])
+    advice = (
+        f"These would work: {working}, or a format of your own" if working else "Write a format of your own"
+    )
     raise InputError(
-        f"calls={name_of(calls)} cannot be used with the chat template of {model}: "
-        f"{objection}. These would work: {', '.join(_working(samples, prompt))}, or a format of your own."
+        f"calls={name_of(calls)} cannot be used with the chat template of {model}: {objection}. {advice}."
     )
 
 
@@ -269,4 +274,3 @@ def _working(samples: Samples | None, prompt: str) -> Iterator[str]:
     for name, syntax in NAMED.items():
         if _objection(syntax, samples, prompt) is None:
             yield f"calls={name}"
-    yield "calls=tags"

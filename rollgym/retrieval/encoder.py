@@ -40,6 +40,10 @@ class Encoder:
             model = AutoModel.from_pretrained(encoding.model, dtype=torch.float32, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the encoder {encoding.model!r}: {first_line(error)}") from None
+        if self._tokenizer.pad_token is None:
+            raise InputError(
+                f"{encoding.model!r} cannot encode a batch, since its tokenizer has no pad token"
+            )
         self._model = model.to(self._device).eval()
         self._max_tokens = min(encoding.max_tokens, self._tokenizer.model_max_length)
         self.dimensions: int = self.encode(["a"]).shape[1]

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollgym.core.seeds import short_digest
-from rollgym.data.paths import content_digest, fingerprint_of
+from rollgym.data.paths import content_digest, fingerprint_of, weights_digest
 from rollgym.devices import require_device
 from rollgym.errors import InputError, first_line
 from rollgym.retrieval.corpus import PASSAGES, Passage, PassageStore
@@ -98,7 +98,8 @@ class Index:
             *([Path(recipe.faiss)] if recipe.faiss else []),
         ]
         encoding = recipe.encoding and replace(recipe.encoding, model=Path(recipe.encoding.model).name)
-        parts = self.manifest.fingerprint, encoding, recipe.search, content_digest(files)
+        weights = recipe.encoding and weights_digest(recipe.encoding.model)
+        parts = self.manifest.fingerprint, encoding, weights, recipe.search, content_digest(files)
         return short_digest(msgspec.json.encode(parts))
 
     def find(self, queries: Sequence[str], k: int) -> list[list[Hit]]:

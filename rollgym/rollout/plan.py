@@ -114,5 +114,5 @@ def sampling_seed(seed: int, task: Task, sample: int) -> int:
 
 
 def env_seed(group_seed: int, task: Task) -> int:
-    # That of sample 0, which is what a seeded run with one sample a task has always played.
+    # Stored runs were played with the seed of sample 0, and a resume must draw the same.
     return seed_for(task, derive_seed(group_seed, *task.key, 0))

@@ -3,12 +3,12 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rollgym.core.routing import BySource
 from rollgym.core.settings import Limits, Sampling, Settings
@@ -16,7 +16,7 @@ from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.mistakes import uses_own_tools
 from rollgym.envs.mix import blame_route
-from rollgym.envs.spec import EnvSpec, Route
+from rollgym.envs.spec import BUILT_IN, EnvSpec, Route
 from rollgym.errors import InputError, Problems
 from rollgym.formats.calls import given_syntax, name_of
 from rollgym.formats.chat_format import ChatFormat
@@ -63,12 +63,14 @@ def settle_routes(spec: EnvSpec, settings: Settings) -> BySource[Route]:
         with problems.catch(), blame_route(route.name):
             _check_calls(settled)
         with problems.catch(), blame_route(route.name):
-            _check_limits(route.limits, [settled])
+            Problems(_idle_limits(route.limits, [settled])).raise_any()
         return settled
 
     routes = given.map(settle)
-    with problems.catch():
-        _check_limits(settings.limits, routes.values)
+    problems += _idle_limits(settings.limits, routes.values)
+    for name, value in asdict(settings.limits).items():
+        if value is not None and all(getattr(route.limits, name) for route in given.values):
+            problems.append(f"the limit `{name}` would apply to no route, since each has its own")
     if settings.calls != "tags" and not any(map(takes_calls, given.values)):
         problems.append(
             f"calls={name_of(settings.calls)} would apply to no route: "
@@ -91,14 +93,17 @@ def _check_calls(route: Route) -> None:
         )
 
 
-def _check_limits(limits: Limits, routes: Sequence[Route]) -> None:
-    """Refuse a limit that the user set for these routes, and that none of them would heed."""
+def _idle_limits(limits: Limits, routes: Sequence[Route]) -> Iterator[str]:
+    """The limits that the user set for these routes, and that none of them would heed."""
     if limits.overlong and not any(route.limits_in_force.prompt_tokens for route in routes):
-        raise InputError("`overlong` has no effect without the limit `prompt_tokens` (--max-prompt-tokens)")
+        yield "`overlong` has no effect without the limit `prompt_tokens` (--max-prompt-tokens)"
     if limits.tool_seconds and all(route.has_agent for route in routes):
-        raise InputError(
-            "the limit `tool_seconds` has no effect on an AgentEnv, whose agent runs its own tools"
-        )
+        yield "the limit `tool_seconds` has no effect on an AgentEnv, whose agent runs its own tools"
+    # A user's environment may read the limit for calls that it answers by hand.
+    elif limits.tool_seconds and all(
+        route.spec.name in BUILT_IN and not route.spec.tools for route in routes
+    ):
+        yield "the limit `tool_seconds` has no effect, since the environment has no tools under these options"
 
 
 async def open_routes(

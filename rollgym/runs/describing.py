@@ -38,6 +38,9 @@ from rollgym.tools.tool import Tool, ToolServer
 
 log = logging.getLogger(__name__)
 
+#: The names that an environment's `depends_on` might use too.
+_OUR_FINGERPRINTS = ("tasks", "tokenizer", "chat_template", "choices", "environment_code", "shape_code")
+
 
 def describe(engine: Engine, task_count: int | None = None, n: int | None = None) -> Description:
     """Describe a run of `n` episodes for each task. A training record has neither number.
@@ -199,8 +202,13 @@ def _depend_on(description: Description, identities: Mapping[str, Any], prefix: 
         if isinstance(value, Path):
             if not value.exists():
                 raise InputError(f"depends_on names {value}, which does not exist")
-            value = content_digest([file for file in (value, *sorted(value.rglob("*"))) if file.is_file()])
-        description.fingerprints[prefix + name] = _hidden(description, name, as_json(value), prefix)
+            files = [file for file in (value, *sorted(value.rglob("*"))) if file.is_file()]
+            names = [str(file.relative_to(value)) for file in files]
+            value = short_digest(ascii([names, content_digest(files)]).encode())
+        key = prefix + name
+        description.fingerprints[f"own_{key}" if key in _OUR_FINGERPRINTS else key] = _hidden(
+            description, name, as_json(value), prefix
+        )
 
 
 def _hidden(description: Description, name: str, value: Any, prefix: str = "") -> Any:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from rollgym.concurrency.holding import Holder
-from rollgym.core.reading_settings import read_settings
+from rollgym.core.reading_settings import read_settings, unescaped
 from rollgym.core.seeds import in_share
 from rollgym.core.settings import Limits, Settings
 from rollgym.core.task import Task
@@ -57,6 +57,7 @@ def read_trainer_settings(given: Any, trainer: str) -> tuple[EnvSpec, Settings]:
         raise InputError(f"rollgym's settings must be a mapping with at least `env`, not {given!r:.60}")
     others = {name: value for name, value in given.items() if name not in ("env", "options")}
     settings = read_settings(others, [trainer])
+    settings = replace(settings, step_separator=unescaped(settings.step_separator))
     return as_spec(given.get("env"), given.get("options")), settings
 
 

@@ -114,14 +114,17 @@ def test_a_row_without_a_proper_seed_is_refused(row):
         to_task(TaskMaker(Dice, None), row, "trainer")
 
 
-def test_rows_of_the_usual_kind_still_play():
-    class Released(Sums):
-        def generate_task(self):
-            """A helper that happens to have the hook's name."""
-
+def test_rows_of_the_usual_kind_play_too():
     [fixed] = make_env(Sums).read_tasks([{"question": "1 + 1?", "answer": "2"}])
-    [seeded] = make_env(Released).read_tasks([{"question": "1 + 1?", "seed": 4}])
-    assert fixed.prompt == seeded.prompt == "1 + 1?"
+    assert fixed.prompt == "1 + 1?"
+
+
+def test_a_generate_task_that_is_no_class_method_is_refused():
+    class Forgetful(Sums):
+        def generate_task(self, seed, options): ...
+
+    with pytest.raises(InputError, match="generate_task must be a @classmethod"):
+        make_env(Forgetful).read_tasks([{"question": "1 + 1?", "seed": 4}])
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,10 @@ def own_metrics(whole: str, reply: str, case: RecCase, catalog: Catalog | None) 
 def onerec_metrics(whole: str, reply: str, case: RecCase, preset: Preset | None) -> dict[str, float]:
     """OpenOneRec's five. A preset also takes over its way of telling where the thought ends."""
     before, closed, after = whole.partition("</think>")
-    if preset:
-        reply = after if closed and "<think>" in whole else "" if preset == "openonerec" else whole
+    if preset and closed and "<think>" in whole:
+        reply = after
+    elif preset:
+        reply = "" if preset == "openonerec" else whole
     anywhere, answered, targets = case.sid_format.find(whole), case.sid_format.find(reply), set(case.targets)
     credit: Callable[[int], int] = (
         (lambda k: 2 * k - 1) if preset == "openonerec-135" else lambda k: 10 ** (k - 1)

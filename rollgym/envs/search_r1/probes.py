@@ -2,7 +2,7 @@
 
 from rollgym.core.records import Observation
 from rollgym.core.task import Task
-from rollgym.core.text import opens_thought
+from rollgym.core.thoughts import THINK_TAGS
 from rollgym.envs import probes
 from rollgym.envs.probes import WRONG, question, wrong_answers
 from rollgym.envs.search_r1.rows import gold_answers
@@ -10,7 +10,7 @@ from rollgym.envs.search_r1.rows import gold_answers
 
 def answering(task: Task, answer: str) -> str:
     """In valid format, so that shaping takes nothing from a right answer."""
-    opening = "" if opens_thought(Observation(task.prompt).text) else "<think>"
+    opening = "" if THINK_TAGS.opens(Observation(task.prompt).text) else "<think>"
     return f"{opening}I know this.</think>\n<answer>{answer}</answer>"
 
 

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -79,7 +80,11 @@ class TransformersPolicy(Policy):
             if not tensor.is_meta:  # which stands for weights that were offloaded
                 sample = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED_WEIGHTS]
                 digest.update(sample.float().cpu().numpy().tobytes())
-        return {"weights": digest.hexdigest()[:16]}
+        config = Path(self._name or "") / "config.json"
+        return {
+            "weights": digest.hexdigest()[:16],
+            "config": config if self._name and config.is_file() else None,
+        }
 
     def room(self, length: int) -> int | None:
         return None if self._context is None else self._context - length

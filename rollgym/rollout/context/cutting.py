@@ -1,23 +1,21 @@
 """Decides how much of a generation to keep, and what the turn then says."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from rollgym.core.records import Finish
 from rollgym.core.thoughts import ANSWER_END
 from rollgym.envs.episode.session import NextTurn
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.policies.policy import Generation
 from rollgym.policies.stops import find_stop
 from rollgym.policies.tokenizer import Tokenizer
-
-#: "step" is no end: the turn goes on in another request.
-Written = tuple[str, Finish | Literal["step"]]
+from rollgym.rollout.segments import SegmentEnd
 
 
 class Cut(NamedTuple):
     ids: list[int]
-    #: None after an abort.
-    written: Written | None
+    finish: SegmentEnd
+    #: The whole turn, as the environment gets it. Empty while the turn is unfinished.
+    text: str
     #: How many answer tags of the turn so far are no stops, since they stand in a thought.
     quoted_answers: int = 0
 
@@ -48,20 +46,19 @@ def cut(
     ended = bool(ids) and (ids[-1] == tokenizer.eos_id or ids[-1] in chat.end_ids)
 
     if step_end is not None and step_end <= len(ids) and (stop is None or len(begun) + step_end < stop.kept):
-        return Cut(ids[:step_end], ("", "step"), quoted)
+        return Cut(ids[:step_end], "step", "", quoted)
     if stop:
-        return Cut(ids[: stop.kept - len(begun)], (stop.text, "tag"), quoted)
+        return Cut(ids[: stop.kept - len(begun)], "tag", stop.text, quoted)
     if ended or (ids and uncut and generation.finish == "eos"):
-        return Cut(ids, (tokenizer.decode(whole[:-1]), "eos"), quoted)
+        return Cut(ids, "eos", tokenizer.decode(whole[:-1]), quoted)
     if uncut and generation.finish == "stop":
         if quoted and _is_at_answer(tokenizer, whole):
-            return Cut(ids, ("", "step"), quoted)
-        return Cut(
-            ids, (tokenizer.decode(whole[: -1 if tokenizer.is_control(ids[-1]) else None]), "eos"), quoted
-        )
+            return Cut(ids, "step", "", quoted)
+        words = whole[:-1] if tokenizer.is_control(ids[-1]) else whole
+        return Cut(ids, "eos", tokenizer.decode(words), quoted)
     if generation.finish != "abort" or len(ids) == cap:
-        return Cut(ids, (tokenizer.decode(whole), "length"), quoted)
-    return Cut(ids, None, quoted)
+        return Cut(ids, "length", tokenizer.decode(whole), quoted)
+    return Cut(ids, "abort", "", quoted)
 
 
 def _is_at_answer(tokenizer: Tokenizer, ids: list[int]) -> bool:

@@ -28,7 +28,7 @@ from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder, marke
 from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages, is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
-from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment, SegmentEnd
+from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
@@ -94,6 +94,10 @@ class TokenBudget(NamedTuple):
 
     tokens: int
     limit: str | None
+
+
+class _TurnGoesOn:
+    """The server stopped at an answer tag that a thought only quotes."""
 
 
 class TokenContext:
@@ -169,11 +173,11 @@ class TokenContext:
                 if stalls > _MOST_STALLS:
                     raise Unavailable("the server kept aborting it")
                 await asyncio.sleep(ABORT_POLL_SECONDS * stalls)
-            elif outcome is not None:
+            elif not isinstance(outcome, _TurnGoesOn):
                 return outcome
 
-    async def _draw(self, wanted: NextTurn) -> Action | Ending | Interruption | None:
-        """None if the server stopped at an answer tag that a thought only quotes, so the turn goes on."""
+    async def _draw(self, wanted: NextTurn) -> Action | Ending | Interruption | _TurnGoesOn:
+        """Make one request, and keep what belongs to the turn."""
         decoder, own_cap = self._model.decoders.for_turn(wanted.turn)
         begun = self.sequence.unfinished_turn()
         budget = self._budget(own_cap, len(begun))
@@ -189,10 +193,10 @@ class TokenContext:
         if kept.ids:
             self.sequence.add(self._segment(drawn, wanted, begun, kept, action, seconds))
         self._turn_ended = time.perf_counter()
-        if kept.written is None:
+        if kept.finish == "abort":
             return Interruption.ABORT
         if action is None:
-            return None if drawn.step_end is None else Interruption.PAUSE
+            return _TurnGoesOn() if drawn.step_end is None else Interruption.PAUSE
 
         self._last_calls = action.calls
         limit = budget.limit
@@ -259,12 +263,12 @@ class TokenContext:
 
     def _action(self, wanted: NextTurn, kept: Cut, drawn: Drawn) -> Action | None:
         """The finished turn, with what only this context knows: the model's markers, a beam, native calls."""
-        if kept.written is None or (finish := kept.written[1]) == "step":
+        if kept.finish == "abort" or kept.finish == "step":
             return None
-        chat, text = self._model.chat, kept.written[0]
+        chat, text = self._model.chat, kept.text
         calls = chat.calls_in(text, wanted.thinking)
         ranked = tuple(text for text, _ in drawn.ranked)
-        return replace(wanted.action(text, finish, chat.markers), calls=calls, ranked=ranked)
+        return replace(wanted.action(text, kept.finish, chat.markers), calls=calls, ranked=ranked)
 
     def _segment(
         self,
@@ -275,13 +279,12 @@ class TokenContext:
         action: Action | None,
         seconds: float,
     ) -> PolicySegment:
-        tokenizer, ids, written = self._model.tokenizer, kept.ids, kept.written
-        finish: SegmentEnd = "abort" if written is None else written[1]
+        tokenizer, ids, finish = self._model.tokenizer, kept.ids, kept.finish
         generation, count, text = drawn.generation, len(ids), tokenizer.decode(ids)
         trim = 0
-        if written is not None and finish not in MID_TURN:
+        if finish not in MID_TURN:
             whole_turn = tokenizer.decode(begun + ids) if begun else text
-            trim = max(0, len(whole_turn) - len(written[0]))
+            trim = max(0, len(whole_turn) - len(kept.text))
         start = len(self.sequence) - len(self.sequence.prompt.ids)
         versions = tuple(
             WeightSpan(span.version, start + span.start, start + min(span.end, count))

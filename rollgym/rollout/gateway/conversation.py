@@ -240,4 +240,6 @@ def _store_reply(turn: StoredTurn, written: WrittenTurn, request: AgentRequest, 
     turn.end, turn.ended_at = len(turn.sequence.segments), time.perf_counter()
     if written.finish == "length":
         return "length"
-    return "calls" if calls else "stop" if stop else "end"
+    if calls:
+        return "calls"
+    return "stop" if stop else "end"

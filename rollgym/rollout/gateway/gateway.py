@@ -72,9 +72,7 @@ class ToolModels:
         try:
             chat = AgentFormat(self._model.tokenizer, calls, self._plain.template.arguments)
         except InputError as error:
-            # The advice that follows the cause is about tags, which an agent cannot use.
-            cause = str(error).partition("; use calls=tags")[0].replace(", calls=tags", "")
-            raise InputError(f"the agent's tools cannot be offered: {cause}") from None
+            raise InputError(f"the agent's tools cannot be offered: {error}") from None
         chat.check("tool")
         return chat
 

@@ -104,8 +104,12 @@ class History:
             return Placement(parent, "repeat")
         if parent is not None:
             return Placement(parent, "branch")
+        if thoughtful:
+            return Placement(None, "ambiguous")
+        if usable:
+            return Placement(None, "thought")
         if echoed:
-            return Placement(None, "ambiguous" if thoughtful else "thought" if usable else "tools")
+            return Placement(None, "tools")
         return Placement(None, "edit" if echo and self._is_related(messages) else "new")
 
     def _was_asked(self, request: AgentRequest) -> bool:

@@ -146,7 +146,9 @@ class VerlPolicy(Policy):
         capped = output.stop_reason == "length" or (
             output.stop_reason != "stop" and len(ids) >= request.max_tokens
         )
-        finish: Literal["abort", "length", "stop"] = "abort" if aborted else "length" if capped else "stop"
+        finish: Literal["abort", "length", "stop"] = "length" if capped else "stop"
+        if aborted:
+            finish = "abort"
         if self.experts_row is None and output.routed_experts is not None and ids:
             self.experts_row = output.routed_experts[:1]
         extra = getattr(output, "extra_fields", None) or {}
