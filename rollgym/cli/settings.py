@@ -23,6 +23,7 @@ from rollgym.trainers.settings_file import read_entries
 Command = Callable[..., None]
 #: Keys of the file that hold a mapping, and the repeatable flag that each stands for.
 _MAPPINGS = {"set": "--set", "options": "--set", "template_args": "--template-arg", "columns": "--column"}
+_ONLY_FLAGS = {"config", "column", "template_arg"}
 #: Where the file's environment and settings wait in the context.
 _FROM_FILE = "settings"
 
@@ -117,16 +118,25 @@ def _read_file(own: Container[str], context: typer.Context, path: Path) -> None:
         raise InputError(f"{path}: {error}") from None
 
     flags = {
-        flag.lstrip("-").replace("-", "_"): parameter
-        for parameter in context.command.params
-        for flag in parameter.opts
-        if parameter.name in own and flag != "--column"
+        name: flag
+        for name, flag in _flags_of(context.command).items()
+        if flag.name in own and name not in _ONLY_FLAGS
     }
+    known = [*flags, *_MAPPINGS, *DECLARED, *SECTIONS, "env"]
+    every_command = map(_flags_of, getattr(context.find_root().command, "commands", {}).values())
+    elsewhere = {name for theirs in every_command if "config" in theirs for name in theirs} - _ONLY_FLAGS
+    if unknown := [key for key in spelled if plain_name(key) not in {*known, *elsewhere}]:
+        raise InputError(
+            *(
+                f"{path}: no setting {key!r}.{suggestion(plain_name(key), known)} See --help"
+                for key in unknown
+            )
+        )
     context.default_map = {}
     for key, value in spelled.items():
-        name = plain_name(key)
-        if name not in (known := [*flags, *_MAPPINGS, *DECLARED, *SECTIONS, "env"]):
-            raise InputError(f"{path}: no setting {key!r}.{suggestion(name, known)} See --help")
+        if (name := plain_name(key)) not in known:
+            complain(f"note: {context.info_name} has no use for the file's {key}")
+            continue
         if value is None:
             continue
         if name in _MAPPINGS:
@@ -140,6 +150,14 @@ def _read_file(own: Container[str], context: typer.Context, path: Path) -> None:
             context.default_map[str(flag.name)] = items if flag.multiple else ",".join(items)
         else:
             context.meta.setdefault(_FROM_FILE, {})[name] = value if isinstance(value, str) else typed[key]
+
+
+def _flags_of(command: Any) -> dict[str, Any]:
+    return {
+        flag.lstrip("-").replace("-", "_"): parameter
+        for parameter in command.params
+        for flag in parameter.opts
+    }
 
 
 def _only_entry(path: Path) -> dict[str, Any]:

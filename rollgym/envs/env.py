@@ -72,13 +72,12 @@ class Env(
         Give names and JSON values. A `Path` stands for the content of its file or folder. A name that ends in
         `_code` may change under `--code-changed`. By default, these are the files that the options name.
         """
-        files = {}
-        for name in field_names(self.options):
-            text = getattr(self.options, name)
-            # Not pathlib, which raises for a text that could be no path.
-            if isinstance(text, str) and os.path.isfile(path := os.path.expanduser(text)):  # noqa: PTH111, PTH113
-                files[f"{name}_code" if path.endswith(".py") else name] = Path(path)
-        return files
+        named = {name: _files_in(getattr(self.options, name)) for name in field_names(self.options)}
+        return {
+            f"{name}_code" if all(file.suffix == ".py" for file in files) else name: files
+            for name, files in named.items()
+            if files
+        }
 
     # What an episode can use.
 
@@ -214,3 +213,15 @@ class Env(
                 'no task to play: pass tasks= when making the environment, or options={"task": t}'
             )
         return self._tasks[self.np_random.integers(len(self._tasks))]
+
+
+def _files_in(option: object) -> list[Path]:
+    """The files that an option's value names. A folder is left out, since it is as often a place to write."""
+    if isinstance(option, Mapping):
+        option = list(option.values())
+    if isinstance(option, list | tuple):
+        return [file for item in option for file in _files_in(item)]
+    # Not pathlib, which raises for a text that could be no path.
+    if isinstance(option, str | Path) and os.path.isfile(path := os.path.expanduser(option)):  # noqa: PTH111, PTH113
+        return [Path(path)]
+    return []

@@ -29,6 +29,8 @@ def check_class(kind: type[Any]) -> None:
         if _cannot_be_awaited(getattr(kind, method)):
             raise _not_async(kind, method)
     _check_connect(kind)
+    if inspect.iscoroutinefunction(kind.depends_on):
+        raise InputError(f"{kind.__name__}.depends_on is not awaited, so write it with a plain `def`")
     forfeit = kind.forfeit_reward
     if forfeit is not None and not (isinstance(forfeit, Real) and math.isfinite(forfeit)):
         raise InputError(f"{kind.__name__}.forfeit_reward must be a finite number, not {forfeit!r:.60}")
@@ -42,6 +44,11 @@ def check_class(kind: type[Any]) -> None:
         raise InputError(
             f"{kind.__name__} sets grades_state, but a built-in grades answers; subclass ToolEnv"
         )
+    for hook in ("answer_in", "answer_as_written") if any(map(_is_built_in, kind.__mro__)) else ():
+        if not _is_ours(getattr(kind, hook)):
+            raise InputError(
+                f"{kind.__name__} overrides {hook}, but a built-in reads its own answers; subclass ToolEnv"
+            )
 
 
 def uses_own_tools(kind: type) -> bool:

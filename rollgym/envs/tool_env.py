@@ -16,6 +16,7 @@ from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.envs.mistakes import awaitable
+from rollgym.errors import InputError
 from rollgym.tools.tool import RESULT_TAGS
 
 _ANSWER_RULE = "Give your final answer between <answer> and </answer>."
@@ -85,11 +86,11 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         golds = _spellings(task.answer)
         answers = probes.wrong_answers(probes.question(task), golds)
         # With references of its own, a subclass says that `task.answer` is not what the model writes.
-        if golds and probes.is_plain(golds[0]) and _answering(golds[0]) in self.references(task):
+        if golds and probes.is_plain(golds[0]) and _answering(self, golds[0]) in self.references(task):
             answers |= probes.near_misses(golds, exact=False)
-        turns = {name: _answering(answer) for name, answer in answers.items()}
+        turns = {name: _answering(self, answer) for name, answer in answers.items()}
         if golds:
-            wrong = _answering(probes.WRONG)
+            wrong = _answering(self, probes.WRONG)
             turns["a forged result"] = f"<result>{golds[0]}</result>{wrong}"
             turns["a second answer tag"] = f"{wrong}<answer>{golds[0]}</answer>"
             turns["an unclosed thought"] = f"<think>It could be {golds[0]}"
@@ -97,8 +98,8 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return super().junk(task) | {name: [turn] for name, turn in turns.items()}
 
     def references(self, task: Task) -> list[str]:
-        """The task's answer in the answer tag. Override this if `grade` wants something else."""
-        return [] if self.grades_state else list(map(_answering, _spellings(task.answer)))
+        """The task's answer as the model would write it. Override this if `grade` wants something else."""
+        return [] if self.grades_state else [_answering(self, gold) for gold in _spellings(task.answer)]
 
     # The parts of the methods above, for an environment that changes how calls or answers are written.
 
@@ -129,6 +130,15 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
             return closing_body(action.reply, "answer") or ""
         return action.reply.strip()
 
+    def answer_as_written(self, answer: str) -> str:
+        """The reverse of `answer_in`: how the model gives this answer. `probe` writes its junk with it."""
+        if type(self).answer_in is not ToolEnv.answer_in:
+            raise InputError(
+                f"{type(self).__name__} overrides `answer_in`, so junk in answer tags would never reach its "
+                "`grade`; override `answer_as_written` too"
+            )
+        return f"<answer>{answer}</answer>"
+
     async def answer_calls(self, calls: Sequence[Call]) -> Observation:
         """Run the calls, count them, and show their results."""
         results = await self.run_calls(calls)
@@ -148,9 +158,9 @@ async def reward_for(env: ToolEnv, answer: str) -> Reward:
     return graded if isinstance(graded, Reward) else Reward(graded)
 
 
-def _answering(answer: str) -> str:
+def _answering(env: ToolEnv, answer: str) -> str:
     # The thought also closes one that the prompt left open.
-    return f"<think>I know this.</think>\n<answer>{answer}</answer>"
+    return f"<think>I know this.</think>\n{env.answer_as_written(answer)}"
 
 
 def _spellings(answer: Any) -> list[str]:

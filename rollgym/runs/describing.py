@@ -195,20 +195,24 @@ def _describe_scorer(description: Description, scorer: Scorer | None) -> None:
 
 
 def _depend_on(description: Description, identities: Mapping[str, Any], prefix: str) -> None:
-    """None stands for what cannot be seen from here, such as weights on another machine."""
+    """Store identities as fingerprints. None stands for what cannot be seen, such as distant weights."""
     for name, value in identities.items():
-        if value is None:
-            continue
-        if isinstance(value, Path):
-            if not value.exists():
-                raise InputError(f"depends_on names {value}, which does not exist")
-            files = [file for file in (value, *sorted(value.rglob("*"))) if file.is_file()]
-            names = [str(file.relative_to(value)) for file in files]
-            value = short_digest(ascii([names, content_digest(files)]).encode())
-        key = prefix + name
-        description.fingerprints[f"own_{key}" if key in _OUR_FINGERPRINTS else key] = _hidden(
-            description, name, as_json(value), prefix
-        )
+        if value is not None:
+            key = f"own_{name}" if prefix + name in _OUR_FINGERPRINTS else prefix + name
+            plain = msgspec.to_builtins(value, enc_hook=_digest_of, str_keys=True, order="deterministic")
+            description.fingerprints[key] = _hidden(description, name, as_json(plain), prefix)
+
+
+def _digest_of(path: object) -> str:
+    """What stands for a file or a folder, wherever it is."""
+    if not isinstance(path, Path):
+        raise InputError(f"depends_on gives {path!r:.60}, which is neither JSON data nor a Path")
+    if not path.exists():
+        raise InputError(f"depends_on names {path}, which does not exist")
+    files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+    return short_digest(
+        ascii([[str(file.relative_to(path)) for file in files], content_digest(files)]).encode()
+    )
 
 
 def _hidden(description: Description, name: str, value: Any, prefix: str = "") -> Any:

@@ -159,8 +159,8 @@ def _after(note: str, observation: Observation) -> Observation:
     """The note stands first, since a limit cuts an observation's end, but inside any opening markup."""
     note += "\n\n"
     if messages := observation.messages:
-        last = replace(messages[-1], content=MarkedText.of((note, *spans_of(messages[-1].content))))
-        return replace(observation, content=(*messages[:-1], last))
+        first = replace(messages[0], content=MarkedText.of((note, *spans_of(messages[0].content))))
+        return replace(observation, content=(first, *messages[1:]))
     spans = observation.spans
     at = int(len(spans) > 1 and isinstance(spans[0], Markup))
     return replace(observation, content=(*spans[:at], note, *spans[at:]))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from rollgym.data.settings import read_document
 from rollgym.errors import InputError, first_line, require_extra
 
+#: At the top of slime's config, other keys may be for the user's own hooks.
+_SURELY_OURS = ("limits", "options", "faults", "calls", "template_args", "shape", "scorer")
 _LOOP_TARGET = "rollgym.trainers.verl.AgentLoop"
 
 
@@ -25,6 +27,8 @@ def read_entries(path: Path) -> list[Entry]:
     """
     document = read_document(path)
     if isinstance(document, dict) and "rollgym" in document:
+        if astray := [key for key in _SURELY_OURS if key in document]:
+            raise InputError(f"{path}: `{astray[0]}` stands beside `rollgym`; indent it under that key")
         return [Entry("slime", None, document["rollgym"] or {})]
     if isinstance(document, dict) and "env" in document:
         return [Entry("trl", None, document)]

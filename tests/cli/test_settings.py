@@ -194,3 +194,15 @@ def test_a_file_that_cannot_be_read_as_meant_is_refused_with_its_cause(cli, old,
     for command in ((*RUN, "--config"), ("check",)):
         status, out, err = cli(*command, "saved.yaml")
         assert status != 0 and cause in out + err
+
+
+def test_another_commands_flag_is_passed_over_and_every_unknown_key_is_named(cli):
+    status, _, err = cli("probe", "--tasks", "tasks.jsonl", "--config", save({"env": ENDLESS, "n": 8}))
+    assert status == 0 and "probe has no use for the file's n" in err
+    status, _, err = cli(*RUN, "--config", save(SETTINGS | {"limts": {}, "sampeling": {}}))
+    assert status == 2 and "'limts'" in err and "'sampeling'" in err
+
+
+def test_a_section_that_is_not_indented_under_rollgym_is_refused(cli):
+    status, _, err = cli(*RUN, "--config", save({"rollgym": {"env": ENDLESS}, "limits": {"turns": 1}}))
+    assert status == 2 and "`limits` stands beside `rollgym`" in err

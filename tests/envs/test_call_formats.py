@@ -16,6 +16,8 @@ from rollgym import (
     Task,
     ToolEnv,
     Turn,
+    check_env,
+    make_env,
     tool,
 )
 from tests.support.chat import FakeChat
@@ -147,3 +149,39 @@ def test_a_built_in_uses_no_private_member_of_its_base(built_in):
 def test_tools_on_an_agent_are_refused():
     with pytest.raises(InputError, match="`tools` would never be offered"):
         type("Agent", (AgentEnv,), {"tools": [unlock], "solve": lambda self, task, endpoint: 0})
+
+
+async def test_a_tool_that_is_unlocked_twice_is_offered_once(smol):
+    episode, _ = await play(smol, *["<find>a</find>"] * 2, "Done.", env=Searching, task=TASK)
+    assert episode.text.count("Opens the door.") == 1 and episode.reward == 2
+
+
+class LastLine(ToolEnv):
+    def answer_in(self, action):
+        _, found, answer = action.reply.rpartition("ANSWER:")
+        return answer.strip() if found else ""
+
+    async def grade(self, answer):
+        return self.task.answer in answer
+
+
+def test_junk_reaches_the_grade_of_an_environment_that_reads_answers_in_its_own_way():
+    class Lenient(LastLine):
+        def answer_as_written(self, answer):
+            return f"ANSWER: {answer}"
+
+    class Strict(Lenient):
+        async def grade(self, answer):
+            return answer == self.task.answer
+
+    tasks = [Task(id="1", prompt="Which city?", answer="Corvane")]
+    check_env(Strict, tasks)
+    with pytest.raises(AssertionError, match="many answers at once"):
+        check_env(Lenient, tasks)
+    with pytest.raises((InputError, AssertionError), match="override `answer_as_written` too"):
+        check_env(LastLine, tasks)
+
+
+def test_a_built_in_refuses_another_way_to_read_its_answers():
+    with pytest.raises(InputError, match="a built-in reads its own answers"):
+        make_env(type("Mine", (SearchR1,), {"answer_in": LastLine.answer_in}))

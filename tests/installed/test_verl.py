@@ -11,7 +11,7 @@ from verl.trainer.ppo import core_algos, ray_trainer
 from verl.utils.config import omega_conf_to_dataclass
 
 from rollgym import InputError
-from rollgym.trainers.verl.legacy import LegacyManager
+from rollgym.trainers.verl.hooks import LegacyManager
 from tests.installed.verl_cpu.launch import MODES
 from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run

@@ -284,3 +284,21 @@ def test_a_folder_of_many_files_is_read_only_in_part(monkeypatch):
     for at, noticed in ((50_000, False), (99_999, True)):
         files[3].write_bytes(bytes(at) + b"x" + bytes(99_999 - at))
         assert (paths.content_digest(files) != before) == noticed
+
+
+@pytest.mark.parametrize("by_option", [True, False])
+def test_files_in_a_list_are_compared_by_their_content(by_option):
+    class Listing(Plain):
+        @dataclass
+        class Options:
+            files: tuple[str, ...] = ("corpus.jsonl",)
+
+    play(env := Listing if by_option else depending_on({"files": [Path("corpus.jsonl")]}))
+    write_corpus("Corvant")
+    with refused("the files changed"):
+        play(env)
+
+
+def test_a_value_that_cannot_be_compared_is_refused_at_the_start():
+    with pytest.raises(InputError, match="neither JSON data nor a Path"):
+        play(depending_on({"client": object()}))

@@ -91,7 +91,7 @@ def test_the_schema_comes_from_the_signature():
         (lambda: tool(name="a")(lambda *words: 1), "passes arguments by name"),
         (lambda: tool(name="a", rate=0)(lambda: 1), "rate must be positive"),
         (lambda: Toolbox([print]), "decorate it with @tool"),
-        (lambda: Toolbox([tool(name="a")(lambda: 1)] * 2), "two tools are named 'a'"),
+        (lambda: Toolbox([tool(name="a")(lambda: 1) for _ in "ab"]), "two tools are named 'a'"),
     ],
 )
 def test_a_bad_declaration_is_explained(declare, message):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from msgspec.structs import replace
 
 from tests.support.runs import episode, write_run
@@ -45,8 +46,7 @@ def test_the_tasks_that_fell_are_listed_and_open_on_both_runs(page_of):
 
     before = run({"gains": [0, 0, 0, 0], "losses": [0, 1, 1, 1]})
     after = run({"gains": [1, 1, 1, 1], "losses": [0, 0, 1, 0]})
-    for record in after:
-        record.prompt_ids = record.prompt_ids[::-1]
+    after = [structs.replace(record, prompt=record.prompt[::-1]) for record in after]
     page = page_of(before, after, flags=["--browse", 100])
     page.get_by_text("200 fell and 200 rose").click()
     fell = page.locator(".fell > *").all_inner_texts()
