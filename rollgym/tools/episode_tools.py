@@ -46,7 +46,9 @@ class EpisodeTools:
             raise InputError(f"{self._toolbox.owner}: self.tools must be a list or a tuple of tools")
         if isinstance(chosen, Iterator):  # which can be read only once
             chosen = self._attributes["tools"] = tuple(chosen)
-        return self._toolbox.expand(chosen)
+        # A tool may come twice, as when the model repeats the call that unlocks it.
+        entries = (entry.tool if isinstance(entry, BoundTool) else entry for entry in chosen)
+        return self._toolbox.expand({id(entry): entry for entry in entries}.values())
 
     @property
     def withheld(self) -> tuple[Tool, ...]:

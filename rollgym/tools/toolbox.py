@@ -60,8 +60,7 @@ class Toolbox:
         """The tools that some entries of `tools` stand for."""
         found: dict[str, Tool] = {}
         for tool in (tool for entry in entries for tool in self._tools_of(entry)):
-            # The same one may come twice, as when the model repeats the call that unlocks it.
-            if found.get(tool.name, tool) is not tool:
+            if tool.name in found:
                 served = isinstance(tool, ServerTool) or isinstance(found[tool.name], ServerTool)
                 cure = "give mcp_tools a `prefix`" if served else "rename one with @tool(name=...)"
                 raise InputError(f"{self.owner}: two tools are named {tool.name!r}; {cure}")

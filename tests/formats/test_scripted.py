@@ -13,6 +13,7 @@ RECORDED = [
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.real
 async def test_scripted_episodes_are_reproduced_id_for_id(case, tmp_path):
     recorded = [episode for episode in RECORDED if episode["case"] == case]
     assert await play(case, len(recorded), tmp_path) == recorded

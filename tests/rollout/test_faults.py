@@ -226,6 +226,7 @@ async def test_whatever_a_reward_holds_can_be_read_back(smol):
 
 @pytest.mark.parametrize("role", [None, "user"])
 @pytest.mark.parametrize("limits", [Limits(observation_tokens=50), Limits(tokens=500)])
+@pytest.mark.real
 async def test_only_the_start_of_a_huge_observation_is_tokenised(smol, monkeypatch, role, limits):
     class Flood(Misbehaving):
         observation_role = role

@@ -72,6 +72,7 @@ def test_a_hung_thread_holds_up_neither_the_run_nor_its_exit(command, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.real)])
+@pytest.mark.real
 def test_a_signal_ends_a_run_whose_loop_is_blocked(command, tmp_path, number):
     arguments = command(["fine", "block in grade"], "--concurrency", 1)
     with start(arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:

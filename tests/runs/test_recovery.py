@@ -98,6 +98,7 @@ def test_faults_and_a_kill_give_the_same_trajectories_as_a_clean_run(cli, server
 
 
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.real
 def test_an_interrupt_aborts_running_requests_and_resumes(cli, servers, command, tmp_path, interrupt):
     model, _ = servers
     model.fault = lambda request, reply: setattr(model, "stall_after", 1) if len(model.bodies) > 60 else None
@@ -146,6 +147,7 @@ def test_a_low_open_file_limit_slows_a_run_but_fails_nothing(servers, command, t
 
 
 @pytest.mark.parametrize("cut, played", [(0, 0), (1, 0), (2, 1), (500, 1)])
+@pytest.mark.real
 def test_only_a_torn_line_is_played_again(cli, servers, command, tmp_path, cut, played):
     cli(*command())
     before, path = timeless(tmp_path / "run"), tmp_path / "run/trajectories.jsonl"

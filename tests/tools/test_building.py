@@ -52,6 +52,7 @@ def found(folder, k=3):
 
 
 @pytest.mark.parametrize("factory", ["Flat", "HNSW8", "IVF4,SQ8"])
+@pytest.mark.real
 def test_each_kind_of_index_finds_a_passage_from_its_own_text_in_any_batch(
     corpus, encoding, tmp_path, factory
 ):
@@ -91,6 +92,7 @@ building.build_index(Path(corpus), Path(out), msgspec.json.decode(recipe, type=b
     ("stage", "at", "left"),
     [("passages read", 0, 700), ("passages tokenised", 300, 380), ("passages encoded", 300, 380)],
 )
+@pytest.mark.real
 def test_a_killed_build_resumes_to_the_same_index(corpus, encoding, tmp_path, monkeypatch, stage, at, left):
     is_dense = "encoded" in stage
     recipe = Recipe(encoding=encoding, factory="IVF4,PQ8x4") if is_dense else Recipe()

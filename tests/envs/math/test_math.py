@@ -113,6 +113,7 @@ async def rewards(pairs, **options):
     return [reward.value for reward in graded]
 
 
+@pytest.mark.real
 async def test_it_agrees_with_gsm8ks_published_labels():
     pairs, labels = [], []
     for number, (_, row, *_) in enumerate(read_rows(shared("data/math/gsm8k_model_solutions.jsonl.gz"))):

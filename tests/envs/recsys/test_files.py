@@ -124,6 +124,7 @@ def test_a_subset_depends_on_its_seed_and_not_on_the_order_of_rows(tmp_path):
         ("Beauty.inter.json.gz", "Beauty.index.json.gz", 12101),
     ],
 )
+@pytest.mark.real
 def test_public_sets_load_and_probe_clean(cli, tasks, index, items):
     tasks, index = shared(f"data/recsys/{tasks}"), shared(f"data/recsys/{index}")
     assert len(Catalog.read(index)) == items

@@ -107,6 +107,7 @@ def write(folder, files):
 
 
 @pytest.mark.parametrize("confinement", ["landlock", "bubblewrap", "none"])
+@pytest.mark.real
 def test_only_the_listed_packages_can_be_imported_or_read(confinement, tmp_path, monkeypatch, request):
     site, checkout = tmp_path / "site", tmp_path / "checkout"
     needs = ["space-helper[fast]", "bench; extra == 'test'", "bench; python_version < '3'"]
