@@ -44,10 +44,10 @@ def stand_in(*flags):
         server.wait()
 
 
-def measure(client, url, episodes, concurrency, turns=TURNS, checkout=ROOT):
+def measure(client, url, episodes, concurrency, turns=TURNS):
     sizes = map(str, (episodes, concurrency, turns))
     command = [sys.executable, "-m", "benchmarks.clients", client, url, *sizes]
-    return json.loads(subprocess.check_output(command, cwd=checkout))
+    return json.loads(subprocess.check_output(command))
 
 
 def medians(url, runs, repeats=REPEATS):

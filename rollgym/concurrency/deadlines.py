@@ -17,6 +17,8 @@ _LEAST_PATIENCE = 30.0
 T = TypeVar("T")
 #: How long a hook or a scorer may take, unless the whole episode has a limit.
 HOOK_SECONDS = 3600.0
+# Every running episode has such a limit, so its timer is a slow one.
+_HOOK_TICK = 30.0
 
 
 class Overdue(Exception):
@@ -41,7 +43,7 @@ class Deadline:
         is_alive: Callable[[], bool] | None = None,
     ) -> None:
         self._seconds, self._on_expiry, self._is_alive = seconds, on_expiry, is_alive
-        self._tick = min(seconds / _TICKS, _LONGEST_TICK)
+        self._tick = min(seconds / _TICKS, _LONGEST_TICK if seconds < HOOK_SECONDS else _HOOK_TICK)
         self._timeout = asyncio.timeout(None)
         self._start()
 

@@ -47,12 +47,11 @@ def with_columns(sequence: ExactTokens, *, with_meta: bool) -> dict[str, Any]:
 
 
 def _without_tokens(segment: Segment, with_meta: bool) -> Segment:
-    segment = (
-        replace(segment, ids=(), logprobs=()) if segment.origin == "policy" else replace(segment, ids=())
-    )
-    if segment.origin == "policy" and not with_meta:
-        segment = replace(segment, meta={}, per_token={})
-    return replace(segment, seconds=round(segment.seconds, 6))
+    seconds = round(segment.seconds, 6)
+    if segment.origin == "env":
+        return replace(segment, ids=(), seconds=seconds)
+    meta, per_token = (segment.meta, segment.per_token) if with_meta else ({}, {})
+    return replace(segment, ids=(), logprobs=(), seconds=seconds, meta=meta, per_token=per_token)
 
 
 class Columns(Struct):

@@ -53,7 +53,9 @@ class EpisodeTools:
     @property
     def withheld(self) -> tuple[Tool, ...]:
         """The class's tools that this episode does not offer."""
-        offered = {tool.name for tool in self.offered}
+        if (chosen := self.offered) is self._toolbox.tools:
+            return ()
+        offered = {tool.name for tool in chosen}
         return tuple(tool for tool in self._toolbox.tools if tool.name not in offered)
 
     @property

@@ -147,6 +147,7 @@ class Session:
         self.calls = 0
         #: The environment's method that is running, and the task that runs the episode.
         self._method: str | None = None
+        self._is_new_hook = False
         self.asyncio_task: asyncio.Task[Any] | None = None
         env.task = task
 
@@ -155,7 +156,10 @@ class Session:
 
         async def in_own_task() -> T:
             self.asyncio_task = asyncio.current_task()
-            return await body()
+            # One timer for all hooks, since one for each would cost a fiftieth of a turn's CPU.
+            return await deadlines.unless_hung(
+                body(), self._hook_seconds, lambda: str(self.activity), is_alive=self._has_moved_on
+            )
 
         return await run_with_cleanup(in_own_task, self._end)
 
@@ -272,16 +276,18 @@ class Session:
         return InputError(f"{type(self._env).__name__}, task {self._task.label}: {what}")
 
     async def _in(self, method: str, call: Awaitable[T]) -> T:
-        self._method = method
+        self._method, self._is_new_hook = method, True
         try:
-            call = awaitable(self._env, method, call)
-            return await deadlines.unless_hung(
-                call, self._hook_seconds, lambda: str(self.activity), is_alive=self._waits_on_others
-            )
+            return await awaitable(self._env, method, call)
         except BadReward as error:
             raise self._mistake(str(error)) from None
         finally:
             self._method = None
+
+    def _has_moved_on(self) -> bool:
+        """Whether the time for a hook starts again. False while the same one runs as when last asked."""
+        is_new, self._is_new_hook = self._is_new_hook, False
+        return is_new or self._method is None or self._waits_on_others()
 
     def _waits_on_others(self) -> bool:
         """Whether the hook is waiting for something that has a time limit of its own."""
