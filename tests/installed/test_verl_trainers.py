@@ -61,7 +61,8 @@ async def test_verls_own_estimators_see_graded_episodes_only(verl, mode, estimat
 @every_mode
 async def test_a_failed_episode_is_in_none_of_verls_means_and_the_range_is_logged(verl, mode):
     settings = *mode, f"{ROLLOUT}.val_kwargs.n=2"
-    trained = await verl.fit(["3 2 down 3", "2 down 3 2"], *settings, validation=["1 1", "0.25 down"])
+    # The rows have the same rewards, since the asynchronous trainer takes whichever groups end first.
+    trained = await verl.fit(["3 2 down 2.5", "2.5 down 3 2"], *settings, validation=["1 1", "0.25 down"])
     step, before = trained.steps[1], trained.steps[0]
     assert step["critic/score/mean"] == step["critic/rewards/mean"] == step["rollgym/reward"] == 2.5
     assert step["critic/score/min"] == 2
