@@ -69,7 +69,7 @@ def check_calls(text: str) -> None:
 
 
 def check_sids(text: str) -> None:
-    if spelling := sids.spelling_of(text):
+    if spelling := sids.sid_format_of(text):
         assert spelling.write(spelling.find(text)[0]) in text
     assert all(len(sid) == 3 for sid in sids.ONEREC.find(text))
     assert not sids.ONEREC.is_outrun_in(text) or "<s_d_" in text

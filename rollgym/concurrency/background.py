@@ -43,7 +43,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
 def close_in_background(close: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Start closing something from a finaliser.
 
-    For a finaliser. It waits only at exit, where a task that is still pending would print a traceback.
+    It waits only at exit, where a task that is still pending would print a traceback.
     """
     closing = start_in_background(close())
     if not threading.main_thread().is_alive():

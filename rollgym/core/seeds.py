@@ -20,7 +20,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def random_seed() -> int:
-    """Draw a seed. From the system, so that a generator which the user has seeded does not move."""
+    """Draw a seed from the system, so that a generator which the user has seeded does not move."""
     return int.from_bytes(os.urandom(6))
 
 

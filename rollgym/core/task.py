@@ -82,7 +82,7 @@ def require_task(task: Task) -> Task:
 
 
 def valid_text(text: str) -> str:
-    """Make text that can be stored. Without lone surrogates, which JSON files can hold and UTF-8 cannot."""
+    """The text without lone surrogates, which JSON files can hold and UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 

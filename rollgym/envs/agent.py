@@ -90,7 +90,7 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
 
 
 def refuse_agent(kind: type[Env]) -> None:
-    """Refuse an `AgentEnv`. For whatever plays turns that were written earlier, or typed."""
+    """Refuse an `AgentEnv` where turns were written earlier, or are typed."""
     if issubclass(kind, AgentEnv):
         raise _needs_a_policy(kind)
 

@@ -114,8 +114,8 @@ def _for_functions(suite: Suite, sample: Case) -> dict[str, str]:
         if (value := next(_compared_values(tree), None)) is not None:
             bodies["sample output"] = f"return {value}"
     names = [name for name in names if name != "Solution"] or ["solution"]
-    junk_programs = {label: _defining(names, body) for label, body in bodies.items()}
-    return junk_programs | {"replaced helpers": _HELPERS + junk_programs["None"]}
+    programs = {label: _defining(names, body) for label, body in bodies.items()}
+    return programs | {"replaced helpers": _HELPERS + programs["None"]}
 
 
 def _defining(names: list[str], body: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -101,9 +101,17 @@ class WrittenContext:
         return replace(action, calls=calls, finish="eos") if calls else None
 
 
-async def grade_response(*arguments: Any, **keywords: Any) -> Reward:
+async def grade_response(
+    env: Playable,
+    task: Task,
+    response: str | list[str],
+    max_turns: int | None = None,
+    log_format: WrittenFormat | None = None,
+    *,
+    tags_too: bool = False,
+) -> Reward:
     """The whole reward of `play_response`."""
-    return (await play_response(*arguments, **keywords)).reward
+    return (await play_response(env, task, response, max_turns, log_format, tags_too=tags_too)).reward
 
 
 async def play_response(

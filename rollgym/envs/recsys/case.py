@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rollgym.core.records import Observation
 from rollgym.core.task import Task
 from rollgym.envs.recsys.catalog import Catalog
-from rollgym.envs.recsys.sids import NO_DELIMITERS, Delimiters, Sid, SidFormat, delimiters_in, spelling_of
+from rollgym.envs.recsys.sids import NO_DELIMITERS, Delimiters, Sid, SidFormat, delimiters_in, sid_format_of
 from rollgym.errors import InputError
 
 _NO_SUCH_CODE = "987654321"
@@ -30,7 +30,7 @@ def case_of(
     if not whole_answer:
         answer = answer.rpartition("</think>")[2]
     prompt = Observation(task.prompt).text
-    sid_format = spelling_of(answer) or (catalog.sid_format if catalog else None)
+    sid_format = sid_format_of(answer) or (catalog.sid_format if catalog else None)
     if sid_format is None or not (answer or task.extra.get("target_items")):
         raise InputError(
             f"task {task.label} has no SID as its answer; for item ids, set the option catalog=FILE"

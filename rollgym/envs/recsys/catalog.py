@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rollgym.core.choices import Choices, Trie
 from rollgym.envs.recsys.catalog_files import CatalogEntry, read_entries
-from rollgym.envs.recsys.sids import ONEREC, Sid, SidFormat, delimiters_in, spelling_of
+from rollgym.envs.recsys.sids import ONEREC, Sid, SidFormat, delimiters_in, sid_format_of
 from rollgym.errors import InputError
 
 _LARGEST_CODE = 10**9
@@ -118,7 +118,7 @@ class _CodeReader:
     def __init__(self, first: Any) -> None:
         if isinstance(first, list) and 0 < len(first) <= len(ascii_lowercase) and isinstance(first[0], int):
             self.sid_format = SidFormat(ONEREC.stem, len(first))
-        elif sid_format := spelling_of("".join(first)):
+        elif sid_format := sid_format_of("".join(first)):
             self.sid_format = sid_format
         else:
             raise ValueError

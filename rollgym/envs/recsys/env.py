@@ -18,8 +18,8 @@ from rollgym.core.task import Message, Prompt, Rendered, Task
 from rollgym.core.text import drop_blocks
 from rollgym.envs.env import Env
 from rollgym.envs.episode.session import forfeit
-from rollgym.envs.recsys import case, reward, rows, titles
-from rollgym.envs.recsys.case import RecCase, case_of
+from rollgym.envs.recsys import reward, rows, titles
+from rollgym.envs.recsys.case import RecCase, case_of, junk_responses
 from rollgym.envs.recsys.catalog import Catalog
 from rollgym.envs.recsys.catalog_files import read_titles
 from rollgym.envs.recsys.reward import (
@@ -232,7 +232,7 @@ class RecSys(ToolEnv[RecOptions, Items]):
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         prompt = Observation(task.prompt).text
-        return Env.junk(self, task) | case.junk_responses(self._case_of(task), prompt, self._catalog)
+        return Env.junk(self, task) | junk_responses(self._case_of(task), prompt, self._catalog)
 
     def references(self, task: Task) -> list[str]:
         case = self._case_of(task)

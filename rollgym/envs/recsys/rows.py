@@ -11,7 +11,7 @@ from rollgym.core.task import Message, Task
 from rollgym.data.columns import ANSWER, ID, PROMPT, QUESTION, SOURCE, bare_task, find, pick, to_name, unpack
 from rollgym.data.rows import read_rows
 from rollgym.envs.recsys.catalog_files import item_name
-from rollgym.envs.recsys.sids import spelling_of
+from rollgym.envs.recsys.sids import sid_format_of
 from rollgym.errors import InputError
 
 Split = Literal["train", "validation", "test"]
@@ -70,10 +70,10 @@ def task_from_row(row: Mapping[str, Any], index: int) -> Task:
     if isinstance(task.prompt, tuple) and task.prompt[-1].role == "assistant" and len(task.prompt) > 1:
         written = task.prompt[-1].content
         # Even a SID in its thought alone may give the target away.
-        if spelling_of(written):
+        if sid_format_of(written):
             task, reply = replace(task, prompt=task.prompt[:-1]), written.rpartition("</think>")[2]
-            answer = answer or (reply if spelling_of(reply) else "")
-    if not (spelling_of(answer) if answer else items):
+            answer = answer or (reply if sid_format_of(reply) else "")
+    if not (sid_format_of(answer) if answer else items):
         raise InputError(
             "no target: expected SIDs such as <s_a_1><s_b_2><s_c_3> in a last assistant message, "
             f"metadata.answer, item_sid or answer, or an item_id; found {answer!r:.80}"
@@ -108,7 +108,7 @@ def _sequences(row: Mapping[str, Any]) -> list[tuple[str | None, list[str]]] | N
 def _history_items(row: Mapping[str, Any]) -> list[str]:
     """A column that is just called `history` may hold SIDs or items."""
     either = pick(row, ("history",))
-    return _names(pick(row, _HISTORY_ITEMS, None if spelling_of(_text(either)) else either))
+    return _names(pick(row, _HISTORY_ITEMS, None if sid_format_of(_text(either)) else either))
 
 
 def _names(value: Any) -> list[str]:

@@ -69,7 +69,7 @@ class SidFormat(NamedTuple):
 ONEREC, ONEREC_CODES = SidFormat("s_", 3), 8192
 
 
-def spelling_of(text: str) -> SidFormat | None:
+def sid_format_of(text: str) -> SidFormat | None:
     """That of the first SID in the text."""
     if (first := _FIRST.search(text)) is None:
         return None

@@ -27,7 +27,7 @@ class Key(TypedDict, total=False):
 def policy_key(given: str | None) -> Key:
     """The policy's API key, which no other service may be sent.
 
-    The key that was given, where "" is none, or else the environment's.
+    It is the one that was given, where "" is none, or else the environment's.
     """
     if given is None:
         return Key(api_key=os.environ.get(_VARIABLE, "").strip(), key_name=_VARIABLE)
