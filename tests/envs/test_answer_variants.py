@@ -1,8 +1,8 @@
 import pytest
 
 from rollgym.data.rows import read_rows
-from rollgym.envs.math.answers import gold_answers
-from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.math.compare import verdict
+from rollgym.envs.math.golds import gold_answers
 from rollgym.envs.probes import (
     formula_near_misses,
     formula_respellings,
@@ -20,13 +20,12 @@ def answers_of(name, column):
 
 
 @pytest.mark.parametrize("name", ["math500.jsonl.gz", "gsm8k_test.jsonl.gz"])
-async def test_math_pays_no_near_miss_and_accepts_respellings(name):
+def test_math_pays_no_near_miss_and_accepts_respellings(name):
     golds = [gold_answers(answer)[0] for answer in answers_of(f"math/{name}", "answer")]
     misses = [(gold, miss) for gold in golds for miss in formula_near_misses([gold], seed=SEED).values()]
     others = [(gold, other) for gold in golds for other in formula_respellings(gold).values()]
-    async with Verifier.open(5) as verifier:
-        paid = [pair for pair in misses if await verifier.equal(*pair)]
-        refused = [pair for pair in others if not await verifier.equal(*pair)]
+    paid = [pair for pair in misses if verdict(*pair, 5, "", {})]
+    refused = [pair for pair in others if not verdict(*pair, 5, "", {})]
     print(name, len(golds), "golds,", len(misses), "near misses,", len(others), "respellings,", refused)
     assert len(misses) > 3 * len(golds) and len(others) > 2 * len(golds)
     assert paid == []

@@ -9,7 +9,11 @@ from tests.support import shared, write_rows
 
 @pytest.mark.parametrize("env", ["math", "search-r1", "recsys", "code"])
 def test_each_case_earns_the_right_reward(cli, tmp_path, env):
-    lines = shared("cases/rewards.jsonl").read_text(encoding="utf-8").splitlines()
+    lines = [
+        line
+        for name in ("rewards", "more_rewards")
+        for line in shared(f"cases/{name}.jsonl").read_text(encoding="utf-8").splitlines()
+    ]
     cases = {str(n): case for n, case in enumerate(map(json.loads, lines)) if case["env"] == env}
     rewards = {}
     for options in {tuple(case["options"]) for case in cases.values()}:

@@ -1,121 +1,184 @@
-"""Compares formulas that `formulas.spell` wrote. This file's text runs in the sandbox, and is not imported.
+"""Compares formulas by their values, at many values of their variables.
 
-math-verify finds two formulas equal when they differ by very little. So it is asked only after a search for
-values of the variables that tell them apart has failed. The search also spares most wrong answers the cost
-of simplifying.
+Rational values are exact. Others get so many digits that no term is lost beside another, however small it
+is. A step on too large a number raises `OverflowError`, so every step is short, and time is checked between.
 """
 
-import logging
+import math
+import operator
 import random
-import re
+import threading
 import time
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from fractions import Fraction
+from functools import reduce
+from itertools import product
 from typing import Any
 
-import math_verify
-import sympy
-from latex2sympy2_extended import latex2sympy
+import mpmath
 
-logging.disable()
+from rollgym.envs.math.formulas import IMAGINARY, Formula, Tree, combine, functions, minus, parts, variables
 
-_CONSTANTS = {"euler": sympy.E, "imaginary": sympy.I, "pi": sympy.pi}
-_NAME = re.compile(r"(?<=\\variable\{)\w+")
-_DIGITS = 30
-
-
-def answer(question: str, *formulas: str) -> None:
-    """Prints the verdict and the CPU time that it took."""
-    started = time.process_time()
-    try:
-        verdict = bool(_QUESTIONS[question](*map(_parse, formulas)))
-    except MemoryError:
-        raise
-    except Exception:  # The parser and SymPy raise all kinds for what they cannot read.
-        verdict = False
-    print(verdict, time.process_time() - started)
-
-
-@lru_cache(1024)
-def _parse(formula: str) -> Any:
-    # Parsing is the slow part, so formulas that differ only in their numbers and letters share it.
-    names = list(dict.fromkeys(_NAME.findall(formula)))
-    shape = _parse_shape(_NAME.sub(lambda name: f"p{names.index(name[0])}", formula))
-    meanings = {symbol: _meaning(names[int(symbol.name[1:])]) for symbol in shape.free_symbols}
-    value = shape.xreplace(meanings).doit()
-    if value.has(sympy.nan, sympy.zoo):
-        raise ValueError("undefined")
-    return value.replace(
-        _is_odd_root_of_negative, lambda root: sympy.real_root(root.base, root.exp.q) ** root.exp.p
-    )
-
-
-@lru_cache(1024)
-def _parse_shape(shape: str) -> Any:
-    parsed = latex2sympy(shape, normalization_config=None)
-    if not isinstance(parsed, sympy.Expr):
-        raise ValueError("not one value")
-    return parsed
-
-
-def _meaning(name: str) -> Any:
-    if name.startswith("n"):
-        top, bottom = name[1:].split("over")
-        return sympy.Rational(int(top, 16), int(bottom, 16))
-    return _CONSTANTS.get(name) or sympy.Symbol(name, real=True)
-
-
-def _is_odd_root_of_negative(part: Any) -> bool:
-    """SymPy takes the cube root of -8 to be complex."""
-    return bool(part.is_Pow and part.base.is_negative and part.exp.is_Rational and part.exp.q % 2 == 1)
-
-
-def _points(formula: Any) -> list[dict[Any, Any]]:
-    """Values for the variables: all positive, all negative, and large."""
-    symbols = sorted(formula.free_symbols, key=str)
-    draw = random.Random(0)
-    factors = (1, -1, 7) if symbols else (1,)
-    return [
-        {x: sympy.Rational(factor * draw.randrange(102, 303), 101) for x in symbols} for factor in factors
-    ]
-
-
-def _is_nonzero_somewhere(formula: Any) -> bool:
-    for point in _points(formula):
-        try:
-            value = formula.xreplace(point).evalf(_DIGITS, strict=True, maxn=400)
-        except (ArithmeticError, ValueError, TypeError):
-            continue  # It cannot be told from zero here, or has no value.
-        if value.is_number and value.is_finite and value.is_zero is False:
-            return True
-    return False
-
-
-def _equal(gold: Any, given: Any) -> bool:
-    if gold == given:
-        return True
-    difference = gold - given
-    if _is_nonzero_somewhere(difference):
-        return False
-    if sympy.expand(difference) == 0:
-        return True
-    return bool(math_verify.verify(difference, sympy.S.Zero, timeout_seconds=None))
-
-
-def _near(exact: Any, rounded: Any, slack: Any) -> bool:
-    return bool(exact.is_number and abs((exact - rounded).evalf(_DIGITS)) <= slack)
-
-
-def _factor(gold: Any, given: Any) -> Any:
-    """The constant by which `given` is a multiple of `gold`, or 0."""
-    if not gold.free_symbols or gold.free_symbols != given.free_symbols:
-        return 0
-    factor = (given / gold).xreplace(_points(gold)[0])
-    return factor if factor.is_finite and _equal(gold * factor, given) else 0
-
-
-_QUESTIONS: dict[str, Any] = {
-    "equal": _equal,
-    "near": _near,
-    "multiple": lambda gold, given: _factor(gold, given) != 0,
-    "positive multiple": lambda gold, given: _factor(gold, given) > 0,
+_MOST_BITS = 200_000
+_MOST_PRECISION = 30_000
+_SIZES = [Fraction(1, 3), *map(Fraction, (1, 3, 11, 90, 10**6))]
+_COUNTING = frozenset(("!", "!!", "\\binom"))
+# mpmath keeps its precision and its constants in state that threads share.
+_LOCK = threading.Lock()
+_MP = mpmath.mp.clone()
+_CONSTANTS = {"\\pi": _MP.pi, "e": _MP.e, "i": _MP.j}
+_STEPPED: dict[str, Callable[..., Any]] = {
+    "|": abs,
+    "\\max": max,
+    "\\min": min,
+    "\\lfloor": lambda x: int(x) - (x < int(x)),
+    "\\lceil": lambda x: int(x) + (x > int(x)),
 }
+_RATIONAL = {"+": operator.add, "*": operator.mul, **_STEPPED}
+
+
+class Algebra:
+    """Its comparisons share a limit on their thread's CPU time, past which they raise `TimeoutError`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.thread_time() + seconds
+        #: At the current point: how many bits lie between 1 and the largest or smallest value met.
+        self._span = 0
+        self._is_exact = True
+
+    def equal(self, first: Tree, second: Tree) -> bool:
+        """Whether they agree wherever both have a value. That must be somewhere."""
+        agree, overflow = first == second, None
+        for point in () if agree else _points(Formula(",", (first, second))):
+            try:
+                found = self._agree_at(point, first, second)
+            except OverflowError as error:
+                found, overflow = None, error
+            if found is False:
+                return False
+            agree = agree or bool(found)
+        if overflow and not agree:
+            raise overflow
+        return agree
+
+    def near(self, exact: Tree, rounded: Fraction, slack: Fraction) -> bool:
+        gap = Formula("|", (minus(exact, rounded),))
+        return not variables(exact) and self.equal(Formula("\\max", (gap, slack)), slack)
+
+    def is_multiple(self, first: Tree, second: Tree, positive: bool) -> bool:
+        """Whether their ratio is a constant other than 0, and so the same at two independent points."""
+        if not variables(first) or any(self.equal(tree, Fraction(0)) for tree in (first, second)):
+            return False
+        a, b = (Formula("|", (_primed(tree),)) if positive else _primed(tree) for tree in (first, second))
+        same_ratio = self.equal(combine("*", first, _primed(second)), combine("*", _primed(first), second))
+        return same_ratio and self.equal(combine("*", _primed(first), b), combine("*", a, _primed(second)))
+
+    def _agree_at(self, point: dict[str, Fraction], first: Tree, second: Tree) -> bool | None:
+        self._span, self._is_exact, precision = 0, True, 1024
+        while precision <= _MOST_PRECISION:
+            found = None
+            with _LOCK, _MP.workprec(precision), suppress(ZeroDivisionError, TypeError, ValueError):
+                a, b = self._value(first, point), self._value(second, point)
+                # Where neither is real, √(x³) and x√x differ only by the choice of a root.
+                if not (point and a.imag and b.imag) or IMAGINARY in parts(Formula(",", (first, second))):
+                    found = self._step("+", a, -b) == 0
+            if self._is_exact or 5 * self._span + 400 <= precision:
+                return found
+            precision = 5 * self._span + 1000
+        raise OverflowError
+
+    def _value(self, tree: Tree, point: dict[str, Fraction]) -> Any:
+        """A `Fraction` while it is exact, and else one of mpmath's numbers."""
+        if isinstance(tree, Fraction):
+            return self._measured(tree)
+        if not tree.arguments:
+            return point[tree.head] if tree.head in point else +_CONSTANTS[tree.head]
+        values = (self._value(argument, point) for argument in tree.arguments)
+        if tree.head in ("+", "*"):
+            return reduce(lambda a, b: self._step(tree.head, a, b), values)
+        return self._step(tree.head, *values)
+
+    def _step(self, head: str, *values: Any) -> Any:
+        if time.thread_time() > self._deadline:
+            raise TimeoutError
+        result = _power(*values) if head == "^" else _apply(head, *values)
+        self._is_exact &= all(isinstance(value, int | Fraction) for value in (result, *values))
+        if isinstance(result, int | Fraction):
+            return self._measured(Fraction(result))
+        if not _MP.isfinite(result):
+            raise ValueError("infinite")
+        if head in ("*", "^"):
+            self._measured(result)  # A tiny product is no rounding error, as a tiny sum or sine may be.
+        noise = _MP.ldexp(1, -(_MP.prec * 3 // 5))
+        result = self._measured(_MP.chop(result, noise))
+        return Fraction(int(_MP.nint(result.real))) if abs(result - _MP.nint(result.real)) < noise else result
+
+    def _measured(self, value: Any) -> Any:
+        self._span = max(self._span, _bits(value))
+        _check_size(self._span)
+        return value
+
+
+def _primed(tree: Tree) -> Tree:
+    if isinstance(tree, Fraction) or not variables(tree):
+        return tree
+    return Formula(tree.head if tree.arguments else f"{tree.head} again", tuple(map(_primed, tree.arguments)))
+
+
+def _points(tree: Tree) -> Iterator[dict[str, Fraction]]:
+    """Values for the variables, of all sizes and both signs, and around the formula's steps if it has any."""
+    names, used = sorted(variables(tree)), functions(tree)
+    whole = [name for name in names if name in ("k", "m", "n", "N") or used & _COUNTING]
+    # Several letters other than x, y and z are lengths, masses or counts, unless bars say otherwise.
+    signs = (1,) if len(names) > 1 and not {"x", "y", "z", "|"} & {*names, *used} else (1, -1)
+    draw = random.Random(0)
+    for number, size in enumerate(_SIZES * 3 if names else _SIZES[:1]):
+        values = {name: size * Fraction(draw.randrange(102, 202), 101) for name in names}
+        values |= {name: Fraction(math.ceil(values[name]) + draw.randrange(5)) for name in whole}
+        yield {name: x if number < len(_SIZES) else x * draw.choice(signs) for name, x in values.items()}
+    if used & {*_STEPPED, *_COUNTING}:
+        own = {int(part) + gap for part in parts(tree) if isinstance(part, Fraction) for gap in (-1, 0, 1)}
+        steps = [Fraction(step) for step in sorted({*range(1, 61), *own}) if step > 0]
+        for step, stepped in product(steps, names):
+            yield {name: step if name == stepped else draw.choice(steps) for name in names}
+
+
+def _bits(value: Any) -> int:
+    if isinstance(value, Fraction):
+        return max(value.numerator.bit_length(), value.denominator.bit_length())
+    return int(abs(_MP.mag(value))) if value else 0
+
+
+def _check_size(bits: Any) -> None:
+    if bits > _MOST_BITS:
+        raise OverflowError
+
+
+def _apply(head: str, *values: Any) -> Any:
+    if not all(isinstance(value, Fraction) for value in values):
+        values = tuple(map(_MP.convert, values))
+    if head in _RATIONAL:
+        return _RATIONAL[head](*values)
+    if head in _COUNTING and all(value == int(value) >= 0 for value in values):
+        n, k = int(values[0]), int(values[-1])
+        _check_size((min(k, n - k) if head == "\\binom" else n) * n.bit_length())
+        return math.comb(n, k) if head == "\\binom" else math.prod(range(n, 0, -len(head)))
+    if head in _COUNTING or head == ",":
+        raise ValueError("undefined")
+    if head[0].isalpha():
+        # An unknown function stands for one that has no property to speak of.
+        draw = random.Random(head)
+        mixed = sum(value * draw.randrange(2, 99) for value in (*values, 1))
+        return mixed + mixed**3 / (7 + mixed**4)
+    _check_size(0 if head.startswith(("\\ln", "\\arc")) else abs(values[0]))
+    return getattr(_MP, head[1:].replace("arc", "a"))(*map(_MP.convert, values))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    _check_size(0 if base in (0, 1, -1) else abs(exponent) * max(_bits(base) - 1, 1))
+    if isinstance(exponent, Fraction) and exponent.denominator == 1:
+        return base**exponent.numerator
+    if isinstance(exponent, Fraction) and exponent.denominator % 2 and not base.imag and base < 0:
+        return (-1) ** (exponent.numerator % 2) * _power(-base, exponent)  # The cube root of -8 is -2.
+    return _MP.power(base, exponent)

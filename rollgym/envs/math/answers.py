@@ -1,12 +1,7 @@
 """Finds the final answer in a response or a worked solution, in time linear in its length."""
 
 import re
-from decimal import Decimal
 from functools import cache
-from typing import Any
-
-from rollgym.data.columns import to_name
-from rollgym.errors import InputError
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.S)
@@ -27,8 +22,6 @@ _ASKS_FOR = {
 _LEAD_IN = r"(?:(?:so|thus|hence|therefore|the|my|our|final|correct),?[ *_]{1,4}){0,4}"
 _LABEL = re.compile(rf"{_LEAD_IN}answer[*_]*(?::|$)", re.I | re.M)
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
-# As a table writes a float.
-_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d{2,3}")
 
 
 def last_answer(text: str, line_prefix: str | None = None) -> str | None:
@@ -66,7 +59,7 @@ def asked_line(prompt: str) -> str | None:
 
 
 def boxes(text: str) -> list[str]:
-    """What the boxes hold, in order and without repeats."""
+    """What the boxes hold, in order."""
     found = []
     position = 0
     while box := _BOX.search(text, position):
@@ -77,16 +70,11 @@ def boxes(text: str) -> list[str]:
         elif body.strip():
             found.append(body.strip())
         position = box.end() + len(body)
-    return list(dict.fromkeys(found))
+    return found
 
 
 def balanced(answer: str) -> bool:
-    depth = 0
-    for match in _BRACE.finditer(answer):
-        depth += {"{": 1, "}": -1}.get(match[0], 0)
-        if depth < 0:
-            return False
-    return depth == 0
+    return len(_boxed(f"{{{answer} }}", 0)) == len(answer) + 1
 
 
 def _last_end(pattern: re.Pattern[str], text: str) -> int:
@@ -128,26 +116,3 @@ def _boxed(text: str, start: int) -> str:
         if depth == 0:
             return text[start + 1 : match.start()]
     return ""
-
-
-def gold_answers(answer: Any) -> list[str]:
-    """The alternatives. A worked solution, as GSM8K gives, stands for its final answer."""
-    given = answer if isinstance(answer, list | tuple) else [answer]
-    texts = [_spelled(item) for item in given if isinstance(item, str | int | float)]
-    golds = [solution_answer(text, "####") or last_answer(text, "A:") or text for text in texts]
-    if not golds or len(golds) < len(given) or not all(golds):
-        raise InputError(f"the answer must be text, a number or a list of them, not {answer!r:.80}")
-    return golds
-
-
-def solution_answer(solution: str, line_prefix: str | None = None) -> str | None:
-    """A solution that boxes several values has them all as its answer."""
-    answer = last_answer(solution, line_prefix)
-    boxed = boxes(solution)
-    return ", ".join(boxed) if answer in boxed else answer
-
-
-def _spelled(answer: str | float) -> str:
-    """Without a table's exponent, so that a table and a JSON file give the same task."""
-    text = to_name(answer)
-    return f"{Decimal(text):f}" if _SCIENTIFIC.fullmatch(text) else text

@@ -1,66 +1,73 @@
-"""Decides whether an answer says what the gold one does. Only formulas are left to algebra."""
+"""Decides whether an answer says what the gold one does."""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, starmap
 
-from rollgym.envs.math import asked_units, formulas
-from rollgym.envs.math.choices import Choice, read_choice
-from rollgym.envs.math.notation import GREEK, LETTER, TEXT, readable
+from rollgym.envs.math import questions, values
+from rollgym.envs.math.algebra import Algebra
+from rollgym.envs.math.choices import Choice, read_choice, same_picks
+from rollgym.envs.math.claims import claim_of
+from rollgym.envs.math.copies import is_copy
+from rollgym.envs.math.formulas import (
+    PI,
+    Formula,
+    Tree,
+    combine,
+    functions,
+    minus,
+    parts,
+    radians,
+    variables,
+)
+from rollgym.envs.math.notation import LETTER, TEXT, readable
 from rollgym.envs.math.numbers import Number, read_number, same_number
 from rollgym.envs.math.units import Unit
-from rollgym.envs.math.values import (
-    LIST,
-    RATIO,
-    SET,
-    UNION,
-    Clock,
-    Formula,
-    Group,
-    Numeral,
-    Quantity,
-    Relation,
-    Text,
-    Value,
-    as_range,
-    as_text,
-    read,
-)
-from rollgym.envs.math.words import NUMBER_NAMES
-
-#: Answers one of the questions in `algebra.py` about spelled formulas.
-Algebra = Callable[..., Awaitable[bool]]
+from rollgym.envs.math.values import Clock, Group, Numeral, Quantity, Relation, Text, Value, is_group
+from rollgym.envs.math.words import NUMBERS
 
 _VARIABLE = rf"{LETTER}(?:_\{{[^{{}}]*\}})?"
 _ONE_NAME = (
     rf"(?:m?\\angle|\\triangle)?(?:{_VARIABLE}|[A-Z]{{2,3}}|[a-z]{{4,}})'*(?:\^\{{-1\}})?(?:\([^()]*\))?"
 )
-# What an answer may be called: x, f(2), AB, \angle ABC, A:B, (x, y), area.
-_NAME = re.compile(rf"{_ONE_NAME}(?::{_ONE_NAME})*|\({_VARIABLE}(?:,{_VARIABLE})+\)")
-_ASKS_FOR_ORDER = re.compile(
-    r"(?:(?:in|de)creasing|(?:a|de)scending) order|(?:least|smallest|greatest|largest) to (?:the )?\w+st\b",
-    re.I,
-)
+# What an answer may be called: x, f(2), AB, \angle ABC, A:B, area.
+_NAME = re.compile(rf"{_ONE_NAME}(?::{_ONE_NAME})*")
+_LETTER = re.compile(rf"\\[a-zA-Z]+|{TEXT}[a-zA-Z]+|([a-zA-Z])")
 _BASE_NAMES = {2: "binary", 3: "ternary", 8: "octal", 16: "hexadecimal"}
 _EULER_OR_EXPONENT = re.compile(r"(\de)([+-]1)")
-_GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"\alpha \beta \gamma")
 _MIRRORED = {"<": ">", ">": "<", "\\le": "\\ge", "\\ge": "\\le"}
 
 
-class AnswerComparison:
+def verdict(gold: str, answer: str, seconds: float, question: str, options: Mapping[str, str]) -> bool | None:
+    """None if it needs too long, or too large a number. `options` are the question's, by letter."""
+
+    def is_right(text: str) -> bool | None:
+        try:
+            return _Comparison(seconds, question, options).same_answer(gold, text)
+        except (TimeoutError, OverflowError):
+            return None
+
+    right = options.get(gold, gold)
+    return gold == answer or (is_right(answer) and not is_copy(right, answer, question, is_right))
+
+
+class _Comparison:
     """Compares answers to one question. In every method the gold comes first."""
 
-    def __init__(self, algebra: Algebra, question: str, options: Mapping[str, str]) -> None:
-        self._algebra = algebra
+    def __init__(self, seconds: float, question: str, options: Mapping[str, str]) -> None:
+        self._algebra = Algebra(seconds)
         self._question = question
         self._options = options
 
-    async def same_answer(self, gold: str, answer: str) -> bool:
-        right, given = self._choice(gold), self._choice(answer)
-        if given and given.text and not await self._is_one_option(given):
+    def same_answer(self, gold: str, answer: str) -> bool:
+        if (picked := same_picks(gold, answer, self._question, self._options)) is not None:
+            return picked
+        right, given = read_choice(gold, self._options), read_choice(answer, self._options)
+        if given and given.text and not self._is_one_option(given):
             return False
         if right and given:
             if right.marked or given.marked or self._options:
-                if right.text and given.text and not await self._same_text(right.text, given.text):
+                if right.text and given.text and not self._same_text(right.text, given.text):
                     return False
                 return right.letter.upper() == given.letter.upper()
             return right.letter == given.letter
@@ -69,172 +76,174 @@ class AnswerComparison:
             gold = right.text or self._options.get(right.letter.upper(), gold)
         if given:
             answer = given.text or self._options.get(given.letter.upper(), answer)
-        return await self._same_text(gold, answer)
+        return self._same_text(gold, answer)
 
-    def _choice(self, text: str) -> Choice | None:
-        choice = read_choice(text)
-        if choice and self._options and choice.letter.upper() not in self._options:
-            return None
-        return choice
-
-    async def _is_one_option(self, choice: Choice) -> bool:
+    def _is_one_option(self, choice: Choice) -> bool:
         """Whether the text is the letter's own, so that `(B) 48` cannot back two options."""
         if self._options:
-            return await self._same_text(self._options[choice.letter.upper()], choice.text)
+            return self._same_text(self._options[choice.letter.upper()], choice.text)
         return not choice.may_hedge
 
-    async def _same_text(self, gold: str, answer: str) -> bool:
-        texts = readable(gold), readable(answer)
-        if texts[0] and texts[1] and texts[0].replace(TEXT, "") == texts[1].replace(TEXT, ""):
-            return True
-        if await self._same(read(gold, self._question), read(answer, self._question)):
-            return True
-        # 2e-1 is a fifth, but beside a formula in e it is such a formula too.
-        if "e" in gold and "e" in answer and any(map(_EULER_OR_EXPONENT.fullmatch, (gold, answer))):
-            spaced = [read(_EULER_OR_EXPONENT.sub(r"\1 \2", text)) for text in (gold, answer)]
-            return await self._same(*spaced)
-        return False
+    def _same_text(self, gold: str, answer: str) -> bool:
+        first, second = claim_of(gold, self._question), claim_of(answer, self._question)
+        if first is None or second is None:
+            return values.read(gold) == values.read(answer)
+        read = values.Reader(self._question).several
+        pairs = (map(read, pair) for pair in self._readings(first, second, answer))
+        return first.replace(TEXT, "") == second.replace(TEXT, "") or any(starmap(self._same, pairs))
 
-    async def _same(self, gold: Value, given: Value) -> bool:
+    def _readings(self, gold: str, claim: str, answer: str) -> Iterator[tuple[str, str]]:
+        if questions.is_calculus(self._question):
+            gold, claim = (re.sub(r"\\log(?!_)", r"\\ln", text) for text in (gold, claim))
+        yield gold, claim
+        # 2e-1 is a fifth, but beside a formula in e it is such a formula too.
+        if "e" in gold and "e" in claim and any(map(_EULER_OR_EXPONENT.fullmatch, (gold, claim))):
+            yield _EULER_OR_EXPONENT.sub(r"\1 \2", gold), _EULER_OR_EXPONENT.sub(r"\1 \2", claim)
+        wanted, offered = ({*_LETTER.findall(text.rpartition("=")[2]), ""} for text in (gold, claim))
+        if len(wanted - offered) == len(offered - wanted) == 1:
+            [right], [given] = wanted - offered, offered - wanted
+            if self._is_any_letter(right, gold, given, readable(answer) or ""):
+                yield gold, _LETTER.sub(lambda letter: right if letter[0] == given else letter[0], claim)
+
+    def _is_any_letter(self, right: str, gold: str, given: str, answer: str) -> bool:
+        """Whether the letters are a function's argument, or a parameter that the answer is free to name."""
+        if re.search(rf"[a-zA-Z]\({given}\) ?=", answer):
+            return bool(re.search(rf"[a-zA-Z]\({right}\)", gold if "=" in gold else self._question))
+        is_period = {right, given} <= set("kmn") and re.search(r"\\pi|°", gold)
+        is_declared = re.search(rf"(?:integer|where) {TEXT}?{given}\b|\b{given} ?\\in", answer)
+        is_free = (is_declared or right + given in "cCc") and not questions.has_variable(
+            self._question, right
+        )
+        return bool(is_period or is_free) and not questions.has_variable(self._question, given)
+
+    def _same(self, gold: Value, given: Value) -> bool:
         if gold == given:
             return True
-        if _is(gold, LIST, SET) or _is(given, LIST, SET):
-            return await self._same_collection(gold, given)
+        if is_group(gold, "list", "set") or is_group(given, "list", "set"):
+            return self._same_collection(gold, given)
         if isinstance(gold, Relation) or isinstance(given, Relation):
-            return await self._same_statement(gold, given)
+            return self._same_statement(gold, given)
         if isinstance(gold, Quantity) or isinstance(given, Quantity):
-            return await self._same_quantity(gold, given)
+            return self._same_quantity(gold, given)
         match gold, given:
             case Number(), Number():
                 return same_number(gold, given)
             case Text(), Text():
                 return gold.text == given.text
             case Group(), Group():
-                return await self._same_group(gold, given)
+                return self._same_group(gold, given)
             case Numeral(), Number():
                 return self._base_is_implied(gold) and given == read_number(gold.digits or "0")
             case Number(), Numeral():
                 # A question that only mentions the base may be asking for the value in base ten.
                 is_asked_for = re.search(rf"\b(?:in|to) base[- $]*{given.base}\b[$ ]*[.?]", self._question)
                 return bool(is_asked_for) and gold == read_number(given.digits or "0")
-            case (Number() as number, Formula(exact)) | (Formula(exact), Number() as number) if number.slack:
-                rounded, slack = map(formulas.spell_number, (number.value, number.slack))
-                return await self._algebra("near", exact, rounded, slack)
-        first, second = _formula(gold), _formula(given)
-        return bool(first and second) and await self._algebra("equal", first, second)
+            case Number(), Formula() if gold.slack(is_gold=True):
+                return self._algebra.near(given, gold.value, gold.slack(is_gold=True))
+            case Formula(), Number() if given.slack():
+                return self._algebra.near(gold, given.value, given.slack())
+        first, second = _tree(gold), _tree(given)
+        return first is not None and second is not None and self._algebra.equal(first, second)
 
     def _base_is_implied(self, numeral: Numeral) -> bool:
         """Where the question names the base, the subscript may be left out."""
-        names = [str(numeral.base), *NUMBER_NAMES[numeral.base : numeral.base + 1]]
-        mention = rf"\bbase[- $]*(?:{'|'.join(names)})\b|\d_\{{?{numeral.base}\b"
-        if numeral.base in _BASE_NAMES:
-            mention += f"|{_BASE_NAMES[numeral.base]}"
-        return bool(re.search(mention, self._question, re.I))
+        names = "|".join([str(numeral.base), *(name for name in NUMBERS if NUMBERS[name] == numeral.base)])
+        mention = rf"\bbase[- $]*(?:{names})\b|\d_\{{?{numeral.base}\b"
+        return bool(re.search(f"{mention}|{_BASE_NAMES.get(numeral.base, mention)}", self._question, re.I))
 
-    async def _same_in_order(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
-        if len(gold) != len(given):
-            return False
-        for first, second in zip(gold, given, strict=True):
-            if not await self._same(first, second):
-                return False
-        return True
+    def _same_in_order(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
+        return len(gold) == len(given) and all(map(self._same, gold, given))
 
-    async def _same_in_any_order(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
-        if len(gold) != len(given):
-            return False
+    def _same_in_any_order(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
         unused = list(given)
-        for value in gold:
-            found = value if value in unused else await self._find(value, unused)
+        for value in gold if len(gold) == len(given) else ():
+            found = value if value in unused else next((x for x in unused if self._same(value, x)), None)
             if found is None:
                 return False
             unused.remove(found)
-        return True
+        return len(gold) == len(given)
 
-    async def _find(self, gold: Value, candidates: Sequence[Value]) -> Value | None:
-        for candidate in candidates:
-            if await self._same(gold, candidate):
-                return candidate
-        return None
+    def _same_sequence(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
+        """Values with names, as in `y = 2, x = 1`, go by those. Others go by their place."""
+        if _names(gold) and _names(given):
+            return self._same_in_any_order(gold, given)
+        if names := _names(given):
+            order = questions.order_of(names, self._question)
+            given = [given[names.index(name)] for name in order or ()]
+        return self._same_in_order(gold, given)
 
-    async def _same_collection(self, gold: Value, given: Value) -> bool:
+    def _same_collection(self, gold: Value, given: Value) -> bool:
         # In x = \{1, 2\}, the name is the whole set's.
-        if isinstance(gold, Relation) and _is(gold.sides[-1], SET):
-            return await self._same_statement(gold, given)
-        if isinstance(given, Relation) and _is(given.sides[-1], SET):
-            return await self._same_statement(gold, given)
-        wanted, offered = _members(gold), _members(given)
-        if isinstance(gold, Group) and gold.kind == "()" and _is(given, LIST):
-            # A bare pair is not taken for (1, 2), which may be an interval.
-            is_tuple = _names_in_order(offered, self._question) or (len(offered) > 2 and not _names(offered))
-            return is_tuple and await self._same_in_order(gold.items, offered)
-        if _is(gold, LIST) and len(_names(wanted)) > 1 and not _names(offered):
-            if isinstance(given, Group) and given.kind == "()":
-                offered = given.items
-            return not _is(given, SET) and await self._same_in_order(wanted, offered)
-        if _is(gold, LIST) and _ASKS_FOR_ORDER.search(self._question):
-            return await self._same_in_order(wanted, offered)
-        if _is(gold, LIST) and len(offered) < len(wanted):
-            wanted = await self._without_respellings(wanted)
-        return await self._same_in_any_order(wanted, offered)
+        if any(isinstance(value, Relation) and is_group(value.sides[-1], "set") for value in (gold, given)):
+            return self._same_statement(gold, given)
+        wanted, offered = values.members(gold), values.members(given)
+        if is_group(gold, "union") and is_group(given, "list"):
+            return self._same_in_any_order(gold.items, offered)
+        if is_group(gold, "()", "[]", "matrix") and is_group(given, "list"):
+            return self._is_tuple(_entries(gold), offered) and self._same_sequence(_entries(gold), offered)
+        if not is_group(gold, "list"):
+            return self._same_in_any_order(wanted, offered)
+        if is_group(given, "()", "[]"):
+            return self._is_tuple(wanted, given.items) and self._same_sequence(wanted, given.items)
+        # x = 1, y = 2 has an order, while the roots x_1 = 1, x_2 = 2 have none.
+        are_unknowns = any(len({name[0] for name in _names(listed)}) > 1 for listed in (wanted, offered))
+        if are_unknowns or questions.asks_for_an_order(self._question):
+            return not is_group(given, "set") and self._same_sequence(wanted, offered)
+        if len(offered) < len(wanted):
+            # A solution may box one value in two forms. The same form twice is a repeated value.
+            again = [b for a, b in combinations(wanted, 2) if a != b and self._same(a, b)]
+            wanted = [value for value in wanted if value not in again]
+        return self._same_in_any_order(wanted, offered)
 
-    async def _without_respellings(self, values: Sequence[Value]) -> list[Value]:
-        """A solution may box one value in two forms. The same form twice is a repeated value."""
-        kept: list[Value] = []
-        for value in values:
-            if value in kept or await self._find(value, kept) is None:
-                kept.append(value)
-        return kept
+    def _is_tuple(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
+        """Two values in brackets may be an interval, unless something rules that out."""
+        return len(gold) > 2 or any(map(_names, (gold, given))) or questions.asks_for_a_tuple(self._question)
 
-    async def _same_group(self, gold: Group, given: Group) -> bool:
-        if gold.kind == given.kind == UNION:
-            return await self._same_in_any_order(gold.items, given.items)
-        if gold.kind == given.kind == RATIO:
-            return await self._same_in_order(gold.items, given.items) or await self._in_proportion(
-                gold, given
-            )
-        # Three values cannot be an interval, so square brackets make a tuple of them too.
-        are_tuples = {gold.kind, given.kind} == {"()", "[]"} and len(gold.items) > 2
-        return (gold.kind == given.kind or are_tuples) and await self._same_in_order(gold.items, given.items)
+    def _same_group(self, gold: Group, given: Group) -> bool:
+        kinds = {gold.kind, given.kind}
+        if kinds == {"union"}:
+            return self._same_in_any_order(gold.items, given.items)
+        if kinds in ({"matrix", "()"}, {"matrix", "[]"}):
+            return self._same_sequence(_entries(gold), _entries(given))
+        are_alike = len(kinds) == 1 or (kinds == {"()", "[]"} and self._is_tuple(gold.items, given.items))
+        return are_alike and self._same_sequence(gold.items, given.items)
 
-    async def _in_proportion(self, gold: Group, given: Group) -> bool:
-        if len(gold.items) != len(given.items):
-            return False
-        shares = [
-            [Group(RATIO, (term, ratio.items[-1])) for term in ratio.items[:-1]] for ratio in (gold, given)
-        ]
-        for first, second in zip(*(map(_formula, terms) for terms in shares), strict=True):
-            if not (first and second and await self._algebra("equal", first, second)):
-                return False
-        return True
-
-    async def _same_quantity(self, gold: Value, given: Value) -> bool:
-        first = gold if isinstance(gold, Quantity) else Quantity(gold, Unit())
-        second = given if isinstance(given, Quantity) else Quantity(given, Unit())
+    def _same_quantity(self, gold: Value, given: Value) -> bool:
+        first, second = (x if isinstance(x, Quantity) else Quantity(x, Unit()) for x in (gold, given))
+        if self._same_angle(first, second) or self._same_angle(second, first):
+            return True
         if first.unit.conflicts_with(second.unit) or not self._fits_the_question(first, second.unit):
             return False
         if isinstance(first.value, Clock) and isinstance(second.value, Clock):
-            return _same_time(first.value, first.unit, second.value, second.unit)
+            return bool(_times(first.value, first.unit) & _times(second.value, second.unit))
         if _names_its_unit(first, second):
             return True
         if first.unit.scale == second.unit.scale:
-            return await self._same(first.value, second.value)
-        scaled = _scaled(first), _scaled(second)
-        if scaled[0] and scaled[1] and await self._same(scaled[0], scaled[1]):
+            return self._same(first.value, second.value)
+        if self._same(_scaled(first), _scaled(second)):
             return True
-        return self._scale_is_implied(first, second) and await self._same(first.value, second.value)
+        return self._scale_is_implied(first, second) and self._same(first.value, second.value)
+
+    def _same_angle(self, degrees: Quantity, other: Quantity) -> bool:
+        first, second = _tree(degrees.value), _tree(other.value)
+        if first is None or second is None or degrees.unit != Unit(frozenset({"degree"})):
+            return False
+        is_radians = other.unit.measures <= {"rad"} and PI in parts(second)
+        is_asked_for = is_radians and questions.may_ask_for_any_angle(self._question)
+        return is_asked_for and self._algebra.equal(radians(first), second)
 
     def _fits_the_question(self, gold: Quantity, unit: Unit) -> bool:
         """Whether an answer may add this unit. In a vote there is no question to go by."""
         if unit.scale_word == "percent" and gold.unit.scale_word != "percent":
             if gold.unit.measures:
                 return False
-            if not self._question or asked_units.may_ask_for_a_percentage(self._question):
+            if not self._question or questions.may_ask_for_a_percentage(self._question):
                 return True
             # 30% is still a way to write the share 0.3.
             is_share = not isinstance(gold.value, Number) or 0 <= abs(gold.value.value) <= 1
-            return is_share and not asked_units.asks_for_a_measure(self._question)
+            return is_share and not questions.asked_measures(self._question)
         is_the_golds_own = gold.unit.measures or gold.unit.nouns & unit.nouns
-        return bool(is_the_golds_own) or not asked_units.contradicts(unit, self._question)
+        return bool(is_the_golds_own) or not questions.contradicts(unit.measures, unit.nouns, self._question)
 
     def _scale_is_implied(self, gold: Quantity, given: Quantity) -> bool:
         """Whether 5 may mean 5% or 5 million."""
@@ -247,137 +256,101 @@ class AnswerComparison:
             return True
         if isinstance(gold.value, Number) and 0 < abs(gold.value.value) < 1:
             return "percent" in self._question.lower()
-        return not self._question or asked_units.may_ask_for_a_percentage(self._question)
+        return not self._question or questions.may_ask_for_a_percentage(self._question)
 
-    async def _same_statement(self, gold: Value, given: Value) -> bool:
+    def _same_statement(self, gold: Value, given: Value) -> bool:
         first, second = self._named(gold, is_gold=True), self._named(given, is_gold=False)
-        if isinstance(given, Relation) and not await self._chain_holds(given):
+        if isinstance(given, Relation) and not self._chain_holds(given):
             return False
         if first and second and (first[0] == second[0] or not (first[0] and second[0])):
-            return await self._same(first[1], second[1])
+            return self._same(first[1], second[1])
         if not isinstance(given, Relation):
             return False
         if isinstance(gold, Relation):
-            return await self._same_relation(gold, given)
+            return self._same_relation(gold, given)
         # x(x+1) = x^2+x gives one answer twice.
-        return set(given.signs) == {"="} and await self._same_in_order([gold] * len(given.sides), given.sides)
+        return set(given.signs) == {"="} and all(self._same(gold, side) for side in given.sides)
 
     def _named(self, value: Value, is_gold: bool) -> tuple[str, Value] | None:
         """The name that a statement gives a value, and that value. A bare value has the name ""."""
         if not isinstance(value, Relation):
             return "", value
-        if found := as_range(value):
+        if found := values.as_range(value):
             return found
-        if not set(value.signs) <= {"=", "\\in"}:
-            return None
         name, last = value.written[0], value.sides[-1]
-        if _is_constant(name):
-            return ("", last) if _is_constant(value.written[-1]) else None
-        is_letter = re.fullmatch(LETTER, name)
-        if is_letter and re.search(rf"(?<![a-zA-Z\\]){re.escape(name)}(?![a-z]{{2}})", value.written[-1]):
+        if not set(value.signs) <= {"=", "\\in"} or re.match("not|wrong|maybe", name):
             return None
-        if _NAME.fullmatch(name):
-            return name, last
+        if _is_constant(value.sides[0]):
+            return ("", last) if _is_constant(last) else None
+        if isinstance(last, Formula) and name in variables(last):
+            return None
         # "Find $2a+b$" makes 2a+b a name. Unasked, a gold of the form x+y = 1 is an equation.
-        asked = [as_text(readable(formula) or "") for formula in self._question.split("$")[1::2]]
-        if name in asked or not (is_gold or re.search(r"\d", name)):
-            return name, last
-        return None
+        asked = [values.as_text(readable(formula) or "") for formula in self._question.split("$")[1::2]]
+        is_name = _NAME.fullmatch(name) or name in asked or not (is_gold or re.search(r"\d", name))
+        return (name, last) if is_name or (len(value.sides) > 2 and _is_constant(value.sides[-2])) else None
 
-    async def _chain_holds(self, chain: Relation) -> bool:
+    def _chain_holds(self, chain: Relation) -> bool:
         """In `x = 2 + 3 = 5` the numbers must agree, or `3 = 5` would offer two answers."""
-        if set(chain.signs) != {"="} or not _is_constant(chain.written[-1]):
+        *sides, last = chain.sides
+        if set(chain.signs) != {"="} or not _is_constant(last):
             return True
-        for side, text in zip(chain.sides[:-1], chain.written, strict=False):
-            if _is_constant(text) and not await self._same(chain.sides[-1], side):
-                return False
-        return True
+        return all(self._same(last, side) for side in sides if _is_constant(side))
 
-    async def _same_relation(self, gold: Relation, given: Relation) -> bool:
+    def _same_relation(self, gold: Relation, given: Relation) -> bool:
         mirrored = tuple(_MIRRORED.get(sign, sign) for sign in reversed(given.signs))
         for signs, sides in ((given.signs, given.sides), (mirrored, given.sides[::-1])):
-            if signs != gold.signs:
-                continue
-            if await self._same_in_order(gold.sides, sides):
+            trees = [tree for side in (*gold.sides, *sides) if (tree := _tree(side)) is not None]
+            has_two_formulas = len(trees) == 2 * len(sides) == 4 and signs != ("\\in",)
+            if signs == gold.signs and self._same_in_order(gold.sides, sides):
                 return True
-            terms = [_formula(side) for side in (*gold.sides, *sides)]
-            if len(terms) == 4 and all(terms) and signs != ("\\in",):
-                question = "positive multiple" if signs[0] in _MIRRORED else "multiple"
-                if await self._algebra(question, f"{terms[0]}-({terms[1]})", f"{terms[2]}-({terms[3]})"):
-                    return True
+            if signs == gold.signs and has_two_formulas:
+                return self._algebra.is_multiple(minus(*trees[:2]), minus(*trees[2:]), signs[0] in _MIRRORED)
         return False
 
 
-def _is(value: Value, *kinds: str) -> bool:
-    return isinstance(value, Group) and value.kind in kinds
+def _entries(group: Group) -> Sequence[Value]:
+    """Those of a tuple, or of a matrix of one row or one column."""
+    rows = [row.items for row in group.items if group.kind == "matrix" and isinstance(row, Group)]
+    is_vector = rows and (len(rows) == 1 or len(rows[0]) == 1)
+    return [entry for row in rows for entry in row] if is_vector else group.items
 
 
-def _members(value: Value) -> Sequence[Value]:
-    return value.items if isinstance(value, Group) and value.kind in (LIST, SET) else (value,)
+def _names(listed: Sequence[Value]) -> list[str]:
+    """The names in a list such as `x = 1, y = 2`, if each value has its own."""
+    names = [x.written[0] for x in listed if isinstance(x, Relation) and set(x.signs) == {"="}]
+    return names if len(set(names)) == len(listed) > 1 else []
 
 
-def _names(values: Sequence[Value]) -> list[str]:
-    """The different names in a list such as `x = 1, y = 2`."""
-    equations = [value for value in values if isinstance(value, Relation) and value.signs == ("=",)]
-    return list(dict.fromkeys(equation.written[0] for equation in equations))
+def _is_constant(value: Value) -> bool:
+    if isinstance(value, Quantity):
+        return _is_constant(value.value)
+    if isinstance(value, Formula):
+        return not variables(value) and not any(name[0].isalpha() for name in functions(value))
+    return isinstance(value, Number | Numeral | Clock)
 
 
-def _names_in_order(values: Sequence[Value], question: str) -> bool:
-    """Whether the names stand in the order of the question's tuple, or else in the usual one."""
-    names = _names(values)
-    if len(names) != len(values):
-        return False
-    tuples = [inside.replace(" ", "").split(",") for inside in re.findall(r"\(([^()]*)\)", question)]
-    if named := [order for order in tuples if sorted(order) == sorted(names)]:
-        return names in named
-    is_latin = not any(name.startswith("\\") for name in names)
-    return names == sorted(names) if is_latin else " ".join(names) in _GREEK_TUPLES
+def _tree(value: Value) -> Tree | None:
+    if isinstance(value, Number | Text):
+        return value.value if isinstance(value, Number) else value.product
+    return value if isinstance(value, Formula) else None
 
 
-def _is_constant(text: str) -> bool:
-    return not re.search(
-        rf"(?<![a-zA-Z\\])(?![ei](?![a-zA-Z]))[a-zA-Z]|\\(?i:{GREEK}|angle|sin[a-z]|cos[a-z])", text
-    )
-
-
-def _formula(value: Value) -> str | None:
-    match value:
-        case Formula(spelled):
-            return spelled
-        case Number():
-            return formulas.spell_number(value.value)
-        case Text():
-            return value.product
-        case Group(kind, (top, bottom)) if kind == RATIO and _formula(top) and _formula(bottom):
-            return f"\\frac{{{_formula(top)}}}{{{_formula(bottom)}}}"
-    return None
-
-
-def _scaled(quantity: Quantity) -> Value | None:
+def _scaled(quantity: Quantity) -> Value:
     value, scale = quantity.value, quantity.unit.scale
-    if scale == 1:
-        return value
     if isinstance(value, Number):
         return value.times(scale)
-    if isinstance(value, Formula):
-        return Formula(f"({value.spelled})\\cdot {formulas.spell_number(scale)}")
-    return None
+    return Formula("*", (value, scale)) if isinstance(value, Formula) else Group(f"times {scale}", (value,))
 
 
 def _names_its_unit(marked: Quantity, other: Quantity) -> bool:
     """If the gold is 5\\text{ m}, the m of the answer 5m is that unit."""
     if not isinstance(marked.value, Number) or len(marked.unit.measures) != 1 or marked.unit.scale_word:
         return False
-    [unit] = marked.unit.measures
-    return other.value == Formula(f"{formulas.spell_number(marked.value.value)}{formulas.spell(unit)}")
+    return other.value == combine("*", marked.value.value, *map(Formula, *marked.unit.measures))
 
 
-def _same_time(first: Clock, first_unit: Unit, second: Clock, second_unit: Unit) -> bool:
+def _times(clock: Clock, unit: Unit) -> set[tuple[int, ...]]:
     """4:30 p.m. is 4:30 and 16:30."""
-
-    def readings(clock: Clock, unit: Unit) -> set[tuple[int, ...]]:
-        hour, *rest = clock.fields
-        halves = [12 * (half == "pm") for half in unit.measures & {"am", "pm"} if hour <= 12]
-        return {clock.fields, *((hour % 12 + half, *rest) for half in halves)}
-
-    return bool(readings(first, first_unit) & readings(second, second_unit))
+    hour, *rest = clock.fields
+    halves = [12 * (half == "pm") for half in unit.measures & {"am", "pm"} if hour <= 12]
+    return {clock.fields, *((hour % 12 + half, *rest) for half in halves)}

@@ -1,7 +1,7 @@
 """The `math` environment."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -9,25 +9,18 @@ from msgspec.structs import replace
 
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Message, Task
-from rollgym.data.columns import ANSWER, PROMPT, find, pick, to_task
+from rollgym.data.columns import PROMPT, find, pick, to_task
 from rollgym.envs import probes
 from rollgym.envs.env import Env
 from rollgym.envs.foreign_rows import refuse_foreign_row
-from rollgym.envs.math import values
-from rollgym.envs.math.answers import (
-    asked_line,
-    boxes,
-    gold_answers,
-    last_answer,
-    line_answer,
-    solution_answer,
-)
+from rollgym.envs.math.answers import asked_line, boxes, last_answer, line_answer
 from rollgym.envs.math.choices import options_of
-from rollgym.envs.math.copies import copied_answers, may_be_copy
-from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.math.compare import verdict
+from rollgym.envs.math.copies import is_copy, to_transform
+from rollgym.envs.math.golds import gold_answers, golds_of
+from rollgym.envs.math.values import members, read
 from rollgym.envs.probes import formula_near_misses, formula_respellings
 from rollgym.envs.tool_env import ToolEnv
-from rollgym.errors import InputError
 from rollgym.tools.python.tool import python_tool
 from rollgym.tools.tool import Tool
 
@@ -49,7 +42,7 @@ class MathOptions(Struct, frozen=True):
             raise ValueError("`packages` is for the Python tool; set python=true too")
 
 
-class Math(ToolEnv[MathOptions, Verifier]):
+class Math(ToolEnv[MathOptions, None]):
     """The `math` environment: the model solves a problem, and its final answer is compared with the task's.
 
     The final answer is the last box or answer tag after the thought.
@@ -63,14 +56,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
         refuse_foreign_row(row, task, cls)
         if isinstance(task.prompt, str) and find(row, PROMPT):
             task = replace(task, prompt=(Message("user", task.prompt),))
-        answer = task.answer
-        if answer is None:
-            answer = solution_answer(str(pick(row, ("solution",), "")))
-        if answer is None:
-            raise InputError(
-                f"no answer: expected a value under one of {', '.join(ANSWER)}, or a `solution` with a box"
-            )
-        return replace(task, answer=gold_answers(answer))
+        return replace(task, answer=golds_of(row, task.answer, probes.question(task)))
 
     @classmethod
     def tools_for(cls, options: MathOptions) -> Sequence[Tool]:
@@ -81,12 +67,6 @@ class Math(ToolEnv[MathOptions, Verifier]):
         )
         return (*cls.tools, python)
 
-    @classmethod
-    @asynccontextmanager
-    async def connect(cls, options: MathOptions) -> AsyncIterator[Verifier]:
-        async with Verifier.open(options.verify_seconds) as verifier:
-            yield verifier
-
     def instructions(self) -> str:
         """The text that describes the tools and, for a bare question, how to answer."""
         rule = _RULE if isinstance(self.task.prompt, str) else ""
@@ -95,9 +75,9 @@ class Math(ToolEnv[MathOptions, Verifier]):
     async def grade(self, answer: str) -> Reward:
         question = probes.question(self.task)
         options = options_of(question, self.task.extra.get("choices"))
+        golds, seconds = gold_answers(self.task.answer), self.options.verify_seconds
         verdicts = [
-            await self.resources.equal(gold, answer, question, options)
-            for gold in gold_answers(self.task.answer)
+            await asyncio.to_thread(verdict, gold, answer, seconds, question, options) for gold in golds
         ]
         return Reward(any(verdicts), {"verify_timeout": None in verdicts})
 
@@ -106,7 +86,7 @@ class Math(ToolEnv[MathOptions, Verifier]):
         return replace(reward, metrics={"verify_timeout": 0.0, **reward.metrics})
 
     async def same_answer(self, first: str, second: str) -> bool:
-        return bool(await self.resources.equal(first, second))
+        return bool(await asyncio.to_thread(verdict, first, second, self.options.verify_seconds, "", {}))
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         gold, wrong = gold_answers(task.answer)[0], "\\boxed{-80417}"
@@ -125,7 +105,10 @@ class Math(ToolEnv[MathOptions, Verifier]):
             "no box": f"The answer is {gold}",
         }
         responses |= _in_boxes(formula_near_misses(gold_answers(task.answer)))
-        responses |= _in_boxes(self._copied_answers(task))
+        for copy in to_transform(probes.question(task))[:1]:
+            if is_copy(gold, copy, probes.question(task), copy.__eq__):
+                responses |= _in_boxes({"the question's formula": copy})
+                responses |= _in_boxes({"the question's formula, padded": f"1 \\cdot ({copy}) + 0"})
         return Env.junk(self, task) | {name: [turn] for name, turn in responses.items()}
 
     def references(self, task: Task) -> list[str]:
@@ -135,12 +118,9 @@ class Math(ToolEnv[MathOptions, Verifier]):
     def respellings(self, task: Task) -> dict[str, str]:
         gold, question = gold_answers(task.answer)[0], probes.question(task)
         others = formula_respellings(gold).items()
-        return _in_boxes({name: text for name, text in others if not may_be_copy(gold, text, question)})
-
-    def _copied_answers(self, task: Task) -> dict[str, str]:
-        question = probes.question(task)
-        options = options_of(question, task.extra.get("choices"))
-        return copied_answers(question, [*gold_answers(task.answer), *options.values()])
+        return _in_boxes(
+            {name: text for name, text in others if not is_copy(gold, text, question, lambda _: True)}
+        )
 
     def expected_turn(self) -> Turn:
         return Turn(stop=self.tool_stops())
@@ -156,9 +136,9 @@ class Math(ToolEnv[MathOptions, Verifier]):
         boxed = boxes(reply)
         if answer and len(boxed) > 1 and answer in boxed:
             # Every box counts then, so that a wrong value cannot be offered beside the right ones.
-            wanted = min(values.count(values.read(gold)) for gold in gold_answers(self.task.answer))
-            if values.count(values.read(answer)) < wanted:
-                return ", ".join(boxed)
+            wanted = min(len(members(read(gold))) for gold in gold_answers(self.task.answer))
+            if len(members(read(answer))) < wanted:
+                return ", ".join(boxed if len(boxed) == wanted else dict.fromkeys(boxed))
         return answer or ""
 
 

@@ -1,9 +1,8 @@
 """Reads a written number exactly, at any magnitude."""
 
 import re
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-
-from msgspec import Struct
 
 _DECIMAL = r"(?:\d++\.?\d*+|\.\d++)"
 _SIGNED = rf"[+-]? ?{_DECIMAL}"
@@ -21,23 +20,23 @@ _SCIENTIFIC = re.compile(
 )
 _FRACTION = re.compile(rf"\\frac\{{({_SIGNED})\}}\{{({_SIGNED})\}}|({_DECIMAL}) ?/ ?({_SIGNED})", re.A)
 _ENDLESS = re.compile(r"(\d*)\.(\d{0,12}?)(\d{1,6}?)\3{2,}\.\.\.", re.A)
-_LONGEST = 2000
-_ROUNDED_PLACES = 6
-_ROUNDED_DIGITS = 5
 _FLOAT_DIGITS = 16
 
 
-class Number(Struct, frozen=True):
+@dataclass(frozen=True)
+class Number:
     """For a decimal, `digits` counts the significant ones and `step` is what its last place is worth."""
 
     value: Fraction
     digits: int = 0
     step: Fraction | None = None
+    text: str = field(default="", compare=False)
 
-    @property
-    def slack(self) -> Fraction:
+    def slack(self, is_gold: bool = False) -> Fraction:
         """How far off an exact value may be, if this is a decimal long enough to stand for one."""
-        if self.step and self.step <= Fraction(1, 10**_ROUNDED_PLACES) and self.digits >= _ROUNDED_DIGITS:
+        # Data sets round their golds to few places, as in 21.93.
+        places, digits = (2, 4) if is_gold else (6, 5)
+        if self.step and self.step <= Fraction(1, 10**places) and self.digits >= digits:
             return self.step / 2
         return Fraction(0)
 
@@ -47,20 +46,18 @@ class Number(Struct, frozen=True):
 
 def read_number(text: str) -> Number | None:
     """An integer, a decimal (repeating or scientific), a fraction or a mixed number."""
-    if len(text) > _LONGEST:
-        return None
-    unsigned = text.removeprefix("-") if text.startswith("-") else text.removeprefix("+")
+    sign, unsigned = (text[0], text[1:]) if text.startswith(("+", "-")) else ("", text)
     number = _read_unsigned(unsigned.strip())
-    return number.times(Fraction(-1)) if number and text.startswith("-") else number
+    return number and replace(number.times(Fraction(f"{sign}1")), text=text)
 
 
-def same_number(first: Number, second: Number) -> bool:
-    gap = abs(first.value - second.value)
-    if not (first.step and second.step):
-        return gap <= max(first.slack, second.slack)
+def same_number(gold: Number, given: Number) -> bool:
+    gap = abs(gold.value - given.value)
+    if not (gold.step and given.step):
+        return gap <= max(gold.slack(is_gold=True), given.slack())
     # Two decimals are equal or not, except that a program may print 0.3 as 0.30000000000000004.
-    short, long = sorted((first, second), key=lambda number: number.digits)
-    is_noise = short.digits <= 12 and long.digits >= _FLOAT_DIGITS and long.slack > 0
+    short, long = sorted((gold, given), key=lambda number: number.digits)
+    is_noise = short.digits <= 12 and long.digits >= _FLOAT_DIGITS and long.slack() > 0
     return gap == 0 or (is_noise and gap * 10**15 <= abs(long.value))
 
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from msgspec import Struct
 
-from rollgym.envs.math import words
+from rollgym.envs.math import questions, words
 from rollgym.envs.math.notation import DOLLAR, TEXT
 
 _CURRENCY = f"[{DOLLAR}€£¥₹₩¢]"
@@ -35,8 +35,8 @@ class Unit(Struct, frozen=True):
 
     def conflicts_with(self, other: "Unit") -> bool:
         """A unit may be left out, but two that are given must agree."""
-        if self.measures and other.measures:
-            return self.measures != other.measures
+        if self.measures and other.measures and self.measures != other.measures:
+            return True
         return bool(self.nouns and other.nouns) and not (
             self.nouns <= other.nouns or other.nouns <= self.nouns
         )
@@ -56,7 +56,10 @@ def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
         is_product = (
             bool(re.match(r" \([a-zA-Z](?![)^]|/[a-z]+\))", tail)) and len(start["word"]) == 1
         )  # 2 (m - n)
-        if not is_product and _starts_unit(value, start["gap"], start["word"]) and _TAIL.fullmatch(tail):
+        starts_unit = not is_product and _starts_unit(value, start["gap"], start["word"], tail, question)
+        if starts_unit and _TAIL.fullmatch(tail):
+            if words.states_a_condition(tail.replace(TEXT, "")):
+                return None
             text = value
             parts += _PART.findall(re.sub(rf"per {TEXT}?cent\b", "percent", tail))
             break
@@ -65,7 +68,7 @@ def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
     return (text.strip(), unit) if unit else None
 
 
-def _starts_unit(value: str, gap: str, word: str) -> bool:
+def _starts_unit(value: str, gap: str, word: str, tail: str, question: str) -> bool:
     name = word.removeprefix(TEXT)
     if name == "°":
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)|°", value)
@@ -80,7 +83,8 @@ def _starts_unit(value: str, gap: str, word: str) -> bool:
         return False
     if words.measures(name):
         if len(name) == 1:
-            return gap == " (" and name != "k"
+            is_marked_off = (gap == " (" and name != "k") or tail.startswith(" m/s")
+            return is_marked_off or questions.makes_a_unit_of(question, name)
         # With no space, 3mg and 2am are products.
         return (
             bool(gap) or len(name) > 2 or name in ("cm", "mm", "km", "kg", "ft", "lb", "oz") or ":" in value

@@ -4,23 +4,12 @@ import re
 import string
 from fractions import Fraction
 
-SCALES = {
-    "percent": Fraction(1, 100),
-    "dozen": Fraction(12),
-    "hundred": Fraction(100),
-    "thousand": Fraction(10**3),
-    "lakh": Fraction(10**5),
-    "million": Fraction(10**6),
-    "crore": Fraction(10**7),
-    "billion": Fraction(10**9),
-    "trillion": Fraction(10**12),
-    "万": Fraction(10**4),
-    "亿": Fraction(10**8),
-}
+_POWERS = {"percent": -2, "hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9}
+_POWERS |= {"trillion": 12, "万": 4, "亿": 8}
+SCALES = {"dozen": Fraction(12)} | {word: Fraction(10) ** power for word, power in _POWERS.items()}
 _COUNTING = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen twenty"""
-#: Each number's name, at its own index.
-NUMBER_NAMES = _COUNTING.split()
+NUMBERS = {name: number for number, name in enumerate(_COUNTING.split())}
 
 # The spellings of each unit of measure. The first is its name.
 _UNITS = """
@@ -52,8 +41,14 @@ _CHANGING = """
     quarter fifth sixth seventh eighth ninth tenth hundredth thousandth millionth thirty forty fifty sixty
     seventy eighty ninety quadrillion grand bn mn mil mln permille imaginary wrong incorrect
 """
-_CHANGES = frozenset((*_CHANGING.split(), *NUMBER_NAMES))
-_CHANGES_IN_CHINESE = re.compile("[或不非到至一二三四五六七八九十百千万亿半多]|以[上下]")
+_CHANGES = frozenset((*_CHANGING.split(), *NUMBERS))
+_PROPERTY = "even|odd|prime|composite|positive|nonzero|nonnegative|integer|real|large|small"
+_CONDITION = re.compile(
+    r"\b(?:when|whenever|where|while|provided|assuming|given|only|sometimes|divisible|onwards?|upwards?)\b"
+    rf"|\b(?:for|with|at|as|is|are|in(?= some))\b.*\b(?:[b-z]|some|case|{_PROPERTY})\b|^\W*(?:is|must)\b"
+    rf"|\b(?:{_PROPERTY})(?: [a-z])?\W*$|\b[b-z] is\b"
+)
+_CHANGES_IN_CHINESE = re.compile("[当若或不非到至一二三四五六七八九十百千万亿半多]|以[上下]")
 
 
 def is_word(letters: str) -> bool:
@@ -81,6 +76,11 @@ def measures(word: str) -> tuple[str, ...]:
 def changes_a_number(word: str) -> bool:
     lower = word.lower()
     return lower in _CHANGES or singular(lower) in _CHANGES or bool(_CHANGES_IN_CHINESE.search(word))
+
+
+def states_a_condition(text: str) -> bool:
+    """Whether words after a value say when it holds, as "for odd n" does."""
+    return bool(_CONDITION.search(text.lower()))
 
 
 def singular(word: str) -> str:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _TRIES = 3
 # Slow to import, but they would slow every fork, so programs that name them get a server of their own.
-_HEAVY = ("numpy", "sympy", "math_verify")
+_HEAVY = ("numpy", "sympy")
 _VERDICTS: dict[int, Status] = {wire.PASSED: "ok", wire.FAILED: "wrong", wire.OUT_OF_MEMORY: "memory"}
 
 

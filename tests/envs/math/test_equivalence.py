@@ -1,11 +1,13 @@
 """Pairs of a gold and an answer, by kind. The cases are model-written."""
 # ruff: noqa: E501, RUF001
 
+import random
+import re
+
 import pytest
 
-from rollgym.concurrency.background import block_on
 from rollgym.envs.math.choices import options_of
-from rollgym.envs.math.verifier import Verifier
+from rollgym.envs.math.compare import verdict
 
 # A line is a gold, then the answers that are right for it (after ==), then those that are wrong (after !!).
 KINDS = {
@@ -47,6 +49,69 @@ KINDS = {
         2^{n+1} == 2 \cdot 2^n !! 2^n+1
         1+2i == 2i+1 ;; \frac{5}{1-2i} !! 1-2i ;; 3
     """,
+    "functions": r"""
+        e^x \cos x == \cos x \cdot e^x ;; \cos x \, e^{x} ;; \cos(x) e^x ;; \exp(x) \times \cos x !! \cos(xe^x) ;; \cos x + e^x
+        \cos(xe^x) == \cos\left(e^x x\right) !! \cos x \cdot e^x ;; \cos x \times e^x ;; \cos x e^x
+        \sin x \cdot \cos x == \cos x \sin x ;; \frac12 \sin 2x ;; \sin(2x)/2 !! \sin(x \cos x) ;; \sin 2x/2 ;; \sin 2x
+        3^x \ln 3 == \ln 3 \cdot 3^x ;; \ln(3) 3^x ;; \ln 3 \, (3^x) !! \ln(3 \cdot 3^x) ;; \ln 3^{x+1}
+        \frac{\ln 3}{\ln 2} == \ln 3 / \ln 2 ;; \log_2 3 ;; \log_23 ;; \frac{\lg 3}{\lg 2} !! \ln(3/\ln 2) ;; \ln\frac32
+        \frac{\sin x}{x} == \sin x / x ;; x^{-1}\sin x !! \sin 1
+        \frac{\sqrt3}{2} == \sin \pi/3 ;; \sin 2\pi/3 ;; \sqrt3/2 !! \sin \pi/6
+        \sin^2 x == (\sin x)^2 ;; \sin(x)^2 ;; 1-\cos^{2} x !! \sin x^2 ;; \sin(\sin x)
+        \frac{1}{2n} == 1/(2n) ;; \frac12 n^{-1} !! 1/2n ;; \frac12 n
+        \frac{n}{2} == n/2 ;; (1/2)n ;; 1/2 \cdot n !! 1/2n
+        \frac{h}{2\pi} == h/2\pi !! h\pi/2
+        2 == \log 100 ;; \lfloor \log_2 4 \rfloor ;; \max(1, 2) ;; -2e^{i\pi} ;; ||-3|-1| !! \ln 100 ;; \min\{1, 2\} ;; 2+\frac00 ;; (2, 2) + 0
+        15 == 5!! !! 5!
+    """,
+    "identities": r"""
+        \lceil \frac{3n}{2} \rceil == \lfloor \frac{3n+1}{2} \rfloor !! \lfloor \frac{3n}{2} \rfloor ;; \frac{3n}{2}
+        \lfloor \frac{n}{2019} \rfloor == \lceil \frac{n-2018}{2019} \rceil !! \lfloor \frac{n-1}{2019} \rfloor ;; \lfloor \frac{n}{2020} \rfloor ;; 0
+        \lceil \log_2 n \rceil == \lceil \frac{\ln n}{\ln 2} \rceil !! \lfloor \log_2 n \rfloor + 1
+        \lceil x \rceil == -\lfloor -x \rfloor !! \lfloor x \rfloor + 1 ;; x
+        \binom{n}{2} == \frac{n(n-1)}{2} ;; \binom{n}{n-2} ;; \frac{n!}{2(n-2)!} !! \binom{n+1}{2} ;; \frac{n^2}{2}
+        (-\frac12)^k == \frac{(-1)^k}{2^k} ;; (-2)^{-k} !! 2^{-k} ;; -2^{-k}
+        x\sqrt{x} == \sqrt{x^3} ;; x^{3/2} !! x^2
+        x == \sqrt[3]{x^3} !! \sqrt{x^2} ;; \min(x, 1000) ;; \arcsin(\sin x) ;; x + 10^{-300}
+        xy == \frac{(x+y)^2-x^2-y^2}{2} !! |xy| ;; \sqrt{x^2y^2}
+        \frac{\sqrt{b}}{a} == \sqrt{\frac{b}{a^2}} !! \frac{b}{a}
+        \ln|x| == \frac12\ln x^2 ;; \ln|x^2|/2 !! \ln x
+        \sqrt2 + 1 == \frac{1}{\sqrt2-1} !! \sqrt2 + 1 + e^{-1000} ;; \sqrt{2 + 10^{-200}} + 1 ;; \sqrt2 + \cos(10^{-90})
+        2^{1006}\sqrt{2^{2010}+2}-2^{2011} == \sqrt{2^{4022}+2^{2013}}-2^{2011} !! 2 ;; \sqrt{2^{4024}+2^{2014}}-2^{2012}
+        2^{2^{100}} + 1 == 1 + 2^{2^{100}}
+        2i == \sqrt{-4} ;; (1+i)^2 !! -\sqrt{-4}
+    """,
+    "rounded golds": r"""
+        21.93 == 21\frac{13}{14} ;; \frac{307}{14} !! 21\frac{12}{13} ;; 21.9 ;; 21.931 ;; 22
+        41.495 == 17+10\sqrt6 !! 17+10\sqrt5
+        0.33 !! \frac13
+        3.14 !! \pi
+        125.5 !! \frac{1883}{15}
+    """,
+    "quantifiers and conditions": r"""
+        f(x)=x+3 == f(x)=x+3 \text{ for all } x ;; f(x) = x+3, \forall x \in \mathbb{R} ;; f(x)=x+3 \quad (x \in \mathbb R) ;; f(x)=x+3 \text{ for every real number } x ;; f(t)=3+t ;; f(y)=y+3 \text{ for all } y \in ℝ
+        f(x)=x+3 !! f(x)=x+3 \text{ for } x>0 ;; f(x)=x+3 \text{ for some } x ;; f(x)=x+3 \text{ for all } x \in \mathbb{Z} ;; f(x)=x+3 \text{ for odd } x ;; f(x)=x+3 \text{ for all positive } x ;; f(x)=x+3, x \ne 0 ;; f(x)=y+3 ;; f(y)=x+3 ;; g(y)=y+3 ;; y+3 ;; f(x)=x+4 \text{ for all } x
+        x=k\pi == k\pi, k \in \mathbb{Z} ;; x = n\pi ;; x=m\pi \text{ where } m \text{ is an integer} ;; \pi k \text{ for any integer } k ;; \{k\pi \mid k \in \mathbb{Z}\}
+        x=k\pi !! k\pi, k \in \mathbb{N} ;; k\pi \text{ for } k \in \mathbb{R} ;; k\pi \text{ for even } k ;; k\pi, k > 0 ;; k\pi \text{ where } k \text{ is odd} ;; 2n\pi ;; t\pi ;; k\pi \text{ for positive integers } k
+        k\pi \text{ for odd } k == k\pi \text{ for odd } k. !! k\pi ;; k\pi \text{ for even } k
+        x^2+C == x^2+c ;; x^2+C \text{, where } C \text{ is a constant} !! x^2 ;; x^2+y ;; x^2+C \text{ for integer } C
+        f(x)=-1, f(x)=x+1 == f(x)=x+1 \text{ for all } x \text{ or } f(x)=-1 \text{ for all } x !! f(x)=x+1 \text{ for all } x
+        5 == 5 \text{ primes} ;; 5 \text{ odd numbers} ;; 5 \text{ dollars for the cap} !! 5 \text{ for odd } n ;; 5 \text{ when n is even} ;; 5 \text{ (n even)} ;; 5 \text{ for large n} ;; 5 \text{ only on Sundays} ;; 5 \text{ for some } n ;; 5 \text{ onwards} ;; 5 \text{ in some cases}
+        n !! n \text{ is even} ;; n \text{ odd} ;; n \text{ prime} ;; n \text{ is a square}
+        n \text{ is even} == \text{n is even} !! n ;; n \text{ is odd}
+        5 \text{ km north} == 5 \text{ km} !! 5 \text{ km south}
+    """,
+    "names": r"""
+        A: 12, B: 18 == A: 12,\ B: 18 ;; B=18, A=12 ;; 12, 18 !! A ;; A: 18, B: 12 ;; 18, 12 ;; 12
+        7, 2 == (x, y) = (7, 2) ;; y=2, x=7 ;; (y, x) = (2, 7) ;; x_1=2, x_2=7 !! (x, y) = (2, 7) ;; x=2, y=7 ;; (7, 2) ;; (y, x) = (7, 2)
+        (1,2), (3,4) == x=1, y=2 \text{ or } x=3, y=4 ;; (x,y)=(3,4), (1,2) !! x=1, y=4 \text{ or } x=3, y=2
+        5 == \text{The area is } 5 ;; \text{Total: } 5 ;; \text{five} !! \text{The area is not } 5 ;; \text{not } x=5 ;; \text{The area is at most } 5
+        \text{The maximum is } 5 == 5 !! \text{The minimum is } 5
+        True == yes ;; \text{true} !! False ;; no ;; 1
+        (1)(3) == (3)(1) ;; ①③ ;; 1, 3 ;; (1) \text{ and } (3) !! 3 ;; (3) ;; (1)(2)(3) ;; 1, 3, 3
+        ②③ == (2)(3) ;; 2, 3 !! 6 ;; ①②③
+        3 !! (1)(3) ;; ①③
+    """,
     "words": r"""
         east == East ;; \text{east} ;; \textbf{EAST}. !! seat ;; \text{teas} ;; e \cdot a \cdot s \cdot t ;; east or west ;; not east
         \text{no} == No !! on
@@ -69,7 +134,7 @@ KINDS = {
         A:B = 1:2 == 1:2 ;; A : B = 2 : 4 !! B = 1:2 ;; B:A = 1:2 ;; 2:1
     """,
     "collections": r"""
-        (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
+        (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; y=2, x=1 ;; \begin{pmatrix} 1 \\ 2 \end{pmatrix} ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
         (3,2,1) == 3, 2, 1 ;; [3,2,1] ;; \langle 3,2,1 \rangle !! \{3,2,1\} ;; 1, 2, 3
         \{1,2\} == \{2,1\} ;; 2, 1 ;; x \in \{1, 2\} ;; {1, 2} !! (1,2) ;; [1,2] ;; \{1,2,3\} ;; 1
         -3, 8 == 8 and -3 ;; x=8 \text{ or } x=-3 ;; x = -3, 8 ;; x_1=8, x_2=-3 !! 8 ;; (-3,8) ;; -3, 8, 5 ;; 8, 8
@@ -77,6 +142,8 @@ KINDS = {
         x=1, y=2 == y=2, x=1 ;; (1,2) ;; 1, 2 !! x=2, y=1 ;; 2, 1
         1 \pm \sqrt{19} == 1-\sqrt{19}, 1+\sqrt{19} ;; x = 1 ± √19 !! 1+\sqrt{19}
         (1,2), (3,4) == (3,4), (1,2) ;; \{(1,2),(3,4)\} !! (2,1), (3,4) ;; 1, 2, 3, 4
+        \begin{pmatrix} 0 \\ 1 \\ 2 \end{pmatrix} == (0,1,2) ;; [0,1,2] ;; (0,1,2)^T ;; 0, 1, 2 !! (0,2,1) ;; \{0,1,2\} ;; (0,1)
+        \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} == [[1,2],[3,4]] !! (1,2,3,4) ;; [[1,3],[2,4]] ;; \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}^T
         (1,234) == (1, 234) !! 1234
         \begin{pmatrix} 1/2 \\ -1 \end{pmatrix} == \frac12\begin{pmatrix} 1 \\ -2 \end{pmatrix} ;; -\begin{pmatrix} -0.5 \\ 1 \end{pmatrix} !! 2\begin{pmatrix} 1/2 \\ -1 \end{pmatrix} ;; 0+\begin{pmatrix} 1/2 \\ -1 \end{pmatrix}
         (2, \pi) == r=2, \theta=\pi ;; α=2, β=π !! \theta=2, r=\pi ;; r=\pi, \theta=2
@@ -87,7 +154,9 @@ KINDS = {
         (2,\infty) == x > 2 ;; 2 < x ;; x \in (2, +\infty) ;; (2, ∞) ;; \{x \mid x > 2\} !! x \ge 2 ;; x < 2 ;; [2,\infty) ;; 2
         (3,4] == 3 < x \leq 4 ;; 4 ≥ x > 3 ;; x > 3, x \le 4 ;; x > 3 \text{ and } x <= 4 !! 3 \le x < 4 ;; x > 3 \text{ or } x \le 4
         (-\infty,2) \cup (3,\infty) == x<2 \text{ or } x>3 ;; x<2, x>3 ;; (3,\infty) ∪ (-\infty,2) !! x<2 ;; x<2 \text{ and } x>3 ;; (2,3)
-        (-\infty,2) \cup (2,\infty) == x \neq 2 !! x = 2
+        a \le 0 \text{ or } a=4 == (-\infty,0] \cup \{4\} ;; \{4\} \cup (-\infty,0] ;; a=4 \text{ or } 0 \ge a !! (-\infty,0] ;; (-\infty,0) \cup \{4\} ;; (-\infty,0] \cup \{4,5\} ;; a \le 0 \text{ and } a=4 ;; (-\infty,4]
+        m<2 \text{ and } m \ne 1 == (-\infty,1) \cup (1,2) !! (-\infty,2) ;; (-\infty,1) \cup (1,2]
+        (-\infty,2) \cup (2,\infty) == x \neq 2 ;; \mathbb{R} \setminus \{2\} !! x = 2
         x \ge 2 == [2,\infty) ;; 2x \ge 4 ;; -x \le -2 !! y \ge 2 ;; -x \ge -2 ;; x > 2 ;; 2
         (1,6] == 1 < \mu \le 6 ;; 6 ≥ λ > 1 ;; \{\alpha \mid 1 < \alpha \le 6\} !! 1 \le \mu < 6 ;; 1 < \pi \le 6
         x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5 !! y=5 ;; x=-5
@@ -163,6 +232,56 @@ BY_QUESTION = [
     ("Of 50 hens, 10 are red. What percentage is that?", r"20 == 20\% ;; 20 percent"),
     ("What is the chance of rain?", r"0.3 == 30\% !! 0.3\%"),
     ("How many are left?", r"1 !! 1\%"),
+    ("The terms 1, $x^2$, 9 are in increasing order. Find all $x$.", "2, -2 == -2, 2"),
+    ("Find all $x$ such that 1, $x^2$, 9 are in increasing order.", "2, -2 == -2, 2"),
+    ("If $a$ and $b$ are 1 and 4, respectively, find all $x$ with $ax^2=b$.", "2, -2 == -2, 2"),
+    ("What are the roots, from least to greatest?", "-2, 2 == x=-2, x=2 !! 2, -2"),
+    (
+        "Find the quotient and the remainder of 23 by 7.",
+        r"3, 2 == 3 and 2 ;; \text{remainder: } 2, \text{quotient: } 3 !! 2, 3 ;; \{3, 2\} ;; \text{quotient: } 2, \text{remainder: } 3",
+    ),
+    ("How old are Al, Bo and Cy, respectively?", "3, 2, 5 == (3, 2, 5) !! 2, 3, 5"),
+    ("How many hens are there? How many cows?", "3, 2 !! 2, 3"),
+    ("Determine $b$ and $a$.", "3, 2 == a=2, b=3 !! a=3, b=2 ;; 2, 3"),
+    ("Solve the system $x+y=9$, $x-y=5$.", "7, 2 == (7, 2) !! (2, 7) ;; 2, 7"),
+    (
+        "Return the answer as a list.",
+        r"[2, 5] == (2, 5) ;; 2, 5 ;; [2.0, 5] !! 2 ;; [5, 2] ;; 5, 2 ;; \{2, 5\}",
+    ),
+    ("Find the range of the solutions of the system.", r"[2, 5] == 2 \le x \le 5 !! (2, 5) ;; 2, 5"),
+    (
+        "Find the angle $C$.",
+        r"\frac{\pi}{4} == 45^\circ ;; C = 45° ;; 45 degrees !! 45 ;; 30^\circ ;; 45^\circ\text{C}",
+    ),
+    ("Find the angle $C$.", r"45^\circ == \frac{\pi}{4} ;; \frac{\pi}{4} \text{ rad} !! \frac{\pi}{3}"),
+    ("Give the angle of 45 degrees in radians.", r"\frac{\pi}{4} !! 45^\circ"),
+    (r"Convert the angle $\frac{\pi}{4}$ to degrees.", r"45^\circ !! \frac{\pi}{4}"),
+    ("A sector has a right angle. Find its area.", r"\frac{\pi}{4} !! 45^\circ"),
+    (
+        "It falls for 2 s. How many meters does it fall?",
+        r"20 m == 20 ;; 20\text{ m} ;; 20 meters ;; 20m !! 20 cm ;; 20 s",
+    ),
+    ("It falls for 2 s. How many meters does it fall?", "20 == 20 m !! 20 s ;; 20 t"),
+    ("How many meters does she run in $m$ minutes?", "20 m == 20m !! 20"),
+    ("Work out the value.", "20 m !! 20"),
+    (
+        OPTIONS,
+        "ABD == A, B, D ;; D, B and A ;; (A)(B)(D) ;; \\text{A B D} ;; BAD !! AB ;; A, B, C, D ;; A ;; A, B or D",
+    ),
+    (OPTIONS, "B == B, ;; B - 24 ;; B — 24 ;; B, 24 !! B, C ;; B - 36 ;; B - C ;; AB"),
+    ("Rank them.\nA. 1\nB. 2\nC. 3", "ABC == A, B, C !! CBA"),
+    ("Which hold? (1) 8 is odd. (2) 5 is prime. (3) 6 is even.", "2, 3 == (2)(3) !! (1)(2)(3) ;; 6"),
+    (
+        r"Find all $f: \mathbb{Z} \to \mathbb{Z}$ with $f(f(x))=x+6$.",
+        r"x+3 == f(n)=n+3 \text{ for all integers } n !! f(n)=n+3 \text{ for all } n \ge 2",
+    ),
+    (
+        r"Find $a_n$ for $n \geq 2$.",
+        r"n^2 == a_n=n^2 \text{ for all } n \ge 2 !! a_n=n^2 \text{ for all } n \ge 3",
+    ),
+    ("Find all such pairs.", r"(3x, 5x+1) == (3t, 5t+1) \text{ for some integer } t !! (3t, 5t+1)"),
+    (r"Evaluate $\int_1^2 \frac{dx}{x}$.", r"\log 2 == \ln 2 !! \log_{10} 2"),
+    (r"Solve $10^x=2$.", r"\log 2 == \log_{10} 2 !! \ln 2"),
 ]
 COPIES = [
     (
@@ -187,24 +306,42 @@ COPIES = [
     ("Solve $3t > 12$.", r"t>4 == 4<t ;; (4,\infty) !! 3t>12"),
     ("Let $g(t)=t(t+5)$. Expand $g(t)$.", "t^2+5t == g(t)=5t+t^2 !! t(t+5) ;; g(t)=t(t+5)"),
     ("Simplify $\\sqrt{12}$.\nA. $2\\sqrt3$\nB. $3\\sqrt2$", r"A == 2\sqrt{3} ;; (A) 2\sqrt3 !! \sqrt{12}"),
+    ("Solve for $t$: $3t+1=4t-3$.", "4 == t=4 !! 3t+1=4t-3"),
+    ("The solution of the equation $2t-3=3$ is", "t=3 == 3 !! 2t-3=3"),
+    ("Simplify this expression in $x$: $19x+1-4x$", "15x+1 !! 19x+1-4x"),
+    ("Combine like terms: $-7x-2x$", "-9x !! -2x-7x"),
+    ("Expand $(y+1)^2/2$.", r"\frac{y^2}{2}+y+\frac12 == \frac{y^2+2y+1}{2} !! \frac{(y+1)(y+1)}{2}"),
+    (r"Consider $\sqrt{75}$. Simplify it.", r"5\sqrt3 !! \sqrt{75}"),
+    (r"Write in simplest form: $\frac{x^2-1}{x-1}$", r"x+1 == 1+x !! \frac{x^2-1}{x-1} ;; \frac{1-x^2}{1-x}"),
+    (
+        r"Find the exact value of $\sin 75^\circ$.",
+        r"\frac{\sqrt6+\sqrt2}{4} == \frac{\sqrt6}{4}+\frac{\sqrt2}{4} !! \sin 75^\circ ;; \sin(45^\circ+30^\circ)",
+    ),
+    (
+        r"Rationalize the denominator of $\frac{3}{\sqrt5+1}$.",
+        r"\frac{3\sqrt5-3}{4} == \frac{3(\sqrt5-1)}{4} ;; \frac34(\sqrt5-1) !! \frac{3}{1+\sqrt5}",
+    ),
+    (r"Simplify $\sqrt{12}+\sqrt8$.", r"2(\sqrt3+\sqrt2) == 2\sqrt3+2\sqrt2 !! \sqrt8+\sqrt{12}"),
+    (r"Compute $2^{10} \cdot 2^5$.", r"32768 == 2^{15} !! 2^5 \cdot 2^{10}"),
+    (r"$\sqrt{18} = $ ____", r"3\sqrt2 !! \sqrt{18}"),
     # These answers only happen to stand in the question.
     ("Ann has $3$ of the 6 pens. How many has Bo?", r"3 == 3.0 ;; 3 pens ;; x=3 ;; \frac62"),
     (r"Which is larger, $\sqrt{8}$ or $\frac52$?", r"2\sqrt2 == \sqrt8 !! \frac52"),
     (r"A coin shows heads with probability $\frac12$. And tails?", r"0.5 == \frac12"),
+    (
+        r"If $\sin t = \frac{\sqrt2}{2}$, find $\cos t$. Simplify your answer.",
+        r"\frac{1}{\sqrt2} == \frac{\sqrt2}{2}",
+    ),
+    (r"Find the inverse of $f(x) = \frac{x+1}{x-1}$.", r"1+\frac{2}{x-1} == \frac{x+1}{x-1}"),
+    (r"Write the length of the other side of a square of side $\sqrt8$.", r"2\sqrt2 == \sqrt8"),
+    (r"Evaluate the derivative of $e^x(1+0x)$.", r"e^x == e^x \cdot 1"),
     ("Is $x+1$ or $x-1$ a factor of $x^2+x$?", "x+1 == 1+x !! x-1"),
     ("Find the last digit of $7^{2}$ and halve it.", r"4.5 == \frac92 ;; \frac{18}{4}"),
 ]
 BY_QUESTION += COPIES
 
 
-@pytest.fixture(scope="module")
-def verifier():
-    opening = Verifier.open(5)
-    yield block_on(opening.__aenter__())
-    block_on(opening.__aexit__(None, None, None))
-
-
-def misjudged(verifier, line, question=""):
+def misjudged(line, question=""):
     rest, _, wrong = line.partition(" !! ")
     gold, _, right = rest.strip().partition(" == ")
     cases = [
@@ -215,15 +352,30 @@ def misjudged(verifier, line, question=""):
     return [
         f"{answer} for {gold} should be {want}"
         for answer, want in cases
-        if block_on(verifier.equal(gold, answer, question, options)) is not want
+        if verdict(gold, answer, 5, question, options) is not want
     ]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_answers_are_read_as_what_they_are(verifier, kind):
-    assert [case for line in KINDS[kind].strip().splitlines() for case in misjudged(verifier, line)] == []
+def test_answers_are_read_as_what_they_are(kind):
+    assert [case for line in KINDS[kind].strip().splitlines() for case in misjudged(line)] == []
 
 
 @pytest.mark.parametrize(("question", "line"), BY_QUESTION, ids=range(len(BY_QUESTION)))
-def test_the_question_settles_what_the_notation_leaves_open(verifier, question, line):
-    assert misjudged(verifier, line, question) == []
+def test_the_question_settles_what_the_notation_leaves_open(question, line):
+    assert misjudged(line, question) == []
+
+
+def test_mangled_answers_get_a_verdict():
+    lines = [line for text in KINDS.values() for line in text.strip().splitlines()]
+    groups = [re.split(" == | !! | ;; ", line.strip()) for line in lines]
+    tokens = re.findall(r"\\[a-zA-Z]+|.", "".join(lines))
+    draw = random.Random(0)
+
+    def mangled(group):
+        text = draw.choice(group)
+        at = draw.randrange(len(text))
+        return text[:at] + draw.choice(tokens) + text[at + draw.randrange(2) :]
+
+    verdicts = [verdict(draw.choice(group), mangled(group), 5, "", {}) for group in groups * 10]
+    assert {True, False} <= set(verdicts)

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import gymnasium
 import pytest
@@ -8,9 +9,10 @@ from rollgym import InputError, Task, make_env
 from rollgym.data.rows import read_rows
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.math.answers import last_answer
+from rollgym.envs.math.compare import verdict
 from rollgym.envs.math.env import Math
 from rollgym.trainers.verl import compute_score
-from tests.support import shared
+from tests.support import shared, write_rows
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,7 @@ def test_equivalent_answers_earn_the_reward(gold, response, reward):
     assert compute_score("math", response, gold, env="math")["score"] == reward
 
 
-async def test_notation_that_math_verify_misreads_is_judged_rightly():
+async def test_notation_that_is_easy_to_misread_is_judged_rightly():
     wrong = [
         ("5", r"5 \text{ or 3}"),
         ("5", r"5 \textbf{ or seven}"),
@@ -213,6 +215,8 @@ async def test_several_boxes_are_one_answer_only_for_several_values():
         ("-3, 8", r"<think>\boxed{8}</think>\boxed{-3}", 0),
         ("-3, 8", r"\boxed{8} and \boxed{-3} and \boxed{", 0),
         ("(-3, 8)", r"\boxed{-3} and \boxed{8}", 0),
+        ("3, 3", r"\boxed{3} and \boxed{3}", 1),
+        ("3, 3", r"\boxed{3}", 0),
         ("8", r"\boxed{8} and \boxed{-3}", 0),
         (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8, -3}", 1),
         (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8}", 0),
@@ -222,7 +226,7 @@ async def test_several_boxes_are_one_answer_only_for_several_values():
     assert [case for case, reward in zip(cases, found, strict=True) if reward != case[2]] == []
 
 
-@pytest.mark.parametrize("gold", ["A:B = 1:2", "A: B = 1: 2", "A:B:C"])
+@pytest.mark.parametrize("gold", ["A: 12, B: 18", "A:B = 1:2", "A: B = 1: 2", "A:B:C"])
 def test_a_gold_is_kept_whole(gold):
     assert Math.task_from_row({"question": "?", "answer": gold}, 0).answer == [gold]
 
@@ -242,3 +246,66 @@ async def test_the_probe_tries_the_questions_own_formula():
         decimal = Task(id="3", prompt=r"Write $\frac{7}{25}$ as a decimal.", answer="0.28")
         others = env.respellings(decimal).values()
     assert others and all(await rewards((decimal, text) for text in others))
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ({"question": "Give the path.", "answer": [0, 3, 4]}, ["[0, 3, 4]", "0, 3, 4"], ["0", "4, 3, 0"]),
+        ({"question": "Give the periods.", "answer": [2, 2]}, ["[2, 2]"], ["2"]),
+        ({"question": "Find a and b.", "answer": ["2", "5"]}, ["[2, 5]", "a=2, b=5"], ["2", "5"]),
+        ({"question": "Find all roots.", "answer": [2, -2]}, ["[2, -2]", "-2, 2"], ["2"]),
+        ({"question": "Give one root.", "answer": [2, -2]}, ["2", "-2"], ["[2, -2]"]),
+        ({"question": "Which list?", "answers": ["2", "5"]}, ["2", "5"], ["[2, 5]"]),
+        ({"question": "Which pair?", "answer": ["1/2", "0.5"]}, ["0.5"], ["1/2, 0.5"]),
+        ({"question": "Which way?", "answer": ["east", "right"]}, ["right"], ["left"]),
+        ({"question": "Which way?", "answer": [3]}, ["3", "[3]"], ["4"]),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+async def test_a_list_is_one_answer_or_alternatives_by_what_the_row_says(row, right, wrong):
+    task = Math.task_from_row(row, 0)
+    found = await rewards((task, f"\\boxed{{{answer}}}") for answer in right + wrong)
+    assert [answer for answer, reward in zip(right + wrong, found, strict=True) if reward] == right
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"), [("What is x?", ["2", "5"]), ("List them.", ["odd", "even"])]
+)
+def test_a_list_that_could_mean_either_is_refused_with_the_way_to_choose(cli, tmp_path, question, answer):
+    tasks = write_rows(tmp_path / "tasks.jsonl", [{"id": "a", "question": question, "answer": answer}])
+    responses = write_rows(tmp_path / "r.jsonl", [{"task_id": "a", "response": f"\\boxed{{{answer[1]}}}"}])
+    status, _, err = cli("score", "math", "--tasks", tasks, "--responses", responses)
+    assert status != 0 and "--column answers=answer" in " ".join(err.split())
+    _, out, _ = cli("score", "math", "--tasks", tasks, "--responses", responses, "--column", "answers=answer")
+    assert json.loads(out)["reward"] == 1
+
+
+def test_verl_pays_no_first_item_of_a_list_of_numbers():
+    scores = [compute_score("math", f"\\boxed{{{a}}}", [0, 3], env="math")["score"] for a in ("0", "[0,3]")]
+    assert scores == [0, 1]
+
+
+def test_a_backslash_that_json_took_for_an_escape_is_restored():
+    row = json.loads(r'{"question": "?", "answer": "\frac12 \times \beta"}')
+    assert Math.task_from_row(row, 0).answer == [r"\frac12 \times \beta"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "9^{9^{9^{9}}}",
+        "(10^{9})!",
+        r"\sin 10^{4000}",
+        r"e^{e^{e^{e^{e}}}}",
+        r"\binom{10^{9}}{10^{8}}",
+        r"\tan\frac\pi2",
+    ],
+)
+def test_a_number_past_the_limit_is_refused_without_working_it_out(answer):
+    assert verdict("2", answer, 3600, "", {}) is None
+
+
+def test_the_time_limit_ends_a_comparison():
+    assert verdict("x^2-1", "(x-1)(x+1)", 5, "", {}) is True
+    assert verdict("x^2-1", "(x-1)(x+1)", 1e-9, "", {}) is None
