@@ -16,6 +16,7 @@ from rollgym.envs.episode.session import forfeit
 from rollgym.envs.search_r1 import matching, probes, prompt, reward, rows
 from rollgym.envs.search_r1.prompt import Tags, search_call, tags_for
 from rollgym.envs.search_r1.reward import format_valid, without_quoted_answers
+from rollgym.envs.search_r1.signs import signs_asked_for
 from rollgym.envs.tool_env import ToolEnv, reward_for, with_instructions
 from rollgym.errors import InputError, ToolError
 from rollgym.retrieval.retriever import Retriever, open_retriever
@@ -116,7 +117,8 @@ class SearchR1(ToolEnv[SearchOptions, Retriever | None]):
         if self.options.preset == "paper":
             return Reward(any(reward.exact_match(answer, gold) for gold in self._golds))
         accepted = rows.with_options(self._golds, self.task.extra.get("choices"))
-        return Reward(any(matching.matches(answer, gold) for gold in accepted))
+        asked = reward.bare_question(self.task)
+        return Reward(any(matching.matches(answer, gold, signs_asked_for(asked, gold)) for gold in accepted))
 
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
         self.task = task

@@ -10,12 +10,27 @@ import unicodedata
 from decimal import Decimal
 from functools import lru_cache
 
+from rollgym.envs.search_r1.signs import CURRENCIES, SIGNS
+
 _BOXED = re.compile(
     r"(?:(?:so|the|final|answer|is)[\s:,]+){0,6}(?:\\[(\[]|\$\$?)?\s*\\boxed\{(.*)\}\s*(?:\\[)\]]|\$\$?)?\.?",
     re.I | re.S,
 )
-_LATEX_TEXT = re.compile(r"\\(?:text[a-z]{0,2}|mathrm)\{([^{}]*)\}")
-_EMPHASIS = re.compile(r"(\*{1,3})([^*]+)\1\.?")
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3})(?P<body>[^*]+)\1(?![\w*])")
+_MATH = (
+    re.compile(r"^(\$\$?)(?P<body>(?:\\.|[^$\\])+)\1\.?$", re.S),
+    # Within a text, only where it cannot be two prices, as in $5-$10.
+    re.compile(r"(?<![\w$\\])\$(?!\s)(?P<body>(?:\\.|[^$\\])+)(?<![\s-])\$(?![\w$])"),
+    re.compile(r"\\[(\[](?P<body>.+?)\\[)\]]", re.S),
+)
+_FONT = re.compile(
+    r"(?:\\(?:text(?:[a-z]{2}|normal)?|math(?:rm|bf|it|sf|tt)|boldsymbol|bm|[mf]box|emph|underline)\s*\{"
+    r"|\{\\(?:bf|rm|it)\b)(?P<body>[^{}]*)\}"
+)
+_LAYOUT = re.compile(r"\\(?:left|right|displaystyle|q?quad)\b|\\[ ;:]|(?<=\S)~")
+_ESCAPE = re.compile(r"\\([%$&#,])|\{(,)\}")
+# Once these are gone, a quotation mark after a digit means feet or inches.
+_QUOTED = re.compile(r"""[“„](.*?)[”“]|(?<![\w'"])(?:"(.*?)"|'(.*?)')(?!\w)""", re.S)
 _LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th", "æ": "ae", "œ": "oe", "\u0131": "i"}
 _FOLDED = str.maketrans(
     {
@@ -25,6 +40,8 @@ _FOLDED = str.maketrans(
         **dict.fromkeys("\u00ad\u200b\u200e\u200f\u2060\ufeff\ufe0f", ""),
         "\u2044": "/",
         "\u266f": "#",
+        "\u066a": "%",
+        "\u0609": "‰",
     }
 )
 # NFKC would run these into their neighbours: 2³ would be 23, and 2½ would be 21/2.
@@ -37,10 +54,12 @@ _ACCENTS = re.compile("(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+")
 _IDEOGRAPH = "\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(
     r"(?P<code>\d+(?:\.\d+){2,})"
-    r"|(?P<sign>(?<![\w.%)'-])(?<![\d-] )-(?=[$€£¥]?\.?\d))"
+    rf"|(?P<sign>(?<![\w.%)'-])(?<![\d-] )-(?=[{''.join(sorted(CURRENCIES))}]?\.?\d))"
     r"|(?P<number>(?:[1-9]\d{0,2}(?:,\d\d){0,4}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"|(?P<kept>(?<=\d)[:/*](?=\d)|(?<=\d),(?=\d\d?\b)|(?<![\w.)])\.(?=[a-z])|(?<=\w)#|(?<=\b\w)\*(?!\w)"
-    r"|(?:(?<=\b[a-z])|(?<=\b[a-z]{2})|(?<=\baaa))-(?=$|[.)])|[%@&])"
+    r"|(?:(?<=\b[a-z])|(?<=\b[a-z]{2})|(?<=\baaa))-(?=$|[.)])|[%‰‱@&]"
+    r"""|(?<=\d)['"](?!\d{3})|(?<=\d)!)"""
+    r"|(?P<rank>[#§](?= ?\d))"
     rf"|(?P<word>[{_IDEOGRAPH}]|[^\W\d_{_IDEOGRAPH}]+)"
     r"|(?P<other>\S)"
 )
@@ -63,12 +82,12 @@ _NUMBER_NAMES = {name: str(n) for n, name in enumerate(_SMALL)}
 _NUMBER_NAMES |= {name: str(20 + 10 * n) for n, name in enumerate(_TENS)}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SYNONYMS = {"&": "and", "percent": "%"}
-_UNITS = frozenset("%$€£¥₹")
 _PLAIN_NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,20})?", re.A)
 _LONGEST = 2000
 
 
-def matches(answer: str, gold: str) -> bool:
+def matches(answer: str, gold: str, signs: frozenset[str] = SIGNS) -> bool:
+    """The answer may leave out the signs of the gold's numbers, or add one of `signs` where it has none."""
     if answer.strip() == gold.strip():
         return True
     if len(answer) > max(_LONGEST, 2 * len(gold)):
@@ -77,7 +96,7 @@ def matches(answer: str, gold: str) -> bool:
     wanted = _readings(theirs)
     if not wanted:  # a gold of punctuation alone
         return ours.split() == theirs.split()
-    return any(_same(first, second) for first in _readings(ours) for second in wanted)
+    return any(_same(first, second, signs) for first in _readings(ours) for second in wanted)
 
 
 def canonical(answer: str) -> str:
@@ -87,22 +106,36 @@ def canonical(answer: str) -> str:
 
 
 def _fold(text: str) -> str:
-    text = text.strip()
-    if boxed := _BOXED.fullmatch(text):
-        text = re.sub(r"\\([ %$&#,])|~", lambda escape: escape[1] or " ", _LATEX_TEXT.sub(r"\1", boxed[1]))
-        text = text.replace("{,}", ",")
-    if emphasised := _EMPHASIS.fullmatch(text):
-        text = emphasised[2]
+    text = _without_markup(text.strip())
     if text.isascii():
         return text.lower().replace("`", "'").strip()
     text = unicodedata.normalize("NFKD", _POWER.sub("^", text.translate(_BEFORE_NFKC))).casefold()
     return unicodedata.normalize("NFC", _ACCENTS.sub("", text)).translate(_FOLDED).strip()
 
 
+def _without_markup(text: str) -> str:
+    """Without Markdown's emphasis, LaTeX's delimiters and fonts, and a box around the whole text."""
+    text = plain = _EMPHASIS.sub(_body, text)
+    if boxed := _BOXED.fullmatch(text):
+        text = boxed[1]
+    for markup in (*_MATH, _FONT, _FONT, _FONT):  # fonts may be nested
+        text = markup.sub(_body, text)
+    if text == plain:
+        return text
+    return _ESCAPE.sub(r"\1\2", _LAYOUT.sub(" ", text))
+
+
+def _body(marked: re.Match[str]) -> str:
+    # An A that is set apart is a letter, and must not be dropped as an article.
+    is_letter = marked["body"].strip() == "A" and marked.string[marked.end() :].strip()[:1] not in "+-*"
+    return "(A)" if is_letter else marked["body"]
+
+
 @lru_cache(1024)
 def _readings(text: str) -> list[list[str]]:
     """With and without a leading "a", and with a hyphen as a space and as nothing, and a date month first."""
-    text = _NEEDLESS.sub("", _APOSTROPHE.sub("", text))
+    text = _QUOTED.sub(r" \1\2\3 ", _APOSTROPHE.sub("", text)).strip()
+    text = _NEEDLESS.sub("", text.replace("''", '"').replace("”", '"'))
     starts = [_ARTICLE.sub("", text), text]
     if date := _DAY_FIRST.fullmatch(text) or _MONTH_FIRST.fullmatch(text):
         starts.insert(0, f"{date['month']} {date['day']} {date['year']}")
@@ -117,6 +150,8 @@ def _tokens(text: str) -> list[str]:
         token = _SYNONYMS.get(match[0], match[0])
         if match["other"] and unicodedata.category(token)[0] not in "SM":
             continue
+        if (token == "!" and len(tokens) > 1) or (match["rank"] and tokens):
+            continue  # in a name or a sentence, these are punctuation
         if match["number"]:
             # After a name, 3.10 is a version and not 3.1.
             is_version = previous.isalpha() and previous not in (
@@ -162,12 +197,11 @@ def _join_initials(tokens: list[str]) -> list[str]:
     return joined
 
 
-def _same(first: list[str], second: list[str]) -> bool:
-    """One side may leave out the currency or the percent sign of a number."""
-    if first == second:
+def _same(answer: list[str], gold: list[str], signs: frozenset[str]) -> bool:
+    if answer == gold:
         return True
-    for plain, marked in ((first, second), (second, first)):
-        has_number = any(token[0].isdigit() for token in plain)
-        if has_number and plain == [token for token in marked if token not in _UNITS]:
-            return True
-    return False
+    if not any(token[0].isdigit() for token in gold):
+        return False
+    if answer == [token for token in gold if token not in SIGNS or token in answer]:
+        return True
+    return any(gold == [token for token in answer if token != sign] for sign in signs.intersection(answer))

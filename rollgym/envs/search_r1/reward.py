@@ -8,9 +8,16 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, with_think_tags
+from rollgym.core.task import Task
+from rollgym.envs.probes import question
 
 _PUNCTUATION = string.punctuation.encode()
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+
+
+def bare_question(task: Task) -> str:
+    """The question, without the instructions that Search-R1's own prompt has in front of it."""
+    return question(task).rpartition("Question:")[2]
 
 
 def _bare(text: str) -> str:
