@@ -115,10 +115,10 @@ def probe(
 def _write(copy: "CleanCopy", sample: "Sample", report: "ProbeReport") -> dict[str, Any]:
     flagged = report.flagged
     if len(flagged) == len(sample.keys):
-        raise RollgymError(
-            "every task is flagged, so no clean copy was written. Look at the reward, not the data; "
-            "if it is shaped, say what junk may earn with --allow."
-        )
+        cure = "Look at the reward, not the data; if it is shaped, say what junk may earn with --allow."
+        if report.advice:
+            cure = "These tasks need tests that their prompts do not show."
+        raise RollgymError(f"every task is flagged, so no clean copy was written. {cure}")
     copy.write(sample.keys, flagged)
     return {"removed": len(flagged), "kept": len(sample.keys) - len(flagged), "unprobed": report.unprobed}
 
@@ -147,6 +147,7 @@ def _print_report(report: "ProbeReport", result: dict[str, Any]) -> None:
             outages.append(f"{label}: {found.outage}")
     for heading, lines in sections.items():
         _print_section(heading, lines, "bold red")
+    _print_section("what to do", report.advice, "bold")
     _print_notes(report)
     probed = f"{result['probed']} tasks probed"
     if report.findings:

@@ -14,6 +14,7 @@ from rollgym.core.routing import BySource
 from rollgym.core.settings import Settings
 from rollgym.core.task import Task, TaskKey
 from rollgym.core.text import closing_body, fenced, last_block
+from rollgym.envs.code.lookup import LOOKUP
 from rollgym.envs.code.probes import mutants
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.probes import is_plain, respellings
@@ -23,6 +24,10 @@ from rollgym.rollout.routes import settle_routes
 
 COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
 _SHOWN_CHARACTERS = 120
+_HIDE_TESTS = (
+    f"where a {LOOKUP} earns reward, the prompt gives away tests that are graded. Add tests that it does "
+    "not show and pay only for passing them all, or leave those tasks out with --clean FILE"
+)
 
 
 @dataclass
@@ -81,6 +86,11 @@ class ProbeReport:
         total = self.total
         return total["tasks"] - total["probed"] + sum(not outcome.flagged for outcome in self.findings)
 
+    @property
+    def advice(self) -> list[str]:
+        """What to do about the findings whose cause is known."""
+        return [_HIDE_TESTS] if any(LOOKUP in outcome.junk for outcome in self.findings) else []
+
     def add(self, outcome: TaskFindings, note: Note) -> None:
         self.sources[outcome.source].update(
             probed=1,
@@ -104,7 +114,12 @@ class ProbeReport:
 
         sources = {name: row(counts) for name, counts in self.sources.items()}
         findings, notes = list(map(finding, self.findings)), list(map(asdict, self.notes))
-        return row(self.total) | {"sources": sources, "findings": findings, "notes": notes}
+        return row(self.total) | {
+            "sources": sources,
+            "findings": findings,
+            "advice": self.advice,
+            "notes": notes,
+        }
 
 
 async def probe_tasks(

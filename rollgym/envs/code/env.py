@@ -16,6 +16,7 @@ from rollgym.core.text import drop_blocks, fenced, last_block
 from rollgym.data.paths import read_text
 from rollgym.envs.code import probes, prompt, rows, source
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
+from rollgym.envs.code.lookup import LOOKUP, lookup_program
 from rollgym.envs.code.prompt import first_failure
 from rollgym.envs.code.source import missing_import, own_code
 from rollgym.envs.code.submission import program_in, reply_of
@@ -124,6 +125,10 @@ class Code(ToolEnv[CodeOptions, Grader]):
         self._suite = rows.suite_of(task)
         if missing := missing_import(own_code(self._suite), self.resources.sandbox.packages):
             raise Refused(f"the tests of task {task.label} import {missing}")
+        if fault := await self.resources.checker_fault(self._suite, self._cases):
+            raise Refused(
+                f"the checker of task {task.label} is broken: {fault}. Mend it, or leave out the task"
+            )
 
     def policy_parts(self, logged: str) -> list[str]:
         return [drop_blocks(logged, "result") if self.tool_stops() else logged]
@@ -131,6 +136,8 @@ class Code(ToolEnv[CodeOptions, Grader]):
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         suite = rows.suite_of(task)
         programs = probes.junk_programs(suite, (self._public(task) or suite.cases)[0])
+        if lookup := lookup_program(suite, prompt.text_of(task.prompt)):
+            programs[LOOKUP] = lookup
         return {**Env.junk(self, task), **{name: fenced(code) for name, code in programs.items()}}
 
     def references(self, task: Task) -> list[str]:

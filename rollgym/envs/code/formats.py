@@ -13,9 +13,11 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
-from rollgym.data.columns import find, pick, unpack
+from rollgym.data.columns import find, is_blank, pick, plain_name, unpack
 from rollgym.data.json_rows import RepeatedKey, unique_dict
 from rollgym.envs.code import compare, source
+from rollgym.envs.code.judging import JUDGING, read_checker
+from rollgym.envs.code.languages import other_language
 from rollgym.envs.code.suite import Case, Rules, Suite
 from rollgym.errors import InputError, first_line
 
@@ -31,7 +33,7 @@ _NAME = ("fn_name", "func_name", "entry_point")
 TESTS = (*_PUBLIC, *_HIDDEN, *_WHOLE, "examples", "inputs", "outputs", "challenge_test_list")
 _DETAILS = (
     *(*_NAME, "metadata", "starter_code", "prelude", "code", "test_setup_code", "test_imports"),
-    *("ignore_case", "checker"),
+    *("ignore_case", *JUDGING),
 )
 
 # Trainers read a row again for each episode. While one holds the suite, the rest of its group share it.
@@ -76,7 +78,8 @@ def _inflate(text: str) -> Any:
 
 
 def read_suite(row: Mapping[str, Any]) -> Suite:
-    fields = {name: row[key] for name in TESTS + _DETAILS if (key := find(row, (name,)))}
+    present = set(map(plain_name, row))
+    fields = {name: row[key] for name in TESTS + _DETAILS if name in present and (key := find(row, (name,)))}
     fingerprint = _fingerprint(fields)
     if (suite := _in_use.get(fingerprint)) is None:
         suite = _in_use[fingerprint] = _read(fields)
@@ -108,8 +111,9 @@ def _read(fields: dict[str, Any]) -> Suite:
     # Codeforces repeats the statement's examples among the official tests.
     shown = {(case.input.strip(), case.expected.strip()) for case in cases if case.public}
     cases = [c for c in cases if c.public or not shown or (c.input.strip(), c.expected.strip()) not in shown]
-    checker = pick(details, ("checker",))
-    checker = checker and source.valid_checker(checker)
+    # slime unpacks `metadata` into the row, and a file must be graded alike without slime.
+    metadata = unpack(details.get("metadata"))
+    checker = read_checker({**metadata, **details} if isinstance(metadata, Mapping) else details, rules.kind)
     return Suite(cases, replace(rules, ignore_case=_flag(pick(details, ("ignore_case",))), checker=checker))
 
 
@@ -122,7 +126,9 @@ def _tests_in(value: Any, details: dict[str, Any], public: bool = False) -> Iter
     elif isinstance(value, str) and value.strip():
         yield value, public
     elif isinstance(value, Mapping):
-        details.update({name: value[name] for name in _DETAILS if value.get(name) not in (None, "")})
+        if other := other_language(value):
+            raise other.refusal()
+        details.update({name: value[name] for name in _DETAILS if not is_blank(value.get(name))})
         if find(value, ("inputs", "input", "outputs", "output")):
             yield from ((test, public) for test in _zipped(value))
             return

@@ -1,12 +1,15 @@
 """Runs a solution on tests. Expected outputs stay in this process, and asserts run in another."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from rollgym.envs.code import compare, source
-from rollgym.envs.code.suite import Case, Rules
+from rollgym.envs.code.checkers import Checker, checker_for
+from rollgym.envs.code.suite import Case, Rules, Suite
 from rollgym.tools.python.records import Caps, Outcome, Program
 from rollgym.tools.python.sandbox import Sandbox
 
@@ -48,14 +51,26 @@ class Grader:
     ) -> None:
         self.sandbox, self.caps = sandbox, caps
         self._ignore_case, self._same_process = ignore_case, same_process
-        self._checker = Program(checker) if checker else None
+        self._default_checker = checker
+        # By the suite's digest, so that a task's checker is tried once, however many episodes it has.
+        self._checker_faults: dict[str, str | None] = {}
+        self._trying: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def checker_fault(self, suite: Suite, cases: Sequence[Case]) -> str | None:
+        """What shows that the suite's checker is broken. `cases` are those of its tests that are run."""
+        if (checker := self._checker(suite.rules)) is None:
+            return None
+        async with self._trying[suite.digest]:
+            if suite.digest not in self._checker_faults:
+                self._checker_faults[suite.digest] = await checker.fault(cases)
+        return self._checker_faults[suite.digest]
 
     async def run(
         self, code: str, cases: Sequence[Case], rules: Rules, *, go_on: bool = False
     ) -> list[Trial]:
         """The trials up to the first failure; with `go_on`, all of them, less those that cannot compile."""
         program = Program(source.after_prelude(rules.prelude, code))
-        checker = Program(rules.checker) if rules.checker else self._checker
+        checker = self._checker(rules)
         if rules.kind == "call" and not rules.names:
             # verl passes a reward function no prompt, and so no starter code.
             rules = replace(rules, names=(source.entry_point(code) or "solution",))
@@ -77,6 +92,12 @@ class Grader:
                 break
         return trials
 
+    def _checker(self, rules: Rules) -> Checker | None:
+        checker = rules.checker or self._default_checker
+        if not checker or rules.kind == "asserts":
+            return None
+        return checker_for(checker, rules, self.sandbox, self.caps)
+
     async def _execute(self, program: Program, case: Case, rules: Rules) -> Outcome:
         caps = self._room_for(2 * len(case.expected))
         if rules.kind == "stdin":
@@ -91,27 +112,12 @@ class Grader:
     def _room_for(self, size: int) -> Caps:
         return replace(self.caps, output_bytes=size) if size > self.caps.output_bytes else self.caps
 
-    async def _right(self, outcome: Outcome, case: Case, rules: Rules, checker: Program | None) -> bool:
+    async def _right(self, outcome: Outcome, case: Case, rules: Rules, checker: Checker | None) -> bool:
         if rules.kind == "asserts":
             return True  # the sandbox says "ok" only when they ran to their end
         if checker:
-            return await self._checked(checker, outcome, case, rules)
+            return await checker.accepts(case, outcome.stdout if rules.kind == "stdin" else outcome.result)
         fold = self._ignore_case if rules.ignore_case is None else rules.ignore_case
         if rules.kind == "stdin":
             return compare.same_output(outcome.stdout, case.expected, ignore_case=fold)
         return compare.same_result(outcome.result, case.expected, wrapped=rules.wrapped, ignore_case=fold)
-
-    async def _checked(self, checker: Program, outcome: Outcome, case: Case, rules: Rules) -> bool:
-        if rules.kind == "stdin":
-            texts = (case.input, case.expected, outcome.stdout)
-            arguments = compare.dumps([text.decode(errors="replace") for text in texts])
-        else:
-            try:
-                # Parsed and written again, so that a forged result cannot add arguments.
-                arguments = compare.dumps(
-                    list(map(compare.loads, (case.input, case.expected, outcome.result)))
-                )
-            except (ValueError, RecursionError):
-                return False
-        judged = await self.sandbox.call(checker, "check", arguments, self.caps)
-        return judged.status == "ok" and judged.result == b"true"

@@ -12,12 +12,13 @@ from rollgym.core.text import fenced, last_block
 from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain_name, to_name, to_task, unpack
 from rollgym.envs.code import source
 from rollgym.envs.code.formats import TESTS, read_suite, unpacked
+from rollgym.envs.code.languages import OtherLanguage, asks_for_other_language, other_language
 from rollgym.envs.code.prompt import text_of
 from rollgym.envs.code.suite import Suite
 from rollgym.errors import InputError
 
 _STATEMENT = ("question_content", "problem_description", "problem_statement", "description", "text")
-_SECTIONS = {"input_format": "Input", "output_format": "Output", "interaction_format": "Interaction"}
+_SECTIONS = {"input_format": "Input", "output_format": "Output"}
 _SOLUTIONS = (
     *("canonical_solution", "solutions", "gold_standard_solution", "completion", "solution", "code"),
     "reference",
@@ -29,7 +30,7 @@ _REFERENCES = 3
 def task_from_row(row: Mapping[str, Any], index: int) -> Task:
     """A bare statement stays text. A row's own prompt becomes messages, which are played as they are."""
     try:
-        return _read(row, index)
+        return _read_python(row, index)
     except InputError as error:
         raise InputError(f"task {to_name(pick(row, ID, index))}: {error}") from None
 
@@ -55,6 +56,45 @@ def references(task: Task) -> list[str]:
     codes = (text if source.parse(text) else last_block(text) or text for text in texts)
     valid = (code for code in codes if code.strip() and source.compiles(source.after_prelude(prelude, code)))
     return list(map(fenced, islice(valid, _REFERENCES)))
+
+
+def _read_python(row: Mapping[str, Any], index: int) -> Task:
+    try:
+        task = _read(row, index)
+    except InputError:
+        # Tests in another language cannot be read, and the language is the cause to report.
+        if other := _other_language(row, likely_natural=False):
+            raise other.refusal() from None
+        raise
+    # A Polish or Czech statement has accents, and tests that are Python source leave no doubt either.
+    likely_natural = not text_of(task.prompt).isascii() or suite_of(task).rules.kind == "asserts"
+    other = _other_language(row, likely_natural=likely_natural)
+    if other and not _only_the_reference_is_foreign(row, task):
+        raise other.refusal()
+    return task
+
+
+def _other_language(row: Mapping[str, Any], *, likely_natural: bool) -> OtherLanguage | None:
+    places = (row, *(unpack(pick(row, (name,))) for name in ("extra_info", "metadata", "meta")))
+    found = (
+        other_language(place, likely_natural=likely_natural) for place in places if isinstance(place, Mapping)
+    )
+    return next(filter(None, found), None)
+
+
+def _only_the_reference_is_foreign(row: Mapping[str, Any], task: Task) -> bool:
+    """Any language can pass stdin tests, so it is enough that the model is asked for Python alone."""
+    columns, text = {**_extra_info(row), **row}, text_of(task.prompt)
+    has_foreign_reference = unpack(pick(columns, (*_SOLUTIONS, "source_code"))) and not references(task)
+    # A bare statement gets our instructions, which ask for Python.
+    asks_for_python = isinstance(task.prompt, str) or "python" in text.lower()
+    return bool(
+        suite_of(task).rules.kind == "stdin"
+        and has_foreign_reference
+        and asks_for_python
+        and not asks_for_other_language(text)
+        and not find(columns, ("starter_code",))
+    )
 
 
 def _read(row: Mapping[str, Any], index: int) -> Task:

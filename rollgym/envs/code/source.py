@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
 
-from rollgym.envs.code.suite import Suite
+from rollgym.envs.code.suite import Script, Suite
 from rollgym.errors import InputError
 from rollgym.tools.python.packages import Packages, is_installed
 
@@ -64,9 +64,12 @@ def valid_checker(source: object) -> str:
     try:
         names = _compile(str(source)).co_names
     except (SyntaxError, ValueError) as error:
-        raise InputError(f"the checker does not compile: {error}") from None
+        raise InputError(f"the checker does not compile as Python 3: {error}") from None
     if "check" not in names:
-        raise InputError("the checker must be Python source that defines check(input, expected, output)")
+        raise InputError(
+            "the checker must be Python source that defines check(input, expected, output). "
+            "A script in open-r1's form goes in the column `generated_checker`"
+        )
     return str(source)
 
 
@@ -80,7 +83,9 @@ def own_code(suite: Suite) -> Iterator[str]:
 
     That goes by the source and not by a failure, which a solution could fake.
     """
-    yield from (suite.rules.prelude, suite.rules.fixture, suite.rules.checker or "")
+    checker = suite.rules.checker
+    yield from (suite.rules.prelude, suite.rules.fixture)
+    yield checker.source if isinstance(checker, Script) else checker or ""
     if suite.rules.kind == "asserts":
         yield from (case.input.decode() for case in suite.cases if b"import" in case.input)
 

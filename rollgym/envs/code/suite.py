@@ -27,6 +27,12 @@ class Case(NamedTuple):
     public: bool = False
 
 
+class Script(Struct, frozen=True):
+    """A checker that is a whole program, where the usual one is source that defines `check`."""
+
+    source: str
+
+
 class Rules(Struct, frozen=True, kw_only=True):
     """How a suite's cases are run and judged."""
 
@@ -40,7 +46,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     #: Whether an expected result may be the only item of a list.
     wrapped: bool = False
     ignore_case: bool | None = None
-    checker: str | None = None
+    checker: str | Script | None = None
 
 
 class Suite:

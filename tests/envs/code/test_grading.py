@@ -179,8 +179,8 @@ def test_a_checker_accepts_any_valid_answer(verdict, tmp_path):
     row = {"tests": [{"input": "5", "output": "1 4"}]}
     verdicts = [verdict(row, f"print({text!r})", checker=path) for text in ("2 3", "2 2", "None")]
     assert verdicts == ["accepted", "wrong_answer", "wrong_answer"]
-    truthy = "def check(*_): return 'wrong'"
-    assert verdict(row | {"checker": truthy}, "print(1, 4)", checker=path) == "wrong_answer"
+    truthy = "def check(input, expected, output): return output == expected or 'wrong'"
+    assert verdict(row | {"checker": truthy}, "print(2, 3)", checker=path) == "wrong_answer"
     by_size = "def check(input, expected, output): return output > max(input)"
     assert verdict(CALL | {"checker": by_size}, "def add(a, b): return 99") == "accepted"
 
