@@ -33,7 +33,7 @@ from tests.support.chat import FakeChat
 from tests.support.serving import free_port, serve
 
 KEY, NEW_KEY = "sk-Zq81xTr0aLm4Vb7NcW2e", "sk-Hd53kPy9uEs6Jf1GoX8i"
-CHECKER = "def check(input, expected, output):\n    return 1\n"
+CHECKER = "def check(input, expected, output):\n    return 1 > 0\n"
 PROBLEM = {"question": "?", "input_output": {"inputs": ["1"], "outputs": ["1"]}}
 GAME = """
 import gymnasium

@@ -33,7 +33,7 @@ def read_checker(row: Mapping[str, Any], kind: Kind) -> str | Script | None:
     if kind != "asserts":  # those say for themselves how the solution is used
         _refuse_other_channels(row)
     checker: str | Script | None
-    function = pick(row, ("checker",))
+    function: str | None = pick(row, ("checker",))
     if function in _PLAIN_COMPARISONS:
         function = None
     if function:
