@@ -10,13 +10,15 @@ from typing import Any, Protocol
 from rollgym import plugins
 from rollgym.core.records import Call
 from rollgym.errors import InputError
-from rollgym.formats.values import Malformed, Schema, skip_space
+from rollgym.formats.argument_types import ArgumentTypes
+from rollgym.formats.values import Malformed, skip_space
+from rollgym.tools.schemas import Schema
 
 MAX_CALLS = 16
-#: The schema of each tool's arguments, by the tool's name.
-Schemas = Mapping[str, Schema]
-#: A user's own format: the calls in a turn's text after its thought.
-ParseCalls = Callable[[str, Schemas], Iterable[Call]]
+#: What is known of each tool's arguments, by the tool's name.
+Schemas = Mapping[str, ArgumentTypes]
+#: A user's own format: the calls in a turn's text after its thought, given each tool's JSON Schema.
+ParseCalls = Callable[[str, Mapping[str, Schema]], Iterable[Call]]
 
 _SEPARATOR = re.compile(r"[\s;,]*")
 _JSON = json.JSONDecoder(strict=False)  # models put raw newlines in code arguments
@@ -80,7 +82,7 @@ class UsersSyntax:
     opening: str = ""
 
     def read(self, text: str, schemas: Schemas) -> Iterator[tuple[Call, int]]:
-        for call in self.parse(text, schemas):
+        for call in self.parse(text, {name: types.schema for name, types in schemas.items()}):
             if not isinstance(call, Call):
                 raise InputError(f"a call format must return rollgym.Call objects, not {call!r:.60}")
             yield call, len(text)

@@ -10,15 +10,18 @@ from msgspec.structs import replace
 from rollgym.core.records import Call
 from rollgym.core.task import Message
 from rollgym.core.thoughts import CLOSE, OPEN, ThoughtMarkers
+from rollgym.formats.argument_types import ArgumentTypes
 from rollgym.formats.calls import CallSyntax, ParseCalls, Schemas, read_calls
 from rollgym.formats.deltas import Deltas, Spans
 from rollgym.formats.escaping import render_escaped
-from rollgym.formats.learning import choose_syntax
+from rollgym.formats.learning import choose_syntax, require_tools
 from rollgym.formats.pieces import KEY, MARKER, NAME, VALUE
 from rollgym.formats.samples import Samples
-from rollgym.formats.template import STAND_IN_TOOL, ChatTemplate, Described, calling
+from rollgym.formats.showing import Showing
+from rollgym.formats.template import STAND_IN_TOOL, ChatTemplate, Described, ToolDescription, calling
 from rollgym.formats.turns import learn_turns
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.tools.schemas import ToolSchema
 
 
 class ParsedTurn(NamedTuple):
@@ -42,7 +45,15 @@ class TurnParser(NamedTuple):
     ) -> "TurnParser":
         if syntax is None:
             return cls(markers, None, {})
-        return cls(replace(markers, call=syntax.opening), syntax, {tool.name: tool.schema for tool in tools})
+        return cls(replace(markers, call=syntax.opening), syntax, {}).offering(tools)
+
+    def offering(self, tools: Sequence[Described]) -> "TurnParser":
+        """The parser that knows these tools too."""
+        schemas = dict(self.schemas)
+        for tool in tools:
+            if tool.name not in schemas or schemas[tool.name].schema != tool.schema:
+                schemas[tool.name] = ArgumentTypes(ToolSchema(tool.schema, tool.name))
+        return self._replace(schemas=schemas)
 
     def parse(self, text: str, thinking: bool = False) -> ParsedTurn:
         """Split a turn into its thought, its words and its calls.
@@ -82,8 +93,16 @@ class ChatFormat:
     ) -> None:
         self.tokenizer = tokenizer
         self.native = calls != "tags"
-        declared = (tools or [STAND_IN_TOOL]) if self.native else ()
-        self.template = ChatTemplate(tokenizer, declared, template_args or {})
+        arguments = template_args or {}
+        self._showing = Showing(tokenizer, arguments)
+        #: The tools that the template describes, and the same as it is given them.
+        self.tools: tuple[Described, ...] = ()
+        self.shown: Sequence[Described] = ()
+        if self.native:
+            require_tools(ChatTemplate(tokenizer, [STAND_IN_TOOL], arguments), self._fallbacks)
+            self.tools = tuple(tools or [STAND_IN_TOOL])
+            self.shown = self._shown(tools) or self.tools
+        self.template = ChatTemplate(tokenizer, self.shown, arguments)
         self._markers, self._reply_end = learn_turns(self.template)
         samples = Samples.of(self.template, self._markers, self._reply_end) if self.native else None
         syntax = choose_syntax(calls, self.template, samples, self._fallbacks) if self.native else None
@@ -98,15 +117,18 @@ class ChatFormat:
     def offering(self, tools: Sequence[Described]) -> Self:
         """The same format for an episode with other tools. What was learned of the template is kept."""
         other = copy.copy(self)
-        other.declare(tools)
+        other.tools, other.shown = tuple(tools), self._shown(tools)
+        other.parser = self.parser.offering(tools)
+        other.declare(other.shown)
         return other
 
     def declare(self, tools: Sequence[Described]) -> None:
         """The deltas change too, since some templates list the tools before the last user message."""
         self.template = ChatTemplate(self.tokenizer, tools, self.template.arguments, self.template.style)
         self._deltas = Deltas(self.template, self._samples)
-        schemas = {**self.parser.schemas, **{tool.name: tool.schema for tool in tools}}
-        self.parser = self.parser._replace(schemas=schemas)
+
+    def _shown(self, tools: Sequence[Described]) -> list[ToolDescription]:
+        return [self._showing.tool(tool.description, ToolSchema(tool.schema, tool.name)) for tool in tools]
 
     def prompt(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the model writes."""

@@ -13,9 +13,10 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from rollgym.core.records import Call
+from rollgym.formats.argument_types import NO_TYPES, ArgumentTypes, Bare
 from rollgym.formats.calls import Schemas, json_call, read_json
 from rollgym.formats.pieces import CALL_ID, KEY, WORD
-from rollgym.formats.values import Malformed, Schema, kinds_of, read_argument, skip_space, typed
+from rollgym.formats.values import Malformed, read_literal, read_word, skip_space
 
 Pattern = re.Pattern[str]
 #: Whether a call may end at this position.
@@ -81,7 +82,7 @@ class Pairs:
 
     def read(self, text: str, at: int, schemas: Schemas, ends_call: EndsCall) -> tuple[Call, int]:
         name = _expect(_NAME, text, at)
-        schema = schemas.get(name[1], {})
+        types = schemas.get(name[1], NO_TYPES)
         arguments: dict[str, Any] = {}
         key = self.first_key.match(text, name.end())
         if key is None:
@@ -90,11 +91,13 @@ class Pairs:
             if key[1] in arguments:
                 raise Malformed(f"the argument {key[1]} is given twice")
             read_value = self._quoted_value if self.quoted else self._bare_value
-            arguments[key[1]], at = read_value(text, key, schema, ends_call)
+            arguments[key[1]], at = read_value(text, key, types, ends_call)
             key = self.next_key.match(text, at)
-        return Call(name[1], arguments), at
+        return Call(name[1], types.typed(arguments)), at
 
-    def _bare_value(self, text: str, key: re.Match[str], schema: Schema, ends: EndsCall) -> tuple[Any, int]:
+    def _bare_value(
+        self, text: str, key: re.Match[str], types: ArgumentTypes, ends: EndsCall
+    ) -> tuple[Any, int]:
         # A value may hold its own closing tag, so it runs to one after which the call goes on.
         for closing in self._closing(key).finditer(text, key.end()):
             if self.next_key.match(text, closing.end()) or ends(closing.end()):
@@ -104,24 +107,29 @@ class Pairs:
         value = text[key.end() : closing.start()].removeprefix(self.padding[0]).removesuffix(self.padding[1])
         if self.cdata and value.startswith("<![CDATA[") and value.endswith("]]>"):
             return value.removeprefix("<![CDATA[").removesuffix("]]>"), closing.end()
-        self._check_swallowed(value, key[1], schema)
-        kinds = kinds_of(schema, key[1])
-        if self.text_mark and self.text_mark.match(text, key.end(1)) and (not kinds or "string" in kinds):
+        self._check_swallowed(value, key[1], types)
+        wanted = types.of(key[1])
+        if self.text_mark and self.text_mark.match(text, key.end(1)) and (not wanted or "string" in wanted):
             return value, closing.end()
-        return typed(value, kinds), closing.end()
+        return Bare(value), closing.end()
 
-    def _quoted_value(self, text: str, key: re.Match[str], schema: Schema, ends: EndsCall) -> tuple[Any, int]:
+    def _quoted_value(
+        self, text: str, key: re.Match[str], types: ArgumentTypes, ends: EndsCall
+    ) -> tuple[Any, int]:
         quote, start = self.raw_quote, skip_space(text, key.end())
-        if len(quote) != 1:
-            value, at = read_argument(text, start, kinds_of(schema, key[1]), quote)
+        value: Any
+        if "string" in types.of(key[1]) and (word := read_word(text, start)):
+            value, at = Bare(word[0]), word[1]
+        elif len(quote) != 1:
+            value, at = read_literal(text, start, quote)
         elif not text.startswith(quote, start):
-            value, at = read_argument(text, start, kinds_of(schema, key[1]), "")
+            value, at = read_literal(text, start)
         else:
             # An ordinary quote may stand in the string too, so only what follows can tell its end.
             at = start + 1
             while at := text.find(quote, at) + 1:
                 following = self.next_key.match(text, at)
-                if ends(at) or (following and following[1] in schema.get("properties", following.groups())):
+                if ends(at) or (following and following[1] in (types.by_name or following.groups())):
                     break
             else:
                 raise Malformed(f"the argument {key[1]} or its call is not closed")
@@ -131,11 +139,11 @@ class Pairs:
     def _closing(self, key: re.Match[str]) -> Pattern:
         return re.compile(self.value_end.replace(KEY, re.escape(key[1])))
 
-    def _check_swallowed(self, value: str, key: str, schema: Schema) -> None:
+    def _check_swallowed(self, value: str, key: str, types: ArgumentTypes) -> None:
         """A value that holds the start of another argument has lost its closing tag."""
         # Without the leading white space, which a search would scan again from each of its characters.
         for other in re.finditer(self.next_key.pattern.removeprefix(r"\s*+"), value):
-            if other[1] in schema.get("properties", ()):
+            if other[1] in types.by_name:
                 raise Malformed(f"the argument {key} is not closed")
 
 

@@ -214,6 +214,15 @@ def _objects(text: str) -> Iterator[tuple[int, int, dict[str, object]]]:
         yield brace.start(), end, value
 
 
+def require_tools(template: ChatTemplate, fallbacks: Sequence[str]) -> None:
+    """Refuse a template that does not describe its tools. `fallbacks` are settings that need no template."""
+    if template.render([ASKING]) == _without_tools(template):
+        raise InputError(
+            f"the chat template of {template.tokenizer.name} ignores tools=, so the model would never learn "
+            f"of them; use {', or '.join([*fallbacks, 'a model or --tokenizer whose template has tools'])}"
+        )
+
+
 def choose_syntax(
     calls: str | ParseCalls, template: ChatTemplate, samples: Samples | None, fallbacks: Sequence[str]
 ) -> CallSyntax:
@@ -223,11 +232,6 @@ def choose_syntax(
     """
     model = template.tokenizer.name
     prompt = template.render([ASKING])
-    if prompt == _without_tools(template):
-        raise InputError(
-            f"the chat template of {model} ignores tools=, so the model would never learn of them; "
-            f"use {', or '.join([*fallbacks, 'a model or --tokenizer whose template has tools'])}"
-        )
     if given := given_syntax(calls):
         if (objection := _objection(given, samples, prompt)) is None:
             return given

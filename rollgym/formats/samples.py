@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from rollgym.core.records import Call
 from rollgym.core.task import Message
 from rollgym.core.thoughts import ThoughtMarkers
+from rollgym.formats.argument_types import NO_TYPES, ArgumentTypes
 from rollgym.formats.calls import CallSyntax, read_calls
 from rollgym.formats.pieces import KEY, MARKER, NAME, OTHER_NAME, TEXT, THOUGHT, VALUE, call_id
 from rollgym.formats.template import CallStyle, ChatTemplate, calling
 from rollgym.formats.turns import THOUGHT_KEYS, TurnEnd, written_turn
+from rollgym.tools.schemas import ToolSchema, named
 
 #: Each argument's type and value.
 _ARGUMENTS: dict[str, tuple[Any, Any]] = {
@@ -31,7 +33,7 @@ _ARGUMENTS: dict[str, tuple[Any, Any]] = {
     "word": ("string", "true"),
 }
 _SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, (kind, _) in _ARGUMENTS.items()}}
-_SCHEMAS = {NAME: _SCHEMA, OTHER_NAME: _SCHEMA}
+_SCHEMAS = {name: ArgumentTypes(ToolSchema(_SCHEMA, name)) for name in (NAME, OTHER_NAME)}
 _SIMPLE = Call(NAME, {"word": "hello"})
 _HARD = Call(OTHER_NAME, {key: value for key, (_, value) in _ARGUMENTS.items()})
 _ONE = Call(NAME, {KEY: VALUE})
@@ -100,7 +102,7 @@ class Samples:
         With `exact`, it must also find the calls' ids, and leave none of their markup in the text.
         """
         markers = replace(self.markers, call=syntax.opening)
-        schemas = _SCHEMAS | {call.name: dict[str, Any]() for call in self._own_calls}
+        schemas = _SCHEMAS | {call.name: NO_TYPES for call in self._own_calls}
         for message, wanted in self._cases():
             turn = self._turn(message)
             if self._holds_end(turn):
@@ -135,7 +137,7 @@ class Samples:
         """A call to each tool that has more than letters and digits in its name or in an argument's."""
         calls = []
         for tool in self.template.tools:
-            keys = tool.schema.get("properties", ())
+            keys = named(tool.schema)
             if not all(word.isascii() and word.isidentifier() for word in (tool.name, *keys)):
                 calls.append(Call(tool.name, dict.fromkeys(keys, "hello")))
         return calls

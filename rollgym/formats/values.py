@@ -1,11 +1,8 @@
-"""Reads the values of arguments: literals in JSON's or Python's spelling, and bare text with a schema."""
+"""Reads the values of arguments: literals in JSON's or Python's spelling."""
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
-
-Schema = Mapping[str, Any]
 
 _MAX_DEPTH = 64
 _SPACE = re.compile(r"\s*")
@@ -15,7 +12,6 @@ _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {same: same for same in "\\'\"/"}
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
-_KINDS = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 class Malformed(Exception):
@@ -51,45 +47,10 @@ def read_literal(text: str, at: int, quote: str = "", depth: int = 0) -> tuple[A
     raise Malformed(f"expected a value, found {text[at : at + 20]!r}")
 
 
-def read_argument(text: str, at: int, kinds: set[str], quote: str) -> tuple[Any, int]:
-    """As `read_literal`, but an unquoted word stays text where the schema wants text."""
-    if "string" in kinds and (bare := _BARE.match(text, skip_space(text, at))):
-        return typed(bare[0], kinds), bare.end()
-    return read_literal(text, at, quote)
-
-
-def typed(text: str, kinds: set[str]) -> Any:
-    """The value that unquoted text stands for. It stays text unless it spells one of the schema's `kinds`."""
-    if kinds == {"string"}:
-        return text
-    try:
-        value, end = read_literal(text, 0)
-    except Malformed:
-        return text
-    if text[end:].strip() or isinstance(value, str) or (kinds and _kind(value) not in kinds):
-        return text
-    return value
-
-
-def kinds_of(parameters: Schema, key: str) -> set[str]:
-    """The JSON types that an argument may have. Empty if the schema does not say."""
-    kinds: set[str] = set()
-    waiting, seen = [parameters.get("properties", {}).get(key)], set()
-    while waiting:
-        if not isinstance(schema := waiting.pop(), Mapping):
-            continue
-        named = schema.get("type", [])
-        kinds.update([named] if isinstance(named, str) else named)
-        kinds.update(map(_kind, schema.get("enum", ())))
-        waiting += [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-        if (reference := schema.get("$ref")) and reference not in seen:
-            seen.add(reference)
-            waiting.append(parameters.get("$defs", {}).get(reference.rpartition("/")[2]))
-    return {"number" if kind == "integer" else kind for kind in kinds}
-
-
-def _kind(value: Any) -> str:
-    return _KINDS.get(type(value), "null")
+def read_word(text: str, at: int) -> tuple[str, int] | None:
+    """The unquoted word or number that starts here, and its end."""
+    bare = _BARE.match(text, at)
+    return (bare[0], bare.end()) if bare else None
 
 
 def _read_collection(text: str, at: int, quote: str, depth: int) -> tuple[Any, int]:

@@ -11,8 +11,8 @@ import msgspec
 
 from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
+from rollgym.tools.schemas import Schema, ToolSchema, faults, malformation, named, takes_null
 
-Schema = dict[str, Any]
 _REQUIRED = inspect.Parameter.empty
 #: A string with any other keyword has a rule, which the model can only learn from the schema.
 _PLAIN_KEYWORDS = {"type", "description", "title", "default", "examples"}
@@ -68,8 +68,8 @@ class Arguments(ABC):
 class UncheckedArguments(Arguments):
     """The arguments of a server's tool, which the server checks."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+    def __init__(self, schema: Schema, tool: str) -> None:
+        self._schema = ToolSchema(schema, tool).standard
 
     @property
     def schema(self) -> Schema:
@@ -84,18 +84,16 @@ class SchemaArguments(Arguments):
     """Declared by a JSON Schema, and passed to the function as keywords."""
 
     def __init__(self, schema: Schema, function: Callable[..., Any], tool: str) -> None:
-        import jsonschema
-
-        if not isinstance(schema, Mapping) or schema.get("type") != "object":
+        read = ToolSchema(schema if isinstance(schema, Mapping) else {}, tool)
+        if why := malformation(read.standard):
+            raise InputError(f"tool {tool}: `parameters` is no JSON Schema: {why}")
+        forms = read.alternatives(read.standard)
+        if {form.get("type") for form in forms} != {"object"}:
             raise InputError(f'tool {tool}: `parameters` must be a JSON Schema with "type": "object"')
-        try:
-            jsonschema.validators.validator_for(schema).check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise InputError(f"tool {tool}: `parameters` is no JSON Schema: {error.message}") from None
-        self._schema, self._tool = schema, tool
+        self._schema, self._tool = read.standard, tool
         self._signature = inspect.signature(function)
         try:
-            self._bind(dict.fromkeys(schema.get("properties", ())))
+            self._bind({key: None for form in forms for key in named(form)})
         except TypeError as error:
             raise InputError(f"tool {tool}: its function does not fit `parameters`: {error}") from None
 
@@ -108,11 +106,8 @@ class SchemaArguments(Arguments):
         import referencing.exceptions
 
         _check_depth(given)
-        # With an empty registry, a `$ref` to a URL is not fetched.
-        kind = jsonschema.validators.validator_for(self._schema)
-        validator = kind(self._schema, registry=referencing.Registry())
         try:
-            fault = jsonschema.exceptions.best_match(validator.iter_errors(given))
+            fault = jsonschema.exceptions.best_match(faults(self._schema, given))
         except referencing.exceptions.Unresolvable as error:
             raise InputError(f"tool {self._tool}: `parameters` must hold its $ref {error.ref}") from None
         if fault is not None:
@@ -166,6 +161,14 @@ class SignatureArguments(Arguments):
         bare = [get_args(hint)[0] if get_origin(hint) is Annotated else hint for hint in hints]
         return super().text_argument if bare == [str] else None
 
+    @cached_property
+    def _none_by_default(self) -> set[str]:
+        """Arguments such as `city: str = None`, whose type alone would refuse their own default."""
+        return {name for name, rules in named(self.schema).items() if takes_null(rules)}
+
+    def _without_default_nones(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in given.items() if v is not None or k not in self._none_by_default}
+
     def _not_json(self, error: Exception) -> InputError:
         return InputError(f"tool {self._tool}: an argument's type has no JSON form: {first_line(error)}")
 
@@ -187,6 +190,7 @@ class MsgspecArguments(SignatureArguments):
         return {**definitions.pop(self._struct.__name__), "$defs": definitions}
 
     def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        given = self._without_default_nones(given)
         try:
             return msgspec.structs.asdict(msgspec.convert(given, self._struct, strict=False))
         except msgspec.ValidationError as error:
@@ -228,10 +232,10 @@ class PydanticArguments(SignatureArguments):
 
         try:
             # As JSON, so that a strict model takes a date as text.
-            checked = self._model.model_validate_json(json.dumps(given))
+            checked = self._model.model_validate_json(json.dumps(self._without_default_nones(given)))
         except pydantic.ValidationError as error:
-            faults = (f"{e['msg']} - at `{'.'.join(map(str, ('$', *e['loc'])))}`" for e in error.errors())
-            raise BadArguments("; ".join(faults)) from None
+            wrong = (f"{e['msg']} - at `{'.'.join(map(str, ('$', *e['loc'])))}`" for e in error.errors())
+            raise BadArguments("; ".join(wrong)) from None
         return {name.removeprefix("argument_"): value for name, value in checked}
 
 

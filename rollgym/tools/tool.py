@@ -246,7 +246,7 @@ class ServerTool(Tool):
     limiter: Limiter
 
     def _read_arguments(self) -> Arguments:
-        return UncheckedArguments(self.parameters or {})
+        return UncheckedArguments(self.parameters or {}, self.name)
 
 
 class ToolServer(ABC):

@@ -542,7 +542,11 @@ async def test_messages_are_exported_with_their_tools_and_structured_calls(tmp_p
         {"role": "tool", "content": look("a"), "tool_call_id": "call00000", "name": "look"},
         {"role": "assistant", "content": "<think>\nSo.</think>4"},
     ]
-    assert row["tools"][0]["function"]["parameters"] == look.schema
+    # As the template was given them, so that it writes the same prompt again.
+    prompt = model("gptoss").apply_chat_template(row["messages"][:1], tools=row["tools"])
+    assert "tags?: string[] | null" in prompt and model("gptoss").decode(episode.prompt_ids).startswith(
+        prompt
+    )
     [table_row] = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
     assert json.loads(table_row["tools"]) == row["tools"]
     assert table_row["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"key": "a"}'

@@ -131,7 +131,8 @@ async def test_a_reference_to_another_document_is_not_followed(tmp_path):
     "parameters, message",
     [
         ({"a": {"type": "string"}}, '"type": "object"'),
-        ({"type": "object", "properties": {"a": {"type": "str"}}}, "is no JSON Schema"),
+        ({"type": "object", "properties": {"a": {"type": "strng"}}}, "unknown type 'strng'"),
+        ({"type": "object", "properties": {"a": {"minimum": "1"}}}, "is no JSON Schema"),
         ({"type": "object", "properties": {"b": {}}}, "does not fit"),
     ],
 )

@@ -65,7 +65,7 @@ class Model:
 
     def offering(self, tools: Sequence[Described]) -> "Model":
         """The model for an episode with these tools, which under native calls its template describes."""
-        if not self.chat.native or tuple(tools) == tuple(self.chat.template.tools):
+        if not self.chat.native or tuple(tools) == self.chat.tools:
             return self
         key = json.dumps(list(map(declare_tool, tools)))
         if key not in self._by_tools:

@@ -91,7 +91,7 @@ class RequestContext(TokenContext):
         allowance: Allowance,
     ) -> None:
         """`number` counts the requests before this one. `sequences` is the episode's own, growing list."""
-        super().__init__(model, plan, markers=tuple, tools=lambda: model.chat.template.tools)
+        super().__init__(model, plan, markers=tuple, tools=lambda: model.chat.tools)
         assert isinstance(model.chat, AgentFormat)
         self._chat, self._asked, self._number = model.chat, request, number
         self._sequences, self._allowance = sequences, allowance
@@ -190,7 +190,7 @@ class RequestContext(TokenContext):
             checksum(kept),
             cut=len(ids) - len(kept),
             messages=tuple(self._conversation(thoughts=False)),
-            tools=tuple(map(declare_tool, self._asked.tools)),
+            tools=tuple(map(declare_tool, self._model.chat.shown)),
         )
         self.sequence, self._prompted = TokenSequence(prompt), True
 

@@ -27,7 +27,7 @@ from rollgym.rollout.episode import trajectory_of, with_grade
 from rollgym.rollout.gateway.context import CallerAborted
 from rollgym.rollout.gateway.conversation import Conversation
 from rollgym.rollout.gateway.history import fork_metrics
-from rollgym.rollout.gateway.neutral import AgentRequest, AgentTool
+from rollgym.rollout.gateway.neutral import AgentRequest, AgentTool, RequestRefused
 from rollgym.rollout.gateway.server import GatewayServer
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.trajectory import Trajectory
@@ -59,7 +59,7 @@ class ToolModels:
         if tools:
             key = msgspec.json.encode(tools)
             if key not in self._formats:
-                self._formats[key] = self._native.offering(tools)
+                self._formats[key] = _offering(self._native, tools)
             chat = self._formats[key]
         return dataclasses.replace(
             self._model, chat=chat, framing=self._model.framing.under(limits).using(chat)
@@ -187,6 +187,13 @@ class Gateway:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s %s", self._env_class.__name__, message)
+
+
+def _offering(chat: AgentFormat, tools: Sequence[AgentTool]) -> AgentFormat:
+    try:
+        return chat.offering(tools)
+    except InputError as error:
+        raise RequestRefused(str(error), field="tools") from None
 
 
 def _fail_if_refused(conversation: Conversation) -> None:
