@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rollgym.core.records import Call
@@ -13,6 +13,7 @@ from rollgym.formats.calls import ParseCalls, given_syntax
 from rollgym.formats.chat_format import ChatFormat, TurnParser
 from rollgym.formats.pieces import CALL_ID, NAME, TEXT, WORD
 from rollgym.formats.template import ASKING
+from rollgym.formats.template_args import refuse_unread
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.tools.tool import Tool
 
@@ -61,6 +62,9 @@ class LogFormat:
     def native(self) -> bool:
         return self.parser.syntax is not None
 
+    def offering(self, tools: Sequence[Tool]) -> "LogFormat":
+        return replace(self, parser=self.parser.offering(tools)) if self.native else self
+
     def calls(self, text: str, thinking: bool) -> tuple[Call, ...]:
         return self.parser.parse(text, thinking).calls if self.native else ()
 
@@ -95,7 +99,9 @@ def log_format(
     None for plain text, which is what tags and no tokenizer mean.
     """
     if tokenizer is not None:
-        return _of_model(ChatFormat(Tokenizer.load(tokenizer), tools, calls, template_args))
+        chat = ChatFormat(Tokenizer.load(tokenizer), tools, calls, template_args)
+        refuse_unread(chat.tokenizer, chat.template.arguments, chat.template.arguments)
+        return _of_model(chat)
     if template_args:
         raise InputError("--template-arg needs the model's chat template, so name the model with --tokenizer")
     if calls == "auto":

@@ -13,6 +13,7 @@ from rollgym.formats.pieces import KEY, NAME, QUESTION, call_id
 from rollgym.policies.tokenizer import Tokenizer
 
 ASKING = Message("user", QUESTION)
+SET_BY_THE_ENGINE = {"tools", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
 
 
 class Described(Protocol):
@@ -64,8 +65,7 @@ class ChatTemplate:
         self.declared = tuple(map(declare_tool, tools))
         self.source = str(arguments.get("chat_template") or tokenizer.chat_template or "")
         self.exists = bool(self.source)
-        ours = {"tools", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
-        if taken := ours.intersection(arguments):
+        if taken := SET_BY_THE_ENGINE.intersection(arguments):
             raise InputError(f"the engine sets the template argument {', '.join(sorted(taken))} itself")
         if arguments and not self.exists:
             raise InputError(f"{tokenizer.name} has no chat template to take {', '.join(arguments)}")

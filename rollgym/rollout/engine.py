@@ -12,6 +12,7 @@ from rollgym.core.task import Task, require_task
 from rollgym.envs.env import Env
 from rollgym.envs.spec import EnvSpec, as_spec
 from rollgym.errors import InputError, require_at_least_one
+from rollgym.formats.template_args import refuse_unread
 from rollgym.policies.chat.client import ChatClient
 from rollgym.policies.chat.model import ChatModel
 from rollgym.policies.names import engines_policy
@@ -69,6 +70,8 @@ class Engine:
         self._epochs, self._group_sizes = Epochs(settings.seed), group_sizes(spec)
         #: The (source, id) of each task that `stream` left out because its prompt was too long.
         self.filtered: set[tuple[str, str]] = set()
+        #: The template arguments that come from a trainer or a stored run. The template need not read them.
+        self.inherited_template_args: set[str] = set()
         self._runner: Runner | None = None
 
     async def __aenter__(self) -> Self:
@@ -76,6 +79,11 @@ class Engine:
             raise RuntimeError("the engine is open already")
         async with AsyncExitStack() as stack:
             routes = await open_routes(self.routes, self.policy, self.settings, stack)
+            if not isinstance(self.policy, ChatClient):  # whose template is the server's
+                given = self.settings.template_args
+                refuse_unread(
+                    routes.values[0].model.tokenizer, given, given.keys() - self.inherited_template_args
+                )
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
             self._runner = Runner(

@@ -184,7 +184,7 @@ class RunFolder:
         With `code_changed`, the user's code may differ too. `group_sizes` is as for `EpisodeFile`.
         """
         with self._writing():
-            if self._holds_no_episode():
+            if self.holds_no_episode():
                 (self.path / CHOICES).unlink(missing_ok=True)
                 self._write_description(description)
             else:
@@ -259,7 +259,7 @@ class RunFolder:
     def _write_summary(self, *, finished: bool) -> None:
         self._write_json(SUMMARY, {"format": FORMAT} | self.summary.to_dict() | {"finished": finished})
 
-    def _holds_no_episode(self) -> bool:
+    def holds_no_episode(self) -> bool:
         with suppress(Damaged):  # it is reported later, with its cure
             return not any(self.stored_episodes())
         return False

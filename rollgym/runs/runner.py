@@ -17,7 +17,7 @@ from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.ray.engine import RayEngine
 from rollgym.runs.describing import choices_of, describe, origin_of
-from rollgym.runs.description import survey
+from rollgym.runs.description import read_description, survey
 from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import RunFolder
 from rollgym.runs.summary import Summary
@@ -43,6 +43,8 @@ async def run_to_folder(
     task_set = survey(tasks)
     count = task_set.count
     with out if isinstance(out, RunFolder) else RunFolder(out) as folder:
+        if not folder.holds_no_episode():  # a resume must keep these, whether or not they are read
+            local.inherited_template_args = set(read_description(folder.path).known.template_args)
         async with engine:
             description, choices = await _inspect(engine, lambda it: (describe(it, count, n), choices_of(it)))
             description.fingerprints["tasks"] = task_set.fingerprint

@@ -70,8 +70,8 @@ class TagCalls:
         for tool in tools:
             if tool.name in RESERVED_TAGS:
                 raise InputError(
-                    f"{tool.name!r} cannot be a tool's tag; choose another with @tool(name=...), "
-                    "or use native calls"
+                    f"{tool.name!r} cannot be a tool's tag, since <{tool.name}> marks "
+                    f"{RESERVED_TAGS[tool.name]}; choose another with @tool(name=...), or use native calls"
                 )
         return tuple(f"</{tool.name}>" for tool in tools)
 

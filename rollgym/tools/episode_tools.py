@@ -17,6 +17,10 @@ from rollgym.tools.toolbox import Toolbox
 SavedTools = dict[str, bool]
 
 
+class _Announcement(str):
+    """The span of an observation that describes new tools."""
+
+
 class EpisodeTools:
     """The environment's `tools` starts as the pool's, and an episode may change it."""
 
@@ -159,9 +163,16 @@ class EpisodeTools:
         return bool(value) and not any(isinstance(item, ToolEntry | BoundTool) for item in value)
 
 
+def announcement_in(observation: Observation) -> str:
+    """The words with which an observation describes new tools. Empty if it has none."""
+    messages = observation.messages
+    spans = spans_of(messages[0].content) if messages else observation.spans
+    return next((span for span in spans if isinstance(span, _Announcement)), "")
+
+
 def _after(note: str, observation: Observation) -> Observation:
     """The note stands first, since a limit cuts an observation's end, but inside any opening markup."""
-    note += "\n\n"
+    note = _Announcement(f"{note}\n\n")
     if messages := observation.messages:
         first = replace(messages[0], content=MarkedText.of((note, *spans_of(messages[0].content))))
         return replace(observation, content=(first, *messages[1:]))

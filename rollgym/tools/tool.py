@@ -24,7 +24,7 @@ from rollgym.tools.arguments import (
 )
 
 #: Tags with a meaning of their own, which a tool may be named only under native calls.
-RESERVED_TAGS = ("think", "answer", "result")
+RESERVED_TAGS = {"think": "a thought", "answer": "the final answer", "result": "a tool's result"}
 RESULT_TAGS = ("\n<result>", "</result>\n")
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)

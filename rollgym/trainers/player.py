@@ -18,6 +18,7 @@ from rollgym.core.task import Task
 from rollgym.devices import explicit_devices
 from rollgym.envs.spec import EnvSpec, as_spec
 from rollgym.errors import InputError, RollgymError, Unavailable, fault_of
+from rollgym.formats.template_args import refuse_misspelt
 from rollgym.policies.policy import Policy
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.engine import Engine
@@ -72,6 +73,7 @@ class Player:
         self.engine = Engine.of(
             policy, spec, replace(settings, tokenizer=tokenizer, template_args=template_args)
         )
+        self.engine.inherited_template_args = template_args.keys() - settings.template_args.keys()
         self.task_maker = spec.task_maker()
         #: One for each route of a mix, and under None one for all episodes.
         self._watches: dict[str | None, OutageWatch] = defaultdict(
@@ -87,6 +89,7 @@ class Player:
         with explicit_devices():
             await self._holder.open()
         try:
+            refuse_misspelt(self.engine.tokenizer, self.engine.settings.template_args)
             #: The masked token that stands in for an empty response.
             self.filler = self.engine.tokenizer.eos_id or 0
             if choices_of(self.engine) and not self.settings.constrained_logprobs:

@@ -81,7 +81,7 @@ def test_another_kind_of_scorer_is_refused(play, head, first, second, message):
     ("pair", "message"),
     [
         (({}, {"sampling": Sampling(extra={"min_p": 0.1})}), "sampling.extra was"),
-        (({}, {"template_args": {"thinking": None}}), "template_args was"),
+        (({}, {"template_args": {"chat_template": None}}), "template_args was"),
         (({"env": Terse}, {"env": make_env(Terse, bonus=2)}), "options.bonus was"),
         (({"env": Terse}, {"env": make_env(Terse, bonus=None)}), "options.bonus was"),
     ],

@@ -94,7 +94,8 @@ def page_text(path):
 
 
 def test_a_key_that_everything_quotes_is_in_no_file_or_output(run, cli, tmp_path):
-    flags = ["--on-error", "skip", "--template-arg", "service_token=fig-90-jam"]
+    template = "chat_template={% if service_token %}{% endif %}" + BYTES.chat_template
+    flags = ["--on-error", "skip", "--template-arg", "service_token=fig-90-jam", "--template-arg", template]
     outputs = [run(*flags, prompts=("fine", "outage", "bug"))]
     outputs.append(cli("report", tmp_path / "run", "--html", tmp_path / "page.html"))
     outputs.append(cli("export", tmp_path / "run", "--as", "messages", "--out", tmp_path / "sft.jsonl"))

@@ -24,6 +24,7 @@ class WrittenFormat(Protocol):
     def markers(self) -> ThoughtMarkers: ...
     @property
     def opens_thought(self) -> bool: ...
+    def offering(self, tools: Sequence[Tool]) -> "WrittenFormat": ...
     def calls(self, text: str, thinking: bool) -> tuple[Call, ...]: ...
     def turns(self, logged: str) -> list[str]: ...
     def without_end(self, turn: str) -> str: ...
@@ -51,7 +52,7 @@ def written_action(
 class WrittenContext:
     """Gives out `texts` as turns. With `split`, what follows a stop tag in a text is the next turn.
 
-    `tagged_tools` gives the tools whose tags are read as native calls.
+    `tools` gives the episode's tools, and `tagged_tools` those whose tags are read as native calls.
     """
 
     def __init__(
@@ -60,9 +61,10 @@ class WrittenContext:
         *,
         split: bool = False,
         log_format: WrittenFormat | None = None,
+        tools: Callable[[], Sequence[Tool]] = tuple,
         tagged_tools: Callable[[], Sequence[Tool]] = tuple,
     ) -> None:
-        self._tagged_tools = tagged_tools
+        self._tools, self._tagged_tools = tools, tagged_tools
         self._texts, self._split, self._log_format = texts, split, log_format
         self._waiting: deque[str] | None = None
         #: The prompt, and each observation that was shown.
@@ -81,6 +83,7 @@ class WrittenContext:
             return Ending("completed")
         text = self._waiting.popleft()
         if self._log_format:
+            self._log_format = self._log_format.offering(self._tools())
             text = self._log_format.without_end(text)
         after = self.observations[-1] if self.observations else None
         action = written_action(text, wanted, after, self._log_format)
@@ -140,7 +143,13 @@ async def play_response(
 
     logged = isinstance(response, str)
     texts = policy_parts(response) if isinstance(response, str) else response
-    context = WrittenContext(texts, split=logged, log_format=log_format, tagged_tools=tagged_tools)
+    context = WrittenContext(
+        texts,
+        split=logged,
+        log_format=log_format,
+        tools=lambda: env.rollgym_binding.tools.offered,
+        tagged_tools=tagged_tools,
+    )
     outcome = await play(Session(env, task, seed=0, limits=Limits(turns=max_turns)), context)
     assert isinstance(outcome, Graded)
     return outcome

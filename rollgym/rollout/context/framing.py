@@ -127,17 +127,19 @@ class Framing:
         seconds: float,
         calls: int,
         made: Sequence[Call] = (),
+        note: str = "",
     ) -> EnvSegment:
         """Tokenise what answers a turn.
 
         `calls` counts the calls that it answers, and `made` are the last turn's native ones.
+        `note` is text at the observation's start that the limit does not count.
         """
         if observation.prefill:
             raise InputError("only the observation from `areset` can have a prefill, or one that restarts")
         if messages := observation.messages:
-            ids, cut = self._messages(messages, before, made)
+            ids, cut = self._messages(messages, before, made, note)
         else:
-            ids, cut = self._inline(observation.spans)
+            ids, cut = self._inline(observation.spans, note)
         return EnvSegment(
             ids=tuple(ids),
             text=self._tokenizer.decode(ids),
@@ -147,30 +149,37 @@ class Framing:
             calls=calls,
         )
 
-    def _inline(self, spans: Spans) -> tuple[list[int], int]:
+    def _inline(self, spans: Spans, note: str) -> tuple[list[int], int]:
         pairs = [(span.text, True) if isinstance(span, Markup) else (span, False) for span in spans]
         ids = self._tokenizer.encode(pairs)
         if self._cap is None or len(ids) <= self._cap:
+            return ids, 0
+        cap = self._cap + len(self._tokenizer.encode_text(note))
+        if len(ids) <= cap:
             return ids, 0
         last, trusted = pairs[-1]
         closing = self._tokenizer.encode([(last if trusted else _split_closing(last)[1], trusted)])
         opening = self._tokenizer.encode(pairs[:1]) if pairs[0][1] and len(pairs) > 1 else []
         if len(opening) + len(closing) > self._cap:
             raise self._too_small(len(opening) + len(closing))
-        kept = self._head(ids, self._cap - len(closing)) + closing
+        kept = self._head(ids, cap - len(closing)) + closing
         return kept, len(ids) - len(kept)
 
     def _messages(
-        self, messages: Sequence[Message], before: Sequence[Segment], made: Sequence[Call]
+        self, messages: Sequence[Message], before: Sequence[Segment], made: Sequence[Call], note: str
     ) -> tuple[list[int], int]:
         ids = whole = self._join(messages, before, made)
         if self._cap is None or len(ids) <= self._cap:
             return ids, 0
+        cap = self._cap
+        if note:
+            messages = [replace(messages[0], content=messages[0].content.removeprefix(note)), *messages[1:]]
+            cap += len(whole) - len(self._join(messages, before, made))
         parts = [_split_closing(message.content) for message in messages]
         bodies = [self._tokenizer.encode_text(body) for body, _ in parts]
         share = min(self._cap, max(map(len, bodies)))
         # The longest messages give way first. A template may escape text, so the result is measured.
-        while (excess := len(ids) - self._cap) > 0:
+        while (excess := len(ids) - cap) > 0:
             if ids is not whole:
                 if share == 0:
                     raise TooManyMessages if len(messages) > 1 else self._too_small(len(ids))
@@ -180,6 +189,7 @@ class Framing:
                 replace(message, content=self._tokenizer.decode(self._head(body, share)) + closing)
                 for message, body, (_, closing) in zip(messages, bodies, parts, strict=True)
             ]
+            shortened[0] = replace(shortened[0], content=note + shortened[0].content)
             ids = self._join(shortened, before, made)
         return ids, len(whole) - len(ids)
 

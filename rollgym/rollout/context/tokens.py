@@ -29,6 +29,7 @@ from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMes
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
 from rollgym.rollout.segments import MID_TURN, EnvSegment, PolicySegment, Segment
+from rollgym.tools.episode_tools import announcement_in
 
 # A turn's cap when no limit is set and the policy does not know its context length.
 _LAST_RESORT_TOKENS = 4096
@@ -134,7 +135,7 @@ class TokenContext:
             self.sequence, self._prompted = TokenSequence(framing.prompt(observation)), True
             self.opens_thought = self.sequence.prompt.opens_thought
             return
-        if self._pool_model.chat.native:  # the episode's tools may have changed
+        if self._model.chat.native and tuple(self._tools()) != self._model.chat.tools:
             self._model = self._pool_model.offering(self._tools())
             framing = self._model.framing
         seconds = time.perf_counter() - self._turn_ended
@@ -211,11 +212,13 @@ class TokenContext:
     ) -> EnvSegment:
         """The observation's ids, under the episode's limits or under `limits`."""
         framing = self._model.framing if limits is None else self._model.framing.under(limits)
+        # What describes new tools must not push out the result. It does have to fit into the context.
+        note = announcement_in(observation) if limits is None else ""
         dropped = 0
         if is_oversize(observation) and (room := self._observation_room()) is not None:
-            observation, dropped = shorten(observation, room, self._model.tokenizer)
+            observation, dropped = shorten(observation, room + len(note), self._model.tokenizer)
         segment = framing.observation(
-            observation, self._segments_in_context(), seconds, calls, self._last_calls
+            observation, self._segments_in_context(), seconds, calls, self._last_calls, note
         )
         return replace(segment, cut=segment.cut + dropped) if dropped else segment
 

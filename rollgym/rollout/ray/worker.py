@@ -58,7 +58,10 @@ class PackedEngine(NamedTuple):
         try:
             source = (policy, type(engine.policy).__module__) if policy else None
             return cls(
-                cloudpickle.dumps((engine.policy, engine.spec, settings)), files, str(Path.cwd()), source
+                cloudpickle.dumps((engine.policy, engine.spec, settings, engine.inherited_template_args)),
+                files,
+                str(Path.cwd()),
+                source,
             )
         except (TypeError, AttributeError, ValueError) as error:
             raise InputError(f"the engine cannot be sent to a worker: {first_line(error)}") from None
@@ -74,12 +77,14 @@ class PackedEngine(NamedTuple):
         if self.policy:
             place, module = self.policy
             sys.modules[module] = sys.modules[load(f"{root}{place}", "policy").__module__]
-        policy, spec, settings = cloudpickle.loads(self.engine)
+        policy, spec, settings, inherited = cloudpickle.loads(self.engine)
         if settings.scorer:
             settings.scorer.model = _moved(settings.scorer.model, root)
         shapes = tuple(_moved(shape, root) for shape in settings.shape)
         settings = structs.replace(settings, calls=_moved(settings.calls, root), shape=shapes)
-        return Engine.of(policy, _moved_spec(spec, root), settings)
+        engine = Engine.of(policy, _moved_spec(spec, root), settings)
+        engine.inherited_template_args = inherited
+        return engine
 
 
 def _file_target(target: object) -> str | None:
