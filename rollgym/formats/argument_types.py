@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice, product
 from typing import Any, NamedTuple
 
+from rollgym.data.bounds import is_too_deep
 from rollgym.formats.values import Malformed, read_literal
 from rollgym.tools.schemas import Schema, ToolSchema, faults, malformation, named, takes_null, type_of
 
@@ -14,6 +15,8 @@ Types = frozenset[str]
 #: With these, one argument's type may depend on the others.
 _CONDITIONS = ("if", "not", "dependentSchemas", "dependencies")
 _MOST_READINGS = 32
+#: A validator's time can double with each level of a value, and the model chooses the value.
+_MOST_LEVELS = 6
 
 
 class Bare(NamedTuple):
@@ -65,7 +68,7 @@ class ArgumentTypes:
             for key, value in written.items()
         ]
         calls = [dict(zip(written, one, strict=True)) for one in islice(product(*readings), _MOST_READINGS)]
-        if len(calls) > 1 and self._can_decide:
+        if len(calls) > 1 and self._can_decide and not is_too_deep(calls[0], _MOST_LEVELS):
             return next(filter(self._allows, calls), calls[0])
         return calls[0]
 
@@ -94,7 +97,7 @@ def _forms(schema: ToolSchema, part: Any, seen: set[int]) -> Iterator[Schema]:
 
 def _branch(schema: ToolSchema, form: Schema) -> _Branch:
     def types(part: Any) -> Types:
-        schema.count_part(0)
+        schema.count_part("type")
         alternatives = schema.alternatives(part)
         if not all("type" in one for one in alternatives):
             return Types()

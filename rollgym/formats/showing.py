@@ -17,7 +17,7 @@ from rollgym.formats.pieces import KEY, NAME, OTHER_KEY, TEXT, VALUE
 from rollgym.formats.template import ASKING, ChatTemplate, ToolDescription
 from rollgym.formats.written_out import written_out
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.tools.schemas import Schema, ToolSchema, map_parts, named, required
+from rollgym.tools.schemas import Schema, ToolSchema, has_parts, map_parts, named, required
 
 #: The marks count up from here, so that none is part of another or of the template's own text.
 _FIRST_MARK = 7_320_001
@@ -54,7 +54,7 @@ class Showing:
                 raise InputError(f"tool {schema.tool}: its schema cannot be shown: {error}") from None
             shown |= {"properties": arguments} if arguments else {}
             left_out = self._left_out_of_root(whole)
-        elif named(whole) or _has_parts(whole):
+        elif named(whole) or has_parts(whole):
             left_out = whole
         if left_out and not self._writes_descriptions:
             raise InputError(
@@ -88,7 +88,7 @@ class Showing:
 
     def _left_out_of_root(self, whole: Schema) -> Schema:
         """The arguments that are not shown at all, and the rules that belong to no one argument."""
-        rules = {keyword: value for keyword, value in whole.items() if _has_parts({keyword: value})}
+        rules = {keyword: value for keyword, value in whole.items() if has_parts({keyword: value})}
         rules.pop("properties", None)
         if rules and not self._lacks({"type": "object", "properties": {}, **rules}, self._render):
             rules = {}
@@ -171,12 +171,6 @@ def _field_names(schema: Schema) -> list[str]:
     names = list(named(schema))
     map_parts(schema, lambda part, _: names.extend(_field_names(part)))
     return names
-
-
-def _has_parts(schema: Mapping[str, Any]) -> bool:
-    parts: list[Schema] = []
-    map_parts(schema, lambda part, _: parts.append(part))
-    return any(parts)
 
 
 def _json(value: Any) -> str:

@@ -45,7 +45,7 @@ class _Writer:
         return _as_one(list(found.values()), own)
 
     def alternative(self, alternative: Schema, outer: Sequence[_Parts]) -> Schema:
-        self._schema.count_part(len(outer))
+        self._schema.count_part("write", len(outer))
         held: list[int] = []
         own = map_parts(alternative, lambda part, _: held.append(id(part)))
         self._characters += len(json.dumps(own))

@@ -11,7 +11,16 @@ import msgspec
 
 from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
-from rollgym.tools.schemas import Schema, ToolSchema, faults, malformation, named, takes_null
+from rollgym.tools.schemas import (
+    DEFINITIONS,
+    Schema,
+    ToolSchema,
+    faults,
+    has_parts,
+    malformation,
+    named,
+    takes_null,
+)
 
 _REQUIRED = inspect.Parameter.empty
 #: A string with any other keyword has a rule, which the model can only learn from the schema.
@@ -59,7 +68,10 @@ class Arguments(ABC):
     @cached_property
     def text_argument(self) -> str | None:
         """The name of the argument, if there is only one and it takes any string."""
-        match list(self.schema.get("properties", {}).items()):
+        rest = {key: value for key, value in self.schema.items() if key not in ("properties", *DEFINITIONS)}
+        if "$ref" in rest or has_parts(rest):  # which may name more arguments
+            return None
+        match list(named(self.schema).items()):
             case [(str(name), {"type": "string"} as rules)] if rules.keys() <= _PLAIN_KEYWORDS:
                 return name
         return None

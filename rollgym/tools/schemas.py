@@ -1,7 +1,9 @@
 """Reads a tool's JSON Schema: its type names, its references, and what each part of it allows."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -34,16 +36,19 @@ _IMPLIED = {
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
 
-_DEFINITIONS = {"$defs", "definitions"}
+DEFINITIONS = {"$defs", "definitions"}
 #: The keywords that hold schemas by name, and those that hold a schema or a list of them.
-_NAMED_PARTS = {"properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS}
+_NAMED_PARTS = {"properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS}
+#: These apply to the value itself, and not to what it holds.
+_IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 _PARTS = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *_IN_PLACE,
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 }
 #: What an alternative no longer has.
-_RESOLVED = {"$ref", "$id", "$anchor", "allOf", "anyOf", "oneOf", "const", "nullable", *_DEFINITIONS}
+_RESOLVED = {"$ref", "$id", "$anchor", "allOf", "anyOf", "oneOf", "const", "nullable", *DEFINITIONS}
+_CIRCULAR = "has a $ref that leads back to itself for the same value; take that $ref out"
 
 
 class ToolSchema:
@@ -51,14 +56,17 @@ class ToolSchema:
 
     def __init__(self, given: Mapping[str, Any], tool: str) -> None:
         self.tool = tool
-        self._parts = 0
-        #: By the id of each part with a `$ref`, the `$id`s of the parts that hold it.
-        self._scopes: dict[int, tuple[str, ...]] = {}
+        self._counts: Counter[str] = Counter()
+        #: By its id, each part with a `$ref`, and the `$id`s of the parts that hold it.
+        self._references: dict[int, tuple[Schema, tuple[str, ...]]] = {}
+        self._targets: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._alternatives: dict[int, tuple[Any, list[Schema]]] = {}
         self._pairs: dict[tuple[int, int], Schema] = {}
         #: As it was given, but with JSON Schema's own names for the types.
         self.standard: Schema = self._standardised(given, 0, ())
-        self._parts = 0
+        sizes: dict[int, int] = {}
+        for part, _ in self._references.values():
+            self._check_size(self._size_in_place(part, sizes, 0), 0)
 
     def alternatives(self, part: Any) -> list[Schema]:
         """The normal form of a part of `standard`: schemas of which a value must meet one.
@@ -68,25 +76,44 @@ class ToolSchema:
         """
         return [one if "type" in one else _with_implied_type(one) for one in self._unfolded(part, ())]
 
-    def count_part(self, level: int) -> None:
-        self._parts += 1
-        if self._parts > MOST_PARTS:
-            raise self.refusal(
-                f"has over {MOST_PARTS:,} parts once its references are written out; simplify it"
-            )
-        if level > MOST_LEVELS:
-            raise self.refusal(f"is nested over {MOST_LEVELS} levels deep; flatten it")
+    def count_part(self, task: str, level: int = 0) -> None:
+        """Note one more step of a task that goes through the schema's parts, and refuse too many."""
+        self._counts[task] += 1
+        self._check_size(self._counts[task], level)
 
     def refusal(self, why: str) -> InputError:
         return InputError(f"tool {self.tool}: its schema {why}")
 
+    def _check_size(self, parts: int, level: int) -> None:
+        if parts > MOST_PARTS:
+            raise self.refusal(f"has over {MOST_PARTS:,} parts once it is written out; simplify it")
+        if level > MOST_LEVELS:
+            raise self.refusal(f"is nested over {MOST_LEVELS} levels deep; flatten it")
+
+    def _size_in_place(self, part: Any, sizes: dict[int, int], level: int) -> int:
+        """How many parts a validator may go through for one value."""
+        if not isinstance(part, dict):
+            return 1
+        if sizes.get(id(part)) == 0:
+            raise self.refusal(_CIRCULAR)
+        if id(part) not in sizes:
+            self._check_size(0, level)
+            sizes[id(part)] = 0
+            inner: list[Any] = []
+            map_parts({key: part[key] for key in _IN_PLACE & part.keys()}, lambda one, _: inner.append(one))
+            if "$ref" in part:
+                with suppress(InputError):  # it is refused where it is needed
+                    inner.append(self._target(part))
+            sizes[id(part)] = 1 + sum(self._size_in_place(one, sizes, level + 1) for one in inner)
+        return sizes[id(part)]
+
     def _standardised(self, part: Mapping[str, Any], level: int, scope: tuple[str, ...]) -> Schema:
-        self.count_part(level)
+        self.count_part("read", level)
         if level and isinstance(part.get("$id"), str):
             scope = (*scope, part["$id"])
         copy = map_parts(part, lambda inner, _: self._standardised(inner, level + 1, scope))
         if "$ref" in copy:
-            self._scopes[id(copy)] = scope
+            self._references[id(copy)] = copy, scope
         if "type" in copy:
             names = self._type_names(copy)
             if not names:
@@ -109,14 +136,14 @@ class ToolSchema:
         if not isinstance(part, dict):
             return [] if part is False else [{}]
         if id(part) in following:
-            raise self.refusal("has a $ref that only leads back to itself; give that part a type")
+            raise self.refusal(_CIRCULAR)
         if id(part) not in self._alternatives:
             # With the part itself, so that its id is not used again.
             self._alternatives[id(part)] = part, self._unfold(part, (*following, id(part)))
         return self._alternatives[id(part)][1]
 
     def _unfold(self, part: Schema, following: tuple[int, ...]) -> list[Schema]:
-        self.count_part(len(following) - 1)
+        self._check_size(0, len(following) - 1)
         demands = [self._unfolded(one, following) for one in _listed(part.get("allOf"))]
         if "$ref" in part:
             demands.append(self._unfolded(self._target(part), following))
@@ -144,7 +171,7 @@ class ToolSchema:
 
     def _joined(self, first: Schema, second: Schema) -> Schema | None:
         """What meets both schemas. None if nothing does."""
-        self.count_part(0)
+        self.count_part("join")
         joined = second | first
         for keyword in first.keys() & second.keys():
             ours, theirs = first[keyword], second[keyword]
@@ -177,6 +204,12 @@ class ToolSchema:
         return self._pairs.setdefault((id(first), id(second)), {"allOf": [first, second]})
 
     def _target(self, part: Schema) -> Any:
+        _, scope = self._references.get(id(part), (part, ()))
+        if (key := (str(part["$ref"]), scope)) not in self._targets:
+            self._targets[key] = self._look_up(*key)
+        return self._targets[key]
+
+    def _look_up(self, reference: str, scope: tuple[str, ...]) -> Any:
         import referencing.exceptions
         import referencing.jsonschema
 
@@ -185,11 +218,11 @@ class ToolSchema:
             draft = referencing.jsonschema.specification_with(self.standard.get("$schema", ""), latest)
             # With an empty registry, a `$ref` to a URL is not fetched.
             resolver = referencing.Registry().resolver_with_root(draft.create_resource(self.standard))
-            for name in self._scopes.get(id(part), ()):
+            for name in scope:
                 resolver = resolver.in_subresource(latest.create_resource({"$id": name}))
-            return resolver.lookup(part["$ref"]).contents
+            return resolver.lookup(reference).contents
         except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
-            raise self.refusal(f"must hold its $ref {part['$ref']!r:.200}, and does not") from None
+            raise self.refusal(f"must hold its $ref {reference!r:.200}, and does not") from None
 
 
 def map_parts(schema: Mapping[str, Any], change: Callable[[Schema, str], Any]) -> Schema:
@@ -207,6 +240,13 @@ def map_parts(schema: Mapping[str, Any], change: Callable[[Schema, str], Any]) -
         elif keyword in _PARTS:
             copy[keyword] = changed(value, keyword)
     return copy
+
+
+def has_parts(schema: Mapping[str, Any]) -> bool:
+    """Whether it holds another schema that says anything."""
+    parts: list[Schema] = []
+    map_parts(schema, lambda part, _: parts.append(part))
+    return any(parts)
 
 
 def named(schema: Mapping[str, Any], keyword: str = "properties") -> Schema:

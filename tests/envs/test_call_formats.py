@@ -78,7 +78,7 @@ def observations(episode):
 async def test_a_tool_may_be_called_think_under_native_calls_only(qwen):
     episode, _ = await play(qwen, native("think"), "Done.", env=Thinking, task=TASK, calls="auto")
     assert episode.reward == 1 and "noted" in episode.text
-    with pytest.raises(InputError, match="'think' cannot be a tool's tag"):
+    with pytest.raises(InputError, match="'think' cannot be a tool's tag, since <think> marks a thought"):
         await Engine(Replay(), Thinking, tokenizer=qwen).__aenter__()
 
 
@@ -97,6 +97,24 @@ async def test_a_native_tool_that_is_added_in_mid_episode_is_described_once(qwen
     first, second = observations(episode)
     assert '"name": "unlock", "description": "Opens the door."' in first and "unlock" not in second
     assert episode.reward == 2
+
+
+@pytest.mark.parametrize("calls, role", [("tags", None), ("tags", "user"), ("auto", None)])
+async def test_a_new_tools_description_does_not_push_out_the_result(qwen, calls, role):
+    class Finding(Searching):
+        observation_role = role
+
+    class GainingNothing(Finding):
+        tools = (tool(lambda text: "a key " + "and dust " * 40, name="find"),)
+
+    async def observation(env):
+        turns = "<find>a</find>" if calls == "tags" else native("find"), "Done."
+        settings = {"calls": calls, "limits": Limits(observation_tokens=30)}
+        return observations((await play(qwen, *turns, env=env, task=TASK, **settings))[0])[0]
+
+    announcing, plain = await observation(Finding), await observation(GainingNothing)
+    assert "Opens the door." in announcing and "a key and dust" in announcing
+    assert abs(announcing.count("dust") - plain.count("dust")) <= 1 < plain.count("dust") < 40
 
 
 async def test_a_chat_api_is_sent_a_tool_that_is_added_in_mid_episode():
