@@ -144,6 +144,8 @@ class ToolSchema:
 
     def _unfold(self, part: Schema, following: tuple[int, ...]) -> list[Schema]:
         self._check_size(0, len(following) - 1)
+        if part.get("not") in ({}, True):  # which no value meets
+            return []
         demands = [self._unfolded(one, following) for one in _listed(part.get("allOf"))]
         if "$ref" in part:
             demands.append(self._unfolded(self._target(part), following))

@@ -68,6 +68,7 @@ def test_a_bare_value_has_its_type_however_the_schema_says_so(way):
     "argument, text, value",
     [
         ({"const": "4410"}, "4410", "4410"),
+        ({"anyOf": [{"not": {}}, TEXT]}, "4410", "4410"),
         ({"const": 4410}, "4410", 4410),
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["1", 2]}, "2", 2),

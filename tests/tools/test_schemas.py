@@ -1,6 +1,7 @@
 import pytest
 
 from rollgym import InputError, ToolError, tool
+from rollgym.tools.arguments import UncheckedArguments
 
 
 def taking(argument, **more):
@@ -39,6 +40,12 @@ def test_other_names_for_types_become_json_schemas_own():
 def test_an_unknown_type_is_refused_at_any_depth(name):
     with pytest.raises(InputError, match=r"tool t: .*unknown type ('flaot'|None); use one of string"):
         taking({"type": "array", "items": {"anyOf": [{"type": name}]}})
+
+
+def test_a_servers_schema_is_read_alike():
+    assert UncheckedArguments({"type": "dict"}, "t").schema == {"type": "object"}
+    with pytest.raises(InputError, match="unknown type 'dikt'"):
+        UncheckedArguments({"type": "dikt"}, "t")
 
 
 def test_null_is_taken_only_where_it_is_the_default_or_the_argument_is_nullable():
