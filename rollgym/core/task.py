@@ -109,7 +109,10 @@ def _to_text(content: Any) -> str:
             return text
         case [*parts]:
             return "".join(map(_to_text, parts))
-    raise InputError(f"a message's content must be text; found {content!r:.80}")
+    raise InputError(
+        f"a message's content must be text; found {content!r:.80}. rollgym plays no images or other media, "
+        "so remove the rows that have them"
+    )
 
 
 def gold_text(answer: Any) -> str | None:

@@ -3,7 +3,7 @@
 import gzip
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
+from rollgym.data.columns import plain_name
 from rollgym.data.json_rows import check_unique
 from rollgym.errors import InputError, first_line
 
@@ -21,7 +22,9 @@ _BATCH_BYTES = 4 << 20
 class ArrowRows:
     """`location` is the current row's number."""
 
-    def __init__(self, data: Any, kind: Literal["Parquet", "Arrow"]) -> None:
+    def __init__(self, data: Any, kind: Literal["Parquet", "Arrow"], answers: Collection[str]) -> None:
+        """`answers` are the plain names of the columns whose numbers must keep the digits that were typed."""
+        self._answers = answers
         self._data = data
         self._kind = kind
         self.location = "row 1"
@@ -31,12 +34,21 @@ class ArrowRows:
         try:
             for batch in self._batches():
                 check_unique(batch.schema.names)
-                for row in batch.to_pylist():
+                for row in self._as_typed(batch).to_pylist():
                     number += 1
                     self.location = f"row {number}"
                     yield row
         except pyarrow.ArrowException as error:
             raise InputError(f"not a readable {self._kind} file: {first_line(error)}") from None
+
+    def _as_typed(self, batch: Any) -> Any:
+        """Python would widen a 32-bit 0.1 to 0.10000000149. By way of text, it stays 0.1."""
+        for position, column in enumerate(batch.schema):
+            wide = _widened(column.type, pyarrow.float64())
+            if wide != column.type and plain_name(column.name) in self._answers:
+                texts = batch.column(position).cast(_widened(column.type, pyarrow.string()))
+                batch = batch.set_column(position, column.name, texts.cast(wide))
+        return batch
 
     def _batches(self) -> Iterator[Any]:
         with ExitStack() as stack:
@@ -46,6 +58,15 @@ class ArrowRows:
                 shutil.copyfileobj(self._data, source)
                 source.seek(0)
             yield from batches(source) if self._kind == "Parquet" else _arrow_batches(source)
+
+
+def _widened(kind: Any, wide: Any) -> Any:
+    """The type, with another in place of each 32-bit float in it."""
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_widened(field.type, wide)) for field in kind])
+    if pyarrow.types.is_list(kind):
+        return pyarrow.list_(kind.value_field.with_type(_widened(kind.value_type, wide)))
+    return wide if pyarrow.types.is_float32(kind) else kind
 
 
 def batches(source: Any) -> Iterator[Any]:

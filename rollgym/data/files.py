@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -14,19 +14,23 @@ from msgspec.structs import replace
 from rollgym.core.seeds import draw
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import (
+    ANSWER,
     SOURCE,
     golds_in,
     has_answer,
-    has_answer_column,
     pick,
     plain,
-    renamed,
+    scope,
     to_name,
     with_source,
 )
+from rollgym.data.columns.answers import outranked_by
+from rollgym.data.columns.choices import index_of
+from rollgym.data.columns.names import has_column, renamed
+from rollgym.data.decimal_marks import read_task_rows
 from rollgym.data.paths import expand, is_saved_dataset, stem
 from rollgym.data.rows import Columns, Row, read_rows
-from rollgym.data.table_rows import with_decimal_point
+from rollgym.data.survey import Survey
 from rollgym.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -35,6 +39,8 @@ Fields = Mapping[str, Any]
 Source = str | PathLike[str] | Iterable[Any]
 #: The source of a row that is in no file, and names none.
 _IN_MEMORY = "rows"
+#: How far past a limit an iterator is read, to see where its indexes start.
+_LOOK_AHEAD = 1000
 
 
 class Response(NamedTuple):
@@ -91,6 +97,7 @@ class TaskFiles:
         self._split = split
         self._route = route
         self.columns = columns or {}
+        self._outranked = outranked_by(self.columns)
         self._limit = limit
         self._subset = subset
         self._seed = seed
@@ -109,6 +116,8 @@ class TaskFiles:
         are_paths = isinstance(next(iter(items), None), str | PathLike)
         self.paths = [file for path in items for file in expand(Path(path))] if are_paths else []
         self._items = () if are_paths else items
+        wholes = dict.fromkeys(map(_whole_of, self.paths)) or [None]
+        self._survey = Survey({whole: partial(self._rows_of_whole, whole) for whole in wholes})
 
     def __iter__(self) -> Iterator[Task]:
         tasks = self._all()
@@ -131,8 +140,11 @@ class TaskFiles:
         return (path, number) in self._skipped
 
     def rows(self, path: Path) -> Iterator[Row]:
-        """One for each task, once the tasks have been read."""
-        return (row for number, row in enumerate(self._rows(path)) if not self.was_skipped(path, number))
+        """One for each task, once the tasks have been read. Each is read the same without the others."""
+        for number, row in enumerate(self._rows(path)):
+            if not self.was_skipped(path, number):
+                stated = self._survey.around(row.fields, [_whole_of(path)]).stated_base()
+                yield row._replace(fields=row.fields | stated)
 
     @cached_property
     def _drawn(self) -> set[tuple[str, str]]:
@@ -150,7 +162,20 @@ class TaskFiles:
                 playable += 1
             if playable == self._limit:
                 break
+        if any(index_of(row.fields) for row in self._rows_in(kept)):
+            kept += islice(items, _LOOK_AHEAD)
         return kept
+
+    def _rows_in(self, items: Iterable[Any]) -> Iterator[Row]:
+        for number, item in enumerate(items, 1):
+            if isinstance(item, Mapping):
+                yield from self._parts(self._row_of(item, number), _IN_MEMORY)
+
+    def _rows_of_whole(self, whole: Path | None) -> Iterator[Row]:
+        yield from self._rows_in(self._items)
+        for path in self.paths:
+            if whole in (path, path.parent) and _whole_of(path) == whole:
+                yield from self._rows(path)
 
     def _all(self) -> Iterator[Task]:
         seen: dict[str, set[str]] = {}
@@ -169,11 +194,11 @@ class TaskFiles:
     def _from_files(self) -> Iterator[tuple[str, Task]]:
         rows_read: Counter[Path] = Counter()
         for path in self.paths:
-            source = _source_of_file(path)
+            source, whole = _source_of_file(path), _whole_of(path)
             first = rows_read[path.parent] if _is_shard(path) else 0
             number = -1
             for number, row in enumerate(self._rows(path)):
-                if task := self._task(row, first + number, source):
+                if task := self._task(row, first + number, source, whole):
                     yield row.location, task
                 else:
                     self._skipped[path, number] = row.location
@@ -191,7 +216,7 @@ class TaskFiles:
                 yield f"row {number}", item
                 continue
             for row in self._parts(self._row_of(item, number), _IN_MEMORY):
-                if task := self._task(row, index, _IN_MEMORY):
+                if task := self._task(row, index, _IN_MEMORY, None):
                     yield row.location, task
                 else:
                     self._skipped[None, index] = row.location
@@ -206,10 +231,7 @@ class TaskFiles:
 
     def _rows(self, path: Path) -> Iterator[Row]:
         source = _source_of_file(path)
-        for row in read_rows(path, self.columns):
-            if row.decimal_commas:
-                with row.blame():
-                    row = Row(row.location, with_decimal_point(row.fields, path))
+        for row in read_task_rows(path, self.columns):
             yield from self._parts(row, source)
 
     def _parts(self, row: Row, source: str) -> Iterator[Row]:
@@ -217,9 +239,10 @@ class TaskFiles:
             for fields in self._split(with_source(row.fields, source) if self._route else row.fields):
                 yield row if fields is row.fields else Row(row.location, dict(fields))
 
-    def _task(self, row: Row, index: int, source: str) -> Task | None:
+    def _task(self, row: Row, index: int, source: str, whole: Path | None) -> Task | None:
         """None for a row that is skipped."""
-        with row.blame():
+        other_rows = self._survey.around(row.fields, [whole])
+        with row.blame(), scope.within(left_alone=self._outranked, other_rows=other_rows):
             try:
                 task = self._parse(row.fields, index)
             except InputError as error:
@@ -236,7 +259,7 @@ class TaskFiles:
     def _fails_for_its_answer(self, fields: Fields, index: int) -> bool:
         if has_answer(fields):
             return False
-        if has_answer_column(fields):
+        if has_column(fields, ANSWER):
             return True
         # JSON lines may leave the key out. But some rows never have one, such as code's with their tests.
         try:
@@ -262,6 +285,11 @@ def _is_shard(path: Path) -> bool:
     return path.suffix == ".arrow" and is_saved_dataset(path.parent)
 
 
+def _whole_of(path: Path) -> Path:
+    """The file, or the saved data set that it is a shard of."""
+    return path.parent if _is_shard(path) else path
+
+
 def _source_of_file(path: Path) -> str:
     return path.resolve().parent.name if _is_shard(path) else stem(path)
 
@@ -270,4 +298,4 @@ def _is_without_answer(task: Task, fields: Fields) -> bool:
     """For an environment that would play it all the same. Some keep their gold elsewhere, as recsys may."""
     if isinstance(task, GeneratedTask) or golds_in(task.answer) or has_answer(fields):
         return False
-    return task.answer is None or has_answer_column(fields)
+    return task.answer is None or has_column(fields, ANSWER)

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollgym.data.columns import KNOWN, plain_name, renamed
+from rollgym.data.columns.names import ANSWER, KNOWN, plain_name, renamed
 from rollgym.data.json_rows import JsonRows
 from rollgym.data.paths import as_text, expand, open_bytes, suffix
 from rollgym.data.table_rows import TableRows
@@ -27,8 +27,13 @@ _OTHER_FORMATS = {
 class Row(NamedTuple):
     location: str
     fields: dict[str, Any]
-    #: Whether it comes from a table with semicolons, where a number's comma is likely its point.
-    decimal_commas: bool = False
+    #: That of its table. None for a row of JSON or Parquet.
+    delimiter: str | None = None
+
+    @property
+    def decimal_commas(self) -> bool:
+        """Whether it comes from a table with semicolons, where a number's comma is likely its point."""
+        return self.delimiter == ";"
 
     @contextmanager
     def blame(self) -> Iterator[None]:
@@ -54,7 +59,7 @@ def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
                     yield Row(
                         f"{file}, {reader.location}",
                         renamed(fields, columns) if columns else fields,
-                        decimal_commas=is_table and reader.delimiter == ";",
+                        reader.delimiter if is_table else None,
                     )
             except InputError as error:
                 raise InputError(f"{file}, {reader.location}: {error}") from None
@@ -66,7 +71,8 @@ def _reader_for(path: Path, data: Any, columns: Columns) -> Any:
     if is_parquet or suffix(path) in (".arrow", ".feather") or data.peek(8).startswith(_ARROW_STARTS):
         from rollgym.data.arrow_rows import ArrowRows
 
-        return ArrowRows(data, "Parquet" if is_parquet else "Arrow")
+        answers = {*ANSWER, *(plain_name(columns[ours]) for ours in columns if plain_name(ours) in ANSWER)}
+        return ArrowRows(data, "Parquet" if is_parquet else "Arrow", answers)
     if start in _OTHER_FORMATS:
         raise InputError(f"{path} is {_OTHER_FORMATS[start]}; save it as JSON lines, CSV or Parquet")
     if data.peek(262)[257:262] == b"ustar":

@@ -9,7 +9,9 @@ from msgspec.structs import asdict, replace
 
 from rollgym.core.routing import BySource
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import find, has_answer, source_of, to_name, with_source
+from rollgym.data.columns import find, has_answer, plain_name, scope, source_of, to_name, with_source
+from rollgym.data.columns.media import is_media, refuse_media_columns, refuse_media_markers
+from rollgym.data.columns.spreadsheets import refuse_spreadsheet_debris
 from rollgym.envs.hooks import RowHooks
 from rollgym.errors import InputError
 
@@ -63,21 +65,34 @@ class TaskMaker:
         self._kind, self._options = kind, options
         self.generates = generates(kind)
         self._checked = False
+        self._own_columns = frozenset(map(plain_name, kind.own_columns()))
+        self._reads_media = any(map(is_media, self._own_columns))
 
     def split_row(self, row: Mapping[str, Any]) -> Iterable[Mapping[str, Any]]:
         return self._kind.split_row(row, self._options)
 
     def from_row(self, row: Mapping[str, Any], index: int) -> Task:
         if not self.generates:
-            return self._kind.task_from_row(row, index)
+            return self._from_columns(row, index)
         if (column := find(row, SEED)) is None:
             # A placeholder for a prompt would be played as if it were the task, and earn nothing.
             if not (_overrides(self._kind, "task_from_row") or has_answer(row)):
                 raise InputError(f"{self._kind.__name__} generates its tasks, so a row needs a `seed`")
-            return self._kind.task_from_row(row, index)
+            return self._from_columns(row, index)
         if (seed := to_seed(row[column])) is None:
             raise InputError(f"a seed is a whole number from 0 to 2**63 - 1, not {row[column]!r:.60}")
         return self.from_seed(seed, source_of(row))
+
+    def _from_columns(self, row: Mapping[str, Any], index: int) -> Task:
+        """The checks stand here, so that they hold however an environment reads its rows."""
+        with scope.within(left_alone=self._own_columns):
+            refuse_spreadsheet_debris(row)
+            refuse_media_columns(row, scope.current().left_alone)
+            task = self._kind.task_from_row(row, index)
+        # Contest statements mark their illustrations too, and can be solved from their text and examples.
+        if not (self._reads_media or _is_graded_by_tests(task)):
+            refuse_media_markers(task.prompt)
+        return task
 
     def from_seed(self, seed: int, source: str = "") -> GeneratedTask:
         task = self._generate(seed)
@@ -119,6 +134,11 @@ class MixedTaskMaker:
         source = source_of(row)
         # The task is played where its source leads, so the environment cannot give it another.
         return replace(self.makers.pick(source).from_row(row, index), source=source)
+
+
+def _is_graded_by_tests(task: Task) -> bool:
+    """The `code` environment's answer is an object of its own, where others have text or plain data."""
+    return type(task.answer).__module__.startswith("rollgym.")
 
 
 def _overrides(kind: type[RowHooks[Any]], hook: str) -> bool:

@@ -1,6 +1,6 @@
 """The optional members of `Env`, grouped by job. Each has a default."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, cast
 
@@ -11,7 +11,8 @@ from rollgym.core.choices import Choices, DistinctGroup
 from rollgym.core.records import Observation
 from rollgym.core.settings import Defaults
 from rollgym.core.task import Task
-from rollgym.data.columns import to_users_task
+from rollgym.data.columns import plain_name, scope, to_users_task
+from rollgym.envs.mistakes import has_tools, texts_in
 from rollgym.tools.tool import ToolEntry
 
 OptionsT = TypeVar("OptionsT", default=Any)
@@ -72,7 +73,17 @@ class RowHooks(Generic[OptionsT]):
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
         """Make a task of a row. Raises `InputError` for one that this environment cannot play."""
-        return to_users_task(row, index)
+        with scope.within(left_alone=map(plain_name, cls.own_columns())):
+            return to_users_task(row, index, searches=has_tools(cls))
+
+    @classmethod
+    def own_columns(cls) -> Collection[str]:
+        """The columns that this environment reads itself, such as an `image` or a `context`.
+
+        They stay in `task.extra`, and are neither refused nor added to the prompt.
+        By default, these are the names that stand in the class's code, as in `task.extra["image"]`.
+        """
+        return texts_in(cast(type, cls))
 
     @classmethod
     def split_row(cls, row: Mapping[str, Any], options: OptionsT) -> Iterable[Mapping[str, Any]]:

@@ -56,6 +56,21 @@ def uses_own_tools(kind: type) -> bool:
     return "tools" in _members_used(kind)
 
 
+def has_tools(kind: Any) -> bool:
+    """Whether a class lists tools, or has a `tools_for` that may."""
+    return bool(kind.tools) or not _is_ours(kind.tools_for)
+
+
+@lru_cache(64)
+def texts_in(kind: type) -> frozenset[str]:
+    """The single words that stand in quotes in the user's own methods of a class."""
+    members = (getattr(member, "fget", member) for _, member in inspect.getmembers_static(kind))
+    wrapped = (member.function if isinstance(member, Tool) else member for member in members)
+    methods = [*_own_methods(kind), *(inspect.unwrap(each) for each in wrapped if inspect.isfunction(each))]
+    codes = (method.__code__ for method in methods if not _is_ours(method))
+    return frozenset(text for code in codes for text in _constants_in(code) if len(text.split()) == 1)
+
+
 def has_own_snapshot(env: Any) -> bool:
     """Whether the user wrote the environment's `snapshot`."""
     return not _is_ours(type(env).snapshot)
@@ -137,10 +152,7 @@ def _check_tool_methods(kind: type[Any]) -> None:
 
 def _members_used(kind: type) -> set[str]:
     """The class's own members that its methods mention, as `areset` would to offer a tool."""
-    inherited = {parent for base in kind.__mro__ if _is_ours(base) for parent in base.__mro__}
-    written = [base for base in kind.__mro__ if base not in inherited]
-    members = (getattr(member, "__func__", member) for base in written for member in vars(base).values())
-    methods = [inspect.unwrap(each) for each in members if inspect.isfunction(each) and not _is_ours(each)]
+    methods = _own_methods(kind)
     owners = {"type", "super", "__class__", *(base.__name__ for base in kind.__mro__)}
     used: set[str] = set()
     for method in methods:
@@ -156,6 +168,13 @@ def _members_used(kind: type) -> set[str]:
     return used
 
 
+def _own_methods(kind: type) -> list[Any]:
+    inherited = {parent for base in kind.__mro__ if _is_ours(base) for parent in base.__mro__}
+    written = [base for base in kind.__mro__ if base not in inherited]
+    members = (getattr(member, "__func__", member) for base in written for member in vars(base).values())
+    return [inspect.unwrap(each) for each in members if inspect.isfunction(each) and not _is_ours(each)]
+
+
 def _last_name(expression: ast.expr) -> str | None:
     match expression:
         case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Call(func=ast.Name(id=name)):
@@ -165,9 +184,15 @@ def _last_name(expression: ast.expr) -> str | None:
 
 def _names_in(code: Any) -> Iterator[str]:
     yield from code.co_names
+    yield from _constants_in(code)
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
+
+
+def _constants_in(code: Any) -> Iterator[str]:
     for constant in code.co_consts:
         if inspect.iscode(constant):
-            yield from _names_in(constant)
+            yield from _constants_in(constant)
         elif isinstance(constant, str):
             yield constant
         elif isinstance(constant, tuple | frozenset):

@@ -1,14 +1,15 @@
 """Makes a task from the parts of a row that a trainer passes on."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollgym.core.seeds import short_digest
 from rollgym.core.task import GeneratedTask, Task
-from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain, source_of
+from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain, scope, source_of
+from rollgym.data.survey import Survey
 from rollgym.envs.generated import SEED, MixedTaskMaker, TaskMaker, to_seed
 from rollgym.errors import InputError
 
@@ -17,14 +18,24 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxdict, _BRIEF.maxstring = 20, 80
 
 
-def to_task(maker: TaskMaker | MixedTaskMaker, row: Mapping[str, Any], source: str) -> Task:
-    """Make a task of a trainer's row. `source` is for a row that names none."""
+def to_task(
+    maker: TaskMaker | MixedTaskMaker,
+    row: Mapping[str, Any],
+    source: str,
+    survey: Survey | None = None,
+    files: Collection[Any] = (),
+) -> Task:
+    """Make a task of a trainer's row. `source` is for a row that names none.
+
+    The row is from one of the survey's `files`. Without them, a row that only its file explains is refused.
+    """
     row = plain(dict(row))
     try:
-        if isinstance(maker, TaskMaker):
-            return _read(maker, row, source)
-        source = source_of(row) or source
-        return replace(_read(maker.makers.pick(source), row, source), source=source)
+        with scope.within(other_rows=(survey or Survey({})).around(row, files, source)):
+            if isinstance(maker, TaskMaker):
+                return _read(maker, row, source)
+            source = source_of(row) or source
+            return replace(_read(maker.makers.pick(source), row, source), source=source)
     except InputError as error:
         raise InputError(f"{error}. The trainer passed {_BRIEF.repr(row):.300}") from None
 

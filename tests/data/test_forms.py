@@ -346,8 +346,8 @@ def test_a_mark_that_could_be_for_thousands_is_never_passed_in_silence(cli, tmp_
     (tmp_path / "t.csv").write_text("question;answer\nq;1,250\n")
     with pytest.raises(InputError, match=r"line 2: .*could be 1\.250 or 1250"):
         read(tmp_path / "t.csv")
-    (tmp_path / "t.csv").write_text("question;answer\nq;1.250\nr;2.500\n")
-    assert cli("probe", "search-r1", "--tasks", tmp_path / "t.csv")[2].count("is read as 1.25") == 1
+    (tmp_path / "t.csv").write_text("question;answer\nq;3.142\nr;2.718\n")
+    assert cli("probe", "search-r1", "--tasks", tmp_path / "t.csv")[2].count("has a decimal point") == 1
     (tmp_path / "items.csv").write_text("item;sid;count\n1;<a_1>;1.250\n")
     with pytest.raises(InputError, match=r"line 2: .*thousands mark"):
         Catalog.read(tmp_path / "items.csv")

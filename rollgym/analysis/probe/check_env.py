@@ -6,7 +6,6 @@ import re
 import traceback
 import warnings
 from collections.abc import AsyncIterator, Iterable, Sequence
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,6 @@ from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState
 from rollgym.envs.episode.written import grade_response
-from rollgym.envs.generated import TaskMaker
 from rollgym.envs.spec import EnvSpec, MixSpec, Route, make_env
 from rollgym.errors import InputError, first_line
 
@@ -77,10 +75,7 @@ def check_env(
         _check_mix(spec, tasks, limit, allow)
         return
     refuse_agent(spec.env_class)
-    if tasks is None or isinstance(tasks, str | PathLike):
-        tasks = spec.read_tasks(tasks, limit=limit)
-    maker = TaskMaker(spec.env_class, spec.options)
-    some = [t if isinstance(t, Task) else maker.from_row(t, n) for n, t in enumerate(islice(tasks, limit))]
+    some = list(spec.read_tasks(tasks, limit=limit))
     if not some:
         raise InputError("check_env needs at least one task")
     if faults := _faults(Route(spec), some, allow):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgym.data.columns import find, pick, to_name, unpack
+from rollgym.data.decimal_marks import may_mark_thousands
 from rollgym.data.rows import read_rows
-from rollgym.data.table_rows import may_mark_thousands
 from rollgym.envs.recsys.sids import ONEREC_CODES
 from rollgym.errors import InputError
 

@@ -16,7 +16,7 @@ from rollgym.errors import InputError
 
 def task_from_row(row: Mapping[str, Any], index: int, environment: type) -> Task:
     """A bare question stays text. A row's own prompt becomes messages, which are played as they are."""
-    task = to_task(row, index)
+    task = to_task(row, index, searches=True)
     refuse_foreign_row(row, task, environment)
     own_text = isinstance(task.prompt, str) and find(row, PROMPT)
     prompt = (Message("user", str(task.prompt)),) if own_text else task.prompt

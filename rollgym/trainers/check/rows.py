@@ -2,22 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rollgym.core.records import Observation
 from rollgym.core.task import Task
-from rollgym.data.columns import ANSWER, PROMPT, QUESTION, SOURCE, find, is_blank, plain_name
+from rollgym.data.columns import ANSWER, PROMPT, QUESTION, SOURCE, find, is_blank, plain_name, scope
+from rollgym.data.columns.answers import outranked_by
+from rollgym.data.decimal_marks import read_task_rows
 from rollgym.data.paths import expand, stem
-from rollgym.data.rows import Columns, read_rows
+from rollgym.data.rows import Columns, Row
+from rollgym.data.survey import Survey
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.tools.tool import Tool
 from rollgym.trainers.check.findings import Findings, explain
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.settings_file import Entry
+from rollgym.trainers.slime.rows import KeptColumns
 from rollgym.trainers.trl.rows import TasksByPrompt
+from rollgym.trainers.verl.rows import task_of, with_extra_info
 
 NATIVE_TAG = "tool_call"
 _SHOWN_ROWS = 3
@@ -69,11 +75,17 @@ class Reader:
         #: The first task with each source and each set of call tags in its prompt.
         self.samples: dict[tuple[str, frozenset[str]], Task] = {}
 
-    def read(
-        self, row: Mapping[str, Any], source: str, findings: Findings, trl: TasksByPrompt | None
-    ) -> None:
-        """`trl` holds the file's earlier rows, if TRL's rules apply."""
-        task = trl.add(row, source) if trl and "prompt" in row else to_task(self._maker, row, source)
+    def task(self, row: dict[str, Any], trainer: str, survey: Survey, path: Path) -> Task:
+        if trainer == "verl":
+            return task_of(self._maker, row, survey, [path])
+        # Only slime's adapter knows which file a row came from.
+        source = stem(path) if trainer == "slime" else trainer
+        task = to_task(self._maker, _as_passed(row, trainer), source, survey, [path])
+        if trainer == "slime":
+            KeptColumns(*(find(row, names) for names in _KEPT)).refuse_loss(row)
+        return task
+
+    def add(self, task: Task, findings: Findings) -> None:
         findings.rows[task.source, self._names.pick(task.source)] += 1
         text = Observation(task.prompt).text
         named = frozenset(tag for tag in self._tags.pick(task.source) if f"<{tag}>" in text)
@@ -93,12 +105,14 @@ def read_all(
     default = next(entry.name for entry in entries if entry.settings is not None)
     if columns:
         findings.notes.append(_about_renaming(columns, trainer))
-    for path in _each_file(files, findings):
+    paths = list(_each_file(files, findings))
+    survey = Survey({path: partial(_rows_as_passed, path, columns, trainer) for path in paths})
+    for path in paths:
         counts: Counter[str] = Counter()
         slime_columns = SlimeColumns()
-        trl = TasksByPrompt(readers[None].spec) if trainer == "trl" and readers else None
-        with findings.catch("rows"):
-            for row in islice(read_rows(path, columns), limit):
+        trl = TasksByPrompt(readers[None].spec, survey) if trainer == "trl" and readers else None
+        with findings.catch("rows"), scope.within(left_alone=outranked_by(columns)):
+            for row in islice(read_task_rows(path, columns), limit):
                 counts["rows"] += 1
                 counts["no prompt"] += "prompt" not in row.fields
                 if trainer == "slime":
@@ -107,10 +121,10 @@ def read_all(
                     name = row.fields.get("agent_name") or default if trainer == "verl" else default
                     if name not in names:
                         raise InputError(f"its agent_name is {name!r}, and the file has only {names}")
-                    if name in readers:
-                        # Only slime's adapter knows which file a row came from.
-                        source = stem(path) if trainer == "slime" else trainer
-                        readers[name].read(_as_passed(row.fields, trainer), source, findings, trl)
+                    if trl and "prompt" in row.fields:
+                        readers[name].add(trl.add(row.fields, trainer, path), findings)
+                    elif name in readers:
+                        readers[name].add(readers[name].task(row.fields, trainer, survey, path), findings)
                 except Exception as error:
                     counts["bad"] += 1
                     if counts["bad"] <= _SHOWN_ROWS:
@@ -143,14 +157,18 @@ def _each_file(files: Sequence[Path], findings: Findings) -> Iterator[Path]:
         yield from paths
 
 
+def _rows_as_passed(path: Path, columns: Columns, trainer: str) -> Iterator[Row]:
+    return (row._replace(fields=_as_passed(row.fields, trainer)) for row in read_task_rows(path, columns))
+
+
 def _as_passed(row: dict[str, Any], trainer: str) -> dict[str, Any]:
     """verl and slime unpack one column into the row, and slime calls the prompt `input` by default."""
-    inner = row.get({"verl": "extra_info", "slime": "metadata"}.get(trainer, ""))
-    if trainer == "slime" and "input" in row and not find(row, PROMPT + QUESTION):
+    if trainer != "slime":
+        return with_extra_info(row) if trainer == "verl" else row
+    if "input" in row and not find(row, PROMPT + QUESTION):
         row = row | {"prompt": row["input"]}
-    if not isinstance(inner, Mapping):
-        return row
-    return {**inner, **row} if trainer == "verl" else {**row, **inner}
+    metadata = row.get("metadata")
+    return {**row, **metadata} if isinstance(metadata, Mapping) else row
 
 
 def _call_tags(spec: EnvSpec) -> list[str]:

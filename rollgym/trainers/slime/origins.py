@@ -7,11 +7,15 @@ it is playing. So the files are read once more, and samples are matched to their
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgym.data.columns import source_of
+from rollgym.data.rows import Row
+from rollgym.data.survey import Survey
 from rollgym.errors import InputError
+from rollgym.trainers.slime.rows import KeptColumns
 from rollgym.trainers.slime.samples import ADDED_METADATA
 
 #: The sampling parameters that tell two sets of the same rows apart, and a set's name for each.
@@ -31,6 +35,8 @@ class SampleOrigin(NamedTuple):
     source: str
     #: Set if another evaluation set has the same source, so that the record must tell the two apart.
     set_name: str | None = None
+    #: Its file, if that is known.
+    file: "_Rows | None" = None
 
 
 class Origins:
@@ -44,6 +50,8 @@ class Origins:
         self._sets_of_source = Counter(
             source or rows.settings.name for rows in self._sets for source in rows.all_sources
         )
+        files = filter(None, [self._training, *self._sets])
+        self.survey = Survey({rows: partial(rows.columns.read, rows.path) for rows in files})
         self._ties: Counter[tuple[bytes, int]] = Counter()
 
     def of_training(self, sample: Any) -> SampleOrigin:
@@ -52,7 +60,7 @@ class Origins:
         if self._training and self._routed:
             source = source or Path(self._args.prompt_data.partition("@[")[0]).stem
         group = "" if sample.group_index is None else str(sample.group_index)
-        return SampleOrigin(group, (sample.index or 0) % size, source or "slime")
+        return SampleOrigin(group, (sample.index or 0) % size, source or "slime", file=self._training)
 
     def of_evaluation(self, sample: Any, sampling_params: Mapping[str, Any]) -> SampleOrigin:
         index = sample.index or 0
@@ -64,9 +72,8 @@ class Origins:
         name = rows.settings.name
         row, number = divmod(index, rows.samples_per_row)
         source = self._source(rows, sample) or name
-        return SampleOrigin(
-            f"eval-{name}-{row}", number, source, name if self._sets_of_source[source] > 1 else None
-        )
+        set_name = name if self._sets_of_source[source] > 1 else None
+        return SampleOrigin(f"eval-{name}-{row}", number, source, set_name, rows)
 
     def _set_of(self, sample: Any, sampling_params: Mapping[str, Any]) -> "_Rows | None":
         holding = [rows for rows in self._sets if rows.could_give(sample, sampling_params)]
@@ -104,13 +111,16 @@ class _Rows:
         self._digests: list[bytes] = []
         #: The sources of the rows with each digest, where "" stands for none.
         self.sources: dict[bytes, set[str]] = {}
-        for row in read_file(path):
+        self.columns = KeptColumns.of(settings)
+        for number, row in enumerate(read_file(path), 1):
             metadata = row.get(settings.metadata_key) or {}
             if not isinstance(metadata, dict):
                 raise InputError(
                     f"{path}: slime needs a mapping in the column {settings.metadata_key!r}, not "
                     f"{metadata!r:.60}. Pass --metadata-key another column, which may be an absent one"
                 )
+            with Row(f"{path}, row {number}", row).blame():
+                self.columns.refuse_loss(row)
             metadata |= self._overrides
             digest = self._digest(row.get(settings.input_key), row.get(settings.label_key), metadata)
             self._digests.append(digest)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rollgym.core.seeds import derive_seed
 from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Rendered, Task
-from rollgym.data.columns import PROMPT, QUESTION
+from rollgym.data.survey import Survey
 from rollgym.envs.spec import MixSpec
 from rollgym.errors import InputError
 from rollgym.policies.sglang.policy import SGLangPolicy
@@ -24,6 +24,7 @@ from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import samples
 from rollgym.trainers.slime.flags import add_log_hooks, check_flags, warn_of_flags
 from rollgym.trainers.slime.origins import Origins, SampleOrigin
+from rollgym.trainers.slime.rows import KeptColumns
 from rollgym.trainers.slime.siblings import Groups, Siblings, each_sample
 from rollgym.trainers.slime.teacher import Teacher, has_served_teacher, trains_on_teacher_alone
 
@@ -75,7 +76,7 @@ class _SlimeRollouts:
             origin = self._origins.of_evaluation(sample, sampling_params)
         else:
             origin = self._origins.of_training(sample)
-        task = _task(player, args, sample, origin.source)
+        task = _task(player, args, sample, origin, self._origins.survey)
         origin = origin._replace(group=origin.group or f"eval-{task.id}")
         episode = await self._play(player, task, sample, origin, sampling_params, evaluation)
         if episode.later_sequences and not (evaluation or self._returns_lists):
@@ -197,21 +198,19 @@ def _sampling(parameters: Mapping[str, Any]) -> Sampling:
     )
 
 
-def _task(player: Player, args: Any, sample: Any, source: str) -> Task:
+def _task(player: Player, args: Any, sample: Any, origin: SampleOrigin, survey: Survey) -> Task:
     if any((getattr(sample, "multimodal_inputs", None) or {}).values()):
         raise InputError("the sample has images or other media, and rollgym plays text only")
     metadata = sample.metadata or {}
     if metadata.get("rm_type"):
         player.warn_once("a row's `rm_type` is not used: the environment grades, and `mix` routes by source")
-    # Leave out what changes between an abort and its resume, and what would outrank the prompt.
-    row = {key: value for key, value in metadata.items() if key not in (*samples.ADDED_METADATA, *PROMPT)}
-    if isinstance(sample.prompt, str) and getattr(args, "apply_chat_template", False):
-        row["prompt"] = Rendered(sample.prompt)
-    else:
-        row["question" if getattr(args, "input_key", None) in QUESTION else "prompt"] = sample.prompt
-    if sample.label is not None:
-        row["reward_model"] = sample.label
-    return to_task(player.task_maker, row, metadata.get("source_name") or source)
+    # Leave out what changes between an abort and its resume.
+    own = {key: value for key, value in metadata.items() if key not in samples.ADDED_METADATA}
+    is_rendered = isinstance(sample.prompt, str) and getattr(args, "apply_chat_template", False)
+    columns = origin.file.columns if origin.file else KeptColumns.of(args)
+    row = columns.as_row(Rendered(sample.prompt) if is_rendered else sample.prompt, sample.label, own)
+    source = metadata.get("source_name") or origin.source
+    return to_task(player.task_maker, row, source, survey, [origin.file])
 
 
 def _check_reward_key(args: Any, settings: Settings, episode: Trajectory) -> None:

@@ -5,12 +5,16 @@ its row, with the later prompts masked, and are taken apart again only to pass t
 importance ratios and every loss then see whole episodes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import QUESTION, pick
+from rollgym.data.columns.cells import holds_nothing
+from rollgym.data.rows import Row
+from rollgym.data.survey import Survey
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
@@ -23,34 +27,36 @@ DEFAULT_SOURCE = "trl"
 class TasksByPrompt:
     """The tasks of some rows, by their prompt. `rollgym check` holds rows to the same rules."""
 
-    def __init__(self, spec: EnvSpec) -> None:
+    def __init__(self, spec: EnvSpec, survey: Survey) -> None:
+        self._survey = survey
         self._maker, self._routes = spec.task_maker(), spec.routes
         self._tasks: dict[str, Task] = {}
 
     @classmethod
     def of(cls, spec: EnvSpec, datasets: Any) -> "TasksByPrompt":
         """From a data set, or a dictionary in which a set's name is the source of rows that have none."""
-        tasks = cls(spec)
-        for name, dataset in (datasets if isinstance(datasets, dict) else {DEFAULT_SOURCE: datasets}).items():
-            if dataset is None:
-                continue
+        named = datasets if isinstance(datasets, dict) else {DEFAULT_SOURCE: datasets}
+        named = {name: dataset for name, dataset in named.items() if dataset is not None}
+        tasks = cls(spec, Survey({name: partial(_rows_of, name, each) for name, each in named.items()}))
+        for name, dataset in named.items():
             if not hasattr(dataset, "__len__"):
                 raise InputError("rollgym looks rows up by their prompt, so a streamed data set will not do")
             for row in dataset:
-                tasks.add(row, name)
+                tasks.add(row, name, name)
         return tasks
 
-    def add(self, row: Mapping[str, Any], source: str) -> Task:
-        """Read a row as TRL would play it. Raises `InputError` if it cannot."""
+    def add(self, row: Mapping[str, Any], source: str, file: Any) -> Task:
+        """Read a row of one of the survey's files as TRL would play it. Raises `InputError` if it cannot."""
         if "prompt" not in row:
             raise InputError("TRL needs a `prompt` column, which may be a copy of `question`")
-        if row.get("image") or row.get("images"):
+        # TRL takes these two columns for the model, even if the environment reads them.
+        if not holds_nothing([row.get("image"), row.get("images")]):
             raise InputError("a row has images, and rollgym plays text only")
         key = repr(row["prompt"])
         if row["prompt"] == pick(row, QUESTION):
             # TRL requires the column; a mere copy of the question is no prompt of the row's own.
             row = {name: value for name, value in row.items() if name != "prompt"}
-        task = to_task(self._maker, row, source)
+        task = to_task(self._maker, row, source, self._survey, [file])
         if self._grading_key(self._tasks.setdefault(key, task)) != self._grading_key(task):
             raise InputError(
                 f"two rows differ in their answer or other columns, but have the prompt {key:.200}"
@@ -67,6 +73,10 @@ class TasksByPrompt:
             return route, task.seed
         extra = {name: value for name, value in task.extra.items() if name not in ("index", "extra_info")}
         return route, task.answer, extra
+
+
+def _rows_of(name: str, dataset: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+    return (Row(f"row {number} of the data set {name}", dict(row)) for number, row in enumerate(dataset, 1))
 
 
 class Span(NamedTuple):

@@ -13,7 +13,6 @@ from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.runs.describing import choices_of
 from rollgym.trainers.player import Player, once, read_trainer_settings
-from rollgym.trainers.rows import to_task
 from rollgym.trainers.verl import settings
 from rollgym.trainers.verl.outputs import (
     SAMPLE,
@@ -27,6 +26,7 @@ from rollgym.trainers.verl.outputs import (
     statistics_for,
 )
 from rollgym.trainers.verl.policy import VerlPolicy, context_length
+from rollgym.trainers.verl.rows import DataFiles, task_of
 from rollgym.trainers.verl.settings import our_entries
 from rollgym.trainers.verl.stopping import send_error
 
@@ -70,8 +70,9 @@ class AgentLoop:
     ) -> Any:
         player = await once(self._key, partial(self._open, position))
         columns = {name: value for name, value in row.items() if name not in _NOT_THE_TASKS}
-        columns = {**(row.get("extra_info") or {}), **columns, "prompt": row["raw_prompt"]}
-        task = to_task(player.task_maker, columns, "verl")
+        columns["prompt"] = row["raw_prompt"]
+        files = await once((self._key, "files"), self._find_files)
+        task = task_of(player.task_maker, columns, files.survey, files.of_split(position.split))
         group = str(row.get("uid", task.id))
         episode = await self._play(player, task, group, position, sampling_params)
         if episode.later_sequences and not player.engine.may_restart:
@@ -121,6 +122,9 @@ class AgentLoop:
             )
             return as_failed(episode, "setup", f"the prompt is over data.max_prompt_length={prompt_length}")
         return episode
+
+    async def _find_files(self) -> DataFiles:
+        return DataFiles(self._config.data)
 
     async def _open(self, position: TrainingPosition) -> Player:
         spec, ours = read_trainer_settings(

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollgym.concurrency.background import block_on, close_in_background
 from rollgym.concurrency.holding import Holder
-from rollgym.data.columns import PROMPT, QUESTION, find
+from rollgym.data.columns import PROMPT, QUESTION, find, plain_name, scope
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.written import grade_response
@@ -47,7 +47,8 @@ def compute_score(
 
     async def score(tries: int) -> dict[str, float]:
         pool = await once(("score", env, repr(options)), open_pool)
-        task = to_task(TaskMaker(pool.env_class, pool.options), row, "verl")
+        with scope.within(left_alone=map(plain_name, extra_info or ())):  # the model has answered already
+            task = to_task(TaskMaker(pool.env_class, pool.options), row, "verl")
         try:
             reward = await grade_response(pool.new(), task, solution_str)
         except Unavailable:

@@ -2,20 +2,25 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import count, islice, product
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
+from rollgym.data.columns.cells import as_typed, is_number
+from rollgym.data.columns.names import Meaning
 from rollgym.errors import InputError
 
-#: What a gold answer's column says that it holds.
-Meaning = Literal["label", "index", "text", "any"]
+#: What a whole number as the gold stands for: an index from 0, one from 1, or an option's own text.
+Base = Literal[0, 1, "text"]
 
 # As in "A) text", "(A) text", "A. text" and MathQA's "a ) text".
 _LABEL = r"\(?{}\s?[).:]\s*"
 _FIRST_LABEL = re.compile(_LABEL.format("[Aa]"))
 _LABELLED_GOLD = re.compile(r"\(?(?P<label>\w{1,2})\s?(?:[).:]\s*(?P<text>.*))?", re.S)
 _INDEX = re.compile(r"[0-9]{1,6}")
+_NUMBER_LABEL = re.compile(r"\(?([0-9]{1,2})(?:\)|[.:]\s)\s*\S")
+_DIGITS = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 
 
 class Gold(NamedTuple):
@@ -25,6 +30,19 @@ class Gold(NamedTuple):
     #: Usually one. Any of several is right.
     answers: list[Any]
     meaning: Meaning
+
+
+class Index(NamedTuple):
+    """A gold that is a whole number, and what its own row shows of how to read it."""
+
+    column: str
+    numbers: list[int]
+    #: How many options there are.
+    size: int
+    #: Whether each number is also an option's text, as 4 is among "4" and "6", or "4 cm" and "6 cm".
+    may_be_text: bool
+    #: The reading, if the rest of the row settles it.
+    settled: Base | None
 
 
 class Options(NamedTuple):
@@ -52,16 +70,52 @@ class Options(NamedTuple):
             for letter, text in zip(self.letters, texts, strict=True)
         )
 
-    def letters_of(self, golds: Sequence[Gold]) -> str | list[str]:
+    def index_in(self, golds: Sequence[Gold]) -> Index | None:
+        """The first column's gold, if it may be an index."""
+        gold, *others = golds
+        numbers = [int(text) for text in map(_text, gold.answers) if _INDEX.fullmatch(text)]
+        is_index = gold.meaning == "index"
+        if not numbers or gold.meaning == "text" or (self.labels[0].isdecimal() and not is_index):
+            return None
+        may_be_text = not is_index and all(map(self._holding, numbers))
+        if max(numbers) > len(self.texts):
+            settled: Base | None = "text" if may_be_text else 0
+        else:
+            settled = self._reading_shown(numbers[0], others, may_be_text)
+        return Index(gold.column, numbers, len(self.texts), may_be_text, settled)
+
+    def _holding(self, number: int) -> set[int]:
+        """The position of each option whose only number is this one."""
+        digits = str(number)
+        return {
+            at for at, text in enumerate(self.texts) if digits in text and _DIGITS.findall(text) == [digits]
+        }
+
+    def _reading_shown(self, number: int, others: Sequence[Gold], may_be_text: bool) -> Base | None:
+        """By another column that names the option, or by options such as "1) wood" and "2) tin"."""
+        for other in others:
+            if other.meaning != "text" and _INDEX.fullmatch(_text(other.answers[0])):
+                continue
+            named = self.named_by(other.answers[0], other.meaning)
+            if named == {number}:
+                return 0
+            if may_be_text and named & self._holding(number):
+                return "text"
+            if named == {number - 1}:
+                return 1
+        labels = map(_NUMBER_LABEL.match, self.texts)
+        return 1 if all(label and int(label[1]) == at for at, label in enumerate(labels, 1)) else None
+
+    def letters_of(self, golds: Sequence[Gold], base: Base) -> str | list[str]:
         """The letters that the first column names. The others only settle what it leaves open."""
         gold, *others = golds
-        letters = [self._letter_of(answer, gold, others) for answer in gold.answers]
+        letters = [self._letter_of(answer, gold, others, base) for answer in gold.answers]
         return letters[0] if len(letters) == 1 else letters
 
-    def _letter_of(self, answer: Any, gold: Gold, others: Sequence[Gold]) -> str:
-        positions = self.named_by(answer, gold.meaning)
+    def _letter_of(self, answer: Any, gold: Gold, others: Sequence[Gold], base: Base) -> str:
+        positions = self.named_by(answer, gold.meaning, base)
         for other in others:
-            agreed = positions & self.named_by(other.answers[0], other.meaning)
+            agreed = positions & self.named_by(other.answers[0], other.meaning, base)
             positions = agreed or positions
         letters = [self.letters[position] for position in sorted(positions)]
         if len({self.texts[position] for position in positions}) > 1:
@@ -74,8 +128,9 @@ class Options(NamedTuple):
             return letters[0]
         if self._is_several_letters(_text(answer)):
             return _text(answer)
+        first = 1 if base == 1 else 0
         raise InputError(
-            f"the answer {answer!r:.60} is no letter, 0-based index or text of the options "
+            f"the answer {answer!r:.60} is no letter, {first}-based index or text of the options "
             f"{self.texts!r:.200}. If they are not this question's options, rename their column, "
             "as with --column notes=options"
         )
@@ -85,14 +140,20 @@ class Options(NamedTuple):
         letters = re.sub(r"[ ,]", "", answer)
         return len(letters) > 1 and self.labels == self.letters and set(letters) <= set(self.labels)
 
-    def named_by(self, gold: Any, meaning: Meaning) -> set[int]:
-        """The position of each option that the gold could name: by label, by 0-based index or by text."""
+    def named_at_all_by(self, gold: Gold) -> set[int]:
+        """The position of each option that one of the gold's answers names, under any base."""
+        bases: tuple[Base, ...] = (0, 1, "text")
+        readings = product(gold.answers, bases)
+        return {at for answer, base in readings for at in self.named_by(answer, gold.meaning, base)}
+
+    def named_by(self, gold: Any, meaning: Meaning, base: Base = 0) -> set[int]:
+        """The position of each option that the gold could name: by label, by index or by text."""
         spelled = _text(gold)
         by_label = self._by_label(spelled)
         by_text = {position for position, text in enumerate(self.texts) if text == spelled}
         by_index = set()
-        if _INDEX.fullmatch(spelled) and int(spelled) < len(self.texts):
-            by_index.add(int(spelled))
+        if base != "text" and _INDEX.fullmatch(spelled) and 0 <= int(spelled) - base < len(self.texts):
+            by_index.add(int(spelled) - base)
 
         if meaning == "index":
             return by_index
@@ -102,7 +163,7 @@ class Options(NamedTuple):
             return by_label
         if self.labels[0].isdecimal():
             by_index = set()  # the row numbers its options itself
-        if by_index and _is_number(gold) and not self.numeric:
+        if by_index and is_number(gold) and not self.numeric:
             return by_index  # MMLU's 1 among "0", "4", "1" and "6"
         if found := by_label | by_index | by_text:
             return found
@@ -156,11 +217,13 @@ def _from_list(items: Sequence[Any]) -> Options | None:
     texts = [_text(item) for item in items]
     letters = _letters(len(texts))
     texts = _without_labels(texts, letters)
-    return Options(texts, letters, numeric=any(map(_is_number, items)))
+    return Options(texts, list(letters), numeric=any(map(is_number, items)))
 
 
 def _without_labels(texts: list[str], letters: list[str]) -> list[str]:
     """Only if each text starts with its own letter. AQuA has some twice, as in "A)A)21"."""
+    if not _FIRST_LABEL.match(texts[0]):
+        return texts  # the usual case, without building a pattern
     bare = []
     for text, letter in zip(texts, letters, strict=True):
         label = re.match(f"(?:{_LABEL.format(letter)})+", text, re.I)
@@ -195,6 +258,7 @@ def _split_at_labels(text: str, first_label: str, gap: str) -> list[str]:
     return [*items, text]
 
 
+@lru_cache(64)
 def _letters(length: int) -> list[str]:
     """A to Z, then AA, as a spreadsheet names its columns."""
 
@@ -209,12 +273,5 @@ def _label_order(label: Any) -> tuple[int, str]:
     return len(str(label)), str(label)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
 def _text(value: Any) -> str:
-    """Tables with gaps store whole numbers as floats."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return str(value).strip()
+    return str(as_typed(value)).strip()

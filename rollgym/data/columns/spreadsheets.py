@@ -1,0 +1,90 @@
+"""Recognises what a spreadsheet writes into its table by itself: error values, and rows of totals."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from rollgym.data.columns.answers import answer_column
+from rollgym.data.columns.cells import is_blank, unpack
+from rollgym.data.columns.choices import options_of
+from rollgym.data.columns.names import CHOICE_GOLD, CONTEXT, INPUT, PROMPT, QUESTION, find, find_each, pick
+from rollgym.errors import InputError
+
+# In every language, most are in capitals and end in ! or ?. The others are listed.
+_ERROR = re.compile(
+    r"""\#[¡¿]?[^\W\d][\w/.\ ]{1,24}[!?]
+    | \#(?: N/[ADB] | N\.?[VD] | I/T | Н/Д | Δ/Υ | YOK | HIÁNYZIK | NEDOSTUPNÝ | NENÍ_K_DISPOZICI
+          | GETTING_DATA | DIV/0 | REF | VALUE | ERROR )
+    | (?:Err|Fehler|Erreur|Errore|Erro|Fout)\ ?:[57]\d\d
+    | \#{5,}""",  # noqa: RUF001
+    re.VERBOSE,
+)
+#: To such a question, an error value may be the right answer.
+_ABOUT_SPREADSHEETS = re.compile(
+    r"(?i:\bexcel\b|spreadsheet|google sheets|libreoffice|lookup\b)|=[A-Z]+\d*[(/]"
+)
+_TOTAL = re.compile(
+    r"""(?:(?:grand|sub)[ -]?)?
+    (?: totals? | sum | average | mean | count | summe | gesamt(?:summe|ergebnis)? | zwischensumme | ergebnis
+      | insgesamt | mittelwert | anzahl | somme | total\ général | total\ general | total\ geral | sous-total
+      | moyenne | suma | soma | totale(?:\ complessivo)? | (?:eind)?totaal | summa | totalt | razem | celkem
+      | toplam | итого | всего | общий\ итог | 合计 | 总计 | 小计 | 合計 | 総計 | 總計 | 小計 | 합계 | 총계 )
+    (?:\ ?\([^()]*\))? \ ?[:.\uff1a]?
+    | \w+\ (?-i:Total)""",
+    re.I | re.VERBOSE,
+)
+_FIGURE = re.compile(r"[-+$€£]?\ ?\d[\d.,'\s]*[%€]?|=[A-Z]+\(.*\)")
+_PARTS = (*PROMPT, *QUESTION, "body", *CONTEXT, *INPUT, *CHOICE_GOLD, "solution")
+#: No error value or label of totals is longer, and no cell that lists a few of them.
+_LONGEST_LABEL, _LONGEST_LIST = 40, 1000
+_MOST_ITEMS = 20
+
+
+def refuse_spreadsheet_debris(row: Mapping[str, Any]) -> None:
+    question, answer = pick(row, QUESTION + PROMPT), answer_column(row)
+    for place, text in _texts_of_task(row, answer):
+        if _is_error(text.strip()) and not _ABOUT_SPREADSHEETS.search(str(question)):
+            raise InputError(
+                f"{place} holds {text!r}, which is a spreadsheet's error value. "
+                "Mend that cell's formula, or remove the row"
+            )
+    if (label := _total_label(row, question)) and (answer is None or _is_figure(row[answer])):
+        raise InputError(f"this is a spreadsheet's row of totals ({label!r}), and no task. Remove the row")
+
+
+def _texts_of_task(row: Mapping[str, Any], answer: str | None) -> Iterator[tuple[str, str]]:
+    """Each with its place. An error in another column, such as a score, does no harm."""
+    for key in filter(None, (*find_each(row, _PARTS).values(), answer)):
+        yield from ((f"the column {key!r}", text) for text in _short_texts(row[key]))
+    if options := options_of(row):
+        yield from (("an option", text) for text in options.texts)
+
+
+def _short_texts(value: Any) -> Iterator[str]:
+    """An answer may be 100 MB of tests, which are not looked through."""
+    if isinstance(value, str) and len(value) <= _LONGEST_LIST:
+        value = unpack(value)
+        if isinstance(value, str):
+            yield value
+    if isinstance(value, list | dict):
+        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS):
+            yield from _short_texts(item)
+
+
+def _is_error(text: str) -> bool:
+    return bool(_ERROR.fullmatch(text)) and (not text.startswith("#") or text == text.upper())
+
+
+def _total_label(row: Mapping[str, Any], question: Any) -> str | None:
+    """The word stands in the question's place, or else in another cell, beside a count of the questions."""
+    if isinstance(question, str) and len(question) > _LONGEST_LABEL:
+        return None
+    if find(row, ("body", *CONTEXT, *INPUT)):  # "Sum" may be all that there is to ask of them
+        return None
+    cells = row.values() if _is_figure(question) else [question]
+    return next((cell for cell in cells if isinstance(cell, str) and _TOTAL.fullmatch(cell.strip())), None)
+
+
+def _is_figure(value: Any) -> bool:
+    return is_blank(value) or bool(_FIGURE.fullmatch(str(value).strip()))
