@@ -154,7 +154,7 @@ def test_a_body_or_passage_comes_before_its_question():
     [task] = make_env("math").read_tasks([svamp])
     assert (task.prompt, task.answer) == ("Ann has 3 figs. If she eats 1 how many remain?", ["2"])
     assert task_of(article="Tin is soft.", options=TEXTS).prompt == f"Tin is soft.\n\n{PROMPT}"
-    assert task_of(question=None, prompt="Write f.", body="return 1").prompt == "Write f."
+    assert task_of(prompt="Write f.", body="return 1").prompt == "Write f."
 
 
 def test_final_answer_is_an_answer():

@@ -21,6 +21,7 @@ _REFERENCE = re.compile(r"\d+|https?://\S+")
 _TEXT = ("contexts", "sentences", "paragraph_text", "contents", "content", "text", "context", "passage")
 #: A prompt that has so much of a passage's start has the passage, which its author may have cut.
 _START = 200
+_WORD = 20
 
 
 def whole_prompt(prompt: Prompt, row: Mapping[str, Any], *, searches: bool) -> Prompt:
@@ -45,10 +46,17 @@ def whole_prompt(prompt: Prompt, row: Mapping[str, Any], *, searches: bool) -> P
             prompt = extended(prompt, f"column {key!r}", before=f"{passage}\n\n")
     if (given := find(row, INPUT)) and "input" not in left_alone and not holds_nothing(row[given]):
         text = _as_text(row[given])
-        # Some sets keep the whole prompt there once more, in a template.
-        if not (_has(prompt, text) or _has(text, text_of(prompt))):
+        if not _repeats(text, prompt, is_own):
             prompt = extended(prompt, f"column {given!r}", after=f"\n\n{text}")
     return prompt
+
+
+def _repeats(given: str, prompt: Prompt, is_own: bool) -> bool:
+    """Whether an input is in the prompt already, or is the prompt once more, in a template."""
+    shorter, longer = sorted((given, text_of(prompt)), key=len)
+    # A question may have one word of its input by chance, as "Multiply by 2" has the input 2.
+    is_telling = is_own or shorter == longer or len(shorter.split()) > 1 or len(shorter) > _WORD
+    return is_telling and _has(longer, shorter)
 
 
 def text_of(prompt: Prompt) -> str:
@@ -91,6 +99,8 @@ def _question_lacking(prompt: Prompt, row: Mapping[str, Any]) -> str | None:
         return question
     if around.other_rows and around.other_rows.share_the_prompt():
         return question
+    if asked.isascii() and len(asked.split()) < 3:
+        return None  # too little to take for an instruction
     terms = set(_TERM.findall(question.casefold()))
     is_reworded = 2 * len(terms.intersection(_TERM.findall(asked.casefold()))) > len(terms)
     # A `query` may be the SQL that is asked for, and a single word is a problem's name.

@@ -49,6 +49,10 @@ def test_nothing_else_is_added(read, row):
     assert text(read(answer="3", **row)) == "How many?"
 
 
+def test_an_input_that_the_question_has_by_chance_is_added(read):
+    assert text(read(question="Multiply by 2.", input=2, answer="4")) == "Multiply by 2.\n\n2"
+
+
 def test_a_system_message_is_followed_by_the_question(read):
     task = read(prompt=[{"role": "system", "content": SYSTEM}], answer="3")
     assert task.prompt == (Message("system", SYSTEM), Message("user", "How many?"))
