@@ -356,3 +356,10 @@ async def test_the_loop_plays_nothing_without_our_manager_where_plug_ins_are_tur
     with pytest.raises(InputError, match=r"needs its manager.*hooks\.LegacyManager"):
         await verl.fit(["1 0", "0 1"], "trainer.use_v1=False", f"{MANAGER}=null")
     assert not verl.server.words
+
+
+@both_trainers
+async def test_where_indexes_start_is_decided_over_the_training_file(verl, mode):
+    rows = [{"prompt": "1 0 1 0", "choices": ["x", "y", "z"], "answer": gold} for gold in (0, 3)]
+    with pytest.raises(RollgymError, match=r"train\.parquet, row 1 counts from 0, and .*row 2 from 1"):
+        await verl.fit(rows, *mode)

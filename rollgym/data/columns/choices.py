@@ -25,7 +25,7 @@ def options_of(row: Mapping[str, Any]) -> Options | None:
     for name in OPTIONS:
         if (key := find(row, (name,))) and (options := parse_options(unpack(plain(row[key])))):
             return options
-    columns = _option_columns(tuple(row))
+    columns = option_columns(tuple(row))
     if len(columns) < 2:
         return None
     options = parse_options({letter: row[key] for letter, key in columns if not is_blank(row[key])})
@@ -37,7 +37,7 @@ def options_of(row: Mapping[str, Any]) -> Options | None:
 
 
 @lru_cache(256)
-def _option_columns(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+def option_columns(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     """The letter and key of each column such as `A` or `option_a`."""
     found = []
     for key in keys:

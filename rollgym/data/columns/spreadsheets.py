@@ -7,8 +7,18 @@ from typing import Any
 
 from rollgym.data.columns.answers import answer_column
 from rollgym.data.columns.cells import is_blank, unpack
-from rollgym.data.columns.choices import options_of
-from rollgym.data.columns.names import CHOICE_GOLD, CONTEXT, INPUT, PROMPT, QUESTION, find, find_each, pick
+from rollgym.data.columns.choices import option_columns
+from rollgym.data.columns.names import (
+    CHOICE_GOLD,
+    CONTEXT,
+    INPUT,
+    OPTIONS,
+    PROMPT,
+    QUESTION,
+    find,
+    find_each,
+    pick,
+)
 from rollgym.errors import InputError
 
 # In every language, most are in capitals and end in ! or ?. The others are listed.
@@ -35,7 +45,7 @@ _TOTAL = re.compile(
     re.I | re.VERBOSE,
 )
 _FIGURE = re.compile(r"[-+$€£]?\ ?\d[\d.,'\s]*[%€]?|=[A-Z]+\(.*\)")
-_PARTS = (*PROMPT, *QUESTION, "body", *CONTEXT, *INPUT, *CHOICE_GOLD, "solution")
+_PARTS = (*PROMPT, *QUESTION, "body", *CONTEXT, *INPUT, *OPTIONS, *CHOICE_GOLD, "solution")
 #: No error value or label of totals is longer, and no cell that lists a few of them.
 _LONGEST_LABEL, _LONGEST_LIST = 40, 1000
 _MOST_ITEMS = 20
@@ -43,10 +53,10 @@ _MOST_ITEMS = 20
 
 def refuse_spreadsheet_debris(row: Mapping[str, Any]) -> None:
     question, answer = pick(row, QUESTION + PROMPT), answer_column(row)
-    for place, text in _texts_of_task(row, answer):
+    for key, text in _texts_of_task(row, answer):
         if _is_error(text.strip()) and not _ABOUT_SPREADSHEETS.search(str(question)):
             raise InputError(
-                f"{place} holds {text!r}, which is a spreadsheet's error value. "
+                f"the column {key!r} holds {text!r}, which is a spreadsheet's error value. "
                 "Mend that cell's formula, or remove the row"
             )
     if (label := _total_label(row, question)) and (answer is None or _is_figure(row[answer])):
@@ -54,11 +64,11 @@ def refuse_spreadsheet_debris(row: Mapping[str, Any]) -> None:
 
 
 def _texts_of_task(row: Mapping[str, Any], answer: str | None) -> Iterator[tuple[str, str]]:
-    """Each with its place. An error in another column, such as a score, does no harm."""
-    for key in filter(None, (*find_each(row, _PARTS).values(), answer)):
-        yield from ((f"the column {key!r}", text) for text in _short_texts(row[key]))
-    if options := options_of(row):
-        yield from (("an option", text) for text in options.texts)
+    """Each after its column. An error in another column, such as a score, does no harm."""
+    options = (key for _, key in option_columns(tuple(row)))
+    for key in filter(None, (*find_each(row, _PARTS).values(), answer, *options)):
+        for text in _short_texts(row[key]):
+            yield key, text
 
 
 def _short_texts(value: Any) -> Iterator[str]:

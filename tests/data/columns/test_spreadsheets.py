@@ -12,6 +12,7 @@ ERRORS = ("#REF!", "#DIV/0!", "#N/A", "#NAME?", "#BEZUG!", "#NV", "#¡VALOR!", "
         {"question": " #REF! ", "answer": "3"},
         {"golden_answers": ["#N/A"]},
         {"reward_model": {"ground_truth": "#NUM!"}},
+        {"choices": ["3", "#REF!"], "answer": "A"},
         {"option_a": "3", "option_b": "#REF!", "answer": "A"},
     ],
     ids=ascii,
