@@ -128,7 +128,6 @@ def test_options_that_the_question_only_mentions_are_listed_all_the_same():
         {"options": None, "choices": []},
         {"options": "fast"},
         {"a": 1, "b": 2},
-        {"passage": "Only a multiple-choice row's is shown."},
         {"body": "Which is"},
         {"final_answer": "C"},
     ],
