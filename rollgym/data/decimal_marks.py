@@ -1,10 +1,9 @@
 """Reads a table's numeric answers by the decimal mark that their whole column uses."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from rollgym.data.columns.choices import options_of
 from rollgym.data.rows import Columns, Row, read_rows
 from rollgym.errors import InputError
 
-log = logging.getLogger(__name__)
 _FIXED_SPACES = "\u00a0\u2009\u202f"
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+\u2212]?)
@@ -78,10 +76,7 @@ class _AnswerColumn:
             return next(iter(self._marks))
         if self._marks:
             raise _ambiguous(number, f"the column has both {self._marks[',']} and {self._marks['.']}")
-        if number["fraction"] or _is_round(number):
-            raise _ambiguous(number, "no other answer in this table with semicolons shows which")
-        _warn_of_points(self._path)
-        return "."
+        raise _ambiguous(number, "no other answer in this table with semicolons shows which")
 
     def _refuse_if_commas_may_be_points(self, number: re.Match[str]) -> None:
         """Without semicolons, 2,5 is usually two values. So it takes both signs to raise a doubt."""
@@ -120,9 +115,3 @@ def _ambiguous(number: re.Match[str], why: str) -> InputError:
         f"the answer {number[0]!r:.40} could be {whole}.{fraction} or {whole}{fraction}, and {why}. "
         f"Write it as {whole}.{fraction}0 or {whole}{fraction}"
     )
-
-
-@cache
-def _warn_of_points(path: Path) -> None:
-    """Once for each file."""
-    log.warning("%s: an answer such as 3.142 has a decimal point. If it marks thousands, write 3142", path)

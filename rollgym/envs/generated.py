@@ -89,8 +89,7 @@ class TaskMaker:
             refuse_spreadsheet_debris(row)
             refuse_media_columns(row, scope.current().left_alone)
             task = self._kind.task_from_row(row, index)
-        # Contest statements mark their illustrations too, and can be solved from their text and examples.
-        if not (self._reads_media or _is_graded_by_tests(task)):
+        if not self._reads_media:
             refuse_media_markers(task.prompt)
         return task
 
@@ -134,11 +133,6 @@ class MixedTaskMaker:
         source = source_of(row)
         # The task is played where its source leads, so the environment cannot give it another.
         return replace(self.makers.pick(source).from_row(row, index), source=source)
-
-
-def _is_graded_by_tests(task: Task) -> bool:
-    """The `code` environment's answer is an object of its own, where others have text or plain data."""
-    return type(task.answer).__module__.startswith("rollgym.")
 
 
 def _overrides(kind: type[RowHooks[Any]], hook: str) -> bool:

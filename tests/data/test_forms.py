@@ -342,12 +342,13 @@ def test_a_comma_in_a_number_is_its_point_in_a_table_with_semicolons(tmp_path, d
     assert read(tmp_path / "t.csv", columns={"answer": "Wert"}) == [("0", "1,5?", [gold])]
 
 
-def test_a_mark_that_could_be_for_thousands_is_never_passed_in_silence(cli, tmp_path):
+def test_a_mark_that_could_be_for_thousands_is_never_passed_in_silence(tmp_path):
     (tmp_path / "t.csv").write_text("question;answer\nq;1,250\n")
     with pytest.raises(InputError, match=r"line 2: .*could be 1\.250 or 1250"):
         read(tmp_path / "t.csv")
     (tmp_path / "t.csv").write_text("question;answer\nq;3.142\nr;2.718\n")
-    assert cli("probe", "search-r1", "--tasks", tmp_path / "t.csv")[2].count("has a decimal point") == 1
+    with pytest.raises(InputError, match=r"line 2: .*could be 3\.142 or 3142"):
+        read(tmp_path / "t.csv")
     (tmp_path / "items.csv").write_text("item;sid;count\n1;<a_1>;1.250\n")
     with pytest.raises(InputError, match=r"line 2: .*thousands mark"):
         Catalog.read(tmp_path / "items.csv")

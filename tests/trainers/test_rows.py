@@ -108,3 +108,12 @@ def test_check_looks_past_its_limit(cli, tmp_path, trainer):
     for golds, status in (((1, 3), 0), ((1, 3, 0), 1)):
         path = write_rows(tmp_path / "t.jsonl", rows(*golds, metadata={"choices": TEXTS}))
         assert cli("check", tmp_path / "s.json", "--tasks", path, "--limit", 1)[0] == status
+
+
+@pytest.mark.parametrize(
+    "dropped", [{"language": "cpp"}, {"generated_checker": "print(1)"}, {"interaction_format": "Ask."}]
+)
+def test_slime_may_not_drop_how_a_program_is_judged(slimes_task, dropped):
+    assert slimes_task([{"prompt": "Name a metal.", "label": "tin"} | dropped]).answer == ["tin"]
+    with pytest.raises(InputError, match=f"slime drops .*'{next(iter(dropped))}'"):
+        slimes_task([{"prompt": "Add.", "label": '{"inputs": ["1 2"], "outputs": ["3"]}'} | dropped])

@@ -3,6 +3,7 @@
 Each run has a sandboxed process and a folder of its own, after the solution's process has ended.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -24,6 +25,8 @@ exec(compile({source!a}, "checker.py", "exec"))
 # What open-r1's judge allows, whatever the solution's limits are.
 _SCRIPT_SECONDS = 10.0
 _FULL_MARKS = (b"1", b"100", b"1.0", b"100.0")
+# What no output can cause: an unknown name, a wrong signature, or a verdict that is no boolean.
+_MISWRITTEN = re.compile(r"failed with .(?:NameError|TypeError: check\()|returned (?!'(?:false|null)')")
 _NONSENSE = (b"", b"-80417 Quorvex\n")
 
 
@@ -55,14 +58,9 @@ class _FunctionChecker(Checker):
     """`check(input, expected, output)` returns True."""
 
     async def fault(self, cases: Sequence[Case]) -> str | None:
-        for case in cases:
-            # Such a checker may need no expected output, and the row may leave it blank.
-            if case.expected.strip() in (b"", b"null", b'""'):
-                continue
-            objection = await self._objection(case, case.expected)
-            if objection and not (self._rules.wrapped and await self.accepts(case, case.expected[1:-1])):
-                return _refuses_expected(case, objection)
-        return None
+        # The row may expect a cost where a program prints a path, so rejecting that is no fault.
+        objection = await self._objection(cases[0], cases[0].expected) if cases else None
+        return _refuses_expected(cases[0], objection) if objection and _MISWRITTEN.match(objection) else None
 
     async def _objection(self, case: Case, output: bytes) -> str | None:
         parts = (case.input, case.expected, output)

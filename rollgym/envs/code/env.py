@@ -1,7 +1,7 @@
 """The `code` environment."""
 
 import copy
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from textwrap import dedent
@@ -68,6 +68,11 @@ class Code(ToolEnv[CodeOptions, Grader]):
             return cls.tools
         python = BuiltInTool(cls._run_python, "python", prompt.PYTHON_TOOL)
         return (python, BuiltInTool(cls._run_examples, "test", prompt.TEST_TOOL), *cls.tools)
+
+    @classmethod
+    def own_columns(cls) -> Collection[str]:
+        # Contest statements mark their illustrations, and can be solved from their text and examples.
+        return {*super().own_columns(), "<image>"}
 
     @classmethod
     def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:

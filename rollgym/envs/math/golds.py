@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from rollgym.data.columns import ANSWER, find, pick, to_name
+from rollgym.data.columns import ANSWER, pick, to_name
+from rollgym.data.columns.answers import answer_column
 from rollgym.envs.math.answers import boxes, last_answer
 from rollgym.envs.math.choices import read_choice
 from rollgym.envs.math.compare import verdict
@@ -27,9 +28,9 @@ def golds_of(row: Mapping[str, Any], answer: Any, question: str) -> list[str]:
         raise InputError(
             f"no answer: expected a value under one of {', '.join(ANSWER)}, or a `solution` with a box"
         )
-    golds, column = gold_answers(answer), find(row, ANSWER) or "answer"
+    golds, column = gold_answers(answer), answer_column(row) or "answer"
     are_spellings = len(set(golds)) > 1 and all(verdict(golds[0], gold, 1, "", {}) for gold in golds)
-    if len(golds) == 1 or are_spellings or column.lower().endswith("answers"):
+    if len(golds) == 1 or are_spellings or column.lower().endswith(("answers", "truths")):
         return golds
     values, has_words = ", ".join(golds), any(map(_WORD.search, golds))
     if _ANY_ONE.search(request(question)) and not asks_for_a_tuple(question):

@@ -1,6 +1,7 @@
 """slime's rows: it keeps three columns of each, which must hold all of the problem."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from rollgym.data.columns.media import refuse_media_columns
 from rollgym.data.columns.names import CONTEXT, INDEX_FROM, INPUT, has_column
 from rollgym.data.columns.prompts import text_of, whole_prompt
 from rollgym.data.rows import Row, read_rows
+from rollgym.envs.code.formats import read_suite
+from rollgym.envs.code.judging import read_checker
+from rollgym.envs.code.languages import other_language
 from rollgym.errors import InputError
 
 
@@ -51,15 +55,30 @@ class KeptColumns:
         dropped = {key: value for key, value in row.items() if key not in named and not is_blank(value)}
         refuse_media_columns(dropped)
         has_parts = has_column(dropped, (*QUESTION, "body", *CONTEXT, *INPUT)) or options_of(dropped | kept)
-        if not has_parts or is_blank(row.get(self._prompt or "")):
-            return
-        kept, whole = plain(kept), plain(dropped | kept)
-        prompt = bare_task(kept, 0).prompt
-        shown = whole_prompt(prompt, kept, searches=True)
-        options = None if options_of(kept) else options_of(whole)
-        lacks_options = options and (index_of(whole) or not options.are_listed_in(text_of(shown)))
-        if lacks_options or whole_prompt(prompt, whole, searches=True) != shown:
+        lacks_parts = has_parts and not is_blank(row.get(self._prompt or "")) and _lacks_parts(kept, dropped)
+        if lacks_parts or _changes_how_code_is_judged(kept, dropped):
             raise InputError(
                 f"slime drops the columns {list(dropped)}, and part of the problem with them. Move its "
-                f"question, context and options into the column {self._metadata or 'metadata'!r}"
+                "question, context, options, language and checker into the column "
+                f"{self._metadata or 'metadata'!r}"
             )
+
+
+def _lacks_parts(kept: Mapping[str, Any], dropped: Mapping[str, Any]) -> bool:
+    kept, whole = plain(dict(kept)), plain({**dropped, **kept})
+    prompt = bare_task(kept, 0).prompt
+    shown = whole_prompt(prompt, kept, searches=True)
+    options = None if options_of(kept) else options_of(whole)
+    lacks_options = options and (index_of(whole) or not options.are_listed_in(text_of(shown)))
+    return bool(lacks_options) or whole_prompt(prompt, whole, searches=True) != shown
+
+
+def _changes_how_code_is_judged(kept: Mapping[str, Any], dropped: Mapping[str, Any]) -> bool:
+    """Whether the row has a program's tests, and loses its language, its checker or the like."""
+    with suppress(InputError):  # which is for a way of judging that cannot be honoured
+        if not (other_language(dropped) or read_checker(dropped, "stdin")):
+            return False
+    try:
+        return bool(read_suite(kept).cases)
+    except InputError:
+        return False

@@ -89,9 +89,10 @@ def test_a_broken_checker_fails_the_episode_before_the_model_writes(open_env, ro
         open_env().reset(options={"task": read(**row)})
 
 
-def test_a_function_may_do_without_expected_outputs(verdict):
+@pytest.mark.parametrize("expected", ["", "5", "1 2"])
+def test_a_function_may_expect_something_that_is_no_output(verdict, expected):
     checker = "def check(input, expected, output):\n    return int(output.split()[1]) == int(input)"
-    row = {"tests": [{"input": "5", "output": ""}], "checker": checker}
+    row = {"tests": [{"input": "5", "output": expected}], "checker": checker}
     assert [verdict(row, code) for code in (OTHER_RIGHT, "print()")] == ["accepted", "wrong_answer"]
 
 
