@@ -64,7 +64,9 @@ class Algebra:
 
     def near(self, exact: Tree, rounded: Fraction, slack: Fraction) -> bool:
         gap = Formula("|", (minus(exact, rounded),))
-        return not variables(exact) and self.equal(Formula("\\max", (gap, slack)), slack)
+        if slack and not variables(exact):
+            return self.equal(Formula("\\max", (gap, slack)), slack)
+        return self.equal(exact, rounded)
 
     def is_multiple(self, first: Tree, second: Tree, positive: bool) -> bool:
         """Whether their ratio is a constant other than 0, and so the same at two independent points."""
@@ -130,13 +132,11 @@ def _points(tree: Tree) -> Iterator[dict[str, Fraction]]:
     """Values for the variables, of all sizes and both signs, and around the formula's steps if it has any."""
     names, used = sorted(variables(tree)), functions(tree)
     whole = [name for name in names if name in ("k", "m", "n", "N") or used & _COUNTING]
-    # Several letters other than x, y and z are lengths, masses or counts, unless bars say otherwise.
-    signs = (1,) if len(names) > 1 and not {"x", "y", "z", "|"} & {*names, *used} else (1, -1)
     draw = random.Random(0)
     for number, size in enumerate(_SIZES * 3 if names else _SIZES[:1]):
         values = {name: size * Fraction(draw.randrange(102, 202), 101) for name in names}
         values |= {name: Fraction(math.ceil(values[name]) + draw.randrange(5)) for name in whole}
-        yield {name: x if number < len(_SIZES) else x * draw.choice(signs) for name, x in values.items()}
+        yield {name: x if number < len(_SIZES) else x * draw.choice((1, -1)) for name, x in values.items()}
     if used & {*_STEPPED, *_COUNTING}:
         own = {int(part) + gap for part in parts(tree) if isinstance(part, Fraction) for gap in (-1, 0, 1)}
         steps = [Fraction(step) for step in sorted({*range(1, 61), *own}) if step > 0]

@@ -13,7 +13,8 @@ _LABEL = re.compile(
 _CLAUSE = re.compile(
     rf"(?<=\S)(?: ?(\()|,? ?(?=\\forall)|,? (?={TEXT}?(?:for|where|with) )| ?[,|] ?)"
     rf"(?P<words>(?:(?!{TEXT}?(?:and|or) )[{TEXT}\\]?(?<!\\(?=in|ge))[a-zA-Z]++ ?){{1,12}})"
-    r"(?:\\in ?\\mathbb\{(?P<set>[NZQR])\}(?P<positive>[_^]\{(?:\+|> ?0)\})?|(?P<bound>(?:\\ge|>) ?\d+))?"
+    r"(?:\\in ?(?:\\mathbb\{)?(?P<set>[NZQR])\}?(?P<positive>[_^]\{(?:\+|> ?0|\\cdot)\})?"
+    r"|(?P<bound>(?:\\ge|>) ?\d+))?"
     rf"(?(1)\))(?=$|\\\}}|(?:[,;]|,? ?{TEXT}?(?:and|or)) ?[a-z](?:\(| ?=))"
 )
 _QUANTIFIERS = frozenset(("forall", "all", "any", "each", "every", "some", "arbitrary"))
@@ -21,9 +22,9 @@ _FILLERS = frozenset(("for", "where", "with", "a", "an", "is", "of", "number", "
 # How a question may name each domain that is narrower than the real numbers.
 _DOMAINS = {
     "integer": r"integer|mathbb ?\{?[ZN]",
-    "natural": r"(?:positive|negative) integer|natural|mathbb ?\{?(?:N|Z\}?[_^])",
+    "natural": r"(?:positive|negative) integer|natural|sequence|mathbb ?\{?(?:N|Z\}?[_^])",
     "rational": r"rational|mathbb ?\{?Q",
-    "positive": r"positive|natural|mathbb ?\{?(?:N|[ZQR]\}?[_^])|\(0, ?\+?\\infty",
+    "positive": r"positive|natural|sequence|mathbb ?\{?(?:N|[ZQR]\}?[_^])|\(0, ?\+?\\infty",
 }
 _SETS = {"Z": "integer", "N": "natural", "Q": "rational", "R": "real"}
 

@@ -3,25 +3,17 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, starmap
+from operator import attrgetter
 
-from rollgym.envs.math import questions, values
+from rollgym.envs.math import formulas, questions, values
 from rollgym.envs.math.algebra import Algebra
 from rollgym.envs.math.choices import Choice, read_choice, same_picks
 from rollgym.envs.math.claims import claim_of
 from rollgym.envs.math.copies import is_copy
-from rollgym.envs.math.formulas import (
-    PI,
-    Formula,
-    Tree,
-    combine,
-    functions,
-    minus,
-    parts,
-    radians,
-    variables,
-)
+from rollgym.envs.math.formulas import PI, Formula, Tree, minus, parts, radians, variables
 from rollgym.envs.math.notation import LETTER, TEXT, readable
 from rollgym.envs.math.numbers import Number, read_number, same_number
+from rollgym.envs.math.questions import has_variable
 from rollgym.envs.math.units import Unit
 from rollgym.envs.math.values import Clock, Group, Numeral, Quantity, Relation, Text, Value, is_group
 from rollgym.envs.math.words import NUMBERS
@@ -111,10 +103,8 @@ class _Comparison:
             return bool(re.search(rf"[a-zA-Z]\({right}\)", gold if "=" in gold else self._question))
         is_period = {right, given} <= set("kmn") and re.search(r"\\pi|°", gold)
         is_declared = re.search(rf"(?:integer|where) {TEXT}?{given}\b|\b{given} ?\\in", answer)
-        is_free = (is_declared or right + given in "cCc") and not questions.has_variable(
-            self._question, right
-        )
-        return bool(is_period or is_free) and not questions.has_variable(self._question, given)
+        is_free = (is_declared or {right, given} <= set("cCK")) and not has_variable(self._question, right)
+        return bool(is_period or is_free) and not has_variable(self._question, given)
 
     def _same(self, gold: Value, given: Value) -> bool:
         if gold == given:
@@ -138,10 +128,8 @@ class _Comparison:
                 # A question that only mentions the base may be asking for the value in base ten.
                 is_asked_for = re.search(rf"\b(?:in|to) base[- $]*{given.base}\b[$ ]*[.?]", self._question)
                 return bool(is_asked_for) and gold == read_number(given.digits or "0")
-            case Number(), Formula() if gold.slack(is_gold=True):
-                return self._algebra.near(given, gold.value, gold.slack(is_gold=True))
-            case Formula(), Number() if given.slack():
-                return self._algebra.near(gold, given.value, given.slack())
+            case (Number() as number, Formula() as tree) | (Formula() as tree, Number() as number):
+                return self._algebra.near(tree, number.value, number.slack)
         first, second = _tree(gold), _tree(given)
         return first is not None and second is not None and self._algebra.equal(first, second)
 
@@ -167,7 +155,11 @@ class _Comparison:
         """Values with names, as in `y = 2, x = 1`, go by those. Others go by their place."""
         if _names(gold) and _names(given):
             return self._same_in_any_order(gold, given)
-        if names := _names(given):
+        if {name[:3] for name in _names(given)} == {"min", "max"} and all(
+            isinstance(x, Number) for x in gold
+        ):
+            gold = sorted(gold, key=attrgetter("value"), reverse=_names(given)[0].startswith("max"))
+        elif names := _names(given):
             order = questions.order_of(names, self._question)
             given = [given[names.index(name)] for name in order or ()]
         return self._same_in_order(gold, given)
@@ -186,7 +178,7 @@ class _Comparison:
         if is_group(given, "()", "[]"):
             return self._is_tuple(wanted, given.items) and self._same_sequence(wanted, given.items)
         # x = 1, y = 2 has an order, while the roots x_1 = 1, x_2 = 2 have none.
-        are_unknowns = any(len({name[0] for name in _names(listed)}) > 1 for listed in (wanted, offered))
+        are_unknowns = any(len({name.split("_")[0] for name in _names(x)}) > 1 for x in (wanted, offered))
         if are_unknowns or questions.asks_for_an_order(self._question):
             return not is_group(given, "set") and self._same_sequence(wanted, offered)
         if len(offered) < len(wanted):
@@ -210,8 +202,12 @@ class _Comparison:
 
     def _same_quantity(self, gold: Value, given: Value) -> bool:
         first, second = (x if isinstance(x, Quantity) else Quantity(x, Unit()) for x in (gold, given))
-        if self._same_angle(first, second) or self._same_angle(second, first):
-            return True
+        for degrees, other in ((first, second), (second, first)):
+            angles = _tree(degrees.value), _tree(other.value)
+            is_pair = degrees.unit == Unit(frozenset({"degree"})) and other.unit.measures <= {"rad"}
+            if is_pair and angles[0] is not None and angles[1] is not None and PI in parts(angles[1]):
+                is_allowed = questions.may_ask_for_any_angle(self._question)
+                return is_allowed and self._algebra.equal(radians(angles[0]), angles[1])
         if first.unit.conflicts_with(second.unit) or not self._fits_the_question(first, second.unit):
             return False
         if isinstance(first.value, Clock) and isinstance(second.value, Clock):
@@ -224,19 +220,11 @@ class _Comparison:
             return True
         return self._scale_is_implied(first, second) and self._same(first.value, second.value)
 
-    def _same_angle(self, degrees: Quantity, other: Quantity) -> bool:
-        first, second = _tree(degrees.value), _tree(other.value)
-        if first is None or second is None or degrees.unit != Unit(frozenset({"degree"})):
-            return False
-        is_radians = other.unit.measures <= {"rad"} and PI in parts(second)
-        is_asked_for = is_radians and questions.may_ask_for_any_angle(self._question)
-        return is_asked_for and self._algebra.equal(radians(first), second)
-
     def _fits_the_question(self, gold: Quantity, unit: Unit) -> bool:
         """Whether an answer may add this unit. In a vote there is no question to go by."""
-        if unit.scale_word == "percent" and gold.unit.scale_word != "percent":
-            if gold.unit.measures:
-                return False
+        if "percent" in (unit.scale_word, gold.unit.scale_word) and unit.scale_word != gold.unit.scale_word:
+            if gold.unit.scale_word == "percent" or gold.unit.measures:
+                return not (unit.measures or gold.unit.measures)
             if not self._question or questions.may_ask_for_a_percentage(self._question):
                 return True
             # 30% is still a way to write the share 0.3.
@@ -318,14 +306,14 @@ def _entries(group: Group) -> Sequence[Value]:
 def _names(listed: Sequence[Value]) -> list[str]:
     """The names in a list such as `x = 1, y = 2`, if each value has its own."""
     names = [x.written[0] for x in listed if isinstance(x, Relation) and set(x.signs) == {"="}]
-    return names if len(set(names)) == len(listed) > 1 else []
+    return names if len(set(names)) == len(listed) > 1 and not re.search("[-+]", "".join(names)) else []
 
 
 def _is_constant(value: Value) -> bool:
     if isinstance(value, Quantity):
         return _is_constant(value.value)
     if isinstance(value, Formula):
-        return not variables(value) and not any(name[0].isalpha() for name in functions(value))
+        return not variables(value) and not any(name[0].isalpha() for name in formulas.functions(value))
     return isinstance(value, Number | Numeral | Clock)
 
 
@@ -346,7 +334,7 @@ def _names_its_unit(marked: Quantity, other: Quantity) -> bool:
     """If the gold is 5\\text{ m}, the m of the answer 5m is that unit."""
     if not isinstance(marked.value, Number) or len(marked.unit.measures) != 1 or marked.unit.scale_word:
         return False
-    return other.value == combine("*", marked.value.value, *map(Formula, *marked.unit.measures))
+    return other.value == formulas.combine("*", marked.value.value, *map(Formula, *marked.unit.measures))
 
 
 def _times(clock: Clock, unit: Unit) -> set[tuple[int, ...]]:

@@ -34,6 +34,11 @@ _ASKS_FOR_A_FORM = re.compile(
     r"\b(?:as|to|into) an? (?:\w+ )?(?:decimal|fraction|percent|mixed number|product|power)"
     r"|\b(?:scientific|standard|decimal) (?:notation|form)|\b[Ff]actor(?:i[sz]| \W{0,2}\d)"
 )
+# For a verb, a count that is higher in an answer that has not done all that it says.
+_LEFT_UNDONE: dict[str, Callable[[Tree], int]] = {
+    "expand": lambda tree: sum(_head(x) == "+" for x in parts(tree) if variables(x)),
+    "factor": lambda tree: -sum(1 + (_head(x) == "^") for x in operands_of("*", tree) if variables(x)),
+}
 
 
 def is_copy(gold: str, answer: str, question: str, is_right: Callable[[str], bool | None]) -> bool:
@@ -73,14 +78,16 @@ def _restates(answer: str, original: str, gold: str, question: str) -> bool:
     form, asked, right = (_form(read(text)) for text in (choice.text if choice else answer, original, gold))
     if form is None or asked is None or right is None or {form, asked} & {right, *operands_of("=", right)}:
         return False
-    head = "+" if len(operands_of("+", asked)) > 1 else "*"
+    head = "+" if _head(asked) == "+" else "*"
     holds_it = any(Counter(operands_of(head, asked)) <= Counter(operands_of(head, x)) for x in parts(form))
     rearranges_it = _leaves(form) == _leaves(asked) and _leaves(form).total() > _leaves(right).total()
-    keeps_functions = functions(form) >= functions(asked) - functions(right) - {"="} > set()
-    is_about_shape = bool(re.search(r"\b(?:factor|expand)", question, re.I))
-    keeps_shape = is_about_shape and _is_sum(form) == _is_sum(asked) != _is_sum(right)
+    # cos 15° is no more worked out as sin 75°, but tan x may well be simpler than sin x / cos x.
+    left, to_remove = (functions(tree) - functions(right) - {"="} for tree in (form, asked))
+    keeps_functions = bool(to_remove and (left >= to_remove or (left and not variables(asked))))
+    measures = [count for verb, count in _LEFT_UNDONE.items() if verb in question.lower()]
+    is_unfinished = any(count(form) > count(right) for count in measures)
     is_as_long = _is_plain(gold) and not _is_plain(answer) and _leaves(form).total() >= _leaves(asked).total()
-    return holds_it or rearranges_it or keeps_functions or keeps_shape or is_as_long
+    return holds_it or rearranges_it or keeps_functions or is_unfinished or is_as_long
 
 
 def _form(value: Value) -> Tree | None:
@@ -107,6 +114,5 @@ def _leaves(tree: Tree) -> Counter[Tree]:
     return Counter(part for part in parts(tree) if part not in (1, -1) and not getattr(part, "arguments", ()))
 
 
-def _is_sum(tree: Tree) -> bool:
-    """Whatever constant it is multiplied by."""
-    return [getattr(part, "head", "") for part in operands_of("*", tree) if variables(part)] == ["+"]
+def _head(tree: Tree) -> str:
+    return tree.head if isinstance(tree, Formula) else ""

@@ -1,6 +1,7 @@
 """The `math` environment."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -134,7 +135,8 @@ class Math(ToolEnv[MathOptions, None]):
         else:
             answer = last_answer(reply, self.options.answer_line)
         boxed = boxes(reply)
-        if answer and len(boxed) > 1 and answer in boxed:
+        takes_one_back = re.search(r"\b(?:wrong|mistake|incorrect)\b", reply.partition("\\boxed")[2])
+        if answer and len(boxed) > 1 and answer in boxed and not takes_one_back:
             # Every box counts then, so that a wrong value cannot be offered beside the right ones.
             wanted = min(len(members(read(gold))) for gold in gold_answers(self.task.answer))
             if len(members(read(answer))) < wanted:

@@ -65,7 +65,8 @@ _REWRITES = [
         (r"\(\$\)", f"({DOLLAR})"),
         (r"[$~\s]+", " "),
         (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
-        (r"\*\*", ""),
+        (r"\*\*|(?<=\})\.(?=[)\]])", ""),
+        (r"<sup>([^<]*)</sup>", r"^{\1}"),
         (r"\*", r"\\cdot "),
         ("<=", r"\\le "),
         (">=", r"\\ge "),
@@ -85,9 +86,12 @@ _REWRITES = [
         (rf"(\\frac|\\binom|log_) ?({_TOKEN})", r"\1{\2}"),
         *[(rf"((?:\\frac|\\binom){_BRACED}) ?({_TOKEN})", r"\1{\2}")] * 3,
         (r"^(\([^&]*\))\^\{(?:T|\\top)\}$", r"\1"),
-        (r"\\mathbb\{R\} ?(?:\\setminus|-) ?\\\{([^,]+)\\\}", r"(-\\infty,\1)\\cup(\1,\\infty)"),
+        (r"\\mathbb\{R\}(?= ?(?:\\setminus|-))", r"(-\\infty,\\infty)"),
+        (r"([(\[][^,]+),([^,]+[)\]]) ?(?:\\setminus|-) ?\\\{([^,]+)\\\}", r"\1,\3)\\cup(\3,\2"),
+        (r"\\textcircled\{(\d)\}", r"(\1)"),
     )
 ]
+_SYSTEM = re.compile(r"(?:\\\{ ?|(?=\\begin\{cases))\\begin\{(cases|array)\}(?:\{l\})?([^&]*)\\end\{\1\}")
 _THIN_COMMA = re.compile(r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))")
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
 _WRAPPED = re.compile(r'\\\((.*)\\\)|\\\[(.*)\\\]|"(.*)"|__(.*)__', re.S)
@@ -110,6 +114,7 @@ def _rewritten(answer: str) -> str | None:
     text = normalize("NFKC", _SCRIPT.sub(_from_script, answer).translate(_UNICODE)).translate(_UNICODE)
     text = _THIN_COMMA.sub("", _unwrapped(text).replace(TEXT, ""))
     text = _FONT.sub(_without_font, _COMMAND.sub(lambda command: _SYNONYMS.get(command[1], command[0]), text))
+    text = _SYSTEM.sub(lambda system: system[2].strip().removesuffix("\\\\").replace("\\\\", ", "), text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)

@@ -32,13 +32,11 @@ class Number:
     step: Fraction | None = None
     text: str = field(default="", compare=False)
 
-    def slack(self, is_gold: bool = False) -> Fraction:
-        """How far off an exact value may be, if this is a decimal long enough to stand for one."""
-        # Data sets round their golds to few places, as in 21.93.
-        places, digits = (2, 4) if is_gold else (6, 5)
-        if self.step and self.step <= Fraction(1, 10**places) and self.digits >= digits:
-            return self.step / 2
-        return Fraction(0)
+    @property
+    def slack(self) -> Fraction:
+        """How far off an exact value may be, if this decimal has the places and digits to stand for one."""
+        is_long = self.step and self.step <= Fraction(1, 10**6) and self.digits >= 5
+        return self.step / 2 if self.step and is_long else Fraction(0)
 
     def times(self, factor: Fraction) -> "Number":
         return Number(self.value * factor, self.digits, self.step and self.step * abs(factor))
@@ -54,10 +52,10 @@ def read_number(text: str) -> Number | None:
 def same_number(gold: Number, given: Number) -> bool:
     gap = abs(gold.value - given.value)
     if not (gold.step and given.step):
-        return gap <= max(gold.slack(is_gold=True), given.slack())
+        return gap <= max(gold.slack, given.slack)
     # Two decimals are equal or not, except that a program may print 0.3 as 0.30000000000000004.
     short, long = sorted((gold, given), key=lambda number: number.digits)
-    is_noise = short.digits <= 12 and long.digits >= _FLOAT_DIGITS and long.slack() > 0
+    is_noise = short.digits <= 12 and long.digits >= _FLOAT_DIGITS and long.slack > 0
     return gap == 0 or (is_noise and gap * 10**15 <= abs(long.value))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from string import ascii_lowercase
 
 from rollgym.envs.math import words
 
@@ -10,7 +11,7 @@ from rollgym.envs.math import words
 _KINDS = """
     nm mm cm m km in ft yd mi | acre ha | mg g kg lb oz ton | ml l gal qt pt | ms s min h day week month year
     | dollar cent euro yen rupee won lb | degree rad | c f k | j kj cal kcal ev kwh | w kw | hz khz mhz
-    | pa kpa atm | kb mb gb
+    | n kn | pa kpa atm | kb mb gb
 """
 _OPPOSITES = [
     ({"profit", "gain", "gained"}, {"loss", "lose", "lost"}),
@@ -19,13 +20,13 @@ _OPPOSITES = [
 ]
 # The units whose symbol is one letter, and the words of a question that may be answered in each.
 _SYMBOLS = {"m": "met(?:er|re)s?|how (?:far|high|tall|deep)", "s": "seconds", "h": "hours?", "g": "grams?"}
-_SYMBOLS |= {"L": "lit(?:er|re)s?", "N": "newtons|force", "J": "joules|energy", "W": "watts", "V": "volts"}
+_SYMBOLS |= {"L": "lit(?:er|re)s?", "N": "newtons|force", "J": "joules", "W": "watts", "V": "volt(?:s|age)"}
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+(?=[A-Z])")
 _VERB = (
     r"\b(?:how|what|find|compute|calculate|determine|express|give|convert|answer|solve"
     r"|list|enter|write|return|represent|arrange|sort|order)\b"
 )
-_ASKS = re.compile(rf"\?|{_VERB}", re.I)
+_ASKS = re.compile(rf"\?|__|{_VERB}", re.I)
 _MODIFIERS = r"(?:(?:more|fewer|less|total|whole|full|extra|square|cubic|degrees(?= [cfk])) )*"
 _UNIT = rf"{_MODIFIERS}([a-z]+)(?:(?: per |/)([a-z]+))?\b"
 _HOW_MANY = re.compile(rf"\b(?:how many|number of) (?={_UNIT})")
@@ -36,15 +37,16 @@ _PERCENTAGE = re.compile(r"%|per ?cent|interest rate|rate of (?:interest|return)
 _DOLLARS = re.compile(r"\$\d|\bdollars?\b")
 
 # The words from a verb on, up to a clause that only describes what is given.
-_ASKED = rf"(?:^in|(?<!the ){_VERB})(?:(?!\b(?:that|which|if|when|where|whose)\b)[^.?]){{0,200}}?"
+_ASKED = rf"(?:^in|(?<!the ){_VERB})(?:(?!\b(?:that|which|if|when|where|whose)\b)(?!\. )[^?]){{0,200}}?"
 _SORTED = r"(?:in|de)creasing|(?:a|de)scending|(?:least|(?:small|great|larg|low|high)est) (?:to|first)"
 _IN_ORDER = re.compile(rf"{_ASKED}(?:{_SORTED}|in (?:that|this) order|ordered (?:pair|triple)\b)")
 _UNKNOWNS = re.compile(
-    rf"{_VERB}[^.?]{{0,200}}\brespectively|\?.*\?|solve the system"
+    rf"{_VERB}.{{0,200}}\brespectively|\?.*\?|__[^_]{{9,}}__|and how m|solve the system|first \w+ terms"
     r"|\b(?:find|determine|compute|calculate|what (?:is|are)) (?:the )?(?:values? of )?"
-    r"(?:[^ ,]+,? ){1,3}and (?!simplify|express|give|write|enter|round|prove|show|(?:the )?m(?:ax|in)im)"
+    r"(?:\W*[a-z]\W*, \W*[a-z]\b|(?:[^ ,]+,? ){1,3}and )"
+    r"(?!simplify|express|give|write|enter|round|prove|show|(?:the )?m(?:ax|in)im)"
 )
-_TUPLE = re.compile(r"\b(?:list|vector|pair|triple|tuple|coordinates?|system|eigen ?values)\b|\[\w,", re.I)
+_TUPLE = re.compile(r"\b(?:list|vector|gradient|pair|triple|tuple|coordinates?|system|eigen ?values)\b|\[\w,")
 _GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"\alpha \beta \gamma")
 
 
@@ -54,8 +56,11 @@ def contradicts(measures: frozenset[str], nouns: frozenset[str], question: str) 
     for kind in map(set, map(str.split, _KINDS.split("|"))):
         if kind & asked and kind & measures and not kind & asked & measures:
             return True
+    is_count = (
+        not asked and "how many" in request(question) and not re.search(r"[$€]\d|dollar|°|circ", question)
+    )
     said = {words.singular(word) for word in re.findall("[a-z]+", request(question))}
-    return any(
+    return (is_count and bool(measures & {"dollar", "euro", "degree"})) or any(
         nouns & given and said & opposite and not said & given
         for pair in _OPPOSITES
         for given, opposite in (pair, pair[::-1])
@@ -92,7 +97,7 @@ def may_ask_for_any_angle(question: str) -> bool:
 
 def is_calculus(question: str) -> bool:
     """Whether a `\\log` with no base is the natural one."""
-    return bool(re.search(r"\\(?:int|lim|infty)|integral|derivative", question)) and "base" not in question
+    return bool(re.search(r"\\(?:int|lim|infty)|integral|deriv|f'", question)) and "base" not in question
 
 
 def asks_for_an_order(question: str) -> bool:
@@ -107,19 +112,19 @@ def asks_for_all(question: str) -> bool:
 
 
 def asks_for_a_tuple(question: str) -> bool:
-    return bool(_TUPLE.search(question)) and not re.search(r"interval|range|domain|inequalit", question)
+    may_be_interval = re.search(r"interval|range|domain|inequalit|for wh(?:ich|at)", request(question))
+    return bool(_TUPLE.search(request(question))) and not may_be_interval
 
 
 def order_of(names: Sequence[str], question: str) -> list[str] | None:
     """The order in which the question lists these unknowns, or else the usual one, if they have one."""
-    name = rf"(?<![a-zA-Z\\])(?:{'|'.join(map(re.escape, names))})(?![a-zA-Z])"
+    name = rf"(?<![a-zA-Z\\])({'|'.join(map(re.escape, names))})(?![a-zA-Z])"
     text = re.sub(r"[a-zA-Z]{3,}", lambda word: word[0].lower(), re.sub(r"\$|\\[()]", "", question))
-    for run in reversed(re.findall(rf"{name}(?:(?: ?, ?|,? and )(?:the )?{name})+", text)):
-        if sorted(order := re.findall(name, run)) == sorted(names):
-            return order
-    if all(re.match("[a-zA-Z](?![a-z])", name) for name in names):
-        return sorted(names)
-    return next((order.split() for order in _GREEK_TUPLES if sorted(order.split()) == sorted(names)), None)
+    runs = [run[0] for run in re.finditer(rf"{name}(?:(?: ?, ?|,? and )(?:the )?{name})+", text)]
+    orders = [*(re.findall(name, run) for run in reversed(runs)), *map(str.split, _GREEK_TUPLES)]
+    if "".join(sorted({name[0].lower() for name in names})) in ascii_lowercase:
+        orders.append(sorted(name for name in names if not name[1:2].isalpha()))
+    return next((order for order in orders if sorted(order) == sorted(names)), None)
 
 
 @lru_cache(256)

@@ -17,7 +17,14 @@ _PART = re.compile(rf"\\cdot|{_WORD}|\^\{{-?[23]\}}")
 _MERIDIEM = re.compile(rf"(?<=\d) ?{TEXT}?([ap])\. ?{TEXT}?m\.?$", re.I)
 _ENDS_IN_VALUE = re.compile(r"(?:[\d)}\]!]|\\pi)$")
 _LONGEST = 120
-_SYNONYMS = {"%": "percent", "pct": "percent", "^{2}": "square", "^{3}": "cubic", "\\Omega": "ohm"}
+_SYNONYMS = {
+    "%": "percent",
+    "pct": "percent",
+    "^{2}": "square",
+    "^{3}": "cubic",
+    "\\Omega": "ohm",
+    "`A": "amp",
+}
 # Nouns that are also fractions. They count as nouns where the question has them.
 _COINS_AND_PARTS = ("quarter", "half", "halve")
 

@@ -74,7 +74,7 @@ _FACTOR = re.compile(
     r"(-?(?:[\d.]++|\\frac\{\d+\}\{(?:\d+|\d*\\sqrt\{\d+\})\}|\\sqrt\{\d+\})|-)"
     r" ?(?:\\cdot ?)?(?=[(\[]?\\begin)"
 )
-_SET_BUILDER = re.compile(rf"{LETTER}(?: ?\\in ?\\mathbb\{{R\}})? ?[|:](.*(?:[<>]|\\[lgn]e).*)")
+_SET_BUILDER = re.compile(rf"{LETTER}(?: ?\\in ?\\mathbb\{{R\}})? ?[|:](.*(?:[<>]|\\[lgn]e|=.*\\pi).*)")
 _CLOCK = re.compile(r"\d{1,2}(?: ?: ?[0-5]\d){1,2}", re.A)
 _NUMERAL = re.compile(
     r"\(?(?P<digits>-?[\dA-Z][\dA-Z.]*)\)?"

@@ -22,7 +22,7 @@ _UNITS = """
     | degree deg ° 度 | rad radian | c celsius | f fahrenheit | k kelvin | n newton | j joule
     | kj kilojoule | cal calorie | kcal kilocalorie | ev electronvolt | w watt | kw kilowatt | kwh | v volt
     | amp ampere | ohm omega | hz hertz | khz kilohertz | mhz megahertz | pa pascal | kpa kilopascal | atm
-    | kb kilobyte | mb megabyte | gb gigabyte | am | pm | square sq squared | cubic cu cubed
+    | kn kilonewton | kb kilobyte | mb megabyte | gb gigabyte | am | pm | square sq squared | cubic cu cubed
 """
 _MEASURES = {spelling: (unit.split()[0],) for unit in _UNITS.split("|") for spelling in unit.split()} | {
     "mph": ("mi", "h"),

@@ -74,19 +74,13 @@ KINDS = {
         x\sqrt{x} == \sqrt{x^3} ;; x^{3/2} !! x^2
         x == \sqrt[3]{x^3} !! \sqrt{x^2} ;; \min(x, 1000) ;; \arcsin(\sin x) ;; x + 10^{-300}
         xy == \frac{(x+y)^2-x^2-y^2}{2} !! |xy| ;; \sqrt{x^2y^2}
-        \frac{\sqrt{b}}{a} == \sqrt{\frac{b}{a^2}} !! \frac{b}{a}
+        a+b == \sqrt[3]{(a+b)^3} !! \sqrt{(a+b)^2}
+        12.25 == \frac{49}{4} !! \sqrt{150}
         \ln|x| == \frac12\ln x^2 ;; \ln|x^2|/2 !! \ln x
         \sqrt2 + 1 == \frac{1}{\sqrt2-1} !! \sqrt2 + 1 + e^{-1000} ;; \sqrt{2 + 10^{-200}} + 1 ;; \sqrt2 + \cos(10^{-90})
         2^{1006}\sqrt{2^{2010}+2}-2^{2011} == \sqrt{2^{4022}+2^{2013}}-2^{2011} !! 2 ;; \sqrt{2^{4024}+2^{2014}}-2^{2012}
         2^{2^{100}} + 1 == 1 + 2^{2^{100}}
         2i == \sqrt{-4} ;; (1+i)^2 !! -\sqrt{-4}
-    """,
-    "rounded golds": r"""
-        21.93 == 21\frac{13}{14} ;; \frac{307}{14} !! 21\frac{12}{13} ;; 21.9 ;; 21.931 ;; 22
-        41.495 == 17+10\sqrt6 !! 17+10\sqrt5
-        0.33 !! \frac13
-        3.14 !! \pi
-        125.5 !! \frac{1883}{15}
     """,
     "quantifiers and conditions": r"""
         f(x)=x+3 == f(x)=x+3 \text{ for all } x ;; f(x) = x+3, \forall x \in \mathbb{R} ;; f(x)=x+3 \quad (x \in \mathbb R) ;; f(x)=x+3 \text{ for every real number } x ;; f(t)=3+t ;; f(y)=y+3 \text{ for all } y \in ℝ
@@ -162,6 +156,8 @@ KINDS = {
         x=5 == 5 ;; 5 = x ;; x = \frac{10}{2} = 5 !! y=5 ;; x=-5
         5 == x=5 ;; a+b=5 ;; 2+3=5 ;; f(2) = 5 ;; \approx 5 ;; \text{Area} = 5 !! 3=5 ;; x=3=5 ;; 2x=5 ;; x>5 ;; x \ne 5 ;; 3 \approx 5
         y = 2x+3 == 2x+3 ;; 2x-y+3=0 ;; y-3=2x !! y=2x-3 ;; x=2y+3 ;; 0=0
+        y = \pm 2x == 2x \pm y = 0 !! x \pm 2y = 0
+        3^x \ge x^2 == 3<sup>x</sup>≥x<sup>2</sup> !! 3<sup>x</sup>≥x
         x+y=1 == 2x+2y=2 ;; y=1-x !! 1 ;; x-y=1
         \sqrt2 == \sqrt{2} \approx 1.41 ;; √2 ;; sqrt(2) ;; 2^{1/2} ;; \sqrt{3+2\sqrt2}-1 !! 1.41
     """,
@@ -279,6 +275,32 @@ BY_QUESTION = [
         r"Find $a_n$ for $n \geq 2$.",
         r"n^2 == a_n=n^2 \text{ for all } n \ge 2 !! a_n=n^2 \text{ for all } n \ge 3",
     ),
+    ("Arrange $0.3$, $0.25$, $0.4$ in descending order.", "0.4, 0.3, 0.25 !! 0.25, 0.3, 0.4"),
+    ("Find $a$, $b$, $c$ such that $(x+1)(2x+3)=ax^2+bx+c$.", "2, 5, 3 == c=3, a=2, b=5 !! 3, 5, 2"),
+    ("How many hens and how many cows are there?", "6, 4 !! 4, 6"),
+    ("Its coefficient is ____, and its degree is ____.", "-5, 3 !! 3, -5"),
+    (
+        "Find the maximum and minimum of $y$.",
+        r"4, -2 == -2, 4 ;; \text{min} = -2, \text{max} = 4 !! \text{max} = -2, \text{min} = 4",
+    ),
+    ("What are the slope and the intercept?", "3, -2 !! m=-2, b=3"),
+    ("For which $t$ is the length of the vector at most 2?", "[1,5] !! (1,5) ;; 1, 5"),
+    (
+        "Solve the system.",
+        r"2, 3 == \begin{cases} x=2 \\ y=3 \end{cases} ;; \left\{\begin{array}{l} y=3 \\ x=2 \end{array}\right. !! \begin{cases} x=3 \\ y=2 \end{cases}",
+    ),
+    ("How many students are there?", r"18 == 18 students !! \$18 ;; 18^\circ"),
+    ("What percent of 50 is 9?", r"18\% == 18 !! \$18"),
+    ("Find the force in newtons.", r"12 N == 12 !! 12\text{ kN} ;; 12\text{ A}"),
+    ("Find the angle.", r"\frac{\pi}{3} !! \frac{\pi}{3}^\circ"),
+    (
+        "Find the general term of the sequence.",
+        r"a_n=2^n == a_n=2^n \ (n \in N^*) ;; 2^n \text{ for } n \ge 1 !! 2^n \text{ for } n \ge 2",
+    ),
+    (
+        "Find the domain.",
+        r"[-1,2) \cup (2,\infty) == [-1,\infty) \setminus \{2\} !! (-1,\infty) \setminus \{2\}",
+    ),
     ("Find all such pairs.", r"(3x, 5x+1) == (3t, 5t+1) \text{ for some integer } t !! (3t, 5t+1)"),
     (r"Evaluate $\int_1^2 \frac{dx}{x}$.", r"\log 2 == \ln 2 !! \log_{10} 2"),
     (r"Solve $10^x=2$.", r"\log 2 == \log_{10} 2 !! \ln 2"),
@@ -311,6 +333,10 @@ COPIES = [
     ("Simplify this expression in $x$: $19x+1-4x$", "15x+1 !! 19x+1-4x"),
     ("Combine like terms: $-7x-2x$", "-9x !! -2x-7x"),
     ("Expand $(y+1)^2/2$.", r"\frac{y^2}{2}+y+\frac12 == \frac{y^2+2y+1}{2} !! \frac{(y+1)(y+1)}{2}"),
+    (r"Compute $\cos 15^\circ$.", r"\frac{\sqrt6+\sqrt2}{4} !! \sin 75^\circ"),
+    ("Expand $(x+3)(x-5)$.", "x^2-2x-15 !! x(x-5)+3(x-5)"),
+    ("Factor $x^4-16$.", "(x-2)(x+2)(x^2+4) == (x^2+4)(2+x)(x-2) !! (x^2-4)(x^2+4)"),
+    ("Factor $2x^2+4x+2$.", "2(x+1)^2 == 2(x+1)(x+1) !! 2(x^2+2x+1)"),
     (r"Consider $\sqrt{75}$. Simplify it.", r"5\sqrt3 !! \sqrt{75}"),
     (r"Write in simplest form: $\frac{x^2-1}{x-1}$", r"x+1 == 1+x !! \frac{x^2-1}{x-1} ;; \frac{1-x^2}{1-x}"),
     (

@@ -217,6 +217,7 @@ async def test_several_boxes_are_one_answer_only_for_several_values():
         ("(-3, 8)", r"\boxed{-3} and \boxed{8}", 0),
         ("3, 3", r"\boxed{3} and \boxed{3}", 1),
         ("3, 3", r"\boxed{3}", 0),
+        ("-3, 8", r"It is \boxed{8}. No, that is wrong. It is \boxed{-3}.", 0),
         ("8", r"\boxed{8} and \boxed{-3}", 0),
         (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8, -3}", 1),
         (r"So $\boxed{-3}$ and $\boxed{8}$.", r"\boxed{8}", 0),
