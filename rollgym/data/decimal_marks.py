@@ -14,7 +14,7 @@ from rollgym.errors import InputError
 
 _FIXED_SPACES = "\u00a0\u2009\u202f"
 _NUMBER = re.compile(
-    rf"""(?P<sign>[-+\u2212]?)
+    rf"""(?P<sign>(?:[A-Za-z]\ ?=\ ?)?[-+\u2212]?)
     (?P<whole> [1-9]\d{{0,2}} (?:[.\ {_FIXED_SPACES}]\d{{3}})+ | \d+ )
     (?: ,(?P<fraction>\d++) )?
     (?P<rest> [eE][-+]?\d+ | [^\d,]* )""",

@@ -251,6 +251,8 @@ class TaskFiles:
                 if self.skip_blank_answers:
                     return None
                 cure = "This row's answer is blank; to leave such rows out, pass --skip-blank-answers"
+                if not has_column(row.fields, ANSWER):
+                    cure += ". If it is in a column of another name, pass --column answer=NAME"
                 raise InputError(f"{error}. {cure}") from None
             if self.skip_blank_answers and _is_without_answer(task, row.fields):
                 return None

@@ -12,6 +12,8 @@ _TEST_COLUMNS = (
     *("test_cases", "test_list", "unit_tests", "input_output", "entry_point"),
     *("public_tests", "private_tests", "public_test_cases", "private_test_cases"),
 )
+# NuminaMath has these in place of an answer.
+_NO_GOLD = ("proof", "notfound")
 _TEST_KEYS = ({"inputs", "outputs"}, {"input", "output"}, {"test_cases"}, {"functional"}, {"assert_case"})
 _TEST_CODE = re.compile(r"^\s*(assert \S+\(.*|def check\(candidate\):)$", re.MULTILINE)
 _SEMANTIC_ID = re.compile(r"(<\|sid_begin\|>)?(<(s_)?[a-z]_\d+>){2,}(<\|sid_end\|>)?")
@@ -24,6 +26,8 @@ def refuse_foreign_row(row: Mapping[str, Any], task: Task, environment: type) ->
     """
     answer = unpack(task.answer)
     answers = answer if isinstance(answer, list) else [answer]
+    if find(row, ("problem",)) and task.answer in _NO_GOLD:
+        raise InputError(f"the answer {task.answer!r} says that there is none to compare; remove such rows")
     is_code = pick(row, ("ability",)) in ("code", "coding") or any(map(_is_tests, answers))
     if is_code or (task.answer is None and find(row, _TEST_COLUMNS)):
         found, other = "a program's tests", "code"

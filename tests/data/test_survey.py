@@ -143,3 +143,33 @@ def test_a_clean_copy_keeps_the_base_without_the_row_that_showed_it(cli, tmp_pat
     copy.write_text(copy.read_text().splitlines()[0])
     spec = make_env("search-r1")
     assert list(spec.read_tasks(copy)) == list(spec.read_tasks(path, limit=1))
+
+
+@pytest.mark.parametrize(
+    ("names", "golds"),
+    [
+        ("answerA answerB answerC", ["2", "3"]),
+        ("answer0 answer1 answer2", [1, 0]),
+        ("option1 option2 option3", ["2", "1"]),
+        ("opa opb opc", [1, 0]),
+        ("A B C", [2, 3]),
+    ],
+)
+def test_options_may_have_a_column_each(names, golds):
+    options = dict(zip(names.split(), ["sat", "ran", "hid"], strict=True))
+    task, _ = make_env("search-r1").read_tasks(
+        [{"question": "Q?", "label": gold} | options for gold in golds]
+    )
+    assert (task.prompt, task.answer) == ("Q?\nA. sat\nB. ran\nC. hid", ["B"])
+
+
+@pytest.mark.parametrize("columns", [{"a": 3, "b": 4, "c": 5}, {"answer1": "two", "answer2": "three"}])
+def test_other_columns_that_run_in_order_are_no_options(columns):
+    [task] = make_env("math").read_tasks([{"question": "Q?", "answer": 3} | columns])
+    assert (task.prompt, task.answer) == ("Q?", ["3"])
+
+
+def test_a_gold_that_no_index_could_be_shows_that_the_golds_are_values():
+    rows = [(["2", "3", "5", "7"], 2), (["21", "2.5", "23", "24"], 2.5), (["2", "0", "5", "7"], 0)]
+    tasks = make_env("math").read_tasks([{"question": "Q?", "choices": c, "answer": a} for c, a in rows])
+    assert [task.answer for task in tasks] == [["A"], ["B"], ["B"]]

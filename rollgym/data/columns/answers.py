@@ -87,6 +87,8 @@ def refuse_rivals(row: Mapping[str, Any], options: Options | None) -> None:
         key, differing = _naming_other_options(row, options)
     if key is None or plain_name(key) in _CERTAIN:
         return
+    if options is None and (solution := _solution_against_flag(row, key)):
+        differing.append(solution)
     for other in differing:
         name = plain_name(other)
         if name != "label" and not (name == "target" and _is_tag(row[other], row[key])):
@@ -94,6 +96,15 @@ def refuse_rivals(row: Mapping[str, Any], options: Options | None) -> None:
                 f"the columns {key!r} ({row[key]!r:.60}) and {other!r} ({row[other]!r:.60}) give different "
                 f"answers. Remove one, or name the right one, as with --column answer={other}"
             )
+
+
+def _solution_against_flag(row: Mapping[str, Any], key: str) -> str | None:
+    """A `label` of 0 or 1 may say whether the row's solution is right, if that boxes another number."""
+    solution = find(row, ("solution",))
+    if plain_name(key) != "label" or to_name(row[key]) not in ("0", "1") or solution is None:
+        return None
+    is_other_number = _NUMBER.fullmatch(_gist(str(row[solution]))) and not _agree(row[key], row[solution])
+    return solution if is_other_number else None
 
 
 def _naming_other_options(row: Mapping[str, Any], options: Options) -> tuple[str | None, list[str]]:

@@ -1,13 +1,16 @@
 """Finds a multiple-choice row's options and golds among its columns."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
-from string import ascii_uppercase
 from typing import Any
 
 from rollgym.data.columns.cells import golds_in, is_blank, plain, to_name, unpack
 from rollgym.data.columns.names import CHOICE_GOLD, GOLD, OPTIONS, find, find_each, pick, plain_name
 from rollgym.data.columns.options import Gold, Index, Options, parse_options
+
+_OPTION_COLUMN = re.compile(r"(?:(option|choice|op|answer|ending)_?)?([a-z0-9])")
+_NAMED_OPTION = re.compile(r"option|choice|op[a-z]$")
 
 
 def with_flat_question(row: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -29,23 +32,27 @@ def options_of(row: Mapping[str, Any]) -> Options | None:
     if len(columns) < 2:
         return None
     options = parse_options({letter: row[key] for letter, key in columns if not is_blank(row[key])})
-    # Columns called A and B could be anything, unless the answer names one of them.
-    are_named_options = all(len(plain_name(key)) > 1 for _, key in columns)
-    if options and (are_named_options or to_name(pick(row, GOLD)).upper() in options.labels):
+    # Columns called A and B, or answer1 and answer2, could be anything, unless the answer names one of them.
+    if options is None or all(_NAMED_OPTION.match(plain_name(key)) for _, key in columns):
         return options
-    return None
+    gold = to_name(pick(row, GOLD)).upper()
+    are_words = len(columns) > 2 and all(re.search(r"[^\W\d]", text) for text in options.texts)
+    is_index = are_words and gold.isdecimal() and int(gold[:9]) <= len(columns)
+    return options if gold in options.labels or is_index else None
 
 
 @lru_cache(256)
 def option_columns(keys: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The letter and key of each column such as `A` or `option_a`."""
-    found = []
+    """The label and key of each column such as `A`, `option_a` or `ending0`, as far as they run in order."""
+    found: dict[str, list[tuple[str, str]]] = {}
     for key in keys:
-        letter = plain_name(key).removeprefix("option_").removeprefix("choice_").upper()
-        if len(letter) == 1 and letter in ascii_uppercase:
-            found.append((letter, key))
-    in_order = enumerate(sorted(found))
-    return [(letter, key) for position, (letter, key) in in_order if letter == chr(ord("A") + position)]
+        if (name := _OPTION_COLUMN.fullmatch(plain_name(key))) and (name[1] or name[2].isalpha()):
+            found.setdefault(name[1] or "", []).append((name[2].upper(), key))
+    runs = []
+    for columns in map(sorted, found.values()):
+        first = columns[0][0] if columns[0][0] in "01" else "A"
+        runs.append([column for at, column in enumerate(columns) if column[0] == chr(ord(first) + at)])
+    return max(runs, key=len, default=[])
 
 
 def golds_of(row: Mapping[str, Any], options: Options) -> list[Gold]:

@@ -26,6 +26,7 @@ _CONTAINER = re.compile(r"[\w./-]+(?::\d+/[\w./-]+)?[:@][\w.:-]+|(?:localhost|[\
 _MARKER = re.compile(
     r"""<(?:image|img|audio|video)(?:[ _]?\d+|_placeholder|\s[^<>]{0,40}src=[^<>]{0,300})?\ ?/?>
     | <\|(?:image|audio|video|vision)\w{0,12}\|> | <start_of_image>
+    | \[img[^][]{0,40}\][^][]{1,300}\[/img\] | \\includegraphics[\[{]
     | !\[[^][\n]{0,200}\]\([^()\s]{0,300}(?:[./]\w)[^()\n]{0,300}\)""",
     re.I | re.VERBOSE,
 )

@@ -43,7 +43,10 @@ _FIRST_GOLD = (*INDEX_FROM, *USUAL_ANSWER, "final_answer", *CHOICE_GOLD)
 #: Every name for the gold of a multiple-choice row, in order of rank.
 GOLD = tuple(dict.fromkeys((*_FIRST_GOLD, *OTHER_ANSWER)))
 #: What a question is about. These go before it, and `INPUT` goes after it.
-CONTEXT = ("passage", "article", "narrative", "context", "contexts", "story", "paragraph", "table")
+CONTEXT = (
+    *("passage", "article", "narrative", "context", "contexts", "story", "paragraph"),
+    *("pre_text", "table", "post_text"),
+)
 INPUT = ("input",)
 #: Names that mark a table's header, of tasks, passages, catalogues or responses.
 KNOWN = frozenset(

@@ -75,6 +75,8 @@ class Options(NamedTuple):
         gold, *others = golds
         numbers = [int(text) for text in map(_text, gold.answers) if _INDEX.fullmatch(text)]
         is_index = gold.meaning == "index"
+        if not (numbers or is_index) and is_number(gold.answers[0]) and _text(gold.answers[0]) in self.texts:
+            return Index(gold.column, [], len(self.texts), True, "text")  # as 2.5 or -1, which no index is
         if not numbers or gold.meaning == "text" or (self.labels[0].isdecimal() and not is_index):
             return None
         may_be_text = not is_index and all(map(self._holding, numbers))

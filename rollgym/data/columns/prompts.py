@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.core.task import Message, Prompt, Rendered
 from rollgym.data.columns import scope
-from rollgym.data.columns.cells import holds_nothing, is_number, plain, to_name, unpack
+from rollgym.data.columns.cells import golds_in, holds_nothing, is_number, plain, to_name, unpack
 from rollgym.data.columns.names import CONTEXT, INPUT, PROMPT, QUESTION, find, find_each, pick, plain_name
 from rollgym.errors import InputError
 
@@ -22,6 +22,7 @@ _TEXT = ("contexts", "sentences", "paragraph_text", "contents", "content", "text
 #: A prompt that has so much of a passage's start has the passage, which its author may have cut.
 _START = 200
 _WORD = 20
+_FINISHED = re.compile(r"\\boxed\{.*\}|#### *\S|</answer>|```.*```", re.S)
 
 
 def whole_prompt(prompt: Prompt, row: Mapping[str, Any], *, searches: bool) -> Prompt:
@@ -37,6 +38,9 @@ def whole_prompt(prompt: Prompt, row: Mapping[str, Any], *, searches: bool) -> P
     body = None if is_own else pick(row, ("body",))
     if isinstance(body, str) and isinstance(prompt, str) and body.strip() not in prompt:
         prompt = f"{body.strip()} {prompt}"  # a body and its question may be one sentence
+    instruction = None if is_own or "instruction" in left_alone else pick(row, ("instruction",))
+    if isinstance(instruction, str) and not _has(prompt, instruction):
+        prompt = extended(prompt, "instruction", before=f"{instruction.strip()}\n\n")
     for name, key in reversed(find_each(row, CONTEXT).items()):
         # HotpotQA's questions, which have these facts, are written to stand without their documents.
         is_corpus = searches or "supporting_facts" in row
@@ -49,6 +53,16 @@ def whole_prompt(prompt: Prompt, row: Mapping[str, Any], *, searches: bool) -> P
         if not _repeats(text, prompt, is_own):
             prompt = extended(prompt, f"column {given!r}", after=f"\n\n{text}")
     return prompt
+
+
+def without_reply(prompt: Prompt, answer: Any) -> Prompt:
+    """A set made for fine-tuning ends each conversation with the solution, which is no prefill."""
+    if not isinstance(prompt, tuple) or len(prompt) < 2 or prompt[-1].role != "assistant":
+        return prompt
+    reply = prompt[-1].content
+    golds = (re.escape(to_name(gold)) for gold in golds_in(answer) if isinstance(gold, str))
+    gives_gold = any(re.search(rf"(?<!\w){gold}(?!\w)", reply, re.I) for gold in golds if len(gold) < _START)
+    return prompt[:-1] if gives_gold or _FINISHED.search(reply) else prompt
 
 
 def _repeats(given: str, prompt: Prompt, is_own: bool) -> bool:

@@ -23,7 +23,7 @@ from rollgym.data.columns.names import (
     plain_name,
 )
 from rollgym.data.columns.options import Base, Gold, Options
-from rollgym.data.columns.prompts import extended, text_of, whole_prompt
+from rollgym.data.columns.prompts import extended, text_of, whole_prompt, without_reply
 from rollgym.errors import InputError
 
 
@@ -94,13 +94,15 @@ def bare_task(row: Mapping[str, Any], index: int) -> Task:
     # A table cannot tell 42 from "42", and the same tasks should come of either.
     if is_number(answer):
         answer = f"{Decimal(to_name(answer)):f}"  # in a formula, the e of 1e-07 is Euler's number
-    return Task(
+    task = Task(
         id=to_name(index if task_id is None else task_id),
         source="" if source is None else to_name(source),
         prompt=prompt,
         answer=answer,
         extra={key: value for key, value in row.items() if key not in keys},
     )
+    prompt = without_reply(task.prompt, answer)
+    return task if prompt is task.prompt else replace(task, prompt=prompt)
 
 
 def _with_options(task: Task, row: Mapping[str, Any], options: Options) -> Task:

@@ -48,9 +48,8 @@ def read_choice(answer: str, options: Mapping[str, str]) -> Choice | None:
         letter = match["round"] or match["plain"]
         after = match["after_round"] or match["number"] or match["after_plain"] or match["bracketed"] or ""
         is_ratio_or_list = re.match(rf"\w ?: [A-Za-z] ?(?:[:=]|$)|.*[,;] {TEXT}?[A-J]: ", text)
-        if after and (
-            is_ratio_or_list or letter not in ("ABCDEFGHIJ" if match["plain"] else "ABCDEFGHIJabcde")
-        ):
+        labels = "ABCDEFGHIJ" if match["plain"] else "ABCDEFGHIJabcde"
+        if after and (is_ratio_or_list or letter not in labels):
             return None
         choice = Choice(letter, _as_latex(after), marked=text != letter and letter.upper() <= "J")
     elif match := _TRAILING.fullmatch(text):

@@ -172,7 +172,8 @@ class _Comparison:
         if is_group(gold, "union") and is_group(given, "list"):
             return self._same_in_any_order(gold.items, offered)
         if is_group(gold, "()", "[]", "matrix") and is_group(given, "list"):
-            return self._is_tuple(_entries(gold), offered) and self._same_sequence(_entries(gold), offered)
+            is_tuple = gold.kind == "matrix" or self._is_tuple(gold.items, offered)
+            return is_tuple and self._same_sequence(_entries(gold), offered)
         if not is_group(gold, "list"):
             return self._same_in_any_order(wanted, offered)
         if is_group(given, "()", "[]"):

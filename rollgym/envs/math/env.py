@@ -76,10 +76,9 @@ class Math(ToolEnv[MathOptions, None]):
     async def grade(self, answer: str) -> Reward:
         question = probes.question(self.task)
         options = options_of(question, self.task.extra.get("choices"))
-        golds, seconds = gold_answers(self.task.answer), self.options.verify_seconds
-        verdicts = [
-            await asyncio.to_thread(verdict, gold, answer, seconds, question, options) for gold in golds
-        ]
+        context = self.options.verify_seconds, question, options
+        golds = gold_answers(self.task.answer)
+        verdicts = [await asyncio.to_thread(verdict, gold, answer, *context) for gold in golds]
         return Reward(any(verdicts), {"verify_timeout": None in verdicts})
 
     async def agrade(self, actions: Sequence[Action]) -> Reward:
@@ -119,9 +118,7 @@ class Math(ToolEnv[MathOptions, None]):
     def respellings(self, task: Task) -> dict[str, str]:
         gold, question = gold_answers(task.answer)[0], probes.question(task)
         others = formula_respellings(gold).items()
-        return _in_boxes(
-            {name: text for name, text in others if not is_copy(gold, text, question, lambda _: True)}
-        )
+        return _in_boxes({name: x for name, x in others if not is_copy(gold, x, question, lambda _: True)})
 
     def expected_turn(self) -> Turn:
         return Turn(stop=self.tool_stops())

@@ -184,10 +184,10 @@ class _Parser:
         argument = self.until(_BRACKETS[bracket]) if bracket else self._bare_argument()
         if name in ("\\log", "\\lg"):
             tree = over(Formula("\\ln", (argument,)), Formula("\\ln", (base,)))
+        elif name == "\\exp":
+            tree = Formula("^", (E, argument))
         else:
-            tree = (
-                Formula("^", (E, argument)) if name == "\\exp" else Formula(name, operands_of(",", argument))
-            )
+            tree = Formula(name, operands_of(",", argument))
         return tree if power is None else Formula("^", (tree, power))
 
     def _bare_argument(self) -> Tree:

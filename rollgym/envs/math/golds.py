@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from rollgym.data.columns import ANSWER, pick, to_name
+from rollgym.data.columns import ANSWER, pick, to_name, unpack
 from rollgym.data.columns.answers import answer_column
 from rollgym.envs.math.answers import boxes, last_answer
 from rollgym.envs.math.choices import read_choice
@@ -28,20 +28,24 @@ def golds_of(row: Mapping[str, Any], answer: Any, question: str) -> list[str]:
         raise InputError(
             f"no answer: expected a value under one of {', '.join(ANSWER)}, or a `solution` with a box"
         )
+    if isinstance(texts := unpack(answer), list) and texts and all(isinstance(text, str) for text in texts):
+        answer = texts
     golds, column = gold_answers(answer), answer_column(row) or "answer"
     are_spellings = len(set(golds)) > 1 and all(verdict(golds[0], gold, 1, "", {}) for gold in golds)
     if len(golds) == 1 or are_spellings or column.lower().endswith(("answers", "truths")):
         return golds
-    values, has_words = ", ".join(golds), any(map(_WORD.search, golds))
+    # As a column too, which two values without brackets equal. In brackets they could be an interval.
+    whole = [f"[{', '.join(golds)}]", "\\begin{pmatrix}" + "\\\\".join(golds) + "\\end{pmatrix}"]
+    has_words = any(map(_WORD.search, golds))
     if _ANY_ONE.search(request(question)) and not asks_for_a_tuple(question):
         return golds
     if asks_for_all(question) or asks_for_a_tuple(question) or asks_for_an_order(question):
         if not has_words:
-            return [f"[{values}]", values] if asks_for_all(question) else [f"[{values}]"]
+            return [*whole, ", ".join(golds)] if asks_for_all(question) else whole
     elif has_words or any(read_choice(gold, {}) for gold in golds):
         return golds
     elif not any(isinstance(item, str) for item in answer):
-        return [f"[{values}]"]
+        return whole
     raise InputError(
         f"the answer {golds!r:.80} may be one answer of several values, or alternatives. For one answer, "
         "write it as one text, such as '2, 5'. For alternatives, read it with --column answers=" + column
@@ -53,10 +57,7 @@ def gold_answers(answer: Any) -> list[str]:
     given = answer if isinstance(answer, list | tuple) else [answer]
     texts = [_spelled(item) for item in given if isinstance(item, str | int | float)]
     # GSM8K's model solutions end in a line "A: 18", while a gold may start with "A: 12, B: 18".
-    golds = [
-        _solution_answer(text, "####" if "####" in text or "\nA:" not in text else "A:") or text
-        for text in texts
-    ]
+    golds = [_solution_answer(x, "A:" if "\nA:" in x and "####" not in x else "####") or x for x in texts]
     if not golds or len(golds) < len(given) or not all(golds):
         raise InputError(f"the answer must be text, a number or a list of them, not {answer!r:.80}")
     return golds

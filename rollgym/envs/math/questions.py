@@ -56,9 +56,7 @@ def contradicts(measures: frozenset[str], nouns: frozenset[str], question: str) 
     for kind in map(set, map(str.split, _KINDS.split("|"))):
         if kind & asked and kind & measures and not kind & asked & measures:
             return True
-    is_count = (
-        not asked and "how many" in request(question) and not re.search(r"[$€]\d|dollar|°|circ", question)
-    )
+    is_count = "how many" in request(question) and not (asked or re.search(r"[$€]\d|dollar|°|circ", question))
     said = {words.singular(word) for word in re.findall("[a-z]+", request(question))}
     return (is_count and bool(measures & {"dollar", "euro", "degree"})) or any(
         nouns & given and said & opposite and not said & given

@@ -17,14 +17,7 @@ _PART = re.compile(rf"\\cdot|{_WORD}|\^\{{-?[23]\}}")
 _MERIDIEM = re.compile(rf"(?<=\d) ?{TEXT}?([ap])\. ?{TEXT}?m\.?$", re.I)
 _ENDS_IN_VALUE = re.compile(r"(?:[\d)}\]!]|\\pi)$")
 _LONGEST = 120
-_SYNONYMS = {
-    "%": "percent",
-    "pct": "percent",
-    "^{2}": "square",
-    "^{3}": "cubic",
-    "\\Omega": "ohm",
-    "`A": "amp",
-}
+_SYNONYMS = {"%": "percent", "^{2}": "square", "^{3}": "cubic", "\\Omega": "ohm", f"{TEXT}A": "amp"}
 # Nouns that are also fractions. They count as nouns where the question has them.
 _COINS_AND_PARTS = ("quarter", "half", "halve")
 
@@ -42,11 +35,8 @@ class Unit(Struct, frozen=True):
 
     def conflicts_with(self, other: "Unit") -> bool:
         """A unit may be left out, but two that are given must agree."""
-        if self.measures and other.measures and self.measures != other.measures:
-            return True
-        return bool(self.nouns and other.nouns) and not (
-            self.nouns <= other.nouns or other.nouns <= self.nouns
-        )
+        nouns_agree = self.nouns <= other.nouns or other.nouns <= self.nouns
+        return not nouns_agree or bool(self.measures and other.measures and self.measures != other.measures)
 
 
 def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
@@ -60,15 +50,14 @@ def split_unit(text: str, question: str) -> tuple[str, Unit] | None:
     position = max(len(text) - _LONGEST, 0)
     while start := _START.search(text, position):
         value, tail = text[: start.start()], text[start.start() :]
-        is_product = (
-            bool(re.match(r" \([a-zA-Z](?![)^]|/[a-z]+\))", tail)) and len(start["word"]) == 1
-        )  # 2 (m - n)
+        # In 2 (m - n), the m is no unit.
+        is_product = len(start["word"]) == 1 and re.match(r" \([a-zA-Z](?![)^]|/[a-z]+\))", tail)
         starts_unit = not is_product and _starts_unit(value, start["gap"], start["word"], tail, question)
         if starts_unit and _TAIL.fullmatch(tail):
             if words.states_a_condition(tail.replace(TEXT, "")):
                 return None
             text = value
-            parts += _PART.findall(re.sub(rf"per {TEXT}?cent\b", "percent", tail))
+            parts += _PART.findall(re.sub(rf"per {TEXT}?cent\b|pct\b", "percent", tail))
             break
         position = start.end()
     unit = _unit(parts, question) if parts and text else None
@@ -93,9 +82,7 @@ def _starts_unit(value: str, gap: str, word: str, tail: str, question: str) -> b
             is_marked_off = (gap == " (" and name != "k") or tail.startswith(" m/s")
             return is_marked_off or questions.makes_a_unit_of(question, name)
         # With no space, 3mg and 2am are products.
-        return (
-            bool(gap) or len(name) > 2 or name in ("cm", "mm", "km", "kg", "ft", "lb", "oz") or ":" in value
-        )
+        return bool(gap) or len(name) > 2 or name in "cm mm km kg ft lb oz" or ":" in value
     return words.is_noun(name) and (bool(gap) or not name.isascii())
 
 

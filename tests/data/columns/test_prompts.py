@@ -84,3 +84,17 @@ def test_a_context_that_the_environment_reads_itself_is_not_added():
 
     [task] = make_env(Own).read_tasks([{"question": "How many?", "context": PASSAGE}])
     assert (task.prompt, task.extra) == ("How many?", {"context": PASSAGE})
+
+
+@pytest.mark.parametrize(
+    ("last", "is_kept"),
+    [("So \\boxed{3}.", False), ("She has 3.", False), ("```\nprint(1)\n```", False), ("Step 13:", True)],
+)
+def test_a_conversation_loses_its_solution_but_not_a_prefill(read, last, is_kept):
+    messages = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": last}]
+    assert (last in text(read(messages=messages, answer=3))) == is_kept
+
+
+def test_an_instruction_and_the_text_around_a_table_are_part_of_the_problem(read):
+    task = read(instruction="Modulo 5.", pre_text=["Above."], table="a | b", post_text=["Below."], answer=3)
+    assert text(task) == "Above.\n\na | b\n\nBelow.\n\nModulo 5.\n\nHow many?"

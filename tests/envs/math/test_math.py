@@ -254,6 +254,8 @@ async def test_the_probe_tries_the_questions_own_formula():
     [
         ({"question": "Give the path.", "answer": [0, 3, 4]}, ["[0, 3, 4]", "0, 3, 4"], ["0", "4, 3, 0"]),
         ({"question": "Give the periods.", "answer": [2, 2]}, ["[2, 2]"], ["2"]),
+        ({"question": "Use Cramer's rule.", "answer": [-1, 4]}, ["(-1, 4)", "-1, 4"], ["4, -1"]),
+        ({"question": "3+4?", "reward_model": {"ground_truth": '["7"]'}}, ["7"], ["8"]),
         ({"question": "Find a and b.", "answer": ["2", "5"]}, ["[2, 5]", "a=2, b=5"], ["2", "5"]),
         ({"question": "Find all roots.", "answer": [2, -2]}, ["[2, -2]", "-2, 2"], ["2"]),
         ({"question": "Give one root.", "answer": [2, -2]}, ["2", "-2"], ["[2, -2]"]),
@@ -310,3 +312,17 @@ def test_a_number_past_the_limit_is_refused_without_working_it_out(answer):
 def test_the_time_limit_ends_a_comparison():
     assert verdict("x^2-1", "(x-1)(x+1)", 5, "", {}) is True
     assert verdict("x^2-1", "(x-1)(x+1)", 1e-9, "", {}) is None
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"answer": "proof"}, "none to compare"),
+        ({"label": 1, "solution": "\\boxed{7}"}, "different answers"),
+        ({"problem": "See [img]a.png[/img]", "answer": 7}, "marker"),
+        ({"answer_number": 7}, "--column answer=NAME"),
+    ],
+)
+def test_a_row_whose_gold_could_not_be_earned_is_refused(row, cause):
+    with pytest.raises(InputError, match=cause):
+        list(make_env("math").read_tasks([{"problem": "3+4?"} | row]))
