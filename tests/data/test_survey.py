@@ -3,6 +3,7 @@
 import csv
 from itertools import cycle
 
+import pyarrow.parquet
 import pytest
 
 from rollgym import InputError, Task, ToolEnv, make_env
@@ -173,3 +174,9 @@ def test_a_gold_that_no_index_could_be_shows_that_the_golds_are_values():
     rows = [(["2", "3", "5", "7"], 2), (["21", "2.5", "23", "24"], 2.5), (["2", "0", "5", "7"], 0)]
     tasks = make_env("math").read_tasks([{"question": "Q?", "choices": c, "answer": a} for c, a in rows])
     assert [task.answer for task in tasks] == [["A"], ["B"], ["B"]]
+
+
+def test_a_parquet_copy_which_could_lose_the_base_is_refused(cli, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows(1, 4)), path := tmp_path / "t.parquet")
+    status, _, err = cli("probe", "search-r1", "--tasks", path, "--clean", tmp_path / "clean.parquet")
+    assert status != 0 and "indexes from 1" in " ".join(err.split())

@@ -20,6 +20,7 @@ from rollgym.errors import InputError, RollgymError
 from rollgym.runs.output import check_output, gzip_if_named, open_output
 
 log = logging.getLogger(__name__)
+_SAMPLED = 100
 _CHANGED = "a task file changed while it was being probed; run the command again"
 
 
@@ -44,6 +45,18 @@ class CleanCopy:
             raise InputError(f"cannot write {out}: {folder} is not a writable folder")
         if self._parquet:
             self._schema = _common_schema(paths, out, same_ids)
+            self._refuse_lost_base()
+
+    def _refuse_lost_base(self) -> None:
+        """The rows that show that indexes start at 1 may be dropped, and the schema has no room to say so."""
+        rows = (row for path in self._paths for row in self._files.rows(path))
+        if "index_from_1" in self._schema.names or "index_from_1" in self._files.columns:
+            return
+        if any("index_from_1" in row.fields for row in islice(rows, _SAMPLED)):
+            raise InputError(
+                f"{self._out}: these answers are indexes from 1, which a Parquet copy of fewer rows might "
+                "not show. Name a .jsonl file, which records it"
+            )
 
     def write(self, keys: Sequence[TaskKey], dropped: Collection[TaskKey]) -> None:
         """Copy all but the `dropped` rows. `keys` names every row of the files, in order."""

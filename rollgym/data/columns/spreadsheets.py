@@ -34,6 +34,9 @@ _ERROR = re.compile(
 _ABOUT_SPREADSHEETS = re.compile(
     r"(?i:\bexcel\b|spreadsheet|google sheets|libreoffice|lookup\b)|=[A-Z]+\d*[(/]"
 )
+#: What Excel makes of 1/2, in English and in German.
+_AS_DATE = re.compile(r"(?:\d\d?-|\d\d\. )(?:Jan|Feb|M[aä]r|Mrz|Apr|Jun|Jul|Aug|Sep|O[ck]t|Nov|De[cz])")
+_ABOUT_DATES = re.compile(r"when|da(?:te|y)|month|wann|datum|tag", re.I)
 _TOTAL = re.compile(
     r"""(?:(?:grand|sub)[ -]?)?
     (?: totals? | sum | average | mean | count | summe | gesamt(?:summe|ergebnis)? | zwischensumme | ergebnis
@@ -59,6 +62,12 @@ def refuse_spreadsheet_debris(row: Mapping[str, Any]) -> None:
                 f"the column {key!r} holds {text!r}, which is a spreadsheet's error value. "
                 "Mend that cell's formula, or remove the row"
             )
+    is_date = answer and isinstance(row[answer], str) and _AS_DATE.fullmatch(row[answer])
+    if answer and is_date and not _ABOUT_DATES.search(str(question)):
+        raise InputError(
+            f"the answer {row[answer]!r} looks like a fraction that a spreadsheet took for a date. Format "
+            "the column as text and type it again. If it is a date, write its month in full"
+        )
     if (label := _total_label(row, question)) and (answer is None or _is_figure(row[answer])):
         raise InputError(f"this is a spreadsheet's row of totals ({label!r}), and no task. Remove the row")
 

@@ -44,6 +44,7 @@ def read_choice(answer: str, options: Mapping[str, str]) -> Choice | None:
     text = re.sub(rf"^{TEXT}([A-J]) (?=\d)", r"(\1) ", readable(answer) or "")
     if options:  # Then the text must be the letter's own, so `B - 48` cannot be a difference.
         text = re.sub(rf"^\(?{TEXT}?([A-J])\)?(?: ?- | - ?|-(?={TEXT}?[a-z]{{3}})|, )", r"(\1) ", text)
+        text = re.sub(rf"(?<=^\(.\)) {TEXT}?(?:because|since) [^A-J]*$", "", text)
     if match := _LEADING.fullmatch(text):
         letter = match["round"] or match["plain"]
         after = match["after_round"] or match["number"] or match["after_plain"] or match["bracketed"] or ""

@@ -3,11 +3,12 @@
 import re
 
 from rollgym.envs.math.notation import TEXT, readable
+from rollgym.envs.math.questions import has_variable
 
 # As in "The area is 5" and "A: 12, B: 18", but not the ratio A: B.
 _LABEL = re.compile(
     rf"^{TEXT}?[Tt]he ((?:{TEXT}?[a-z]+ ){{1,4}}?){TEXT}?is "
-    rf"|(?:^|(?<=[,;])) ?({TEXT}?(?:[A-Z](?=: )|[A-Za-z]{{3,}})): ?+(?![A-Za-z](?![a-z(])|\d+ ?:)"
+    rf"|(?:^|(?<=[,;])) ?({TEXT}?(?:[A-Z](?=:[ \d])|[A-Za-z]{{3,}})): ?+(?![A-Za-z](?![a-z(])|\d+ ?:)"
 )
 # As in "for all x > 0", ", k ∈ Z" and "where c is a constant", at the end of an answer or of one of several.
 _CLAUSE = re.compile(
@@ -51,6 +52,8 @@ def _adds_nothing(clause: re.Match[str], question: str) -> bool:
         return False
     if not (bound or re.search(rf"[a-zA-Z](?:\(|_\{{){letter}[)}}]", before)):
         # The k of kπ is any integer, and the c of x + c any real number.
+        if letter == "n" and has_variable(question, "n") and "\\pi" not in before:
+            return "some" not in said and "rational" not in domains  # It is the question's own count.
         is_whole = letter in "klmnt" or "\\pi" in before
         return "real" not in said and domains <= {"integer"} if is_whole else not domains
     if bound in (">0", "\\ge1"):

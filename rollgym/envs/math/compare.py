@@ -177,7 +177,8 @@ class _Comparison:
         if not is_group(gold, "list"):
             return self._same_in_any_order(wanted, offered)
         if is_group(given, "()", "[]"):
-            return self._is_tuple(wanted, given.items) and self._same_sequence(wanted, given.items)
+            is_tuple = self._is_tuple(wanted, given.items) or questions.asks_for_an_order(self._question)
+            return is_tuple and self._same_sequence(wanted, given.items)
         # x = 1, y = 2 has an order, while the roots x_1 = 1, x_2 = 2 have none.
         are_unknowns = any(len({name.split("_")[0] for name in _names(x)}) > 1 for x in (wanted, offered))
         if are_unknowns or questions.asks_for_an_order(self._question):
@@ -196,10 +197,11 @@ class _Comparison:
         kinds = {gold.kind, given.kind}
         if kinds == {"union"}:
             return self._same_in_any_order(gold.items, given.items)
-        if kinds in ({"matrix", "()"}, {"matrix", "[]"}):
-            return self._same_sequence(_entries(gold), _entries(given))
-        are_alike = len(kinds) == 1 or (kinds == {"()", "[]"} and self._is_tuple(gold.items, given.items))
-        return are_alike and self._same_sequence(gold.items, given.items)
+        if len(kinds) == 1:
+            return self._same_sequence(gold.items, given.items)
+        is_tuple = gold.kind == "matrix" or self._is_tuple(gold.items, given.items)
+        are_vectors = is_tuple and kinds < {"()", "[]", "matrix"}
+        return are_vectors and self._same_sequence(_entries(gold), _entries(given))
 
     def _same_quantity(self, gold: Value, given: Value) -> bool:
         first, second = (x if isinstance(x, Quantity) else Quantity(x, Unit()) for x in (gold, given))

@@ -21,7 +21,7 @@ _WORD = re.compile(
 # These read a question's outline, in which each formula is its number in angle brackets.
 _TRANSFORM = (
     r"\b(?:simplify|factor(?:i[sz]\w+)?|expand|rationali[sz]e|reduce|convert|rewrite|divide|multiply|add"
-    r"|subtract|combine|distribute|perform|solve|solution|(?:product|quotient|square|sum|difference)(?=:))\b"
+    r"|subtract|combine|distribute|decompose|solve|solution|(?:product|quotient|square|sum|difference)(?=:))\b"
 )
 _ASKS = re.compile(
     rf"{_TRANSFORM}(?! your| the (?:answer|result))(?:[a-z ,:.]|(?<=for | in )<\d+>(?= ?:)){{1,60}}<(\d+)>"
@@ -56,7 +56,7 @@ def to_transform(question: str) -> tuple[str, ...]:
     """The formulas that the question asks to have simplified, worked out, solved or the like."""
     formulas: list[str] = []
     outline = ""
-    for position, piece in enumerate(_DELIMITER.split(question)):
+    for position, piece in enumerate(_DELIMITER.split(question.replace(" degrees", "°"))):
         for place, run in enumerate([piece] if position % 2 else _WORD.split(piece)):
             if run.strip() and not place % 2:
                 formulas.append(re.sub(r"&|\\\\", " ", run).strip().rstrip(" .,;:?=_"))

@@ -34,9 +34,8 @@ class Number:
 
     @property
     def slack(self) -> Fraction:
-        """How far off an exact value may be, if this decimal has the places and digits to stand for one."""
-        is_long = self.step and self.step <= Fraction(1, 10**6) and self.digits >= 5
-        return self.step / 2 if self.step and is_long else Fraction(0)
+        """How far off an exact value may be, if this has the six places and five digits to stand for one."""
+        return self.step / 2 if self.step and self.step * 10**6 <= 1 and self.digits >= 5 else Fraction(0)
 
     def times(self, factor: Fraction) -> "Number":
         return Number(self.value * factor, self.digits, self.step and self.step * abs(factor))

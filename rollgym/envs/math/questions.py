@@ -41,12 +41,12 @@ _ASKED = rf"(?:^in|(?<!the ){_VERB})(?:(?!\b(?:that|which|if|when|where|whose)\b
 _SORTED = r"(?:in|de)creasing|(?:a|de)scending|(?:least|(?:small|great|larg|low|high)est) (?:to|first)"
 _IN_ORDER = re.compile(rf"{_ASKED}(?:{_SORTED}|in (?:that|this) order|ordered (?:pair|triple)\b)")
 _UNKNOWNS = re.compile(
-    rf"{_VERB}.{{0,200}}\brespectively|\?.*\?|__[^_]{{9,}}__|and how m|solve the system|first \w+ terms"
+    rf"{_VERB}.{{0,200}}\brespective|\?.*\?|__[^_]{{5,}}__|and how m|solve the system|first \w+ terms"
     r"|\b(?:find|determine|compute|calculate|what (?:is|are)) (?:the )?(?:values? of )?"
     r"(?:\W*[a-z]\W*, \W*[a-z]\b|(?:[^ ,]+,? ){1,3}and )"
     r"(?!simplify|express|give|write|enter|round|prove|show|(?:the )?m(?:ax|in)im)"
 )
-_TUPLE = re.compile(r"\b(?:list|vector|gradient|pair|triple|tuple|coordinates?|system|eigen ?values)\b|\[\w,")
+_TUPLE = re.compile(r"\b(?:list|vector|gradient|pair|point|triple|coordinates?|system|eigen ?values)\b|\[\w,")
 _GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"\alpha \beta \gamma")
 
 
@@ -88,7 +88,7 @@ def may_ask_for_a_percentage(question: str) -> bool:
 
 def may_ask_for_any_angle(question: str) -> bool:
     """Whether degrees and radians would both do."""
-    is_angle = re.search(r"(?<![a-z])angle|∠|\\theta|(?<![a-z])(?:arc)?(?:sin|cos|tan|arg)", question)
+    is_angle = re.search(r"(?<![a-z])angle|∠|inclin|\\theta|(?<![a-z])(?:arc)?(?:sin|cos|tan|arg)", question)
     other = r"radian|(?:in|to|many) degree|degree measure|area|length|volume|probabilit|period|\\int"
     return bool(is_angle) and not re.search(other, request(question))
 
@@ -110,7 +110,9 @@ def asks_for_all(question: str) -> bool:
 
 
 def asks_for_a_tuple(question: str) -> bool:
-    may_be_interval = re.search(r"interval|range|domain|inequalit|for wh(?:ich|at)", request(question))
+    may_be_interval = re.search(
+        r"interval|range|domain|inequalit|for wh(?:ich|at)|values of", request(question)
+    )
     return bool(_TUPLE.search(request(question))) and not may_be_interval
 
 

@@ -187,7 +187,7 @@ class Reader:
             return self._one(_PHRASES[unmarked.lower()])
         if _ONLY_WORDS.fullmatch(text) and len(unmarked) > 1 and not _is_product(text):
             product = parse(text) if len(text) <= 3 else None
-            return Text(" ".join(unmarked.replace(".", "").casefold().split()), product)
+            return Text(" ".join(unmarked.replace(".", "").casefold().split()).replace(" is ", " "), product)
         if numeral := _numeral(unmarked):
             return numeral
         if self._units and (with_unit := split_unit(text, self._question)):

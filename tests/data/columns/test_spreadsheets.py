@@ -51,3 +51,10 @@ def test_a_row_of_totals_is_refused(read, row):
 )
 def test_what_only_looks_like_them_is_played(read, row):
     assert read(**{"answer": "3"} | row).prompt
+
+
+@pytest.mark.parametrize("answer", ["2-Jan", "01. Feb"])
+def test_a_fraction_that_became_a_date_is_refused(read, answer):
+    with pytest.raises(InputError, match="took for a date"):
+        read(answer=answer)
+    assert answer in read(question="When is it?", answer=answer).answer

@@ -92,11 +92,11 @@ KINDS = {
         f(x)=-1, f(x)=x+1 == f(x)=x+1 \text{ for all } x \text{ or } f(x)=-1 \text{ for all } x !! f(x)=x+1 \text{ for all } x
         5 == 5 \text{ primes} ;; 5 \text{ odd numbers} ;; 5 \text{ dollars for the cap} !! 5 \text{ for odd } n ;; 5 \text{ when n is even} ;; 5 \text{ (n even)} ;; 5 \text{ for large n} ;; 5 \text{ only on Sundays} ;; 5 \text{ for some } n ;; 5 \text{ onwards} ;; 5 \text{ in some cases}
         n !! n \text{ is even} ;; n \text{ odd} ;; n \text{ prime} ;; n \text{ is a square}
-        n \text{ is even} == \text{n is even} !! n ;; n \text{ is odd}
+        n \text{ is even} == \text{n is even} ;; n \text{ even} !! n ;; n \text{ is odd}
         5 \text{ km north} == 5 \text{ km} !! 5 \text{ km south}
     """,
     "names": r"""
-        A: 12, B: 18 == A: 12,\ B: 18 ;; B=18, A=12 ;; 12, 18 !! A ;; A: 18, B: 12 ;; 18, 12 ;; 12
+        A: 12, B: 18 == A: 12,\ B: 18 ;; A:12, B:18 ;; B=18, A=12 ;; 12, 18 !! A ;; A: 18, B: 12 ;; 18, 12 ;; 12
         7, 2 == (x, y) = (7, 2) ;; y=2, x=7 ;; (y, x) = (2, 7) ;; x_1=2, x_2=7 !! (x, y) = (2, 7) ;; x=2, y=7 ;; (7, 2) ;; (y, x) = (7, 2)
         (1,2), (3,4) == x=1, y=2 \text{ or } x=3, y=4 ;; (x,y)=(3,4), (1,2) !! x=1, y=4 \text{ or } x=3, y=2
         5 == \text{The area is } 5 ;; \text{Total: } 5 ;; \text{five} !! \text{The area is not } 5 ;; \text{not } x=5 ;; \text{The area is at most } 5
@@ -128,7 +128,7 @@ KINDS = {
         A:B = 1:2 == 1:2 ;; A : B = 2 : 4 !! B = 1:2 ;; B:A = 1:2 ;; 2:1
     """,
     "collections": r"""
-        (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; y=2, x=1 ;; \begin{pmatrix} 1 \\ 2 \end{pmatrix} ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
+        (1,2) == \left( 1, \frac42 \right) ;; x=1, y=2 ;; y=2, x=1 ;; (x,y)=(1,2) !! \{1,2\} ;; (2,1) ;; [1,2] ;; 2, 1 ;; y=1, x=2 ;; (1,2,2)
         (3,2,1) == 3, 2, 1 ;; [3,2,1] ;; \langle 3,2,1 \rangle !! \{3,2,1\} ;; 1, 2, 3
         \{1,2\} == \{2,1\} ;; 2, 1 ;; x \in \{1, 2\} ;; {1, 2} !! (1,2) ;; [1,2] ;; \{1,2,3\} ;; 1
         -3, 8 == 8 and -3 ;; x=8 \text{ or } x=-3 ;; x = -3, 8 ;; x_1=8, x_2=-3 !! 8 ;; (-3,8) ;; -3, 8, 5 ;; 8, 8
@@ -301,6 +301,15 @@ BY_QUESTION = [
         "Find the domain.",
         r"[-1,2) \cup (2,\infty) == [-1,\infty) \setminus \{2\} !! (-1,\infty) \setminus \{2\}",
     ),
+    ("Find the vector.", r"(1,2) == \begin{pmatrix} 1 \\ 2 \end{pmatrix}"),
+    ("Solve $1<x+1<4$.", r"(0,3) !! \begin{pmatrix} 0 \\ 3 \end{pmatrix}"),
+    ("Give the respective values of p and q.", "5, 4 == (5, 4) !! 4, 5"),
+    ("The maximum and minimum are ___ and ___.", "3, -1 !! -1, 3"),
+    (
+        "Sum the first n odd numbers.",
+        r"n^2 == n^2 \text{ for every positive integer } n !! n^2 \text{ for even } n",
+    ),
+    (OPTIONS, "C == C, because it is 6 squared !! C, because it is not D ;; D, because 36 is too few"),
     ("Find all such pairs.", r"(3x, 5x+1) == (3t, 5t+1) \text{ for some integer } t !! (3t, 5t+1)"),
     (r"Evaluate $\int_1^2 \frac{dx}{x}$.", r"\log 2 == \ln 2 !! \log_{10} 2"),
     (r"Solve $10^x=2$.", r"\log 2 == \log_{10} 2 !! \ln 2"),
@@ -337,6 +346,8 @@ COPIES = [
     ("Expand $(x+3)(x-5)$.", "x^2-2x-15 !! x(x-5)+3(x-5)"),
     ("Factor $x^4-16$.", "(x-2)(x+2)(x^2+4) == (x^2+4)(2+x)(x-2) !! (x^2-4)(x^2+4)"),
     ("Factor $2x^2+4x+2$.", "2(x+1)^2 == 2(x+1)(x+1) !! 2(x^2+2x+1)"),
+    ("Compute cos 15 degrees.", r"\frac{\sqrt6+\sqrt2}{4} !! \cos 15^\circ"),
+    (r"Decompose $\frac{2}{t^2-1}$.", r"\frac{1}{t-1}-\frac{1}{t+1} !! \frac{2}{t^2-1}"),
     (r"Consider $\sqrt{75}$. Simplify it.", r"5\sqrt3 !! \sqrt{75}"),
     (r"Write in simplest form: $\frac{x^2-1}{x-1}$", r"x+1 == 1+x !! \frac{x^2-1}{x-1} ;; \frac{1-x^2}{1-x}"),
     (
