@@ -48,19 +48,15 @@ class Algebra:
         self._is_exact = True
 
     def equal(self, first: Tree, second: Tree) -> bool:
-        """Whether they agree wherever both have a value. That must be somewhere."""
-        agree, overflow = first == second, None
-        for point in () if agree else _points(Formula(",", (first, second))):
-            try:
-                found = self._agree_at(point, first, second)
-            except OverflowError as error:
-                found, overflow = None, error
-            if found is False:
+        """Whether they agree wherever both have a value. The second needs one at a third of the first's
+        points, or an answer that is defined only for n = 1 would match many golds."""
+        agreed, missed = int(first == second), 0
+        for point in () if agreed else _points(Formula(",", (first, second))):
+            if (found := self._agree_at(point, first, second)) is False:
                 return False
-            agree = agree or bool(found)
-        if overflow and not agree:
-            raise overflow
-        return agree
+            agreed += bool(found)
+            missed += found is None and bool(self._agree_at(point, first, first))
+        return agreed > 0 and missed <= 2 * agreed
 
     def near(self, exact: Tree, rounded: Fraction, slack: Fraction) -> bool:
         gap = Formula("|", (minus(exact, rounded),))
@@ -70,7 +66,8 @@ class Algebra:
 
     def is_multiple(self, first: Tree, second: Tree, positive: bool) -> bool:
         """Whether their ratio is a constant other than 0, and so the same at two independent points."""
-        if not variables(first) or any(self.equal(tree, Fraction(0)) for tree in (first, second)):
+        has_values = self.equal(first, minus(combine("+", first, second), second))
+        if not (variables(first) and has_values) or any(self.equal(x, Fraction(0)) for x in (first, second)):
             return False
         a, b = (Formula("|", (_primed(tree),)) if positive else _primed(tree) for tree in (first, second))
         same_ratio = self.equal(combine("*", first, _primed(second)), combine("*", _primed(first), second))
@@ -78,17 +75,19 @@ class Algebra:
 
     def _agree_at(self, point: dict[str, Fraction], first: Tree, second: Tree) -> bool | None:
         self._span, self._is_exact, precision = 0, True, 1024
-        while precision <= _MOST_PRECISION:
+        # With variables, another point may need smaller numbers.
+        no_value = (ArithmeticError if point else ZeroDivisionError, TypeError, ValueError)
+        while True:
             found = None
-            with _LOCK, _MP.workprec(precision), suppress(ZeroDivisionError, TypeError, ValueError):
+            with _LOCK, _MP.workprec(precision), suppress(*no_value):
+                _check_size(precision, _MOST_PRECISION)
                 a, b = self._value(first, point), self._value(second, point)
                 # Where neither is real, √(x³) and x√x differ only by the choice of a root.
                 if not (point and a.imag and b.imag) or IMAGINARY in parts(Formula(",", (first, second))):
                     found = self._step("+", a, -b) == 0
-            if self._is_exact or 5 * self._span + 400 <= precision:
+            if self._is_exact or 5 * self._span + 400 <= precision or precision > _MOST_PRECISION:
                 return found
             precision = 5 * self._span + 1000
-        raise OverflowError
 
     def _value(self, tree: Tree, point: dict[str, Fraction]) -> Any:
         """A `Fraction` while it is exact, and else one of mpmath's numbers."""
@@ -150,8 +149,8 @@ def _bits(value: Any) -> int:
     return int(abs(_MP.mag(value))) if value else 0
 
 
-def _check_size(bits: Any) -> None:
-    if bits > _MOST_BITS:
+def _check_size(bits: Any, limit: int = _MOST_BITS) -> None:
+    if bits > limit:
         raise OverflowError
 
 

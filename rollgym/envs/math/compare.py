@@ -153,13 +153,12 @@ class _Comparison:
 
     def _same_sequence(self, gold: Sequence[Value], given: Sequence[Value]) -> bool:
         """Values with names, as in `y = 2, x = 1`, go by those. Others go by their place."""
-        if _names(gold) and _names(given):
+        names, are_numbers = _names(given), all(isinstance(value, Number) for value in gold)
+        if names and _names(gold):
             return self._same_in_any_order(gold, given)
-        if {name[:3] for name in _names(given)} == {"min", "max"} and all(
-            isinstance(x, Number) for x in gold
-        ):
-            gold = sorted(gold, key=attrgetter("value"), reverse=_names(given)[0].startswith("max"))
-        elif names := _names(given):
+        if are_numbers and {name[:3] for name in names} == {"min", "max"}:
+            gold = sorted(gold, key=attrgetter("value"), reverse=names[0].startswith("max"))
+        elif names:
             order = questions.order_of(names, self._question)
             given = [given[names.index(name)] for name in order or ()]
         return self._same_in_order(gold, given)

@@ -38,6 +38,7 @@ _ASKS_FOR_A_FORM = re.compile(
 _LEFT_UNDONE: dict[str, Callable[[Tree], int]] = {
     "expand": lambda tree: sum(_head(x) == "+" for x in parts(tree) if variables(x)),
     "factor": lambda tree: -sum(1 + (_head(x) == "^") for x in operands_of("*", tree) if variables(x)),
+    "rationali": lambda tree: sum(len(_divisors(below)) for below in _divisors(tree)),
 }
 
 
@@ -68,9 +69,8 @@ def to_transform(question: str) -> tuple[str, ...]:
         text.partition("=")[2] for text in formulas if {text, text.partition("=")[0].strip()} & {*asked}
     ]
     # A plain number is its own answer, unless another form is asked for.
-    return tuple(
-        text for text in asked if text and (_ASKS_FOR_A_FORM.search(question) or not _is_plain(text))
-    )
+    asks_for_a_form = _ASKS_FOR_A_FORM.search(question)
+    return tuple(text for text in asked if text and (asks_for_a_form or not _is_plain(text)))
 
 
 def _restates(answer: str, original: str, gold: str, question: str) -> bool:
@@ -116,3 +116,9 @@ def _leaves(tree: Tree) -> Counter[Tree]:
 
 def _head(tree: Tree) -> str:
     return tree.head if isinstance(tree, Formula) else ""
+
+
+def _divisors(tree: Tree) -> list[Tree]:
+    """A root has one too, in its exponent."""
+    powers = (part.arguments for part in parts(tree) if isinstance(part, Formula) and part.head == "^")
+    return [base for base, exponent in powers if exponent == -1]

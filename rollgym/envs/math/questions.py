@@ -110,9 +110,7 @@ def asks_for_all(question: str) -> bool:
 
 
 def asks_for_a_tuple(question: str) -> bool:
-    may_be_interval = re.search(
-        r"interval|range|domain|inequalit|for wh(?:ich|at)|values of", request(question)
-    )
+    may_be_interval = re.search("interval|range|domain|inequal|for wh(?:ich|at)|values of", request(question))
     return bool(_TUPLE.search(request(question))) and not may_be_interval
 
 

@@ -231,12 +231,8 @@ def as_range(value: Value) -> tuple[str, Group] | None:
 def _joined_ranges(items: tuple[Value, ...], separators: list[str]) -> Value | None:
     """`x < 1 or x = 2` is a union, and `x > 1 and x < 2` an interval."""
     ranges = [found for item in items if (found := as_range(item) or _as_point(item))]
-    sets = [found for _, found in ranges]
-    if (
-        len(ranges) < len(items)
-        or len({name for name, _ in ranges}) > 1
-        or all(x.kind == "set" for x in sets)
-    ):
+    names, sets = {name for name, _ in ranges}, [found for _, found in ranges]
+    if len(ranges) < len(items) or len(names) > 1 or all(found.kind == "set" for found in sets):
         return None
     joined = _intersection(*sets) if len(sets) == 2 else None
     is_union = all(re.search(_OR, separator) for separator in separators)

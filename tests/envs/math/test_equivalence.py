@@ -80,6 +80,9 @@ KINDS = {
         \sqrt2 + 1 == \frac{1}{\sqrt2-1} !! \sqrt2 + 1 + e^{-1000} ;; \sqrt{2 + 10^{-200}} + 1 ;; \sqrt2 + \cos(10^{-90})
         2^{1006}\sqrt{2^{2010}+2}-2^{2011} == \sqrt{2^{4022}+2^{2013}}-2^{2011} !! 2 ;; \sqrt{2^{4024}+2^{2014}}-2^{2012}
         2^{2^{100}} + 1 == 1 + 2^{2^{100}}
+        n^2 == \frac{n \cdot n!}{(n-1)!} !! n^{10^9} ;; (1-n)!(n-1)! ;; (3n-2)\binom{2-n}{0}\binom{n-1}{0}
+        \binom{n}{k} == \frac{n!}{k!(n-k)!} !! \binom{n-k}{0}\binom{k-n}{0}
+        n^2 + n > 6 == 2n^2 + 2n > 12 !! (1-n)!(n-1)! < 0 ;; n^{10^9} < 0
         2i == \sqrt{-4} ;; (1+i)^2 !! -\sqrt{-4}
     """,
     "quantifiers and conditions": r"""
@@ -356,7 +359,7 @@ COPIES = [
     ),
     (
         r"Rationalize the denominator of $\frac{3}{\sqrt5+1}$.",
-        r"\frac{3\sqrt5-3}{4} == \frac{3(\sqrt5-1)}{4} ;; \frac34(\sqrt5-1) !! \frac{3}{1+\sqrt5}",
+        r"\frac{3\sqrt5-3}{4} == \frac{3(\sqrt5-1)}{4} ;; \frac34(\sqrt5-1) !! \frac{3}{1+\sqrt5} ;; \frac{6}{2\sqrt5+2}",
     ),
     (r"Simplify $\sqrt{12}+\sqrt8$.", r"2(\sqrt3+\sqrt2) == 2\sqrt3+2\sqrt2 !! \sqrt8+\sqrt{12}"),
     (r"Compute $2^{10} \cdot 2^5$.", r"32768 == 2^{15} !! 2^5 \cdot 2^{10}"),
