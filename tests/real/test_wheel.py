@@ -49,6 +49,12 @@ def test_the_core_install_plays_sandboxes_and_reports(core, tmp_path):
     assert "showSegment" in (tmp_path / "page.html").read_text()
 
 
+def test_the_core_install_grades_math(core, tmp_path):
+    tasks = write_rows(tmp_path / "t.jsonl", [{"question": "Simplify $\\sqrt8$.", "answer": "2\\sqrt2"}])
+    done = core("probe", "math", "--tasks", tasks)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("extra", "command"),
     [
@@ -56,7 +62,6 @@ def test_the_core_install_plays_sandboxes_and_reports(core, tmp_path):
         ("local", ["index", CORPUS, "--out", "index", "--method", "dense"]),
         ("local", ["add-sids", SMOL, "--out", "model"]),
         ("local", ["best-of", "run", "--scorer", "hf:some/model"]),
-        ("math", ["probe", "math", "--tasks", QUESTIONS]),
         ("plot", ["best-of", "run", "--plot", "plot.png"]),
         (
             "ray",
