@@ -177,6 +177,7 @@ def test_a_gold_that_no_index_could_be_shows_that_the_golds_are_values():
 
 
 def test_a_parquet_copy_which_could_lose_the_base_is_refused(cli, tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows(1, 4)), path := tmp_path / "t.parquet")
+    plain = [row | {"choices": None} for row in rows(*[7] * 150)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(plain + rows(1, 4)), path := tmp_path / "t.parquet")
     status, _, err = cli("probe", "search-r1", "--tasks", path, "--clean", tmp_path / "clean.parquet")
     assert status != 0 and "indexes from 1" in " ".join(err.split())

@@ -10,6 +10,7 @@ from rollgym import InputError, make_env
 from rollgym.trainers.rows import to_task
 from rollgym.trainers.slime import rollout
 from rollgym.trainers.slime.origins import Origins
+from rollgym.trainers.slime.rows import KeptColumns
 from rollgym.trainers.trl.rows import TasksByPrompt
 from rollgym.trainers.verl.rows import DataFiles, task_of
 from tests.support import write_rows
@@ -117,3 +118,10 @@ def test_slime_may_not_drop_how_a_program_is_judged(slimes_task, dropped):
     assert slimes_task([{"prompt": "Name a metal.", "label": "tin"} | dropped]).answer == ["tin"]
     with pytest.raises(InputError, match=f"slime drops .*'{next(iter(dropped))}'"):
         slimes_task([{"prompt": "Add.", "label": '{"inputs": ["1 2"], "outputs": ["3"]}'} | dropped])
+
+
+def test_slime_may_not_drop_the_instruction_for_a_bare_question():
+    with pytest.raises(InputError, match=r"slime drops .*'instruction'"):
+        KeptColumns("question", "label", "metadata").refuse_loss(
+            {"question": "3+4?", "label": "2", "instruction": "Modulo 5."}
+        )

@@ -20,7 +20,6 @@ from rollgym.errors import InputError, RollgymError
 from rollgym.runs.output import check_output, gzip_if_named, open_output
 
 log = logging.getLogger(__name__)
-_SAMPLED = 100
 _CHANGED = "a task file changed while it was being probed; run the command again"
 
 
@@ -52,7 +51,7 @@ class CleanCopy:
         rows = (row for path in self._paths for row in self._files.rows(path))
         if "index_from_1" in self._schema.names or "index_from_1" in self._files.columns:
             return
-        if any("index_from_1" in row.fields for row in islice(rows, _SAMPLED)):
+        if any("index_from_1" in row.fields for row in rows):
             raise InputError(
                 f"{self._out}: these answers are indexes from 1, which a Parquet copy of fewer rows might "
                 "not show. Name a .jsonl file, which records it"

@@ -48,6 +48,8 @@ CONTEXT = (
     *("pre_text", "table", "post_text"),
 )
 INPUT = ("input",)
+#: Every column that may join a question in its prompt.
+AROUND_QUESTION = ("body", "instruction", *CONTEXT, *INPUT)
 #: Names that mark a table's header, of tasks, passages, catalogues or responses.
 KNOWN = frozenset(
     {

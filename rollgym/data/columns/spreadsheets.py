@@ -9,6 +9,7 @@ from rollgym.data.columns.answers import answer_column
 from rollgym.data.columns.cells import is_blank, unpack
 from rollgym.data.columns.choices import option_columns
 from rollgym.data.columns.names import (
+    AROUND_QUESTION,
     CHOICE_GOLD,
     CONTEXT,
     INPUT,
@@ -48,7 +49,7 @@ _TOTAL = re.compile(
     re.I | re.VERBOSE,
 )
 _FIGURE = re.compile(r"[-+$€£]?\ ?\d[\d.,'\s]*[%€]?|=[A-Z]+\(.*\)")
-_PARTS = (*PROMPT, *QUESTION, "body", *CONTEXT, *INPUT, *OPTIONS, *CHOICE_GOLD, "solution")
+_PARTS = (*PROMPT, *QUESTION, *AROUND_QUESTION, *OPTIONS, *CHOICE_GOLD, "solution")
 #: No error value or label of totals is longer, and no cell that lists a few of them.
 _LONGEST_LABEL, _LONGEST_LIST = 40, 1000
 _MOST_ITEMS = 20

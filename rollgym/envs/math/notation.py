@@ -23,10 +23,11 @@ _DEEPEST = 20
 # Each symbol, and then its command.
 _COMMANDS = """πpi √sqrt ∛sqrt[3] ∜sqrt[4] ∞infty ±pm ∓mp ≤le ⩽le ≥ge ⩾ge ≠ne ≈approx ∈in ∀forall ∩cap
     \u222acup ∠angle ⌊lfloor ⌋rfloor ⌈lceil ⌉rceil ∅{\\} \u00d7cdot ·cdot ⋅cdot ∙cdot \u2217cdot"""
+_GREEK_NAMES = [(command.replace("lambda", "lamda"), command) for command in GREEK.split("|")]
 _SYMBOLS = {
     **{entry[0]: f"\\{entry[1:]} " for entry in _COMMANDS.split()},
-    **{lookup(f"GREEK SMALL LETTER {name}".replace("mb", "m")): f"\\{name} " for name in GREEK.split("|")},
-    **{lookup(f"GREEK CAPITAL LETTER {name}"): f"\\{name} " for name in ("Delta", "Theta", "Phi", "Omega")},
+    **{lookup(f"GREEK SMALL LETTER {name}"): f"\\{command} " for name, command in _GREEK_NAMES},
+    **{lookup(f"GREEK CAPITAL LETTER {name}"): f"\\{command.title()} " for name, command in _GREEK_NAMES},
     **{letter: f"\\mathbb{{{normalize('NFKC', letter)}}}" for letter in "\u2115\u2124\u211a\u211d"},
     **{number: f"({normalize('NFKC', number)})" for number in "①②③④⑤⑥⑦⑧⑨"},
     **dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-"),

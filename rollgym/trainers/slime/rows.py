@@ -9,7 +9,7 @@ from rollgym.core.task import Rendered
 from rollgym.data.columns import PROMPT, QUESTION, bare_task, is_blank, plain, source_of, with_source
 from rollgym.data.columns.choices import index_of, options_of
 from rollgym.data.columns.media import refuse_media_columns
-from rollgym.data.columns.names import CONTEXT, INDEX_FROM, INPUT, has_column
+from rollgym.data.columns.names import AROUND_QUESTION, INDEX_FROM, has_column
 from rollgym.data.columns.prompts import text_of, whole_prompt
 from rollgym.data.rows import Row, read_rows
 from rollgym.envs.code.formats import read_suite
@@ -54,7 +54,7 @@ class KeptColumns:
         named = (self._prompt, self._label, self._metadata, *PROMPT, *kept)
         dropped = {key: value for key, value in row.items() if key not in named and not is_blank(value)}
         refuse_media_columns(dropped)
-        has_parts = has_column(dropped, (*QUESTION, "body", *CONTEXT, *INPUT)) or options_of(dropped | kept)
+        has_parts = has_column(dropped, (*QUESTION, *AROUND_QUESTION)) or options_of(dropped | kept)
         lacks_parts = has_parts and not is_blank(row.get(self._prompt or "")) and _lacks_parts(kept, dropped)
         if lacks_parts or _changes_how_code_is_judged(kept, dropped):
             raise InputError(

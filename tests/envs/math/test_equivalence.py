@@ -171,6 +171,7 @@ KINDS = {
         -2 == −2 ;; \sqrt[3]{-8} ;; ∛(-8) ;; －２ ;; -\$2 ;; \log_2 \frac14 !! 2
         8 == 2³ ;; \mathbf{8} ;; \text{8} !! 2²
         \frac{1}{\sqrt2} == \frac1{\sqrt2} ;; \frac{√2}{2} !! \frac12
+        2\Lambda + \lambda == λ + 2Λ !! 3λ
         2\theta == 2θ !! 2 ;; 2\Theta
     """,
     "units and nouns": r"""
