@@ -20,7 +20,7 @@ _SEMANTIC_ID = re.compile(r"(<\|sid_begin\|>)?(<(s_)?[a-z]_\d+>){2,}(<\|sid_end\
 
 
 def refuse_foreign_row(row: Mapping[str, Any], task: Task, environment: type) -> None:
-    """Refuse a row that belongs to another built-in.
+    """Refuse a row that belongs to another built-in, or whose answer is a mark that it has none.
 
     For an environment that compares a short answer with the row's.
     """

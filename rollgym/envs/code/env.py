@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr, replace
 from rollgym.core.records import Action, Observation, Reward, Turn
 from rollgym.core.task import Task
 from rollgym.core.text import drop_blocks, fenced, last_block
+from rollgym.data.columns.prompts import text_of
 from rollgym.data.paths import read_text
 from rollgym.envs.code import probes, prompt, rows, source
 from rollgym.envs.code.grader import VERDICTS, Grader, Verdict
@@ -141,7 +142,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         suite = rows.suite_of(task)
         programs = probes.junk_programs(suite, (self._public(task) or suite.cases)[0])
-        if lookup := lookup_program(suite, prompt.text_of(task.prompt)):
+        if lookup := lookup_program(suite, text_of(task.prompt)):
             programs[LOOKUP] = lookup
         return {**Env.junk(self, task), **{name: fenced(code) for name, code in programs.items()}}
 
@@ -164,7 +165,7 @@ class Code(ToolEnv[CodeOptions, Grader]):
         return Reward(value, {**metrics, "tests": total, "tests_passed": passed})
 
     def _public(self, task: Task) -> list[Case]:
-        return public_cases(rows.suite_of(task), prompt.text_of(task.prompt))
+        return public_cases(rows.suite_of(task), text_of(task.prompt))
 
     def _submission(self, actions: Sequence[Action]) -> str:
         if not actions or self.calls_in(actions[-1]):

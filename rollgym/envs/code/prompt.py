@@ -17,12 +17,6 @@ TEST_TOOL = "Tries a complete solution on the problem's example tests."
 _SHOWN_BYTES = 600
 
 
-def text_of(prompt: Prompt) -> str:
-    if isinstance(prompt, tuple):
-        return "\n".join(message.content for message in prompt)
-    return prompt.text if isinstance(prompt, Rendered) else prompt
-
-
 def answer_rule(rules: Rules) -> str:
     if rules.kind == "stdin":
         how = "Write a Python program that reads standard input and prints to standard output."

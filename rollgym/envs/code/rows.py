@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from rollgym.core.task import Message, Task
 from rollgym.core.text import fenced, last_block
 from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain_name, to_name, to_task, unpack
+from rollgym.data.columns.prompts import text_of
 from rollgym.envs.code import source
 from rollgym.envs.code.formats import TESTS, read_suite, unpacked
 from rollgym.envs.code.languages import OtherLanguage, asks_for_other_language, other_language
-from rollgym.envs.code.prompt import text_of
 from rollgym.envs.code.suite import Suite
 from rollgym.errors import InputError
 

@@ -59,19 +59,20 @@ class Algebra:
         return agreed > 0 and missed <= 2 * agreed
 
     def near(self, exact: Tree, rounded: Fraction, slack: Fraction) -> bool:
-        gap = Formula("|", (minus(exact, rounded),))
-        if slack and not variables(exact):
-            return self.equal(Formula("\\max", (gap, slack)), slack)
-        return self.equal(exact, rounded)
+        if not slack or variables(exact):
+            return self.equal(exact, rounded)
+        return self.equal(Formula("\\max", (Formula("|", (minus(exact, rounded),)), slack)), slack)
 
     def is_multiple(self, first: Tree, second: Tree, positive: bool) -> bool:
         """Whether their ratio is a constant other than 0, and so the same at two independent points."""
         has_values = self.equal(first, minus(combine("+", first, second), second))
         if not (variables(first) and has_values) or any(self.equal(x, Fraction(0)) for x in (first, second)):
             return False
-        a, b = (Formula("|", (_primed(tree),)) if positive else _primed(tree) for tree in (first, second))
-        same_ratio = self.equal(combine("*", first, _primed(second)), combine("*", _primed(first), second))
-        return same_ratio and self.equal(combine("*", _primed(first), b), combine("*", a, _primed(second)))
+        # The ratio is positive if it is also that of their absolute values.
+        pairs = [(_primed(first), _primed(second))]
+        if positive:
+            pairs.append((Formula("|", (first,)), Formula("|", (second,))))
+        return all(self.equal(combine("*", first, b), combine("*", a, second)) for a, b in pairs)
 
     def _agree_at(self, point: dict[str, Fraction], first: Tree, second: Tree) -> bool | None:
         self._span, self._is_exact, precision = 0, True, 1024
@@ -122,6 +123,7 @@ class Algebra:
 
 
 def _primed(tree: Tree) -> Tree:
+    """The same formula, in variables of its own."""
     if isinstance(tree, Fraction) or not variables(tree):
         return tree
     return Formula(tree.head if tree.arguments else f"{tree.head} again", tuple(map(_primed, tree.arguments)))

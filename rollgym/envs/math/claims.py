@@ -40,8 +40,8 @@ def claim_of(answer: str, question: str) -> str | None:
 def _adds_nothing(clause: re.Match[str], question: str) -> bool:
     """Whether it only frees a parameter, or repeats the question's domain. "For odd n" does neither."""
     said = {re.sub("(?<=...)s$", "", word) for word in re.findall("[a-zA-Z]+", clause["words"])}
-    said |= {_SETS.get(clause["set"], "a"), "positive" if clause["positive"] else "a"}
-    letters = {word for word in said - {"a"} if len(word) == 1}
+    said.update(filter(None, (_SETS.get(clause["set"]), clause["positive"] and "positive")))
+    letters = {word for word in said - _FILLERS if len(word) == 1}
     domains, before = said - letters - _FILLERS - _QUANTIFIERS, clause.string[: clause.start()]
     bound = (clause["bound"] or "").replace(" ", "")
     is_quantified = bound or domains or said & {"real", "constant", *_QUANTIFIERS}
@@ -51,9 +51,9 @@ def _adds_nothing(clause: re.Match[str], question: str) -> bool:
     if not re.search(letter, re.sub(rf"[\\{TEXT}][a-zA-Z]+", "", before)):
         return False
     if not (bound or re.search(rf"[a-zA-Z](?:\(|_\{{){letter}[)}}]", before)):
-        # The k of kπ is any integer, and the c of x + c any real number.
         if letter == "n" and has_variable(question, "n") and "\\pi" not in before:
             return "some" not in said and "rational" not in domains  # It is the question's own count.
+        # The k of kπ is any integer, and the c of x + c any real number.
         is_whole = letter in "klmnt" or "\\pi" in before
         return "real" not in said and domains <= {"integer"} if is_whole else not domains
     if bound in (">0", "\\ge1"):

@@ -13,7 +13,7 @@ from rollgym.envs.math.formulas import Formula, Tree, functions, operands_of, pa
 from rollgym.envs.math.numbers import Number
 from rollgym.envs.math.values import Group, Quantity, Relation, Value, read
 
-_DELIMITER = re.compile(r"(?<!\\)(?:\$\$?|\\[][()])|\\(?:begin|end)\{(?:align|equation|gather|eqnarray)\*?\}")
+_DELIMITER = re.compile(r"(?<!\\)(?:\$\$?|\\[][()])|\\(?:begin|end)\{(?:align|eq[a-z]+|gather|multline)\*?\}")
 _WORD = re.compile(
     r"((?<!\S)(?!(?:arc)?(?:sin|cos|tan|cot|sec|csc)\s|(?:log|ln|sqrt|pi)\s)"
     r"(?:[a-zA-Z']{2,}+|a(?= [a-z]{3}))[.,:]?(?!\S)(?! [-+*/^=] )|[?\n]|[.,:;](?!\S))"
@@ -46,7 +46,8 @@ def is_copy(gold: str, answer: str, question: str, is_right: Callable[[str], boo
     """Whether an answer of the gold's value leaves the work undone. `is_right` compares with the gold."""
     for original in to_transform(question):
         # In √242 = 11√2, one side that is no copy is enough.
-        sides = [side for side in answer.split("=") if "=" not in original and is_right(side)] or [answer]
+        sides = answer.split("=") if "=" in answer and "=" not in original else []
+        sides = list(filter(is_right, sides)) or [answer]
         if all(_restates(side, original, gold, question) for side in sides) and is_right(original):
             return True
     return False
@@ -65,9 +66,8 @@ def to_transform(question: str) -> tuple[str, ...]:
             outline += f" {run.strip().lower()}".rstrip()
     asked = [formulas[int("".join(numbers))] for numbers in _ASKS.findall(outline)[:8]]
     # "Let g(t) = t(t+5). Expand g(t)", and "Factor y = t^2+5t".
-    asked += [
-        text.partition("=")[2] for text in formulas if {text, text.partition("=")[0].strip()} & {*asked}
-    ]
+    equations = [text.partition("=") for text in formulas]
+    asked += [right for left, sign, right in equations if {left.strip(), left + sign + right} & {*asked}]
     # A plain number is its own answer, unless another form is asked for.
     asks_for_a_form = _ASKS_FOR_A_FORM.search(question)
     return tuple(text for text in asked if text and (asks_for_a_form or not _is_plain(text)))

@@ -63,10 +63,8 @@ class Math(ToolEnv[MathOptions, None]):
     def tools_for(cls, options: MathOptions) -> Sequence[Tool]:
         if not (options.python or options.python_state):
             return cls.tools
-        python = python_tool(
-            state=options.python_state, unguarded=options.unguarded, packages=options.packages
-        )
-        return (*cls.tools, python)
+        tool = python_tool(state=options.python_state, unguarded=options.unguarded, packages=options.packages)
+        return (*cls.tools, tool)
 
     def instructions(self) -> str:
         """The text that describes the tools and, for a bare question, how to answer."""

@@ -48,12 +48,12 @@ def read_number(text: str) -> Number | None:
     return number and replace(number.times(Fraction(f"{sign}1")), text=text)
 
 
-def same_number(gold: Number, given: Number) -> bool:
-    gap = abs(gold.value - given.value)
-    if not (gold.step and given.step):
-        return gap <= max(gold.slack, given.slack)
+def same_number(first: Number, second: Number) -> bool:
+    gap = abs(first.value - second.value)
+    if not (first.step and second.step):
+        return gap <= max(first.slack, second.slack)
     # Two decimals are equal or not, except that a program may print 0.3 as 0.30000000000000004.
-    short, long = sorted((gold, given), key=lambda number: number.digits)
+    short, long = sorted((first, second), key=lambda number: number.digits)
     is_noise = short.digits <= 12 and long.digits >= _FLOAT_DIGITS and long.slack > 0
     return gap == 0 or (is_noise and gap * 10**15 <= abs(long.value))
 
@@ -71,9 +71,8 @@ def _read_unsigned(text: str) -> Number | None:
     if not (match := _COMPOUND.fullmatch(text)):
         return None
     if not match["units"]:
-        return _repeating(
-            match["whole"], match["fixed"], re.sub(r"\D", "", match["period"] or match["dotted"])
-        )
+        period = re.sub(r"\D", "", match["period"] or match["dotted"])
+        return _repeating(match["whole"], match["fixed"], period)
     over, under = int(match["top"] or match["over"]), int(match["bottom"] or match["under"])
     # 2\frac{3}{2} could be a sum or a product.
     return Number(int(match["units"]) + Fraction(over, under)) if over < under else None

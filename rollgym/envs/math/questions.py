@@ -8,11 +8,12 @@ from string import ascii_lowercase
 from rollgym.envs.math import words
 
 # Units that measure the same kind of thing. A pound is both a weight and a currency.
-_KINDS = """
+_KIND_TABLE = """
     nm mm cm m km in ft yd mi | acre ha | mg g kg lb oz ton | ml l gal qt pt | ms s min h day week month year
     | dollar cent euro yen rupee won lb | degree rad | c f k | j kj cal kcal ev kwh | w kw | hz khz mhz
     | n kn | pa kpa atm | kb mb gb
 """
+_KINDS = [set(kind.split()) for kind in _KIND_TABLE.split("|")]
 _OPPOSITES = [
     ({"profit", "gain", "gained"}, {"loss", "lose", "lost"}),
     ({"increase", "increased", "rise"}, {"decrease", "decreased", "drop"}),
@@ -34,7 +35,6 @@ _IN_UNIT = re.compile(rf"\b(?:in|into|to) (?={_UNIT})")
 # "In hours" names a unit, while "in week 3" and "in second place" do not.
 _NAMES_A_UNIT = re.compile(r"[a-z]+s|feet|[mck]?[mgl]|ft|lb|oz|k?m?ph|fahrenheit|kelvin|yen")
 _PERCENTAGE = re.compile(r"%|per ?cent|interest rate|rate of (?:interest|return)", re.I)
-_DOLLARS = re.compile(r"\$\d|\bdollars?\b")
 
 # The words from a verb on, up to a clause that only describes what is given.
 _ASKED = rf"(?:^in|(?<!the ){_VERB})(?:(?!\b(?:that|which|if|when|where|whose)\b)(?!\. )[^?]){{0,200}}?"
@@ -53,7 +53,7 @@ _GREEK_TUPLES = (r"r \theta", r"r \theta z", r"\rho \theta", r"\alpha \beta", r"
 def contradicts(measures: frozenset[str], nouns: frozenset[str], question: str) -> bool:
     """Whether the question asks for another unit of the same kind, or for the opposite, as a profit is."""
     asked = asked_measures(question)
-    for kind in map(set, map(str.split, _KINDS.split("|"))):
+    for kind in _KINDS:
         if kind & asked and kind & measures and not kind & asked & measures:
             return True
     is_count = "how many" in request(question) and not (asked or re.search(r"[$€]\d|dollar|°|circ", question))
@@ -141,7 +141,7 @@ def asked_measures(question: str) -> frozenset[str]:
         names = [name for phrase in phrases if words.measures(phrase[0]) for name in phrase if name != "in"]
         if measures := frozenset(measure for name in names for measure in words.measures(name)):
             return measures
-    is_in_dollars = _DOLLARS.search(question) and not re.search(r"\bcents?\b", question)
+    is_in_dollars = re.search(r"\$\d|\bdollars?\b", question) and not re.search(r"\bcents?\b", question)
     if is_in_dollars and re.search(r"\bhow much (?:money|profit|does|did|do|will|would)\b", asking):
         return frozenset({"dollar"})
     return frozenset()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import TypeGuard
 
 from msgspec import Struct
@@ -254,10 +254,10 @@ def _as_point(value: Value) -> tuple[str, Group] | None:
 
 def _union(sets: Sequence[Value]) -> Group:
     """Its items are intervals and sets of one point."""
-    pieces = (
-        [Group("set", (x,)) for x in whole.items] if is_group(whole, "set") else [whole] for whole in sets
-    )
-    return Group("union", tuple(chain.from_iterable(pieces)))
+    pieces: list[Value] = []
+    for whole in sets:
+        pieces += [Group("set", (point,)) for point in whole.items] if is_group(whole, "set") else [whole]
+    return Group("union", tuple(pieces))
 
 
 def _intersection(first: Group, second: Group) -> Group | None:
