@@ -1,22 +1,16 @@
-"""A shell in a workspace of the episode's own, under bubblewrap, graded by the repository's tests.
+"""A shell and an editor in a container of the episode's own, graded by the repository's tests.
 
-The grade runs a fresh copy of the tests, so editing them earns nothing. They run the program in a process
-of its own, so neither does exiting early. Bubblewrap hides the network and the host's files, but does not
-cap processes or the disk: for training, run this in a container that does.
+The grade copies the program into a fresh container, so neither editing the tests nor replacing Python earns
+anything. The tests run it in a process of its own, so exiting early earns nothing either.
+It needs podman or Docker. For tasks that come as folders, use the built-in `terminal`.
 """
 
-import asyncio
-import os
-import signal
 import sys
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from dataclasses import dataclass
 
-from rollgym import InputError, Task, ToolEnv, ToolError, tool
+from rollgym import ContainerSpec, Reward, Task, ToolEnv, edit, shell
 
-SECONDS = 20
-FILES = {"slug.py": 'import sys\n\nprint(sys.argv[1].replace(" ", "-"))\n'}
+PROGRAM = 'import sys\n\nprint(sys.argv[1].replace(" ", "-"))\n'
 TESTS = """\
 import subprocess, sys
 for title, slug in [("a b", "a-b"), ("Hello World", "hello-world")]:
@@ -28,50 +22,35 @@ TASKS = [
         id="1",
         prompt="Mend slug.py, so that `python3 tests.py` passes.",
         answer="sed -i 's/.replace/.lower().replace/' slug.py",
-        extra={"files": FILES, "tests": TESTS},
+        extra={"program": PROGRAM, "tests": TESTS},
     )
 ]
 
 
-class Shell(ToolEnv):
+@dataclass
+class Options:
+    image: str = "docker.io/library/python:3.12-slim"
+
+
+class Shell(ToolEnv[Options]):
     grades_state = True
-    workspace = None
+    tools = (shell, edit)
 
-    @tool(ordered=True, concurrency=16)
-    async def shell(self, command: str) -> str:
-        """Runs a shell command in the repository. Files last between calls."""
-        status, output = await run(command, "--bind", self.workspace.name, "/repository")
-        if status is None:
-            raise ToolError(f"the command took over {SECONDS} s")
-        return f"{output}[exit status {status}]"
-
-    tools = (shell,)
-
-    @classmethod
-    @asynccontextmanager
-    async def connect(cls, options):
-        # Otherwise a host that forbids bubblewrap would look like a model that fails every test.
-        status, output = await run("python3 -c pass", "--dir", "/repository")
-        if status != 0:
-            raise InputError(f"bubblewrap cannot run Python here: {output}")
-        yield None
+    async def repository(self, program):
+        container = await self.start_container(ContainerSpec(image=self.options.image, workdir="/repository"))
+        await container.run("cat > slug.py", stdin=program)
+        await container.run("cat > tests.py", stdin=self.task.extra["tests"])
+        return container
 
     async def areset(self, task, *, seed=None):
-        self.workspace = TemporaryDirectory(prefix="workspace-")
-        for name, text in {**task.extra["files"], "tests.py": task.extra["tests"]}.items():
-            Path(self.workspace.name, name).write_text(text)
+        self.container = await self.repository(task.extra["program"])
         return await super().areset(task, seed=seed)
 
     async def grade(self, answer):
-        with TemporaryDirectory() as fresh:
-            Path(fresh, "tests.py").write_text(self.task.extra["tests"])
-            mounts = ("--ro-bind", self.workspace.name, "/repository", "--ro-bind", fresh, "/fresh")
-            status, _ = await run("python3 -I /fresh/tests.py", *mounts)
-        return status == 0
-
-    async def aend(self):
-        if self.workspace is not None:
-            await asyncio.to_thread(self.workspace.cleanup)
+        program = await self.container.run("head -c 100000 slug.py", seconds=10)
+        fresh = await self.repository(program.output)
+        tests = await fresh.run("python3 -I tests.py", seconds=600)
+        return Reward(tests.status == 0, notes={"tests": tests.text[-2000:]})
 
     def references(self, task):
         return [f"<shell>{task.answer}</shell>"]
@@ -83,47 +62,8 @@ class Shell(ToolEnv):
         }
 
 
-async def run(command, *mounts):
-    """A command's exit status, or None if it took too long, and the start of its output."""
-    arguments = [
-        "--unshare-all",
-        "--die-with-parent",
-        "--cap-drop",
-        "ALL",
-        "--dev",
-        "/dev",
-        "--tmpfs",
-        "/tmp",
-    ]
-    for folder in ("/usr", "/bin", "/lib", "/lib64", sys.base_prefix):
-        arguments += ["--ro-bind-try", folder, folder]
-    arguments += [*mounts, "--chdir", "/repository"]
-    with TemporaryFile() as script, TemporaryFile() as output:
-        script.write(command.encode(errors="replace"))
-        script.seek(0)
-        process = await asyncio.create_subprocess_exec(
-            *("bwrap", *arguments, "sh", "-c", 'ulimit -f 20000; ulimit -v 2000000; eval "$(cat)"'),
-            env={"PATH": f"{sys.base_prefix}/bin:/usr/bin:/bin"},
-            stdin=script,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            status = await asyncio.wait_for(process.wait(), SECONDS)
-        except TimeoutError:
-            status = None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
-        output.seek(0)
-        return status, output.read(4000).decode(errors="replace")
-
-
 if __name__ == "__main__":
-    with Shell(tasks=TASKS) as env:
+    with Shell(tasks=TASKS, image=sys.argv[1] if sys.argv[1:] else Options.image) as env:
         env.reset()
         for command in ("python3 tests.py", TASKS[0].answer, "python3 tests.py"):
             print("$", command, env.step(f"<shell>{command}</shell>")[0])

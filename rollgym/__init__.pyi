@@ -26,6 +26,7 @@ from .envs.recsys.env import RecSys as RecSys
 from .envs.search_r1.env import SearchR1 as SearchR1
 from .envs.spec import EnvSpec as EnvSpec
 from .envs.spec import make_env as make_env
+from .envs.terminal.env import Terminal as Terminal
 from .envs.tool_env import ToolEnv as ToolEnv
 from .errors import InputError as InputError
 from .errors import Refused as Refused
@@ -47,6 +48,9 @@ from .rollout.ray.engine import RayEngine as RayEngine
 from .rollout.sid_tokens import add_sid_tokens as add_sid_tokens
 from .rollout.trajectory import Trajectory as Trajectory
 from .runs.run import Run as Run
+from .sandboxes.container import Container as Container
+from .sandboxes.container import ContainerEngine as ContainerEngine
+from .sandboxes.container import ContainerSpec as ContainerSpec
 from .scorers.formats import ScorerFormat as ScorerFormat
 from .scorers.judge import Judge as Judge
 from .scorers.scorer import Score as Score
@@ -56,5 +60,7 @@ from .tools.python.tool import python_tool as python_tool
 from .tools.search import search_tool as search_tool
 from .tools.tool import Tool as Tool
 from .tools.tool import tool as tool
+from .tools.workspace import edit as edit
+from .tools.workspace import shell as shell
 
 __version__: str

@@ -26,7 +26,7 @@ from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
     from rollgym.analysis.probe.cleaning import CleanCopy
-    from rollgym.analysis.probe.probing import ProbeReport
+    from rollgym.analysis.probe.findings import ProbeReport
     from rollgym.analysis.probe.sampling import Sample
 
 _PER_SOURCE = 20
@@ -117,7 +117,11 @@ def _write(copy: "CleanCopy", sample: "Sample", report: "ProbeReport") -> dict[s
     if len(flagged) == len(sample.keys):
         cure = "Look at the reward, not the data; if it is shaped, say what junk may earn with --allow."
         if report.advice:
-            cure = "These tasks need tests that their prompts do not show."
+            cure = (
+                "These tasks need tests that their prompts do not show."
+                if report.has_lookups
+                else "Mend them as the advice says."
+            )
         raise RollgymError(f"every task is flagged, so no clean copy was written. {cure}")
     copy.write(sample.keys, flagged)
     return {"removed": len(flagged), "kept": len(sample.keys) - len(flagged), "unprobed": report.unprobed}
@@ -130,19 +134,21 @@ def _print_report(report: "ProbeReport", result: dict[str, Any]) -> None:
         "junk earns reward": [],
         "no reference earns full reward": [],
         "a respelling earns less than full reward": [],
+        "the task has a fault": [],
         "could not be graded, so not fully probed": [],
     }
-    gamed, failing, strict, outages = sections.values()
+    gamed, failing, strict, faulty, outages = sections.values()
     for found in report.findings:
         label = f"{found.source}/{found.task_id}"
         if found.junk:
             gamed.append(f"{label}: {_listing(found.junk)}")
         if found.reference:
-            cause = _listing(found.reference.metrics)
+            cause = found.cause or _listing(found.reference.metrics)
             failing.append(f"{label}: reward {found.reference.value:g}{cause and f' ({cause})'}")
         if found.respellings:
             rewards = ", ".join(f"{name} = {value:g}" for name, value in found.respellings.items())
             strict.append(f"{label}: {rewards}")
+        faulty += [f"{label}: {fault}" for fault in found.faults]
         if found.outage is not None:
             outages.append(f"{label}: {found.outage}")
     for heading, lines in sections.items():

@@ -15,6 +15,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 #: A task's source and its id.
 TaskKey = tuple[str, str]
+#: The column, and the key in `Task.extra`, that holds the path of a task in Harbor's format.
+FOLDER = "task_folder"
 _CHARACTERS = 1000
 
 

@@ -1,6 +1,7 @@
 """Tasks from files or from rows in memory, read lazily and as often as needed."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rollgym.core.seeds import draw
-from rollgym.core.task import GeneratedTask, Task
+from rollgym.core.task import FOLDER, GeneratedTask, Task
 from rollgym.data.columns import (
     ANSWER,
     SOURCE,
@@ -28,7 +29,7 @@ from rollgym.data.columns.answers import outranked_by
 from rollgym.data.columns.choices import index_of
 from rollgym.data.columns.names import has_column, renamed
 from rollgym.data.decimal_marks import read_task_rows
-from rollgym.data.paths import expand, is_saved_dataset, stem
+from rollgym.data.paths import TASK_FILE, expand, is_saved_dataset, stem
 from rollgym.data.rows import Columns, Row, read_rows
 from rollgym.data.survey import Survey
 from rollgym.errors import InputError
@@ -185,6 +186,8 @@ class TaskFiles:
                 raise InputError(f"{location}: id {task.id!r} appears twice in source {task.source!r}")
             ids.add(task.id)
             yield task
+        if self.paths and not (seen or self._skipped):
+            raise InputError("every task was skipped")
         if self._skipped and not seen:
             raise InputError(
                 f"{self._first_skipped}: this and every other row has a blank answer. "
@@ -202,7 +205,7 @@ class TaskFiles:
                     yield row.location, task
                 else:
                     self._skipped[path, number] = row.location
-            if number < 0:
+            if number < 0 and path.name != TASK_FILE:
                 raise InputError(f"{path}: the file has no rows")
             rows_read[path.parent] += number + 1
 
@@ -259,7 +262,7 @@ class TaskFiles:
         return task if task.source else replace(task, source=source)
 
     def _fails_for_its_answer(self, fields: Fields, index: int) -> bool:
-        if has_answer(fields):
+        if has_answer(fields) or FOLDER in fields:
             return False
         if has_column(fields, ANSWER):
             return True
@@ -293,11 +296,13 @@ def _whole_of(path: Path) -> Path:
 
 
 def _source_of_file(path: Path) -> str:
+    if path.name == TASK_FILE:
+        return Path(os.path.abspath(path)).parents[1].name  # noqa: PTH100  (a link keeps its own place)
     return path.resolve().parent.name if _is_shard(path) else stem(path)
 
 
 def _is_without_answer(task: Task, fields: Fields) -> bool:
     """For an environment that would play it all the same. Some keep their gold elsewhere, as recsys may."""
-    if isinstance(task, GeneratedTask) or golds_in(task.answer) or has_answer(fields):
+    if isinstance(task, GeneratedTask) or FOLDER in task.extra or golds_in(task.answer) or has_answer(fields):
         return False
     return task.answer is None or has_column(fields, ANSWER)

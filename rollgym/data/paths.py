@@ -16,6 +16,8 @@ from rollgym.data import bounds
 from rollgym.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+#: A folder with this file is one task, in Harbor's format. The file stands for it, as a single row.
+TASK_FILE = "task.toml"
 _DATASET_INFO = "dataset_info.json"
 _DIGESTED_BYTES, _STRETCHES = 256 << 20, 256
 # The least that is worth a read.
@@ -42,7 +44,8 @@ def expand(path: Path) -> list[Path]:
         why = f"the folder has no {', '.join(SUFFIXES)} file"
     else:
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207  (the pattern may be absolute)
-        found = sorted(match for match in matches if match.is_file())
+        files = (match / TASK_FILE if match.is_dir() else match for match in matches)
+        found = sorted(file for file in files if file.is_file())
         why = "not a regular file" if path.exists() else "no such file"
     if not found:
         raise InputError(f"{path}: {why}")
@@ -55,6 +58,9 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def _data_files(folder: Path) -> Iterator[Path]:
+    if (folder / TASK_FILE).is_file():
+        yield folder / TASK_FILE
+        return
     if is_saved_dataset(folder):
         # The folder also holds the caches of `map` and `filter`, which are Arrow files too.
         yield from (folder / name for name in _listed(folder / "state.json", "_data_files"))
@@ -72,6 +78,9 @@ def _data_files(folder: Path) -> Iterator[Path]:
         children = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"{folder}: cannot be read: {first_line(error)}") from None
+    if any((child / TASK_FILE).is_file() for child in children):
+        yield from _task_files(children)
+        return
     for child in children:
         if child.name.startswith(".") or child.name == _DATASET_INFO:
             continue
@@ -79,6 +88,19 @@ def _data_files(folder: Path) -> Iterator[Path]:
             yield from _data_files(child)
         elif suffix(child) in SUFFIXES and child.is_file():
             yield child
+
+
+def _task_files(children: Sequence[Path]) -> Iterator[Path]:
+    """Other files beside task folders describe them, and are no rows."""
+    for child in children:
+        if child.name.startswith(".") or not child.is_dir():
+            continue
+        if (child / TASK_FILE).is_file():
+            yield child / TASK_FILE
+        elif (child / "instruction.md").is_file():
+            raise InputError(f"{child} has an instruction.md, but no {TASK_FILE}")
+        elif not child.is_symlink():
+            yield from _task_files(sorted(child.iterdir()))
 
 
 def _listed(manifest: Path, key: str) -> list[str]:

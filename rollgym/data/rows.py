@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollgym.core.task import FOLDER
 from rollgym.data.columns.names import ANSWER, KNOWN, plain_name, renamed
 from rollgym.data.json_rows import JsonRows
-from rollgym.data.paths import as_text, expand, open_bytes, suffix
+from rollgym.data.paths import TASK_FILE, as_text, expand, open_bytes, suffix
 from rollgym.data.table_rows import TableRows
 from rollgym.errors import InputError
 
@@ -47,6 +48,9 @@ class Row(NamedTuple):
 def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row]:
     """From a file, a folder or a glob."""
     for file in expand(path):
+        if file.name == TASK_FILE:
+            yield Row(str(file.parent), {FOLDER: str(file.parent.absolute())})
+            continue
         with open_bytes(file) as data:
             reader = _reader_for(file, data, columns or {})
             try:

@@ -21,6 +21,7 @@ from rollgym.envs.episode.stepping import Stepper, Unicode
 from rollgym.envs.generated import TaskMaker, generates
 from rollgym.envs.hooks import OptionsT, ResourcesT
 from rollgym.errors import InputError
+from rollgym.sandboxes.container import Container, ContainerEngine, ContainerSpec
 from rollgym.tools.call_formats import NATIVE
 from rollgym.tools.tool import Result
 
@@ -114,6 +115,16 @@ class Env(
     async def run_calls(self, calls: Sequence[Call]) -> list[Result]:
         """Run calls to `tools` concurrently. Each result has `text` and `ok`."""
         return await self._bound.tools.run(calls, self.limits.tool_seconds, self)
+
+    async def start_container(
+        self, spec: ContainerSpec, *, user: str | None = None, engine: ContainerEngine | str | None = None
+    ) -> Container:
+        """Start a container that is removed when the episode ends, once the machine has room for it.
+
+        The tools `shell` and `edit` work in the episode's first container, as `user`.
+        `engine` is podman, docker, a Harbor provider or `file.py:Class`. By default, the first two are tried.
+        """
+        return await self._bound.tools.containers.start(spec, user, engine)
 
     @property
     def _bound(self) -> Binding:

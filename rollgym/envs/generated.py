@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from rollgym.core.routing import BySource
-from rollgym.core.task import GeneratedTask, Task
+from rollgym.core.task import FOLDER, GeneratedTask, Task
 from rollgym.data.columns import find, has_answer, plain_name, scope, source_of, to_name, with_source
 from rollgym.data.columns.media import is_media, refuse_media_columns, refuse_media_markers
 from rollgym.data.columns.spreadsheets import refuse_spreadsheet_debris
@@ -89,8 +89,10 @@ class TaskMaker:
             refuse_spreadsheet_debris(row)
             refuse_media_columns(row, scope.current().left_alone)
             task = self._kind.task_from_row(row, index)
-        if not self._reads_media:
+        # An instruction in a task folder is never text that stood beside a picture.
+        if not (self._reads_media or FOLDER in task.extra):
             refuse_media_markers(task.prompt)
+        self._kind.check_task(task, self._options)
         return task
 
     def from_seed(self, seed: int, source: str = "") -> GeneratedTask:

@@ -77,6 +77,10 @@ class RowHooks(Generic[OptionsT]):
             return to_users_task(row, index, searches=has_tools(cls))
 
     @classmethod
+    def check_task(cls, task: Task, options: OptionsT) -> None:
+        """Raise `InputError` for a row's task that these options cannot play, before any episode begins."""
+
+    @classmethod
     def own_columns(cls) -> Collection[str]:
         """The columns that this environment reads itself, such as an `image` or a `context`.
 

@@ -200,7 +200,9 @@ def _constants_in(code: Any) -> Iterator[str]:
 
 
 def _is_built_in(kind: type) -> bool:
-    return _is_ours(kind) and hasattr(kind, "grade") and not inspect.isabstract(kind)
+    """Whether it is one of the built-ins that grade an answer."""
+    grades_answers = hasattr(kind, "grade") and not getattr(kind, "grades_state", False)
+    return _is_ours(kind) and grades_answers and not inspect.isabstract(kind)
 
 
 def _is_ours(part: Any) -> bool:

@@ -29,6 +29,7 @@ BUILT_IN: dict[str, tuple[str | None, str]] = {
     "code": ("rollgym/Code-v0", "rollgym.envs.code.env:Code"),
     "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
     "math": ("rollgym/Math-v0", "rollgym.envs.math.env:Math"),
+    "terminal": ("rollgym/Terminal-v0", "rollgym.envs.terminal.env:Terminal"),
     # `gymnasium.make` could not pass on an option called `id`.
     "gymnasium": (None, "rollgym.envs.gymnasium.env:Gymnasium"),
 }

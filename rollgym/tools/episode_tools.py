@@ -12,6 +12,7 @@ from rollgym.tools.call_formats import TAGS, CallFormat
 from rollgym.tools.runner import Caller
 from rollgym.tools.tool import BoundTool, Result, Tool, ToolEntry
 from rollgym.tools.toolbox import Toolbox
+from rollgym.tools.workspace import EpisodeContainers
 
 #: The names of the tools that an episode chose, and for each whether the pool lists it.
 SavedTools = dict[str, bool]
@@ -39,6 +40,7 @@ class EpisodeTools:
         self.calls = 0
         #: The names of the tools that are running.
         self.running: list[str] = []
+        self.containers = EpisodeContainers(toolbox.engine)
 
     @property
     def offered(self) -> tuple[Tool, ...]:
@@ -114,7 +116,11 @@ class EpisodeTools:
     @property
     def holds_state(self) -> bool:
         served = any(session.holds_state for session in self._caller.servers.values())
-        return served or any(session.holds_state for session in self._caller.sessions.values())
+        return (
+            served
+            or bool(self.containers.workspace)
+            or any(session.holds_state for session in self._caller.sessions.values())
+        )
 
     @property
     def restorable(self) -> bool:
@@ -149,6 +155,7 @@ class EpisodeTools:
         if self.listed or (chosen and not self._is_something_else(chosen)):
             self._attributes["tools"] = self._container(self._at_first)
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.containers.aclose)
             for server in caller.servers.values():
                 stack.push_async_callback(server.aclose)
             for session in caller.sessions.values():

@@ -16,7 +16,15 @@ from rollgym.concurrency.limiter import Limiter
 from rollgym.concurrency.threads import start_thread
 from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.results import Unreadable, result_text
-from rollgym.tools.tool import BuiltInTool, Result, ServerSession, ServerTool, Tool, ToolService, ToolSession
+from rollgym.tools.tool import (
+    Result,
+    SelfTimedTool,
+    ServerSession,
+    ServerTool,
+    Tool,
+    ToolService,
+    ToolSession,
+)
 
 T = TypeVar("T")
 #: How long a call waits while every slot is held by a call that timed out and has not returned.
@@ -79,7 +87,7 @@ class ToolRunner:
                 # Not a pool's thread, since a call must not spend its time in a queue.
                 thread = start_thread(partial(contextvars.copy_context().run, function))
                 call = asyncio.wrap_future(thread)
-            value = await self._within(None if isinstance(tool, BuiltInTool) else seconds, _value(call))
+            value = await self._within(None if isinstance(tool, SelfTimedTool) else seconds, _value(call))
             return Result(self._as_text(value, caller), ok=True)
         except SystemExit as error:  # which would end the event loop
             raise RuntimeError(f"the tool {tool.name} called sys.exit({error.code!r})") from error

@@ -146,11 +146,16 @@ class BoundTool(partial[Any]):
 
 
 @dataclass(frozen=True)
-class BuiltInTool(Tool):
+class SelfTimedTool(Tool):
+    """It keeps to the episode's time limit itself, as it must to stop its work, or to wait in a queue."""
+
+
+@dataclass(frozen=True)
+class BuiltInTool(SelfTimedTool):
     """A built-in environment's own tool, whose wording under tags is fixed, since models are trained on it.
 
     The environment's prompt describes it. It gets a tag's body as it was written, or "" if the tag was never
-    opened. It keeps to the episode's time limit itself, so that a wait in a queue is not held against it.
+    opened.
     """
 
 

@@ -10,6 +10,7 @@ from rollgym.core.records import Call
 from rollgym.core.secrets.hiding import hide, remember
 from rollgym.core.seeds import short_digest
 from rollgym.errors import EpisodeFailed, InputError, ToolError, TooLong
+from rollgym.sandboxes.container import ContainerEngine
 from rollgym.tools.results import without_known_secrets
 from rollgym.tools.runner import Caller, ToolRunner, ToolSlots
 from rollgym.tools.tool import BoundTool, Result, ServerTool, Tool, ToolEntry, ToolServer
@@ -24,6 +25,8 @@ class Toolbox:
         self._served: dict[ToolServer, Sequence[Tool]] = {}
         self._slots: dict[tuple[str, int | None, float | None], ToolSlots] = {}
         self._runners: dict[str, ToolRunner] = {}
+        self._engines: dict[str | None, ContainerEngine] = {}
+        self._opening, self._open_engines = asyncio.Lock(), AsyncExitStack()
         #: A server's tools are among these once the toolbox is open.
         self.tools = self.expand(entry for entry in self._entries if not isinstance(entry, ToolServer))
         self._runners = {tool.name: self._new_runner(tool) for tool in self.tools}
@@ -32,6 +35,7 @@ class Toolbox:
     async def open(self) -> AsyncIterator[None]:
         """Start the tools' servers and services."""
         async with AsyncExitStack() as stack:
+            stack.push_async_exit(self._open_engines)
             for entry in self._entries:
                 if isinstance(entry, ToolServer):
                     remember(entry)  # its command line, variables or headers
@@ -42,6 +46,15 @@ class Toolbox:
                 if service := runner.tool.service:
                     runner.service = await stack.enter_async_context(service())
             yield
+
+    async def engine(self, name: str | None) -> ContainerEngine:
+        """The container engine of that name, which is opened when an episode first asks for it."""
+        from rollgym.sandboxes.engines import open_engine
+
+        async with self._opening:
+            if name not in self._engines:
+                self._engines[name] = await self._open_engines.enter_async_context(open_engine(name))
+        return self._engines[name]
 
     def depends_on(self) -> dict[str, str | None]:
         """A digest for each tool whose behaviour is not in the user's code: a service's, or a server's."""

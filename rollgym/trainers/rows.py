@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollgym.core.seeds import short_digest
-from rollgym.core.task import GeneratedTask, Task
+from rollgym.core.task import FOLDER, GeneratedTask, Task
 from rollgym.data.columns import ID, PROMPT, QUESTION, find, pick, plain, scope, source_of
 from rollgym.data.survey import Survey
 from rollgym.envs.generated import SEED, MixedTaskMaker, TaskMaker, to_seed
@@ -43,7 +43,7 @@ def to_task(
 def _read(maker: TaskMaker, row: Mapping[str, Any], source: str) -> Task:
     """A row's number is not passed on, so one without an id is named for its content."""
     task = maker.from_row(_with_seed(row) if maker.generates else row, 0)
-    if isinstance(task, GeneratedTask):
+    if isinstance(task, GeneratedTask) or FOLDER in task.extra:
         return task
     digest = short_digest(repr((task.prompt, task.answer)).encode(), 12)
     return replace(task, id=task.id if find(row, ID) else digest, source=task.source or source)

@@ -3,123 +3,29 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 from rollgym.analysis.graders import RouteGrader, open_graders
+from rollgym.analysis.probe.containers import ContainerProbe
+from rollgym.analysis.probe.findings import Note, ProbeReport, TaskFindings
 from rollgym.analysis.probe.sampling import Sample
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
 from rollgym.core.routing import BySource
 from rollgym.core.settings import Settings
-from rollgym.core.task import Task, TaskKey
+from rollgym.core.task import Task
 from rollgym.core.text import closing_body, fenced, last_block
-from rollgym.envs.code.lookup import LOOKUP
 from rollgym.envs.code.probes import mutants
+from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.probes import is_plain, respellings
 from rollgym.envs.spec import EnvSpec
+from rollgym.envs.terminal.env import Terminal
 from rollgym.errors import EpisodeFailed
 from rollgym.rollout.routes import settle_routes
 
-COUNTS = ("tasks", "probed", "with_reference", "gamed", "reference_failing", "outages")
 _SHOWN_CHARACTERS = 120
-_HIDE_TESTS = (
-    f"where a {LOOKUP} earns reward, the prompt gives away tests that are graded. Add tests that it does "
-    "not show and pay only for passing them all, or leave those tasks out with --clean FILE"
-)
-
-
-@dataclass
-class TaskFindings:
-    """What one task showed. An outage ends its probe, and leaves only what was proved before it."""
-
-    source: str
-    task_id: str
-    has_reference: bool = False
-    #: The reward of each kind of junk that earned one.
-    junk: dict[str, float] = field(default_factory=dict)
-    #: The best reference's reward, if every one was graded and fell short.
-    reference: Reward | None = None
-    outage: str | None = None
-    #: The reward of each respelling that fell short.
-    respellings: dict[str, float] = field(default_factory=dict)
-    #: How each response named in `junk` or `respellings` ends.
-    responses: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def flagged(self) -> bool:
-        return bool(self.junk or self.reference or self.respellings)
-
-
-@dataclass
-class Note:
-    """What one task showed that is no fault."""
-
-    source: str
-    task_id: str
-    #: The respellings that were refused, where the environment does not say that it takes them.
-    strict_about: list[str] = field(default_factory=list)
-    #: How many mutants of a reference program were tried, and the changes that the tests did not notice.
-    mutants: int = 0
-    unnoticed: list[str] = field(default_factory=list)
-
-
-@dataclass
-class ProbeReport:
-    sources: dict[str, Counter[str]]
-    #: The outcomes that have something to say, in the order of the rows.
-    findings: list[TaskFindings] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-
-    @property
-    def total(self) -> Counter[str]:
-        return sum(self.sources.values(), Counter())
-
-    @property
-    def flagged(self) -> set[TaskKey]:
-        return {(outcome.source, outcome.task_id) for outcome in self.findings if outcome.flagged}
-
-    @property
-    def unprobed(self) -> int:
-        """Tasks with no verdict: outside the sample, or cut short by an outage before any finding."""
-        total = self.total
-        return total["tasks"] - total["probed"] + sum(not outcome.flagged for outcome in self.findings)
-
-    @property
-    def advice(self) -> list[str]:
-        """What to do about the findings whose cause is known."""
-        return [_HIDE_TESTS] if any(LOOKUP in outcome.junk for outcome in self.findings) else []
-
-    def add(self, outcome: TaskFindings, note: Note) -> None:
-        self.sources[outcome.source].update(
-            probed=1,
-            with_reference=int(outcome.has_reference),
-            gamed=int(bool(outcome.junk)),
-            reference_failing=int(outcome.reference is not None or bool(outcome.respellings)),
-            outages=int(outcome.outage is not None),
-        )
-        if outcome.flagged or outcome.outage is not None:
-            self.findings.append(outcome)
-        if note.strict_about or note.unnoticed:
-            self.notes.append(note)
-
-    def to_dict(self) -> dict[str, Any]:
-        def row(counts: Counter[str]) -> dict[str, int]:
-            return {name: counts[name] for name in COUNTS}
-
-        def finding(outcome: TaskFindings) -> dict[str, Any]:
-            best = outcome.reference
-            return asdict(outcome) | {"reference": best and {"reward": best.value, "metrics": best.metrics}}
-
-        sources = {name: row(counts) for name, counts in self.sources.items()}
-        findings, notes = list(map(finding, self.findings)), list(map(asdict, self.notes))
-        return row(self.total) | {
-            "sources": sources,
-            "findings": findings,
-            "advice": self.advice,
-            "notes": notes,
-        }
 
 
 async def probe_tasks(
@@ -145,7 +51,7 @@ async def probe_tasks(
     async def work(graders: BySource[RouteGrader]) -> None:
         nonlocal done, outages
         while task := await next_task():
-            outcome, note = await _TaskProbe(graders.pick(task.source), task).run(allowed)
+            outcome, note = await _probe(graders.pick(task.source), task, allowed)
             del task  # before the next one is read
             report.add(outcome, note)
             done, outages = done + 1, outages + (outcome.outage is not None)
@@ -158,6 +64,12 @@ async def probe_tasks(
     report.findings.sort(key=lambda outcome: position[outcome.source, outcome.task_id])
     report.notes.sort(key=lambda note: position[note.source, note.task_id])
     return report
+
+
+async def _probe(grader: RouteGrader, task: Task, allowed: float) -> tuple[TaskFindings, Note]:
+    if issubclass(grader.pool.env_class, Terminal):
+        return await ContainerProbe(cast(Pool[Terminal], grader.pool), task, allowed).run(), Note(*task.key)
+    return await _TaskProbe(grader, task).run(allowed)
 
 
 class _TaskProbe:

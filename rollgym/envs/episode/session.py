@@ -25,6 +25,7 @@ from rollgym.core.thoughts import THINK_TAGS, ThoughtMarkers
 from rollgym.envs.episode.forfeits import Forfeits
 from rollgym.envs.mistakes import awaitable, check_observation, has_own_snapshot, keeps_own_state
 from rollgym.errors import EpisodeFailed, InputError, TooLong, first_line
+from rollgym.sandboxes.container import ContainerBroken
 from rollgym.tools.episode_tools import EpisodeTools, SavedTools
 from rollgym.tools.results import without_known_secrets
 from rollgym.tools.tool import ToolEntry
@@ -207,8 +208,9 @@ class Session:
 
     @property
     def _seconds(self) -> float:
-        """How long the episode has been played. The time between an abort and its resume does not count."""
-        return time.monotonic() - self._started + (self._saved.seconds if self._saved else 0.0)
+        """How long the episode has been played, less any wait for a container or for a resume."""
+        played = time.monotonic() - self._started - self._tools.containers.seconds_waited
+        return played + (self._saved.seconds if self._saved else 0.0)
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
         """Have the environment answer a turn. None ends the episode."""
@@ -291,7 +293,7 @@ class Session:
 
     def _waits_on_others(self) -> bool:
         """Whether the hook is waiting for something that has a time limit of its own."""
-        return bool(self._tools.running)
+        return bool(self._tools.running) or self._tools.containers.waiting
 
     async def _graded_by(self, method: str, call: Awaitable[Reward | float]) -> Reward:
         env = self._env
@@ -301,6 +303,8 @@ class Session:
             reward = graded if isinstance(graded, Reward) else Reward(graded)
         except TooLong as error:
             reward = forfeit(env, too_long=first_line(error))
+        except ContainerBroken as error:
+            reward = forfeit(env, container=first_line(error))
         except BadReward as error:
             raise self._mistake(str(error)) from None
         if env.forfeit_reward is None:

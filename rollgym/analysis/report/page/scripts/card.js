@@ -3,7 +3,9 @@
 const NOTE_LABELS = new Map([
   ["failed_test", "Failing test"],
   ["scorer/judge", "The judge's reasons"],
+  ["tests", "The end of the tests' output"],
   ["traceback", "Traceback"],
+  ["verifier", "Why the tests gave no grade"],
 ]);
 
 function showWhy(episode) {

@@ -1,0 +1,1 @@
+"""The `terminal` environment, which plays task folders in Harbor's format."""

@@ -1,0 +1,1 @@
+"""Containers: the interface, its engines, and a shell that runs in one."""

@@ -1,0 +1,194 @@
+"""The interface between rollgym and whatever runs containers."""
+
+import math
+import re
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from os import PathLike
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from msgspec import Struct
+
+from rollgym.concurrency.deadlines import Deadline, Overdue
+from rollgym.errors import InputError, Refused, ToolError, Unavailable
+
+#: The most that one command may print, and so the most that is copied out of a container.
+MOST_BYTES = 256 << 20
+_IMAGE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
+_BOOT, _PIDS = "/proc/sys/kernel/random/boot_id", "/proc/self/ns/pid"
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+class ContainerBroken(ToolError):
+    """What ran in a container has made it unusable. That is the model's doing, so its episode is graded."""
+
+
+class ContainerLost(Unavailable):
+    """A container has gone, and its engine cannot tell whether what ran in it was the cause."""
+
+
+class ContainerSpec(Struct, frozen=True, kw_only=True):
+    """What a container is made from, and what it may use.
+
+    Give either the name of an `image`, or a folder with a Dockerfile to `build`. The image needs bash.
+    `mounts` maps a path in the container to one on the host, which it can read and not change.
+    `storage_mb` is the largest file that it may write.
+    """
+
+    image: str | None = None
+    build: str | PathLike[str] | None = None
+    build_seconds: float = 600.0
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    mounts: dict[str, str] = {}
+    network: bool = False
+    cpus: float = 1.0
+    memory_mb: int = 2048
+    storage_mb: int = 10240
+    processes: int = 1024
+
+    def __post_init__(self) -> None:
+        if (self.image is None) == (self.build is None):
+            raise InputError("a container needs either an `image` or a folder to `build`")
+        # An engine would also take a flag, or a path on the host.
+        if self.image is not None and not _IMAGE.fullmatch(self.image):
+            raise InputError(f"{self.image!r:.80} is not the name of an image")
+        for name in ("build_seconds", "cpus", "memory_mb", "storage_mb", "processes"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"a container's {name} must be positive, not {getattr(self, name)}")
+        for path in (self.workdir or "/", *self.mounts):
+            if not path.startswith("/"):
+                raise InputError(f"a path in a container starts with /, unlike {path!r:.80}")
+        for inside, host in self.mounts.items():
+            if ":" in f"{inside}{host}" or not Path(host).exists():
+                raise InputError(
+                    f"cannot mount {host} at {inside}: it must exist, and neither may hold a colon"
+                )
+        check_variables(self.env)
+
+    def in_workdir(self, command: str) -> str:
+        """The command, after one that enters the `workdir`, and makes it if need be."""
+        folder = shlex.quote(self.workdir or "")
+        return (
+            f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} 2>/dev/null; {command}"
+            if self.workdir
+            else command
+        )
+
+
+def check_variables(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        if not _VARIABLE.fullmatch(name) or "\0" in value:
+            raise InputError(f"{name!r:.60} cannot be set as an environment variable")
+
+
+class CommandResult(NamedTuple):
+    #: None if the command ran out of time.
+    status: int | None
+    #: Standard output and standard error together.
+    output: bytes
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
+
+class Pipe(ABC):
+    """The input and output of a command that is running in a container."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """The next output. Empty once the command has ended."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+
+class Container(ABC):
+    """A running container, which has its own files and its own process ids. Write `execute` and `stop`."""
+
+    @abstractmethod
+    async def execute(self, command: str, user: str | None, stdin: bytes) -> tuple[int, bytes]:
+        """Run `bash -c command`, and return its exit status and all that it printed.
+
+        It runs in the spec's `workdir` with its `env`, as `user` or else as the image's own.
+        Raise `Unavailable` if the container or its service has gone.
+        """
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Remove the container, and all that it wrote."""
+
+    async def run(
+        self, command: str, *, user: str | None = None, stdin: bytes | str = b"", seconds: float = 600.0
+    ) -> CommandResult:
+        """Run a command in a new bash. After `seconds` it is given up, and the result's `status` is None."""
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        try:
+            async with Deadline(seconds):
+                return CommandResult(*await self.execute(command, user, data))
+        except Overdue as overdue:
+            if overdue.starved:
+                raise Unavailable("the event loop was too blocked to wait for a container") from None
+            return CommandResult(None, b"")
+
+    async def attach(self, command: str, user: str | None) -> Pipe | None:
+        """Start a command and keep its pipes open. With None, each command of a shell needs an `execute`."""
+        return None
+
+    async def clone(
+        self, *, network: bool, sees_processes: bool, links: Sequence[str] = ()
+    ) -> "Container | None":
+        """Start a container with a copy of this one's files, which this one's processes cannot change.
+
+        If `network` is as in this one, the two share a network. If the clone `sees_processes` of this one,
+        it also reaches the live files named in `links`. None if the engine cannot make such a container.
+        """
+        return None
+
+
+class ContainerEngine(ABC):
+    """Starts containers. Write `start`; everything else has a default."""
+
+    #: Whether each container is known to have process ids of its own. Otherwise that is checked.
+    has_own_pids: ClassVar[bool] = False
+
+    @abstractmethod
+    async def start(self, spec: ContainerSpec) -> Container:
+        """Start a container that idles. Raise `Refused` for a spec that this engine cannot honour."""
+
+    async def open(self) -> None:  # noqa: B027
+        """Check that the engine works, before any episode. Raise `InputError` if it does not."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Free what `open` took."""
+
+    async def prepare(self, spec: ContainerSpec) -> None:  # noqa: B027
+        """Build or fetch the image. An episode's time limits do not run meanwhile."""
+
+    def room_for(self, spec: ContainerSpec) -> AbstractAsyncContextManager[object]:
+        """Wait until such a container fits, and keep its place. By default there is always room."""
+        return nullcontext()
+
+
+async def start_checked(engine: ContainerEngine, spec: ContainerSpec) -> Container:
+    """Commands that end a container's processes would end the user's own, if the two shared process ids."""
+    container = await engine.start(spec)
+    try:
+        if not engine.has_own_pids:
+            theirs = (await container.run(f"cat {_BOOT}; readlink {_PIDS}", user="root")).text.split()
+            if Path(_BOOT).exists() and theirs == [
+                Path(_BOOT).read_text().strip(),
+                str(Path(_PIDS).readlink()),
+            ]:
+                raise Refused(f"{type(engine).__name__} gives a container no process ids of its own")
+    except BaseException:
+        await container.stop()
+        raise
+    return container

@@ -1,0 +1,190 @@
+"""An episode's container, and the tools `shell` and `edit` that work in it."""
+
+import math
+import shlex
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any
+
+from rollgym.errors import InputError, Refused, ToolError
+from rollgym.sandboxes.container import (
+    Container,
+    ContainerBroken,
+    ContainerEngine,
+    ContainerSpec,
+    start_checked,
+)
+from rollgym.sandboxes.shell import Shell
+from rollgym.tools.tool import SelfTimedTool, Tool
+
+#: A command's time limit, where the episode sets none for its tools.
+COMMAND_SECONDS = 180.0
+_MOST_EDITED_BYTES = 4 << 20
+_ENDINGS = {
+    "done": "[exit status {status}]",
+    "exited": "[the shell exited with status {status}; a new one has its folder and variables]",
+    "killed": "[the shell was killed; a new one has its folder and variables]",
+}
+
+
+class Workspace:
+    """Where an episode's tools work, as `user`."""
+
+    def __init__(self, container: Container, user: str | None) -> None:
+        self.container, self._user = container, user
+        self.shell = Shell(container, user)
+        #: When the model's time is up, by `time.monotonic`. No command runs beyond it.
+        self.ends_at = math.inf
+        #: Why the container can no longer be used, once it cannot.
+        self.broken: str | None = None
+        self._calls: list[Callable[[Workspace], Awaitable[str]]] = []
+
+    @property
+    def seconds_left(self) -> float:
+        return self.ends_at - time.monotonic()
+
+    async def command(self, command: str, seconds: float | None) -> str:
+        seconds = self._allow(seconds)
+        self._calls.append(lambda other: other.command(command, seconds))
+        with self._noting_breakage():
+            outcome, status, text = await self.shell.run(command, seconds)
+        text += "\n" * bool(text and not text.endswith("\n"))
+        if outcome == "timeout":
+            raise ToolError(f"the command was stopped after {seconds:.3g} s\n{text}".rstrip())
+        return text + _ENDINGS[outcome].format(status=status)
+
+    async def edit(self, path: str, old: str, new: str, seconds: float | None) -> str:
+        if not path or "\0" in path:
+            raise ToolError(f"{path!r:.80} is not a path")
+        self._calls.append(lambda other: other.edit(path, old, new, seconds))
+        name = f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+        content = new.encode(errors="replace")
+        if old:
+            before = await self._on_file(f"head -c {_MOST_EDITED_BYTES + 1} < {name}", b"", seconds)
+            content = _replaced(before, old.encode(errors="replace"), content, path)
+        await self._on_file(f'mkdir -p -- "$(dirname -- {name})" && cat > {name}', content, seconds)
+        return f"{'Edited' if old else 'Wrote'} {path}."
+
+    async def repeat_in(self, container: Container) -> None:
+        """Make the episode's calls again in another container."""
+        other = Workspace(container, self._user)
+        try:
+            for call in self._calls:
+                with suppress(ToolError):
+                    await call(other)
+        finally:
+            await other.shell.aclose()
+
+    async def _on_file(self, command: str, stdin: bytes, seconds: float | None) -> bytes:
+        script, seconds = f"{self.shell.enter_folder}; {command}", self._allow(seconds)
+        with self._noting_breakage():
+            done = await self.container.run(script, user=self._user, stdin=stdin, seconds=seconds)
+        if done.status is None:
+            raise ToolError(f"the edit was stopped after {seconds:.3g} s")
+        if done.status:
+            raise ToolError(done.text[-500:].strip())
+        return done.output
+
+    def _allow(self, seconds: float | None) -> float:
+        if self.seconds_left <= 0:
+            raise ToolError("the time for this task is up")
+        return min(seconds or COMMAND_SECONDS, self.seconds_left)
+
+    @contextmanager
+    def _noting_breakage(self) -> Iterator[None]:
+        try:
+            yield
+        except ContainerBroken as error:
+            self.broken = str(error)
+            raise
+
+
+class EpisodeContainers:
+    """The containers that an episode has started. The first is its workspace, and has its room."""
+
+    def __init__(self, engine_named: Callable[[str | None], Awaitable[ContainerEngine]]) -> None:
+        self._engine_named, self._stack = engine_named, AsyncExitStack()
+        self.workspace: Workspace | None = None
+        self._has_room = False
+        #: Whether it is waiting for an image or for room, and how long it has. Neither is the model's doing.
+        self.waiting, self.seconds_waited = False, 0.0
+
+    async def start(
+        self, spec: ContainerSpec, user: str | None, engine: ContainerEngine | str | None
+    ) -> Container:
+        if not isinstance(engine, ContainerEngine):
+            engine = await self._engine_named(engine)
+        await self.make_room(engine, spec)
+        container = await start_checked(engine, spec)
+        self._stack.push_async_callback(container.stop)
+        name = (user or "0").partition(":")[0]
+        if not name.isdecimal() and (await container.run(f"id -- {shlex.quote(name)}", user="root")).status:
+            raise Refused(f"the container has no user {name!r}")
+        if self.workspace is None:
+            self.workspace = Workspace(container, user)
+            self._stack.push_async_callback(self.workspace.shell.aclose)
+        return container
+
+    async def make_room(self, engine: ContainerEngine, *specs: ContainerSpec) -> None:
+        """For the largest of the specs. Only once, or episodes could wait for each other."""
+        self.waiting, started = True, time.monotonic()
+        try:
+            for spec in specs:
+                await engine.prepare(spec)
+            if not self._has_room:
+                largest = max(specs, key=lambda spec: spec.memory_mb)
+                await self._stack.enter_async_context(engine.room_for(largest))
+                self._has_room = True
+        finally:
+            self.waiting = False
+            self.seconds_waited += time.monotonic() - started
+
+    async def aclose(self) -> None:
+        self.workspace, self._has_room, self.seconds_waited = None, False, 0.0
+        await self._stack.aclose()
+
+
+def _replaced(content: bytes, old: bytes, new: bytes, path: str) -> bytes:
+    if len(content) > _MOST_EDITED_BYTES:
+        raise ToolError(f"{path} is over {_MOST_EDITED_BYTES >> 20} MB; change it with the shell")
+    # A model cannot see a file's line ends.
+    if old not in content and b"\r\n" in content:
+        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+    if (count := content.count(old)) != 1:
+        raise ToolError(f"`old` must occur once in {path}, and occurs {count} times")
+    return content.replace(old, new)
+
+
+def _workspace_of(env: Any) -> Workspace:
+    workspace: Workspace | None = env.rollgym_binding.tools.containers.workspace
+    if workspace is None:
+        raise InputError(
+            f"{type(env).__name__} lists a tool that works in a container, but has started none; "
+            "call `await self.start_container(ContainerSpec(...))` in areset"
+        )
+    return workspace
+
+
+async def _shell(self: Any, command: str) -> str:
+    return await _workspace_of(self).command(command, self.limits.tool_seconds)
+
+
+async def _edit(self: Any, path: str, new: str, old: str = "") -> str:
+    return await _workspace_of(self).edit(path, old, new, self.limits.tool_seconds)
+
+
+shell: Tool[..., Any] = SelfTimedTool(
+    _shell,
+    "shell",
+    "Runs a bash command and shows its output. The folder, variables and background jobs are kept between "
+    "calls. A command gets no input.",
+    ordered=True,
+)
+edit: Tool[..., Any] = SelfTimedTool(
+    _edit,
+    "edit",
+    "Replaces the text `old`, which must occur once in the file, with `new`. Without `old`, writes `new` as "
+    "the whole file.",
+    ordered=True,
+)
