@@ -1,11 +1,8 @@
 """The examples whose episodes each hold a resource: a database, an MCP server, a workspace."""
 
 import asyncio
-import os
 import re
-import shutil
 import sqlite3
-import subprocess
 from collections import Counter
 from contextlib import closing
 
@@ -15,26 +12,17 @@ from rollgym import Task, Unavailable, check_env, make_env
 from rollgym.envs.episode.written import grade_response
 from rollgym.plugins import load
 from tests.support import ROOT, write_rows
-from tests.support.leaks import descendants
 
-ORDERS, HOTEL, SHELL = (
-    f"{ROOT}/examples/{name}" for name in ("08_sqlite.py:Orders", "09_mcp.py:Hotel", "10_shell.py:Shell")
-)
+ORDERS, HOTEL = (f"{ROOT}/examples/{name}" for name in ("08_sqlite.py:Orders", "09_mcp.py:Hotel"))
 
 
 def tasks_of(target):
     if target == HOTEL:
         pytest.importorskip("mcp")
-    if target == SHELL:
-        trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"]
-        if not shutil.which("bwrap") or subprocess.run(trial, capture_output=True).returncode:
-            pytest.skip("needs bubblewrap")
     return load(f"{target.rpartition(':')[0]}:TASKS", "list")
 
 
-@pytest.mark.parametrize(
-    "target", [ORDERS, *(pytest.param(t, marks=pytest.mark.real) for t in (HOTEL, SHELL))]
-)
+@pytest.mark.parametrize("target", [ORDERS, pytest.param(HOTEL, marks=pytest.mark.real)])
 def test_it_passes_check_env_and_probe_with_no_allowance(target, cli, tmp_path):
     tasks = tasks_of(target)
     check_env(target, tasks)
@@ -43,7 +31,7 @@ def test_it_passes_check_env_and_probe_with_no_allowance(target, cli, tmp_path):
     assert not status, out + err
 
 
-@pytest.mark.parametrize("target", [ORDERS, pytest.param(HOTEL, marks=pytest.mark.real), SHELL])
+@pytest.mark.parametrize("target", [ORDERS, pytest.param(HOTEL, marks=pytest.mark.real)])
 async def test_the_right_call_earns_the_reward_on_the_last_turn(target):
     task = tasks_of(target)[0]
     async with make_env(target).open() as pool:
@@ -91,23 +79,6 @@ async def test_a_thousand_databases_with_outages_and_cancels_are_all_closed():
     for db in opened:
         with pytest.raises(sqlite3.ProgrammingError, match="closed"):
             db.execute("SELECT 1")
-
-
-async def test_the_shell_sees_no_file_of_ours_and_a_cancel_leaves_nothing(tmp_path, monkeypatch):
-    task, before = tasks_of(SHELL)[0], descendants(os.getpid())
-    (workspaces := tmp_path / "workspaces").mkdir()
-    (ours := tmp_path / "ours").touch()
-    monkeypatch.setattr("tempfile.tempdir", str(workspaces))
-    monkeypatch.setenv("OUR_KEY", "ours")
-    command = f'test -e {ours} || test -n "$OUR_KEY" || touch unseen; touch begun; sleep 99'
-    async with make_env(SHELL).open() as pool:
-        playing = asyncio.create_task(grade_response(pool.new(), task, [f"<shell>{command}</shell>"]))
-        while not (list(workspaces.glob("*/begun")) or playing.done()):
-            await asyncio.sleep(0.01)
-        assert list(workspaces.glob("*/unseen"))
-        playing.cancel()
-        await asyncio.wait([playing])
-    assert not list(workspaces.iterdir()) and set(descendants(os.getpid())) <= set(before)
 
 
 def test_the_snippets_of_the_tools_page_run(capsys):

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import os
 import re
+import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ FAILED_DOWNLOAD = re.compile(
 )
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?(?:step \d+/\d+|#\d+ \[).*", re.IGNORECASE | re.MULTILINE)
 _PROGRESS_SECONDS = 10.0
+_PATIENT_TRIES = 20
 _TAIL_BYTES = 1 << 16
 
 
@@ -131,10 +133,27 @@ async def _make(arguments: list[str], activity: str, seconds: float, lock: IO[by
 
 
 async def _stop(child: "subprocess.Popen[Any]", ended: asyncio.Future[int]) -> None:
-    with suppress(ProcessLookupError):
-        child.terminate()
+    """On a signal, podman leaves the build's step running. If the step fails instead, it tidies up."""
+    for _ in range(_PATIENT_TRIES):
+        if ended.done():
+            return
+        for pid in _contained_descendants(child.pid):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        await asyncio.wait([ended], timeout=0.2)
+    child.terminate()
     await asyncio.wait([ended], timeout=10)
     child.kill()
+
+
+def _contained_descendants(pid: int) -> Iterator[int]:
+    with suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, listing.read_text().split()):
+                if Path(f"/proc/{child}/ns/pid").readlink() != Path("/proc/self/ns/pid").readlink():
+                    yield child
+                else:
+                    yield from _contained_descendants(child)
 
 
 def _tail(file: IO[bytes]) -> str:

@@ -15,7 +15,14 @@ from msgspec.structs import replace
 
 from rollgym.core.seeds import short_digest
 from rollgym.errors import InputError, Refused, Unavailable
-from rollgym.sandboxes.container import Container, ContainerBroken, ContainerEngine, ContainerSpec, Pipe
+from rollgym.sandboxes.container import (
+    Container,
+    ContainerBroken,
+    ContainerEngine,
+    ContainerLost,
+    ContainerSpec,
+    Pipe,
+)
 from rollgym.sandboxes.images import Image, Images
 from rollgym.sandboxes.leases import Lease, Leases, Size
 from rollgym.sandboxes.process import Finished, Process, run_process
@@ -167,9 +174,7 @@ class LocalEngine(ContainerEngine):
     @property
     def _defaults(self) -> list[str]:
         """podman's own would pass on the host's proxy passwords, and may be above the host's hard limits."""
-        if not self._is_podman:
-            return []
-        flags = ["--http-proxy=false"]
+        flags = ["--http-proxy=false"] if self._is_podman else []
         for name, (kind, most) in _ULIMITS.items():
             hard = resource.getrlimit(kind)[1]
             limit = most if hard == resource.RLIM_INFINITY else min(hard, most)
@@ -309,6 +314,9 @@ class LocalContainer(Container):
             raise ContainerBroken("a process that was left running has ended the tests' container")
         if state["OOMKilled"]:
             raise ContainerBroken("the container ran out of memory, and has stopped")
-        if state["ExitCode"] in (_KILLED, 0, 255, -1):
+        # podman does not always notice when memory was the cause.
+        if state["ExitCode"] == _KILLED:
+            raise ContainerLost("the container was killed")
+        if state["ExitCode"] in (0, 255, -1):
             raise Unavailable(f"the container was stopped from outside; it is {state['Status']}")
         raise ContainerBroken(f"the container's first process ended with status {state['ExitCode']}")

@@ -5,10 +5,10 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from tempfile import TemporaryFile
 from typing import NamedTuple, Self
 
 from rollgym.concurrency.threads import start_thread
@@ -39,7 +39,7 @@ class Process(Pipe):
 
     def __init__(self) -> None:
         self._started: Future[subprocess.Popen[bytes]] = Future()
-        self._errors = TemporaryFile()  # noqa: SIM115  (closed by `aclose`)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `aclose`)
 
     @classmethod
     async def start(cls, arguments: Sequence[str]) -> Self:
@@ -57,6 +57,7 @@ class Process(Pipe):
                         stdout=stdout.fileno(),
                         stderr=self._errors,
                         start_new_session=True,
+                        cwd=tempfile.gettempdir(),  # conmon leaves a file named oom there
                     )
             except OSError as error:
                 raise Unavailable(f"cannot start {arguments[0]}: {error.strerror}") from None

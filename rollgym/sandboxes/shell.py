@@ -115,7 +115,7 @@ class Shell:
         """Through a file, since a job that holds a pipe open would keep `execute` from returning."""
         most = END_BYTES + _REPORT_BYTES
         command = (
-            'f=$(mktemp) && bash -s >>"$f" 2>&1; wc -c <"$f"; '
+            'f=$(mktemp /tmp/.XXXXXX) && bash -s >>"$f" 2>&1; wc -c <"$f"; '
             f'{{ head -c {most}; tail -c {most}; }} <"$f"; rm "$f"'
         )
         size, _, output = (await self._container.execute(command, self._user, script))[1].partition(b"\n")

@@ -6,19 +6,19 @@
 
 _prelude='
 _save() { { declare -p; declare -f; alias -p; umask -p; printf "cd %q\n" "$PWD"; } >| "$_state"; }
-_report() { _save; printf "%03d" "$1" >&62; }
+_report() { _save; printf "%03d" "$1" >&42; }
 _return() { return "$1"; }
 trap _save EXIT
-trap exit TERM
 shopt -s expand_aliases
 . "$_state"
 '
 
 _start() {
-    coproc _CO { exec bash --noprofile --norc -s 62>&1 >/dev/null; }
+    exec 40<&- 41>&-
+    coproc _CO { exec bash --noprofile --norc -s 42>&1 >/dev/null 44<&-; }
     _shell=$_CO_PID
-    exec 60<&"${_CO[0]}" 61>&"${_CO[1]}"
-    printf '_state=%q\n%s\n' "$_state" "$_prelude" >&61
+    exec 40<&"${_CO[0]}" 41>&"${_CO[1]}"
+    printf '_state=%q\n%s\n' "$_state" "$_prelude" >&41
 }
 
 # Whether the command started this process. A server from an earlier command may start its own meanwhile.
@@ -33,25 +33,21 @@ _is_new() {
     ((pid == _shell || pid == 1))
 }
 
-# All are stopped first, or a program that forks could outrun the list.
-_kill_new() {
+# On TERM the shell saves its state. The rest are then stopped, or a program that forks could outrun the list.
+_interrupt() {
     local path doomed=()
+    kill -TERM "$_shell"
+    for _ in {1..50}; do
+        kill -0 "$_shell" && read -r -t 0.02 -u 44
+    done
+    kill -KILL "$_shell"
+    wait "$_shell"
     kill -STOP -1
     for path in /proc/[0-9]*; do
         _is_new "${path#/proc/}" && doomed+=("${path#/proc/}")
     done
     kill -KILL "${doomed[@]}"
-    kill "-$1" "$_shell"
     kill -CONT -1
-}
-
-_interrupt() {
-    _kill_new TERM
-    for _ in 1 2 3 4 5 6 7 8 9 10; do
-        kill -0 "$_shell" && read -r -t 0.1 -u 60
-    done
-    _kill_new KILL
-    wait -f "$_shell" || wait "$_shell"
     _shell=
 }
 
@@ -59,7 +55,7 @@ _await() {
     local part give_up=$((SECONDS + _tenths / 10 + 2))
     _outcome=done _status=
     while ((${#_status} < 3)); do
-        IFS= read -r -N $((3 - ${#_status})) -t 0.1 -u 60 part
+        IFS= read -r -N $((3 - ${#_status})) -t 0.1 -u 40 part
         local failure=$?
         _status+=$part
         if ((failure == 1)) || { ((failure)) && ! kill -0 "$_shell"; }; then
@@ -76,15 +72,16 @@ _await() {
 
 _serve() {
     _state=$1 _shell=
-    exec 63>&1 2>/dev/null
+    # 40 and 41 lead to the shell, which reports on 42 and prints to 43. Nothing ever comes on 44.
+    exec 43>&1 2>/dev/null 44<> <(:)
     # Job control gives the shell its own process group, and lets its commands be interrupted.
     set -m
     trap : PIPE
     while read -r _mark _tenths && IFS= read -r -d '' _command; do
-        kill -0 "$_shell" || _start
+        [[ $_shell ]] && kill -0 "$_shell" || _start
         printf -v _before '%s ' /proc/[0-9]*
-        printf '_return %d && :; builtin eval -- %q </dev/null >&63 2>&1 62>&- 63>&-; _report $?\n' \
-            "$((10#${_status:-0}))" "$_command" >&61
+        printf '_return %d && :; builtin eval -- %q </dev/null >&43 2>&1 42>&- 43>&-; _report $?\n' \
+            "$((10#${_status:-0}))" "$_command" >&41
         _await
         printf '%s %s %s %s\n' "$_mark" "$_outcome" "$_status" "$$ $_shell"
     done

@@ -46,9 +46,14 @@ class Workspace:
 
     async def command(self, command: str, seconds: float | None) -> str:
         seconds = self._allow(seconds)
-        self._calls.append(lambda other: other.command(command, seconds))
-        with self._noting_breakage():
-            outcome, status, text = await self.shell.run(command, seconds)
+        started = time.monotonic()
+        try:
+            with self._noting_breakage():
+                outcome, status, text = await self.shell.run(command, seconds)
+        finally:
+            # A command that a lost container cut short need not be awaited to its end again.
+            enough = min(seconds, 2 * (time.monotonic() - started) + 5)
+            self._calls.append(lambda other: other.command(command, enough))
         text += "\n" * bool(text and not text.endswith("\n"))
         if outcome == "timeout":
             raise ToolError(f"the command was stopped after {seconds:.3g} s\n{text}".rstrip())

@@ -166,8 +166,8 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
             except ContainerLost:
                 workspace.broken, self._is_lost = "the agent's commands end the container", True
         if not self._is_lost:
-            raise Unavailable(f"the container of task {self.task.label} was lost, and not through the agent")
-        # Unless the provider loses every container.
+            raise Unavailable(f"the container of task {self.task.label} was stopped from outside")
+        # Unless the engine loses every container.
         async with Trial.untouched(self.resources.engine, plan) as trial, trial.verifier() as verifier:
             await verifier.run()
 
