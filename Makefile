@@ -1,17 +1,19 @@
 PYTHON ?= python3
+# Harbor needs 3.12 or later.
+PYTHON312 ?= python3.12
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 # The version that `make test-real` serves: 1.0.1 or 0.5.23.
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: install demo test test-real test-browser test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-ray benchmark-verl
+.PHONY: install demo test test-real test-browser test-containers test-base-image test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
 
 # The environments that CI uses. Each target also builds those that it needs.
-install: .venv/.ready .venv-verl/.ready $(SGLANG_VENV)/.ready
+install: .venv/.ready .venv-verl/.ready $(SGLANG_VENV)/.ready .venv-harbor/.ready
 
 # Many tests start the command line, which is slow where Python may not write bytecode as it goes.
 test: .venv/.ready
@@ -23,6 +25,28 @@ test-real: .venv/.ready $(SGLANG_VENV)/.ready
 
 test-browser: .venv/.ready
 	$(BIN)/pytest -m browser
+
+BASE_IMAGE := localhost/rollgym-test-base
+
+# From Debian's packages, so that no registry is needed.
+test-base-image:
+	podman image exists $(BASE_IMAGE) || { \
+		archive=$$(mktemp --suffix .tar) && trap 'rm -f "$$archive"' EXIT && \
+		mmdebstrap --quiet --variant=apt \
+			--include=python3,python3-pytest,python3-pip,python3-venv,git,ca-certificates,procps bookworm "$$archive" && \
+		podman import --quiet --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+			"$$archive" $(BASE_IMAGE); }
+
+# The tests that look at all of the machine's containers, or at the clock, run alone.
+ALONE := $(addprefix tests/containers/test_,engine.py soak.py)
+
+test-containers: .venv/.ready .venv-harbor/.ready test-base-image
+	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py)
+	$(BIN)/pytest -m containers $(ALONE)
+	.venv-harbor/bin/pytest -m containers tests/containers/test_harbor.py
+
+benchmark-containers: .venv-harbor/.ready test-base-image
+	.venv-harbor/bin/python -m benchmarks.containers
 
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/pytest $(addprefix tests/installed/test_verl,.py _settings.py _trainers.py _direct.py)
@@ -84,4 +108,9 @@ endef
 	$(PYTHON) -m venv .venv-verl
 	.venv-verl/bin/pip install --quiet $(TORCH)
 	.venv-verl/bin/pip install --quiet --editable . --requirement tests/installed/requirements.txt
+	touch $@
+
+.venv-harbor/.ready: pyproject.toml
+	$(PYTHON312) -m venv .venv-harbor
+	.venv-harbor/bin/pip install --quiet --editable ".[harbor]" harbor==0.25.0 hypothesis pytest pytest-asyncio
 	touch $@

@@ -80,7 +80,7 @@ class LocalEngine(ContainerEngine):
                 "cgroups v2, with the cpu, memory and pids controllers delegated to your user"
             )
         self._leases = Leases(short_digest(machine.identity.encode()))
-        build = [self.program, "build", "--force-rm", *self._defaults]
+        build = [self.program, "build", "--force-rm", *(self._defaults if self._is_podman else ())]
         self._images = Images(self.program, build, self._build_args, self._leases, machine.cpus)
         if left := list(self._leases.abandoned(_PREFIX)):
             log.info("removing %d container%s that a killed run left", len(left), "s" * (len(left) > 1))
@@ -209,7 +209,7 @@ class LocalContainer(Container):
         self, engine: LocalEngine, lease: Lease, spec: ContainerSpec, original: "LocalContainer | None"
     ) -> None:
         self._engine, self._lease, self._spec, self._original = engine, lease, spec, original
-        self._name = lease.path.name
+        self.name = lease.path.name
         self._launching: asyncio.Task[Any] | None = None
         self._removing: asyncio.Task[Any] | None = None
 
@@ -224,7 +224,7 @@ class LocalContainer(Container):
 
     async def start_from(self, image: Image, flags: Sequence[str]) -> None:
         spec, engine = self._spec, self._engine
-        flags = [*engine.run_flags(spec), *flags, f"--name={self._name}", "--entrypoint=bash"]
+        flags = [*engine.run_flags(spec), *flags, f"--name={self.name}", "--entrypoint=bash"]
         # Any user of the host can read a command line. But a file of variables cannot hold a line break.
         pairs = [f"{name}={value}" for name, value in spec.env.items()]
         flags += [f"--env={pair}" for pair in pairs if not pair.isprintable()]
@@ -265,16 +265,16 @@ class LocalContainer(Container):
         self, *, network: bool, sees_processes: bool, links: Sequence[str] = ()
     ) -> Container | None:
         clone = self._engine.new_container(replace(self._spec, network=network), self)
-        flags = [f"--volumes-from={self._name}"]
+        flags = [f"--volumes-from={self.name}"]
         if network == self._spec.network:
-            flags.append(f"--network=container:{self._name}")
+            flags.append(f"--network=container:{self.name}")
         elif not network:
             flags.append("--network=none")
         if sees_processes:
             # No process can trace, or reach the files of, one that has a capability which it lacks itself.
-            flags += [f"--pid=container:{self._name}", "--cap-add=WAKE_ALARM"]
+            flags += [f"--pid=container:{self.name}", "--cap-add=WAKE_ALARM"]
         try:
-            await clone.launch(clone.copy(self._name, flags, links if sees_processes else ()))
+            await clone.launch(clone.copy(self.name, flags, links if sees_processes else ()))
         except (Unavailable, Refused, ContainerBroken) as error:
             await self._raise_if_gone()
             log.warning("could not copy a container: %s", error)
@@ -282,7 +282,7 @@ class LocalContainer(Container):
         return clone
 
     async def copy(self, name: str, flags: Sequence[str], links: Sequence[str]) -> None:
-        snapshot = Image(f"localhost/{self._name}", [])
+        snapshot = Image(f"localhost/{self.name}", [])
         if (committed := await self._engine.call("commit", "--pause=true", name, snapshot.name)).status:
             raise Unavailable(committed.complaint)
         await self.start_from(snapshot, flags)
@@ -293,7 +293,7 @@ class LocalContainer(Container):
     def _exec(self, command: str, user: str | None) -> list[str]:
         flags = [f"--user={user}"] if user else []
         command = self._spec.in_workdir(command)
-        return [self._engine.program, "exec", "--interactive", *flags, self._name, "bash", "-c", command]
+        return [self._engine.program, "exec", "--interactive", *flags, self.name, "bash", "-c", command]
 
     async def _remove(self) -> None:
         if self._launching:
@@ -303,7 +303,7 @@ class LocalContainer(Container):
 
     async def _raise_if_gone(self) -> None:
         """A container can end from within only by running out of memory, or by tracing its first process."""
-        found = await self._engine.call("container", "inspect", "--format", "{{json .State}}", self._name)
+        found = await self._engine.call("container", "inspect", "--format", "{{json .State}}", self.name)
         if found.status:
             raise Unavailable(f"the container has gone: {found.complaint}")
         state = msgspec.json.decode(found.output)

@@ -34,7 +34,7 @@ class Killing(Terminal):
         if self.task.id != "killed" or self.call_counts[0]:
             return await super().astep(action)
         killer = await asyncio.create_subprocess_exec(
-            "podman", "kill", self.trial.container._name, stdout=asyncio.subprocess.DEVNULL
+            "podman", "kill", self.trial.container.name, stdout=asyncio.subprocess.DEVNULL
         )
         return (await asyncio.gather(killer.wait(), super().astep(action), return_exceptions=False))[1]
 
