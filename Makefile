@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: install demo test test-real test-browser test-containers test-base-image test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
+.PHONY: install demo test test-real test-browser test-containers test-base-image test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -30,7 +30,7 @@ BASE_IMAGE := localhost/rollgym-test-base
 
 # From Debian's packages, so that no registry is needed.
 test-base-image:
-	podman image exists $(BASE_IMAGE) || { \
+	@podman image exists $(BASE_IMAGE) || { \
 		archive=$$(mktemp --suffix .tar) && trap 'rm -f "$$archive"' EXIT && \
 		mmdebstrap --quiet --variant=apt \
 			--include=python3,python3-pytest,python3-pip,python3-venv,git,ca-certificates,procps bookworm "$$archive" && \
@@ -41,7 +41,7 @@ test-base-image:
 ALONE := $(addprefix tests/containers/test_,engine.py soak.py)
 
 test-containers: .venv/.ready .venv-harbor/.ready test-base-image
-	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py)
+	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py trl.py)
 	$(BIN)/pytest -m containers $(ALONE)
 	.venv-harbor/bin/pytest -m containers tests/containers/test_harbor.py
 
@@ -66,6 +66,10 @@ test-verl-modes: .venv-verl/.ready
 
 test-ray: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/pytest tests/installed/test_ray.py tests/installed/test_packing.py
+
+# Needs root, since podman cannot limit containers from a user namespace of this kind.
+test-ray-containers: .venv-verl/.ready test-base-image
+	$(subst --map-root-user,,$(LOOPBACK_ONLY)) .venv-verl/bin/pytest tests/installed/test_ray_containers.py
 
 benchmark-ray: .venv-verl/.ready
 	$(LOOPBACK_ONLY) .venv-verl/bin/python -m benchmarks.cluster

@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import SMOL, vocabularies
 from tests.support.retriever import FakeRetriever
 from tests.support.serving import serve
 from tests.support.sglang import FakeSGLang, searcher
+from tests.support.task_folders import BASE, podman
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -74,3 +76,9 @@ def cli(capsys, monkeypatch):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def base_image():
+    if not (shutil.which("podman") and podman("images", "--quiet", BASE)):
+        pytest.skip("needs podman and `make test-base-image`")

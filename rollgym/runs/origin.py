@@ -37,6 +37,7 @@ _DATA = {
     "code": ("tests",),
     "recsys": ("catalog", "titles", "popularity", "template", "reward"),
     "math": ("answer_line",),
+    "terminal": ("reward",),
     "gymnasium": ("rules", "actions"),
 }
 _WEAKENS_THE_SANDBOX = ("same_process",)

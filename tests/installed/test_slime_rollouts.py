@@ -18,6 +18,7 @@ from tests.support.recsys import onerec_row, sid_tokenizer, write_catalog
 from tests.support.retriever import FakeRetriever
 from tests.support.serving import serve, until
 from tests.support.sglang import searcher
+from tests.support.task_folders import SOLVE, write_task
 from tests.trainers.reports import check_report_agrees
 from tests.trainers.scenes import Forking, Scripted, mask_marked, mix_routes, mix_rows
 
@@ -489,3 +490,15 @@ def test_distinct_items_are_one_group_in_training_and_in_evaluation(tmp_path, ro
     assert len(thoughts) == 3  # the row gets a new thought at its next step
     for data in batches:
         assert data["rollout_mask_sums"] == [3] * 4 and sum(data["rewards"]) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_row_names_a_task_folder(tmp_path, smol, base_image):
+    def reply(body):
+        has_called = "exit status" in smol.decode(body["input_ids"])
+        return [smol.eos_id] if has_called else smol.encode([(f"<shell>{SOLVE}</shell>", False)])
+
+    rows = [{"prompt": "Unseen.", "metadata": {"task_folder": str(write_task(tmp_path / "task"))}}]
+    with serve(FakeRouter(smol, reply)) as router:
+        settings = {"env": "terminal"}
+        with slime_job(tmp_path, router.url, settings, rows, dynamic_sampling_filter_path=None) as job:
+            assert job.step(0)["raw_reward"] == [1] * 4

@@ -17,6 +17,7 @@ from tests.installed.verl_setup import REPLIES, ROW, Servers, configure
 from tests.support import read_run
 from tests.support.games import throws_of
 from tests.support.recsys import save_sid_model, sid, write_catalog
+from tests.support.task_folders import SOLVE, turns_of, write_task
 
 pytestmark = pytest.mark.usefixtures("close_players")
 
@@ -180,3 +181,14 @@ async def test_a_generated_task_needs_only_its_seed(tiny_model, tmp_path):
     row = {"raw_prompt": [{"role": "user", "content": "6"}]}
     _, _, data = await run_worker(config, tiny_model, row, ["wrong"])
     assert data.batch["rm_scores"].sum(1).tolist() == [600 + sum(throws_of(6)[:2])] * 4
+
+
+async def test_a_row_names_a_task_folder(tiny_model, tmp_path, monkeypatch, base_image):
+    config = configure(tiny_model, tmp_path, *MODES["legacy"], "data.max_prompt_length=1024")
+    [entry] = yaml.safe_load((tmp_path / "loops.yaml").read_text())
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump([entry | {"env": "terminal", "options": {}}]))
+    for kind, command in (("right", SOLVE), ("wrong", "true")):
+        monkeypatch.setitem(REPLIES, kind, [*turns_of([command]), "Done."])
+    row = {"raw_prompt": [{"role": "user", "content": str(write_task(tmp_path / "task"))}]}
+    _, _, data = await run_worker(config, tiny_model, row, ["right", "wrong"])
+    assert sorted(data.batch["rm_scores"].sum(1).tolist()) == [0, 0, 1, 1]

@@ -1,15 +1,12 @@
-import json
-
 import pytest
-from msgspec.structs import replace
 
-from rollgym import Engine, Limits, SGLangPolicy, make_env
+from rollgym import Engine, Limits, make_env
 from rollgym.analysis.audit.checks import Audit
 from rollgym.core.text import fenced
 from rollgym.envs.code.env import Code
 from rollgym.policies.hf.policy import load_model
+from tests.real.forced import Forced
 from tests.support import SMOL
-from tests.support.replay import spell
 
 pytestmark = pytest.mark.real
 ADD = "print(sum(map(int, input().split())))"
@@ -18,23 +15,6 @@ ROW = {
     "tests": {"inputs": ["1 2\n", "7000 700\n"], "outputs": ["3\n", "7700\n"]},
 }
 TOOL_TURNS = ["<python>print(6 * 7)</python>junk", f"<test>{ADD}</test>junk"]
-
-
-class Forced(SGLangPolicy):
-    """The server is made to sample `turns`, and after them samples freely."""
-
-    def __init__(self, url, tokenizer, turns):
-        super().__init__(url)
-        self.scripts = [[*spell(tokenizer, turn), tokenizer.eos_id] for turn in turns]
-
-    async def generate(self, request):
-        self._extra = {}
-        if self.scripts:
-            self._extra = {"custom_logit_processor": json.dumps({"callable": b"cforcing\nForce\n.".hex()})}
-            forcing = {"custom_params": {"script": self.scripts.pop(0)}}
-            request = replace(request, sampling=replace(request.sampling, extra=forcing))
-        generation = await super().generate(request)
-        return replace(generation, logprob_kind="constrained") if self._extra else generation
 
 
 async def play(server, tokenizer, turns):

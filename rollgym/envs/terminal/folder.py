@@ -36,7 +36,7 @@ class TaskFolder:
         # Not `resolve`, since a link to a task gives it its name.
         path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
         try:
-            if not (path / TASK_FILE).is_file():
+            if not os.path.isfile(path / TASK_FILE):  # noqa: PTH113  (pathlib raises for a long text)
                 raise InputError(f"{str(path)!r:.200} is no task folder, since it has no {TASK_FILE}")
             _refuse_outside_links(path)
             settings = read_text(path / TASK_FILE)
