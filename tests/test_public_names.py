@@ -68,7 +68,9 @@ def surface():
         for name, value in values.items():
             path = f"{module.__name__}.{name}"
             yield from (
-                members(path, value, values.values()) if inspect.isclass(value) else [path + signature(value)]
+                members(path, value, values.values())
+                if inspect.isclass(value)
+                else [path + signature(getattr(value, "function", value))]
             )
     options = {name: make_env(name).env_class.Options for name in BUILT_IN}
     for name, kind in (options | {"mix": MixOptions, "a route of mix": RouteSettings}).items():

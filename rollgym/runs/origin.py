@@ -40,7 +40,7 @@ _DATA = {
     "terminal": ("reward",),
     "gymnasium": ("rules", "actions"),
 }
-_WEAKENS_THE_SANDBOX = ("same_process",)
+_WEAKENS_THE_SANDBOX = (("same_process", True), ("network", "task"))
 
 
 class Replay(NamedTuple):
@@ -240,7 +240,7 @@ def options_to_name(
         for name, value in stored.items()
         if value
         and name not in given
-        and (name in _WEAKENS_THE_SANDBOX or (_holds_text(value) and name not in harmless))
+        and ((name, value) in _WEAKENS_THE_SANDBOX or (_holds_text(value) and name not in harmless))
     }
 
 
