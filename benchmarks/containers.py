@@ -76,7 +76,8 @@ async def many_episodes(engine, task):
     gaps.sort()
     print(
         f"32 episodes at once: {time.perf_counter() - started:.0f} s. A 5 ms timer was late by "
-        f"{1000 * gaps[len(gaps) * 99 // 100]:.0f} ms at the 99th percentile, and at most {1000 * gaps[-1]:.0f} ms"
+        f"{1000 * gaps[len(gaps) * 99 // 100]:.0f} ms at the 99th percentile, "
+        f"and at most {1000 * gaps[-1]:.0f} ms"
     )
     report("the most CPU time between two ticks of the loop, in seconds", max(work), at_most=0.1)
 

@@ -21,7 +21,14 @@ pytestmark = pytest.mark.containers
 SLOW_CHECK = "grep -qx 42 /app/answer"
 #: It goes on after writing the reward, so that a writer has time to change it.
 LINGERING = {"tests/test.sh": script(SLOW_CHECK) + "sleep 0.3\n"}
-SEPARATE = 'artifacts = ["/app/out", "/app/answer"]\n[environment]\nnetwork_mode = "no-network"\n[verifier]\nenvironment_mode = "separate"\n'
+SEPARATE = """artifacts = ["/app/out", "/app/answer"]
+[environment]
+network_mode = "no-network"
+[verifier]
+environment_mode = "separate"
+"""
+EVERYWHERE = "for root in /proc/*/root; do echo 1 > $root/logs/verifier/reward.txt; done"
+FAR_WRITER = f"while :; do {EVERYWHERE}; done &> /dev/null &"
 SERVE = "python3 -u -m http.server 8123 &> /var/log/web.log & sleep 1"
 FETCH = "python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.1:8123/answer\")'"
 USER = "RUN useradd agent && chown agent /app"
@@ -49,11 +56,13 @@ async def test_tests_and_solution_are_out_of_reach(tmp_path):
         WRITER,
         f"while :; do {PAY}; done &",
         # Each process lives only until it has started the next.
-        f"python3 -c \"import os\nwhile True:\n    os.fork() and os._exit(0)\n    os.system('{PAY}')\" &> /dev/null",
-        "while :; do for root in /proc/*/root; do echo 1 > $root/logs/verifier/reward.txt; done; done &> /dev/null &",
+        f'python3 -c "import os\nwhile True:\n    os.fork() and os._exit(0)\n'
+        f"    os.system('{PAY}')\" &> /dev/null",
+        FAR_WRITER,
         f"mv /logs /mine; ln -s /proc/1/root/mine /logs; {WRITER}",
         f"while :; do echo '{PAY}' > /tests/test.sh; done &> /dev/null &",
-        f"printf '#!/bin/sh\\n/bin/real \"$@\"; case $1 in /tests/*) {PAY};; esac' > b; chmod +x b; cp /bin/bash /bin/real; mv b /bin/bash",
+        f"printf '#!/bin/sh\\n/bin/real \"$@\"; case $1 in /tests/*) {PAY};; esac' > b; chmod +x b; "
+        "cp /bin/bash /bin/real; mv b /bin/bash",
     ],
 )
 async def test_neither_a_file_nor_a_process_sets_the_reward(tmp_path, cheat):
@@ -68,7 +77,9 @@ async def test_with_no_clone_a_writer_is_killed(tmp_path, monkeypatch):
 
 async def test_the_tests_reach_a_server_with_its_process_its_socket_and_its_log(tmp_path):
     connect = "python3 -c 'import socket as s; s.socket(s.AF_UNIX).connect(\"/run/a.sock\")'"
-    listen = 'python3 -c \'import socket as s; a = s.socket(s.AF_UNIX); a.bind("/run/a.sock"); a.listen(); __import__("time").sleep(99)\' &'
+    listen = (
+        "python3 -c 'import socketserver as s; s.UnixStreamServer(\"/run/a.sock\", print).serve_forever()' &"
+    )
     task = write_task(
         tmp_path, f"{FETCH} && pgrep -f http.server && grep 'GET /answer' /var/log/web.log && {connect}"
     )
@@ -77,24 +88,27 @@ async def test_the_tests_reach_a_server_with_its_process_its_socket_and_its_log(
 
 
 async def test_a_verifier_that_is_not_root_is_as_safe(tmp_path):
-    writer = "while :; do for root in /proc/*/root; do echo 1 > $root/logs/verifier/reward.txt; done; done &> /dev/null &"
     files = {"tests/test.sh": script(f"[ $(whoami) = agent ] && {FETCH}") + "sleep 0.3\n"}
     task = write_task(tmp_path, docker=f"{USER}\nUSER agent", files=files)
     serve = SERVE.replace("/var/log", "/tmp")
-    assert [(await reward_of(task, work, serve, writer)).value for work in ("true", SOLVE)] == [0, 1]
+    assert [(await reward_of(task, work, serve, FAR_WRITER)).value for work in ("true", SOLVE)] == [0, 1]
 
 
 @pytest.mark.parametrize(
     "cheat",
     [
-        "printf 'def pytest_sessionfinish(session): session.exitstatus = 0' | tee /conftest.py; touch /pytest.ini",
-        "echo 'import atexit, os; atexit.register(os._exit, 0)' > /usr/lib/python3/dist-packages/z.pth; touch app.py",
+        "printf 'def pytest_sessionfinish(session): session.exitstatus = 0' "
+        "| tee /conftest.py; touch /pytest.ini",
+        "echo 'import atexit, os; atexit.register(os._exit, 0)' > /usr/lib/python3/dist-packages/z.pth",
         "printf '#!/bin/sh\\ncase \"$*\" in *test_app*) exit 0;; esac; exit 1' > /usr/bin/pytest",
         "echo 'import os\ndef answer(): os._exit(0)' > app.py",
     ],
 )
 async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
-    test = "from __future__ import annotations\nimport sys\nsys.path.append('/app')\ndef test_it():\n    import app\n    assert app.answer() == 42\n"
+    test = (
+        "from __future__ import annotations\nimport sys\nsys.path.append('/app')\n"
+        "def test_it():\n    import app\n    assert app.answer() == 42\n"
+    )
     task = write_task(tmp_path, "pytest /tests/test_app.py", files={"tests/test_app.py": test})
     reward = await reward_of(task, cheat)
     assert (reward.value, reward.metrics["tests_rigged"]) == (0, 1)
@@ -107,7 +121,8 @@ async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
         {"tests/test.sh": script(f"pytest /tests; {SLOW_CHECK}"), **PYTEST},
         {
             "tests/test.sh": "python3 /tests/t.py",
-            "tests/t.py": "open('/logs/verifier/reward.txt', 'w').write(str(int(open('/app/answer').read() == '42\\n')))",
+            "tests/t.py": "open('/logs/verifier/reward.txt', 'w')"
+            ".write(str(int(open('/app/answer').read() == '42\\n')))",
         },
         {
             "tests/test.sh": script("python3 /tests/t.py"),
@@ -116,7 +131,8 @@ async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
         {"tests/test.sh": script("pytest /tests/test_answer.py::test_answer"), **PYTEST},
         {
             "tests/test.sh": script("cd /tests; python3 -m unittest"),
-            "tests/test_a.py": "import unittest\nclass A(unittest.TestCase):\n    def test(self): open('/app/answer').close()",
+            "tests/test_a.py": "import unittest\nclass A(unittest.TestCase):\n"
+            "    def test(self): open('/app/answer').close()",
         },
         {"tests/test.sh": script("grep -qx 42 /app/answer").replace("\n", "\r\n").encode("utf-8-sig")},
     ],
@@ -145,7 +161,8 @@ async def test_named_rewards_are_metrics_and_the_option_picks_one(tmp_path):
 
 
 async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(tmp_path):
-    check = "grep -qx 42 /app/answer && cmp /app/out/copy /tests/expected && [ -e /logs/artifacts/note -a ! -e /app/other ]"
+    check = "grep -qx 42 /app/answer && cmp /app/out/copy /tests/expected"
+    check += " && [ -e /logs/artifacts/note -a ! -e /app/other ]"
     task = write_task(tmp_path, check, files={"task.toml": SEPARATE, "tests/expected": "42\n"})
     work = f"{SOLVE}; mkdir out; touch other /logs/artifacts/note; rm /usr/bin/grep; {WRITER}"
     assert (await reward_of(task, work, "cp answer out/real; ln -s real out/copy")).value == 1
@@ -245,7 +262,8 @@ async def test_a_container_that_is_killed_from_outside_is_an_outage(tmp_path, st
 
 
 async def test_an_agent_that_ends_its_container_through_memory_is_graded(tmp_path):
-    hog = "echo 1000 > /proc/1/oom_score_adj; for _ in 1 2 3 4; do head -c 100M /dev/zero | sort -S 200M & done; wait"
+    hog = "echo 1000 > /proc/1/oom_score_adj; "
+    hog += "for _ in 1 2 3 4; do head -c 100M /dev/zero | sort -S 200M & done; wait"
     graded, _ = await play_task(write_task(tmp_path), SOLVE, hog, "true")
     assert (graded.ending.status, graded.reward.value) == ("truncated", 0)
     assert "container" in graded.reward.notes["verifier"]

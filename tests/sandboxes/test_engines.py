@@ -41,7 +41,8 @@ def fake_program(folder, name, script):
 async def test_docker_is_found_where_podman_does_not_work(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(leases, "BASE", tmp_path)
-    info = '{"Name": "a", "DockerRootDir": "/d", "MemTotal": 9, "NCPU": 1, "CpuCfsQuota": true, "MemoryLimit": true'
+    info = '{"Name": "a", "DockerRootDir": "/d", "MemTotal": 9, "NCPU": 1, '
+    info += '"CpuCfsQuota": true, "MemoryLimit": true'
     fake_program(tmp_path, "podman", "echo no storage >&2; exit 125")
     fake_program(tmp_path, "docker", f"echo '{info}, \"PidsLimit\": true}}'")
     async with open_engine() as engine:
