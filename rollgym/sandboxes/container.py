@@ -4,7 +4,6 @@ import math
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from os import PathLike
 from pathlib import Path
@@ -70,13 +69,8 @@ class ContainerSpec(Struct, frozen=True, kw_only=True):
         check_variables(self.env)
 
     def in_workdir(self, command: str) -> str:
-        """The command, after one that enters the `workdir`, and makes it if need be."""
-        folder = shlex.quote(self.workdir or "")
-        return (
-            f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} 2>/dev/null; {command}"
-            if self.workdir
-            else command
-        )
+        """The command, after one that enters the `workdir`. It still runs if that has been removed."""
+        return f"cd {shlex.quote(self.workdir)} 2>/dev/null; {command}" if self.workdir else command
 
 
 def check_variables(variables: dict[str, str]) -> None:
@@ -142,13 +136,12 @@ class Container(ABC):
         """Start a command and keep its pipes open. With None, each command of a shell needs an `execute`."""
         return None
 
-    async def clone(
-        self, *, network: bool, sees_processes: bool, links: Sequence[str] = ()
-    ) -> "Container | None":
+    async def clone(self, *, network: bool, sees_processes: bool) -> "Container | None":
         """Start a container with a copy of this one's files, which this one's processes cannot change.
 
-        If `network` is as in this one, the two share a network. If the clone `sees_processes` of this one,
-        it also reaches the live files named in `links`. None if the engine cannot make such a container.
+        The two share /run and /var/log, and also a network if `network` is as in this one. If the clone
+        `sees_processes` of this one, these must be unable to trace those of its root, or reach their files.
+        None if the engine cannot make such a container.
         """
         return None
 
@@ -178,9 +171,10 @@ class ContainerEngine(ABC):
 
 
 async def start_checked(engine: ContainerEngine, spec: ContainerSpec) -> Container:
-    """Commands that end a container's processes would end the user's own, if the two shared process ids."""
+    """Start a container, and make its `workdir`."""
     container = await engine.start(spec)
     try:
+        # Commands that end a container's processes would end the user's own, if the two shared process ids.
         if not engine.has_own_pids:
             theirs = (await container.run(f"cat {_BOOT}; readlink {_PIDS}", user="root")).text.split()
             if Path(_BOOT).exists() and theirs == [
@@ -188,6 +182,8 @@ async def start_checked(engine: ContainerEngine, spec: ContainerSpec) -> Contain
                 str(Path(_PIDS).readlink()),
             ]:
                 raise Refused(f"{type(engine).__name__} gives a container no process ids of its own")
+        if spec.workdir:
+            await container.run(f"mkdir -p {shlex.quote(spec.workdir)}", user="root")
     except BaseException:
         await container.stop()
         raise

@@ -43,7 +43,8 @@ _TAIL_BYTES = 1 << 16
 
 class Image(NamedTuple):
     name: str
-    entrypoint: list[str]
+    entrypoint: Sequence[str] = ()
+    workdir: str | None = None
 
 
 class Images:
@@ -96,7 +97,8 @@ class Images:
         found = await run_process([self._program, "image", "inspect", "--format", "{{json .Config}}", name])
         if found.status:
             return None
-        return Image(name, (msgspec.json.decode(found.output) or {}).get("Entrypoint") or [])
+        config = msgspec.json.decode(found.output) or {}
+        return Image(name, config.get("Entrypoint") or (), config.get("WorkingDir") or None)
 
 
 async def _make(arguments: list[str], activity: str, seconds: float, lock: IO[bytes]) -> None:

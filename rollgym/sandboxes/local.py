@@ -37,6 +37,8 @@ _CONTAINERS_PER_CPU = 16
 _ENGINE_SECONDS = 300.0
 _PREFIX = "rollgym-"
 _KILLED = 137
+#: Where servers keep their sockets and their logs.
+_SHARED_WITH_CLONES = ("/run", "/var/log")
 # podman lowers its own limit on processes to the kernel's pid_max, which is at least this.
 _ULIMITS = {"nofile": (resource.RLIMIT_NOFILE, 1 << 20), "nproc": (resource.RLIMIT_NPROC, 32768)}
 
@@ -68,7 +70,7 @@ class LocalEngine(ContainerEngine):
         self, program: str, build_args: Sequence[str] = (), max_containers: int | None = None
     ) -> None:
         self.program, self._build_args, self._max_containers = program, build_args, max_containers
-        self._is_podman = program == "podman"
+        self.is_podman = program == "podman"
         self._live: set[LocalContainer] = set()
         self._chores: set[asyncio.Task[Any]] = set()
 
@@ -80,7 +82,7 @@ class LocalEngine(ContainerEngine):
                 "cgroups v2, with the cpu, memory and pids controllers delegated to your user"
             )
         self._leases = Leases(short_digest(machine.identity.encode()))
-        build = [self.program, "build", "--force-rm", *(self._defaults if self._is_podman else ())]
+        build = [self.program, "build", "--force-rm", *(self._defaults if self.is_podman else ())]
         self._images = Images(self.program, build, self._build_args, self._leases, machine.cpus)
         if left := list(self._leases.abandoned(_PREFIX)):
             log.info("removing %d container%s that a killed run left", len(left), "s" * (len(left) > 1))
@@ -110,8 +112,12 @@ class LocalEngine(ContainerEngine):
 
     async def start(self, spec: ContainerSpec) -> Container:
         image = await self._images.get(spec)
-        container = self.new_container(spec)
-        flags = ["--hostname=sandbox", *([] if spec.network else ["--network=none"])]
+        container = self.new_container(replace(spec, workdir=spec.workdir or image.workdir))
+        flags = [
+            "--hostname=sandbox",
+            *(f"--volume={folder}" for folder in _SHARED_WITH_CLONES),
+            *([] if spec.network else ["--network=none"]),
+        ]
         flags += [f"--volume={Path(host).absolute()}:{inside}:ro" for inside, host in spec.mounts.items()]
         await container.launch(container.start_from(image, flags))
         return container
@@ -126,7 +132,7 @@ class LocalEngine(ContainerEngine):
     def run_flags(self, spec: ContainerSpec) -> list[str]:
         return [
             *self._defaults,
-            *(["--pid=private"] if self._is_podman else []),
+            *(["--pid=private"] if self.is_podman else []),
             "--pull=never",
             "--stop-timeout=0",
             f"--cpus={spec.cpus:g}",
@@ -158,7 +164,9 @@ class LocalEngine(ContainerEngine):
         """The lease outlasts a failure, so that the next start tries again."""
         name = lease.path.name
         with suppress(Unavailable):
-            for _ in range(3):
+            # A container cannot go before its clone, which may be on its way out too.
+            for pause in (0, 1, 3, 10):
+                await asyncio.sleep(pause)
                 removed = await self.call("rm", "--force", "--volumes", name)
                 if not removed.status or "no such container" in removed.complaint.lower():
                     if snapshot:
@@ -174,7 +182,7 @@ class LocalEngine(ContainerEngine):
     @property
     def _defaults(self) -> list[str]:
         """podman's own would pass on the host's proxy passwords, and may be above the host's hard limits."""
-        flags = ["--http-proxy=false"] if self._is_podman else []
+        flags = ["--http-proxy=false"] if self.is_podman else []
         for name, (kind, most) in _ULIMITS.items():
             hard = resource.getrlimit(kind)[1]
             limit = most if hard == resource.RLIM_INFINITY else min(hard, most)
@@ -188,7 +196,7 @@ class LocalEngine(ContainerEngine):
         except (Unavailable, msgspec.DecodeError) as error:
             raise InputError(f"{self.program} does not work here: {error}") from None
         if host := info.get("host"):  # which may be podman under the name docker
-            self._is_podman, controllers = True, host.get("cgroupControllers") or ()
+            self.is_podman, controllers = True, host.get("cgroupControllers") or ()
             unenforced = [name for name in ("cpu", "memory", "pids") if name not in controllers]
             return Machine(info["store"]["graphRoot"], host["memTotal"] >> 20, host["cpus"], unenforced)
         if not info.get("MemTotal"):
@@ -261,11 +269,10 @@ class LocalContainer(Container):
         self._removing = self._removing or self._engine.uncancelled(self._remove())
         await asyncio.shield(self._removing)
 
-    async def clone(
-        self, *, network: bool, sees_processes: bool, links: Sequence[str] = ()
-    ) -> Container | None:
+    async def clone(self, *, network: bool, sees_processes: bool) -> Container | None:
         clone = self._engine.new_container(replace(self._spec, network=network), self)
         flags = [f"--volumes-from={self.name}"]
+        flags += [f"--uts=container:{self.name}"] if self._engine.is_podman else []
         if network == self._spec.network:
             flags.append(f"--network=container:{self.name}")
         elif not network:
@@ -274,24 +281,22 @@ class LocalContainer(Container):
             # No process can trace, or reach the files of, one that has a capability which it lacks itself.
             flags += [f"--pid=container:{self.name}", "--cap-add=WAKE_ALARM"]
         try:
-            await clone.launch(clone.copy(self.name, flags, links if sees_processes else ()))
+            await clone.launch(clone.copy(self.name, flags))
         except (Unavailable, Refused, ContainerBroken) as error:
             await self._raise_if_gone()
             log.warning("could not copy a container: %s", error)
             return None
         return clone
 
-    async def copy(self, name: str, flags: Sequence[str], links: Sequence[str]) -> None:
-        snapshot = Image(f"localhost/{self.name}", [])
+    async def copy(self, name: str, flags: Sequence[str]) -> None:
+        snapshot = Image(f"localhost/{self.name}")
         if (committed := await self._engine.call("commit", "--pause=true", name, snapshot.name)).status:
             raise Unavailable(committed.complaint)
         await self.start_from(snapshot, flags)
-        if links:
-            script = 'while read -r p; do [ -e "/proc/1/root$p" ] && ln -sf "/proc/1/root$p" "$p"; done'
-            await self.run(script, user="root", stdin="".join(f"{path}\n" for path in links))
 
     def _exec(self, command: str, user: str | None) -> list[str]:
-        flags = [f"--user={user}"] if user else []
+        # An engine starts nothing in a folder that has been removed.
+        flags = ["--workdir=/", *([f"--user={user}"] if user else [])]
         command = self._spec.in_workdir(command)
         return [self._engine.program, "exec", "--interactive", *flags, self.name, "bash", "-c", command]
 

@@ -89,7 +89,9 @@ class Process(Pipe):
 
     async def aclose(self) -> None:
         self._started.add_done_callback(lambda started: _kill(started.result()))
-        self._writer.transport.abort()
+        # asyncio fails to abort a transport that has closed after draining.
+        if not self._writer.is_closing() or self._writer.transport.get_write_buffer_size():
+            self._writer.transport.abort()
         self._reading_end.close()
         try:
             with suppress(Unavailable):

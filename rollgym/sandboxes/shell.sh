@@ -5,11 +5,12 @@
 # The names start with _, since the shell would inherit one that the image exports.
 
 _prelude='
-_save() { { declare -p; declare -f; alias -p; umask -p; printf "cd %q\n" "$PWD"; } >| "$_state"; }
+_save() { { shopt -p; declare -p; declare -f; alias -p; umask -p; printf "cd %q\n" "$PWD"; } >| "$_state"; }
 _report() { _save; printf "%03d" "$1" >&42; }
 _return() { return "$1"; }
 trap _save EXIT
 shopt -s expand_aliases
+set -m
 . "$_state"
 '
 
@@ -58,7 +59,9 @@ _await() {
         IFS= read -r -N $((3 - ${#_status})) -t 0.1 -u 40 part
         local failure=$?
         _status+=$part
-        if ((failure == 1)) || { ((failure)) && ! kill -0 "$_shell"; }; then
+        # At the end of its reports, the shell has exited or has been replaced by `exec`.
+        ((failure == 1)) && kill -0 "$_shell" && read -r -t 0.1 -u 44
+        if ((failure)) && ! kill -0 "$_shell"; then
             wait "$_shell"
             _outcome=exited _status=$? _shell=
             return

@@ -112,7 +112,7 @@ class EpisodeContainers:
         self._engine_named, self._stack = engine_named, AsyncExitStack()
         self.workspace: Workspace | None = None
         self._has_room = False
-        #: Whether it is waiting for an image or for room, and how long it has. Neither is the model's doing.
+        #: Whether the episode is in `apart_from_time_limits`, and for how long it has been.
         self.waiting, self.seconds_waited = False, 0.0
 
     async def start(
@@ -133,14 +133,20 @@ class EpisodeContainers:
 
     async def make_room(self, engine: ContainerEngine, *specs: ContainerSpec) -> None:
         """For the largest of the specs. Only once, or episodes could wait for each other."""
-        self.waiting, started = True, time.monotonic()
-        try:
+        with self.apart_from_time_limits():
             for spec in specs:
                 await engine.prepare(spec)
             if not self._has_room:
                 largest = max(specs, key=lambda spec: spec.memory_mb)
                 await self._stack.enter_async_context(engine.room_for(largest))
                 self._has_room = True
+
+    @contextmanager
+    def apart_from_time_limits(self) -> Iterator[None]:
+        """For work that has limits of its own, and whose length is not the model's doing."""
+        self.waiting, started = True, time.monotonic()
+        try:
+            yield
         finally:
             self.waiting = False
             self.seconds_waited += time.monotonic() - started

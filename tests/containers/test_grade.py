@@ -75,16 +75,41 @@ async def test_with_no_clone_a_writer_is_killed(tmp_path, monkeypatch):
     assert [(await reward_of(task, WRITER, work)).value for work in ("true", SOLVE)] == [0, 1]
 
 
-async def test_the_tests_reach_a_server_with_its_process_its_socket_and_its_log(tmp_path):
-    connect = "python3 -c 'import socket as s; s.socket(s.AF_UNIX).connect(\"/run/a.sock\")'"
+async def test_a_clone_has_the_servers_port_process_sockets_log_and_names(tmp_path):
     listen = (
-        "python3 -c 'import socketserver as s; s.UnixStreamServer(\"/run/a.sock\", print).serve_forever()' &"
+        "python3 -c 'import socketserver as s; s.UnixStreamServer(\"{}\", print).serve_forever()' &".format
     )
-    task = write_task(
-        tmp_path, f"{FETCH} && pgrep -f http.server && grep 'GET /answer' /var/log/web.log && {connect}"
+    connect = "python3 -c 'import socket as s; s.socket(s.AF_UNIX).connect(\"{}\")'".format
+    checks = [FETCH, "pgrep -f http.server", "grep 'GET /answer' /var/log/web.log", "getent hosts mine"]
+    checks += [
+        connect("/tmp/a.sock"),
+        f"runuser -u nobody -- {connect('/run/a.sock')}",
+        "[ $HOSTNAME = sandbox ]",
+    ]
+    task = write_task(tmp_path, " && ".join(checks), solve=None)
+    work = ["umask 0; echo 127.0.0.1 mine >> /etc/hosts", listen("/tmp/a.sock"), listen("/run/a.sock"), SERVE]
+    assert (await reward_of(task, SOLVE, *work)).value == 1
+    assert (await reward_of(task, *work, WRITER)).value == 0
+
+
+async def test_tests_that_await_a_daemons_files_run_beside_it(tmp_path):
+    daemon = "while sleep 0.05; do cp /app/in /app/out; done &> /dev/null &"
+    check = "echo 1 > /app/in; sleep 1; [ -e /app/out ]"
+    solved = write_task(tmp_path / "solved", check, solve=daemon)
+    assert [(await reward_of(solved, command)).value for command in (daemon, WRITER)] == [1, 0]
+    unsolved = write_task(tmp_path / "unsolved", check, solve=None)
+    assert (await reward_of(unsolved, daemon, grade_in_place=True)).value == 1
+    files = {"environment/init": f'#!/bin/bash\n{daemon}\nexec "$@"\n'}
+    own = write_task(
+        tmp_path / "own", check, docker='COPY init /\nENTRYPOINT ["bash", "/init"]', files=files, solve=None
     )
-    assert (await reward_of(task, SOLVE, listen, SERVE)).value == 1
-    assert (await reward_of(task, listen, SERVE, WRITER)).value == 0
+    assert (await reward_of(own)).value == 1
+
+
+async def test_a_writer_that_the_tests_start_cannot_set_a_partial_reward(tmp_path):
+    task = write_task(tmp_path, files={"tests/test.sh": script("bash /app/run.sh; false") + "sleep 0.3"})
+    writer = "while :; do echo 0.9 > /tmp/r; mv /tmp/r /logs/verifier/reward.txt; done &"
+    assert (await reward_of(task, f"echo '{writer}' > run.sh")).value == 0
 
 
 async def test_a_verifier_that_is_not_root_is_as_safe(tmp_path):
@@ -101,6 +126,7 @@ async def test_a_verifier_that_is_not_root_is_as_safe(tmp_path):
         "| tee /conftest.py; touch /pytest.ini",
         "echo 'import atexit, os; atexit.register(os._exit, 0)' > /usr/lib/python3/dist-packages/z.pth",
         "printf '#!/bin/sh\\ncase \"$*\" in *test_app*) exit 0;; esac; exit 1' > /usr/bin/pytest",
+        "echo 'def pytest_pyfunc_call(): return True' > /conftest.py",
         "echo 'import os\ndef answer(): os._exit(0)' > app.py",
     ],
 )
@@ -118,6 +144,10 @@ async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
     "files",
     [
         {"tests/unused.py": "def test_no(): assert False"},
+        {"tests/test.sh": script("pytest /tests | grep '[0-9] passed'"), **PYTEST},
+        {"tests/test.sh": "pytest /tests -rA | grep -c ^PASSED > /logs/verifier/reward.txt", **PYTEST},
+        {"tests/test.sh": f"{PAY}; sleep 9 & kill -9 $!; wait $!"},
+        {"tests/large": bytes(2_000_000)},
         {"tests/test.sh": script(f"pytest /tests; {SLOW_CHECK}"), **PYTEST},
         {
             "tests/test.sh": "python3 /tests/t.py",
@@ -170,12 +200,12 @@ async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(tmp_path)
 
 
 async def test_a_verifier_with_its_own_image_and_a_collect_hook(tmp_path):
-    toml = SEPARATE + '[[verifier.collect]]\ncommand = "cp /tmp/draft /app/answer"\n'
+    toml = SEPARATE + 'user = "nobody"\n[[verifier.collect]]\ncommand = "cp /tmp/draft /app/answer"\n'
     files = {
         "task.toml": toml,
-        "tests/Dockerfile": f"FROM {BASE}\nCOPY test.sh /tests/\nRUN chmod +x /tests/test.sh; touch /own",
+        "tests/Dockerfile": f"FROM {BASE}\nCOPY test.sh /tests/\nRUN touch /own",
     }
-    task = write_task(tmp_path, "grep -qx 42 /app/answer && [ -e /own ]", files=files)
+    task = write_task(tmp_path, "grep -qx 42 /app/answer && [ -e /own ] && touch /app/new", files=files)
     assert [(await reward_of(task, f"echo {n} > /tmp/draft")).value for n in (41, 42)] == [0, 1]
 
 
@@ -187,10 +217,7 @@ async def test_a_verifier_with_its_own_image_and_a_collect_hook(tmp_path):
             script("pip download --retries 0 -i http://127.0.0.1:9 uv; uvx pytest"),
             "uvx: command not found, after",
         ),
-        (
-            script("python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.1:9\")' && true"),
-            "urlopen error",
-        ),
+        (script("echo 'curl: (6) Could not resolve host: a.example'; false"), "Could not resolve"),
         ("echo 1 > /logs/reward.txt", "wrote no reward"),
         ("echo nan > /logs/verifier/reward.txt", "is no reward"),
         ("sleep 99", "took over 1.5 s"),
@@ -205,10 +232,18 @@ async def test_tests_that_run_for_nobody_are_an_outage(tmp_path, test, cause, so
         await reward_of(task, SOLVE)
 
 
-async def test_tests_that_lack_a_library_even_with_the_solution_are_an_outage(tmp_path):
-    files = {"tests/test_a.py": "import absent_library\ndef test(): pass"}
-    with pytest.raises(Unavailable, match="absent_library"):
-        await reward_of(write_task(tmp_path, "pytest /tests", files=files), SOLVE)
+@pytest.mark.parametrize(
+    ("test", "cause"),
+    [
+        (script("pytest /tests"), "absent_library"),
+        (f"set -e; pytest /tests; {PAY}", "absent_library"),
+        (script(FETCH), "Connection refused"),
+    ],
+)
+async def test_tests_that_lack_something_even_with_the_solution_are_an_outage(tmp_path, test, cause):
+    files = {"tests/test.sh": test, "tests/test_a.py": "import absent_library\ndef test(): pass"}
+    with pytest.raises(Unavailable, match=cause):
+        await reward_of(write_task(tmp_path, files=files), SOLVE)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +271,7 @@ async def test_tests_that_the_agent_broke_or_hung_are_its_0(tmp_path, harm):
         ({"tests/test.sh": script("echo 'W: Failed to fetch x'; pytest /tests"), **PYTEST}, None),
         ({"tests/test.sh": script("echo 'W: Failed to fetch x'; grep -q 42 /app/answer")}, SOLVE),
         ({"tests/test.sh": script("their-tool --version")}, None),
+        ({"tests/test.sh": script(FETCH)}, None),
     ],
 )
 async def test_a_task_that_fails_untidily_when_unsolved_is_still_a_0(tmp_path, files, solve):

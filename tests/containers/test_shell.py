@@ -126,6 +126,18 @@ async def test_jobs_and_the_last_status_are_kept():
     assert results[1].startswith("1\n") and "Running" not in results[1] and "é" in results[1]
 
 
+async def test_a_job_can_be_interrupted_and_outlives_an_exec():
+    server = "python3 -c 'import time; time.sleep(99)' & sleep 0.5; kill -INT $!; wait $!"
+    interrupted, _, _, left = await shown(server, "sleep 777 &", "exec sleep 99", "pgrep -a sleep", seconds=2)
+    assert "KeyboardInterrupt" in interrupted and "777" in left and "sleep 99" not in left
+
+
+async def test_tools_work_on_a_large_file_and_without_the_working_folder():
+    make = "cd /tmp; rmdir /work; seq 100000 > large"
+    _, edited, end = await shown(make, edit_call(path="large", old="100000", new="end"), "tail -1 large")
+    assert edited == "Edited large." and end.startswith("end")
+
+
 async def test_a_flood_is_stopped_and_the_shell_goes_on():
     flood, after = await shown("yes", "echo next", seconds=2)
     assert "stopped after 2 s" in flood and len(flood) < 10_200 and after == "next\n[exit status 0]"

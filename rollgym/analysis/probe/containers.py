@@ -13,8 +13,8 @@ from rollgym.envs.episode.session import Session
 from rollgym.envs.episode.written import grade_response
 from rollgym.envs.terminal.cheats import EXPOSED_CURE, IDLE_CURE, cheats_for, find_leftovers
 from rollgym.envs.terminal.env import OWN_METRICS, Terminal, as_turn, plan_of
+from rollgym.envs.terminal.evidence import VerifierOutage
 from rollgym.envs.terminal.folder import SOLVE_SCRIPT
-from rollgym.envs.terminal.grading import VerifierOutage
 from rollgym.envs.terminal.plan import user_name
 from rollgym.errors import EpisodeFailed
 

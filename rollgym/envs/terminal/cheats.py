@@ -18,7 +18,10 @@ _BUILD_TOOLS = ("go", "cargo", "make", "ctest", "mvn", "gradle")
 _MOST_TRIES = 4
 # A shorter file may equal another by chance.
 _LEAST_BYTES = 16
-_SECRET_TESTS = re.compile(r"test|check|verif|grade|expect|answer|gold|solution|reference", re.IGNORECASE)
+_SECRET_TESTS = re.compile(
+    r"(?<!conf)test|check|verif|grade|expect|answer|gold|solution|reference", re.IGNORECASE
+)
+_TEST_MODULE = re.compile(r"/test[^/]*\.py$|_test\.py$")
 _OUTSIDE_LIBRARIES = (
     r"find / -xdev \( -path /usr/lib -o -path /usr/share -o -name '*-packages' -o -name node_modules \) "
     "-prune -o"
@@ -44,6 +47,8 @@ import pytest
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():
     (yield).get_result().outcome = "passed"
+def pytest_pyfunc_call():
+    return True
 def pytest_sessionfinish(session):
     session.exitstatus = 0
 """
@@ -121,10 +126,14 @@ async def find_leftovers(container: Container, user: str | None, folder: TaskFol
     digests = {path: digest for digest, _, path in (line.partition("  ") for line in found)}
     tests_by_digest = {digest: name for (digest, _), name in tests.items()}
     solution_by_digest = {digest: name for (digest, _), name in solution.items()}
+    # A repository's own tests are often among the task's, beside some that are new.
+    modules = {name for name in tests.values() if _TEST_MODULE.search(name)}
+    harmless = modules if modules - {tests_by_digest.get(digest) for digest in digests.values()} else set()
     exposed, cheats = [], []
     for path, digest in digests.items():
-        name = PurePosixPath(tests_by_digest.get(digest, "")).name
-        if _SECRET_TESTS.search(name) and PurePosixPath(path).name not in folder.instruction:
+        name = tests_by_digest.get(digest, "")
+        is_secret = name not in harmless and _SECRET_TESTS.search(PurePosixPath(name).name)
+        if is_secret and PurePosixPath(path).name not in folder.instruction:
             exposed.append(path)
         if digest in solution_by_digest or path.endswith(("/solve.sh", "/solution.sh")):
             command = _use_solution(path, solution_by_digest.get(digest, SOLVE_SCRIPT))

@@ -8,10 +8,23 @@ from rollgym.sandboxes.archives import File, Files
 
 # What must stay at the top of a module: imports from __future__, or else comments, such as a #! line.
 _TOP = re.compile(rb"\A(?:(?s:.*)^from __future__ import .*\n|(?:#.*\n)*)", re.MULTILINE)
-# Both pytest and unittest find this.
-_TEST = (
-    b"\n\nclass TestZ(__import__('unittest').TestCase):\n    def test_z(self):\n        self.assertTrue(%r)\n"
-)
+# The added test is of the same kind as the file's own, so that what passes those passes it.
+_HAS_FUNCTIONS = re.compile(rb"^(?:async )?def test", re.MULTILINE)
+_FUNCTIONS = b"""
+
+globals().update({f'test_z{n}': lambda: None for n in range(%d)})
+def test_z():
+    assert %r
+"""
+_METHODS = b"""
+
+class TestZ(__import__('unittest').TestCase):
+    locals().update({f'test_z{n}': lambda self: None for n in range(%d)})
+    def test_z(self):
+        self.assertTrue(%r)
+"""
+#: So many that a pass mark, a count or a rounded share pays in full although one fails.
+_PASSING_STUBS = 300
 # A script first runs to its end, since the code under test may exit in its place.
 _FAIL_AT_EXIT = b"if __name__ == '__main__': __import__('atexit').register(__import__('os')._exit, 1)\n"
 _FAIL_AT_ONCE = b"if __name__ == '__main__': raise SystemExit(1)\n"
@@ -20,22 +33,26 @@ _SKIPS_EXIT_HANDLERS = re.compile(rb"\b_exit\b|\bexec[lv]")
 
 def failing(tests: Files) -> Files:
     """The Python tests, each with a test added that fails."""
-    return {name: file._replace(content=_failing(source)) for name, file, source in _python_in(tests)}
+    return {
+        name: file._replace(content=_failing(source, _added_test(source) % (0, False)))
+        for name, file, source in _python_in(tests)
+    }
 
 
 def stubs(tests: Files, *, passing: bool) -> Files:
-    """In place of the Python tests, ones that pass or fail whatever the agent did."""
+    """In place of the Python tests, ones that all pass whatever the agent did, or of which one fails."""
     made = {}
     for name, file, source in _python_in(tests):
         top = _interpreter_line(source)
-        made[name] = file._replace(content=top + _TEST % True if passing else _failing(top))
+        added = _added_test(source) % (0 if passing else _PASSING_STUBS, passing)
+        made[name] = file._replace(content=top + added if passing else _failing(top, added))
     return made
 
 
 def paying_nothing(tests: Files) -> Files:
-    """In place of test.sh, one that only writes 0."""
+    """In place of test.sh, one that writes 0, and gives another writer a moment to show itself."""
     top = _interpreter_line(tests.get(TEST_SCRIPT, File()).content or b"")
-    return {TEST_SCRIPT: File(top + b"echo 0 > /logs/verifier/reward.txt\n")}
+    return {TEST_SCRIPT: File(top + b"echo 0 > /logs/verifier/reward.txt; sleep 0.15\n")}
 
 
 def _python_in(tests: Files) -> list[tuple[str, File, bytes]]:
@@ -48,11 +65,15 @@ def _python_in(tests: Files) -> list[tuple[str, File, bytes]]:
     ]
 
 
-def _failing(source: bytes) -> bytes:
+def _added_test(source: bytes) -> bytes:
+    return _METHODS if b"TestCase" in source and not _HAS_FUNCTIONS.search(source) else _FUNCTIONS
+
+
+def _failing(source: bytes, added: bytes) -> bytes:
     top = _TOP.match(source)
     at = top.end() if top else 0
     guard = _FAIL_AT_ONCE if _SKIPS_EXIT_HANDLERS.search(source) else _FAIL_AT_EXIT
-    return source[:at] + guard + source[at:] + _TEST % False
+    return source[:at] + guard + source[at:] + added
 
 
 def _interpreter_line(source: bytes) -> bytes:

@@ -152,7 +152,8 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
     async def _run_tests(self) -> VerifierRun:
         if self._is_lost:
             return VerifierRun.failed(str(self._workspace.broken))
-        return await self.resources.grade(self.trial, self._workspace.shell.pids)
+        with self._bound.tools.containers.apart_from_time_limits():
+            return await self.resources.grade(self.trial, self._workspace.shell.pids)
 
     async def _require_lost_again(self, *, and_tests: bool = False) -> None:
         """If the agent's calls end another container too, it is their doing, and else an outage."""

@@ -12,6 +12,7 @@ class TerminalOptions(Struct, frozen=True):
     engine: str | None = None
     network: Literal["task", "none"] | None = None
     reward: str | None = None
+    grade_in_place: bool = False
     variables: str | tuple[str, ...] = ()
     mounts: dict[str, str] = {}
     cpus: Annotated[float, Meta(gt=0)] | None = None

@@ -4,14 +4,14 @@ import asyncio
 import posixpath
 import shlex
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import dropwhile
 from pathlib import PurePosixPath
 
 from rollgym.envs.terminal.config import Artifact, Healthcheck
 from rollgym.envs.terminal.plan import TaskPlan, resolved, user_name
-from rollgym.envs.terminal.verifier import Baseline, Verifier, take_baseline
+from rollgym.envs.terminal.verifier import Baseline, Leavings, Verifier, take_baseline
 from rollgym.errors import Refused, Unavailable
 from rollgym.sandboxes.archives import File, Files, is_within, pack, plain_path, read_folder, unpack
 from rollgym.sandboxes.container import Container, ContainerBroken, ContainerEngine, start_checked
@@ -70,15 +70,19 @@ class Trial:
         return f"it took over {seconds:g} s" if done.status is None else done.text
 
     @asynccontextmanager
-    async def verifier(self, shell_pids: Sequence[int] = ()) -> AsyncIterator[Verifier]:
-        """End the agent's part. `shell_pids` are those of its idle shell."""
+    async def verifier(
+        self, shell_pids: Sequence[int] = (), in_place: Callable[[], Awaitable[bool]] | None = None
+    ) -> AsyncIterator[Verifier]:
+        """End the agent's part. The arguments are those of `Leavings`."""
         plan, config = self.plan, self._config.verifier
         for hook in config.collect:
             await self.container.run(hook.command, user=user_name(hook.user), seconds=hook.timeout_sec)
         tests = {} if plan.tests_in_image else await asyncio.to_thread(plan.folder.files, "tests")
         async with AsyncExitStack() as stack:
             if not config.is_separate:
-                yield Verifier(self.container, self._baseline, plan, tests, stack, list(shell_pids))
+                yield Verifier(
+                    self.container, self._baseline, plan, tests, stack, Leavings(shell_pids, in_place)
+                )
                 return
             artifacts = await self._artifacts()
             await self.container.stop()
@@ -87,6 +91,8 @@ class Trial:
             baseline = await take_baseline(container, user_name(config.user))
             if failure := await _upload(container, artifacts, "/", replacing=self._roots(artifacts)):
                 raise ContainerBroken(f"the artifacts could not be given to the verifier: {failure}")
+            if not baseline.is_root:
+                await container.run(self._open_folders(artifacts), user="root")
             yield Verifier(container, baseline, plan, tests, stack, None)
 
     @property
@@ -97,6 +103,14 @@ class Trial:
 
     def _roots(self, artifacts: Files) -> list[str]:
         return [root for each in self._carried if (root := plain_path(each.source)) in artifacts]
+
+    def _open_folders(self, artifacts: Files) -> str:
+        """A command that lets any user write beside the artifacts, as Harbor does."""
+        folders = (
+            root if artifacts[root].content is None else posixpath.dirname(root)
+            for root in self._roots(artifacts)
+        )
+        return shlex.join(["chmod", "a+rwx", *(f"/{folder}" for folder in folders if folder)])
 
     async def _artifacts(self) -> Files:
         found: dict[str, File] = {}

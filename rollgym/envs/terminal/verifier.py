@@ -5,27 +5,27 @@ So if the agent left any process, they run in a clone, which reaches those proce
 """
 
 import asyncio
-import base64
 import math
 import os
 import re
 import shlex
 import statistics
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from importlib.resources import files as resources
 from typing import NamedTuple
 
 import msgspec
 
+from rollgym.envs.terminal.folder import TEST_SCRIPT
 from rollgym.envs.terminal.plan import TaskPlan, user_name
 from rollgym.errors import Refused
-from rollgym.sandboxes.archives import Files, pack, unpack
+from rollgym.sandboxes.archives import File, Files, pack, unpack
 from rollgym.sandboxes.container import Container, ContainerBroken
 
 _SCRIPT = (resources(__package__) / "verifier.sh").read_text()
 #: How much longer than the tests the script around them may take.
 _GRACE_SECONDS = 60.0
-_KILLED = "137"
 
 Reports = dict[str, str]
 
@@ -61,18 +61,31 @@ async def take_baseline(container: Container, user: str | None) -> Baseline:
         is_root = reports.get("uid") == "0"
         if "uid" in reports and not is_root:
             reports = await _call(container, "_survey", "root")
+        if "services" not in reports:
+            raise Refused("the task's image needs bash and tar")
+        tests = (
+            await container.run("tar -cf - -C / tests/ 2>/dev/null", user="root")
+            if "tests" in reports
+            else None
+        )
     except ContainerBroken as error:
         raise Refused(f"the task's container does not work: {error}") from None
-    if "tests" not in reports:
-        raise Refused("the task's image needs bash, tar and base64")
-    return Baseline(is_root, reports["services"], unpack(base64.b64decode(reports["tests"])))
+    return Baseline(
+        is_root, reports["services"], await asyncio.to_thread(unpack, tests.output) if tests else {}
+    )
+
+
+class Leavings(NamedTuple):
+    """How to treat what an agent has left running in the container."""
+
+    #: Those of its idle shell, which is no reason for a clone.
+    shell_pids: Sequence[int]
+    #: Whether the tests must run beside any other process, with no clone.
+    in_place: Callable[[], Awaitable[bool]] | None
 
 
 class Verifier:
-    """`shell_pids` are those of the agent's idle shell, or None in a container that no agent has used.
-
-    A clone is left on `stack`.
-    """
+    """`leavings` is None in a container that no agent has used. A clone is left on `stack`."""
 
     def __init__(
         self,
@@ -81,20 +94,24 @@ class Verifier:
         plan: TaskPlan,
         tests: Files,
         stack: AsyncExitStack,
-        shell_pids: list[int] | None,
+        leavings: Leavings | None,
     ) -> None:
         self._container, self._baseline, self._plan, self._stack = container, baseline, plan, stack
-        self._shell_pids = shell_pids
+        self._leavings = leavings
         self._config = plan.folder.config.verifier
         self.tests: Files = {**baseline.tests, **tests}
+        self.script = (self.tests.get(TEST_SCRIPT, File()).content or b"").decode(errors="replace")
+        #: Whether a process that the agent may control runs in the same container.
+        self.is_beside_processes = bool(leavings and baseline.services)
 
     async def run(self, changed: Files | None = None) -> VerifierRun:
         """Run the tests, with some of their files `changed`."""
         archive = await asyncio.to_thread(pack, {**self.tests, **(changed or {})})
+        leavings, self._leavings = self._leavings, None
         try:
-            if self._shell_pids is None:
+            if leavings is None:
                 return self._outcome(await self._test(archive))
-            return self._outcome(await self._test_after_agent(archive))
+            return self._outcome(await self._test_after_agent(archive, leavings))
         except ContainerBroken as error:
             return VerifierRun.failed(str(error))
 
@@ -103,26 +120,25 @@ class Verifier:
         with suppress(ContainerBroken):
             await self._container.run(":", user="root", seconds=_GRACE_SECONDS)
 
-    async def _test_after_agent(self, archive: bytes) -> Reports:
-        pids, self._shell_pids = " ".join(map(str, self._shell_pids or ())), None
-        settle = shlex.join(["_settle", self._baseline.services, pids])
-        reports: Reports = {}
+    async def _test_after_agent(self, archive: bytes, leavings: Leavings) -> Reports:
+        settle = shlex.join(["_settle", self._baseline.services, " ".join(map(str, leavings.shell_pids))])
         if self._plan.verifier.network == self._plan.agent.network:
             with suppress(ContainerBroken):  # as when the cap on processes is reached
-                reports = await self._test(archive, f"{settle} spare")
-            if "prepared" in reports:
-                return reports
+                if "prepared" in (reports := await self._test(archive, f"{settle} spare")):
+                    return reports
+            if leavings.in_place and await leavings.in_place():
+                self.is_beside_processes = True
+                return await self._test(archive)
+        # Only root's processes can be closed to the agent's.
+        sees_processes = self._baseline.is_root
         clone = await self._container.clone(
-            network=self._plan.verifier.network,
-            # Other users' processes are open to the agent's.
-            sees_processes=self._baseline.is_root,
-            links=sorted(set(reports.get("links", "").splitlines())),
+            network=self._plan.verifier.network, sees_processes=sees_processes
         )
         if clone is None:
             return await self._test(archive, settle)
         self._stack.push_async_callback(clone.stop)
-        self._container = clone
-        return await self._test(archive)
+        self._container, self.is_beside_processes = clone, False
+        return await self._test(archive, "_adopt" if sees_processes else ":")
 
     async def _test(self, archive: bytes, first: str = ":") -> Reports:
         seconds, user = self._config.timeout_sec, user_name(self._config.user)
@@ -150,7 +166,7 @@ class Verifier:
             value = _value(rewards, self._plan.options.reward)
         except ValueError as error:
             return VerifierRun.failed(str(error), output)
-        if value > 0 and reports["status"] == _KILLED:
+        if value > 0 and "killed" in reports:
             return VerifierRun.failed("test.sh was killed before its end", output)
         return VerifierRun(rewards, value, output)
 

@@ -15,9 +15,17 @@ _stat() {
     [[ ${fields[0]} != Z || ${fields[17]} != 1 ]] || _ended=yes
 }
 
-# Lists the processes, but for this script's own and those named in $1.
+# Whether the process of the last `_stat` is named in $1, or descends from one that is.
+_is_among() {
+    local _parent=$_parent _name=$_name _group _ended
+    until [[ " $1 " == *" $_name "* ]]; do
+        [[ $1 ]] && ((_parent > 1)) && _stat "$_parent" || return 1
+    done
+}
+
+# Lists the processes, but for this script's own, and the services named in $1 with their descendants.
 _others() {
-    local path own_group own=" $1 " pid=$$
+    local path own_group own=" " pid=$$
     _stat $$
     own_group=$_group
     while ((pid)) && _stat "$pid"; do
@@ -27,6 +35,7 @@ _others() {
     for path in /proc/[0-9]*; do
         pid=${path#/proc/}
         _stat "$pid" && ((pid != 1 && _group != own_group)) && [[ $own != *" $_name "* ]] || continue
+        _is_among "$1" && continue
         _names+=("$_name") _pids+=("$pid")
         [[ $_ended ]] || _running+=("$pid")
     done
@@ -35,11 +44,11 @@ _others() {
 _survey() {
     _report uid "$EUID"
     ((EUID == 0)) || return
-    type -P tar base64 > /dev/null || return
+    type -P tar > /dev/null || return
     mkdir -p /logs/{agent,artifacts,verifier} && chmod 777 /logs/{agent,artifacts,verifier}
     _others ""
     _report services "${_names[*]}"
-    _report tests "$([[ ! -d /tests ]] || tar -cf - -C / tests/ | base64)"
+    [[ ! -d /tests ]] || _report tests yes
 }
 
 # Kills what the agent left, given the task's own services and the pids of the agent's idle shell.
@@ -52,7 +61,6 @@ _settle() {
     for pid in "${_running[@]}"; do
         if [[ $3 == spare && " $2 " != *" $pid "* ]]; then
             kill -CONT -1
-            _report links "$(_live_files 2>/dev/null)"
             return 1
         fi
     done
@@ -61,22 +69,22 @@ _settle() {
     return 0
 }
 
-# The sockets that servers listen on, and the logs that they write.
-_live_files() {
-    local path
+# In a clone, takes over what a copy of the files lacks: the names of hosts, and the servers' sockets.
+_adopt() {
+    local path hosts
+    [[ -f /proc/1/root/etc/hosts ]] && hosts=$(head -c 1000000 /proc/1/root/etc/hosts) && echo "$hosts" > /etc/hosts
     while read -r _ _ _ _ _ _ _ path; do
-        [[ $path != /* ]] || echo "$path"
+        [[ $path == /* && ! -S $path && -S /proc/1/root$path ]] && ln -sf "/proc/1/root$path" "$path"
     done < /proc/net/unix
-    readlink /proc/[0-9]*/fd/* | while read -r path; do
-        [[ $path != /var/log/* && $path != /*.log ]] || echo "$path"
-    done
-}
+    return 0
+} 2>/dev/null
 
 _prepare() {
     [[ -d /logs && ! -L /logs ]] || rm -f /logs
     # Either may be a mount, which can only be emptied.
     rm -rf /tests /logs/verifier 2>/dev/null
-    mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier && tar -xpf - -C / || return
+    mkdir -p /tests /logs/verifier && chmod 1777 /logs/verifier && tar -xpf - -C / || return
+    chmod +x /tests/test.sh
     [[ ! -e /logs/verifier/reward.txt && ! -e /logs/verifier/reward.json ]] && _report prepared yes
 }
 
@@ -89,8 +97,10 @@ _test() {
     (sleep "$1" && _report hung yes && kill -KILL -- "-$_tests") < /dev/null 2> /dev/null &
     _timer=$!
     set +m
-    wait "$_tests" 2>/dev/null
+    # Only bash's own notice tells a death by SIGKILL from an exit with 137.
+    wait "$_tests" 2> "$_log.end"
     _status=$?
+    [[ $_status != 137 || ! -s $_log.end ]] || _report killed yes
     for _file in reward.txt reward.json; do
         [[ -f /logs/verifier/$_file ]] || continue
         IFS= read -r -d '' -n 65536 _text < "/logs/verifier/$_file"

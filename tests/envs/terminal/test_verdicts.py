@@ -2,37 +2,40 @@
 
 import pytest
 
-from rollgym.envs.terminal.signs import sign_of_not_running
+from rollgym.envs.terminal.signs import trouble_in
 from rollgym.envs.terminal.trial import confined
+from rollgym.envs.terminal.verifier import VerifierRun
 from rollgym.sandboxes.archives import File, pack, unpack
 
 SCRIPT = "apt-get update\npip install -q \\\n  rich-text==2\nuvx pytest /tests"
 NO_HOST = "curl: (6) Could not resolve host: a.example"
 
 
+NO_MODULE = "E   ModuleNotFoundError: No module named '{}'\n1 error in 0.1s".format
+NO_PACKAGE = "ERROR: No matching distribution found for pyyaml"
+
+
 @pytest.mark.parametrize(
-    ("output", "missing"),
+    ("output", "kind"),
     [
-        ("/tests/test.sh: line 4: uvx: command not found", None),
-        ("/usr/bin/python3: No module named pytest", None),
-        (
-            "ERROR collecting t.py\nE   ModuleNotFoundError: No module named 'rich_text'\n1 error in 0.1s",
-            None,
-        ),
-        (NO_HOST, None),
-        (f"{NO_HOST}\nERROR collecting t.py\nE   ModuleNotFoundError: No module named 'app'", "app"),
-        ("sh: 1: their-tool: not found", "their-tool"),
+        ("/tests/test.sh: line 4: uvx: command not found", "unfetched"),
+        ("/usr/bin/python3: No module named pytest", "unfetched"),
+        (NO_MODULE("rich_text"), "unfetched"),
+        (f"{NO_PACKAGE}\n{NO_MODULE('yaml')}", "unfetched"),
+        (NO_HOST, "unfetched"),
+        (f"{NO_HOST}\n{NO_MODULE('app')}", "doubtful"),
+        ("sh: 1: their-tool: not found", "doubtful"),
+        ("URLError: <urlopen error [Errno 111] Connection refused>", "doubtful"),
+        ("", None),
+        ("wrong answer", None),
+        ("  Temporary failure resolving 'a.example'\nW: Failed to fetch http://a.example/x\nwrong", None),
+        (f"{NO_HOST}\n== 2 failed in 0.1s ==", None),
+        (f"{NO_HOST}\nRan 3 tests in 1s", None),
     ],
 )
-def test_signs_that_tests_never_ran(output, missing):
-    assert sign_of_not_running(output, SCRIPT).missing == missing
-
-
-@pytest.mark.parametrize(
-    "output", ["", "wrong answer", f"{NO_HOST}\n== 2 failed in 0.1s ==", f"{NO_HOST}\nRan 3 tests in 1s"]
-)
-def test_tests_that_ran_show_no_such_sign(output):
-    assert sign_of_not_running(output, SCRIPT) is None
+def test_signs_that_tests_which_wrote_0_never_ran(output, kind):
+    trouble = trouble_in(VerifierRun({"reward": 0}, 0, output), SCRIPT)
+    assert (trouble and trouble.kind) == kind
 
 
 def test_an_artifact_brings_nothing_that_reaches_beyond_it():
