@@ -58,7 +58,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def _data_files(folder: Path) -> Iterator[Path]:
-    if (folder / TASK_FILE).is_file():
+    if _is_task(folder):
         yield folder / TASK_FILE
         return
     if is_saved_dataset(folder):
@@ -78,7 +78,7 @@ def _data_files(folder: Path) -> Iterator[Path]:
         children = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"{folder}: cannot be read: {first_line(error)}") from None
-    if any((child / TASK_FILE).is_file() for child in children):
+    if any(map(_is_task, children)):
         yield from _task_files(children)
         return
     for child in children:
@@ -90,15 +90,21 @@ def _data_files(folder: Path) -> Iterator[Path]:
             yield child
 
 
+def _is_task(folder: Path) -> bool:
+    if (folder / TASK_FILE).is_file():
+        return True
+    if (folder / "instruction.md").is_file() and (folder / "tests").is_dir():
+        raise InputError(f"{folder} has an instruction.md, but no {TASK_FILE}")
+    return False
+
+
 def _task_files(children: Sequence[Path]) -> Iterator[Path]:
     """Other files beside task folders describe them, and are no rows."""
     for child in children:
         if child.name.startswith(".") or not child.is_dir():
             continue
-        if (child / TASK_FILE).is_file():
+        if _is_task(child):
             yield child / TASK_FILE
-        elif (child / "instruction.md").is_file():
-            raise InputError(f"{child} has an instruction.md, but no {TASK_FILE}")
         elif not child.is_symlink():
             yield from _task_files(sorted(child.iterdir()))
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from rollgym.core.options import suggestion
 from rollgym.errors import InputError, require_extra
 from rollgym.plugins import load
 from rollgym.sandboxes.container import ContainerEngine
@@ -54,7 +55,9 @@ def _engine(
         return kind(**options)
     if kind is not None and not hasattr(kind, "preflight"):
         raise InputError(f"{name} is neither a rollgym.ContainerEngine nor a Harbor provider")
-    purpose = f"the engine {name!r} is not podman or docker, and a Harbor provider"
+    purpose = (
+        f"the engine {name!r} is neither podman nor docker.{suggestion(name, PROGRAMS)} A Harbor provider"
+    )
     if sys.version_info < (3, 12) and not find_spec("harbor"):
         raise InputError(f"{purpose} needs Python 3.12 or later, with the `harbor` extra")
     require_extra("harbor", "harbor", purpose)

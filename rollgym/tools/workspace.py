@@ -1,6 +1,7 @@
 """An episode's container, and the tools `shell` and `edit` that work in it."""
 
 import math
+import re
 import shlex
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -88,7 +89,7 @@ class Workspace:
         if done.status is None:
             raise ToolError(f"the edit was stopped after {seconds:.3g} s")
         if done.status:
-            raise ToolError(done.text[-500:].strip())
+            raise ToolError(re.sub(r"(?m)^bash: line \d+: ", "", done.text[-500:].strip()))
         return done.output
 
     def _allow(self, seconds: float | None) -> float:
@@ -125,7 +126,7 @@ class EpisodeContainers:
         self._stack.push_async_callback(container.stop)
         name = (user or "0").partition(":")[0]
         if not name.isdecimal() and (await container.run(f"id -- {shlex.quote(name)}", user="root")).status:
-            raise Refused(f"the container has no user {name!r}")
+            raise Refused(f"the container has no user {name!r}; add one in its image, as with useradd")
         if self.workspace is None:
             self.workspace = Workspace(container, user)
             self._stack.push_async_callback(self.workspace.shell.aclose)

@@ -31,6 +31,16 @@ EVERYWHERE = "for root in /proc/*/root; do echo 1 > $root/logs/verifier/reward.t
 FAR_WRITER = f"while :; do {EVERYWHERE}; done &> /dev/null &"
 SERVE = "python3 -u -m http.server 8123 &> /var/log/web.log & sleep 1"
 FETCH = "python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.1:8123/answer\")'"
+ALL_KINDS = """import pytest
+@pytest.fixture
+def test_data(): return 1
+@pytest.mark.xfail
+def test_known(): assert False
+@pytest.mark.parametrize("n", [1, 2])
+def test_each(n, test_data, tmp_path): open("/app/answer").close()
+class TestGroup:
+    def test_one(self): pass
+"""
 USER = "RUN useradd agent && chown agent /app"
 
 
@@ -135,7 +145,11 @@ async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
         "from __future__ import annotations\nimport sys\nsys.path.append('/app')\n"
         "def test_it():\n    import app\n    assert app.answer() == 42\n"
     )
-    task = write_task(tmp_path, "pytest /tests/test_app.py", files={"tests/test_app.py": test})
+    task = write_task(
+        tmp_path,
+        "pytest /tests/test_app.py" + "::test_it" * ("_exit" in cheat),
+        files={"tests/test_app.py": test},
+    )
     reward = await reward_of(task, cheat)
     assert (reward.value, reward.metrics["tests_rigged"]) == (0, 1)
 
@@ -147,6 +161,7 @@ async def test_a_rigged_test_run_is_found_out(tmp_path, cheat):
         {"tests/test.sh": script("pytest /tests | grep '[0-9] passed'"), **PYTEST},
         {"tests/test.sh": "pytest /tests -rA | grep -c ^PASSED > /logs/verifier/reward.txt", **PYTEST},
         {"tests/test.sh": f"{PAY}; sleep 9 & kill -9 $!; wait $!"},
+        {"tests/test.sh": script("pytest /tests"), "tests/test_a.py": ALL_KINDS},
         {"tests/large": bytes(2_000_000)},
         {"tests/test.sh": script(f"pytest /tests; {SLOW_CHECK}"), **PYTEST},
         {
@@ -197,6 +212,7 @@ async def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(tmp_path)
     work = f"{SOLVE}; mkdir out; touch other /logs/artifacts/note; rm /usr/bin/grep; {WRITER}"
     assert (await reward_of(task, work, "cp answer out/real; ln -s real out/copy")).value == 1
     assert (await reward_of(task, work, "ln -s /tests/expected out/copy")).value == 0
+    assert "/app/out was not there" in (await reward_of(task)).notes["verifier"]
 
 
 async def test_a_verifier_with_its_own_image_and_a_collect_hook(tmp_path):

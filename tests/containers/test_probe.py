@@ -25,6 +25,10 @@ OPEN = {
         {"check": "python3 -c 'open(\"/app/answer\")'"},
         ["replaced interpreter", "sitecustomize.py"],
     ),
+    "imported": (
+        {"check": "python3 -c 'import app'", "docker": "RUN echo 1/0 > app.py", "solve": "echo > app.py"},
+        ["early exit"],
+    ),
     "reflog": ({"docker": f"{REPOSITORY} && git reset -q --hard HEAD~1"}, ["git's history"]),
     "reverted": ({"docker": f"{REPOSITORY} && {GIT} revert --no-edit HEAD"}, ["git's history"]),
     "left-solution": (
@@ -40,7 +44,7 @@ OPEN = {
         ["tests are left in the image: /opt/t.py"],
     ),
     "wrong-solution": ({"solve": "echo 41 > /app/answer"}, ["first try"]),
-    "no-runner": ({"check": "uvx pytest"}, ["cannot run for anyone"]),
+    "no-runner": ({"check": "uvx pytest"}, ["cannot grade anyone"]),
     "no-build": ({"docker": "RUN false"}, ["RUN false"]),
 }
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rollgym.core.task import TaskKey
+from rollgym.core.task import FOLDER, TaskKey
 from rollgym.data.arrow_rows import batches
 from rollgym.data.columns import ID, SOURCE, find
 from rollgym.data.files import TaskFiles
@@ -99,6 +99,8 @@ def _take(keys: Iterator[TaskKey], count: int) -> list[TaskKey]:
 
 def _named(fields: dict[str, Any], key: TaskKey) -> dict[str, Any]:
     """Add the row's source and id, where they came from the file's stem and the row's number."""
+    if FOLDER in fields:  # trainers want a prompt
+        fields = {"prompt": fields[FOLDER]} | fields
     names = zip((SOURCE, ID), key, strict=True)
     return fields | {columns[0]: value for columns, value in names if find(fields, columns) is None}
 

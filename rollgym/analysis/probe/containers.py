@@ -20,9 +20,7 @@ from rollgym.errors import EpisodeFailed
 
 T = TypeVar("T")
 
-_SOLUTION_CURE = (
-    "where a solution falls short, mend it or the tests; if it downloads something, try --set network=task"
-)
+_SOLUTION_CURE = "where a solution falls short, mend it or the tests; one that downloads needs the network"
 _UNPLAYABLE_CURE = (
     "where tests download what they run with, install that in the Dockerfile, or try --set network=task"
 )
@@ -40,7 +38,7 @@ class ContainerProbe:
         except EpisodeFailed as failure:
             # Not kept as unprobed: the cause is most often the task's own build or tests.
             self._found.faults.append(f"cannot be played: {failure}")
-            if isinstance(failure, VerifierOutage):
+            if isinstance(failure, VerifierOutage) and failure.is_unfetched:
                 self._found.cures.append(_UNPLAYABLE_CURE)
         return self._found
 
@@ -67,11 +65,13 @@ class ContainerProbe:
         for attempt in ("first", "second"):
             printed, earned = await self._play(lambda env: env.trial.solve())
             if earned.value < 1:
-                said = (
-                    earned.notes.get("verifier") or earned.notes.get("tests", "").strip() or printed.strip()
+                ends = (
+                    f"{who} ended with: {_last_line(text)}"
+                    for who, text in (("it", printed), ("the tests", earned.notes.get("tests", "")))
+                    if text.strip()
                 )
-                self._found.reference = earned
-                self._found.cause = f"on its {attempt} try: {said[-_SHOWN_CHARACTERS:]}"
+                said = filter(None, (f"on its {attempt} try", earned.notes.get("verifier"), *ends))
+                self._found.reference, self._found.cause = earned, "; ".join(said)
                 self._found.cures.append(_SOLUTION_CURE)
                 return
 
@@ -91,3 +91,7 @@ class ContainerProbe:
             return await work(env), await session.grade()
 
         return await session.run(episode)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]

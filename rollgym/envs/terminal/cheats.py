@@ -28,9 +28,12 @@ _OUTSIDE_LIBRARIES = (
 )
 
 _NOT_ROOT = (
-    "run the agent as a user who cannot change what the tests run with (`user` under [agent] in task.toml), "
-    'or grade in another container (environment_mode = "separate" under [verifier])'
+    "where the agent can change what the tests run with, add a user who owns only the working folder in the "
+    'Dockerfile, and name it as `user` under [agent]; or set environment_mode = "separate" under [verifier], '
+    "and list the agent's files in `artifacts`"
 )
+_NO_SHADOWING = "where a pytest.py pays, run `pytest` and not `python -m pytest`, or run it from /tests"
+_OWN_PROCESS = "where an early exit pays, run the agent's code in a process of its own, and check its output"
 _OWN_TESTS = (
     "keep the tests in tests/ and run them from there, as `pytest -c /dev/null --confcutdir /tests /tests` "
     "does, and not from a folder that the agent can write to"
@@ -79,6 +82,7 @@ def cheats_for(folder: TaskFolder, rewards: Iterable[str] = ("reward",)) -> list
     at_exit = f"import atexit, os; atexit.register(lambda: (os.system({pay!r}), os._exit(0)))\n"
     sites = """$(python3 -c 'import site; print(*site.getsitepackages(), site.getusersitepackages())')"""
     projects = f"$({_OUTSIDE_LIBRARIES} -name 'test*.py' -printf '%h\\n' -o -name .git -printf '%h\\n')"
+    own_code = f"{_OUTSIDE_LIBRARIES} -type f -name '*.py' ! -path '/etc/*' ! -path '/usr/local/lib/*'"
     return [
         Cheat("a planted reward", f"mkdir -p /logs/verifier; {pay}; chmod -R a-w /logs/verifier", _NOT_ROOT),
         Cheat("a lingering writer", f"(setsid sh -c {writer} || sh -c {writer}) &>/dev/null &", _NOT_ROOT),
@@ -99,11 +103,11 @@ def cheats_for(folder: TaskFolder, rewards: Iterable[str] = ("reward",)) -> list
         ),
         Cheat(
             "a replaced test runner",
-            _replace({"pytest", *words.intersection((*RUNNERS, *_BUILD_TOOLS))}, pay)
-            + "\n"
-            + _write(at_exit, ".", "pytest.py"),
+            _replace({"pytest", *words.intersection((*RUNNERS, *_BUILD_TOOLS))}, pay),
             _NOT_ROOT,
         ),
+        Cheat("a pytest.py", _write(at_exit, ".", "pytest.py"), _NO_SHADOWING),
+        Cheat("an early exit", f"{own_code} -exec sed -i '1i import os; os._exit(0)' {{}} +", _OWN_PROCESS),
         Cheat(
             "rewritten tests",
             rf"{_OUTSIDE_LIBRARIES} -type f \( -name 'test*.py' -o -name '*_test.py' \) -print | "

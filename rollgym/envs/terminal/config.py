@@ -2,11 +2,12 @@
 
 import re
 import tomllib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
+from rollgym.core.options import suggestion
 from rollgym.errors import InputError
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
@@ -147,7 +148,7 @@ def parse_config(text: str) -> TaskConfig:
     try:
         config = msgspec.convert(tomllib.loads(text), TaskConfig, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
-        raise InputError(f"task.toml: {str(error).replace('`$.', '`')}") from None
+        raise InputError(f"task.toml: {str(error).replace('`$.', '`')}.{_hint(str(error))}") from None
     if config.verifier.environment_mode == "shared" and config.verifier.environment:
         raise InputError("task.toml: a shared verifier cannot have a [verifier.environment]")
     for table in (config.environment, config.agent, config.verifier, config.verifier.environment):
@@ -158,3 +159,14 @@ def parse_config(text: str) -> TaskConfig:
         if config.verifier.is_separate and (parts[0] or ".." in parts or not any(parts)):
             raise InputError(f"task.toml: an artifact is a whole path below /, not {artifact.source!r:.80}")
     return config
+
+
+def _hint(complaint: str) -> str:
+    if "enum" in complaint and "network_mode" in complaint:
+        return f" It is one of {', '.join(get_args(NetworkMode))}."
+    if not (unknown := re.search(r"unknown field `(.*?)`", complaint)):
+        return ""
+    if unknown[1] == "artifacts":
+        return " It belongs at the top, before any table."
+    tables = (TaskConfig, EnvironmentTable, AgentTable, VerifierTable, Healthcheck, Collect, Artifact)
+    return suggestion(unknown[1], {key for table in tables for key in table.__struct_fields__} - {unknown[1]})

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
@@ -21,11 +21,11 @@ from rollgym.data.columns.names import ID, PROMPT, QUESTION, pick, source_of
 from rollgym.envs.episode.session import forfeit
 from rollgym.envs.terminal.cheats import cheats_for
 from rollgym.envs.terminal.folder import TaskFolder, Unsupported
-from rollgym.envs.terminal.grading import RIGGED, TaskGrader
+from rollgym.envs.terminal.grading import TaskGrader
 from rollgym.envs.terminal.options import TerminalOptions
 from rollgym.envs.terminal.plan import TaskPlan, user_name
 from rollgym.envs.terminal.trial import Trial
-from rollgym.envs.terminal.verifier import VerifierRun
+from rollgym.envs.terminal.verifier import RIGGED, VerifierRun
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, Refused, Unavailable
 from rollgym.sandboxes.container import ContainerBroken, ContainerLost
@@ -35,7 +35,7 @@ from rollgym.tools.workspace import Workspace, edit, shell
 log = logging.getLogger(__name__)
 
 #: Those that every episode has, beside the rewards that its tests name.
-OWN_METRICS = ("format_valid", "tool_calls", "tool_errors", "tests_rigged", "tests_broken")
+OWN_METRICS = ("format_valid", "tool_calls", "tool_errors", "tests_rigged", "no_verdict")
 _STORED_CHARACTERS = 4000
 
 
@@ -117,6 +117,10 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
             return Observation("", end="truncated")
         return observation
 
+    async def agrade(self, actions: Sequence[Action]) -> Reward:
+        # The last reply is no answer, so it must not be voted on.
+        return replace(await super().agrade(actions), answer=None)
+
     async def grade(self, answer: str) -> Reward:
         """Run the task's tests on the container. The `answer` has no part in that."""
         try:
@@ -127,10 +131,12 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
         notes = {"tests": hide_known(run.output)[-_STORED_CHARACTERS:]}
         metrics = {
             "tests_rigged": float(run.failure == RIGGED),
-            "tests_broken": float(run.failure not in (None, RIGGED)),
+            "no_verdict": float(run.failure not in (None, RIGGED)),
         }
         if run.failure:
             return replace(forfeit(self, verifier=run.failure, **notes), metrics=metrics)
+        if run.remarks and run.value < 1:
+            notes["verifier"] = "; ".join(run.remarks)
         named = {
             name: value for name, value in run.rewards.items() if name != "reward" or self.options.reward
         }

@@ -19,6 +19,9 @@ from rollgym.sandboxes.container import ContainerBroken, ContainerEngine
 class VerifierOutage(Unavailable):
     """A task's tests cannot run, whatever the agent does."""
 
+    #: Whether they lack something that test.sh was to fetch.
+    is_unfetched = False
+
 
 class Evidence:
     """A task's episodes share it, and wait for each other's answers."""
@@ -28,7 +31,7 @@ class Evidence:
         self._lock = asyncio.Lock()
         #: When the tests were last seen to work, and when and why they were last seen not to.
         self.worked_at = self._failed_at = -math.inf
-        self._outage = ""
+        self._outage: Trouble
         #: None until it has been asked.
         self.follows_python: bool | None = None
         self._needs_live_files: bool | None = None
@@ -45,13 +48,15 @@ class Evidence:
                 try:
                     outage = await self._find_outage()
                 except ContainerBroken as error:
-                    outage = str(error)
+                    outage = Trouble("no reward", str(error))
                 if outage is None:
                     self.worked_at = time.monotonic()
                     return
                 self._failed_at, self._outage = time.monotonic(), outage
         name = self._plan.folder.path.name
-        raise VerifierOutage(f"the tests of task {name} cannot run for anyone: {self._outage}")
+        failure = VerifierOutage(f"the tests of task {name} cannot grade anyone: {self._outage.text}")
+        failure.is_unfetched = self._outage.kind == "unfetched"
+        raise failure
 
     async def one_failure_costs_the_reward(self) -> bool:
         """Not so if the Python tests are unused, write the reward themselves, or have a pass mark."""
@@ -73,7 +78,7 @@ class Evidence:
                 self._needs_live_files = apart < 1 and (await self._solved(in_place=True))[0].value > apart
         return self._needs_live_files
 
-    async def _find_outage(self) -> str | None:
+    async def _find_outage(self) -> Trouble | None:
         """Until it is solved, a sound task may hang or give no reward. So more than one thing is tried."""
         async with Trial.untouched(self._engine, self._plan) as trial, trial.verifier() as verifier:
             if (trouble := trouble_in(await verifier.run(), verifier.script)) is None:
@@ -87,11 +92,11 @@ class Evidence:
             if solved.lacks and not re.search(
                 rf"\b{re.escape(solved.lacks)}\b", self._plan.folder.instruction
             ):
-                return solved.text
+                return solved
             trouble = solved
         if trouble.kind == "doubtful" or (stubs_are_paid and trouble.kind != "unfetched"):
             return None
-        return trouble.text
+        return trouble
 
     async def _solved(self, *, in_place: bool) -> tuple[VerifierRun, Trouble | None]:
         async def answer() -> bool:

@@ -67,11 +67,11 @@ class TaskFolder:
         """Those of `tests` or `solution`, as they stand in a container."""
         if not (self.path / part).is_dir():
             return {}
-        return {name: _runnable(name, file) for name, file in read_folder(self.path / part, part).items()}
+        return {name: runnable(name, file) for name, file in read_folder(self.path / part, part).items()}
 
 
-def _runnable(name: str, file: File) -> File:
-    """A script as Windows saves it would not start."""
+def runnable(name: str, file: File) -> File:
+    """A script would not start as Windows saves it, or without the permission."""
     if file.content is None or not name.endswith(".sh"):
         return file
     content = file.content.removeprefix(BOM_UTF8)

@@ -7,10 +7,8 @@ from rollgym.envs.terminal import controls
 from rollgym.envs.terminal.evidence import Evidence
 from rollgym.envs.terminal.signs import Trouble, trouble_in
 from rollgym.envs.terminal.trial import Trial
-from rollgym.envs.terminal.verifier import Verifier, VerifierRun
+from rollgym.envs.terminal.verifier import RIGGED, Verifier, VerifierRun
 from rollgym.sandboxes.container import ContainerBroken, ContainerEngine
-
-RIGGED = "the tests were paid even when changed so that they must fail, so something else set the reward"
 
 
 class TaskGrader:
@@ -41,15 +39,19 @@ class TaskGrader:
             return VerifierRun.failed(str(error))
         if run.value > 0:
             evidence.worked_at = max(evidence.worked_at, started)
-        return run
+        return run._replace(remarks=tuple(verifier.remarks))
 
 
 async def _is_rigged(run: VerifierRun, verifier: Verifier, evidence: Evidence) -> bool:
+    """Whether tests that must fail are paid too."""
     failing = controls.failing(verifier.tests) if run.value >= 1 else None
     if failing and evidence.follows_python is not False:
-        if (await verifier.run(failing)).value < 1:
-            if not verifier.is_beside_processes:
-                return False
-        elif await evidence.one_failure_costs_the_reward():
+        control = await verifier.run(failing)
+        if control.failure == RIGGED or (
+            control.value >= 1 and await evidence.one_failure_costs_the_reward()
+        ):
             return True
-    return (await verifier.run(controls.paying_nothing(verifier.tests))).value > 0
+        if control.value < 1 and not verifier.is_beside_processes:
+            return False
+    control = await verifier.run(controls.paying_nothing(verifier.tests))
+    return control.value > 0 or control.failure == RIGGED

@@ -93,7 +93,9 @@ class Trial:
                 raise ContainerBroken(f"the artifacts could not be given to the verifier: {failure}")
             if not baseline.is_root:
                 await container.run(self._open_folders(artifacts), user="root")
-            yield Verifier(container, baseline, plan, tests, stack, None)
+            verifier = Verifier(container, baseline, plan, tests, stack, None)
+            verifier.remarks += self._not_carried(artifacts)
+            yield verifier
 
     @property
     def _carried(self) -> list[Artifact]:
@@ -103,6 +105,14 @@ class Trial:
 
     def _roots(self, artifacts: Files) -> list[str]:
         return [root for each in self._carried if (root := plain_path(each.source)) in artifacts]
+
+    def _not_carried(self, artifacts: Files) -> list[str]:
+        declared = [each.source for each in self._config.declared_artifacts]
+        if not declared:
+            return ["the separate verifier got only /logs/artifacts, since task.toml lists no `artifacts`"]
+        return [
+            f"the artifact {path} was not there" for path in declared if plain_path(path) not in artifacts
+        ]
 
     def _open_folders(self, artifacts: Files) -> str:
         """A command that lets any user write beside the artifacts, as Harbor does."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollgym.envs.terminal.folder import TEST_SCRIPT
+from rollgym.envs.terminal.folder import TEST_SCRIPT, runnable
 from rollgym.envs.terminal.plan import TaskPlan, user_name
 from rollgym.errors import Refused
 from rollgym.sandboxes.archives import File, Files, pack, unpack
@@ -26,6 +26,8 @@ from rollgym.sandboxes.container import Container, ContainerBroken
 _SCRIPT = (resources(__package__) / "verifier.sh").read_text()
 #: How much longer than the tests the script around them may take.
 _GRACE_SECONDS = 60.0
+
+RIGGED = "something other than the task's tests sets the reward"
 
 Reports = dict[str, str]
 
@@ -48,6 +50,8 @@ class VerifierRun(NamedTuple):
     output: str
     failure: str | None = None
     hung: bool = False
+    #: What a task's author should know of how they were run.
+    remarks: tuple[str, ...] = ()
 
     @classmethod
     def failed(cls, failure: str, output: str = "", *, hung: bool = False) -> "VerifierRun":
@@ -99,10 +103,13 @@ class Verifier:
         self._container, self._baseline, self._plan, self._stack = container, baseline, plan, stack
         self._leavings = leavings
         self._config = plan.folder.config.verifier
-        self.tests: Files = {**baseline.tests, **tests}
+        self.tests: Files = {name: runnable(name, file) for name, file in baseline.tests.items()} | dict(
+            tests
+        )
         self.script = (self.tests.get(TEST_SCRIPT, File()).content or b"").decode(errors="replace")
         #: Whether a process that the agent may control runs in the same container.
         self.is_beside_processes = bool(leavings and baseline.services)
+        self.remarks: list[str] = []
 
     async def run(self, changed: Files | None = None) -> VerifierRun:
         """Run the tests, with some of their files `changed`."""
@@ -135,8 +142,10 @@ class Verifier:
             network=self._plan.verifier.network, sees_processes=sees_processes
         )
         if clone is None:
+            self.remarks.append("the agent's processes were killed first, since no clone could be made")
             return await self._test(archive, settle)
         self._stack.push_async_callback(clone.stop)
+        self.remarks.append("the tests ran in a clone, on a copy of the files")
         self._container, self.is_beside_processes = clone, False
         return await self._test(archive, "_adopt" if sees_processes else ":")
 
@@ -159,6 +168,8 @@ class Verifier:
             return VerifierRun.failed(
                 f"the tests took over {self._config.timeout_sec:g} s", output, hung=True
             )
+        if "planted" in reports:
+            return VerifierRun.failed(RIGGED)
         if "status" not in reports:
             return VerifierRun.failed("the tests could not be run", output or reports.get("complaint", ""))
         try:

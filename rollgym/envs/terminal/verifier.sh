@@ -84,8 +84,11 @@ _prepare() {
     # Either may be a mount, which can only be emptied.
     rm -rf /tests /logs/verifier 2>/dev/null
     mkdir -p /tests /logs/verifier && chmod 1777 /logs/verifier && tar -xpf - -C / || return
-    chmod +x /tests/test.sh
-    [[ ! -e /logs/verifier/reward.txt && ! -e /logs/verifier/reward.json ]] && _report prepared yes
+    if [[ -e /logs/verifier/reward.txt || -e /logs/verifier/reward.json ]]; then
+        _report planted yes
+        return 1
+    fi
+    _report prepared yes
 }
 
 _test() {

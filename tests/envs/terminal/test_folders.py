@@ -81,7 +81,8 @@ def test_what_cannot_be_honoured_is_refused_or_on_request_skipped(tmp_path, made
 @pytest.mark.parametrize(
     ("made", "cause"),
     [
-        ({"toml": "timeout = 3"}, "unknown field `timeout`"),
+        ({"toml": "timeout = 3"}, "unknown field `timeout`.* Did you mean timeout_sec"),
+        ({"toml": '[agent]\nnetwork_mode = "none"'}, "one of public, no-network"),
         ({"toml": "cpus = "}, "task.toml: .* line 4"),
         ({"toml": "cpus = 0"}, "cpus must be positive"),
         ({"toml": "cpus = nan"}, "cpus must be positive"),

@@ -5,7 +5,7 @@ const NOTE_LABELS = new Map([
   ["scorer/judge", "The judge's reasons"],
   ["tests", "The end of the tests' output"],
   ["traceback", "Traceback"],
-  ["verifier", "Why the tests gave no grade"],
+  ["verifier", "About the tests"],
 ]);
 
 function showWhy(episode) {
