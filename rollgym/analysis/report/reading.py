@@ -13,6 +13,7 @@ from rollgym.core.seeds import short_digest
 from rollgym.core.text import last_block
 from rollgym.core.thoughts import THINK_TAGS
 from rollgym.errors import InputError
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.description import RUN_FILE, Description, read_description
 from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_lines
 from rollgym.runs.json_lines import read_json_lines
@@ -139,7 +140,7 @@ def _recorded(folder: Path) -> Iterator[EpisodeSummary]:
             masked=episode.left_out,
             sequences=1 + len(episode.later_sequences),
             usage=usage,
-            output=_output(episode.actions[-1].text) if episode.actions and (episode.reward or 0) > 0 else "",
+            output=_output(_rewarded_text(episode)) if (episode.reward or 0) > 0 else "",
             question=None if episode.question is None else hash(episode.question),
             file=folder / TRAJECTORIES,
             offset=offset,
@@ -219,6 +220,12 @@ def _dumped_step(path: Path, split: str) -> Iterator[EpisodeSummary]:
 
 def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _rewarded_text(episode: Trajectory) -> str:
+    """The last turn. But a `ToolEnv` that is paid with no answer is paid for its calls."""
+    paid_for_calls = episode.answer is None and "format_valid" in episode.metrics
+    return "\n".join(action.text for action in (episode.actions if paid_for_calls else episode.actions[-1:]))
 
 
 def _stated_answer(output: str) -> str | None:
