@@ -16,6 +16,14 @@ from rollgym.errors import InputError, Refused, ToolError, Unavailable
 
 #: The most that one command may print, and so the most that is copied out of a container.
 MOST_BYTES = 256 << 20
+#: How apt, pip, uv, npm, curl, wget, git, Python and the engines say that a download failed.
+FAILED_DOWNLOAD = re.compile(
+    r"Could not resolve|Temporary failure (?:resolving|in name resolution)|unable to resolve host"
+    r"|Failed to (?:fetch|download|establish a new connection)|Network is unreachable|EAI_AGAIN|ENOTFOUND"
+    r"|No matching distribution|Name or service not known|no such host|dial tcp|toomanyrequests"
+    r"|curl: \((?:6|7|22|28|35|56|60)\)|urlopen error",
+    re.IGNORECASE,
+)
 _IMAGE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
 _BOOT, _PIDS = "/proc/sys/kernel/random/boot_id", "/proc/self/ns/pid"
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)

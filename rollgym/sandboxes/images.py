@@ -21,20 +21,12 @@ from rollgym.concurrency.threads import start_thread
 from rollgym.core.seeds import short_digest
 from rollgym.errors import Refused, Unavailable
 from rollgym.sandboxes.archives import folder_digest
-from rollgym.sandboxes.container import ContainerSpec
+from rollgym.sandboxes.container import FAILED_DOWNLOAD, ContainerSpec
 from rollgym.sandboxes.leases import Leases
 from rollgym.sandboxes.process import run_process
 
 log = logging.getLogger(__name__)
 
-#: How apt, pip, uv, npm, curl, wget, git, Python and the engines say that a download failed.
-FAILED_DOWNLOAD = re.compile(
-    r"Could not resolve|Temporary failure (?:resolving|in name resolution)|unable to resolve host"
-    r"|Failed to (?:fetch|download|establish a new connection)|Network is unreachable|EAI_AGAIN|ENOTFOUND"
-    r"|No matching distribution|Name or service not known|no such host|dial tcp|toomanyrequests"
-    r"|curl: \((?:6|7|22|28|35|56|60)\)|urlopen error",
-    re.IGNORECASE,
-)
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?(?:step \d+/\d+|#\d+ \[).*", re.IGNORECASE | re.MULTILINE)
 _PROGRESS_SECONDS = 10.0
 _PATIENT_TRIES = 20

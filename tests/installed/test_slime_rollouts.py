@@ -500,5 +500,13 @@ def test_a_row_names_a_task_folder(tmp_path, smol, base_image):
     rows = [{"prompt": "Unseen.", "metadata": {"task_folder": str(write_task(tmp_path / "task"))}}]
     with serve(FakeRouter(smol, reply)) as router:
         settings = {"env": "terminal"}
-        with slime_job(tmp_path, router.url, settings, rows, dynamic_sampling_filter_path=None) as job:
+        with slime_job(
+            tmp_path,
+            router.url,
+            settings,
+            rows,
+            label_key=None,
+            metadata_key="metadata",
+            dynamic_sampling_filter_path=None,
+        ) as job:
             assert job.step(0)["raw_reward"] == [1] * 4

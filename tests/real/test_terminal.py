@@ -15,7 +15,7 @@ async def test_episodes_in_a_container_pass_the_audit(sglang, smol, tmp_path, cl
     env = make_env("terminal")
     policy = Forced(sglang.url, smol, [f"{turn}junk" for turn in turns_of(["ls /", SOLVE])])
     engine = Engine(policy, env, limits=Limits(turns=3, turn_tokens=40))
-    await Run(tmp_path / "run").play(engine, env.read_tasks(write_task(tmp_path / "task")))
+    await Run.play(engine, env.read_tasks(write_task(tmp_path / "task")), tmp_path / "run")
     [episode] = Run(tmp_path / "run").trajectories()
     assert episode.reward == 1 and "usr" in episode.segments[1].text and len(episode.segments) == 5
     status, out, err = await asyncio.to_thread(cli, "audit", tmp_path / "run", "--model", SMOL)

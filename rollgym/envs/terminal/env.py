@@ -29,7 +29,6 @@ from rollgym.envs.terminal.verifier import RIGGED, VerifierRun
 from rollgym.envs.tool_env import ToolEnv
 from rollgym.errors import InputError, Refused, Unavailable
 from rollgym.sandboxes.container import ContainerBroken, ContainerLost
-from rollgym.sandboxes.engines import open_engine
 from rollgym.tools.workspace import Workspace, edit, shell
 
 log = logging.getLogger(__name__)
@@ -82,6 +81,8 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
     @classmethod
     @asynccontextmanager
     async def connect(cls, options: TerminalOptions) -> AsyncIterator[TaskGrader]:
+        from rollgym.sandboxes.engines import open_engine  # which only Unix can import
+
         if unset := [name for name in options.variables if name not in os.environ]:
             raise InputError(f"`variables` names {', '.join(unset)}, which this machine has not set")
         remember({name: os.environ[name] for name in options.variables})

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from rollgym.envs.terminal import controls
 from rollgym.envs.terminal.evidence import Evidence
@@ -16,11 +17,12 @@ class TaskGrader:
 
     def __init__(self, engine: ContainerEngine) -> None:
         self.engine = engine
-        self._evidence: dict[str, Evidence] = {}
+        self._evidence: dict[tuple[Path, str], Evidence] = {}
 
     async def grade(self, trial: Trial, shell_pids: Sequence[int]) -> VerifierRun:
         """A run with a `failure` is the agent's doing. An outage raises `Unavailable`."""
-        evidence = self._evidence.setdefault(trial.plan.folder.digest, Evidence(self.engine, trial.plan))
+        folder = trial.plan.folder
+        evidence = self._evidence.setdefault((folder.path, folder.digest), Evidence(self.engine, trial.plan))
         started = time.monotonic()
         try:
             async with trial.verifier(shell_pids, evidence.needs_live_files) as verifier:

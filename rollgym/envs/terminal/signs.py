@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from rollgym.envs.terminal.verifier import VerifierRun
-from rollgym.sandboxes.images import FAILED_DOWNLOAD
+from rollgym.sandboxes.container import FAILED_DOWNLOAD
 
 #: Programs that run tests, or fetch what does.
 RUNNERS = "pytest py.test uv uvx tox nosetests npm npx yarn jest mocha bats".split()  # noqa: SIM905
