@@ -153,10 +153,10 @@ class LocalEngine(ContainerEngine):
         task.add_done_callback(self._chores.discard)
         return task
 
-    async def call(self, *arguments: str, stdin: bytes = b"") -> Finished:
+    async def call(self, *arguments: str) -> Finished:
         try:
             async with asyncio.timeout(_ENGINE_SECONDS):
-                return await run_process([self.program, *arguments], stdin)
+                return await run_process([self.program, *arguments])
         except TimeoutError:
             raise Unavailable(f"{self.program} {arguments[0]} took over {_ENGINE_SECONDS:g} s") from None
 

@@ -13,6 +13,7 @@ from rollgym.sandboxes.container import (
     Container,
     ContainerBroken,
     ContainerEngine,
+    ContainerLost,
     ContainerSpec,
     start_checked,
 )
@@ -73,12 +74,14 @@ class Workspace:
         return f"{'Edited' if old else 'Wrote'} {path}."
 
     async def repeat_in(self, container: Container) -> None:
-        """Make the episode's calls again in another container."""
+        """Make the episode's calls again in another container. Raises `ContainerLost` if they end it."""
         other = Workspace(container, self._user)
         try:
             for call in self._calls:
                 with suppress(ToolError):
                     await call(other)
+                if other.broken:
+                    raise ContainerLost(other.broken)
         finally:
             await other.shell.aclose()
 

@@ -45,7 +45,7 @@ class TaskFolder:
                 raise Unsupported(
                     f"the task {path.name} needs {' and '.join(needs)}, which rollgym cannot give it"
                 )
-            instruction = _CANARIES.sub("", read_text(path / "instruction.md").replace("\r\n", "\n"))
+            instruction = _CANARIES.sub("", re.sub("\r\n?", "\n", read_text(path / "instruction.md")))
             digests = [folder_digest(path / part) for part in _PARTS if (path / part).is_dir()]
         except OSError as error:
             raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from None
