@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollgym.errors import InputError
+from rollgym.sandboxes.container import MOST_BYTES, ContainerBroken
 
 
 class File(NamedTuple):
@@ -100,6 +101,9 @@ def unpack(data: bytes) -> dict[str, File]:
                     files[name] = File(content.read(), mode=mode)
     except tarfile.TarError:
         return {}
+    # Each hard link becomes a copy, so a small archive could stand for any size.
+    if sum(len(file.content or b"") for file in files.values()) > MOST_BYTES:
+        raise ContainerBroken(f"the files to copy out of the container have over {MOST_BYTES >> 20} MB")
     return files
 
 

@@ -27,6 +27,9 @@ from rollgym.sandboxes.process import run_process
 
 log = logging.getLogger(__name__)
 
+#: podman walks all images without a lock, and so fails if another process removes one meanwhile.
+STORAGE_RACE = re.compile(r"layer not known|layer unknown|locating image with ID")
+RACE_TRIES = 4
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?(?:step \d+/\d+|#\d+ \[).*", re.IGNORECASE | re.MULTILINE)
 _PROGRESS_SECONDS = 10.0
 _PATIENT_TRIES = 20
@@ -93,7 +96,18 @@ class Images:
         return Image(name, config.get("Entrypoint") or (), config.get("WorkingDir") or None)
 
 
+class _Raced(Unavailable):
+    pass
+
+
 async def _make(arguments: list[str], activity: str, seconds: float, lock: IO[bytes]) -> None:
+    for _ in range(RACE_TRIES - 1):
+        with suppress(_Raced):
+            return await _try_to_make(arguments, activity, seconds, lock)
+    return await _try_to_make(arguments, activity, seconds, lock)
+
+
+async def _try_to_make(arguments: list[str], activity: str, seconds: float, lock: IO[bytes]) -> None:
     """It writes to a file and inherits the lock, so that it ends tidily even if this process is killed."""
     log.info("%s", activity)
     started = time.monotonic()
@@ -122,6 +136,8 @@ async def _make(arguments: list[str], activity: str, seconds: float, lock: IO[by
                 await _stop(child, ended)
         if child.returncode:
             end = "\n".join(_tail(output).splitlines()[-12:])[-1500:]
+            if STORAGE_RACE.search(end):
+                raise _Raced(f"{activity} failed:\n{end}")
             raise (Unavailable if FAILED_DOWNLOAD.search(end) else Refused)(f"{activity} failed:\n{end}")
     log.info("%s took %.0f s", activity, time.monotonic() - started)
 

@@ -23,7 +23,7 @@ from rollgym.sandboxes.container import (
     ContainerSpec,
     Pipe,
 )
-from rollgym.sandboxes.images import Image, Images
+from rollgym.sandboxes.images import RACE_TRIES, STORAGE_RACE, Image, Images
 from rollgym.sandboxes.leases import Lease, Leases, Size
 from rollgym.sandboxes.process import Finished, Process, run_process
 
@@ -156,7 +156,11 @@ class LocalEngine(ContainerEngine):
     async def call(self, *arguments: str) -> Finished:
         try:
             async with asyncio.timeout(_ENGINE_SECONDS):
-                return await run_process([self.program, *arguments])
+                for _ in range(RACE_TRIES):
+                    done = await run_process([self.program, *arguments])
+                    if not (done.status and STORAGE_RACE.search(done.complaint)):
+                        break
+                return done
         except TimeoutError:
             raise Unavailable(f"{self.program} {arguments[0]} took over {_ENGINE_SECONDS:g} s") from None
 

@@ -23,6 +23,7 @@ from rollgym.tools.tool import SelfTimedTool, Tool
 #: A command's time limit, where the episode sets none for its tools.
 COMMAND_SECONDS = 180.0
 _MOST_EDITED_BYTES = 4 << 20
+_LONGEST_PATH = 4096
 _ENDINGS = {
     "done": "[exit status {status}]",
     "exited": "[the shell exited with status {status}; a new one has its folder and variables]",
@@ -58,11 +59,11 @@ class Workspace:
             self._calls.append(lambda other: other.command(command, enough))
         text += "\n" * bool(text and not text.endswith("\n"))
         if outcome == "timeout":
-            raise ToolError(f"the command was stopped after {seconds:.3g} s\n{text}".rstrip())
+            raise ToolError(f"the command was stopped after {round(seconds, 1):g} s\n{text}".rstrip())
         return text + _ENDINGS[outcome].format(status=status)
 
     async def edit(self, path: str, old: str, new: str, seconds: float | None) -> str:
-        if not path or "\0" in path:
+        if not (path.isprintable() and 0 < len(path) <= _LONGEST_PATH):
             raise ToolError(f"{path!r:.80} is not a path")
         self._calls.append(lambda other: other.edit(path, old, new, seconds))
         name = f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
@@ -90,7 +91,7 @@ class Workspace:
         with self._noting_breakage():
             done = await self.container.run(script, user=self._user, stdin=stdin, seconds=seconds)
         if done.status is None:
-            raise ToolError(f"the edit was stopped after {seconds:.3g} s")
+            raise ToolError(f"the edit was stopped after {round(seconds, 1):g} s")
         if done.status:
             raise ToolError(re.sub(r"(?m)^bash: line \d+: ", "", done.text[-500:].strip()))
         return done.output

@@ -183,6 +183,11 @@ async def test_edit_writes_and_replaces_from_the_shells_folder(any_transport):
     assert content == "é $1\r\n\\2\r\ntwo\r\na 'b'\n[exit status 0]"
 
 
+async def test_a_path_that_no_command_line_holds_is_the_models_mistake():
+    [result] = await shown(edit_call(path="x" * 200_000, new=""))
+    assert result.endswith("is not a path")
+
+
 async def test_both_tools_act_as_the_user():
     kind = type("Nobody", (Bare,), {"user": "nobody"})
     who, denied = await shown("whoami", edit_call(path="/etc/new", new=""), kind=kind)

@@ -8,6 +8,7 @@ from rollgym import Container, ContainerEngine, ContainerSpec, InputError, Refus
 from rollgym.sandboxes import leases
 from rollgym.sandboxes.container import start_checked
 from rollgym.sandboxes.engines import open_engine
+from rollgym.sandboxes.images import Images
 from rollgym.sandboxes.leases import Leases, Size
 
 
@@ -83,3 +84,16 @@ async def test_room_is_shared_between_holders_and_a_dead_ones_is_free(tmp_path, 
         waiting = asyncio.create_task(enter(Size(500, 1)))
         assert not (await asyncio.wait([waiting], timeout=0.3))[0]
     assert await waiting and not list(tmp_path.glob("*/engine/*"))
+
+
+async def test_a_build_that_meets_anothers_removal_is_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "BASE", tmp_path)
+    script = f"""cd {tmp_path}; [ "$1" = image ] && {{ [ -e built ] && echo null; exit; }}
+[ -e raced ] || {{ touch raced; echo 'Error: getting top layer info: layer not known'; exit 125; }}
+touch built"""
+    fake_program(tmp_path, "engine", script)
+    (folder := tmp_path / "context").mkdir()
+    (folder / "Dockerfile").touch()
+    program = str(tmp_path / "engine")
+    await Images(program, [program, "build"], [], Leases("engine"), 1).get(ContainerSpec(build=folder))
+    assert (tmp_path / "built").exists()

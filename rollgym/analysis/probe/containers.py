@@ -14,9 +14,10 @@ from rollgym.envs.episode.written import grade_response
 from rollgym.envs.terminal.cheats import EXPOSED_CURE, IDLE_CURE, cheats_for, find_leftovers
 from rollgym.envs.terminal.env import OWN_METRICS, Terminal, as_turn, plan_of
 from rollgym.envs.terminal.evidence import VerifierOutage
-from rollgym.envs.terminal.folder import SOLVE_SCRIPT
+from rollgym.envs.terminal.folder import SOLVE_SCRIPT, Unsupported
 from rollgym.envs.terminal.plan import user_name
 from rollgym.errors import EpisodeFailed
+from rollgym.sandboxes.container import ContainerBroken
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class ContainerProbe:
     async def run(self) -> TaskFindings:
         try:
             await self._try_all()
-        except EpisodeFailed as failure:
+        except (EpisodeFailed, Unsupported, ContainerBroken) as failure:
             # Not kept as unprobed: the cause is most often the task's own build or tests.
             self._found.faults.append(f"cannot be played: {failure}")
             if isinstance(failure, VerifierOutage) and failure.is_unfetched:

@@ -129,7 +129,7 @@ class Trial:
             excluded = [f"--exclude={pattern}" for pattern in artifact.exclude]
             tar = shlex.join(["tar", "-cf", "-", *excluded, "-C", "/", f"./{root}"])
             done = await self.container.run(f"{tar} 2>/dev/null", user="root")
-            found |= confined(await asyncio.to_thread(unpack, done.output), root)
+            found |= await asyncio.to_thread(confined, await asyncio.to_thread(unpack, done.output), root)
         return found
 
 

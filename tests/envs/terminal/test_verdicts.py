@@ -1,11 +1,15 @@
 """The parts of the grade that need no container."""
 
+import io
+import tarfile
+
 import pytest
 
 from rollgym.envs.terminal.signs import trouble_in
 from rollgym.envs.terminal.trial import confined
 from rollgym.envs.terminal.verifier import VerifierRun
 from rollgym.sandboxes.archives import File, pack, unpack
+from rollgym.sandboxes.container import ContainerBroken
 
 SCRIPT = "apt-get update\npip install -q \\\n  rich-text==2\nuvx pytest /tests"
 NO_HOST = "curl: (6) Could not resolve host: a.example"
@@ -55,3 +59,14 @@ def test_an_artifact_brings_nothing_that_reaches_beyond_it():
     }
     assert confined(unpack(pack(kept | dropped | {"app/../usr/bin/x": File(b"")})), "app") == kept
     assert unpack(b"no archive") == {}
+
+
+def test_hard_links_cannot_multiply_an_artifact():
+    data = io.BytesIO(pack({"app/a": File(bytes(1 << 20))}))
+    with tarfile.open(fileobj=data, mode="a") as archive:
+        for number in range(300):
+            link = tarfile.TarInfo(f"app/{number}")
+            link.type, link.linkname = tarfile.LNKTYPE, "app/a"
+            archive.addfile(link)
+    with pytest.raises(ContainerBroken, match="over 256 MB"):
+        unpack(data.getvalue())
