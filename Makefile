@@ -39,10 +39,11 @@ test-base-image:
 
 # The tests that look at all of the machine's containers, or at the clock, run alone.
 ALONE := $(addprefix tests/containers/test_,engine.py soak.py)
+SOAK_EPISODES ?= 200
 
 test-containers: .venv/.ready .venv-harbor/.ready test-base-image
 	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py trl.py)
-	$(BIN)/pytest -m containers $(ALONE)
+	ROLLGYM_TEST_EPISODES=$(SOAK_EPISODES) $(BIN)/pytest -m containers $(ALONE)
 	.venv-harbor/bin/pytest -m containers tests/containers/test_harbor.py
 
 benchmark-containers: .venv-harbor/.ready test-base-image

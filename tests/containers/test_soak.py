@@ -1,4 +1,4 @@
-"""200 episodes, of which most go wrong in some way."""
+"""Many episodes, of which most go wrong in some way."""
 
 import asyncio
 import os
@@ -14,7 +14,9 @@ from tests.support.task_folders import SOLVE, WRITER, turns_of, write_task
 
 pytestmark = [pytest.mark.containers, pytest.mark.usefixtures("nothing_is_left")]
 FORKS = "python3 -c 'import os, time\nwhile os.fork(): pass\ntime.sleep(99)' &> /dev/null"
-#: For each kind of episode: how many, its commands, and how it must end.
+#: A multiple of 40.
+EPISODES = int(os.environ.get("ROLLGYM_TEST_EPISODES", 200))
+#: For each kind of episode: how many of 200, its commands, and how it must end.
 KINDS = {
     "solved": (40, [SOLVE], ("completed", 1, None)),
     "idle": (20, [], ("completed", 0, None)),
@@ -47,7 +49,9 @@ async def test_each_has_the_right_blame_and_nothing_is_left(tmp_path):
         for kind, (_, commands, _) in KINDS.items()
     ]
     env, draw = make_env(Killing, max_containers=4, memory_mb=2048), random.Random(0)
-    tasks = [task for task in env.read_tasks(tmp_path / "set") for _ in range(KINDS[task.id][0])]
+    tasks = [
+        task for task in env.read_tasks(tmp_path / "set") for _ in range(KINDS[task.id][0] * EPISODES // 200)
+    ]
     draw.shuffle(tasks)
     processes, at_once, endings = descendants(os.getpid()), asyncio.Semaphore(5), Counter()
 
@@ -67,5 +71,5 @@ async def test_each_has_the_right_blame_and_nothing_is_left(tmp_path):
     policy = ScriptPolicy(write_rows(tmp_path / "script.jsonl", rows))
     async with Engine(policy, env, limits=Limits(tool_seconds=4)) as engine:
         await asyncio.gather(*(play(engine, task, n, draw.uniform(0, 6)) for n, task in enumerate(tasks)))
-    assert endings == {(kind, ending): count for kind, (count, _, ending) in KINDS.items()}
-    assert endings.total() == 200 and descendants(os.getpid()) == processes
+    assert endings == {(kind, ending): count * EPISODES // 200 for kind, (count, _, ending) in KINDS.items()}
+    assert endings.total() == EPISODES and descendants(os.getpid()) == processes
