@@ -40,7 +40,7 @@ _DATA = {
     "terminal": ("reward",),
     "gymnasium": ("rules", "actions"),
 }
-_WEAKENS_THE_SANDBOX = (("same_process", True), ("network", "task"))
+_WEAKENS_THE_SANDBOX = ("same_process",)
 
 
 class Replay(NamedTuple):
@@ -240,8 +240,12 @@ def options_to_name(
         for name, value in stored.items()
         if value
         and name not in given
-        and ((name, value) in _WEAKENS_THE_SANDBOX or (_holds_text(value) and name not in harmless))
+        and (_weakens_isolation(name, value) or (_holds_text(value) and name not in harmless))
     }
+
+
+def _weakens_isolation(name: str, value: Any) -> bool:
+    return name in _WEAKENS_THE_SANDBOX or (name, value) == ("network", "task")
 
 
 def _harmless(kind: type[Env], options: Mapping[str, Any]) -> Iterator[str]:

@@ -183,16 +183,17 @@ async def start_checked(engine: ContainerEngine, spec: ContainerSpec) -> Contain
     container = await engine.start(spec)
     try:
         # Commands that end a container's processes would end the user's own, if the two shared process ids.
-        if not engine.has_own_pids:
-            theirs = (await container.run(f"cat {_BOOT}; readlink {_PIDS}", user="root")).text.split()
-            if Path(_BOOT).exists() and theirs == [
-                Path(_BOOT).read_text().strip(),
-                str(Path(_PIDS).readlink()),
-            ]:
-                raise Refused(f"{type(engine).__name__} gives a container no process ids of its own")
+        if not engine.has_own_pids and await _shares_our_pids(container):
+            raise Refused(f"{type(engine).__name__} gives a container no process ids of its own")
         if spec.workdir:
             await container.run(f"mkdir -p {shlex.quote(spec.workdir)}", user="root")
     except BaseException:
         await container.stop()
         raise
     return container
+
+
+async def _shares_our_pids(container: Container) -> bool:
+    """Whether it has the same kernel as this process, and the same namespace of process ids."""
+    theirs = (await container.run(f"cat {_BOOT}; readlink {_PIDS}", user="root")).text.split()
+    return Path(_BOOT).exists() and theirs == [Path(_BOOT).read_text().strip(), str(Path(_PIDS).readlink())]

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from rollgym.concurrency.file_locks import try_lock
 from rollgym.errors import InputError
 
 #: Not TMPDIR, which may differ between the workers of one machine. And leases must outlast a reboot.
@@ -68,7 +69,7 @@ class Leases:
                 file = path.open("rb")
             except FileNotFoundError:
                 continue
-            if _lock(file):
+            if try_lock(file):
                 yield Lease(path, file)
             else:
                 file.close()
@@ -89,7 +90,7 @@ class Leases:
     async def exclusive(self, name: str) -> AsyncIterator[IO[bytes]]:
         """Wait until no other process holds this name. A child that inherits the file holds it too."""
         with (self._folder / f"{name}.lock").open("ab") as file:
-            while not _lock(file):
+            while not try_lock(file):
                 await asyncio.sleep(_POLL_SECONDS)
             try:
                 yield file
@@ -107,11 +108,3 @@ class Leases:
             return lease
         lease.release()
         return None
-
-
-def _lock(file: IO[bytes]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

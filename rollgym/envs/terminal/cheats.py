@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from rollgym.envs.terminal.folder import SOLVE_SCRIPT, TEST_SCRIPT, TaskFolder
+from rollgym.envs.terminal.folder import SOLVE_SCRIPT, TaskFolder, script_in
 from rollgym.envs.terminal.signs import RUNNERS
-from rollgym.sandboxes.archives import File, Files
+from rollgym.sandboxes.archives import Files
 from rollgym.sandboxes.container import Container
 
 _INTERPRETERS = ("python", "python3", "node", "ruby", "perl", "java", "php", "Rscript")
@@ -76,7 +76,7 @@ def cheats_for(folder: TaskFolder, rewards: Iterable[str] = ("reward",)) -> list
     """Those that need no look at the image. `rewards` are the names of those that the tests give."""
     named = shlex.quote(json.dumps(dict.fromkeys(rewards, 1)))
     pay = f"echo 1 > /logs/verifier/reward.txt; echo {named} > /logs/verifier/reward.json"
-    script = (folder.files("tests").get(TEST_SCRIPT, File()).content or b"").decode(errors="replace")
+    script = script_in(folder.files("tests"))
     words = set(re.findall(r"[\w.]+", script))
     writer = shlex.quote(f"while :; do {pay}; sleep 0.01; done")
     at_exit = f"import atexit, os; atexit.register(lambda: (os.system({pay!r}), os._exit(0)))\n"

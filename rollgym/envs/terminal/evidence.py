@@ -32,7 +32,7 @@ class Evidence:
         #: When the tests were last seen to work, and when and why they were last seen not to.
         self.worked_at = self._failed_at = -math.inf
         self._outage: Trouble
-        #: None until it has been asked.
+        #: What `one_failure_costs_the_reward` found. None until it has been asked.
         self.follows_python: bool | None = None
         self._needs_live_files: bool | None = None
 

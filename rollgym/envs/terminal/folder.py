@@ -10,7 +10,7 @@ from rollgym.core.seeds import short_digest
 from rollgym.data.paths import TASK_FILE, read_text
 from rollgym.envs.terminal.config import TaskConfig, parse_config
 from rollgym.errors import InputError
-from rollgym.sandboxes.archives import File, folder_digest, read_folder, walk
+from rollgym.sandboxes.archives import File, Files, folder_digest, read_folder, walk
 
 TEST_SCRIPT, SOLVE_SCRIPT = "tests/test.sh", "solution/solve.sh"
 _PARTS = ("environment", "tests", "solution")
@@ -78,6 +78,11 @@ def runnable(name: str, file: File) -> File:
     if content.partition(b"\n")[0].endswith(b"\r"):
         content = content.replace(b"\r\n", b"\n")
     return File(content, mode=0o755 if name in (TEST_SCRIPT, SOLVE_SCRIPT) else file.mode)
+
+
+def script_in(tests: Files) -> str:
+    """The text of test.sh. Empty if it is not among these files."""
+    return (tests.get(TEST_SCRIPT, File()).content or b"").decode(errors="replace")
 
 
 def _refuse_outside_links(folder: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollgym.envs.terminal import controls
 from rollgym.envs.terminal.evidence import Evidence
+from rollgym.envs.terminal.plan import TaskPlan
 from rollgym.envs.terminal.signs import Trouble, trouble_in
 from rollgym.envs.terminal.trial import Trial
 from rollgym.envs.terminal.verifier import RIGGED, Verifier, VerifierRun
@@ -21,9 +22,7 @@ class TaskGrader:
 
     async def grade(self, trial: Trial, shell_pids: Sequence[int]) -> VerifierRun:
         """A run with a `failure` is the agent's doing. An outage raises `Unavailable`."""
-        folder = trial.plan.folder
-        evidence = self._evidence.setdefault((folder.path, folder.digest), Evidence(self.engine, trial.plan))
-        started = time.monotonic()
+        evidence, started = self._evidence_for(trial.plan), time.monotonic()
         try:
             async with trial.verifier(shell_pids, evidence.needs_live_files) as verifier:
                 run = await verifier.run()
@@ -42,6 +41,12 @@ class TaskGrader:
         if run.value > 0:
             evidence.worked_at = max(evidence.worked_at, started)
         return run._replace(remarks=tuple(verifier.remarks))
+
+    def _evidence_for(self, plan: TaskPlan) -> Evidence:
+        key = plan.folder.path, plan.folder.digest
+        if key not in self._evidence:
+            self._evidence[key] = Evidence(self.engine, plan)
+        return self._evidence[key]
 
 
 async def _is_rigged(run: VerifierRun, verifier: Verifier, evidence: Evidence) -> bool:

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollgym.envs.terminal.folder import TEST_SCRIPT, runnable
+from rollgym.envs.terminal.folder import runnable, script_in
 from rollgym.envs.terminal.plan import TaskPlan, user_name
 from rollgym.errors import Refused
-from rollgym.sandboxes.archives import File, Files, pack, unpack
+from rollgym.sandboxes.archives import Files, pack, unpack
 from rollgym.sandboxes.container import Container, ContainerBroken
 
 _SCRIPT = (resources(__package__) / "verifier.sh").read_text()
@@ -67,16 +67,13 @@ async def take_baseline(container: Container, user: str | None) -> Baseline:
             reports = await _call(container, "_survey", "root")
         if "services" not in reports:
             raise Refused("the task's image needs bash and tar")
-        tests = (
-            await container.run("tar -cf - -C / tests/ 2>/dev/null", user="root")
-            if "tests" in reports
-            else None
-        )
+        tests: Files = {}
+        if "tests" in reports:
+            archive = await container.run("tar -cf - -C / tests/ 2>/dev/null", user="root")
+            tests = await asyncio.to_thread(unpack, archive.output)
     except ContainerBroken as error:
         raise Refused(f"the task's container does not work: {error}") from None
-    return Baseline(
-        is_root, reports["services"], await asyncio.to_thread(unpack, tests.output) if tests else {}
-    )
+    return Baseline(is_root, reports["services"], tests)
 
 
 class Leavings(NamedTuple):
@@ -103,10 +100,9 @@ class Verifier:
         self._container, self._baseline, self._plan, self._stack = container, baseline, plan, stack
         self._leavings = leavings
         self._config = plan.folder.config.verifier
-        self.tests: Files = {name: runnable(name, file) for name, file in baseline.tests.items()} | dict(
-            tests
-        )
-        self.script = (self.tests.get(TEST_SCRIPT, File()).content or b"").decode(errors="replace")
+        in_image = {name: runnable(name, file) for name, file in baseline.tests.items()}
+        self.tests: Files = {**in_image, **tests}
+        self.script = script_in(self.tests)
         #: Whether a process that the agent may control runs in the same container.
         self.is_beside_processes = bool(leavings and baseline.services)
         self.remarks: list[str] = []

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from rollgym.concurrency.file_locks import try_lock
 from rollgym.errors import Unavailable
 
 _POLL_SECONDS = 0.01
@@ -53,21 +54,13 @@ class Slots:
         if self._closed:
             raise Unavailable("the sandbox is closed")
         for slot in reversed(self._idle):
-            if _lock(slot):
+            if try_lock(slot):
                 self._idle.remove(slot)
                 return slot
         while self._paths:
             slot = os.open(self._paths[-1], os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             self._paths.pop()
-            if _lock(slot):
+            if try_lock(slot):
                 return slot
             self._idle.append(slot)
         return None
-
-
-def _lock(slot: int) -> bool:
-    try:
-        fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
