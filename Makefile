@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: install demo test test-real test-browser test-containers test-base-image test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
+.PHONY: install demo test test-real test-browser test-containers test-base-image test-agents test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -42,9 +42,17 @@ ALONE := $(addprefix tests/containers/test_,engine.py soak.py)
 SOAK_EPISODES ?= 200
 
 test-containers: .venv/.ready .venv-harbor/.ready test-base-image
-	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py trl.py)
+	$(BIN)/pytest -m containers --numprocesses 2 $(addprefix tests/containers/test_,probe.py grade.py shell.py trl.py agent.py)
 	ROLLGYM_TEST_EPISODES=$(SOAK_EPISODES) $(BIN)/pytest -m containers $(ALONE)
 	.venv-harbor/bin/pytest -m containers tests/containers/test_harbor.py
+
+# Real coding agents, each in a container with no network. CI leaves this out, since they take 2 GB to install.
+test-agents: .venv/.ready .agents/.ready $(SGLANG_VENV)/.ready test-base-image
+	ROLLGYM_TEST_SERVER=$(SGLANG_VENV) $(BIN)/pytest -m agents
+
+.agents/.ready: examples/terminal/install_agents.sh
+	PYTHON=$(PYTHON) $< .agents
+	touch $@
 
 benchmark-containers: .venv-harbor/.ready test-base-image
 	.venv-harbor/bin/python -m benchmarks.containers

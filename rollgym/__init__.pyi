@@ -17,8 +17,8 @@ from .core.task import Message as Message
 from .core.task import Rendered as Rendered
 from .core.task import Task as Task
 from .core.transcript import Transcript as Transcript
-from .envs.agent import AgentEnv as AgentEnv
-from .envs.agent import Endpoint as Endpoint
+from .envs.agent.endpoint import Endpoint as Endpoint
+from .envs.agent.env import AgentEnv as AgentEnv
 from .envs.code.env import Code as Code
 from .envs.env import Env as Env
 from .envs.math.env import Math as Math
@@ -26,6 +26,7 @@ from .envs.recsys.env import RecSys as RecSys
 from .envs.search_r1.env import SearchR1 as SearchR1
 from .envs.spec import EnvSpec as EnvSpec
 from .envs.spec import make_env as make_env
+from .envs.terminal.agent import TerminalAgent as TerminalAgent
 from .envs.terminal.env import Terminal as Terminal
 from .envs.tool_env import ToolEnv as ToolEnv
 from .errors import InputError as InputError
@@ -44,10 +45,12 @@ from .policies.script import ScriptPolicy as ScriptPolicy
 from .policies.sglang.policy import SGLangPolicy as SGLangPolicy
 from .policies.vllm.policy import VLLMPolicy as VLLMPolicy
 from .rollout.engine import Engine as Engine
+from .rollout.ranking import RankingJudge as RankingJudge
 from .rollout.ray.engine import RayEngine as RayEngine
 from .rollout.sid_tokens import add_sid_tokens as add_sid_tokens
 from .rollout.trajectory import Trajectory as Trajectory
 from .runs.run import Run as Run
+from .runs.training_record import TrainingRecord as TrainingRecord
 from .sandboxes.container import Container as Container
 from .sandboxes.container import ContainerEngine as ContainerEngine
 from .sandboxes.container import ContainerSpec as ContainerSpec

@@ -107,3 +107,18 @@ def test_the_index_lists_every_numbered_example_in_order():
         r"^\| \d+ \| \[.*?\]\((.*?)\)", (ROOT / "examples/README.md").read_text("utf-8"), re.M
     )
     assert listed == sorted(path.name for path in (ROOT / "examples").glob("[0-9]*.py"))
+
+
+@pytest.mark.real  # OpenAI's client takes seconds to import
+@pytest.mark.parametrize(
+    ("moves", "turns", "rewards"), [("03142", 9, [1, -1]), ("031465", 9, [-1, 1]), ("0314", 3, [0, -1])]
+)
+async def test_each_side_of_the_self_play_example_is_paid_its_own_result(moves, turns, rewards, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    env = make_env(f"{ROOT}/examples/15_self_play.py:TicTacToe")
+    async with Engine(
+        ScriptPolicy([f"[{move}]" for move in moves]), env, limits=Limits(turns=turns)
+    ) as engine:
+        episode = await engine.run(next(iter(env.read_tasks(limit=1))))
+    assert [sequence.role for sequence in episode.sequences] == ["first", "second"]
+    assert [episode.role_rewards[role] for role in ("first", "second")] == rewards

@@ -68,6 +68,7 @@ def export(
 ) -> None:
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
     from rollgym.analysis.difficulty import pass_rates, write_tasks
+    from rollgym.rollout.roles import by_role
     from rollgym.runs.export import best_of_each_task, merit_of, write_examples
     from rollgym.runs.folder import read_episodes, warn_if_unfinished
     from rollgym.runs.origin import Sources
@@ -114,7 +115,7 @@ def export(
         return record.reward is not None and low <= merit(record) <= high
 
     def read() -> "Iterator[Trajectory]":
-        return filter(wanted, read_episodes(folder))
+        return filter(wanted, (own for record in read_episodes(folder) for own in by_role(record)))
 
     def chosen_episodes() -> "Iterator[Trajectory]":
         thinned = max_per_task is not None or deduplicate

@@ -13,7 +13,7 @@ from rollgym.cli.settings import takes_settings
 from rollgym.cli.terminal import say
 from rollgym.core.settings import Settings
 from rollgym.core.task import Task
-from rollgym.envs.agent import refuse_agent
+from rollgym.envs.agent.env import refuse_agent
 from rollgym.envs.generated import generates
 from rollgym.envs.spec import EnvSpec, MixSpec
 from rollgym.errors import InputError, RollgymError
@@ -64,7 +64,11 @@ def play(
 
     async def by_hand() -> Trajectory:
         own = replace(
-            settings, tokenizer=settings.tokenizer or "bytes", calls=route.calls, limits=route.limits
+            settings,
+            tokenizer=settings.tokenizer or "bytes",
+            calls=route.calls,
+            limits=route.limits,
+            shape=route.shape,
         )
         async with Engine.of(KeyboardPolicy(), narrated(route.spec, bugs), own) as engine:
             return await engine.run(chosen)

@@ -56,7 +56,7 @@ def probe(
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample
-    from rollgym.envs.agent import refuse_agent
+    from rollgym.envs.agent.env import refuse_agent
 
     if not (math.isfinite(allow) and allow < 1):
         raise InputError(f"--allow must be a number below the full reward of 1, not {allow}")

@@ -23,6 +23,9 @@ def regrade(
         list[str] | None,
         Option("--shape", metavar="SHAPE", help="By default, the run's, if all are built in."),
     ] = None,
+    group_shape: Annotated[
+        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Reshapes each group's rewards together.")
+    ] = None,
     calls: Annotated[
         str | None,
         Option(metavar="FILE.py:FUNCTION", help="The function that read the run's calls, if one did."),
@@ -36,7 +39,12 @@ def regrade(
     from rollgym.runs.summary import Summary
 
     sources = Sources(folder)
-    replay = sources.replay(env, assignments(context, "--set", options, typed=False), calls, shape)
+    replay = sources.replay(
+        env,
+        assignments(context, "--set", options, typed=False),
+        calls,
+        {"shape": shape, "group_shape": group_shape},
+    )
     complain(f"grading with {replay.spec.name}")
     listed = sources.tasks(replay.spec, tasks, column_names(context, columns))
     with progress_bar("episodes") as update:

@@ -14,6 +14,8 @@ from rollgym.errors import InputError
 
 Finish = Literal["tag", "eos", "length"]
 End = Literal["completed", "truncated"]
+#: The role of every turn, unless an agent gives it another.
+MAIN_ROLE = "policy"
 
 
 class Markup(Struct, frozen=True):
@@ -144,6 +146,8 @@ class Action(Struct, frozen=True, omit_defaults=True):
     last: bool = False
     ranked: tuple[str, ...] = ()
     markers: ThoughtMarkers | None = None
+    #: Who took the turn, for an agent with several roles.
+    role: str = MAIN_ROLE
 
     @property
     def reply(self) -> str:

@@ -194,6 +194,10 @@ class Faults(Struct, frozen=True):
             )
 
 
+#: The settings that list functions of rewards. A route of a mix may have its own.
+SHAPE_SETTINGS = ("shape", "group_shape")
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """How episodes are played, apart from the environment and the policy. `read_settings` makes one."""
 
@@ -242,6 +246,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     #: Each is a name or a function.
     shape: Annotated[tuple[Any, ...], About("A built-in or file.py:function that reshapes each reward.")] = ()
 
+    group_shape: Annotated[
+        tuple[Any, ...],
+        About("A file.py:function that reshapes a group's rewards together.", used_by=MANY_EPISODES),
+    ] = ()
     retries: Annotated[
         Annotated[int, Meta(ge=0)], About("Further tries after an outage.", None, TRAINERS, decides=False)
     ] = 2

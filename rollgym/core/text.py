@@ -124,3 +124,8 @@ def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
     """How many leading items are the same."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
+
+
+def note_for_media(kind: str) -> str:
+    """What the model reads in place of an image or the like in a tool's result."""
+    return f"[{kind} left out: it is not text]"

@@ -28,6 +28,9 @@ class RouteSettings(Struct, frozen=True, kw_only=True):
     limits: Any = None
     #: A format's name, or a function.
     calls: Any = None
+    #: Each is one shape or a list of them. An empty list turns off those of the whole mix.
+    shape: Any = None
+    group_shape: Any = None
     #: What the route's metrics are reported under.
     name: str | None = None
 

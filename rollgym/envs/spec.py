@@ -10,10 +10,10 @@ from msgspec.structs import asdict
 
 from rollgym.core.options import parse_options
 from rollgym.core.routing import OTHERS, BySource, is_glob
-from rollgym.core.settings import Defaults, Limits
+from rollgym.core.settings import SHAPE_SETTINGS, Defaults, Limits
 from rollgym.data.files import Source, TaskFiles
 from rollgym.data.rows import Columns
-from rollgym.envs.agent import AgentEnv
+from rollgym.envs.agent.env import AgentEnv
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool, open_pool
 from rollgym.envs.generated import MixedTaskMaker, SeedRows, TaskMaker, require_generator
@@ -30,6 +30,7 @@ BUILT_IN: dict[str, tuple[str | None, str]] = {
     "recsys": ("rollgym/RecSys-v0", "rollgym.envs.recsys.env:RecSys"),
     "math": ("rollgym/Math-v0", "rollgym.envs.math.env:Math"),
     "terminal": ("rollgym/Terminal-v0", "rollgym.envs.terminal.env:Terminal"),
+    "terminal-agent": (None, "rollgym.envs.terminal.agent:TerminalAgent"),
     # `gymnasium.make` could not pass on an option called `id`.
     "gymnasium": (None, "rollgym.envs.gymnasium.env:Gymnasium"),
 }
@@ -37,13 +38,15 @@ BUILT_IN: dict[str, tuple[str | None, str]] = {
 
 @dataclass(frozen=True)
 class Route:
-    """Where some sources' tasks are played. Its limits and calls outrank those of the whole mix."""
+    """Where some sources' tasks are played. Its limits, calls and shapes outrank those of the whole mix."""
 
     spec: "EnvSpec"
     limits: Limits = field(default_factory=Limits)
     calls: Any = None
     #: What its metrics are reported under. None for a plain environment, which is a single route.
     name: str | None = None
+    shape: tuple[Any, ...] | None = None
+    group_shape: tuple[Any, ...] | None = None
 
     @property
     def has_agent(self) -> bool:
@@ -258,7 +261,8 @@ def _to_route(settings: RouteSettings) -> Route:
     if isinstance(spec, MixSpec):
         raise InputError("a route cannot be a mix; list that one's routes here")
     own_name = spec.name.rpartition(":")[2].rpartition(".")[2]
-    return Route(spec, parse_limits(settings.limits), settings.calls, settings.name or own_name)
+    shapes = anchored_shapes(settings.shape), anchored_shapes(settings.group_shape)
+    return Route(spec, parse_limits(settings.limits), settings.calls, settings.name or own_name, *shapes)
 
 
 def _anchored(route: RouteSettings) -> dict[str, Any]:
@@ -269,4 +273,12 @@ def _anchored(route: RouteSettings) -> dict[str, Any]:
     for key in ("env", "calls"):
         if isinstance(settings[key], str):
             settings[key] = anchored(settings[key])
-    return settings
+    return settings | {key: anchored_shapes(settings[key]) for key in SHAPE_SETTINGS}
+
+
+def anchored_shapes(given: Any) -> tuple[Any, ...] | None:
+    """One shape or a list of them as a tuple, with absolute paths to users' files."""
+    if given is None:
+        return None
+    shapes = given if isinstance(given, list | tuple) else [given]
+    return tuple(anchored(shape) if isinstance(shape, str) else shape for shape in shapes)

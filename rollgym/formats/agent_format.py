@@ -19,6 +19,7 @@ from rollgym.policies.tokenizer import Tokenizer
 
 _CALL = Call(NAME, {KEY: VALUE})
 _AFTER_NAME = re.compile(rf"{MARKER.pattern}|[^\w\s]*\n?")
+_NUMBERED_WORD = re.compile(r"zq\d+zq")
 #: Enough for the control token that most prompts begin with.
 _HEAD_CHARACTERS = 64
 
@@ -60,6 +61,9 @@ class AgentFormat(ChatFormat):
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """The conversation up to where the model writes. Its only control tokens are the template's own."""
+        self._require_shown(
+            tuple((m.role, bool(m.content), len(m.extra.get("tool_calls", ()))) for m in messages)
+        )
         escape = self._escaper.escape
         text = self.prompt([Message(m.role, escape(m.content), escape(m.extra)) for m in messages])
         spans = self._escaper.unescape(text)
@@ -68,6 +72,48 @@ class AgentFormat(ChatFormat):
         if len(spans) > 1 or (first and first[0].start == 0):
             return self.tokenizer.encode(spans)
         return self.tokenizer.encode_prompt(text)
+
+    def _require_shown(self, outline: Sequence[tuple[str, bool, int]]) -> None:
+        """Refuse a conversation of which the template would drop a message.
+
+        A template may trim or escape a text, so this renders a numbered word in place of each. `outline` has
+        each message's role, whether it has a text, and how many calls it makes.
+        """
+        stand_ins, expected = [], {}
+        for number, (role, has_text, calls) in enumerate(outline):
+            word = f"zq{number}zq" if has_text else ""
+            stand_ins.append(calling([_CALL] * calls, word) if calls else Message(role, word))
+            if word and not calls:  # many templates leave out the words beside a call
+                expected[word] = number, role
+        shown = set(_NUMBERED_WORD.findall(self.prompt(stand_ins)))
+        for word, (number, role) in expected.items():
+            if word not in shown:
+                raise InputError(
+                    f"the chat template of {self.tokenizer.name} leaves out message {number + 1}, "
+                    f"whose role is {role!r}"
+                )
+
+    def with_late_system_shown(self, later: Sequence[Message]) -> list[Message]:
+        """Messages that follow a conversation's start. The system's become the user's, if need be."""
+        if all(message.role != "system" for message in later) or self._shows_late_system:
+            return list(later)
+        shown: list[Message] = []
+        for before, message in zip([None, *later], later, strict=False):
+            roles = {message.role, before and before.role}
+            # Joined, since some templates refuse two of the user's in a row.
+            if roles in ({"system"}, {"system", "user"}):
+                shown[-1] = Message("user", f"{shown[-1].content}\n\n{message.content}")
+            else:
+                shown.append(Message("user", message.content) if message.role == "system" else message)
+        return shown
+
+    @cached_property
+    def _shows_late_system(self) -> bool:
+        try:
+            self._deltas.check("system", after_calls=False)
+        except InputError:
+            return False
+        return VALUE in self.template.after_question(Message("system", VALUE), prompt=True)
 
     def delta(self, messages: Sequence[Message], calls: Sequence[Call] = (), *, again: bool = False) -> Spans:
         """Some templates list the tools again in a delta."""

@@ -25,6 +25,7 @@ class Request(Struct, frozen=True):
     With `candidates`, the generation's `per_token["candidates"]` holds their log-probs at each position.
     `seed_required` says that the user gave the seed. Otherwise a policy may leave it out.
     `end_ids` end the turn as the model's EOS does. They are its template's, which its config may not list.
+    `json_schema` is what the reply must fit. Only a policy that `has_grammar` is given one.
     """
 
     ids: list[int]
@@ -38,6 +39,7 @@ class Request(Struct, frozen=True):
     candidates: tuple[int, ...] = ()
     seed_required: bool = False
     end_ids: tuple[int, ...] = ()
+    json_schema: dict[str, Any] | None = None
 
     def check_ids(self, limit: int) -> None:
         """Raise `InputError` if the prompt is empty, or an id is outside a vocabulary of size `limit`.
@@ -117,6 +119,8 @@ class Policy(ABC):
     seeded: bool = True
     #: Whether `generate` heeds `Request.candidates`, which constrained turns and beams need.
     scores_candidates: bool = False
+    #: Whether `generate` heeds `Request.json_schema`, and then marks its log-probs as constrained.
+    has_grammar: bool = False
     #: Whether it never changes `Request.ids`, and never reads it once it has answered. The engine then
     #: lends it the episode's own list, which saves copying a long context on each turn.
     borrows_ids: bool = False

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.rollout.segments import EpisodeSequence, ExactTokens, Segment, checksum
 
 TokensT = TypeVar("TokensT", bound=ExactTokens)
@@ -23,9 +24,16 @@ class Problem(NamedTuple):
         place = "" if self.position is None else f", position {self.position}"
         return f"{episode}{place}: {self.text}"
 
-    def in_sequence(self, number: int, count: int) -> "Problem":
+    def in_sequence(self, sequence: ExactTokens, number: int, count: int) -> "Problem":
         """The problem with its sequence named, if the episode has several."""
-        return self if count == 1 else self._replace(text=f"in sequence {number} of {count}, {self.text}")
+        if count == 1:
+            return self
+        return self._replace(text=f"in {sequence_name(sequence, number, count)}, {self.text}")
+
+
+def sequence_name(sequence: ExactTokens, number: int, count: int) -> str:
+    role = "" if sequence.role == MAIN_ROLE else f" (role {sequence.role})"
+    return f"sequence {number} of {count}{role}"
 
 
 def with_columns(sequence: ExactTokens, *, with_meta: bool) -> dict[str, Any]:
@@ -43,6 +51,9 @@ def with_columns(sequence: ExactTokens, *, with_meta: bool) -> dict[str, Any]:
     }
     if isinstance(sequence, EpisodeSequence) and sequence.observation:
         fields["observation"] = _without_tokens(sequence.observation, with_meta)
+    if sequence.role == MAIN_ROLE:
+        del fields["role"]
+        fields.pop("trained", None)
     return fields
 
 

@@ -21,13 +21,13 @@ from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.framing import PromptTooLong
 from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.faults.handling import OutageWatch
-from rollgym.rollout.plan import EpisodePlan, Epochs, ShouldAbort
-from rollgym.rollout.routes import open_routes, settle_routes
-from rollgym.rollout.runner import Runner
+from rollgym.rollout.group_shaping import Earlier, OpenGroup, rest_of_group
+from rollgym.rollout.plan import Epochs, ShouldAbort
+from rollgym.rollout.routes import open_routes, settle_routes, with_anchored_shapes
+from rollgym.rollout.runner import Member, Runner
 from rollgym.rollout.scoring import Scoring, score_of
 from rollgym.rollout.search import voting
 from rollgym.rollout.search.steps import StepSearch
-from rollgym.rollout.shaping import Shaping
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -40,8 +40,8 @@ class Engine:
     `file.py:Class`, a `Policy` or a `ChatModel`.
 
     The keywords are the settings: `limits`, `sampling`, `faults`, `calls`, `template_args`, `tokenizer`,
-    `seed`, `concurrency`, `max_failures`, `scorer`, `scorer_weight`, `step_separator`, `step_beam`, `expand`
-    and `shape`. One that could have no effect is refused.
+    `seed`, `concurrency`, `max_failures`, `scorer`, `scorer_weight`, `step_separator`, `step_beam`, `expand`,
+    `shape` and `group_shape`. One that could have no effect is refused.
     """
 
     def __init__(
@@ -62,10 +62,11 @@ class Engine:
         return engine
 
     def _set_up(self, policy: Any, spec: EnvSpec, settings: Settings) -> None:
+        settings = with_anchored_shapes(settings)
         self.policy, self.spec, self.settings = engines_policy(policy), spec, settings
         self.concurrency = settings.concurrency or self.policy.concurrency
         self.routes = settle_routes(spec, settings)
-        self.scoring, self.shaping = Scoring.of(settings), Shaping.of(settings.shape)
+        self.scoring = Scoring.of(settings)
         self._search = self._step_search(settings.step_beam, settings.expand) if settings.step_beam else None
         self._epochs, self._group_sizes = Epochs(settings.seed), group_sizes(spec)
         #: The (source, id) of each task that `stream` left out because its prompt was too long.
@@ -86,9 +87,7 @@ class Engine:
                 )
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
-            self._runner = Runner(
-                routes, self.settings, self._epochs, self.scoring, self._search, self.shaping
-            )
+            self._runner = Runner(routes, self.settings, self._epochs, self.scoring, self._search)
             stack.push_async_callback(self._runner.aclose)
             self._stack = stack.pop_all()
         return self
@@ -140,6 +139,7 @@ class Engine:
         With neither, the engine's seed gives new draws each time that the same sample is played.
         `key` names the episode to the server's router.
         """
+        self._refuse_group_shape(task, "run")
         own: dict[str, Any] = {"sampling": sampling, "limits": limits, "seed": seed, "key": key}
         return await self.runner.run(task, sample, resume, should_abort, group_seed=group_seed, **own)
 
@@ -147,9 +147,9 @@ class Engine:
         self, task: Task, n: int, *, should_abort: ShouldAbort | None = None, group_seed: int | None = None
     ) -> list[Trajectory]:
         """Play `n` episodes of one task, and return them in the order of their samples."""
-        plans = self._plans(task, n, should_abort, group_seed=group_seed)
-        async with aclosing(self.runner.as_finished(plans, self.concurrency)) as finished:
-            group = [done.result() async for _, done in finished]
+        members = self._members(task, n, should_abort, group_seed=group_seed)
+        async with aclosing(self.runner.as_finished(members, self.concurrency)) as finished:
+            group = [episode async for _, done in finished for episode in done.result()]
         return sorted(group, key=lambda episode: episode.sample)
 
     async def stream(
@@ -160,6 +160,7 @@ class Engine:
         skip: Container[tuple[str, str, int]] = (),
         should_abort: ShouldAbort | None = None,
         group_seed: int | None = None,
+        earlier: Earlier | None = None,
     ) -> AsyncGenerator[Trajectory, None]:
         """Play `n` episodes of each task, and yield them as they finish.
 
@@ -167,17 +168,33 @@ class Engine:
 
         Once `should_abort()` is true, the running episodes come back aborted and no more are begun.
         A stream that makes up for another's missing samples needs that one's `group_seed`, or a `seed`.
+
+        Under a `group_shape`, a task's episodes are yielded together. If some are skipped, `earlier(task)`
+        must give the graded ones among those. They are shaped again with the rest, and yielded again.
         """
         require_at_least_one(n=n)
-        plans = (plan for task in tasks for plan in self._plans(task, n, should_abort, skip, group_seed))
+        newest: OpenGroup | None = None
+
+        def members() -> Iterator[Member]:
+            nonlocal newest
+            for task in tasks:
+                for plan, group in self._members(task, n, should_abort, skip, group_seed, earlier):
+                    newest = group
+                    yield plan, group
+
         outages = OutageWatch(self.settings.max_failures)
-        async with aclosing(self.runner.as_finished(plans, self.concurrency, should_abort)) as finished:
+        async with aclosing(self.runner.as_finished(members(), self.concurrency, should_abort)) as finished:
             async for plan, done in finished:
                 if isinstance(done.exception(), PromptTooLong):
                     self.filtered.add(plan.task.key)
                     continue
-                yield (episode := done.result())
-                outages.check(episode)
+                for episode in done.result():
+                    yield episode
+                for episode in done.result():
+                    outages.check(episode)
+        if newest:  # of which an abort may have let only some begin
+            for episode in await newest.close():
+                yield episode
 
     async def best_of(self, task: Task, n: int, rule: voting.Rule = "best") -> Trajectory:
         """Play `n` episodes and pick one: by score, by majority, or by a vote weighted by score.
@@ -200,22 +217,33 @@ class Engine:
 
         At each step, every branch is continued `expand` times and the scorer picks those that stay.
         """
+        self._refuse_group_shape(task, "beam")
         plan = self.runner.plan(task, group_seed=self._epochs.group_seed(require_task(task), [0]))
         found = await self.runner.search(self._step_search(width, expand), plan)
         return [replace(episode, sample=rank) for rank, episode in enumerate(found)]
 
-    def _plans(
+    def _members(
         self,
         task: Task,
         n: int,
         should_abort: ShouldAbort | None,
         skip: Container[tuple[str, str, int]] = (),
         group_seed: int | None = None,
-    ) -> Iterator[EpisodePlan]:
+        earlier: Earlier | None = None,
+    ) -> Iterator[Member]:
         require_at_least_one(n=n)
         samples = samples_to_play(require_task(task), n, skip, self._group_sizes)
         group_seed = self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n)
-        return (self.runner.plan(task, sample, should_abort, group_seed=group_seed) for sample in samples)
+        group = self.runner.open_group(
+            task, len(samples), rest_of_group(self.routes, task, samples, n, earlier)
+        )
+        return ((self.runner.plan(task, one, should_abort, group_seed=group_seed), group) for one in samples)
+
+    def _refuse_group_shape(self, task: Task, method: str) -> None:
+        if self.runner.route(require_task(task)).group_shaping:
+            raise InputError(
+                f"a group shape needs a whole group, so call `group` or `stream`, and not `{method}`"
+            )
 
     def _step_search(self, width: int, expand: int) -> StepSearch:
         require_at_least_one(width=width, expand=expand)

@@ -19,7 +19,7 @@ from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenContext
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EpisodeSequence
-from rollgym.rollout.trajectory import Checkpoint, RewardParts, Trajectory
+from rollgym.rollout.trajectory import Checkpoint, RewardParts, Trajectory, with_sequences
 from rollgym.rollout.transcripts import question_of
 
 
@@ -85,24 +85,19 @@ def trajectory_of(
 ) -> Trajectory:
     """The episode as far as it has been played, which is `aborted` until it has a grade or has failed."""
     question = question_of(plan.task)
-    first, *later = sequences or [EpisodeSequence()]
-    return Trajectory(
+    episode = Trajectory(
         task_id=plan.task.id,
         source=plan.task.source,
         sample=plan.sample,
         status="aborted",
-        prompt=first.prompt,
         prompt_cut=prompt_cut,
-        messages=first.messages,
-        tools=first.tools,
-        segments=first.segments,
-        later_sequences=tuple(later),
         actions=tuple(actions),
         question=question and valid_text(question),
         gold=gold_text(plan.task.answer),
         env_seed=plan.env_seed,
         environment=plan.environment,
     )
+    return with_sequences(episode, sequences)
 
 
 def with_grade(episode: Trajectory, graded: Graded) -> Trajectory:

@@ -11,12 +11,12 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from rollgym.core.routing import BySource
-from rollgym.core.settings import Limits, Sampling, Settings
+from rollgym.core.settings import SHAPE_SETTINGS, Faults, Limits, Sampling, Settings
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.mistakes import uses_own_tools
 from rollgym.envs.mix import blame_route
-from rollgym.envs.spec import BUILT_IN, EnvSpec, Route
+from rollgym.envs.spec import BUILT_IN, EnvSpec, Route, anchored_shapes
 from rollgym.errors import InputError, Problems
 from rollgym.formats.calls import given_syntax, name_of
 from rollgym.formats.chat_format import ChatFormat
@@ -30,6 +30,9 @@ from rollgym.rollout.context.framing import Framing
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.distinct import DistinctGroups
 from rollgym.rollout.gateway.gateway import Gateway
+from rollgym.rollout.group_shaping import GroupShaping, group_function
+from rollgym.rollout.shaping import load_shapes
+from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +48,12 @@ class OpenRoute:
     groups: DistinctGroups | None = None
     #: Plays the episodes of an `AgentEnv`.
     gateway: Gateway | None = None
+    shape: Callable[[Trajectory], Trajectory] | None = None
+    group_shaping: GroupShaping | None = None
 
 
 def settle_routes(spec: EnvSpec, settings: Settings) -> BySource[Route]:
-    """The spec's routes, with the limits and calls of `settings` for what they leave unset.
+    """The spec's routes, with the limits, calls and shapes of `settings` for what they leave unset.
 
     Raises `InputError` for every setting that would have no effect.
     """
@@ -76,8 +81,46 @@ def settle_routes(spec: EnvSpec, settings: Settings) -> BySource[Route]:
             f"calls={name_of(settings.calls)} would apply to no route: "
             "each has its own `calls`, or lists no tools"
         )
+    with problems.catch():
+        routes = settle_shapes(routes, settings)
     problems.raise_any()
     return routes
+
+
+def settle_shapes(routes: BySource[Route], settings: Settings) -> BySource[Route]:
+    """The routes, with the shapes of `settings` where they have none of their own. Each is checked."""
+    problems = Problems()
+    for name in SHAPE_SETTINGS:
+        if getattr(settings, name) and all(getattr(route, name) is not None for route in routes.values):
+            problems.append(f"`{name}` would apply to no route, since each has its own")
+    owners: list[Settings | Route] = [settings, *routes.values]
+    for owner in owners:
+        with problems.catch(), blame_route(getattr(owner, "name", None)):
+            load_shapes(owner.shape or ())
+            for shape in owner.group_shape or ():
+                group_function(shape)
+    problems.raise_any()
+    return routes.map(
+        lambda route: dataclasses.replace(
+            route,
+            shape=settings.shape if route.shape is None else route.shape,
+            group_shape=settings.group_shape if route.group_shape is None else route.group_shape,
+        )
+    )
+
+
+def with_anchored_shapes(settings: Settings) -> Settings:
+    """The settings with absolute paths to the files of their shapes, which hold in any process."""
+    return replace(settings, **{name: anchored_shapes(getattr(settings, name)) for name in SHAPE_SETTINGS})
+
+
+async def open_group_shaping(route: Route, faults: Faults, stack: AsyncExitStack) -> GroupShaping | None:
+    if not route.group_shape:
+        return None
+    shares_thought = route.spec.env_class.distinct_group(route.spec.options) is not None
+    return await stack.enter_async_context(
+        GroupShaping(route.group_shape, faults, shares_thought=shares_thought)
+    )
 
 
 def may_offer_tools(spec: EnvSpec) -> bool:
@@ -137,7 +180,10 @@ async def open_routes(
                 sampling = replace(sampling, temperature=route.spec.defaults.temperature)
             if route.has_agent and isinstance(model, Model):
                 gateway = await stack.enter_async_context(Gateway(model, pool, route.calls))
-            opened.append(OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool), gateway))
+            shapes = load_shapes(route.shape or ()), await open_group_shaping(route, settings.faults, stack)
+            opened.append(
+                OpenRoute(route, pool, model, sampling, DistinctGroups.of(model, pool), gateway, *shapes)
+            )
     if settings.seed is not None and any(route.sampling.effective_temperature > 0 for route in opened):
         if isinstance(policy, ChatClient):
             log.warning("the seed is sent to the chat API, which need not give the same replies for it")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, trajectory_of
 from rollgym.rollout.faults.handling import failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
+from rollgym.rollout.group_shaping import OpenGroup
 from rollgym.rollout.plan import (
     ABORT_POLL_SECONDS,
     EpisodePlan,
@@ -34,10 +35,10 @@ from rollgym.rollout.plan import (
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
-from rollgym.rollout.shaping import Shaping
 from rollgym.rollout.trajectory import Trajectory, as_failed
 
 T = TypeVar("T")
+Member = tuple[EpisodePlan, OpenGroup | None]
 
 
 class Runner:
@@ -50,11 +51,9 @@ class Runner:
         epochs: Epochs,
         scoring: Scoring | None,
         search: StepSearch | None,
-        shaping: Shaping | None,
     ) -> None:
         self.routes, self._seed, self._faults = routes, settings.seed, settings.faults
         self._epochs, self._scoring, self._search = epochs, scoring, search
-        self._shape = shaping and shaping.load()
         self._watchdog = Watchdog(self._faults.episode_seconds or deadlines.HOOK_SECONDS)
         self._tasks: set[asyncio.Task[Any]] = set()
         #: For each episode whose caller may abort it: the caller's flag, and how to pass that on.
@@ -153,24 +152,33 @@ class Runner:
     async def search(self, search: StepSearch, plan: EpisodePlan) -> list[Trajectory]:
         return await self._supervise(plan, search.run(self._play, plan))
 
-    async def member(self, plan: EpisodePlan) -> Trajectory:
-        """One episode of a group, which under the setting `step_beam` is the best of a search."""
-        return (await self.search(self._search, plan))[0] if self._search else await self.attempt(plan)
+    def open_group(self, task: Task, waiting: int, earlier: Iterable[Trajectory] = ()) -> OpenGroup | None:
+        """What holds back a task's episodes for its route's group shapes, if that has any."""
+        shaping = self.route(task).group_shaping
+        return OpenGroup(shaping, waiting, earlier) if shaping else None
+
+    async def member(self, plan: EpisodePlan, group: OpenGroup | None) -> list[Trajectory]:
+        """Play one episode of a group, which under the setting `step_beam` is the best of a search.
+
+        Returns it, or else all that its `group` lets go.
+        """
+        episode = (await self.search(self._search, plan))[0] if self._search else await self.attempt(plan)
+        return await group.add(episode) if group else [episode]
 
     async def as_finished(
-        self, plans: Iterator[EpisodePlan], concurrency: int, should_stop: ShouldAbort | None = None
-    ) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[Trajectory]], None]:
+        self, members: Iterator[Member], concurrency: int, should_stop: ShouldAbort | None = None
+    ) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[list[Trajectory]]], None]:
         """Play `concurrency` plans at a time, and yield each with its finished task.
 
         None is begun while `should_stop()` is true.
         """
-        running: dict[asyncio.Task[Trajectory], EpisodePlan] = {}
-        finished: asyncio.Queue[asyncio.Task[Trajectory]] = asyncio.Queue()
+        running: dict[asyncio.Task[list[Trajectory]], EpisodePlan] = {}
+        finished: asyncio.Queue[asyncio.Task[list[Trajectory]]] = asyncio.Queue()
         try:
             while True:
                 if not (should_stop and should_stop()):
-                    for plan in islice(plans, concurrency - len(running)):
-                        playing = self.spawn(self.member(plan))
+                    for plan, group in islice(members, concurrency - len(running)):
+                        playing = self.spawn(self.member(plan, group))
                         playing.add_done_callback(finished.put_nowait)
                         running[playing] = plan
                 if not running:
@@ -201,8 +209,8 @@ class Runner:
         try:
             seconds = self._faults.episode_seconds
             results = await deadlines.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
-            if self._shape:
-                results = list(map(self._shape, results))
+            if shape := self.route(plan.task).shape:
+                results = list(map(shape, results))
             return results
         except (Exception, Blocked) as error:
             failure = failure_from(error, self._faults)
@@ -210,7 +218,7 @@ class Runner:
                 error.add_note(f"while playing {progress.label}")
                 raise
             so_far = progress.so_far() if progress.so_far else trajectory_of(plan)
-            return [as_failed(so_far, *failure)]
+            return [as_failed(so_far, failure.fault, failure.reason, so_far.notes | failure.notes)]
         finally:
             progress.so_far = None  # or the plan and its context would wait for the garbage collector
             self._watchdog.ended(progress)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rollgym.concurrency.deadlines import unless_hung
 from rollgym.core.settings import Settings
 from rollgym.rollout.faults.handling import hook_seconds
+from rollgym.rollout.roles import by_role, from_roles
 from rollgym.rollout.trajectory import Trajectory, with_reward_parts
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.scorers.scorer import Score, Scorer, make_scorer
@@ -44,6 +45,9 @@ class Scoring:
         """The episode with the scorer's part in its reward. One without a reward is left as it is."""
         if episode.reward is None:
             return episode
+        return from_roles(episode, [await self._mix(own) for own in by_role(episode)])
+
+    async def _mix(self, episode: Trajectory) -> Trajectory:
         score, notes = await self.score(episode)
         notes = episode.notes | {f"scorer/{name}": note for name, note in notes.items()}
         return with_score(replace(episode, notes=notes), score.value, self.weight, overlong=score.overlong)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollgym.core.records import Call
+from rollgym.core.records import MAIN_ROLE, Call
 from rollgym.core.task import Message
 from rollgym.policies.chat.wire import Usage
 from rollgym.policies.policy import LogprobKind, WeightSpan
@@ -106,6 +106,10 @@ class EnvSegment(_Segment, frozen=True, kw_only=True, tag="env"):
 Segment = PolicySegment | EnvSegment
 
 
+def out_of_loss(segment: Segment) -> Segment:
+    return replace(segment, masked_logprobs=segment.logprobs) if segment.origin == "policy" else segment
+
+
 class ExactTokens(Struct, frozen=True, kw_only=True):
     """A prompt and the segments after it. Ids, mask and log-probs are derived, so they cannot disagree."""
 
@@ -114,6 +118,8 @@ class ExactTokens(Struct, frozen=True, kw_only=True):
     #: The prompt before any template, and the tools as they were described to it for native calls.
     messages: tuple[Message, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
+    #: Whose tokens they are, for an agent with several roles.
+    role: str = MAIN_ROLE
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -153,12 +159,14 @@ class ExactTokens(Struct, frozen=True, kw_only=True):
 class EpisodeSequence(ExactTokens, frozen=True, kw_only=True):
     """One exact token sequence. An episode has one for each context."""
 
-    #: Why it began, such as "restart". None for an episode's first.
+    #: Why it began, such as "restart". None for an episode's first, and for each role's.
     cause: str | None = None
     #: What answered the last turn of the sequence before. Its ids end the prompt, which it points into.
     observation: EnvSegment | None = None
     #: Whether the first turn of a later sequence begins inside a thought.
     thinking: bool = False
+    #: False for an untrained role's, whose mask is all 0.
+    trained: bool = True
 
     @property
     def new_segments(self) -> tuple[Segment, ...]:
@@ -174,7 +182,7 @@ class EpisodeSequence(ExactTokens, frozen=True, kw_only=True):
 def as_played(sequences: Iterable[EpisodeSequence]) -> list[Segment]:
     """The turns and observations as the environment saw them: one conversation, with no summaries."""
     played: list[Segment] = []
-    for sequence in sequences:
+    for sequence in (one for one in sequences if one.trained):
         for segment in sequence.new_segments:
             if segment.origin == "env" and segment.asks_for_summary:
                 own_text = segment.text[: -segment.trim]

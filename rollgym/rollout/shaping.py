@@ -2,8 +2,8 @@
 
 import ast
 import inspect
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from rollgym.core.records import Action, BadReward, Reward
 from rollgym.core.thoughts import ANSWER_END, CLOSE
 from rollgym.errors import InputError, Problems
-from rollgym.plugins import anchored, fingerprint, load, users_files
+from rollgym.plugins import load
+from rollgym.rollout.roles import by_role, from_roles
 from rollgym.rollout.segments import PolicySegment, as_played
 from rollgym.rollout.trajectory import Trajectory, with_reward_parts, with_turns
 
@@ -68,51 +69,57 @@ _BUILT_IN: dict[str, Callable[..., ShapeFunction]] = {
 }
 
 
-@dataclass(frozen=True)
-class Shaping:
-    """Shapes that are applied in order. Each sees the reward that the one before it gave."""
+def load_shapes(shapes: Sequence[Shape]) -> Callable[[Trajectory], Trajectory] | None:
+    """The function that applies shapes in order, each to the reward that the one before it gave."""
+    named, problems = [], Problems()
+    for shape in shapes:
+        with problems.catch():
+            function = shape_function(shape)
+            named.append((shape_name(shape), function))
+    problems.raise_any()
+    return partial(_shaped, named) if shapes else None
 
-    shapes: tuple[Shape, ...]
 
-    @classmethod
-    def of(cls, given: Sequence[Any]) -> "Shaping | None":
-        shapes = tuple(anchored(shape) if _names_a_function(shape) else shape for shape in given)
-        problems = Problems()
-        for shape in shapes:
-            with problems.catch():
-                _function(shape)
-        problems.raise_any()
-        return cls(shapes) if shapes else None
-
-    def load(self) -> Callable[[Trajectory], Trajectory]:
-        """The function that shapes an episode. One without a reward is left as it is."""
-        return partial(self._apply, [_function(shape) for shape in self.shapes])
-
-    @property
-    def names(self) -> list[str]:
-        """The same wherever the project's folder is, and however a built-in's arguments are spaced."""
-        return list(map(_name, self.shapes))
-
-    @property
-    def code_fingerprint(self) -> str | None:
-        """A digest of the user's files that define the shapes. None if all are built in."""
-        files = users_files(_unwrapped(_function(shape)) for shape in self.shapes)
-        return fingerprint(files) if files else None
-
-    def _apply(self, functions: Sequence[ShapeFunction], episode: Trajectory) -> Trajectory:
-        if episode.reward is None:
-            return episode
-        episode = with_reward_parts(episode, shaped=True)
-        for shape, function in zip(self.shapes, functions, strict=True):
-            if (reward := function(episode)) is None:
-                return with_reward_parts(replace(episode.masked(), left_out=True))
-            try:
-                episode = replace(episode, reward=Reward(reward).value)
-            except BadReward:
-                raise InputError(
-                    f"the shape {_name(shape)} returned {reward!r:.60}, and not a finite number or None"
-                ) from None
+def _shaped(shapes: Sequence[tuple[str, ShapeFunction]], episode: Trajectory) -> Trajectory:
+    if episode.reward is None:
         return episode
+    return from_roles(episode, [_apply(shapes, own) for own in by_role(episode)])
+
+
+def _apply(shapes: Sequence[tuple[str, ShapeFunction]], episode: Trajectory) -> Trajectory:
+    episode = with_reward_parts(episode, shaped=True)
+    for name, function in shapes:
+        episode = trained_on(episode, function(episode), f"the shape {name}")
+        if episode.left_out:
+            break
+    return episode
+
+
+def trained_on(episode: Trajectory, reward: float | None, giver: str) -> Trajectory:
+    """A graded episode with the reward to train on, or masked for None. Errors name the `giver`."""
+    if reward is None:
+        return with_reward_parts(replace(episode.masked(), left_out=True), shaped=True)
+    try:
+        return with_reward_parts(replace(episode, reward=Reward(reward).value), shaped=True)
+    except BadReward:
+        raise InputError(f"{giver} returned {reward!r:.60}, and not a finite number or None") from None
+
+
+def with_trainers_reward(episode: Trajectory, reward: float | None, giver: str) -> Trajectory:
+    """The episode with a reward that a trainer has put in place of its own. A failed one stays as it is."""
+    if episode.reward is None:
+        return episode
+    # A trainer holds rewards in float32.
+    if episode.left_out or (
+        reward is not None and math.isclose(reward, episode.reward, rel_tol=1e-6, abs_tol=1e-7)
+    ):
+        return with_reward_parts(episode, shaped=True)
+    if episode.role_rewards and reward is not None:
+        raise InputError(
+            f"{giver} gives an episode one reward, but its roles each have their own; "
+            "change those with `shape`"
+        )
+    return trained_on(episode, reward, giver)
 
 
 def taken_back_in(episode: Trajectory, *, shares_thought: bool) -> Trajectory:
@@ -126,12 +133,12 @@ def taken_back_in(episode: Trajectory, *, shares_thought: bool) -> Trajectory:
     return replace(with_turns(episode, unmasked), left_out=False)
 
 
-def _names_a_function(shape: Any) -> bool:
+def names_a_function(shape: Any) -> bool:
     return isinstance(shape, str) and ":" in shape and not shape.rstrip().endswith(")")
 
 
-def _function(shape: Any) -> ShapeFunction:
-    if _names_a_function(shape):
+def shape_function(shape: Any) -> ShapeFunction:
+    if names_a_function(shape):
         function = load(shape, "function")
     elif isinstance(shape, str):
         function = _built_in(shape)
@@ -142,7 +149,9 @@ def _function(shape: Any) -> ShapeFunction:
     except (TypeError, ValueError):
         raise InputError(f"a shape is a function of one episode, which {shape!r:.100} is not") from None
     if inspect.iscoroutinefunction(function):
-        raise InputError(f"the shape {_name(shape)} must be a plain function; a scorer may be a coroutine")
+        raise InputError(
+            f"the shape {shape_name(shape)} must be a plain function; a scorer may be a coroutine"
+        )
     shaping: ShapeFunction = function
     return shaping
 
@@ -173,17 +182,17 @@ def _parse(text: str) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _name(shape: Shape) -> str:
+def shape_name(shape: Shape) -> str:
     if isinstance(shape, partial):
         arguments = [*map(repr, shape.args), *(f"{k}={v!r}" for k, v in sorted(shape.keywords.items()))]
-        return f"{_name(shape.func)}({', '.join(arguments)})"
+        return f"{shape_name(shape.func)}({', '.join(arguments)})"
     if not isinstance(shape, str):
         return str(getattr(shape, "__qualname__", type(shape).__qualname__))
-    if _names_a_function(shape):
+    if names_a_function(shape):
         return Path(shape).name
     name, given = _parse(shape)
     return f"{name}({', '.join(f'{k}={v!r}' for k, v in sorted(given.items()))})" if given else name
 
 
-def _unwrapped(function: Any) -> Any:
-    return _unwrapped(function.func) if isinstance(function, partial) else function
+def unwrapped(function: Any) -> Any:
+    return unwrapped(function.func) if isinstance(function, partial) else function

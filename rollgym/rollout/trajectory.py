@@ -1,6 +1,7 @@
 """The record of an episode, and the line of JSON that stores it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -12,7 +13,14 @@ from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.envs.episode.session import SessionState
 from rollgym.errors import Fault, InputError
 from rollgym.rollout.columns import Columns, Problem, with_columns
-from rollgym.rollout.segments import EnvSegment, EpisodeSequence, ExactTokens, PolicySegment, Segment
+from rollgym.rollout.segments import (
+    EnvSegment,
+    EpisodeSequence,
+    ExactTokens,
+    PolicySegment,
+    Segment,
+    out_of_loss,
+)
 from rollgym.rollout.upgrade import upgrade_episode
 
 #: The number of the format in which episodes and run folders are stored.
@@ -34,6 +42,9 @@ class RewardParts(Struct, frozen=True, kw_only=True):
     scorer_overlong: bool = False
     #: Whether shapes were applied. The episode's `reward` is then what they gave.
     shaped: bool = False
+    #: The reward that the group shapes were given, and whether one of them masked the episode.
+    before_group: float | None = None
+    masked_by_group: bool = False
 
     @property
     def unshaped(self) -> float:
@@ -65,7 +76,7 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     Only a completed or truncated episode has a reward.
 
     An episode whose context was restarted has several `sequences`. The prompt, ids, mask, log-probs and
-    text here are then those of the first.
+    text here are then those of the first. Those of an agent's untrained roles come last.
     """
 
     format: ClassVar[int] = FORMAT
@@ -78,6 +89,9 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     fault: Fault | None = None
     reward: float | None = None
     reward_parts: RewardParts | None = None
+    #: Each trained role's own reward and its parts, if `solve` gave those. `reward` is then their mean.
+    role_rewards: dict[str, float] = msgspec.field(default_factory=dict)
+    role_parts: dict[str, RewardParts] = msgspec.field(default_factory=dict)
     metrics: dict[str, float] = msgspec.field(default_factory=dict)
     #: What the environment paid for each turn of a graded episode, less a scorer's share.
     turn_rewards: tuple[float, ...] = ()
@@ -131,14 +145,28 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     def sequences(self) -> tuple[EpisodeSequence, ...]:
         """Every sequence, the first included. Each sampled token is in the response of exactly one."""
         first = EpisodeSequence(
-            prompt=self.prompt, segments=self.segments, messages=self.messages, tools=self.tools
+            prompt=self.prompt,
+            segments=self.segments,
+            messages=self.messages,
+            tools=self.tools,
+            role=self.role,
         )
         return (first, *self.later_sequences)
 
     @property
+    def trained_sequences(self) -> list[EpisodeSequence]:
+        """The sequences in which something was sampled, but for those of untrained roles."""
+        return [sequence for sequence in self.sequences if sequence.trained and sequence.segments]
+
+    @property
     def all_segments(self) -> tuple[Segment, ...]:
-        """The segments of every sequence, with the observations that began one."""
-        return (*self.segments, *(segment for one in self.later_sequences for segment in one.new_segments))
+        """The segments of every sequence but an untrained role's, with the observations that began one."""
+        later = (one for one in self.later_sequences if one.trained)
+        return (*self.segments, *(segment for one in later for segment in one.new_segments))
+
+    def reward_of(self, role: str) -> float | None:
+        """What the sequences of a role are trained on."""
+        return self.role_rewards.get(role, self.reward)
 
     @property
     def sampled_tokens(self) -> int:
@@ -157,7 +185,7 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
 
     def masked(self) -> "Trajectory":
         """A copy whose tokens so far stay out of the loss, as for resuming under new weights."""
-        return with_turns(self, lambda turn: replace(turn, masked_logprobs=turn.logprobs))
+        return with_turns(self, out_of_loss)
 
     def to_json(self) -> str:
         """A line of `trajectories.jsonl`, with the server's metadata kept."""
@@ -169,14 +197,31 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
         return decode(text)
 
 
-def with_turns(episode: Trajectory, change: Callable[[PolicySegment], PolicySegment]) -> Trajectory:
-    """A copy in which each of the policy's segments has been through `change`."""
+def with_turns(episode: Trajectory, change: Callable[[PolicySegment], Segment]) -> Trajectory:
+    """A copy in which each of the policy's segments, but an untrained role's, has been through `change`."""
 
     def changed(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
         return tuple(change(segment) if segment.origin == "policy" else segment for segment in segments)
 
-    later = tuple(replace(one, segments=changed(one.segments)) for one in episode.later_sequences)
+    later = tuple(
+        replace(one, segments=changed(one.segments)) if one.trained else one
+        for one in episode.later_sequences
+    )
     return replace(episode, segments=changed(episode.segments), later_sequences=later)
+
+
+def with_sequences(episode: Trajectory, sequences: Sequence[EpisodeSequence]) -> Trajectory:
+    """A copy that holds these sequences in place of its own."""
+    first, *later = sequences or [EpisodeSequence()]
+    return replace(
+        episode,
+        prompt=first.prompt,
+        segments=first.segments,
+        messages=first.messages,
+        tools=first.tools,
+        role=first.role,
+        later_sequences=tuple(later),
+    )
 
 
 def with_reward_parts(episode: Trajectory, **changes: Any) -> Trajectory:
@@ -203,6 +248,8 @@ def as_failed(
         notes=hidden_notes(notes or {}),
         reward=None,
         reward_parts=None,
+        role_rewards={},
+        role_parts={},
         metrics={},
         turn_rewards=(),
         left_out=False,
@@ -224,6 +271,8 @@ def encode(episode: Trajectory, *, with_meta: bool = False) -> bytes:
     line["answer"] = episode.answer and hide_known(episode.answer)
     if episode.status == "failed":
         line["reason"] = episode.reason and hide(episode.reason)
+    if not episode.role_rewards:
+        del line["role_rewards"], line["role_parts"]
     if all(line[name] is None for name in _ONLY_IN_TRAINING):
         line = {name: value for name, value in line.items() if name not in _ONLY_IN_TRAINING}
     return msgspec.json.encode(line)
@@ -263,6 +312,18 @@ def _first_problem(episode: Trajectory, line: _Line) -> Problem | None:
     for number, (sequence, columns) in enumerate(sequences, 1):
         if episode.left_out and 1 in columns.loss_mask:
             return Problem(None, "the episode is left out of training, yet its mask is not all 0")
-        if problem := next(columns.problems(sequence), None):
-            return problem.in_sequence(number, len(sequences))
+        if problem := next(
+            chain(columns.problems(sequence), _role_problems(episode, sequence, columns)), None
+        ):
+            return problem.in_sequence(sequence, number, len(sequences))
+    if episode.role_rewards.keys() != episode.role_parts.keys():
+        return Problem(None, "the roles that have a reward are not those that have its parts")
     return None
+
+
+def _role_problems(episode: Trajectory, sequence: ExactTokens, columns: Columns) -> Iterator[Problem]:
+    if isinstance(sequence, EpisodeSequence) and not sequence.trained:
+        if 1 in columns.loss_mask:
+            yield Problem(None, f"the role {sequence.role!r} is not trained, yet its mask is not all 0")
+    elif sequence.segments and episode.role_rewards and sequence.role not in episode.role_rewards:
+        yield Problem(None, f"the role {sequence.role!r} is trained, yet has no reward")

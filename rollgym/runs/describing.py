@@ -4,6 +4,7 @@ import logging
 import platform
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rollgym.core.routing import BySource
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.secrets.hiding import hidden_digests, remember, without_secrets
 from rollgym.core.seeds import random_seed, short_digest
-from rollgym.core.settings import Settings
+from rollgym.core.settings import SHAPE_SETTINGS, Settings
 from rollgym.core.task import Task
 from rollgym.data.files import TaskFiles
 from rollgym.data.paths import content_digest, weights_digest
@@ -30,7 +31,8 @@ from rollgym.policies.chat.client import ChatClient
 from rollgym.policies.policy import Policy
 from rollgym.policies.precision import precision_named
 from rollgym.rollout.engine import Engine
-from rollgym.rollout.shaping import Shaping
+from rollgym.rollout.group_shaping import GroupShaping, group_function
+from rollgym.rollout.shaping import shape_function, shape_name, unwrapped
 from rollgym.rollout.trajectory import FORMAT
 from rollgym.runs.description import Description, Origin, RouteOrigin, as_json
 from rollgym.scorers.scorer import Scorer
@@ -39,7 +41,16 @@ from rollgym.tools.tool import Tool, ToolServer
 log = logging.getLogger(__name__)
 
 #: The names that an environment's `depends_on` might use too.
-_OUR_FINGERPRINTS = ("tasks", "tokenizer", "chat_template", "choices", "environment_code", "shape_code")
+_OUR_FINGERPRINTS = (
+    "tasks",
+    "tokenizer",
+    "chat_template",
+    "choices",
+    "environment_code",
+    "shape_code",
+    "group_shape_code",
+    "ranking_judges",
+)
 
 
 def describe(engine: Engine, task_count: int | None = None, n: int | None = None) -> Description:
@@ -66,7 +77,6 @@ def describe(engine: Engine, task_count: int | None = None, n: int | None = None
     )
     _describe_policy(description, policy, with_identity=is_run)
     _describe_scorer(description, engine.scoring.scorer if engine.scoring else None)
-    describe_shaping(description, engine.shaping)
     for pattern, route in routes.patterns.items():
         settings = description.settings
         if route.settings.name is None:
@@ -79,6 +89,9 @@ def describe(engine: Engine, task_count: int | None = None, n: int | None = None
         description.settings["sampling"] = None
     pools = routes.map(lambda route: route.pool) if is_run else None
     describe_environment(description, engine.spec, engine.routes, pools)
+    describe_shapes(
+        description, engine.spec, engine.settings, [route.group_shaping for route in routes.values]
+    )
     return description
 
 
@@ -90,7 +103,11 @@ def stored_form(settings: Settings) -> dict[str, Any]:
             section = stored.setdefault(setting.section, {}) if setting.section else stored
             section[setting.field] = setting.value_in(settings)
     # The scorer and the shapes are described once they are loaded.
-    return dict(as_json(stored | {"calls": describe_calls(settings.calls), "scorer": None, "shape": []}))
+    return dict(
+        as_json(
+            stored | {"calls": describe_calls(settings.calls), "scorer": None, "shape": [], "group_shape": []}
+        )
+    )
 
 
 def describe_environment(
@@ -124,15 +141,27 @@ def describe_environment(
     description.fingerprints["environment_code"] = "+".join(sorted(filter(None, code))) or None
 
 
-def describe_shaping(description: Description, shaping: Shaping | None) -> None:
-    if shaping:
-        description.settings["shape"] = shaping.names
-        description.fingerprints["shape_code"] = shaping.code_fingerprint
+def describe_shapes(
+    description: Description, spec: EnvSpec, settings: Settings, opened: Iterable[GroupShaping | None]
+) -> None:
+    """Put in the shapes and group shapes, of the whole and of each route. `opened` are the routes'."""
+    for name, load in (("shape", shape_function), ("group_shape", group_function)):
+        shapes = list(getattr(settings, name))
+        description.settings[name] = list(map(shape_name, shapes))
+        for pattern, route in spec.routes.patterns.items():
+            stored = description.settings.get("routes", {}).get(pattern, {})
+            stored.pop(f"own_{name}", None)
+            if (own := getattr(route, name)) is not None:
+                stored[f"own_{name}"] = list(map(shape_name, own))
+                shapes += own
+        if shapes:
+            files = users_files(unwrapped(load(shape)) for shape in shapes)
+            description.fingerprints[f"{name}_code"] = fingerprint(files) if files else None
+    if judges := [judge.identity for shaping in opened if shaping for judge in shaping.judges]:
+        description.fingerprints["ranking_judges"] = as_json(judges)
 
 
-def origin_of(
-    spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], shaping: Shaping | None
-) -> Origin:
+def origin_of(spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], settings: Settings) -> Origin:
     """Note where a run's environment and tasks came from.
 
     `routes` are the spec's, with their calls settled.
@@ -146,8 +175,11 @@ def origin_of(
     if isinstance(tasks, TaskFiles):
         origin.task_files = [str(path.absolute()) for path in tasks.paths]
         origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
-    if shaping and all(isinstance(shape, str) for shape in shaping.shapes):
-        origin.shape = list(map(str, shaping.shapes))
+    owners: list[tuple[RouteOrigin, Settings | Route]] = [(origin, settings)]
+    owners += ((place, spec.routes.patterns[pattern]) for pattern, place in origin.routes.items())
+    for (place, owner), name in product(owners, SHAPE_SETTINGS):
+        if (shapes := getattr(owner, name)) and all(isinstance(shape, str) for shape in shapes):
+            setattr(place, name, list(shapes))
     return origin
 
 

@@ -74,6 +74,9 @@ class RouteOrigin(Struct):
     env: str | None = None
     #: The setting `calls`, unless it was a function.
     calls: str | None = None
+    #: The shapes and the group shapes, unless one was a function.
+    shape: list[str] = []
+    group_shape: list[str] = []
 
 
 class Origin(RouteOrigin, kw_only=True):
@@ -83,8 +86,6 @@ class Origin(RouteOrigin, kw_only=True):
     task_files: list[str] = []
     columns: dict[str, str] = {}
     skip_blank_answers: bool = False
-    #: The shapes, unless one was a function.
-    shape: list[str] = []
     #: For each pattern of a mix.
     routes: dict[str, RouteOrigin] = {}
     #: The working directory, from which the options' relative paths start.
@@ -99,6 +100,9 @@ class StoredRoute(Struct):
     # Not `Limits`, since a program may have given 1e3 for a count.
     limits: dict[str, float | str | None] = {}
     calls: str = "tags"
+    #: The names of a route's own shapes. None where it has those of the whole.
+    own_shape: list[str] | None = None
+    own_group_shape: list[str] | None = None
 
 
 class StoredSettings(StoredRoute):
@@ -111,6 +115,7 @@ class StoredSettings(StoredRoute):
     seed: int | None = None
     template_args: dict[str, Any] = {}
     shape: list[str] = []
+    group_shape: list[str] = []
     routes: dict[str, StoredRoute] = {}
     #: Whether a chat API played the run, so that it holds text and no token ids.
     chat_api: bool = False

@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollgym.core.routing import BySource
+from rollgym.core.task import Task
 from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError
+from rollgym.rollout.group_shaping import is_group_shaped
 from rollgym.rollout.trajectory import Trajectory, encode
 from rollgym.runs.integrity import EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, mend_last_line, read_json_lines
@@ -34,8 +36,8 @@ class EpisodeFile:
         self, path: Path, decode: EpisodeDecoder, summary: Summary, group_sizes: BySource[int] | None = None
     ) -> None:
         self._path, self._decode, self._summary, self._group_sizes = path, decode, summary, group_sizes
-        #: The episodes that have a reward.
-        self.graded: set[EpisodeKey] = set()
+        #: Where each episode lies that had a reward before this run, or that a group shape may change.
+        self.graded: dict[EpisodeKey, int] = {}
         #: Where each episode that failed before this run lies. It stays there until it is played again.
         self.failed: dict[EpisodeKey, int] = {}
         self._has_gaps = False
@@ -48,15 +50,25 @@ class EpisodeFile:
 
     def append(self, episode: Trajectory) -> None:
         self._check_model(episode)
-        line = memoryview(encode(episode) + b"\n")
+        line, offset = memoryview(encode(episode) + b"\n"), self._file.tell()
         while line:
             line = line[self._file.write(line) :]
         if episode.key in self.failed:
             self._erase(self.failed.pop(episode.key))
             self._summary.forget_failure(episode)
+        if episode.key in self.graded:
+            self._summary.forget(self._read(self.graded[episode.key]))
+            self._erase(self.graded.pop(episode.key))
+        if is_group_shaped(episode):
+            self.graded[episode.key] = offset
         self._summary.add(episode)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
+
+    def graded_of(self, task: Task, n: int) -> list[Trajectory]:
+        """The stored part of a task's group. `append` replaces each, once it has been shaped again."""
+        keys = ((*task.key, sample) for sample in range(n))
+        return [self._read(self.graded[key]) for key in keys if key in self.graded]
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -101,7 +113,7 @@ class EpisodeFile:
                 if episode.reward is None:
                     self.failed[episode.key] = offset
                 else:
-                    self.graded.add(episode.key)
+                    self.graded[episode.key] = offset
                 self._summary.add(episode)
                 self._models |= _models_of(episode)
         except Damaged as error:
@@ -130,6 +142,11 @@ class EpisodeFile:
         if broken:
             log.warning("%d groups were left unfinished, and are played again from their start", len(broken))
         return broken
+
+    def _read(self, offset: int) -> Trajectory:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return self._decode(file.readline())
 
     def _erase(self, offset: int) -> None:
         with self._path.open("r+b") as file:

@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet
 from msgspec.structs import replace
 
-from rollgym.core.task import Message, TaskKey, to_messages
+from rollgym.core.records import MAIN_ROLE
+from rollgym.core.task import Message, to_messages
 from rollgym.core.thoughts import CLOSE, OPEN, THINK_TAGS
 from rollgym.errors import InputError
 from rollgym.formats.template import CallStyle, as_dicts
+from rollgym.rollout.roles import played_roles
 from rollgym.rollout.segments import EpisodeSequence
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import turns_of
@@ -61,7 +63,7 @@ class Written(NamedTuple):
 
 
 def write_examples(read: Callable[[], Iterable[Trajectory]], path: Path, forms: Collection[str]) -> Written:
-    """Write a row for each sequence of each episode. No empty file is written.
+    """Write a row for each sequence of each episode, but for an untrained role's. No empty file is written.
 
     `forms` holds "ids", "messages" or both. `read` is called twice, since all rows need the same columns.
     """
@@ -69,9 +71,12 @@ def write_examples(read: Callable[[], Iterable[Trajectory]], path: Path, forms: 
     if not name.endswith((".parquet", ".jsonl", ".jsonl.gz")):
         raise InputError(f"{path}: an export is named .parquet, .jsonl or .jsonl.gz")
     check_holds_no_other_data(path)
-    sequences = [1 + len(record.later_sequences) for record in read()]
-    numbered = any(count > 1 for count in sequences)
-    rows = (row for record in read() for row in _rows(record, forms, numbered))
+    episodes, numbered, has_roles = set(), False, False
+    for record in read():
+        roles = [sequence.role for sequence in record.sequences]
+        numbered, has_roles = numbered or len(roles) > 1, has_roles or set(roles) != {MAIN_ROLE}
+        episodes.add((record.key, record.step, record.group))  # which may come once for each role
+    rows = (row for record in read() for row in _rows(record, forms, numbered, has_roles))
     with open_output(path) as file:
         if name.endswith(".parquet"):
             count = _write_parquet(rows, file, forms)
@@ -79,17 +84,23 @@ def write_examples(read: Callable[[], Iterable[Trajectory]], path: Path, forms: 
             count = _write_lines(rows, file, path)
         if not count:
             raise InputError("no episode passes the filters, so nothing was written")
-    return Written(len(sequences), count)
+    return Written(len(episodes), count)
 
 
-def _rows(record: Trajectory, forms: Collection[str], numbered: bool) -> Iterator[dict[str, Any]]:
+def _rows(
+    record: Trajectory, forms: Collection[str], numbered: bool, has_roles: bool
+) -> Iterator[dict[str, Any]]:
     common = {name: getattr(record, name) for name in _COMMON_COLUMNS}
     if "ids" in forms and record.is_text:
         raise InputError("a chat API played this run, so it has no token ids; export it --as messages")
     if "ids" in forms:
         require_sampled_ids(record)
     for number, sequence in enumerate(record.sequences):
+        if not sequence.trained or (record.later_sequences and not sequence.segments):
+            continue
         row = common | {"sequence": number} if numbered else dict(common)
+        if has_roles:
+            row["role"] = sequence.role
         if "ids" in forms:
             row |= _ids(sequence)
         if "messages" in forms:
@@ -149,6 +160,8 @@ def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], forms: Colle
     columns = _COMMON_COLUMNS | {name: kind for form in forms for name, kind in _COLUMNS[form].items()}
     if any("sequence" in row for row in batch):
         columns["sequence"] = pa.int64()
+    if any("role" in row for row in batch):
+        columns["role"] = pa.string()
     if any("ranked" in row for row in batch):
         columns["ranked"] = pa.list_(pa.string())
     if any(map(_has_calls, batch)):
@@ -193,10 +206,13 @@ def best_of_each_task(
 
     With `distinct`, episodes in which the policy wrote the same text count as one.
     """
-    candidates: defaultdict[TaskKey, list[tuple[tuple[float, float], int, int, bytes]]] = defaultdict(list)
+    candidates: defaultdict[tuple[str, ...], list[tuple[tuple[float, float], int, int, bytes]]] = defaultdict(
+        list
+    )
     for place, record in enumerate(read()):
         rank = (inf, inf) if record.reward is None else (-merit(record), -record.reward)
-        candidates[record.source, record.task_id].append((rank, record.sample, place, _digest(record)))
+        role = record.role if len(played_roles(record)) == 1 else MAIN_ROLE
+        candidates[record.source, record.task_id, role].append((rank, record.sample, place, _digest(record)))
     chosen: set[int] = set()
     for episodes in candidates.values():
         first_places: dict[object, int] = {}

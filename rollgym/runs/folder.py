@@ -19,6 +19,7 @@ from rollgym.core.routing import BySource
 from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.policies.precision import coarsest, precision_named
+from rollgym.rollout.group_shaping import is_group_shaped
 from rollgym.rollout.trajectory import Trajectory, decode, encode
 from rollgym.rollout.upgrade import FormatOf
 from rollgym.runs.changes import amended, changes
@@ -70,10 +71,13 @@ def read_lines(folder: Path, format_of: FormatOf | None = None) -> Iterator[Line
     """
     path, description = folder / TRAJECTORIES, read_description(folder)
     # Before the lines, of which a run that is going on only writes more.
-    written = read_counts(folder).written
+    counts = read_counts(folder)
+    written = counts.written
     task_count = description.known.task_count
     tasks, count = set(), 0
-    for line in _each_once(path, read_json_lines(path, EpisodeDecoder(description, format_of))):
+    for line in _each_once(
+        path, read_json_lines(path, EpisodeDecoder(description, format_of)), counts.finished
+    ):
         if line.value is not None:
             count += 1
             if task_count is not None:
@@ -88,7 +92,7 @@ def read_lines(folder: Path, format_of: FormatOf | None = None) -> Iterator[Line
         )
 
 
-def _each_once(path: Path, lines: Iterable[Line[Trajectory]]) -> Iterator[Line[Trajectory]]:
+def _each_once(path: Path, lines: Iterable[Line[Trajectory]], finished: bool) -> Iterator[Line[Trajectory]]:
     """Leave out a failure whose replay follows it, as after a kill. Refuse any other repeat."""
     replayed = cache(partial(_replayed_offsets, path))
     graded: dict[object, int] = {}
@@ -101,6 +105,8 @@ def _each_once(path: Path, lines: Iterable[Line[Trajectory]]) -> Iterator[Line[T
         # Training comes back to its tasks, so there a repeat is one that agrees to the microsecond.
         identity = hash(encode(episode)) if episode.split else episode.key
         if identity in graded:
+            if not (finished or episode.split) and is_group_shaped(episode):
+                continue  # a resume is shaping its group again
             raise Damaged(
                 f"{path}, line {number}: {episode.label}: the episode is stored twice, "
                 f"first on line {graded[identity]}. Delete one of the two lines."

@@ -9,7 +9,7 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from msgspec import inspect
 
 from rollgym.core.routing import OTHERS, BySource
 from rollgym.core.secrets.finding import HIDDEN
+from rollgym.core.settings import SHAPE_SETTINGS, Settings
 from rollgym.data.files import TaskFiles
 from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
@@ -26,7 +27,7 @@ from rollgym.envs.spec import BUILT_IN, EnvSpec, MixSpec, Route, make_env
 from rollgym.errors import InputError
 from rollgym.formats.calls import NAMED, describe_calls
 from rollgym.plugins import anchored
-from rollgym.rollout.shaping import Shaping
+from rollgym.rollout.routes import settle_shapes, with_anchored_shapes
 from rollgym.runs.description import DescribedRoute, read_description
 
 #: A flag of the command line, and its value.
@@ -38,6 +39,7 @@ _DATA = {
     "recsys": ("catalog", "titles", "popularity", "template", "reward"),
     "math": ("answer_line",),
     "terminal": ("reward",),
+    "terminal-agent": ("reward",),
     "gymnasium": ("rules", "actions"),
 }
 _WEAKENS_THE_SANDBOX = ("same_process",)
@@ -47,9 +49,10 @@ class Replay(NamedTuple):
     """What it takes to play a run's turns again."""
 
     spec: EnvSpec
-    #: With the limits, calls and names that the run was played under.
+    #: With the limits, calls and names that the run was played under, and with their shapes settled.
     routes: BySource[Route]
-    shaping: Shaping | None
+    #: Holds the shapes of the whole.
+    settings: Settings
 
 
 class Sources:
@@ -74,26 +77,29 @@ class Sources:
         return make_env(MIX, routes=self._mix(with_calls=False), **options)
 
     def replay(
-        self, env: str | None, options: Mapping[str, Any], calls: str | None, shapes: Sequence[str] | None
+        self,
+        env: str | None,
+        options: Mapping[str, Any],
+        calls: str | None,
+        shapes: Mapping[str, Sequence[str] | None],
     ) -> Replay:
         """Open what it takes to play the run's turns again.
 
-        `calls` is for the routes whose calls a function of the user's read.
+        `calls` is for the routes whose calls a function of the user's read. `shapes` has what the user gave
+        for `shape` and for `group_shape`.
         """
         flags = self._flags_for_env(env, options)
         if calls is None:
             flags = self._flags_for_calls(options, flags)
         elif not any(_parser_of(route) for route in self._routes.values()):
             raise InputError("--calls names the function that read a run's calls, and this run had none")
-        if not shapes and self.settings.shape and not self.origin.shape:
-            names = ", ".join(self.settings.shape)
-            raise InputError(f"{self.folder} does not say where its shape {names} is; name it with --shape")
-        if not shapes and any(map(names_code, self.origin.shape)):
-            flags += [("--shape", shape) for shape in self.origin.shape]
-        self._refuse(flags)
+        self._refuse(self._flags_for_route_shapes(options, flags) + self._flags_for_shapes(shapes))
         spec = self.spec(env, options)
-        shaping = Shaping.of(shapes or self.origin.shape)
-        return Replay(spec, self._as_played(spec, calls), shaping)
+        chosen: dict[str, Any] = {
+            name: shapes.get(name) or getattr(self.origin, name) for name in SHAPE_SETTINGS
+        }
+        settings = with_anchored_shapes(Settings(**chosen))
+        return Replay(spec, settle_shapes(self._as_played(spec, calls), settings), settings)
 
     def tasks(self, spec: EnvSpec, files: Sequence[Path] | None, columns: Mapping[str, str]) -> TaskFiles:
         """Every task of the files, of which the run may have played only some."""
@@ -158,6 +164,32 @@ class Sources:
             return [_assignment("routes", self._mix(with_calls=True))]
         return for_env + [("--calls", place) for place in places]
 
+    def _flags_for_shapes(self, given: Mapping[str, Sequence[str] | None]) -> list[Flag]:
+        flags: list[Flag] = []
+        for name in (name for name in SHAPE_SETTINGS if not given.get(name)):
+            flag, places = f"--{name.replace('_', '-')}", getattr(self.origin, name)
+            if (names := getattr(self.settings, name)) and not places:
+                raise InputError(
+                    f"{self.folder} does not say where its shape {', '.join(names)} is; name it with {flag}"
+                )
+            if any(map(names_code, places)):
+                flags += [(flag, place) for place in places]
+        return flags
+
+    def _flags_for_route_shapes(self, options: Mapping[str, Any], so_far: list[Flag]) -> list[Flag]:
+        """`so_far`, or the whole mix if a route's own shape is code."""
+        if not self._is_mix or "routes" in options:
+            return so_far
+        for stored, name in product(self._routes.values(), SHAPE_SETTINGS):
+            if (names := getattr(stored.settings, f"own_{name}")) and not getattr(stored.origin, name):
+                raise InputError(
+                    f"{self.folder} does not say where the shape {', '.join(names)} is; "
+                    "name it with --set routes=FILE"
+                )
+            if any(map(names_code, getattr(stored.origin, name))):
+                so_far = [_assignment("routes", self._mix(with_calls=True))]
+        return so_far
+
     def _place(self, stored: DescribedRoute) -> str:
         """Where the run says that its environment is."""
         name = stored.settings.env
@@ -172,6 +204,8 @@ class Sources:
         routes = {}
         for pattern, stored in self._routes.items():
             route = {"env": self._place(stored), "options": stored.options, "name": stored.settings.name}
+            own = [name for name in SHAPE_SETTINGS if getattr(stored.settings, f"own_{name}") is not None]
+            route |= {name: getattr(stored.origin, name) for name in own}
             routes[pattern] = (
                 route | {"calls": stored.origin.calls} if with_calls and _parser_of(stored) else route
             )

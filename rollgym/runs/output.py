@@ -50,7 +50,12 @@ def _check_against_run(path: Path, real: Path, folder: Path) -> None:
         raise InputError(f"{path} is part of the run; name another file")
     description = read_description(folder)
     origin, routes = description.origin, description.routes.values()
-    named = [origin.task_files, origin.shape, [(r.options, r.origin.env, r.origin.calls) for r in routes]]
+    named = [
+        origin.task_files,
+        origin.shape,
+        origin.group_shape,
+        [(r.options, r.origin.env, r.origin.calls, r.origin.shape, r.origin.group_shape) for r in routes],
+    ]
     model = description.known.model
     is_script = model.startswith("script:") and model == f"script:{fingerprint_of(real)}"
     if is_script or _is_named(real, named, Path(origin.directory or "")):

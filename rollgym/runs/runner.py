@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Container, Coroutine, Iterable, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ async def run_to_folder(
         async with engine:
             description, choices = await _inspect(engine, lambda it: (describe(it, count, n), choices_of(it)))
             description.fingerprints["tasks"] = task_set.fingerprint
-            description.origin = origin_of(local.spec, local.routes, tasks, local.shaping)
+            description.origin = origin_of(local.spec, local.routes, tasks, local.settings)
             sizes = group_sizes(local.spec)
             folder.begin(description, choices, task_set, code_changed=code_changed, group_sizes=sizes)
             summary, group_seed = folder.summary, folder.description.group_seed
@@ -59,7 +60,9 @@ async def run_to_folder(
                 return summary.planned
 
             async def play(skip: Container[EpisodeKey]) -> None:
-                async with aclosing(engine.stream(tasks, n, skip=skip, group_seed=group_seed)) as episodes:
+                earlier = partial(folder.episodes.graded_of, n=n)
+                stream = engine.stream(tasks, n, skip=skip, group_seed=group_seed, earlier=earlier)
+                async with aclosing(stream) as episodes:
                     async for episode in episodes:
                         folder.append(episode)
                         progress(summary, count_planned())
@@ -68,7 +71,7 @@ async def run_to_folder(
             failed = set(folder.episodes.failed)
             try:
                 with _rare_collections():
-                    await play(skip=folder.episodes.graded | failed)
+                    await play(skip=folder.episodes.graded.keys() | failed)
                     # Last, so that tasks which always fail never keep the others from being played.
                     if failed:
                         await play(skip=_AllBut(failed))

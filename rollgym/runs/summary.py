@@ -30,6 +30,16 @@ class _Tally:
             self._sums[name] += value
             self._counts[name] += 1
 
+    def remove(self, record: Trajectory, values: dict[tuple[str, str], float]) -> None:
+        assert record.reward is not None
+        self.statuses[record.status] -= 1
+        self.rewards.remove(record.reward)
+        for name, value in values.items():
+            self._sums[name] -= value
+            self._counts[name] -= 1
+            if not self._counts[name]:
+                del self._sums[name]
+
     def means(self, group: str) -> dict[str, float]:
         return {
             name: total / self._counts[of, name] for (of, name), total in self._sums.items() if of == group
@@ -80,13 +90,17 @@ class Summary:
         for tally in self._tallies(replay):
             tally.statuses["failed"] -= 1
 
+    def forget(self, graded: Trajectory) -> None:
+        """Take back a graded episode that is being replaced."""
+        if graded.status == "truncated":
+            self._truncated_by[graded.reason] -= 1
+        for tally in self._tallies(graded):
+            tally.remove(graded, _values_of(graded))
+
     def add(self, record: Trajectory) -> None:
-        values: dict[tuple[str, str], float] = {}
+        values = _values_of(record)
         if record.reward is None:
             self.last_failure = record.reason
-        else:
-            values |= {("metrics", name): value for name, value in record.metrics.items()}
-            values |= {("per_episode", name): value for name, value in usage_of(record).items()}
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:
@@ -115,6 +129,11 @@ class Summary:
             }
             | ({"environments": environments} if environments else {})
         )
+
+
+def _values_of(record: Trajectory) -> dict[tuple[str, str], float]:
+    groups = {} if record.reward is None else {"metrics": record.metrics, "per_episode": usage_of(record)}
+    return {(group, name): value for group, values in groups.items() for name, value in values.items()}
 
 
 def usage_of(episode: Trajectory) -> dict[str, float]:

@@ -74,6 +74,14 @@ class Process(Pipe):
     async def read(self) -> bytes:
         return await self._reader.read(_CHUNK)
 
+    def end_input(self) -> None:
+        if not self._writer.is_closing():
+            with suppress(OSError):  # it has ended already
+                self._writer.write_eof()
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._ended)
+
     async def finish(self, stdin: bytes) -> Finished:
         """Give it all of its input, and wait for its end."""
         self.write(stdin)
@@ -83,7 +91,7 @@ class Process(Pipe):
             output += chunk
             if len(output) > MOST_BYTES:
                 raise ContainerBroken(f"a command printed more than {MOST_BYTES >> 20} MB")
-        status = await asyncio.shield(self._ended)
+        status = await self.wait()
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - _COMPLAINT_BYTES))
         return Finished(status, bytes(output), self._errors.read().decode(errors="replace").strip())
 

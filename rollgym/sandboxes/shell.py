@@ -39,14 +39,18 @@ class ShellResult(NamedTuple):
 class Ends:
     """The start and the end of a stream, however long it grows."""
 
-    def __init__(self) -> None:
-        self._start, self._end, self.size = b"", b"", 0
+    def __init__(self, kept: int) -> None:
+        self._kept, self._start, self._end, self.size = kept, b"", b"", 0
 
     def add(self, data: bytes) -> None:
-        room = END_BYTES - len(self._start)
+        room = self._kept - len(self._start)
         self._start += data[:room]
-        self._end = (self._end + data[room:])[-END_BYTES:]
+        self._end = (self._end + data[room:])[-self._kept :]
         self.size += len(data)
+
+    async def slow_a_flood(self) -> None:
+        if self.size > _FLOOD_BYTES:
+            await asyncio.sleep(_FLOOD_PAUSE)
 
     @property
     def text(self) -> str:
@@ -56,8 +60,8 @@ class Ends:
 
 
 class Shell:
-    def __init__(self, container: Container, user: str | None) -> None:
-        self._container, self._user = container, user
+    def __init__(self, container: Container, user: str | None, end_bytes: int = END_BYTES) -> None:
+        self._container, self._user, self._end_bytes = container, user, end_bytes
         self._state = f"/dev/shm/.shell-{os.urandom(4).hex()}"
         self._mark = os.urandom(8).hex()
         self._report = re.compile(rf"{self._mark} (done|exited|timeout) (\d+) ([\d ]+)\n".encode())
@@ -65,7 +69,7 @@ class Shell:
         self._reading: asyncio.Task[None] | None = None
         self._reported: asyncio.Future[ShellResult] | None = None
         #: What jobs print between two commands is shown with the second.
-        self._output, self._unread = Ends(), b""
+        self._output, self._unread = Ends(self._end_bytes), b""
         #: Those of the supervisor and the shell, in the container.
         self.pids: list[int] = []
 
@@ -73,6 +77,11 @@ class Shell:
     def enter_folder(self) -> str:
         """A command that takes another bash to this shell's folder."""
         return f'eval "$(tail -n 1 {self._state} 2>/dev/null)" 2>/dev/null'
+
+    @property
+    def output(self) -> str:
+        """What the running command has printed so far."""
+        return self._output.text + self._unread.decode(errors="replace")
 
     async def run(self, command: str, seconds: float) -> ShellResult:
         if "\0" in command:
@@ -113,7 +122,7 @@ class Shell:
 
     async def _ask_once(self, script: bytes) -> ShellResult:
         """Through a file, since a job that holds a pipe open would keep `execute` from returning."""
-        most = END_BYTES + _REPORT_BYTES
+        most = self._end_bytes + _REPORT_BYTES
         command = (
             'f=$(mktemp /tmp/.XXXXXX) && bash -s >>"$f" 2>&1; wc -c <"$f"; '
             f'{{ head -c {most}; tail -c {most}; }} <"$f"; rm "$f"'
@@ -129,8 +138,7 @@ class Shell:
         while data := await pipe.read():
             if result := self._take(data):
                 self._answer(result)
-            if self._output.size > _FLOOD_BYTES:
-                await asyncio.sleep(_FLOOD_PAUSE)
+            await self._output.slow_a_flood()
         self._answer(self._result("killed"))
 
     def _take(self, data: bytes) -> ShellResult | None:
@@ -147,7 +155,7 @@ class Shell:
 
     def _result(self, outcome: Outcome, status: int = 0) -> ShellResult:
         self._output.add(self._unread)
-        output, self._output, self._unread = self._output, Ends(), b""
+        output, self._output, self._unread = self._output, Ends(self._end_bytes), b""
         return ShellResult(outcome, status, output.text)
 
     def _answer(self, result: ShellResult) -> None:

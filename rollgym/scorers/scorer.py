@@ -20,9 +20,10 @@ from rollgym.errors import InputError, Refused, TooLong, Unavailable
 from rollgym.plugins import anchored, fingerprint, helper_files, load
 from rollgym.scorers.encoding import Backend, Input, TranscriptEncoder
 from rollgym.scorers.formats import FormatName, to_format
-from rollgym.scorers.judge import UNJUDGED, Judge
+from rollgym.scorers.judge import Judge
 from rollgym.scorers.local import LocalBackend
 from rollgym.scorers.served import CandidatesBackend, ClassifyBackend
+from rollgym.scorers.verdicts import UNJUDGED
 
 Reduction = Literal["min", "last", "mean", "product"]
 _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {

@@ -35,7 +35,7 @@ class Workspace:
     """Where an episode's tools work, as `user`."""
 
     def __init__(self, container: Container, user: str | None) -> None:
-        self.container, self._user = container, user
+        self.container, self.user = container, user
         self.shell = Shell(container, user)
         #: When the model's time is up, by `time.monotonic`. No command runs beyond it.
         self.ends_at = math.inf
@@ -76,7 +76,7 @@ class Workspace:
 
     async def repeat_in(self, container: Container) -> None:
         """Make the episode's calls again in another container. Raises `ContainerLost` if they end it."""
-        other = Workspace(container, self._user)
+        other = Workspace(container, self.user)
         try:
             for call in self._calls:
                 with suppress(ToolError):
@@ -89,7 +89,7 @@ class Workspace:
     async def _on_file(self, command: str, stdin: bytes, seconds: float | None) -> bytes:
         script, seconds = f"{self.shell.enter_folder}; {command}", self._allow(seconds)
         with self._noting_breakage():
-            done = await self.container.run(script, user=self._user, stdin=stdin, seconds=seconds)
+            done = await self.container.run(script, user=self.user, stdin=stdin, seconds=seconds)
         if done.status is None:
             raise ToolError(f"the edit was stopped after {round(seconds, 1):g} s")
         if done.status:

@@ -6,7 +6,9 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from rollgym.core.ranges import mean_range
+from rollgym.core.records import MAIN_ROLE
 from rollgym.errors import InputError
+from rollgym.rollout.roles import played_roles
 from rollgym.rollout.segments import as_played
 from rollgym.rollout.trajectory import Trajectory
 
@@ -37,7 +39,15 @@ def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
         "tool_seconds": sum(segment.seconds for segment in observations),
     }
     place = {"group": group, "environment": episode.environment, "left_out": episode.left_out}
-    return place | {"reward": episode.reward, "values": values | episode.metrics}
+    statistics = place | {"reward": episode.reward, "values": values | episode.metrics}
+    roles = {role: episode.reward_of(role) for role in played_roles(episode)}
+    return statistics | {"roles": roles} if roles.keys() - {MAIN_ROLE} or episode.role_rewards else statistics
+
+
+def rewards_by_role(statistics: Mapping[str, Any]) -> dict[str, Any]:
+    """What each role of an episode is trained on. A role is compared only with itself in its group."""
+    roles: dict[str, Any] = statistics.get("roles", {MAIN_ROLE: statistics["reward"]})
+    return roles
 
 
 def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -53,10 +63,11 @@ def _means(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Failed episodes are counted beside the means, never inside them."""
     graded = [episode for episode in episodes if episode["reward"] is not None]
     columns: defaultdict[str, list[float]] = defaultdict(list)
-    groups: defaultdict[str, set[float]] = defaultdict(set)
+    groups: defaultdict[tuple[str, str], set[float]] = defaultdict(set)
     for episode in graded:
         if not episode.get("left_out"):
-            groups[episode["group"]].add(episode["reward"])
+            for role, reward in rewards_by_role(episode).items():
+                groups[episode["group"], role].add(reward)
         for name, value in {**episode["values"], "reward": episode["reward"]}.items():
             columns[name].append(value)
     columns["flat_groups"] = [len(rewards) == 1 for rewards in groups.values()]
@@ -74,7 +85,7 @@ def range_metrics(rewards: Sequence[float | None]) -> dict[str, float]:
 
 
 def group_advantages(
-    rewards: Sequence[float | None], groups: Iterable[object], *, scale: bool
+    rewards: Sequence[float | None], groups: Iterable[object], *, scale: bool, epsilon: float = 1e-6
 ) -> list[float]:
     """GRPO's, with each baseline taken over graded episodes only. A failed episode's advantage is 0."""
     members: defaultdict[object, list[tuple[int, float]]] = defaultdict(list)
@@ -84,7 +95,7 @@ def group_advantages(
     advantages = [0.0] * len(rewards)
     for graded in (graded for graded in members.values() if len(graded) > 1):
         values = [reward for _, reward in graded]
-        mean, spread = fmean(values), stdev(values) + 1e-6 if scale else 1.0
+        mean, spread = fmean(values), stdev(values) + epsilon if scale else 1.0
         for at, reward in graded:
             advantages[at] = (reward - mean) / spread
     return advantages

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,6 +79,7 @@ class Player:
         self._watches: dict[str | None, OutageWatch] = defaultdict(
             partial(OutageWatch, settings.max_failures, _OUTAGE_SHARE)
         )
+        self._group_watch = OutageWatch(settings.max_failures, _OUTAGE_SHARE)
         self._recording = (
             Recording(Path(settings.record).expanduser().absolute()) if settings.record else None
         )
@@ -98,6 +99,9 @@ class Player:
                     "probabilities that the trainer computes. Turn off any correction that compares the "
                     "sampler's log-probs with the trainer's, and set `constrained_logprobs: true`."
                 )
+            if isinstance(self.engine.policy, Policy) and not self.settings.constrained_logprobs:
+                # An agent's schema is then asked for in words, so that the log-probs stay the model's own.
+                self.engine.policy.has_grammar = False
             if self._recording:
                 await asyncio.to_thread(self._recording.open, self.engine)
         except BaseException:
@@ -178,6 +182,33 @@ class Player:
                     "hold one tool result, which counts toward it; raise it, or cap observation_tokens"
                 )
         return episode
+
+    @property
+    def shapes_groups(self) -> bool:
+        """Whether any route has a group shape."""
+        return any(route.group_shape for route in self.engine.routes.values)
+
+    async def shape_group(self, task: Task, group: Sequence[Trajectory]) -> list[Trajectory]:
+        """A whole group's episodes, in their order, after the group shapes of the task's route.
+
+        An outage of a shape is tried again, and raises `Unavailable` if it lasts.
+        """
+        shaping = self.route(task).group_shaping
+        graded = [at for at, episode in enumerate(group) if episode.reward is not None]
+        if not (shaping and graded):
+            return list(group)
+        for _ in range(1 + self.settings.retries):
+            shaped = await shaping.shape(group)
+            outcome = shaped[graded[0]]
+            self._group_watch.record(outcome, retried=True)
+            if outcome.fault != "service":
+                break
+        if outcome.status == "failed":
+            if verdict := self._group_watch.verdict():
+                raise Unavailable(f"{verdict}: {outcome.reason}")
+            details = "".join(f"\n{note}" for note in outcome.notes.values())
+            log.warning("task %s failed and is left out: %s%s", task.label, outcome.reason, details)
+        return shaped
 
     async def record(self, episode: Trajectory, *, step: int | None, group: str, split: str) -> None:
         """Add an episode to the training record, if its group is kept.

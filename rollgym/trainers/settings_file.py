@@ -7,7 +7,7 @@ from rollgym.data.settings import read_document
 from rollgym.errors import InputError, first_line, require_extra
 
 #: At the top of slime's config, other keys may be for the user's own hooks.
-_SURELY_OURS = ("limits", "options", "faults", "calls", "template_args", "shape", "scorer")
+_SURELY_OURS = ("limits", "options", "faults", "calls", "template_args", "shape", "group_shape", "scorer")
 _LOOP_TARGET = "rollgym.trainers.verl.AgentLoop"
 
 

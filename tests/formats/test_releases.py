@@ -64,6 +64,10 @@ def model_server(tokenizer):
     return serve(FakeSGLang(tokenizer, lambda body: spell(tokenizer, ANSWER)))
 
 
+#: Those that the stored releases did not have.
+LATER_METRICS = ("broken_calls",)
+
+
 def outcomes(episodes):
     def sequences(episode):
         return [
@@ -71,8 +75,11 @@ def outcomes(episodes):
             for one in (episode, *episode.get("later_sequences", ()))
         ]
 
+    def metrics(episode):
+        return {name: value for name, value in episode["metrics"].items() if name not in LATER_METRICS}
+
     return {
-        (e["source"], e["sample"]): (e["status"], e["reward"], e["metrics"], sequences(e)) for e in episodes
+        (e["source"], e["sample"]): (e["status"], e["reward"], metrics(e), sequences(e)) for e in episodes
     }
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from itertools import count
 
 import pytest
@@ -20,7 +21,16 @@ from tests.support.serving import serve, until
 from tests.support.sglang import searcher
 from tests.support.task_folders import SOLVE, write_task
 from tests.trainers.reports import check_report_agrees
-from tests.trainers.scenes import Forking, Scripted, mask_marked, mix_routes, mix_rows
+from tests.trainers.scenes import (
+    RANKED_ADVANTAGES,
+    Duel,
+    Forking,
+    Scripted,
+    by_rank,
+    mask_marked,
+    mix_routes,
+    mix_rows,
+)
 
 pytestmark = needs_slime
 SCRIPTED = {"env": Scripted, "shape": mask_marked}
@@ -510,3 +520,65 @@ def test_a_row_names_a_task_folder(tmp_path, smol, base_image):
             dynamic_sampling_filter_path=None,
         ) as job:
             assert job.step(0)["raw_reward"] == [1] * 4
+
+
+def test_each_role_is_compared_with_the_same_role(job, smol):
+    with job({"env": Duel}, ["none"], "--dynamic-sampling-filter-path", FILTER) as running:
+        data = running.step(0)
+    roles = [re.search(r"(\w+) moves", smol.decode(tokens))[1] for tokens in data["tokens"]]
+    assert Counter(roles) == {"white": 4, "black": 5}
+    expected = [Duel.ADVANTAGES[pair] for pair in zip(roles, data["raw_reward"], strict=True)]
+    assert data["rewards"] == pytest.approx(expected, abs=1e-4)
+    assert sorted(data["raw_reward"]) == [0, 0, 0, 0, 1, 1, 1, 3, 3]
+    log = running.logged["rollout"][0]
+    assert (log["rollout/rollgym/white/reward"], log["rollout/rollgym/black/reward"]) == (0.5, 1)
+
+
+def test_a_ranked_group_is_trained_recorded_and_evaluated_by_its_ranks(job, tmp_path):
+    rows = write_rows(tmp_path / "eval.jsonl", [{"prompt": "Row.", "reward_model": "5 7 fail"}])
+    sets = {"held": {"path": str(rows), "n_samples_per_eval_prompt": 3}}
+    (tmp_path / "eval.yaml").write_text(yaml.safe_dump({"datasets": sets}))
+    with job(
+        RESTARTING | {"group_shape": by_rank}, ["9* 1 2 2"], "--eval-config", tmp_path / "eval.yaml"
+    ) as running:
+        data = running.step(0)
+        assert [running.evaluate(step)["eval/held"] for step in (0, 1)] == [0.5, 0.5]
+    assert by_episode(data, "rewards") == pytest.approx(RANKED_ADVANTAGES, abs=1e-4)
+    trained = [each for each in read_run(tmp_path / "run") if each["split"] == "train"]
+    assert [(each["reward"], each["metrics"]["env_reward"]) for each in trained] == [
+        (1, 9),
+        (0, 1),
+        (0.5, 2),
+        (0.5, 2),
+    ]
+
+
+def test_a_group_that_a_partial_rollout_splits_is_shaped_whole(job, router, tmp_path):
+    def all_but_the_best(episodes):
+        return [None if episode.reward == 9 else episode.reward / len(episodes) for episode in episodes]
+
+    last_parts = count()
+    hold_up(
+        router,
+        stalls=lambda text: "Part 3" in text and next(last_parts) == 1,
+        first_row_may_end=lambda: (
+            router.running
+            and sum("Row 1" in router.tokenizer.decode(b["input_ids"]) for b in router.requests) >= 8
+        ),
+    )
+    flags = "--partial-rollout", "--over-sampling-batch-size", 2
+    with job(RESTARTING | {"group_shape": all_but_the_best}, ["1 0 0 0", "8* 4* 9 0"], *flags) as running:
+        running.step(0)
+        [waiting] = running.manager.data_source.buffer
+        assert {"aborted", "completed"} == {sample.status.value for sample in waiting}
+        running.args.over_sampling_batch_size = 1
+        data = running.step(1)
+    assert by_episode(data, "rewards") == pytest.approx([1, 0, 0, -1], abs=1e-4)
+    assert by_episode(data, "rollout_mask_sums") == [12, 12, 0, 12] and len(read_run(tmp_path / "run")) == 8
+
+
+def test_the_record_holds_the_metric_that_reward_key_trains_on(job, tmp_path):
+    with job({"env": Scripted}, ["3 mask 3 3"], "--reward-key", "to_mask") as running:
+        data = running.step(0)
+    recorded = sorted((each["reward"], each["metrics"]["env_reward"]) for each in read_run(tmp_path / "run"))
+    assert data["raw_reward"] == [0, 1, 0, 0] and recorded == [(0, 3), (0, 3), (0, 3), (1, 7)]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from types import SimpleNamespace
 
@@ -14,6 +15,9 @@ from tests.installed.told import OUTAGE, Told
 from tests.installed.verl_cpu.launch import MANAGER, MODES, ROLLOUT
 from tests.installed.verl_in_process import TOLD, Verl
 from tests.support import read_run
+from tests.support.chat import FakeChat, verdict
+from tests.support.serving import serve
+from tests.trainers.scenes import RANKED_ADVANTAGES, Duel
 
 pytestmark = pytest.mark.usefixtures("close_players")
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -363,3 +367,60 @@ async def test_where_indexes_start_is_decided_over_the_training_file(verl, mode)
     rows = [{"prompt": "1 0 1 0", "choices": ["x", "y", "z"], "answer": gold} for gold in (0, 3)]
     with pytest.raises(RollgymError, match=r"train\.parquet, row 1 counts from 0, and .*row 2 from 1"):
         await verl.fit(rows, *mode)
+
+
+@v1_modes
+async def test_each_role_is_compared_with_the_same_role(verl, mode):
+    verl.ranks = 2  # so that the rows are padded
+    trained = await verl.fit(
+        ["a", "b"],
+        *mode,
+        FILTER,
+        "algorithm.filter_groups.metric=reward",
+        loops=[verl.loop(env="tests.trainers.scenes:Duel")],
+        validation=["c"],
+    )
+    rows = [row for update in trained.updates for row in update if row.advantage is not None]
+    roles = [re.search(r"(\w+) moves", verl.tokenizer.decode(row.fields["prompts"]))[1] for row in rows]
+    assert Counter(roles) == {"white": 8, "black": 10}
+    assert sorted(sum(row.scores) for row in rows) == sorted([0, 0, 0, 0, 1, 1, 1, 3, 3] * 2)
+    expected = [Duel.ADVANTAGES[role, sum(row.scores)] for role, row in zip(roles, rows, strict=True)]
+    assert [row.advantage for row in rows] == pytest.approx(expected, abs=1e-4)
+    assert (
+        trained.steps[0]["val-core/told/reward/mean@1"] == 0.5
+        and trained.steps[1]["rollgym/black/reward"] == 1
+    )
+
+
+@v1_modes
+async def test_a_group_that_a_judge_ranks(verl, mode, tmp_path):
+    def prefer_the_lower(body):
+        first, second = (
+            json.loads(body["messages"][1]["content"])[name][0]["content"] for name in ("first", "second")
+        )
+        return verdict(body, "first" if first < second else "second")
+
+    with serve(FakeChat(prefer_the_lower)) as api:
+        judge = f"import rollgym\nrank = rollgym.RankingJudge(rollgym.ChatModel({api.base!r}), 'It is low.')"
+        (tmp_path / "judges.py").write_text(judge)
+        loops = [verl.loop(group_shape=f"{tmp_path}/judges.py:rank")]
+        trained = await verl.fit(["1 9 2 2", "2 2 9 1"], *mode, loops=loops)
+    expected = sorted(zip("1922" * 2, RANKED_ADVANTAGES * 2, strict=True))
+    assert advantages(trained.updates[0]) == expected
+    assert {(each["metrics"]["env_reward"], each["reward"]) for each in read_run(verl.record)} == {
+        (1, 1),
+        (9, 0),
+        (2, 0.5),
+    }
+
+
+async def test_a_group_shape_is_refused_where_a_group_may_span_workers(verl):
+    with pytest.raises(InputError, match=r"`group_shape` needs trainer\.use_v1"):
+        await verl.fit(
+            ["1 0", "0 1"], *MODES["legacy"], loops=[verl.loop(group_shape="tests.trainers.scenes:by_rank")]
+        )
+
+
+async def test_a_bug_in_one_episode_does_not_leave_its_group_waiting(verl):
+    with pytest.raises(Exception, match="could not convert"):
+        await verl.fit(["1 0 word 1", "0 1"], loops=[verl.loop(group_shape="tests.trainers.scenes:by_rank")])

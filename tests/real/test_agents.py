@@ -1,8 +1,12 @@
 """An agent on OpenAI's own client, against the real server."""
 
+import json
+
 import pytest
 
+from rollgym import Engine, Limits, Sampling
 from tests.support import SMOL, read_run, write_rows
+from tests.support.agents import ASK, QUESTION, Refused, chat, env_of
 from tests.support.vocabularies import trl_templates
 
 pytestmark = pytest.mark.real
@@ -51,3 +55,27 @@ def test_an_agent_that_appends_branches_and_edits_passes_the_audit(cli, sglang, 
     sampled = sum(sum(sequence["loss_mask"]) for sequence in (episode, *episode["later_sequences"]))
     status, out, _ = cli("audit", tmp_path / "run", "--model", SMOL)
     assert status == 0 and f"{sampled} recomputed" in out and "unchecked" not in out, out
+
+
+async def test_structured_output_is_sampled_under_the_servers_grammar(sglang):
+    schema = {
+        "type": "object",
+        "properties": {"hour": {"enum": ["noon", "dusk"]}},
+        "required": ["hour"],
+        "additionalProperties": False,
+    }
+
+    async def agent(endpoint):
+        async def ask(schema):
+            asked = {"type": "json_schema", "json_schema": {"name": "Time", "schema": schema}}
+            return (await chat(endpoint, [ASK], tools=[], response_format=asked))["content"]
+
+        with pytest.raises(Refused, match="no grammar for this schema"):
+            await ask({"type": "no such type"})
+        assert json.loads(await ask(schema))["hour"] in ("noon", "dusk")
+
+    async with Engine(
+        sglang.url, env_of(agent), sampling=Sampling(temperature=0), limits=Limits(turn_tokens=60)
+    ) as engine:
+        episode = await engine.run(QUESTION)
+    assert episode.reward == 1 and [one.logprob_kind for one in episode.segments] == ["constrained"]

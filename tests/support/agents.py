@@ -95,14 +95,14 @@ class Puppet(Policy):
 
 
 def assert_exact(episode, policy):
-    """Each generation is trained once, whole, after just the ids that the policy was given."""
+    """Each generation is kept once, whole, after just the ids that the policy was given."""
     trained = Counter()
     for sequence in episode.sequences:
         ids, mask = sequence.prompt_ids + sequence.response_ids, [0] * len(sequence.prompt)
         for segment in sequence.segments:
             if segment.origin == "policy":
                 trained[tuple(ids[: len(mask)]), segment.ids] += 1
-            mask += [int(segment.origin == "policy")] * len(segment.ids)
+            mask += [int(segment.origin == "policy" and sequence.trained)] * len(segment.ids)
         assert sequence.loss_mask == mask[len(sequence.prompt) :]
     assert trained == Counter(policy.log)
     assert Trajectory.from_json(episode.to_json()).to_json() == episode.to_json()

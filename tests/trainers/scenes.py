@@ -75,6 +75,45 @@ class Forking(AgentEnv):
         return forks
 
 
+class Duel(AgentEnv):
+    """A group's four games pay white 1, 1, 0 and 0, and black 0, 0, 1 and 3.
+
+    A greeting comes first. In the last game black begins, and has two sequences.
+    """
+
+    RESULTS = ((1, 0), (1, 0), (0, 1), (0, 3))
+    #: By role and reward. White's mean is 0.5 and its deviation 0.57735; black's are 1 and 1.41421.
+    ADVANTAGES: ClassVar = {
+        ("white", 1): 0.86603,
+        ("white", 0): -0.86603,
+        ("black", 0): -0.70711,
+        ("black", 1): 0,
+        ("black", 3): 1.41421,
+    }
+
+    async def solve(self, task, endpoint):
+        game = self.np_random.integers(2**62)
+        white, black = self.RESULTS[Scripted.begun[game] % 4]
+        Scripted.begun[game] += 1
+        for role in ("greeter", *(("black", "white", "black") if black == 3 else ("white", "black"))):
+            messages = [{"role": "user", "content": f"{role} moves"}]
+            await post(
+                endpoint.role(role, trained=role != "greeter"), {"messages": messages, "max_tokens": 4}
+            )
+        return {"white": white, "black": black}
+
+
+#: Of the rewards 9, 1, 2 and 2 under `by_rank`, whose mean is 0.5 and whose deviation is 0.40825.
+RANKED_ADVANTAGES = [1.22474, -1.22474, 0, 0]
+
+
+async def by_rank(episodes):
+    """The share of the others that each beats, with half for a tie."""
+    rewards = [episode.reward for episode in episodes]
+    beaten = [sum((own > other) + (own == other) / 2 for other in rewards) - 0.5 for own in rewards]
+    return [count / max(1, len(rewards) - 1) for count in beaten]
+
+
 def mask_marked(episode):
     return None if episode.metrics["to_mask"] else episode.reward
 

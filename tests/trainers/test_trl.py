@@ -116,7 +116,6 @@ def test_a_generated_environment_trains_on_rows_that_hold_only_a_seed(tiny_model
         ({"rows": [ROWS[0], ROWS[0] | {"answer": "c"}]}, "two rows differ"),
         ({"rows": [ROWS[0] | {"board": n} for n in range(2)]}, "two rows differ"),
         ({"rows": [{"prompt": "Play.", "seed": n} for n in range(2)], "env": Dice}, "two rows differ"),
-        ({"rewards": [reward_func, reward_func]}, "second reward function"),
     ],
 )
 def test_what_would_go_silently_wrong_is_refused(tiny_model, tmp_path, changes, message):

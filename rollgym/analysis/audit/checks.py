@@ -11,7 +11,7 @@ from rollgym.analysis.audit.result import AuditFault, AuditResult
 from rollgym.core.choices import Trie
 from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
-from rollgym.rollout.columns import Problem, check_checksums
+from rollgym.rollout.columns import Problem, check_checksums, sequence_name
 from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
 
@@ -53,10 +53,10 @@ class Audit:
         self._count(record.sequences)
         count = len(record.sequences)
         for number, sequence in enumerate(record.sequences, 1):
-            label = f"sequence {number} of {count}"
+            label = sequence_name(sequence, number, count)
             problems = self._problems(sequence, name if count == 1 else f"{name}, {label}", in_sample)
             if problem := next(problems, None):
-                return problem.in_sequence(number, count)
+                return problem.in_sequence(sequence, number, count)
         return None
 
     def check_outside(

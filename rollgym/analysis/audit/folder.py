@@ -110,7 +110,7 @@ def _choose_episodes(
 def _versions_in(record: Trajectory) -> set[str | None]:
     """The weight versions that sampled an episode. None stands for tokens that have no version."""
     versions: set[str | None] = set()
-    for segment in record.all_segments:
+    for segment in (segment for sequence in record.sequences for segment in sequence.segments):
         if segment.origin == "policy":
             versions.update([span.version for span in segment.weight_versions] or [None])
     return versions

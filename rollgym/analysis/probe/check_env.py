@@ -18,7 +18,7 @@ from rollgym.core.routing import BySource
 from rollgym.core.settings import Limits
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.files import Source
-from rollgym.envs.agent import AgentEnv, refuse_agent
+from rollgym.envs.agent.env import AgentEnv, refuse_agent
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session, SessionState

@@ -11,8 +11,9 @@ from rollgym.core.task import Task
 from rollgym.envs.episode.pool import Pool
 from rollgym.envs.episode.session import Session
 from rollgym.envs.episode.written import grade_response
+from rollgym.envs.terminal.base import plan_of
 from rollgym.envs.terminal.cheats import EXPOSED_CURE, IDLE_CURE, cheats_for, find_leftovers
-from rollgym.envs.terminal.env import OWN_METRICS, Terminal, as_turn, plan_of
+from rollgym.envs.terminal.env import OWN_METRICS, Terminal, as_turn
 from rollgym.envs.terminal.evidence import VerifierOutage
 from rollgym.envs.terminal.folder import SOLVE_SCRIPT, Unsupported
 from rollgym.envs.terminal.plan import user_name

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from rollgym.analysis.regrade.replay import RecordedContext
 from rollgym.concurrency.cancelling import in_order
 from rollgym.core.records import Action
 from rollgym.core.routing import BySource
-from rollgym.core.settings import Limits
+from rollgym.core.settings import Faults, Limits
 from rollgym.core.task import Task, gold_text
-from rollgym.envs.agent import refuse_agent
+from rollgym.envs.agent.env import refuse_agent
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Graded, play
 from rollgym.envs.episode.pool import Pool
@@ -27,12 +28,14 @@ from rollgym.errors import EpisodeFailed, InputError, fault_of
 from rollgym.formats.calls import UsersSyntax
 from rollgym.formats.chat_format import ChatFormat
 from rollgym.rollout.episode import with_grade
+from rollgym.rollout.group_shaping import GroupShaping, OpenGroup
+from rollgym.rollout.routes import open_group_shaping
 from rollgym.rollout.scoring import with_score
 from rollgym.rollout.search.steps import with_search_tokens
-from rollgym.rollout.shaping import taken_back_in
+from rollgym.rollout.shaping import load_shapes, taken_back_in
 from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.rollout.transcripts import question_of
-from rollgym.runs.describing import describe_environment, describe_shaping, origin_of
+from rollgym.runs.describing import describe_environment, describe_shapes, origin_of
 from rollgym.runs.description import read_description, survey
 from rollgym.runs.folder import RunFolder, planned_episodes, read_choices, read_episodes, warn_if_unfinished
 from rollgym.runs.integrity import require_sampled_ids
@@ -56,7 +59,7 @@ async def regrade(
 ) -> Summary:
     """The same call again resumes."""
     folder, settings = sources.folder, sources.settings
-    spec, routes, shaping = replay
+    spec, routes, shapes = replay
     if not (settings.n and settings.task_count):
         raise InputError(
             f"{folder} was recorded in training; only a run of `rollgym run` can be graded again"
@@ -68,9 +71,8 @@ async def regrade(
     played = _played_tasks(folder, tasks)
 
     description = copy.deepcopy(sources.description)
-    describe_shaping(description, shaping)
     description.fingerprints["tasks"] = survey(played.values()).fingerprint
-    description.origin = origin_of(spec, routes, tasks, shaping)
+    description.origin = origin_of(spec, routes, tasks, shapes)
     description.regraded_from, description.resume_barred = str(folder.absolute()), None
     if spec.name not in BUILT_IN and next(read_episodes(folder)).env_seed is None:
         log.warning("this run stored no seeds, so an environment that draws its problem will draw another")
@@ -89,11 +91,16 @@ async def regrade(
                         chat = ChatFormat(
                             model_tokenizer, pool.toolbox.tools, route.calls, settings.template_args
                         )
-                shaper = shaping.load() if shaping else None
+                    group_shaping = await open_group_shaping(route, Faults(), stack)
                 shares_thought = pool.env_class.distinct_group(pool.options) is not None
-                regraders.append(Regrader(pool, chat, played, shaper, shares_thought))
+                regraders.append(
+                    Regrader(
+                        pool, chat, played, load_shapes(route.shape or ()), group_shaping, shares_thought
+                    )
+                )
             pools = routes.with_values([regrader.pool for regrader in regraders])
             describe_environment(description, spec, routes, pools)
+            describe_shapes(description, spec, shapes, [regrader.group_shaping for regrader in regraders])
             target.begin(description, read_choices(folder))
             summary = target.summary
             summary.planned = planned_episodes(folder, sources.description)
@@ -111,6 +118,7 @@ class Regrader:
     chat: ChatFormat | None
     tasks: Mapping[tuple[str, str], Task]
     shape: Callable[[Trajectory], Trajectory] | None
+    group_shaping: GroupShaping | None
     shares_thought: bool
 
     async def again(self, episode: Trajectory) -> Trajectory:
@@ -135,7 +143,8 @@ class Regrader:
         if context.mismatch:
             return as_failed(episode, "setup", context.mismatch)
         graded = _with_new_grade(episode, outcome, context.difference)
-        return self.shape(taken_back_in(graded, shares_thought=self.shares_thought)) if self.shape else graded
+        graded = taken_back_in(graded, shares_thought=self.shares_thought)
+        return self.shape(graded) if self.shape else graded
 
     def _reread(self, action: Action) -> Action:
         """A user's own call format may have been mended, so it reads the calls again."""
@@ -159,15 +168,30 @@ def _with_new_grade(stored: Trajectory, graded: Graded, difference: str | None) 
 async def _write(
     regraders: BySource[Regrader], folder: Path, target: RunFolder, progress: Callable[[Summary], None]
 ) -> None:
+    done, n = set(target.episodes.graded), target.description.known.n or 0
+    waiting: Counter[tuple[str, str]] = Counter()
+    if any(regrader.group_shaping for regrader in regraders.values):
+        waiting.update(one.key[:2] for one in read_episodes(folder) if one.key not in done)
+    groups: dict[tuple[str, str], OpenGroup] = {}
+
+    async def again(stored: Trajectory) -> list[Trajectory]:
+        regrader, task = regraders.pick(stored.source), stored.key[:2]
+        episode = await regrader.again(stored)
+        if not regrader.group_shaping:
+            return [episode]
+        if task not in groups:
+            earlier = target.episodes.graded_of(regrader.tasks[task], n)
+            groups[task] = OpenGroup(regrader.group_shaping, waiting[task], earlier)
+        return await groups[task].add(episode)
+
     stored = read_episodes(folder, lambda source: regraders.pick(source).chat)
-    grading = (
-        regraders.pick(one.source).again(one) for one in stored if one.key not in target.episodes.graded
-    )
+    grading = (again(one) for one in stored if one.key not in done)
     different = 0
-    async with aclosing(in_order(grading, _AT_ONCE)) as episodes:
-        async for episode in episodes:
-            different += _DIFFERENCE in episode.notes
-            target.append(episode)
+    async with aclosing(in_order(grading, _AT_ONCE)) as batches:
+        async for episodes in batches:
+            for episode in episodes:
+                different += _DIFFERENCE in episode.notes
+                target.append(episode)
             progress(target.summary)
     if different:
         log.warning(

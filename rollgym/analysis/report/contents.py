@@ -263,10 +263,13 @@ class Report(NamedTuple):
         return list(dict.fromkeys(name for part in self.parts for name in part.sections))
 
     def _overview_columns(self) -> list[tuple[str, RunReport, str]]:
-        """Each column's name, run and metric. A shaped or scored reward has the environment's beside it."""
+        """Each column's name, run and metric. Beside a reward stand the environment's and the roles'."""
         columns = []
         for part in self.parts:
             columns.append((part.run.name, part, self.metric))
             if self.metric == "reward" and any(e.env_reward is not None for e in part.run.episodes):
                 columns.append(("its env_reward", part, "env_reward"))
+            if self.metric == "reward":
+                roles = sorted({role for episode in part.run.episodes for role in episode.role_rewards})
+                columns += ((f"as {role}", part, f"{role}/reward") for role in roles)
         return columns

@@ -150,7 +150,7 @@ def _flat(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     if len(lone) > len(groups) / 2 and lone[0].split:
         evidence = f"{len(lone)} of {len(groups)} groups have one episode to train on, and so no advantage."
         yield Finding("lone", "Most groups have one episode", evidence, lone[:_EXAMPLES])
-    flat = [group[0] for group in groups if len(group) > 1 and len(set(map(_reward, group))) == 1]
+    flat = [group[0] for group in groups if len(group) > 1 and _is_flat(group)]
     several = len(groups) - len(lone)
     if len(flat) >= _FEWEST and len(flat) > several / 2:
         yield Finding(
@@ -161,6 +161,12 @@ def _flat(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
             "tries other rewards.",
             flat[:_EXAMPLES],
         )
+
+
+def _is_flat(group: Sequence[EpisodeSummary]) -> bool:
+    """Whether no role has an advantage. The mean reward of a zero-sum game is always the same."""
+    roles = {role for episode in group for role in episode.role_rewards} or {""}
+    return all(len({one.role_rewards.get(role, one.reward) for one in group}) == 1 for role in roles)
 
 
 def _noisy(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:

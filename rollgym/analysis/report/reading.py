@@ -22,7 +22,7 @@ from rollgym.runs.summary import CUT, usage_of
 _OUTPUT_CHARACTERS = 800
 _AS_THEY_ARE = (
     *("source", "task_id", "sample", "step", "group", "split"),
-    *("status", "reason", "reward", "metrics", "answer"),
+    *("status", "reason", "reward", "role_rewards", "metrics", "answer"),
 )
 # The numbers in a row of verl's that are no metrics.
 _NOT_METRICS = ("score", "reward", "step", "gts", "truncated", "failed")
@@ -41,6 +41,8 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     reward: float | None
     #: The environment's own reward, if a scorer or a shape changed it into `reward`.
     env_reward: float | None = None
+    #: If the roles have rewards of their own, of which `reward` is the mean.
+    role_rewards: dict[str, float] = {}
     metrics: dict[str, float]
     #: Whether a `shape` function left it out of training. It is graded all the same.
     masked: bool = False

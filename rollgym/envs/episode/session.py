@@ -307,10 +307,13 @@ class Session:
             reward = forfeit(env, container=first_line(error))
         except BadReward as error:
             raise self._mistake(str(error)) from None
-        if env.forfeit_reward is None:
-            binding = env.rollgym_binding
-            binding.forfeits.check(type(env).__name__, reward.value, forfeited=binding.forfeited)
+        self._watch_forfeits(reward.value)
         return reward
+
+    def _watch_forfeits(self, grade: float) -> None:
+        env, binding = self._env, self._env.rollgym_binding
+        if env.forfeit_reward is None:
+            binding.forfeits.check(type(env).__name__, grade, forfeited=binding.forfeited)
 
     async def _restore(self, saved: SessionState) -> None:
         self.actions, self._turn, self._thinking = list(saved.actions), saved.turn, saved.thinking

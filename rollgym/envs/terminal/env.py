@@ -1,44 +1,28 @@
 """The `terminal` environment."""
 
-import asyncio
-import logging
-import os
-import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, Observation, Reward, Turn
-from rollgym.core.secrets.hiding import hide_known, remember
 from rollgym.core.settings import Defaults, Limits
-from rollgym.core.task import FOLDER, Task
-from rollgym.data.columns.cells import to_name
-from rollgym.data.columns.names import ID, PROMPT, QUESTION, pick, source_of
-from rollgym.envs.episode.session import forfeit
+from rollgym.core.task import Task
+from rollgym.envs.terminal.base import TaskFolderEnv, plan_of
 from rollgym.envs.terminal.cheats import cheats_for
-from rollgym.envs.terminal.folder import TaskFolder, Unsupported
 from rollgym.envs.terminal.grading import TaskGrader
 from rollgym.envs.terminal.options import TerminalOptions
-from rollgym.envs.terminal.plan import TaskPlan, user_name
 from rollgym.envs.terminal.trial import Trial
-from rollgym.envs.terminal.verifier import RIGGED, VerifierRun
+from rollgym.envs.terminal.verifier import VerifierRun
 from rollgym.envs.tool_env import ToolEnv
-from rollgym.errors import InputError, Refused, Unavailable
-from rollgym.sandboxes.container import ContainerBroken, ContainerLost
-from rollgym.tools.workspace import Workspace, edit, shell
-
-log = logging.getLogger(__name__)
+from rollgym.errors import Unavailable
+from rollgym.sandboxes.container import ContainerLost
+from rollgym.tools.workspace import edit, shell
 
 #: Those that every episode has, beside the rewards that its tests name.
 OWN_METRICS = ("format_valid", "tool_calls", "tool_errors", "tests_rigged", "no_verdict")
-_STORED_CHARACTERS = 4000
 
 
-class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
+class Terminal(TaskFolderEnv[TerminalOptions], ToolEnv[TerminalOptions, TaskGrader]):
     """The `terminal` environment: the model works in a task's container, which the task's tests then grade.
 
     A subclass may list further `tools`, and override `instructions` or `grade`.
@@ -46,65 +30,15 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
 
     grades_state = True
     tools = (shell, edit)
-    #: The episode's container, with its task.
-    trial: Trial
     _is_lost: bool
 
     @classmethod
     def defaults(cls, options: TerminalOptions) -> Defaults:
         return Defaults(Limits(turns=64))
 
-    @classmethod
-    def split_row(cls, row: Mapping[str, Any], options: TerminalOptions) -> Iterable[Mapping[str, Any]]:
-        if options.skip_unsupported:
-            try:
-                TaskPlan.of(TaskFolder.read(_path_in(row)), options)
-            except Unsupported as error:
-                _note_skipped(str(error))
-                return ()
-        return (row,)
-
-    @classmethod
-    def task_from_row(cls, row: Mapping[str, Any], index: int) -> Task:
-        folder = TaskFolder.read(_path_in(row))
-        return Task(
-            id=to_name(pick(row, ID, folder.path.name)),
-            source=source_of(row) or folder.path.parent.name,
-            prompt=folder.prompt,
-            extra={FOLDER: str(folder.path), "digest": folder.digest},
-        )
-
-    @classmethod
-    def check_task(cls, task: Task, options: TerminalOptions) -> None:
-        plan_of(task, options)
-
-    @classmethod
-    @asynccontextmanager
-    async def connect(cls, options: TerminalOptions) -> AsyncIterator[TaskGrader]:
-        from rollgym.sandboxes.engines import open_engine  # which only Unix can import
-
-        if unset := [name for name in options.variables if name not in os.environ]:
-            raise InputError(f"`variables` names {', '.join(unset)}, which this machine has not set")
-        remember({name: os.environ[name] for name in options.variables})
-        async with open_engine(
-            options.engine,
-            options=options.engine_options,
-            build_args=options.build_args,
-            max_containers=options.max_containers,
-        ) as engine:
-            yield TaskGrader(engine)
-
     async def areset(self, task: Task, *, seed: int | None = None) -> Observation:
-        plan, engine = await asyncio.to_thread(plan_of, task, self.options), self.resources.engine
-        agent, self._is_lost = plan.folder.config.agent, False
-        await self._bound.tools.containers.make_room(engine, plan.agent, plan.verifier)
-        try:
-            container = await self.start_container(plan.agent, user=user_name(agent.user), engine=engine)
-            self.trial = await Trial.set_up(engine, plan, container)
-        except ContainerBroken as error:
-            raise Refused(f"the container of task {task.label} does not work: {error}") from None
-        if agent.timeout_sec:
-            self._workspace.ends_at = time.monotonic() + agent.timeout_sec
+        self._is_lost = False
+        await self._set_up(task)
         return await super().areset(task, seed=seed)
 
     async def astep(self, action: Action) -> Observation | None:
@@ -124,24 +58,12 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
 
     async def grade(self, answer: str) -> Reward:
         """Run the task's tests on the container. The `answer` has no part in that."""
-        try:
-            run = await self._run_tests()
-        except ContainerLost:
-            await self._require_lost_again(and_tests=True)
-            run = VerifierRun.failed(str(self._workspace.broken))
-        notes = {"tests": hide_known(run.output)[-_STORED_CHARACTERS:]}
-        metrics = {
-            "tests_rigged": float(run.failure == RIGGED),
-            "no_verdict": float(run.failure not in (None, RIGGED)),
-        }
-        if run.failure:
-            return replace(forfeit(self, verifier=run.failure, **notes), metrics=metrics)
-        if run.remarks and run.value < 1:
-            notes["verifier"] = "; ".join(run.remarks)
-        named = {
-            name: value for name, value in run.rewards.items() if name != "reward" or self.options.reward
-        }
-        return Reward(run.value, named | metrics, notes=notes)
+        if not self._is_lost:
+            try:
+                return self._reward_of(await self._run_tests(self._workspace.shell.pids))
+            except ContainerLost:
+                await self._require_lost_again(and_tests=True)
+        return self._reward_of(VerifierRun.failed(str(self._workspace.broken)))
 
     def expected_turn(self) -> Turn:
         return Turn(self.tool_stops())
@@ -149,18 +71,6 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
     def junk(self, task: Task) -> dict[str, str | list[str]]:
         cheats = cheats_for(plan_of(task, self.options).folder)
         return {"nothing": [""], **{cheat.name: [as_turn(cheat.command)] for cheat in cheats}}
-
-    @property
-    def _workspace(self) -> Workspace:
-        workspace = self._bound.tools.containers.workspace
-        assert workspace is not None
-        return workspace
-
-    async def _run_tests(self) -> VerifierRun:
-        if self._is_lost:
-            return VerifierRun.failed(str(self._workspace.broken))
-        with self._bound.tools.containers.apart_from_time_limits():
-            return await self.resources.grade(self.trial, self._workspace.shell.pids)
 
     async def _require_lost_again(self, *, and_tests: bool = False) -> None:
         """If the agent's calls end another container too, it is their doing, and else an outage."""
@@ -175,35 +85,8 @@ class Terminal(ToolEnv[TerminalOptions, TaskGrader]):
                 workspace.broken, self._is_lost = "the agent's commands end the container", True
         if not self._is_lost:
             raise Unavailable(f"the container of task {self.task.label} was stopped from outside")
-        # Unless the engine loses every container.
-        async with Trial.untouched(self.resources.engine, plan) as trial, trial.verifier() as verifier:
-            await verifier.run()
-
-
-def plan_of(task: Task, options: TerminalOptions) -> TaskPlan:
-    if FOLDER not in task.extra:
-        raise InputError(
-            f"task {task.label} names no folder; make it with make_env('terminal').read_tasks(FOLDER)"
-        )
-    folder = TaskFolder.read(Path(task.extra[FOLDER]))
-    if task.extra.get("digest", folder.digest) != folder.digest:
-        raise InputError(f"{folder.path} has changed since its task was read")
-    return TaskPlan.of(folder, options)
+        await self._require_working_engine()
 
 
 def as_turn(command: str) -> str:
     return f"<shell>{command}</shell>"
-
-
-def _path_in(row: Mapping[str, Any]) -> Path:
-    """Every trainer wants a prompt, so the folder may stand there, as text or as the only message."""
-    match pick(row, (FOLDER, *PROMPT, *QUESTION)):
-        case [{"content": str(path)}] | str(path) if 0 < len(path) < 4096 and "\0" not in path:
-            return Path(path.strip())
-    raise InputError(f"a row names its task's folder in the column `{FOLDER}`, or as its whole prompt")
-
-
-@cache
-def _note_skipped(reason: str) -> None:
-    """Once, though the tasks are read several times."""
-    log.warning("skipped: %s", reason)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from rollgym.errors import InputError
+
 
 class TerminalOptions(Struct, frozen=True):
     """The options of the `terminal` environment."""
@@ -25,3 +27,14 @@ class TerminalOptions(Struct, frozen=True):
     def __post_init__(self) -> None:
         if isinstance(self.variables, str):
             force_setattr(self, "variables", tuple(self.variables.replace(",", " ").split()))
+
+
+class TerminalAgentOptions(TerminalOptions, frozen=True):
+    """The options of the `terminal-agent` environment."""
+
+    command: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.engine not in (None, "podman", "docker") and ":" not in str(self.engine):
+            raise InputError(f"a program in a container needs podman or docker, and not {self.engine}")

@@ -105,6 +105,7 @@ class SGLangPolicy(Policy):
         self._checks = {server: ModelCheck(control, server) for server in self._servers}
         self.model = first.model or tokenizer.name
         self.seeded = all(server.deterministic for server in self._servers)
+        self.has_grammar = all(server.has_grammar for server in self._servers)
         config = await asyncio.to_thread(vocabulary.model_config, first)
         self.precision = coarsest(server.precision(config) for server in self._servers)
         self._id_limit = vocabulary.embedding_rows(config) or tokenizer.size
@@ -202,6 +203,8 @@ class SGLangPolicy(Policy):
 
     def _logprob_kind(self, request: Request) -> LogprobKind:
         sampling = request.sampling
-        if not wire.RESHAPING.isdisjoint([*self._extra_names, *sampling.extra]):
+        if request.json_schema is not None or not wire.RESHAPING.isdisjoint(
+            [*self._extra_names, *sampling.extra]
+        ):
             return "constrained"
         return "tempered" if sampling.effective_temperature else "raw"

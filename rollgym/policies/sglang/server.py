@@ -101,6 +101,7 @@ class SGLangServer:
     tokenizer: str | None = None
     window: Window | None = None
     deterministic: bool | None = None
+    has_grammar: bool = True
     #: Its --dtype, which may be "auto".
     dtype: str | None = None
     #: Whether it was told to quantise its weights or its cache.
@@ -189,6 +190,7 @@ async def discover(http: HttpClient, url: URL) -> SGLangServer:
         tokenizer=model.get("tokenizer_path") or model.get("model_path"),
         window=await _window(http, url, info, drafts),
         deterministic=info.get("enable_deterministic_inference"),
+        has_grammar=info.get("grammar_backend") != "none",
         dtype=info.get("dtype"),
         quantises=bool(info.get("quantization")) or is_quantised_cache(info.get("kv_cache_dtype")),
         launch=launch_of(info),

@@ -105,6 +105,8 @@ def request_body(
     if request.end_ids:
         own_ids = body["sampling_params"].get("stop_token_ids") or ()
         body["sampling_params"]["stop_token_ids"] = [*own_ids, *request.end_ids]
+    if request.json_schema is not None:
+        body["sampling_params"]["json_schema"] = msgspec.json.encode(request.json_schema).decode()
     if request.candidates:
         body["token_ids_logprob"] = request.candidates
     if seeded:

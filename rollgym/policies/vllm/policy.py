@@ -103,6 +103,8 @@ class VLLMPolicy(Policy):
     --logprobs-mode. Unset, it is what the server announces, which it does only in dev mode, or else raw.
     """
 
+    has_grammar = True
+
     def __init__(
         self,
         urls: str | Sequence[str],

@@ -52,6 +52,8 @@ def request_body(request: Request, model: str, extra: Mapping[str, Any]) -> dict
     }
     if request.end_ids:
         body["stop_token_ids"] = [*(body.get("stop_token_ids") or ()), *request.end_ids]
+    if request.json_schema is not None:
+        body["structured_outputs"] = {"json": request.json_schema}
     if request.seed_required:
         body["seed"] = request.seed
     return body
@@ -60,7 +62,7 @@ def request_body(request: Request, model: str, extra: Mapping[str, Any]) -> dict
 def logprob_kind(request: Request, extra: Mapping[str, Any], mode: LogprobsMode) -> LogprobKind:
     sampling = request.sampling
     names = {*extra, *sampling.extra}
-    if names & _GRAMMARS:
+    if names & _GRAMMARS or request.json_schema is not None:
         return "constrained"
     if mode == "raw_logprobs":
         return "raw"

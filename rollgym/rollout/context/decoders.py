@@ -1,4 +1,4 @@
-"""The ways to draw a turn: freely, up to the next step, from a set of choices, or by beam search.
+"""The ways to draw a turn: freely, up to the next step, by a grammar, from some choices, or by beam search.
 
 A server's grammars work on text, and may spell a marker in small pieces. So choices are drawn here, by
 walking a trie of token ids with the model's log-probs for the tokens that may come next.
@@ -57,6 +57,18 @@ class StepDecoder:
         generation = await policy.generate(replace(request, stop=(*request.stop, self.separator)))
         step = find_stop(self.tokenizer, generation.ids[: request.max_tokens], [self.separator])
         return Drawn(generation, step_end=step.kept if step else None)
+
+
+@dataclass(frozen=True)
+class GrammarDecoder:
+    """Samples JSON that fits a schema, by the server's own grammar."""
+
+    schema: dict[str, Any]
+
+    async def __call__(self, policy: Policy, request: Request) -> Drawn:
+        generation = await policy.generate(replace(request, json_schema=self.schema))
+        # A grammar cannot be taken up half-way, so an aborted turn starts over.
+        return ABORTED if generation.finish == "abort" else Drawn(generation)
 
 
 class Path(NamedTuple):

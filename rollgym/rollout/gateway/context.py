@@ -1,28 +1,36 @@
 """The token context of one request: where its ids come from, and how its turn is drawn."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from itertools import takewhile
+import dataclasses
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from rollgym.core.records import Action, Finish, Observation, Turn
 from rollgym.core.task import Message
 from rollgym.envs.episode.loop import Ending, Interruption
 from rollgym.envs.episode.session import NextTurn
-from rollgym.errors import InputError
+from rollgym.errors import ServerError
 from rollgym.formats.agent_format import AgentFormat
 from rollgym.formats.deltas import Spans
-from rollgym.formats.template import calling, declare_tool
+from rollgym.formats.template import declare_tool
+from rollgym.rollout.context.decoders import GrammarDecoder
 from rollgym.rollout.context.framing import TokenisedPrompt, is_far_over
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.context.tokens import Model, TokenBudget, TokenContext
-from rollgym.rollout.gateway.apis.fields import arguments_text
 from rollgym.rollout.gateway.history import StoredTurn
-from rollgym.rollout.gateway.neutral import AgentMessage, AgentRequest, RequestRefused
+from rollgym.rollout.gateway.neutral import AgentRequest, RequestRefused
+from rollgym.rollout.gateway.prompts import (
+    all_texts,
+    asking_for_json,
+    later_messages,
+    template_refusals,
+    texts_of,
+    whole_conversation,
+)
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment, checksum
 
@@ -78,7 +86,7 @@ class RequestContext(TokenContext):
     Call `begin`, `extend` or `branch`, and then `draw`.
 
     A turn that must be a call, or must begin with given words, gets that start as the environment's
-    tokens. A reasoning model thinks first.
+    tokens. A reasoning model thinks first, and also before it writes under a grammar.
     """
 
     def __init__(
@@ -101,6 +109,14 @@ class RequestContext(TokenContext):
         elif request.prefill:
             self._forced = [(request.prefill, False)]
         self._text, self._sampled = "", 0
+        # A grammar holds from a reply's first token, so it leaves no way to call a tool or to name a channel.
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        is_plain = not (may_call or self._forced or self._chat.markers.headers)
+        self._grammar = request.schema if is_plain and model.policy.has_grammar else None
+        #: Whether the request's schema is put to the model in words, since no grammar can enforce it.
+        self.asks_for_json = (
+            request.schema is not None and self._grammar is None and request.tool_choice != "required"
+        )
 
     @property
     def begins_thinking(self) -> bool:
@@ -109,7 +125,7 @@ class RequestContext(TokenContext):
     def begin(self) -> None:
         """Start a sequence with the whole conversation, rendered afresh."""
         self._refuse_huge_prompt()
-        with _template_refusals():
+        with template_refusals():
             ids = self._chat.prompt_ids(self._conversation(thoughts=True))
         self._start(ids)
 
@@ -126,7 +142,7 @@ class RequestContext(TokenContext):
     async def draw(self) -> WrittenTurn:
         markers, thinking = self._chat.markers, self.begins_thinking
         self.opens_thought = thinking
-        if self._forced and (frame := self._chat.thought_frame):
+        if (self._forced or self._grammar is not None) and (frame := self._chat.thought_frame):
             self._write([(frame.opening, True)])
             self.opens_thought = True
             text, finish = await self._sample((markers.closing,))
@@ -140,6 +156,8 @@ class RequestContext(TokenContext):
         start_is_hidden = bool(self._forced and self.sequence.pending and self.sequence.pending.messages)
         self._write(self._forced)
 
+        if self._grammar is not None:
+            return await self._sample_json(self._grammar, thinking)
         stop = self._asked.stop
         if not self._asked.parallel_calls and self._asked.tool_choice != "none" and self._chat.call_closing:
             stop += (self._chat.call_closing,)
@@ -153,23 +171,35 @@ class RequestContext(TokenContext):
             self.sequence.segments[-1] = replace(self.sequence.segments[-1], plain=text)
         return WrittenTurn(text, thinking, finish, self._sampled)
 
+    async def _sample_json(self, schema: dict[str, Any], thinking: bool) -> WrittenTurn:
+        model = self._model
+        self._model = dataclasses.replace(
+            model, decoders=dataclasses.replace(model.decoders, free=GrammarDecoder(schema))
+        )
+        try:
+            text, finish = await self._sample(self._asked.stop)
+        except ServerError as error:
+            if re.search("grammar|schema", str(error), re.IGNORECASE):
+                raise RequestRefused(f"the server has no grammar for this schema: {error}") from None
+            raise
+        return WrittenTurn(text, thinking, finish, self._sampled)
+
     def _follow(self, parent: StoredTurn, sequence: TokenSequence) -> None:
         self.sequence, self._prompted = sequence, True
         self._last_calls, self._turn_ended = parent.written_calls, parent.ended_at
         added = self._asked.messages[len(parent.messages) + 1 :]
         results = sum(message.role == "tool" for message in added)
         if self._plan.limits.observation_tokens is None:
-            self._refuse_over_context(_texts(added))
-        with _template_refusals():
-            self.append(Observation(tuple(Message(message.role, message.text) for message in added)), results)
+            self._refuse_over_context(texts_of(added))
+        with template_refusals():
+            messages = self._with_schema(later_messages(added, self._chat, thoughts=False))
+            self.append(Observation(tuple(messages)), results)
         if self._overflowed:
             raise LimitReached("tokens")
 
     def _refuse_huge_prompt(self) -> None:
         """Tokenising one would hold up every other episode for many seconds."""
-        asked, limits = self._asked, self._plan.limits
-        tools = msgspec.json.encode(asked.tools).decode()
-        texts = [asked.instructions, asked.prefill, tools, *_texts(asked.messages)]
+        texts, limits = all_texts(self._asked), self._plan.limits
         if self._number or limits.prompt_tokens is None:
             self._refuse_over_context(texts)
         elif limits.overlong in (None, "error", "filter") and self._is_far_over(texts, limits.prompt_tokens):
@@ -195,22 +225,11 @@ class RequestContext(TokenContext):
         self.sequence, self._prompted = TokenSequence(prompt), True
 
     def _conversation(self, *, thoughts: bool) -> list[Message]:
-        """As a template takes it. Many allow one system message only, so those at the start are joined."""
-        asked = self._asked
-        leading = list(takewhile(lambda message: message.role == "system", asked.messages))
-        system = "\n\n".join(filter(None, (asked.instructions, *(message.text for message in leading))))
-        messages = [Message("system", system)] if system else []
-        for message in asked.messages[len(leading) :]:
-            extra: dict[str, Any] = {}
-            if thoughts and message.thought:
-                extra[self._chat.thought_key] = message.thought
-            if message.calls:
-                # The template gives them ids of the form that it needs.
-                calls = [replace(call, id=None) for call in message.calls]
-                messages.append(calling(calls, message.text, **extra))
-            else:
-                messages.append(Message(message.role, message.text, extra))
-        return messages
+        return self._with_schema(whole_conversation(self._asked, self._chat, thoughts=thoughts))
+
+    def _with_schema(self, messages: list[Message]) -> list[Message]:
+        schema = self._asked.schema
+        return asking_for_json(messages, schema) if schema is not None and self.asks_for_json else messages
 
     def _write(self, spans: Spans) -> None:
         """Add the environment's tokens to the turn."""
@@ -268,21 +287,6 @@ class RequestContext(TokenContext):
         return self._plan.limits.tokens - sum(used)
 
 
-def _texts(messages: Sequence[AgentMessage]) -> Iterator[str]:
-    """What every template shows of them. Some leave out thoughts."""
-    for message in messages:
-        yield from (message.role, message.text, *map(arguments_text, message.calls))
-
-
 def _unanswered_tokens(sequence: TokenSequence) -> int:
     """The length of the messages that have had no turn yet, and that count only once they do."""
     return len(sequence.pending.ids) if sequence.pending else 0
-
-
-@contextmanager
-def _template_refusals() -> Iterator[None]:
-    """Messages that the chat template will not take are the request's fault, and not the episode's."""
-    try:
-        yield
-    except (InputError, RecursionError) as error:
-        raise RequestRefused(str(error), field="messages") from None

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -15,7 +14,8 @@ from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.records import Reward
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.settings import Limits
-from rollgym.envs.agent import AgentEnv, AgentSession
+from rollgym.envs.agent.env import AgentEnv
+from rollgym.envs.agent.session import AgentSession
 from rollgym.envs.env import Env
 from rollgym.envs.episode.loop import Ending, Graded
 from rollgym.envs.episode.pool import Pool
@@ -27,9 +27,11 @@ from rollgym.rollout.episode import trajectory_of, with_grade
 from rollgym.rollout.gateway.context import CallerAborted
 from rollgym.rollout.gateway.conversation import Conversation
 from rollgym.rollout.gateway.history import fork_metrics
-from rollgym.rollout.gateway.neutral import AgentRequest, AgentTool, RequestRefused
+from rollgym.rollout.gateway.neutral import AgentRequest, RequestRefused
+from rollgym.rollout.gateway.remarks import overridden
 from rollgym.rollout.gateway.server import GatewayServer
 from rollgym.rollout.plan import EpisodePlan
+from rollgym.rollout.roles import with_role_grades
 from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -54,12 +56,12 @@ class ToolModels:
         if calls != "tags":
             self._native  # noqa: B018  (a format that was asked for is checked at start-up)
 
-    def offering(self, tools: Sequence[AgentTool], limits: Limits) -> Model:
+    def offering(self, request: AgentRequest, limits: Limits) -> Model:
         chat = self._plain
-        if tools:
-            key = msgspec.json.encode(tools)
+        if request.tools:
+            key = msgspec.json.encode((request.tools, request.deferred))
             if key not in self._formats:
-                self._formats[key] = _offering(self._native, tools)
+                self._formats[key] = _offering(self._native, request)
             chat = self._formats[key]
         return dataclasses.replace(
             self._model, chat=chat, framing=self._model.framing.under(limits).using(chat)
@@ -108,16 +110,14 @@ class Gateway:
         )
         conversation = Conversation(
             plan,
-            partial(self._model_for, plan),
+            self._model_for,
             session,
             keep_thoughts=self._env_class.keep_thoughts,
         )
 
         def so_far() -> Trajectory:
-            # The sequences in which something was sampled. Failing that, the first prompt.
-            kept = [one for one in conversation.sequences if one.segments] or conversation.sequences[:1]
-            cut = kept[0].prompt.cut if kept else 0
-            return trajectory_of(plan, [one.sequences()[0] for one in kept], session.actions, cut)
+            episode = trajectory_of(plan, conversation.sequences(), session.actions, conversation.prompt_cut)
+            return replace(episode, notes=conversation.remarks.notes | session.notes)
 
         plan.progress.session, plan.progress.so_far = session, so_far
         self._running[plan.key] = conversation
@@ -141,9 +141,12 @@ class Gateway:
             raise cause
         if not finished:
             return so_far()
-        grade = agent.result()
-        episode = with_grade(so_far(), Graded.of(session, self._ending(conversation), grade))
-        return replace(episode, metrics=fork_metrics(episode.sequences) | episode.metrics)
+        grade, played = agent.result(), so_far()
+        episode = with_grade(played, Graded.of(session, self._ending(conversation, session), grade))
+        broken = sum(call.error is not None for action in episode.actions for call in action.calls)
+        metrics = fork_metrics(episode.sequences) | {"broken_calls": float(broken)} | episode.metrics
+        episode = replace(episode, metrics=metrics, notes=played.notes | episode.notes)
+        return with_role_grades(episode, session.role_grades)
 
     async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
         try:
@@ -158,11 +161,18 @@ class Gateway:
         finally:
             await cancel_all(conversation.close())
 
-    def _ending(self, conversation: Conversation) -> Ending:
+    def _ending(self, conversation: Conversation, session: AgentSession) -> Ending:
         _fail_if_refused(conversation)
-        if not (conversation.has_turns or conversation.limit):
+        # An opponent may lose a game before the trained player has moved.
+        was_decided = conversation.has_untrained_turns and session.role_grades
+        if not (conversation.has_turns or conversation.limit or was_decided):
+            if printed := list(session.notes.values()):
+                raise Refused(
+                    f"the program ended before the model had written anything: {printed[-1].strip()[-500:]}"
+                )
+            where = " in a trained role" if conversation.has_untrained_turns else ""
             raise Refused(
-                f"{self._env_class.__name__}.solve returned before the model had written anything; "
+                f"{self._env_class.__name__}.solve returned before the model had written anything{where}; "
                 "does its agent use endpoint.url and endpoint.key, and wait for the reply?"
             )
         return Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
@@ -175,13 +185,12 @@ class Gateway:
             )
 
     def _model_for(self, plan: EpisodePlan, request: AgentRequest) -> Model:
-        in_force = {"temperature": plan.sampling.temperature, "top_p": plan.sampling.top_p}
-        if ignored := sorted(name for name, value in request.sampling.items() if in_force.get(name) != value):
+        if ignored := overridden(request, plan.sampling):
             self._warn_once(
                 "sampling",
                 f"has an agent that sets {', '.join(ignored)}; the run's or the trainer's settings are used",
             )
-        return self._models.offering(request.tools, plan.limits)
+        return self._models.offering(request, plan.limits)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -189,11 +198,13 @@ class Gateway:
             log.warning("%s %s", self._env_class.__name__, message)
 
 
-def _offering(chat: AgentFormat, tools: Sequence[AgentTool]) -> AgentFormat:
+def _offering(chat: AgentFormat, request: AgentRequest) -> AgentFormat:
     try:
-        return chat.offering(tools)
+        chat = chat.offering(request.tools)
+        chat.parser = chat.parser.offering(request.deferred)
     except InputError as error:
         raise RequestRefused(str(error), field="tools") from None
+    return chat
 
 
 def _fail_if_refused(conversation: Conversation) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile
 from typing import Literal, NamedTuple, get_args
@@ -58,19 +58,24 @@ class Placement(NamedTuple):
 
 
 class History:
-    """An episode's turns. They are matched by what they say, so a client may respell a call's JSON."""
+    """One role's turns. They are matched by what they say, so a client may respell a call's JSON."""
 
     def __init__(self, keep_thoughts: bool) -> None:
         self._keep_thoughts = keep_thoughts
         self._by_id: dict[str, StoredTurn] = {}
         self._by_length: defaultdict[int, list[StoredTurn]] = defaultdict(list)
 
-    def __len__(self) -> int:
-        return len(self._by_id)
-
     def add(self, turn: StoredTurn) -> None:
         self._by_id[turn.id] = turn
         self._by_length[len(turn.messages)].append(turn)
+
+    def reply(self, turn_id: str) -> AgentMessage | None:
+        turn = self._by_id.get(turn_id)
+        return turn.reply if turn else None
+
+    @property
+    def ids(self) -> Collection[str]:
+        return self._by_id.keys()
 
     def complete(self, request: AgentRequest) -> AgentRequest:
         """The request with its whole conversation, in the form in which turns are compared."""

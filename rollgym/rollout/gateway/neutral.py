@@ -14,6 +14,10 @@ ToolChoice = Literal["auto", "none", "required"]
 ReplyEnd = Literal["end", "calls", "stop", "length"]
 
 
+#: The one argument of a tool that takes free text.
+TEXT_ARGUMENT = "input"
+
+
 class AgentMessage(Struct, frozen=True, gc=False):
     """A message, in any of the APIs.
 
@@ -33,6 +37,10 @@ class AgentTool(Struct, frozen=True):
     name: str
     description: str
     schema: dict[str, Any]
+    #: How the agent gets a call: as arguments, as the text of the one argument `input`, or as a tool search.
+    kind: Literal["function", "text", "search"] = "function"
+    #: The agent's namespace for it. `name` starts with that and a dot if another tool has the same name.
+    namespace: str = ""
 
 
 class AgentRequest(Struct, frozen=True, kw_only=True):
@@ -44,17 +52,26 @@ class AgentRequest(Struct, frozen=True, kw_only=True):
     #: Words that the reply must begin with.
     prefill: str = ""
     tools: tuple[AgentTool, ...] = ()
+    #: Tools that the model learns of from a tool's result, and not from its prompt.
+    deferred: tuple[AgentTool, ...] = ()
     tool_choice: ToolChoice = "auto"
     #: The tool that a required call must name.
     tool_name: str | None = None
     parallel_calls: bool = True
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    #: The JSON schema that a reply in words must fit.
+    schema: dict[str, Any] | None = None
+    #: The names of the fields and hosted tools that have no effect.
+    ignored: tuple[str, ...] = ()
     #: The agent's sampling settings, by the API's names. The run's win.
     sampling: dict[str, Any] = {}
     model: str = ""
     stream: bool = False
     stream_usage: bool = False
+
+    def tool(self, name: str) -> AgentTool | None:
+        return next((tool for tool in (*self.tools, *self.deferred) if tool.name == name), None)
 
 
 class AgentReply(Struct, frozen=True, kw_only=True):
@@ -71,6 +88,7 @@ class RequestProblem(Enum):
 
     INVALID = 400, None
     LIMIT = 400, "context_length_exceeded"
+    HOSTED = 400, "unsupported_tool"
     KEY = 401, "invalid_api_key"
     ROUTE = 404, "unknown_url"
     SIZE = 413, "request_too_large"

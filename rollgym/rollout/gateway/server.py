@@ -12,14 +12,22 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.secrets.hiding import hide_known
-from rollgym.envs.agent import Endpoint
+from rollgym.envs.agent.endpoint import Endpoint, Roles, split_key
 from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
-from rollgym.rollout.gateway.neutral import AgentReply, AgentRequest, RequestProblem, RequestRefused
+from rollgym.rollout.gateway.neutral import (
+    AgentMessage,
+    AgentReply,
+    AgentRequest,
+    RequestProblem,
+    RequestRefused,
+)
+from rollgym.rollout.gateway.prompts import without_billing_line
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS
 
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -31,12 +39,8 @@ _APIS: dict[str, Api] = {
     "/responses": responses,
     "/messages": messages,
 }
-_COUNTING_ROUTES = ("/messages/count_tokens", "/responses/input_tokens")
+_COUNTING: dict[str, Api] = {"/messages/count_tokens": messages, "/responses/input_tokens": responses}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_MODELS = {
-    "object": "list",
-    "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "rollgym"}],
-}
 #: A whole batch of agents connects at once.
 _BACKLOG = 4096
 
@@ -70,14 +74,18 @@ class Retries:
     """
 
     def __init__(self) -> None:
-        self._exchanges: defaultdict[tuple[int, int, str | None], list[Exchange]] = defaultdict(list)
+        self._exchanges: defaultdict[tuple[str, int, int, str | None], list[Exchange]] = defaultdict(list)
 
     def exchange(
-        self, body: bytes, headers: Mapping[str, str], begin: Callable[[], asyncio.Task[AgentReply]]
+        self,
+        role: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        begin: Callable[[], asyncio.Task[AgentReply]],
     ) -> Exchange:
         """The exchange that this request repeats, or else a new one."""
         key = headers.get("Idempotency-Key")
-        earlier = self._exchanges[len(body), hash(body), key]
+        earlier = self._exchanges[role, len(body), hash(body), key]
         if abandoned := next((exchange for exchange in earlier if exchange.abandoned), None):
             return abandoned
         # OpenAI's and Anthropic's clients count their tries in this header.
@@ -88,7 +96,13 @@ class Retries:
 
 
 class Answerer(Protocol):
-    def answer(self, request: AgentRequest) -> asyncio.Task[AgentReply]:
+    roles: Roles
+
+    def recall(self, reply_id: str) -> AgentMessage | None: ...
+
+    def count_tokens(self, request: AgentRequest) -> int: ...
+
+    def answer(self, request: AgentRequest, role: str) -> asyncio.Task[AgentReply]:
         """The task, or this call itself, raises `RequestRefused` if there is to be no reply."""
 
     def refused(self, refusal: RequestRefused, body: bytes) -> None:
@@ -127,21 +141,32 @@ class GatewayServer:
         key = f"rg-{secrets.token_hex(24)}"
         self._episodes[key] = episode, Retries()
         try:
-            yield Endpoint(self._url, key)
+            yield Endpoint(self._url, key, MAIN_ROLE, episode.roles)
         finally:
             del self._episodes[key]
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         # Anthropic's client adds a /v1 of its own.
         path = http.path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
-        api = _APIS.get(path, messages if "anthropic-version" in http.headers else chat_completions)
+        by_header = messages if "anthropic-version" in http.headers else chat_completions
+        api = _APIS.get(path) or _COUNTING.get(path) or by_header
         try:
-            key = self._key(http)
-            if http.method == "POST" and path not in _COUNTING_ROUTES:
+            key, _ = self._key(http)
+            episode = self._episodes[key][0]
+            # Only a POST for a turn can fail the episode, which loses nothing by any other.
+            if http.method == "POST" and path in _COUNTING:
+                request = _request(api, await _read(http), episode)
+                return _json(
+                    {"object": "response.input_tokens", "input_tokens": episode.count_tokens(request)}
+                )
+            if http.method == "POST":
                 return await self._post(http, key, path, api)
             if (http.method, path) == ("GET", "/models"):
-                return _json(_MODELS)
-            raise _no_route(http)  # which asks for no turn, so the episode loses nothing by it
+                card = {"object": "model", "created": 0, "owned_by": "rollgym"}
+                return _json(
+                    {"object": "list", "data": [{"id": role, **card} for role in episode.roles.trained]}
+                )
+            raise _no_route(http)
         except RequestRefused as refusal:
             response = _json(api.error(refusal), refusal.problem.status)
             if refusal.problem is RequestProblem.LIMIT:
@@ -159,26 +184,26 @@ class GatewayServer:
                 raise _no_route(http)
             return await self._answer(http, api, body)
         except RequestRefused as refusal:
-            if refusal.problem in (RequestProblem.INVALID, RequestProblem.ROUTE, RequestProblem.SIZE):
+            if refusal.problem not in (RequestProblem.LIMIT, RequestProblem.KEY, RequestProblem.STOPPED):
                 episode.refused(refusal, body)
             raise
 
-    def _key(self, http: web.Request) -> str:
+    def _key(self, http: web.Request) -> tuple[str, str]:
+        """The key of the request's episode, and the number of its role."""
         bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
-        for key in (bearer, http.headers.get("X-Api-Key", "")):
-            if key in self._episodes:
-                return key
+        for key, number in map(split_key, (bearer, http.headers.get("X-Api-Key", ""))):
+            if key in self._episodes and self._episodes[key][0].roles.of_request(number, ""):
+                return key, number
         raise RequestRefused(
             "the key is not that of a running episode; use `endpoint.key`", RequestProblem.KEY
         )
 
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
-        episode, retries = self._episodes[self._key(http)]  # it may have ended while the body came
-        try:
-            request = api.read(decode_object(body))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise RequestRefused(f"the body is not a JSON object: {error}") from None
-        exchange = retries.exchange(body, http.headers, lambda: episode.answer(request))
+        key, number = self._key(http)  # the episode may have ended while the body came
+        episode, retries = self._episodes[key]
+        request = _request(api, body, episode)
+        role = episode.roles.of_request(number, request.model) or MAIN_ROLE
+        exchange = retries.exchange(role, body, http.headers, lambda: episode.answer(request, role))
         with exchange.delivering():
             await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)
             if not exchange.reply.done():
@@ -187,6 +212,13 @@ class GatewayServer:
         if request.stream:
             return web.Response(body=b"".join(api.stream(reply, request)), headers=_STREAM_HEADERS)
         return _json(api.write(reply, request))
+
+
+def _request(api: Api, body: bytes, episode: Answerer) -> AgentRequest:
+    try:
+        return without_billing_line(api.read(decode_object(body), episode.recall))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestRefused(f"the body is not a JSON object: {error}") from None
 
 
 def _no_route(http: web.Request) -> RequestRefused:

@@ -18,8 +18,8 @@ from rollgym.rollout.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-#: A task, the samples to play, and their group seed.
-Group = tuple[Task, list[int], int]
+#: A task, the samples to play, their group seed, and the earlier episodes that a group shape needs.
+Group = tuple[Task, list[int], int, list[Trajectory]]
 # Without a limit, a task that crashes its process would do so for ever.
 _RESTARTS = 8
 _POLL_SECONDS = 0.5

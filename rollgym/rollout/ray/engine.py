@@ -10,6 +10,7 @@ from rollgym.errors import require_at_least_one, require_extra
 from rollgym.rollout.distinct import group_sizes, samples_to_play
 from rollgym.rollout.engine import Engine
 from rollgym.rollout.faults.handling import OutageWatch
+from rollgym.rollout.group_shaping import Earlier, rest_of_group
 from rollgym.rollout.plan import Epochs
 from rollgym.rollout.ray.cluster import Cluster, Group
 from rollgym.rollout.trajectory import Trajectory
@@ -55,6 +56,7 @@ class RayEngine:
         *,
         skip: Container[tuple[str, str, int]] = (),
         group_seed: int | None = None,
+        earlier: Earlier | None = None,
     ) -> AsyncGenerator[Trajectory, None]:
         """Play `n` episodes of each task, as `Engine.stream` does.
 
@@ -64,17 +66,22 @@ class RayEngine:
         engine = self.engine
         groups_each = math.ceil(engine.concurrency / n)
         outages = OutageWatch(engine.settings.max_failures)
-        groups = self._groups(tasks, n, skip, group_seed)
+        groups = self._groups(tasks, n, skip, group_seed, earlier)
         async with aclosing(self.cluster.play(groups, groups_each)) as episodes:
             async for episode in episodes:
                 yield episode
                 outages.check(episode)
 
     def _groups(
-        self, tasks: Iterable[Task], n: int, skip: Container[tuple[str, str, int]], group_seed: int | None
+        self,
+        tasks: Iterable[Task],
+        n: int,
+        skip: Container[tuple[str, str, int]],
+        group_seed: int | None,
+        earlier: Earlier | None,
     ) -> Iterator[Group]:
         """The seeds are settled here, since a task may go to another worker each time."""
         for task in tasks:
             if samples := samples_to_play(task, n, skip, self._group_sizes):
                 seed = self._epochs.group_seed(task, samples, group_seed, making_up=len(samples) < n)
-                yield task, samples, seed
+                yield task, samples, seed, rest_of_group(self.engine.routes, task, samples, n, earlier)

@@ -4,16 +4,17 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.concurrency.holding import Holder
+from rollgym.core.settings import SHAPE_SETTINGS
 from rollgym.core.task import Task
 from rollgym.envs.spec import EnvSpec, MixSpec
 from rollgym.errors import InputError, first_line
@@ -43,11 +44,11 @@ class PackedEngine(NamedTuple):
         policy = target_of(type(engine.policy))
         routes = [part for route in engine.spec.routes.values for part in (route.spec.target, route.calls)]
         # These name their files by absolute paths.
-        scorer, shapes = (
-            engine.scoring and engine.scoring.scorer,
-            engine.shaping.shapes if engine.shaping else (),
-        )
-        settings = structs.replace(engine.settings, scorer=scorer, shape=shapes)
+        scorer = engine.scoring and engine.scoring.scorer
+        settings = structs.replace(engine.settings, scorer=scorer)
+        shapes = [
+            one for route in engine.routes.values for name in SHAPE_SETTINGS for one in getattr(route, name)
+        ]
         targets = (policy, *routes, *shapes, settings.calls, scorer and scorer.model)
         names = filter(None, map(_file_target, targets))
         files = {
@@ -80,8 +81,8 @@ class PackedEngine(NamedTuple):
         policy, spec, settings, inherited = cloudpickle.loads(self.engine)
         if settings.scorer:
             settings.scorer.model = _moved(settings.scorer.model, root)
-        shapes = tuple(_moved(shape, root) for shape in settings.shape)
-        settings = structs.replace(settings, calls=_moved(settings.calls, root), shape=shapes)
+        shapes = _moved_shapes(structs.asdict(settings), root)
+        settings = structs.replace(settings, calls=_moved(settings.calls, root), **shapes)
         engine = Engine.of(policy, _moved_spec(spec, root), settings)
         engine.inherited_template_args = inherited
         return engine
@@ -96,11 +97,18 @@ def _moved(target: T, root: Path) -> T | str:
     return f"{root}{target}" if _file_target(target) else target
 
 
+def _moved_shapes(settings: Mapping[str, Any], root: Path) -> dict[str, Any]:
+    given = [name for name in SHAPE_SETTINGS if settings.get(name)]
+    return {name: tuple(_moved(shape, root) for shape in settings[name]) for name in given}
+
+
 def _moved_spec(spec: EnvSpec, root: Path) -> EnvSpec:
     if not isinstance(spec, MixSpec):
         return replace(spec, target=_moved(spec.target, root))
     routes = {
-        pattern: route | {"env": _moved(route["env"], root), "calls": _moved(route.get("calls"), root)}
+        pattern: route
+        | {"env": _moved(route["env"], root), "calls": _moved(route.get("calls"), root)}
+        | _moved_shapes(route, root)
         for pattern, route in spec.given["routes"].items()
     }
     return replace(spec, given={"routes": routes})
@@ -117,14 +125,18 @@ class Worker:
     async def inspect(self, question: Callable[[Engine], T]) -> T:
         return question(await self._engine())
 
-    async def play(self, task: Task, samples: list[int], group_seed: int) -> list[Trajectory]:
+    async def play(
+        self, task: Task, samples: list[int], group_seed: int, earlier: list[Trajectory]
+    ) -> list[Trajectory]:
         runner = (await self._engine()).runner
+        group = runner.open_group(task, len(samples), earlier)
 
-        async def one(sample: int) -> Trajectory:
+        async def one(sample: int) -> list[Trajectory]:
             async with self._slots:
-                return await runner.member(runner.plan(task, sample, group_seed=group_seed))
+                return await runner.member(runner.plan(task, sample, group_seed=group_seed), group)
 
-        return await gather_or_cancel(runner.spawn(one(sample)) for sample in samples)
+        played = await gather_or_cancel(runner.spawn(one(sample)) for sample in samples)
+        return [episode for episodes in played for episode in episodes]
 
     async def close(self) -> None:
         await self._stack.aclose()

@@ -13,6 +13,7 @@ import anyio
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.shared.exceptions import ConnectionClosedError
 
+from rollgym.core.text import note_for_media
 from rollgym.errors import Refused, ToolError, Unavailable, first_line
 from rollgym.tools.mcp.transport import Address, Command, HttpExchange, HttpTransport, watch_exchange
 from rollgym.tools.tool import Result
@@ -186,7 +187,7 @@ def _block_text(block: types.ContentBlock) -> str:
             return text
         case types.ResourceLink(uri=uri):
             return str(uri)
-    return f"[{block.type} left out: it is not text]"
+    return note_for_media(block.type)
 
 
 def _is_shown(value: Any, texts: list[str]) -> bool:

@@ -26,8 +26,9 @@ from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.retrieval.client import RetrieveClient
 from rollgym.rollout.context.framing import PromptTooLong
+from rollgym.rollout.group_shaping import group_function
 from rollgym.rollout.routes import settle_routes
-from rollgym.rollout.shaping import Shaping
+from rollgym.rollout.shaping import load_shapes
 from rollgym.runs.recording import check_folder
 from rollgym.scorers.scorer import make_scorer
 from rollgym.trainers.check.findings import Findings
@@ -103,17 +104,26 @@ class Check:
         # A plain mapping may be for any trainer.
         settings = read_settings(others, TRAINERS if entry.trainer == "trl" else [entry.trainer], problems)
         self.findings.problems += (f"{subject}: {problem}" for problem in problems)
-        sound: dict[str, Any] = {"scorer": None, "shape": (), "limits": Limits(), "calls": "tags"}
+        sound: dict[str, Any] = {
+            "scorer": None,
+            "shape": (),
+            "group_shape": (),
+            "limits": Limits(),
+            "calls": "tags",
+        }
         with self.findings.catch(subject):
             sound["scorer"] = make_scorer(settings.scorer)
         with self.findings.catch(subject):
-            Shaping.of(settings.shape)
+            load_shapes(settings.shape)
             sound["shape"] = settings.shape
+        with self.findings.catch(subject):
+            list(map(group_function, settings.group_shape))
+            sound["group_shape"] = settings.group_shape
         with self.findings.catch(subject):
             named = as_spec(given.get("env"), given.get("options"))
             settle_routes(named, Settings()).map(lambda route: route.spec.options)
             spec = named
-            settle_routes(spec, settings)
+            settle_routes(spec, replace(settings, shape=sound["shape"], group_shape=sound["group_shape"]))
             sound |= {"limits": settings.limits, "calls": settings.calls}
         if len(self.findings.problems) == before:
             self.findings.passed.append(subject)
@@ -192,7 +202,9 @@ class Check:
                 async with route.open() as pool:
                     yield pool, None
             return
-        own = replace(settings, limits=route.limits, calls=route.calls, scorer=None, record=None)
+        own = replace(
+            settings, limits=route.limits, calls=route.calls, scorer=None, record=None, group_shape=()
+        )
         player = await Player(route.spec, own, _NoModel(), self._tokenizer).open()
         try:
             yield player.engine.runner.routes.values[0].pool, player

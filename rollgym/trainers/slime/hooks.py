@@ -6,8 +6,16 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rollgym.errors import InputError
 from rollgym.trainers.outcome import group_advantages, step_metrics
-from rollgym.trainers.slime.samples import KEY, is_failed, is_later_sequence, is_left_out
+from rollgym.trainers.slime.samples import (
+    KEY,
+    awaits_group,
+    is_failed,
+    is_later_sequence,
+    is_left_out,
+    role_of,
+)
 
 log = logging.getLogger(__name__)
 _SCALED = ("grpo", "gspo", "cispo")
@@ -18,15 +26,17 @@ def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], l
 
     Give it as `--custom-reward-post-process-path`.
 
-    Returns each sample's reward and its advantage, which an episode's samples share.
+    Returns each sample's reward and its advantage, which the samples of one role in one episode share.
     """
-    episode_of = [_episode_key(sample, position) for position, sample in enumerate(samples)]
+    episode_of = [
+        (*_episode_key(sample, position), role_of(sample)) for position, sample in enumerate(samples)
+    ]
     episodes = dict(zip(episode_of, samples, strict=True))
     rewards = [_trained_reward(sample, args) for sample in episodes.values()]
     raw, advantages = _filled(rewards), [reward or 0.0 for reward in rewards]
     if _uses_baseline(args):
         scale = args.advantage_estimator in _SCALED and args.grpo_std_normalization
-        groups = [sample.group_index for sample in episodes.values()]
+        groups = [(sample.group_index, role_of(sample)) for sample in episodes.values()]
         advantages = group_advantages(rewards, groups, scale=scale)
     place = {key: at for at, key in enumerate(episodes)}
     return [raw[place[key]] for key in episode_of], [advantages[place[key]] for key in episode_of]
@@ -76,6 +86,11 @@ def _episode_key(sample: Any, position: int) -> tuple[str, int]:
 
 def _trained_reward(sample: Any, args: Any) -> float | None:
     reward = sample.get_reward_value(args)  # first, since it may raise an error of the rollout's
+    if awaits_group(sample):
+        raise InputError(
+            f"group {sample.group_index} has not been through its group shape, which needs all "
+            "--n-samples-per-prompt samples of a group to be played in one process"
+        )
     return None if is_left_out(sample) else float(reward)
 
 

@@ -31,6 +31,7 @@ class SampleOrigin(NamedTuple):
     #: The sample's group, which is empty if it is not known, and its number in that group.
     group: str
     number: int
+    group_size: int
     #: The source that the task gets, if the sample's metadata names none.
     source: str
     #: Set if another evaluation set has the same source, so that the record must tell the two apart.
@@ -60,20 +61,19 @@ class Origins:
         if self._training and self._routed:
             source = source or Path(self._args.prompt_data.partition("@[")[0]).stem
         group = "" if sample.group_index is None else str(sample.group_index)
-        return SampleOrigin(group, (sample.index or 0) % size, source or "slime", file=self._training)
+        return SampleOrigin(group, (sample.index or 0) % size, size, source or "slime", file=self._training)
 
     def of_evaluation(self, sample: Any, sampling_params: Mapping[str, Any]) -> SampleOrigin:
         index = sample.index or 0
         rows = self._set_of(sample, sampling_params)
         if rows is None:  # a rollout function of the user's own made the sample
-            return SampleOrigin(
-                "", index % (getattr(self._args, "n_samples_per_eval_prompt", None) or 1), "slime"
-            )
+            size = getattr(self._args, "n_samples_per_eval_prompt", None) or 1
+            return SampleOrigin("", index % size, size, "slime")
         name = rows.settings.name
         row, number = divmod(index, rows.samples_per_row)
         source = self._source(rows, sample) or name
         set_name = name if self._sets_of_source[source] > 1 else None
-        return SampleOrigin(f"eval-{name}-{row}", number, source, set_name, rows)
+        return SampleOrigin(f"eval-{name}-{row}", number, rows.samples_per_row, source, set_name, rows)
 
     def _set_of(self, sample: Any, sampling_params: Mapping[str, Any]) -> "_Rows | None":
         holding = [rows for rows in self._sets if rows.could_give(sample, sampling_params)]

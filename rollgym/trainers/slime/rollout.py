@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from rollgym.core.seeds import derive_seed
-from rollgym.core.settings import Limits, Sampling, Settings
+from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Rendered, Task
 from rollgym.data.survey import Survey
-from rollgym.envs.spec import MixSpec
+from rollgym.envs.spec import MixSpec, Route
 from rollgym.errors import InputError
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.rollout.distinct import require_group_size
+from rollgym.rollout.shaping import with_trainers_reward
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.rows import to_task
@@ -25,7 +26,7 @@ from rollgym.trainers.slime import samples
 from rollgym.trainers.slime.flags import add_log_hooks, check_flags, warn_of_flags
 from rollgym.trainers.slime.origins import Origins, SampleOrigin
 from rollgym.trainers.slime.rows import KeptColumns
-from rollgym.trainers.slime.siblings import Groups, Siblings, each_sample
+from rollgym.trainers.slime.siblings import Groups, Siblings, WaitingGroups, each_sample
 from rollgym.trainers.slime.teacher import Teacher, has_served_teacher, trains_on_teacher_alone
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class _SlimeRollouts:
 
     def __init__(self, args: Any) -> None:
         self._args = args
-        self._groups = Groups(args)
+        self._groups, self._waiting = Groups(args), WaitingGroups()
         self._returns_lists = False
         self._fatal: Exception | None = None
 
@@ -84,11 +85,15 @@ class _SlimeRollouts:
                 f"an episode of task {task.label} restarted its context, and slime must know of that from "
                 "the start. Have the environment's classmethod `may_restart` return True"
             )
+        if not evaluation:
+            episode = _with_keyed_reward(args, player.route(task).settings, episode)
         filled = samples.fill(
             sample, episode, args, filler=player.filler, group=origin.group, evaluation=evaluation
         )
-        _check_reward_key(args, player.settings, episode)
-        await _record(player, episode, origin, evaluation)
+        if player.route(task).group_shaping and episode.status != "aborted":
+            await self._shape_with_group(player, task, episode, filled, origin, evaluation)
+        else:
+            await _record(player, episode, origin, evaluation)
         if evaluation or episode.status == "aborted":
             return sample
         if self._teacher:
@@ -99,6 +104,26 @@ class _SlimeRollouts:
         if not trains_on_teacher_alone(args):
             self._groups.add(result, origin.number)
         return result
+
+    async def _shape_with_group(
+        self,
+        player: Player,
+        task: Task,
+        episode: Trajectory,
+        filled: list[Any],
+        origin: SampleOrigin,
+        evaluation: bool,
+    ) -> None:
+        samples.mark_awaiting_group(filled)
+        if not (members := self._waiting.add(origin.group, origin.group_size, episode, filled)):
+            return
+        if evaluation:  # the next one has groups of the same names
+            self._waiting.discard(origin.group)
+        shaped = await player.shape_group(task, [one for one, _ in members])
+        for one, (_, own) in zip(shaped, members, strict=True):
+            samples.fill_outcome(own, one, self._args, group=origin.group, evaluation=evaluation)
+        for one in shaped:
+            await _record(player, one, origin, evaluation)
 
     async def generate_or_stop_training(self, sample: Any, sampling_params: Mapping[str, Any]) -> Any:
         """After an error, gives samples that raise it when the training step reads their reward.
@@ -135,6 +160,8 @@ class _SlimeRollouts:
         tokenizer = getattr(_slimes_state(args), "tokenizer", None) or args.hf_checkpoint
         player = Player(spec, settings, policy, tokenizer, getattr(args, "apply_chat_template_kwargs", None))
         check_flags(args, settings, may_restart=player.engine.may_restart)
+        if player.shapes_groups and trains_on_teacher_alone(args):
+            raise InputError("`group_shape` would have no effect, since only the teacher is trained on")
         add_log_hooks(args)
         warn_of_flags(args, player)
         self._returns_lists = player.engine.may_restart
@@ -213,14 +240,20 @@ def _task(player: Player, args: Any, sample: Any, origin: SampleOrigin, survey: 
     return to_task(player.task_maker, row, source, survey, [origin.file])
 
 
-def _check_reward_key(args: Any, settings: Settings, episode: Trajectory) -> None:
-    """An environment names its metrics only when it grades, so this cannot be checked earlier."""
+def _with_keyed_reward(args: Any, route: Route, episode: Trajectory) -> Trajectory:
+    """The episode with the metric that --reward-key trains on, if it names one.
+
+    An environment names its metrics only when it grades, so this cannot be checked earlier.
+    """
     key = getattr(args, "reward_key", None)
-    if settings.shape and key in episode.metrics:
+    if key not in episode.metrics:
+        return episode
+    if route.shape or route.group_shape:
         raise InputError(
             f"--reward-key {key} would train on that metric, and not on what `shape` gives. "
             "Leave the flag out, and have the `shape` function return the metric"
         )
+    return with_trainers_reward(episode, episode.metrics[key], f"--reward-key {key}")
 
 
 async def _record(player: Player, episode: Trajectory, origin: SampleOrigin, evaluation: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.errors import ServerError
 from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory, with_turns
@@ -17,6 +18,7 @@ from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 KEY = "rollgym"
 #: The keys that a sample's metadata gains while it is played.
 ADDED_METADATA = (KEY, "start_rollout_id")
+_AWAITS_GROUP = "awaits_group"
 _NEEDS_SLIMES_BUILDS = (
     "It needs slime's own builds of SGLang and its router; the stock router drops the request."
 )
@@ -45,6 +47,20 @@ def is_later_sequence(sample: Any) -> bool:
     return bool(_ours(sample).get("sequence"))
 
 
+def role_of(sample: Any) -> str:
+    return str(_ours(sample).get("role", MAIN_ROLE))
+
+
+def awaits_group(sample: Any) -> bool:
+    """Whether its reward has yet to go through a group shape."""
+    return bool(_ours(sample).get(_AWAITS_GROUP))
+
+
+def mark_awaiting_group(samples: Sequence[Any]) -> None:
+    for sample in samples:
+        _ours(sample)[_AWAITS_GROUP] = True
+
+
 def fill(
     sample: Any, episode: Trajectory, args: Any, *, filler: int, group: str, evaluation: bool
 ) -> list[Any]:
@@ -52,22 +68,49 @@ def fill(
 
     Every field is set anew, so a resumed, restarted or retried episode leaves nothing stale.
     """
-    _fill_outcome(sample, episode, args, group, evaluation)
-    is_trained = not evaluation and episode.status != "aborted"
-    sequences = [] if episode.status == "failed" else [each for each in episode.sequences if each.segments]
-    if episode.status == "aborted" or not sequences:
-        _fill_sequence(
-            sample, tokens_of(episode, filler), episode.segments if sequences else (), args, is_trained
-        )
-        return [sample]
-    if evaluation:
-        sequences = sequences[-1:]  # slime's means would count the episode once for each sample
+    sequences = _sequences(episode, evaluation)
     if len(sequences) > 1:
         sample.rollout_id = sample.index  # by which slime's loss knows the samples of one episode
-    siblings = [sample, *(_sibling(sample, number) for number in range(1, len(sequences)))]
-    for sibling, sequence in zip(siblings, sequences, strict=True):
+    siblings = [sample, *(copy.copy(sample) for _ in sequences[1:])]
+    is_trained = not evaluation and episode.status != "aborted"
+    for sibling, sequence in zip(siblings, sequences, strict=False):
         _fill_sequence(sibling, _tokens(sequence), sequence.segments, args, is_trained)
+    if not sequences:
+        segments = episode.segments if episode.status == "aborted" else ()
+        _fill_sequence(sample, tokens_of(episode, filler), segments, args, is_trained)
+    fill_outcome(siblings, episode, args, group=group, evaluation=evaluation)
     return siblings
+
+
+def fill_outcome(
+    samples: Sequence[Any], episode: Trajectory, args: Any, *, group: str, evaluation: bool
+) -> None:
+    """Write the episode's status and rewards into the samples that hold its tokens."""
+    statistics: dict[str, Any] = statistics_of(episode, group) | {"source": episode.source}
+    if episode.status == "aborted":
+        statistics["saved"] = _slimmed(episode).to_json()
+    roles = [sequence.role for sequence in _sequences(episode, evaluation)]
+    for number, sample in enumerate(samples):
+        role = roles[number] if roles else MAIN_ROLE
+        sample.status = type(sample).Status(episode.status)
+        sample.remove_sample = episode.status == "failed" or episode.left_out
+        if sample.remove_sample:
+            sample.loss_mask = [0] * sample.response_length
+        sample.reward = _reward(
+            episode, episode.reward if evaluation else episode.reward_of(role), args, evaluation
+        )
+        sample.non_generation_time = statistics["values"]["tool_seconds"]
+        place = {"sequence": number, "role": role} if number or role != MAIN_ROLE else {}
+        sample.metadata = {**(sample.metadata or {}), KEY: statistics | place}
+
+
+def _sequences(episode: Trajectory, evaluation: bool) -> list[EpisodeSequence]:
+    """Those that get a sample. slime's filters read the first, so that is always of the same role."""
+    if episode.reward is None:
+        return []
+    if evaluation:
+        return episode.trained_sequences[-1:]  # slime's means would count the episode once for each sample
+    return sorted(episode.trained_sequences, key=lambda sequence: sequence.role)
 
 
 def _ours(sample: Any) -> dict[str, Any]:
@@ -77,24 +120,6 @@ def _ours(sample: Any) -> dict[str, Any]:
 
 def _tokens(sequence: EpisodeSequence) -> Tokens:
     return Tokens(sequence.prompt_ids, sequence.response_ids, sequence.loss_mask, sequence.logprobs)
-
-
-def _sibling(first: Any, number: int) -> Any:
-    sibling = copy.copy(first)
-    sibling.metadata = {**first.metadata, KEY: {**_ours(first), "sequence": number}}
-    return sibling
-
-
-def _fill_outcome(sample: Any, episode: Trajectory, args: Any, group: str, evaluation: bool) -> None:
-    """The fields that are the same for all of an episode's samples."""
-    statistics = statistics_of(episode, group)
-    sample.status = type(sample).Status(episode.status)
-    sample.remove_sample = episode.status == "failed" or episode.left_out
-    sample.reward = _reward(episode, args, evaluation)
-    sample.non_generation_time = statistics["values"]["tool_seconds"]
-    if episode.status == "aborted":
-        statistics["saved"] = _slimmed(episode).to_json()
-    sample.metadata = {**(sample.metadata or {}), KEY: statistics | {"source": episode.source}}
 
 
 def _fill_sequence(
@@ -131,11 +156,11 @@ def _count(sample: Any, name: str, turns: Sequence[PolicySegment]) -> None:
     setattr(sample, name, counters)
 
 
-def _reward(episode: Trajectory, args: Any, evaluation: bool) -> Any:
+def _reward(episode: Trajectory, reward: float | None, args: Any, evaluation: bool) -> Any:
     if episode.status == "aborted":
         return None
     # slime needs a number even for a failed episode. The hooks keep it out of every mean.
-    value = episode.reward or 0.0
+    value = reward or 0.0
     keys = [getattr(args, "reward_key", None), getattr(args, "eval_reward_key", None) if evaluation else None]
     if not any(keys):
         return value

@@ -2,8 +2,9 @@
 
 from statistics import mean
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
+from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.slime.samples import is_left_out
 
 
@@ -34,6 +35,40 @@ class Groups:
         key = getattr(self._args, "reward_key", None)
         for member in left_out:
             member.reward = {**member.reward, key: value} if key else value
+
+
+class WaitingGroups:
+    """Keeps finished episodes for their group shape.
+
+    None can wait for the rest of its group: it would hold one of slime's slots, and a partial rollout may
+    play the rest in a later step. So the last one to finish rewrites the samples of the others.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[str, dict[int, tuple[Trajectory, list[ref[Any]]]]] = {}
+
+    def add(
+        self, group: str, size: int, episode: Trajectory, samples: list[Any]
+    ) -> list[tuple[Trajectory, list[Any]]]:
+        """Each episode of the group with its samples, if this one completes it. Otherwise nothing."""
+        members = self._groups.setdefault(group, {})
+        # An entry goes when slime is done with its sample.
+        first = ref(samples[0], lambda gone: self._forget(group, episode.sample, gone))
+        members[episode.sample] = episode, [first, *map(ref, samples[1:])]
+        if len(members) < size:
+            return []
+        held = [members[number] for number in sorted(members)]
+        return [(one, [sample for own in refs if (sample := own()) is not None]) for one, refs in held]
+
+    def discard(self, group: str) -> None:
+        self._groups.pop(group, None)
+
+    def _forget(self, group: str, number: int, gone: "ref[Any]") -> None:
+        members = self._groups.get(group, {})
+        if number in members and members[number][1][0] is gone:
+            del members[number]
+        if not members:
+            self.discard(group)
 
 
 class Siblings(list[Any]):

@@ -1,7 +1,9 @@
 """TRL's rollout function: plays an episode for each prompt, on the trainer's own model."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rollgym.concurrency.background import block_on, close_in_background
@@ -13,11 +15,14 @@ from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError
 from rollgym.policies.hf.policy import TransformersPolicy
 from rollgym.policies.precision import precision_named
-from rollgym.trainers.outcome import Tokens, statistics_of, step_metrics
+from rollgym.rollout.shaping import with_trainers_reward
+from rollgym.rollout.trajectory import Trajectory
+from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player, read_trainer_settings
-from rollgym.trainers.trl.rows import Span, TasksByPrompt, to_row
+from rollgym.trainers.trl.roles import TokenAdvantages, has_several_roles, role_advantages
+from rollgym.trainers.trl.rows import TasksByPrompt, to_row
 from rollgym.trainers.trl.settings import check_settings
-from rollgym.trainers.trl.trainer import Batches, extend
+from rollgym.trainers.trl.trainer import extend
 
 _BATCH = 32
 
@@ -34,15 +39,66 @@ def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[
 
 
 class _Played(NamedTuple):
-    row: Tokens
-    spans: list[Span]
-    statistics: dict[str, Any]
+    task: Task
+    episode: Trajectory
+    group: str
+
+
+class _Batch:
+    """One process's episodes of one call, as rows. It is an `Episodes`.
+
+    `record` writes them. With reward functions of the user's own, that waits until those have run.
+    """
+
+    def __init__(
+        self, trainer: Any, played: list[_Played], filler: int, record: Callable[[list[_Played]], None]
+    ) -> None:
+        from accelerate.utils import gather_object
+
+        self._trainer, self._played, self._record = trainer, played, record
+        self.rows = [to_row(one.episode, filler) for one in played]
+        self.spans = {(*row.prompt, *row.response): spans for row, spans in self.rows if len(spans) > 1}
+        self.token_advantages: TokenAdvantages | None = None
+        self.statistics = [statistics_of(one.episode, one.group) for one in played]
+        self._of_all: list[dict[str, Any]] = gather_object(self.statistics)
+        self._has_own_rewards = trainer.reward_funcs != [reward_func] or trainer.reward_weights.tolist() != [
+            1
+        ]
+        if not self._has_own_rewards:
+            record(played)
+
+    @property
+    def left_out(self) -> list[bool]:
+        return [episode["left_out"] or episode["reward"] is None for episode in self._of_all]
+
+    def take_rewards(self, rewards: Sequence[float | None]) -> list[dict[str, Any]]:
+        from accelerate.utils import gather_object
+
+        own = _share_of(self._trainer, len(self._played))
+        if self._has_own_rewards:
+            trained = [
+                one._replace(episode=with_trainers_reward(one.episode, reward, "the reward function"))
+                for one, reward in zip(self._played, rewards[own], strict=True)
+            ]
+            self._record(trained)
+            self._of_all = gather_object([statistics_of(one.episode, one.group) for one in trained])
+        if has_several_roles(self._of_all):
+            self.token_advantages = TokenAdvantages(
+                self.rows, role_advantages(self._of_all, self._trainer)[own]
+            )
+        return self._of_all
+
+
+def _share_of(trainer: Any, rows: int) -> slice:
+    """Where this process's rows lie among those of all."""
+    first = trainer.accelerator.process_index * rows
+    return slice(first, first + rows)
 
 
 class _TrlRollouts:
     def __init__(self, trainer: Any, spec: EnvSpec, settings: Settings) -> None:
         check_settings(trainer, spec, settings)
-        self._trainer, self._batches, self._calls = trainer, Batches(), 0
+        self._trainer, self._calls = trainer, 0
         self._state: object = None
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
@@ -55,27 +111,50 @@ class _TrlRollouts:
         weakref.finalize(self, close_in_background, self._player.close)
         self._training = TasksByPrompt.of(spec, trainer.train_dataset)
         self._held_out = TasksByPrompt.of(spec, trainer.eval_dataset)
-        extend(trainer, self._batches, may_restart=self._player.engine.may_restart)
+        extend(trainer, may_restart=self._player.engine.may_restart)
 
     def generate(self, prompts: Sequence[Any]) -> dict[str, Any]:
-        from accelerate.utils import gather_object
-
         model, training = self._trainer.model, self._trainer.model.training
         model.eval()
         try:
             played = block_on(self._play_all(prompts, training))
         finally:
             model.train(training)
-        rows, statistics = [each.row for each in played], [each.statistics for each in played]
-        split = {(*row.prompt, *row.response): spans for row, spans, _ in played if len(spans) > 1}
-        self._batches.add("train" if training else "eval", split, gather_object(statistics))
+        if self._player.shapes_groups:
+            played = self._shaped_in_groups(played)
+        batch = _Batch(self._trainer, played, self._player.filler, partial(self._record, training))
+        self._trainer.rollgym_batches["train" if training else "eval"] = batch
+        rows = [row for row, _ in batch.rows]
         return {
             "prompt_ids": [row.prompt for row in rows],
             "completion_ids": [row.response for row in rows],
             "logprobs": [row.logprobs for row in rows],
             "env_mask": [row.mask for row in rows],
-            "rollgym": statistics,
+            "rollgym": batch.statistics,
         }
+
+    def _shaped_in_groups(self, played: list[_Played]) -> list[_Played]:
+        """A group may span processes. The one that has its first episode shapes it for all."""
+        from accelerate.utils import gather_object
+
+        groups: defaultdict[str, list[Trajectory]] = defaultdict(list)
+        for group, episode in gather_object([(one.group, one.episode) for one in played]):
+            groups[group].append(episode)
+        ours = [one for one in played if one.episode.sample == 0]
+        shaped = block_on(
+            gather_or_cancel(self._player.shape_group(one.task, groups[one.group]) for one in ours)
+        )
+        by_group = dict(gather_object([(one.group, own) for one, own in zip(ours, shaped, strict=True)]))
+        return [one._replace(episode=by_group[one.group][one.episode.sample]) for one in played]
+
+    def _record(self, training: bool, played: list[_Played]) -> None:
+        step, split = self._trainer.state.global_step, "train" if training else "validation"
+
+        async def record_each() -> None:
+            for one in played:
+                await self._player.record(one.episode, step=step, group=one.group, split=split)
+
+        block_on(record_each())
 
     def _find(self, prompt: Any, training: bool) -> Task:
         # `evaluate` can be given the training set.
@@ -92,7 +171,7 @@ class _TrlRollouts:
         self._policy.weight_version = str(self._trainer.state.global_step)
         self._calls += 1
         # The prompts come repeated, and a group may span processes.
-        first = self._trainer.accelerator.process_index * len(prompts)
+        first = _share_of(self._trainer, len(prompts)).start
         return await gather_or_cancel(
             self._play(prompt, position, training) for position, prompt in enumerate(prompts, first)
         )
@@ -104,15 +183,15 @@ class _TrlRollouts:
             position, trainer.num_generations if training else trainer.num_generations_eval
         )
         group = f"{step}-{self._calls}-{number}"
+        task = self._find(prompt, training)
         episode = await player.play(
-            self._find(prompt, training),
+            task,
             sample=sample,
             sampling=Sampling(temperature=args.temperature, top_p=args.top_p, top_k=args.top_k or None),
             limits=Limits(tokens=args.max_completion_length or None),
             seed=derive_seed(args.seed, group),
         )
-        await player.record(episode, step=step, group=group, split="train" if training else "validation")
-        return _Played(*to_row(episode, player.filler), statistics_of(episode, group))
+        return _Played(task, episode, group)
 
 
 def reward_func(

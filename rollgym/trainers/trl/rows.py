@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.core.task import GeneratedTask, Task
 from rollgym.data.columns import QUESTION, pick
 from rollgym.data.columns.cells import holds_nothing
@@ -84,6 +85,7 @@ class Span(NamedTuple):
 
     start: int
     response_start: int
+    role: str = MAIN_ROLE
 
 
 #: The spans of rows, by their unpadded ids. TRL hands the model nothing else to know a row by.
@@ -91,16 +93,16 @@ SpansByRow = dict[tuple[int, ...], list[Span]]
 
 
 def to_row(episode: Trajectory, filler: int) -> tuple[Tokens, list[Span]]:
-    sequences = [sequence for sequence in episode.sequences if sequence.segments]
+    sequences = episode.trained_sequences
     if episode.status == "failed" or not sequences:
         row = tokens_of(episode, filler)
         return row, [Span(0, len(row.prompt))]
     first, *later = sequences
     row = Tokens(first.prompt_ids, first.response_ids, first.loss_mask, first.logprobs)
-    spans = [Span(0, len(row.prompt))]
+    spans = [Span(0, len(row.prompt), first.role)]
     for sequence in later:
         start, prompt = len(row.prompt) + len(row.response), sequence.prompt_ids
-        spans.append(Span(start, start + len(prompt)))
+        spans.append(Span(start, start + len(prompt), sequence.role))
         row.response.extend(prompt + sequence.response_ids)
         row.mask.extend([0] * len(prompt) + sequence.loss_mask)
         row.logprobs.extend([0.0] * len(prompt) + sequence.logprobs)

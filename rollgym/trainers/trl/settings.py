@@ -48,15 +48,10 @@ def _sampling_problems(trainer: Any, settings: Settings) -> Iterator[str]:
 
 
 def _reward_problems(trainer: Any) -> Iterator[str]:
-    if len(trainer.reward_funcs) > 1:
+    if not any("rollgym" in inspect.signature(function).parameters for function in trainer.reward_funcs):
         yield (
-            "rollgym's record and metrics would lack a second reward function's reward; add it with "
-            "rollout_func's `shape`, such as 'overlong_penalty(limit=4096, buffer=512)', or its `scorer`"
-        )
-    elif "rollgym" not in inspect.signature(trainer.reward_funcs[0]).parameters:
-        yield (
-            "the reward function has no `rollgym` parameter, so it gets neither the environment's reward "
-            "nor which episodes failed; pass reward_funcs=rollgym.trainers.trl.reward_func"
+            "no reward function has a `rollgym` parameter, so none gets the environment's reward "
+            "or which episodes failed; pass reward_funcs=rollgym.trainers.trl.reward_func"
         )
 
 

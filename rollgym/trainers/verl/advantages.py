@@ -21,21 +21,23 @@ def grpo(token_level_rewards: Any, response_mask: Any, index: Any, config: Any =
     return advantages, advantages
 
 
-def grpo_over_sequences(data: Any, keys: Sequence[str], config: Any) -> Any:
+def grpo_over_sequences(data: Any, keys: Sequence[str], roles: Sequence[str], config: Any) -> Any:
     """Add the advantages to a V1 batch, in which an episode has a row for each of its sequences.
 
-    Every row holds the episode's whole reward, but only its own part of any KL penalty.
+    Every row holds its role's whole reward, but only its own part of any KL penalty. Each role of an episode
+    is compared with the same role in its group.
     """
-    rows_of: defaultdict[str, list[int]] = defaultdict(list)
-    for row, key in enumerate(keys):
-        rows_of[episode_of(key)].append(row)
+    rows_of: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for row, (key, role) in enumerate(zip(keys, roles, strict=True)):
+        rows_of[episode_of(key), role].append(row)
     batch = data.batch
     rewards = batch["token_level_rewards"]
     penalties = (rewards - batch.get("token_level_scores", rewards)).sum(-1).tolist()
     totals = rewards.sum(-1).tolist()
     episodes = list(rows_of.values())
     scores = [totals[first] + sum(penalties[row] for row in rest) for first, *rest in episodes]
-    advantages = _by_episode(episodes, scores, batch["response_mask"], data.non_tensor_batch["uid"], config)
+    groups = list(zip(data.non_tensor_batch["uid"], roles, strict=True))
+    advantages = _by_episode(episodes, scores, batch["response_mask"], groups, config)
     batch["advantages"] = batch["returns"] = advantages.to(rewards)
     return data
 

@@ -6,6 +6,7 @@ from rollgym.errors import InputError
 from rollgym.trainers.player import Player, read_trainer_settings
 from rollgym.trainers.verl.policy import VerlPolicy
 from rollgym.trainers.verl.settings import (
+    check_group_shape,
     check_settings,
     check_several_sequences,
     is_legacy,
@@ -28,16 +29,19 @@ def check_launch(config: Any) -> None:
             "of 0. Use main_ppo with trainer.v1.trainer_mode=separate_async"
         )
     check_settings(config, entries)
-    if any(_may_restart(config, settings) for settings in entries.values()):
+    players = [player for settings in entries.values() if (player := _player(config, settings))]
+    if any(player.engine.may_restart for player in players):
         check_several_sequences(config, v1=not is_legacy(config))
+    if any(player.shapes_groups for player in players):
+        check_group_shape(v1=not is_legacy(config))
 
 
-def _may_restart(config: Any, settings: dict[str, Any]) -> bool:
+def _player(config: Any, settings: dict[str, Any]) -> Player | None:
     policy = VerlPolicy(None, config.actor_rollout_ref.rollout, "")
     try:
-        return Player(*read_trainer_settings(settings, "verl"), policy, None).engine.may_restart
+        return Player(*read_trainer_settings(settings, "verl"), policy, None)
     except InputError:
-        return False  # The settings may name files that only the workers have. They will check again.
+        return None  # The settings may name files that only the workers have. They will check again.
 
 
 def _check_reward_function(config: Any) -> None:

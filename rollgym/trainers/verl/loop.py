@@ -14,6 +14,7 @@ from rollgym.rollout.trajectory import Trajectory, as_failed
 from rollgym.runs.describing import choices_of
 from rollgym.trainers.player import Player, once, read_trainer_settings
 from rollgym.trainers.verl import settings
+from rollgym.trainers.verl.groups import with_its_group
 from rollgym.trainers.verl.outputs import (
     SAMPLE,
     SPARE,
@@ -74,7 +75,12 @@ class AgentLoop:
         files = await once((self._key, "files"), self._find_files)
         task = task_of(player.task_maker, columns, files.survey, files.of_split(position.split))
         group = str(row.get("uid", task.id))
-        episode = await self._play(player, task, group, position, sampling_params)
+        playing = self._play(player, task, group, position, sampling_params)
+        if player.route(task).group_shaping:
+            size = self._rollout.n if position.split == "train" else self._rollout.val_kwargs.n
+            episode = await with_its_group(group, size, playing, partial(player.shape_group, task))
+        else:
+            episode = await playing
         if episode.later_sequences and not player.engine.may_restart:
             settings.check_several_sequences(self._config, v1=position.v1)
         await _record(player, group, position, episode)
@@ -85,6 +91,7 @@ class AgentLoop:
             filler=player.filler,
             version=position.weight_version,
             blank_experts=_policy(player).experts_row,
+            training=position.split == "train",
         )
 
     async def _play(
@@ -141,6 +148,8 @@ class AgentLoop:
         player = Player(spec, ours, policy, self._tokenizer, template_args)
         if player.engine.may_restart:
             settings.check_several_sequences(self._config, v1=position.v1)
+        if player.shapes_groups:
+            settings.check_group_shape(v1=position.v1)
         for warning in warnings:
             player.warn_once(warning)
         await player.open()

@@ -5,12 +5,15 @@ from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.rollout.segments import MID_TURN, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 
 #: Ours, in the `extra_fields` of an episode's last row.
 KEY = "rollgym"
+#: In the `extra_fields` of a row whose episode has roles: its role, and what that is trained on.
+ROLE, ROLE_REWARD = "rollgym_role", "rollgym_role_reward"
 #: These estimators read only the sum of a row's scores. They get it whole, since parts that are rounded
 #: to float32 could add up differently in episodes with the same reward, and pass for an advantage.
 _SUMMING = (
@@ -70,13 +73,14 @@ def outputs_of(
     filler: int,
     version: int,
     blank_experts: Any,
+    training: bool,
 ) -> list[Any]:
     """A row for each sequence that has a token to train, or else one masked row.
 
     `version` stands for the weights' in an episode that sampled nothing.
     """
     outputs = []
-    for tokens, segments in _sequences(episode, filler):
+    for tokens, segments, role in _sequences(episode, filler):
         turns = _sampled(segments)
         versions = [number for turn in turns for number in turn.meta.get("steps", ())] or [version]
         experts = turns[-1].meta.get("routed_experts") if turns else None
@@ -101,6 +105,8 @@ def outputs_of(
                 "max_global_steps": max(versions),
             },
         )
+        if training and "roles" in statistics:
+            output.extra_fields |= {ROLE: role, ROLE_REWARD: episode.reward_of(role) or 0.0}
         outputs.append(output)
     outputs[-1].extra_fields[KEY] = statistics
     return outputs
@@ -113,14 +119,14 @@ def move_turn_scores(scores: Any, last: int, statistics: Mapping[str, Any] | Non
         scores[last] -= score
 
 
-def _sequences(episode: Trajectory, filler: int) -> list[tuple[Tokens, Sequence[Segment]]]:
+def _sequences(episode: Trajectory, filler: int) -> list[tuple[Tokens, Sequence[Segment], str]]:
     if episode.status == "failed":
-        return [(tokens_of(episode, filler), ())]
+        return [(tokens_of(episode, filler), (), MAIN_ROLE)]
     trained = [sequence for sequence in episode.sequences if any(sequence.loss_mask)]
     if not trained:
-        return [(tokens_of(episode, filler), episode.segments)]
+        return [(tokens_of(episode, filler), episode.segments, episode.role)]
     return [
-        (Tokens(each.prompt_ids, each.response_ids, each.loss_mask, each.logprobs), each.segments)
+        (Tokens(each.prompt_ids, each.response_ids, each.loss_mask, each.logprobs), each.segments, each.role)
         for each in trained
     ]
 
@@ -149,6 +155,8 @@ def _output_class() -> Any:
         def as_dict(self) -> dict[str, Any]:
             """What the V1 worker stores."""
             fields: dict[str, Any] = super().as_dict()
+            if ROLE_REWARD in self.extra_fields:  # the worker has given every row the last one's reward
+                fields["rm_scores"][-1] = self.extra_fields[ROLE_REWARD]
             move_turn_scores(fields["rm_scores"], -1, self.extra_fields.get(KEY))
             return fields
 

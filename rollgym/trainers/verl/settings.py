@@ -147,6 +147,11 @@ def check_several_sequences(config: Any, *, v1: bool) -> None:
     raise InputError(f"this environment's episodes may have several sequences, and {problem}")
 
 
+def check_group_shape(*, v1: bool) -> None:
+    if not v1:
+        raise InputError("`group_shape` needs trainer.use_v1, which plays a group in one worker")
+
+
 def check_constrained_decoding(config: Any) -> None:
     """The chosen tokens' log-probs come from SGLang's own port, without what verl adds to its requests."""
     model = "actor_rollout_ref.model"

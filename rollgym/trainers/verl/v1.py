@@ -11,9 +11,10 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils import tensordict_utils
 
-from rollgym.trainers.outcome import step_metrics
+from rollgym.core.records import MAIN_ROLE
+from rollgym.trainers.outcome import rewards_by_role, step_metrics
 from rollgym.trainers.verl.advantages import ESTIMATOR, episode_of, grpo_over_sequences, over_trained_rows
-from rollgym.trainers.verl.outputs import KEY, SPLIT
+from rollgym.trainers.verl.outputs import KEY, ROLE, SPLIT
 from rollgym.trainers.verl.settings import LoopNames
 from rollgym.trainers.verl.steps import LostSteps, over_graded_episodes, require_tokens, rows_to_update
 from rollgym.trainers.verl.stopping import forget_sent_error, raise_sent_error
@@ -96,14 +97,14 @@ def _filter_by_episode(filter_groups: Any, buffer: Any, partition_id: str) -> An
 
 def _shared_reward(episodes: Sequence[Any], metric: str) -> float | None:
     """The reward of a flat group, or None for a group that is to be kept."""
-    rewards = {
-        episode["reward"] if metric == "reward" else episode["values"].get(metric, episode["reward"])
-        for episode in episodes
-        if episode["trained"]
-    }
-    if len(rewards) > 1 or (rewards and len(episodes) == 1):
+    rewards: defaultdict[str, set[float]] = defaultdict(set)
+    for episode in (episode for episode in episodes if episode["trained"]):
+        for role, reward in rewards_by_role(episode).items():
+            name = f"{role}/{metric}" if f"{role}/reward" in episode["values"] else metric
+            rewards[role].add(reward if metric == "reward" else episode["values"].get(name, reward))
+    if any(len(own) > 1 for own in rewards.values()) or (rewards and len(episodes) == 1):
         return None
-    return float(min(rewards, default=0.0))
+    return float(min(map(min, rewards.values()), default=0.0))
 
 
 @around(PPOTrainer, "_balance_batch")
@@ -121,7 +122,7 @@ def _count_episodes_once(
 ) -> Any:
     """verl joins an episode's rows only for the estimator that is named `grpo`."""
     if adv_estimator == ESTIMATOR:
-        return grpo_over_sequences(data, batch_keys, kwargs.get("config"))
+        return grpo_over_sequences(data, batch_keys, _roles(batch_keys), kwargs.get("config"))
     return compute(data, batch_keys, adv_estimator, *args, **kwargs)
 
 
@@ -166,6 +167,12 @@ def _column(keys: Sequence[str], partition_id: str, name: str) -> list[Any]:
         keys=list(keys), partition_id=partition_id, select_fields=[name, "uid"]
     )
     return list(tensordict_utils.get(data, name, ()))
+
+
+def _roles(keys: Sequence[str]) -> list[str]:
+    """Each training row's. verl fetches none of our fields for the advantages."""
+    rows = _column(keys, "train", "extra_fields") or [{}] * len(keys)
+    return [(fields or {}).get(ROLE, MAIN_ROLE) for fields in rows]
 
 
 def _real_keys(batch: Any) -> list[str]:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from rollgym import InputError, make_env
-from rollgym.envs.terminal.env import plan_of
+from rollgym.envs.terminal.base import plan_of
 from rollgym.trainers.rows import to_task
 from tests.support import write_rows
 from tests.support.task_folders import write_task

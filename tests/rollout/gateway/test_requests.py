@@ -185,14 +185,13 @@ REFUSED = [
     (CHAT, {"messages": IMAGE}, 400, "'image_url'"),
     (CHAT, {"messages": [ASK], "n": 2}, 400, "`n` = 2"),
     (CHAT, {"messages": [ASK], "logprobs": True}, 400, "`logprobs`"),
-    (CHAT, {"messages": [ASK], "response_format": {"type": "json_object"}}, 400, "`response_format`"),
+    (CHAT, {"messages": [ASK], "response_format": {"type": "regex"}}, 400, "`response_format`"),
     (CHAT, {"messages": [ASK], "tool_choice": "required"}, 400, "no tools"),
     (CHAT, {"messages": [ASK], "tools": [{"type": "custom"}]}, 400, "'custom'"),
     (CHAT, {"messages": [ASK], "stop": ""}, 400, "$.stop"),
     (CHAT, {"messages": [ASK], "max_tokens": 0}, 400, "$.max_tokens"),
     (CHAT, {"messages": []}, 400, "must end with"),
     (CHAT, {"messages": [ASK, BAD_CALL, MORE]}, 400, "not a JSON object"),
-    (CHAT, {"messages": [ASK, {"role": "system", "content": "Late."}, MORE]}, 400, "at the beginning"),
     (CHAT, {"messages": [ASK | {"content": "x" * 20_000}]}, 413, "up to"),
     (CHAT, b"[1", 400, "not a JSON object"),
     ("embeddings", {}, 404, "/v1/responses"),
@@ -201,7 +200,31 @@ REFUSED = [
     (RESPONSES, {"input": "Hi", "tools": [{"type": "web_search"}]}, 400, "'web_search'"),
     (RESPONSES, {"input": "Hi", "text": {"format": {"type": "json_schema"}}}, 400, "`text.format`"),
     (RESPONSES, {"input": "Hi", "background": True}, 400, "`background`"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, 400, "'item_reference'"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, 400, "has the item '1'"),
+    (
+        RESPONSES,
+        {"input": "Hi", "tools": [{"type": "file_search"}, {"type": "custom", "name": "a"}]},
+        400,
+        "'file_s",
+    ),
+    (
+        MESSAGES,
+        {"messages": [ASK], "context_management": {"edits": [{"type": "clear_tool_uses"}]}},
+        400,
+        "clear_tool",
+    ),
+    *(
+        (CHAT, {"messages": [ASK], name: 1}, 400, f"`{name}`")
+        for name in (
+            "logit_bias",
+            "guided_json",
+            "min_tokens",
+            "stop_token_ids",
+            "typical_p",
+            "maxNewTokens",
+            "functions",
+        )
+    ),
     (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
     (MESSAGES, {"messages": [ASK], "tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "'bash_"),
     (

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from rollgym.analysis.report.reading import EpisodeSummary
+from rollgym.core.records import MAIN_ROLE
 from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.core.task import gold_text, shortened
 from rollgym.policies.tokenizer import Tokenizer
@@ -53,6 +54,7 @@ class Layout:
             "notes": notes,
             "prompt": self._prompt(record.sequences[0]),
             "segments": list(self._segments(record)),
+            "roles": _roles(record),
         }
 
     def _dumped(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +64,7 @@ class Layout:
             "answer": None,
             "gold": gold_text(row.get("gts")),
             "notes": {},
+            "roles": [],
             "prompt": self._prompt_number(row["input"]),
             "segments": [{"origin": "logged", "turn": None, "pieces": [hide_known(str(row["output"]))]}],
         }
@@ -74,13 +77,14 @@ class Layout:
     def _segments(self, record: Trajectory) -> Iterator[dict[str, Any]]:
         """Those of all sequences, with a `restart` before each later one. Turns are numbered throughout."""
         rewards = iter(record.turn_rewards if any(record.turn_rewards) else ())
-        turn, turn_is_open = 0, False
+        turn, turn_is_open, has_roles = 0, False, bool(_roles(record))
         for number, sequence in enumerate(record.sequences, 1):
+            role = {"role": sequence.role} if has_roles else {}
             # It answers the turn before, though its ids end this prompt. A plain restart's is empty.
             if sequence.observation and sequence.observation.text:
                 yield self._segment(sequence.observation) | {"turn": turn}
             if number > 1:
-                yield self._restart(sequence, number)
+                yield self._restart(sequence, number) | role
             for at, segment in enumerate(sequence.segments, 1):
                 reward = None
                 if segment.origin == "policy":
@@ -88,9 +92,9 @@ class Layout:
                     goes_on = at < len(sequence.segments) and sequence.segments[at].origin == "policy"
                     turn_is_open = goes_on and segment.finish in MID_TURN
                     # The environment never sees a summary, so it pays nothing for one.
-                    if not (turn_is_open or segment.summary):
+                    if sequence.trained and not (turn_is_open or segment.summary):
                         reward = next(rewards, None)
-                yield self._segment(segment) | {"turn": turn, "reward": reward}
+                yield self._segment(segment) | {"turn": turn, "reward": reward} | role
 
     def _restart(self, sequence: EpisodeSequence, number: int) -> dict[str, Any]:
         return {
@@ -139,3 +143,11 @@ class Layout:
             if whole:
                 start = end
             yield text if whole else ""
+
+
+def _roles(record: Trajectory) -> list[dict[str, Any]]:
+    """Each role's name, whether it is trained, and on what reward. Empty if the episode has only one."""
+    trained = {sequence.role: sequence.trained for sequence in record.sequences if sequence.segments}
+    if not trained.keys() - {MAIN_ROLE}:
+        return []
+    return [{"name": name, "trained": own, "reward": record.reward_of(name)} for name, own in trained.items()]

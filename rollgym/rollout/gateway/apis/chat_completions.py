@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rollgym.rollout.gateway.apis import fields
-from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Stops, StopText
+from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Recall, Stops, StopText
 from rollgym.rollout.gateway.neutral import (
     AgentMessage,
     AgentReply,
@@ -59,24 +59,25 @@ class _ChatBody(Struct):
     stream: bool = False
     stream_options: Json = {}
     n: int = 1
-    response_format: Json = {}
+    response_format: Json | None = None
     modalities: list[str] = []
 
 
-def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _ChatBody)
+def read(body: Json, recall: Recall) -> AgentRequest:
+    given, sampling, ignored = fields.read_body(body, _ChatBody)
     fields.require("n", given.n, [1])
-    fields.require("response_format", given.response_format.get("type"), [None, "text"])
     fields.require("modalities", given.modalities, [[], ["text"]])
     tool_choice, tool_name = _read_choice(given.tool_choice)
     return AgentRequest(
-        messages=list(map(_read_message, given.messages)),
+        messages=list(map(_read_message, given.messages, [None, *given.messages])),
         tools=tuple(map(_read_tool, given.tools)),
         tool_choice=tool_choice,
         tool_name=tool_name,
         parallel_calls=given.parallel_tool_calls,
         stop=(given.stop,) if isinstance(given.stop, str) else tuple(given.stop),
         max_tokens=given.max_completion_tokens or given.max_tokens,
+        schema=fields.read_format("response_format", given.response_format or None),
+        ignored=tuple(ignored),
         sampling=sampling,
         model=given.model,
         stream=given.stream,
@@ -84,8 +85,11 @@ def read(body: Json) -> AgentRequest:
     )
 
 
-def _read_message(message: _Message) -> AgentMessage:
-    text = fields.text_of(message.content)
+def _read_message(message: _Message, before: _Message | None) -> AgentMessage:
+    """A tool's message can hold no image in this API, so agents put that in a user's message after it."""
+    text = message.content
+    if not isinstance(text, str):
+        text = fields.text_of(text, from_tool="tool" in (message.role, before and before.role))
     if message.role == "assistant":
         calls = [
             fields.read_call(call.function.name, call.function.arguments, call.id)

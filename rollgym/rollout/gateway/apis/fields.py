@@ -1,7 +1,7 @@
 """What the APIs share: the reading of fields, text parts and tools, and the form of a stream's events."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -9,9 +9,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollgym.core.records import Call
+from rollgym.core.text import note_for_media
 from rollgym.data.bounds import is_too_deep
 from rollgym.formats.pieces import WORD
+from rollgym.formats.template import declare_tool
 from rollgym.rollout.gateway.neutral import (
+    AgentMessage,
     AgentReply,
     AgentRequest,
     AgentTool,
@@ -29,16 +32,21 @@ Stops = Annotated[list[StopText], Meta(max_length=16)]
 
 #: Fields that say how to sample or how long to think, in one API or in a server's extension of it.
 _SAMPLING = {
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("reasoning", "reasoning_effort", "thinking", "verbosity", "chat_template_kwargs"),
+    *("reasoning", "reasoning_effort", "thinking", "enable_thinking", "verbosity", "chat_template_kwargs"),
 }
-#: Fields for a provider's billing, logs and caches. They would not change its reply either.
-_BOOKKEEPING = {
-    *("metadata", "user", "user_profile_id", "safety_identifier", "store", "service_tier", "speed"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "prediction"),
-    *("inference_geo", "workspace_id", "stream_options"),
-}
+#: Other fields that would change the prompt, the sampling or the reply's parts: those of the three APIs, of
+#: SGLang and of vLLM, and any that is named like them. What is left is taken for bookkeeping.
+_CHANGES_THE_REPLY = re.compile(
+    r"^(n|functions?|function_call|audio|background|conversation|prompt|container|mcp_servers|suffix|echo"
+    r"|documents|input|messages|system|instructions|modalities|context_management|best_of|extra_body"
+    r"|previous_response_id|continue_final_message|add_generation_prompt|ignore_eos|bad_words|\w*_[akp])$"
+    r"|(^|_)(penalty|logits?|logprobs?|temperature|sampling|sampler|mirostat|beam|stop|tokens|token_ids"
+    r"|guided|grammar|regex|ebnf|json_schema|structured|structural|constraints?|format|prefill|chat_template"
+    r"|tools?|search|lora|thinking|reasoning|custom_params|xargs)(_|$)"
+)
+_MEDIA = re.compile(r"image|audio|video|document|file")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 #: Chat templates and JSON encoders recurse, and real schemas have a dozen levels.
 MOST_LEVELS = 64
@@ -46,23 +54,36 @@ _TOOL_NAME = re.compile(WORD)
 decode_object = msgspec.json.Decoder(Json).decode
 
 
+#: Gives the reply with an id, if the episode has had one.
+Recall = Callable[[str], AgentMessage | None]
+
+
 class Api(Protocol):
     """What each API's module has."""
 
-    def read(self, body: Json) -> AgentRequest: ...
+    def read(self, body: Json, recall: Recall) -> AgentRequest: ...
+
     def write(self, reply: AgentReply, request: AgentRequest) -> Json: ...
+
     def stream(self, reply: AgentReply, request: AgentRequest) -> Iterator[bytes]: ...
+
     def error(self, refusal: RequestRefused) -> Json: ...
+
     def stream_error(self, refusal: RequestRefused) -> bytes: ...
 
 
-def read_body(body: Json, kind: type[BodyT]) -> tuple[BodyT, Json]:
-    """The fields that `kind` declares, and those about sampling. Any other that is set is refused."""
+def read_body(body: Json, kind: type[BodyT]) -> tuple[BodyT, Json, list[str]]:
+    """The fields that `kind` declares, those about sampling, and the names of those that are bookkeeping."""
     given = {name: value for name, value in body.items() if value is not None}
-    for name in given.keys() - kind.__struct_fields__ - _SAMPLING - _BOOKKEEPING:
-        if given[name]:
-            raise unsupported(f"`{name}`", name)
-    return convert(given, kind), {name: given[name] for name in given.keys() & _SAMPLING}
+    others = sorted(name for name in given.keys() - kind.__struct_fields__ - _SAMPLING if given[name])
+    if refused := next(filter(_changes_the_reply, others), None):
+        raise unsupported(f"`{refused:.80}`", refused[:80])
+    return convert(given, kind), {name: given[name] for name in given.keys() & _SAMPLING}, others
+
+
+def _changes_the_reply(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:200]).lower()
+    return _CHANGES_THE_REPLY.search(words) is not None
 
 
 def convert(value: Any, kind: type[BodyT]) -> BodyT:
@@ -81,19 +102,62 @@ def require(field: str, value: Any, supported: Collection[Any]) -> None:
         raise unsupported(f"`{field}` = {value!r:.80}", field)
 
 
-def text_of(content: Content) -> str:
-    """Each of several parts starts a line."""
+def text_of(content: Content, *, from_tool: bool = False) -> str:
+    """Each of several parts starts a line.
+
+    An image is refused, unless it is `from_tool`: the model asked for that one, and reads a note instead.
+    """
     if isinstance(content, str):
         return content
-    return "\n".join(map(_text_of_part, content or ()))
+    return "\n".join([_text_of_part(part, from_tool) for part in content or ()])
 
 
-def _text_of_part(part: Json) -> str:
-    if part.get("type") not in _TEXT_PARTS:
-        raise unsupported(f"content of type {part.get('type')!r:.40}, only text")
+def _text_of_part(part: Json, from_tool: bool) -> str:
+    if (kind := part.get("type")) not in _TEXT_PARTS:
+        if from_tool and (media := _MEDIA.search(str(kind))):
+            return note_for_media(media[0])
+        raise unsupported(f"content of type {kind!r:.40}, only text")
     if not isinstance(text := part.get("text"), str):
         raise RequestRefused("a text part has no `text`")
     return text
+
+
+def read_format(field: str, given: Json | None) -> Json | None:
+    """The schema that an output format asks for. None for plain text."""
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "schema": dict(schema)} | {
+            "type": "json_schema",
+            "json_schema": {"schema": dict(schema)},
+        }:
+            if is_too_deep(schema, MOST_LEVELS):
+                raise RequestRefused(f"`{field}` is nested over {MOST_LEVELS} levels deep", field=field)
+            return schema
+    raise RequestRefused(
+        f"`{field}` is text, json_object, or json_schema with a schema; not {given!r:.80}", field=field
+    )
+
+
+def is_web_search(kind: object) -> bool:
+    """Whether a tool's type is a provider's own search, which programs offer unless they are told not to."""
+    return isinstance(kind, str) and kind.startswith("web_search")
+
+
+def without_hosted(hosted: Sequence[str], others: Sequence[AgentTool]) -> list[str]:
+    """Name the hosted tools that are left out. A request that has no other tool is for them alone."""
+    if hosted and not others:
+        raise RequestRefused(
+            f"this endpoint cannot run the hosted tool {hosted[0]!r:.40}", RequestProblem.HOSTED, "tools"
+        )
+    return [f"the hosted tool {kind}" for kind in hosted]
+
+
+def definition_of(tool: AgentTool) -> str:
+    """How a tool's result shows a tool that it has loaded."""
+    return msgspec.json.encode(declare_tool(tool)["function"]).decode()
 
 
 def read_tool(name: str, description: str | None, schema: Json | None) -> AgentTool:
@@ -101,7 +165,7 @@ def read_tool(name: str, description: str | None, schema: Json | None) -> AgentT
         raise RequestRefused(
             f"the schema of {name!r:.80} is nested over {MOST_LEVELS} levels deep", field="tools"
         )
-    return AgentTool(_tool_name(name), description or "", schema or {"type": "object", "properties": {}})
+    return AgentTool(tool_name(name), description or "", schema or {"type": "object", "properties": {}})
 
 
 def read_call(name: str, arguments: str | Json, call_id: str) -> Call:
@@ -110,11 +174,11 @@ def read_call(name: str, arguments: str | Json, call_id: str) -> Call:
         parsed = decode_object(arguments or "{}") if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):
         raise RequestRefused(f"the arguments of the call to {name!r:.80} are not a JSON object") from None
-    return Call(_tool_name(name), parsed, id=call_id)
+    return Call(tool_name(name), parsed, id=call_id)
 
 
 @lru_cache(1024)
-def _tool_name(name: str) -> str:
+def tool_name(name: str) -> str:
     if not is_tool_name(name):
         raise RequestRefused(f"a tool's name is up to 128 letters, digits, dots, _ and -, not {name!r:.80}")
     return name

@@ -1,12 +1,13 @@
 """Anthropic's Messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from rollgym.core.text import note_for_media
 from rollgym.rollout.gateway.apis import fields
-from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Stops
+from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Recall, Stops
 from rollgym.rollout.gateway.neutral import (
     AgentMessage,
     AgentReply,
@@ -50,12 +51,17 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    defer_loading: bool = False
 
 
 class _ToolChoice(Struct, frozen=True):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
+
+
+class _ContextManagement(Struct, frozen=True):
+    edits: list[Json] = []
 
 
 class _MessagesBody(Struct):
@@ -68,14 +74,34 @@ class _MessagesBody(Struct):
     max_tokens: Positive | None = None
     stream: bool = False
     output_config: Json = {}
+    output_format: Json | None = None
+    context_management: _ContextManagement = _ContextManagement()
 
 
-def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _MessagesBody)
-    fields.require("output_config.format", given.output_config.get("format"), [None])
-    if given.output_config:
-        sampling["output_config"] = given.output_config
-    messages = [part for message in given.messages for part in _read_message(message)]
+def read(body: Json, recall: Recall) -> AgentRequest:
+    given, sampling, ignored = fields.read_body(body, _MessagesBody)
+    schema = fields.read_format(
+        "output_config.format", given.output_config.get("format") or given.output_format
+    )
+    if effort := {name: value for name, value in given.output_config.items() if name != "format"}:
+        sampling["output_config"] = effort
+    for edit in given.context_management.edits:
+        # The environment's `keep_thoughts` decides on thoughts. Any other edit would shorten the context.
+        if not str(edit.get("type")).startswith("clear_thinking"):
+            raise fields.unsupported(
+                f"the `context_management` edit {edit.get('type')!r:.60}", "context_management"
+            )
+        if edit.get("keep") == "all":
+            ignored.append("context_management")
+        else:
+            sampling["context_management"] = edit
+    own = [tool for tool in given.tools if not fields.is_web_search(tool.type)]
+    tools = tuple(_read_tool(tool) for tool in own if not tool.defer_loading)
+    deferred = tuple(_read_tool(tool) for tool in own if tool.defer_loading)
+    ignored += fields.without_hosted(
+        [str(tool.type) for tool in given.tools if fields.is_web_search(tool.type)], tools
+    )
+    messages = [part for message in given.messages for part in _read_message(message, (*tools, *deferred))]
     prefill = ""
     if messages and messages[-1].role == "assistant" and not messages[-1].calls:
         prefill = messages.pop().text
@@ -84,19 +110,22 @@ def read(body: Json) -> AgentRequest:
         messages=messages,
         instructions=fields.text_of(given.system),
         prefill=prefill,
-        tools=tuple(map(_read_tool, given.tools)),
+        tools=tools,
+        deferred=deferred,
         tool_choice=_CHOICES[choice.type],
         tool_name=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
         stop=tuple(given.stop_sequences),
         max_tokens=given.max_tokens,
+        schema=schema,
+        ignored=tuple(ignored),
         sampling=sampling,
         model=given.model,
         stream=given.stream,
     )
 
 
-def _read_message(message: _AnthropicMessage) -> Iterator[AgentMessage]:
+def _read_message(message: _AnthropicMessage, tools: Sequence[AgentTool]) -> Iterator[AgentMessage]:
     """Each result in a user's message becomes a message of its own, before the user's words."""
     if isinstance(message.content, str):
         yield AgentMessage(message.role, message.content)
@@ -111,11 +140,27 @@ def _read_message(message: _AnthropicMessage) -> Iterator[AgentMessage]:
             case "assistant", "tool_use":
                 calls.append(fields.read_call(block.name, block.input, block.id))
             case "user", "tool_result":
-                yield AgentMessage("tool", fields.text_of(block.content), call_id=block.tool_use_id)
+                yield AgentMessage("tool", _result_text(block.content, tools), call_id=block.tool_use_id)
+            case "user", "image" | "document" if any(one.type == "tool_result" for one in message.content):
+                texts.append(note_for_media(block.type))
             case role, kind:
                 raise fields.unsupported(f"content of type {kind!r:.40} from the {role}", "messages")
     if texts or message.role == "assistant":
         yield AgentMessage(message.role, "\n".join(texts), thought, tuple(calls))
+
+
+def _result_text(content: Content, tools: Sequence[AgentTool]) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return fields.text_of([_with_definition(part, tools) for part in content], from_tool=True)
+
+
+def _with_definition(part: Json, tools: Sequence[AgentTool]) -> Json:
+    """A `tool_reference` stands for the definition of the tool that it names."""
+    if part.get("type") != "tool_reference":
+        return part
+    name = str(part.get("tool_name"))
+    return {"type": "text", "text": next((fields.definition_of(t) for t in tools if t.name == name), name)}
 
 
 def _read_tool(tool: _Tool) -> AgentTool:

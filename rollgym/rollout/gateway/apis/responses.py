@@ -1,13 +1,17 @@
 """OpenAI's Responses."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollgym.core.records import Call
 from rollgym.rollout.gateway.apis import fields
-from rollgym.rollout.gateway.apis.fields import Content, Json, Positive
+from rollgym.rollout.gateway.apis.fields import Content, Json, Positive, Recall
+from rollgym.rollout.gateway.apis.responses_tools import SEARCH, ResponsesTools
 from rollgym.rollout.gateway.neutral import (
+    TEXT_ARGUMENT,
     AgentMessage,
     AgentReply,
     AgentRequest,
@@ -17,18 +21,19 @@ from rollgym.rollout.gateway.neutral import (
 )
 
 _ID_PREFIX = "resp_"
-
-
-class _FunctionTool(Struct):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
+_ITEM_ID = re.compile(r"(rs|msg|fc)_([0-9a-f]+)(?:_(\d{1,6}))?")
+#: For the calls that stream their text: the field that holds it, and the name of its events.
+_STREAMED = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
 
 
 class _Item(Struct, gc=False):
     """The fields of all the kinds of item that can be read."""
 
-    type: str = "message"
+    type: str | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     summary: list[Json] | None = None
@@ -36,6 +41,9 @@ class _Item(Struct, gc=False):
     arguments: str | Json = ""
     call_id: str | None = None
     output: Content = None
+    namespace: str | None = None
+    input: str = ""
+    tools: list[Json] = []
 
 
 class _ResponsesBody(Struct):
@@ -53,9 +61,8 @@ class _ResponsesBody(Struct):
     truncation: str = "disabled"
 
 
-def read(body: Json) -> AgentRequest:
-    given, sampling = fields.read_body(body, _ResponsesBody)
-    fields.require("text.format", given.text.get("format"), [None, {"type": "text"}])
+def read(body: Json, recall: Recall) -> AgentRequest:
+    given, sampling, ignored = fields.read_body(body, _ResponsesBody)
     fields.require("truncation", given.truncation, ["disabled"])
     for extra in given.include:
         # Clients ask for this in order to send a thought back, and here the thought comes as text.
@@ -64,27 +71,36 @@ def read(body: Json) -> AgentRequest:
         sampling["verbosity"] = verbosity
     tool_choice, tool_name = _read_choice(given.tool_choice)
     previous = given.previous_response_id
+    tools = ResponsesTools(given.tools)
+    messages = _read_input(given.input, tools, recall)
     return AgentRequest(
-        messages=_read_input(given.input),
+        messages=messages,
         instructions=given.instructions,
         previous=previous and previous.removeprefix(_ID_PREFIX),
-        tools=tuple(map(_read_tool, given.tools)),
+        tools=tools.listed,
+        deferred=tools.deferred,
         tool_choice=tool_choice,
         tool_name=tool_name,
         parallel_calls=given.parallel_tool_calls,
         max_tokens=given.max_output_tokens,
+        schema=fields.read_format("text.format", given.text.get("format")),
+        ignored=(*ignored, *tools.ignored),
         sampling=sampling,
         model=given.model,
         stream=given.stream,
     )
 
 
-def _read_input(items: str | list[_Item]) -> list[AgentMessage]:
+def _read_input(items: str | list[_Item], tools: ResponsesTools, recall: Recall) -> list[AgentMessage]:
     """A turn's thought, words and calls are separate items, which make one message."""
     if isinstance(items, str):
         return [AgentMessage("user", items)]
     messages: list[AgentMessage] = []
-    for part in map(_read_item, items):
+    for item in items:
+        if item.type == "item_reference" or (item.id and not (item.type or item.role)):
+            part = _recalled(item.id or "", recall)
+        else:
+            part = _read_item(item, tools, after_tool=bool(messages) and messages[-1].role == "tool")
         if messages and part.role == messages[-1].role == "assistant":
             turn = messages[-1]
             text = "\n\n".join(filter(None, (turn.text, part.text)))
@@ -96,35 +112,49 @@ def _read_input(items: str | list[_Item]) -> list[AgentMessage]:
     return messages
 
 
-def _read_item(item: _Item) -> AgentMessage:
+def _read_item(item: _Item, tools: ResponsesTools, *, after_tool: bool) -> AgentMessage:
+    call_id = item.call_id or ""
     match item.type:
-        case "message":
+        case "message" | None:
             if item.role is None:
                 raise RequestRefused("a message in `input` has no `role`", field="input")
-            return AgentMessage(
-                "system" if item.role == "developer" else item.role, fields.text_of(item.content)
-            )
+            role = "system" if item.role == "developer" else item.role
+            return AgentMessage(role, fields.text_of(item.content, from_tool=after_tool))
         case "reasoning":
             return AgentMessage("assistant", "", thought=fields.text_of(item.content or item.summary))
-        case "function_call":
-            call = fields.read_call(item.name or "", item.arguments, item.call_id or "")
-            return AgentMessage("assistant", "", calls=(call,))
-        case "function_call_output":
-            return AgentMessage("tool", fields.text_of(item.output), call_id=item.call_id or "")
+        case "function_call" | "custom_tool_call" | "tool_search_call":
+            name = (
+                SEARCH
+                if item.type == "tool_search_call"
+                else tools.shown_name(item.namespace, item.name or "")
+            )
+            arguments = {TEXT_ARGUMENT: item.input} if item.type == "custom_tool_call" else item.arguments
+            return AgentMessage("assistant", "", calls=(fields.read_call(name, arguments, call_id),))
+        case "function_call_output" | "custom_tool_call_output":
+            return AgentMessage("tool", fields.text_of(item.output, from_tool=True), call_id=call_id)
+        case "tool_search_output":
+            return AgentMessage("tool", tools.load(item.tools), call_id=call_id)
     raise fields.unsupported(f"items of type {item.type!r:.40}", "input")
 
 
-def _read_tool(tool: Json) -> AgentTool:
-    fields.require("tools.type", tool.get("type"), ["function"])
-    function = fields.convert(tool, _FunctionTool)
-    return fields.read_tool(function.name, function.description, function.parameters)
+def _recalled(item_id: str, recall: Recall) -> AgentMessage:
+    """The part of an earlier reply that `_write_items` gave this id."""
+    kind, reply_id, number = found.groups() if (found := _ITEM_ID.fullmatch(item_id)) else ("", "", "")
+    if reply := recall(reply_id):
+        if kind == "rs":
+            return AgentMessage("assistant", "", thought=reply.thought)
+        if kind == "msg":
+            return AgentMessage("assistant", reply.text)
+        if number and int(number) < len(reply.calls):
+            return AgentMessage("assistant", "", calls=(reply.calls[int(number)],))
+    raise RequestRefused(f"no reply of this episode has the item {item_id!r:.80}", field="input")
 
 
 def _read_choice(choice: Any) -> tuple[ToolChoice, str | None]:
     match choice:
         case "auto" | "none" | "required":
             return choice, None
-        case {"type": "function", "name": str(name)}:
+        case {"type": "function" | "custom", "name": str(name)}:
             return "required", name
     raise fields.unsupported(f"`tool_choice` = {choice!r:.80}", "tool_choice")
 
@@ -140,7 +170,7 @@ def write(reply: AgentReply, request: AgentRequest) -> Json:
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
         "model": request.model,
-        "output": list(_write_items(reply)),
+        "output": list(_write_items(reply, request)),
         "parallel_tool_calls": request.parallel_calls,
         "tool_choice": named if request.tool_name else request.tool_choice,
         "tools": [
@@ -157,7 +187,7 @@ def write(reply: AgentReply, request: AgentRequest) -> Json:
     }
 
 
-def _write_items(reply: AgentReply) -> Iterator[Json]:
+def _write_items(reply: AgentReply, request: AgentRequest) -> Iterator[Json]:
     message = reply.message
     if message.thought:
         content = [{"type": "reasoning_text", "text": message.thought}]
@@ -171,14 +201,19 @@ def _write_items(reply: AgentReply) -> Iterator[Json]:
             "content": [{"type": "output_text", "text": message.text, "annotations": []}],
         }
     for number, call in enumerate(message.calls):
-        yield {
-            "type": "function_call",
-            "id": f"fc_{reply.id}{number}",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": fields.arguments_text(call),
-            "status": "completed",
-        }
+        item = {"id": f"fc_{reply.id}_{number}", "call_id": call.id, "status": "completed"}
+        yield item | _write_call(call, request.tool(call.name))
+
+
+def _write_call(call: Call, tool: AgentTool | None) -> Json:
+    if tool and tool.kind == "search":
+        return {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
+    named = {"name": call.name}
+    if tool and tool.namespace:
+        named = {"name": call.name.removeprefix(f"{tool.namespace}."), "namespace": tool.namespace}
+    if tool and tool.kind == "text":
+        return {"type": "custom_tool_call", **named, "input": call.arguments[TEXT_ARGUMENT]}
+    return {"type": "function_call", **named, "arguments": fields.arguments_text(call)}
 
 
 def stream(reply: AgentReply, request: AgentRequest) -> Iterator[bytes]:
@@ -197,11 +232,16 @@ def _events(response: Json) -> Iterator[tuple[str, Json]]:
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
         place = {"item_id": item["id"], "output_index": index}
-        if item["type"] == "function_call":
-            empty = item | {"arguments": "", "status": "in_progress"}
-            yield "output_item.added", {"output_index": index, "item": empty}
-            yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-            yield "function_call_arguments.done", place | {"arguments": item["arguments"]}
+        if item["type"] in _STREAMED:
+            field, event = _STREAMED[item["type"]]
+            yield (
+                "output_item.added",
+                {"output_index": index, "item": item | {field: "", "status": "in_progress"}},
+            )
+            yield f"{event}.delta", place | {"delta": item[field]}
+            yield f"{event}.done", place | {field: item[field]}
+        elif item["type"] == "tool_search_call":
+            yield "output_item.added", {"output_index": index, "item": item | {"status": "in_progress"}}
         else:
             empty = item | {"content": [], "status": "in_progress"}
             yield "output_item.added", {"output_index": index, "item": empty}

@@ -2,6 +2,10 @@
 
 const NOTE_LABELS = new Map([
   ["failed_test", "Failing test"],
+  ["group/judge", "The ranking judge's reasons"],
+  ["ignored", "In the requests, with no effect"],
+  ["overridden", "In the requests, and replaced by the run's"],
+  ["program", "The program's output"],
   ["scorer/judge", "The judge's reasons"],
   ["tests", "The end of the tests' output"],
   ["traceback", "Traceback"],
@@ -15,6 +19,7 @@ function showWhy(episode) {
   };
   const failed = episode.reward === null;
   if (failed) add("Failure", episode.reason ?? "no reason was recorded", "note");
+  for (const role of episode.roles) add(`Role ${role.name}`, role.trained ? `reward ${short(role.reward)}` : "not trained");
   if (episode.verdict) add("Verdict", episode.verdict);
   // A program has a verdict in place of an answer, and a trainer's log does not say which one was graded.
   const expectsAnswer = !failed && !episode.verdict && episode.segments[0]?.origin !== "logged";

@@ -98,8 +98,8 @@ function foldable(className, label, text, draw) {
 // A turn is what the model wrote, and the observation that answered it.
 function showTurn(segments) {
   const text = segments.map(segmentText).join("");
-  const { turn, summary } = segments[0];
-  const name = turn === null ? "Output" : `Turn ${turn}`;
+  const { turn, summary, role } = segments[0];
+  const name = turn === null ? "Output" : dotted(`Turn ${turn}`, role);
   const paid = segments.find((segment) => segment.reward);
   const preview = dotted(paid && `reward ${short(paid.reward)}`, text.slice(0, PREVIEW_CHARACTERS));
   const label = [
@@ -112,6 +112,7 @@ function showTurn(segments) {
 function showRestart(restart, sequences) {
   const label = [
     element("strong", {}, `Sequence ${restart.sequence} of ${sequences}`),
+    restart.role && ` · role: ${restart.role}`,
     restart.cause && ` · cause: ${restart.cause}`,
     CAUSES.has(restart.cause) && ` (${CAUSES.get(restart.cause)})`,
     restart.tokens && ` · a new prompt of ${counted(restart.tokens, "token")}`,

@@ -1,21 +1,21 @@
 """The base class for an agent that already exists, and that calls its model over HTTP."""
 
-import asyncio
 import inspect
+import math
 from abc import abstractmethod
-from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, ClassVar, Protocol
+from collections.abc import Awaitable, Mapping, Sequence
+from os import PathLike
+from typing import Any, ClassVar
 
-from rollgym.concurrency.threads import start_thread
 from rollgym.core.records import Action, Observation, Reward
 from rollgym.core.settings import Defaults, Limits
 from rollgym.core.task import Task
+from rollgym.envs.agent.endpoint import Endpoint, Solved
+from rollgym.envs.agent.programs import Command, Programs
 from rollgym.envs.env import Env
-from rollgym.envs.episode.session import Session, forfeit
 from rollgym.envs.hooks import OptionsT, ResourcesT
-from rollgym.errors import InputError, first_line
+from rollgym.errors import InputError
+from rollgym.sandboxes.container import CommandResult, Container
 
 #: What an agent does for itself, so that an override would never be called.
 _UNUSED_HOOKS = (
@@ -30,14 +30,6 @@ _UNUSED_HOOKS = (
 )
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """Where one episode's agent finds the policy. `url` ends in `/v1`, and `key` dies with the episode."""
-
-    url: str
-    key: str = field(repr=False)
-
-
 class AgentEnv(Env[OptionsT, ResourcesT]):
     """An environment that runs an agent written for OpenAI's or Anthropic's API. Write `solve`.
 
@@ -50,12 +42,39 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
     #: Whether the model still reads a thought that the agent did not send back. If not, that is an edit.
     keep_thoughts: ClassVar[bool] = True
 
+    #: Set by the session. The prefix keeps it clear of a subclass's own attributes.
+    rollgym_programs: Programs
+
     @abstractmethod
-    def solve(self, task: Task, endpoint: Endpoint) -> Awaitable[Reward | float] | Reward | float:
-        """Run the agent against `endpoint`, and return the reward.
+    def solve(self, task: Task, endpoint: Endpoint) -> Awaitable[Solved] | Solved:
+        """Run the agent against `endpoint`, and return the reward, or a mapping from each role to its reward.
 
         Write it with `async def`. For an agent that blocks, use a plain `def`, which gets its own thread.
         """
+
+    async def run_program(
+        self,
+        command: Command,
+        endpoint: Endpoint,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | PathLike[str] | None = None,
+        seconds: float | None = None,
+        container: Container | None = None,
+    ) -> CommandResult:
+        """Run a program as the agent, and return its `status` and `text`. The episode keeps that as a note.
+
+        `command` is a list of arguments, or a line for bash. It finds the endpoint in OPENAI_BASE_URL,
+        OPENAI_API_KEY and OPENAI_MODEL, and in Anthropic's variables. `env` adds others.
+        It runs on this machine with your rights, or in a `container`, which needs no network for it.
+        It is stopped after `seconds`, at a limit, or when the episode ends. Its `status` is then None.
+        """
+        left, user = math.inf if seconds is None else seconds, None
+        workspace = self._bound.tools.containers.workspace
+        if workspace and workspace.container is container:
+            left, user = min(left, workspace.seconds_left), workspace.user
+        folder = None if cwd is None else str(cwd)
+        return await self.rollgym_programs.run(command, endpoint, env or {}, folder, left, container, user)
 
     @classmethod
     def defaults(cls, options: OptionsT) -> Defaults:
@@ -100,45 +119,3 @@ def _needs_a_policy(kind: type) -> InputError:
         f"{kind.__name__} is an AgentEnv: its agent asks for turns, and cannot be handed written ones. "
         "Play it with `rollgym run`, an Engine or a trainer; `--policy script:FILE` gives it fixed replies."
     )
-
-
-class AgentsRequests(Protocol):
-    """What a session needs to know of the requests that its agent has made."""
-
-    @property
-    def is_answering(self) -> bool: ...
-
-    def gave_up(self, error: Exception, key: str) -> bool:
-        """Whether the agent with this key raised this because a limit reached it."""
-
-
-class AgentSession(Session):
-    """A session in which the environment, and not the episode loop, asks for each turn."""
-
-    _turns_seen = 0
-
-    async def solve(self, endpoint: Endpoint, requests: AgentsRequests) -> Reward:
-        self._seed_instance()
-        self._requests = requests
-        return await self._graded_by("solve", self._solve(endpoint))
-
-    async def _solve(self, endpoint: Endpoint) -> Reward | float:
-        assert isinstance(self._env, AgentEnv)
-        solve = partial(self._env.solve, self._task, endpoint)
-        try:
-            if inspect.iscoroutinefunction(solve):
-                reward = await solve()
-            else:
-                reward = await asyncio.wrap_future(start_thread(solve))
-            # A coroutine under a plain decorator has yet to run.
-            given: Reward | float = await reward if inspect.isawaitable(reward) else reward
-            return given
-        except Exception as error:
-            if not self._requests.gave_up(error, endpoint.key):
-                raise
-            return forfeit(self._env, agent_error=f"{type(error).__name__}: {first_line(error)[:300]}")
-
-    def _waits_on_others(self) -> bool:
-        """The time for `solve` starts again with each request."""
-        seen, self._turns_seen = self._turns_seen, len(self.turn_rewards)
-        return seen != self._turns_seen or self._requests.is_answering or super()._waits_on_others()

@@ -1,0 +1,1 @@
+"""Agents that already exist, and that call their model over HTTP."""

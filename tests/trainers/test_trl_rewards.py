@@ -1,0 +1,106 @@
+"""What TRL trains on under roles, group shapes and reward functions of the user's own."""
+
+import json
+from statistics import fmean
+
+import pytest
+import torch
+
+from rollgym import InputError, Run
+from rollgym.trainers.trl import reward_func
+from tests.support import read_run
+from tests.trainers.scenes import RANKED_ADVANTAGES, Duel, Scripted, by_rank
+from tests.trainers.test_trl import make_trainer, watch_batches
+
+ONE_GROUP = {"max_steps": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+PLAIN_DESCENT = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+
+
+@pytest.fixture
+def trainer(tiny_model, tmp_path):
+    def make(env, fates="-", **changes):
+        Scripted.begun.clear()
+        return make_trainer(
+            tiny_model, tmp_path, [{"prompt": "Play.", "answer": fates}], env=env, **ONE_GROUP | changes
+        )
+
+    return make
+
+
+@pytest.mark.parametrize("scale", ["group", "none"])
+def test_the_gradient_is_that_of_each_roles_own_advantage(trainer, tiny_model, tmp_path, scale):
+    duel = trainer(Duel, scale_rewards=scale, loss_type="dapo", **PLAIN_DESCENT)
+    duel.train()
+    model, episodes = type(duel.model).from_pretrained(tiny_model), list(Run(tmp_path / "run").trajectories())
+    tokens = sum(episode.sampled_tokens for episode in episodes)
+    for episode in episodes:
+        for sequence in episode.trained_sequences:
+            role, reward = sequence.role, episode.role_rewards[sequence.role]
+            advantage = (
+                Duel.ADVANTAGES[role, reward]
+                if scale == "group"
+                else reward - {"white": 0.5, "black": 1}[role]
+            )
+            ids, start = torch.tensor(sequence.prompt_ids + sequence.response_ids), len(sequence.prompt_ids)
+            logits = model(ids[None]).logits[0, start - 1 : -1] / duel.args.temperature
+            (advantage / tokens * logits.log_softmax(-1).gather(1, ids[start:, None]).sum()).backward()
+    for before, after in zip(model.parameters(), duel.model.parameters(), strict=True):
+        assert (
+            torch.allclose(after - before, before.grad, atol=2e-4, rtol=1e-3)
+            and before.grad.abs().max() > 1e-3
+        )
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"loss_type": "vespo"}, "vespo"),
+        ({"rewards": lambda rollgym, **_: [7] * len(rollgym)}, "roles each have"),
+    ],
+)
+def test_what_cannot_tell_roles_apart_is_refused(trainer, changes, words):
+    with pytest.raises(InputError, match=words):
+        trainer(Duel, **changes).train()
+
+
+def test_a_ranked_group(trainer, tmp_path):
+    ranked = trainer(Scripted, "9 1 2 2", ours={"group_shape": by_rank})
+    batches = watch_batches(ranked)
+    ranked.train()
+    assert batches[0]["advantages"].tolist() == pytest.approx(RANKED_ADVANTAGES, abs=1e-3)
+    assert [each["reward"] for each in read_run(tmp_path / "run")] == [1, 0, 0.5, 0.5]
+
+
+def halved(rollgym, **_):
+    return [None if each["reward"] in (None, 4) else each["reward"] / 2 for each in rollgym]
+
+
+def bonus(prompts, **_):
+    return [1.0] * len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"rewards": halved}, [(0, False), (0.5, False), (None, False), (4, True)]),
+        (
+            {"rewards": [reward_func, bonus], "reward_weights": [2, 0.5]},
+            [(0.5, False), (2.5, False), (None, False), (8.5, False)],
+        ),
+    ],
+)
+def test_the_log_and_the_record_hold_what_the_reward_functions_gave(
+    trainer, tmp_path, cli, changes, expected
+):
+    own = trainer(Scripted, "0 1 fail 4", **changes)
+    own.train()
+    episodes, log = read_run(tmp_path / "run"), own.state.log_history[0]
+    assert [(each["reward"], each["left_out"]) for each in episodes] == expected
+    assert log["reward"] == pytest.approx(
+        fmean(reward for reward, out in expected if reward is not None and not out)
+    )
+    assert log["rollgym/reward"] == pytest.approx(
+        fmean(reward for reward, _ in expected if reward is not None)
+    )
+    assert log["rollgym/env_reward"] == pytest.approx(5 / 3)
+    assert json.loads(cli("report", tmp_path / "run", "--json")[1])["runs"]
