@@ -1,8 +1,8 @@
 """Coding agents, unmodified, that each play a `terminal` task from inside its container.
 
-make .agents/.ready
+examples/terminal/install_agents.sh .agents
 rollgym run examples/terminal/agents.py:Codex --tasks examples/terminal/tasks --policy POLICY --out DIR \\
-  --set mounts="{/opt/agents: $PWD/.agents}"
+  --set mounts='{/opt/agents: .agents}'
 
 The programs are expected in /opt/agents/bin, mounted as above or built into the tasks' images.
 """

@@ -183,7 +183,7 @@ def test_export_gives_each_trained_sequence_its_role_and_reward(run, cli, tmp_pa
 
 def test_the_report_shows_each_role_and_takes_no_zero_sum_group_for_flat(run, cli, monkeypatch):
     monkeypatch.chdir(run.parent)
-    status, out, _ = cli("report", "run")
+    status, out, _ = cli("report", "run", "--metric", "reward")
     assert not status and "as white" in out and "no gradient" not in out
 
 
