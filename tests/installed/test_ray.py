@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from rollgym import Engine, InputError, Limits, RayEngine, Scorer, Task, make_env
+from rollgym import Engine, InputError, Limits, RayEngine, Run, Scorer, Task, make_env
 from tests.support import read_run, write_rows
 from tests.support.network import loopback_only
 from tests.support.recsys import onerec_row, save_sid_model, write_catalog
@@ -104,6 +104,16 @@ async def test_files_reach_the_workers_groups_stay_together_and_a_slow_worker_ta
         all(len(home) == 1 for home in homes.values()) and len({e.metrics["raylet"] for e in episodes}) == 2
     )
     assert 0 < sum(home == {slow} for home in homes.values()) < 15
+
+
+async def test_a_worker_shapes_a_group_with_its_stored_part(cluster, project):
+    (project / "project/sizes.py").write_text("def size(episodes): return [len(episodes)] * len(episodes)")
+    for n in (2, 3):
+        engine = RayEngine(
+            engine_for(project, group_shape=f"{project}/project/sizes.py:size"), cluster.address
+        )
+        run = await Run.play(engine, tasks(2), project / "run", n=n)
+    assert [episode.reward for episode in run.trajectories()] == [3] * 6
 
 
 async def test_a_workers_refusal_reaches_the_user_as_it_is(cluster, project):

@@ -1,6 +1,9 @@
 """What TRL trains on under roles, group shapes and reward functions of the user's own."""
 
 import json
+import os
+import subprocess
+import sys
 from statistics import fmean
 
 import pytest
@@ -8,10 +11,12 @@ import torch
 
 from rollgym import InputError, Run
 from rollgym.trainers.trl import reward_func
-from tests.support import read_run
+from tests.support import ROOT, read_run
 from tests.trainers.scenes import RANKED_ADVANTAGES, Duel, Scripted, by_rank
 from tests.trainers.test_trl import make_trainer, watch_batches
 
+#: torchrun's store listens on every address that it finds.
+LOOPBACK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 ONE_GROUP = {"max_steps": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 PLAIN_DESCENT = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
 
@@ -104,3 +109,43 @@ def test_the_log_and_the_record_hold_what_the_reward_functions_gave(
     )
     assert log["rollgym/env_reward"] == pytest.approx(5 / 3)
     assert json.loads(cli("report", tmp_path / "run", "--json")[1])["runs"]
+
+
+@pytest.mark.real
+def test_a_group_that_spans_two_processes_is_shaped_whole_and_by_role(tiny_model, tmp_path):
+    """Each process plays the group's first two games, and the shape pays black by the sample's number."""
+    script = f"""
+import json, os
+from pathlib import Path
+from tests.trainers.scenes import Duel
+from tests.trainers.test_trl import make_trainer
+
+def by_number(episodes):
+    return [(0, 0, 1, 3)[one.sample] if one.role == "black" else one.reward for one in episodes]
+
+trainer = make_trainer(
+    {tiny_model!r}, Path({str(tmp_path)!r}), [{{"prompt": "Play.", "answer": "-"}}], env=Duel,
+    ours={{"group_shape": by_number}}, max_steps=1, per_device_train_batch_size=2, ddp_backend="gloo",
+)
+compute = trainer._compute_loss
+def noting(model, inputs):
+    trained = (inputs["tool_mask"] * inputs["completion_mask"]).bool()
+    values = sorted(set(inputs["advantages"][trained].tolist()))
+    Path({str(tmp_path)!r}, os.environ["RANK"]).write_text(json.dumps(values))
+    return compute(model, inputs)
+trainer._compute_loss = noting
+trainer.train()
+"""
+    (tmp_path / "train.py").write_text(script)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*LOOPBACK, sys.executable, *launch, tmp_path / "train.py"],
+        env=variables,
+        capture_output=True,
+        text=True,
+    )
+    assert not done.returncode, done.stderr[-3000:]
+    advantages = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
+    assert advantages == [pytest.approx([-0.7071, 0], abs=1e-3), pytest.approx([0, 1.4142], abs=1e-3)]
+    assert sorted(each["role_rewards"]["black"] for each in read_run(tmp_path / "run")) == [0, 0, 1, 3]

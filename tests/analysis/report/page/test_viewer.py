@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import ROOT
 from tests.support.runs import episode, training
 
 pytestmark = pytest.mark.browser
@@ -175,3 +176,16 @@ def test_the_open_episode_is_a_few_keys_away(page_of):
     assert page.inner_text("#title") == "qa/998" and "qa/998" in page.inner_text("#list :focus")
     page.keyboard.press("Enter")
     assert page.locator(".chosen:focus").count() == 1
+
+
+def test_an_episode_shows_its_roles_and_is_headed_by_its_task(page_of):
+    page = page_of(ROOT / "tests/formats/roles")
+    page.get_by_text("Play.").first.click()
+    card = page.locator("article.sample").first.inner_text()
+    for words in (
+        "Role white\nreward 1",
+        "Role black\nreward 0",
+        "Role greeter\nnot trained",
+        "Turn 2 · black",
+    ):
+        assert words in card
