@@ -2,7 +2,7 @@
 
 examples/terminal/install_agents.sh .agents
 rollgym run examples/terminal/agents.py:Codex --tasks examples/terminal/tasks --policy POLICY --out DIR \\
-  --set mounts='{/opt/agents: .agents}'
+  --set mounts='{"/opt/agents": ".agents"}'
 
 The programs are expected in /opt/agents/bin, mounted as above or built into the tasks' images.
 """

@@ -10,6 +10,7 @@ from rollgym.analysis.probe.cleaning import CleanCopy
 from rollgym.core.task import TaskKey
 from rollgym.data.files import TaskFiles
 from rollgym.errors import InputError
+from rollgym.rollout.roles import by_role
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.output import gzip_if_named, open_output
 
@@ -17,7 +18,7 @@ from rollgym.runs.output import gzip_if_named, open_output
 def pass_rates(records: Iterable[Trajectory], passing: float) -> dict[TaskKey, float]:
     """The share of each task's graded episodes that earned `passing`, without any scorer's part."""
     passes: defaultdict[TaskKey, list[bool]] = defaultdict(list)
-    for record in records:
+    for record in (own for episode in records for own in by_role(episode)):
         if record.reward_parts:
             passes[record.source, record.task_id].append(record.reward_parts.environment >= passing)
     return {key: fmean(outcomes) for key, outcomes in passes.items()}

@@ -6,6 +6,7 @@ from math import sqrt
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from rollgym.rollout.roles import by_role
 from rollgym.rollout.trajectory import Trajectory
 
 
@@ -40,14 +41,19 @@ class Signals(NamedTuple):
 def measure(records: Iterable[Trajectory]) -> Signals:
     """Measure the signal of the reward and of each metric.
 
-    Failed, masked and validation episodes are left out, as they are from a gradient.
+    Failed, masked and validation episodes are left out, as they are from a gradient. Each role that has its
+    own reward has its own groups.
     """
     columns: defaultdict[str, defaultdict[tuple[object, ...], list[float]]] = defaultdict(
         lambda: defaultdict(list)
     )
-    for record in records:
-        if record.reward is not None and not record.left_out and record.split != "validation":
-            group = (record.step, record.group, record.source, record.task_id)
+    for episode in records:
+        if episode.reward is None or episode.left_out or episode.split == "validation":
+            continue
+        for record in by_role(episode):
+            assert record.reward is not None
+            role = record.role if episode.role_rewards else None
+            group = (record.step, record.group, record.source, record.task_id, role)
             for name, value in {"reward": record.reward, **record.metrics}.items():
                 columns[name][group].append(value)
     sizes = [len(values) for values in columns.get("reward", {}).values()]

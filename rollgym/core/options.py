@@ -42,7 +42,8 @@ def parse_options(kind: type[Any], given: Mapping[str, Any], owner: str) -> Any:
             at_fault = _FIELD_AT_FAULT.search(str(error))
             # A complaint about the whole may come only of the values that were dropped.
             if at_fault or not problems:
-                problems.append(f"bad option for {owner}: {str(error).replace('`$.', '`')}")
+                cure = '; write it as JSON, such as {"a": "b"}' if "`object`, got `str`" in str(error) else ""
+                problems.append(f"bad option for {owner}: {str(error).replace('`$.', '`')}{cure}")
             if not (at_fault and at_fault[1] in values):
                 break
             del values[at_fault[1]]

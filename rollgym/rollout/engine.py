@@ -184,13 +184,15 @@ class Engine:
 
         outages = OutageWatch(self.settings.max_failures)
         async with aclosing(self.runner.as_finished(members(), self.concurrency, should_abort)) as finished:
-            async for plan, done in finished:
+            async for (plan, group), done in finished:
                 if isinstance(done.exception(), PromptTooLong):
                     self.filtered.add(plan.task.key)
-                    continue
-                for episode in done.result():
+                    episodes = await group.leave() if group else []
+                else:
+                    episodes = done.result()
+                for episode in episodes:
                     yield episode
-                for episode in done.result():
+                for episode in episodes:
                     outages.check(episode)
         if newest:  # of which an abort may have let only some begin
             for episode in await newest.close():

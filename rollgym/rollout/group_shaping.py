@@ -185,6 +185,11 @@ class OpenGroup:
         self._held.append(episode)
         return await self.close() if len(self._held) == self._waiting else []
 
+    async def leave(self) -> list[Trajectory]:
+        """As `add`, for a member that gives no episode."""
+        self._waiting -= 1
+        return await self.close() if len(self._held) == self._waiting else []
+
     async def close(self) -> list[Trajectory]:
         """Shape what has come.
 

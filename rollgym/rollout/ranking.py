@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.records import Reward
-from rollgym.core.task import shortened
+from rollgym.core.task import Message, shortened
 from rollgym.errors import InputError, RollgymError, TooLong
 from rollgym.policies.chat.model import ChatModel
 from rollgym.rollout.trajectory import Trajectory
@@ -58,12 +58,15 @@ class RankingJudge(Juror):
     async def __call__(self, episodes: Sequence[Trajectory]) -> list[Reward]:
         """The episodes' rewards. The judge reads what a user would, and so none of the policy's thoughts."""
         transcripts = list(map(transcript_of, episodes))
-        works = [tuple(one.visible) or "" for one in transcripts]
+        question: str | None = None
+        works: list[Work] = [(Message("user", one.question), *one.visible) for one in transcripts]
+        if len({one.question for one in transcripts}) == 1:  # as it is unless a role answers another
+            question, works = transcripts[0].question, [one.visible or "" for one in transcripts]
         # Episodes that read the same are asked about once, and tie with each other.
         distinct = [work for at, work in enumerate(works) if work not in works[:at]]
         kinds = list(map(distinct.index, works))
         async with self:
-            ranks = await self._rank(transcripts[0].question, distinct, Counter(kinds)) if works else []
+            ranks = await self._rank(question, distinct, Counter(kinds)) if works else []
         return [
             replace(
                 ranks[kind],
@@ -72,7 +75,7 @@ class RankingJudge(Juror):
             for episode, kind in zip(episodes, kinds, strict=True)
         ]
 
-    async def _rank(self, question: str, works: Sequence[Work], copies: Counter[int]) -> list[Reward]:
+    async def _rank(self, question: str | None, works: Sequence[Work], copies: Counter[int]) -> list[Reward]:
         pairs = list(permutations(range(len(works)), 2))
         asked = (self._compare(question, works[first], works[second]) for first, second in pairs)
         outcomes = dict(zip(pairs, await gather_or_cancel(asked), strict=True))
@@ -109,12 +112,12 @@ class RankingJudge(Juror):
             for at in range(len(works))
         ]
 
-    async def _compare(self, question: str, first: Work, second: Work) -> Verdict | RollgymError:
+    async def _compare(self, question: str | None, first: Work, second: Work) -> Verdict | RollgymError:
         return await self._verdict_on(
             {"question": question, "first": as_data(first), "second": as_data(second)}
         )
 
-    async def _unjudgeable(self, question: str, suspects: dict[int, Work]) -> dict[int, RollgymError]:
+    async def _unjudgeable(self, question: str | None, suspects: dict[int, Work]) -> dict[int, RollgymError]:
         """Those that get no verdict even beside an empty attempt, with the cause."""
         outcomes = await gather_or_cancel(self._compare(question, work, "") for work in suspects.values())
         found = {at: one for at, one in zip(suspects, outcomes, strict=True) if not isinstance(one, Verdict)}

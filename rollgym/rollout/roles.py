@@ -9,6 +9,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from rollgym.core.records import MAIN_ROLE
 from rollgym.rollout.trajectory import RewardParts, Trajectory, with_reward_parts, with_sequences
 
 #: The start of the names of the metrics and notes that a group shape gives.
@@ -18,8 +19,23 @@ _OF_ONE_ROLE = ("env_reward", "scorer", GROUP)
 
 def with_role_grades(episode: Trajectory, grades: Mapping[str, float]) -> Trajectory:
     """A graded episode, with what the environment paid each trained role."""
+    if not grades:
+        return _with_shared_reward_shown(episode)
     parts = {role: RewardParts(grade=grade, environment=grade) for role, grade in grades.items()}
     return replace(episode, role_rewards=dict(grades), role_parts=parts)
+
+
+def _with_shared_reward_shown(episode: Trajectory) -> Trajectory:
+    """Or a role's mean would leave out the episodes that paid all roles alike, as a forfeit does."""
+    if not episode.later_sequences and episode.role == MAIN_ROLE:
+        return episode
+    assert episode.reward is not None and episode.reward_parts is not None
+    figures = {"reward": episode.reward}
+    if not episode.reward_parts.is_environments:
+        figures["env_reward"] = episode.reward_parts.environment
+    roles = played_roles(episode)
+    shown = {f"{role}/{name}": value for role in roles for name, value in figures.items()}
+    return episode if set(roles) <= {MAIN_ROLE} else replace(episode, metrics=episode.metrics | shown)
 
 
 def played_roles(episode: Trajectory) -> list[str]:
@@ -35,8 +51,12 @@ def by_role(episode: Trajectory) -> list[Trajectory]:
 
 
 def _of_role(episode: Trajectory, role: str) -> Trajectory:
+    sequences = [one for one in episode.trained_sequences if one.role == role]
+    asked = [message.content for message in sequences[0].messages if message.role == "user"]
     own = replace(
-        with_sequences(episode, [one for one in episode.trained_sequences if one.role == role]),
+        with_sequences(episode, sequences),
+        # What this role was asked, which may be another role's words and need not hold the task.
+        question="\n\n".join(asked) or episode.question,
         actions=tuple(action for action in episode.actions if action.role == role),
         turn_rewards=(),
         reward=episode.role_rewards[role],
@@ -54,7 +74,7 @@ def from_roles(episode: Trajectory, changed: Sequence[Trajectory]) -> Trajectory
     If any role was masked, so is the whole episode.
     """
     if not episode.role_rewards:
-        return changed[0]
+        return _with_shared_reward_shown(changed[0])
     if not changed:
         return episode
     rewards, parts = dict(episode.role_rewards), dict(episode.role_parts)

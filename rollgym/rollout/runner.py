@@ -167,12 +167,12 @@ class Runner:
 
     async def as_finished(
         self, members: Iterator[Member], concurrency: int, should_stop: ShouldAbort | None = None
-    ) -> AsyncGenerator[tuple[EpisodePlan, asyncio.Task[list[Trajectory]]], None]:
+    ) -> AsyncGenerator[tuple[Member, asyncio.Task[list[Trajectory]]], None]:
         """Play `concurrency` plans at a time, and yield each with its finished task.
 
         None is begun while `should_stop()` is true.
         """
-        running: dict[asyncio.Task[list[Trajectory]], EpisodePlan] = {}
+        running: dict[asyncio.Task[list[Trajectory]], Member] = {}
         finished: asyncio.Queue[asyncio.Task[list[Trajectory]]] = asyncio.Queue()
         try:
             while True:
@@ -180,7 +180,7 @@ class Runner:
                     for plan, group in islice(members, concurrency - len(running)):
                         playing = self.spawn(self.member(plan, group))
                         playing.add_done_callback(finished.put_nowait)
-                        running[playing] = plan
+                        running[playing] = plan, group
                 if not running:
                     return
                 done = await finished.get()

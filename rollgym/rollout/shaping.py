@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ def with_trainers_reward(episode: Trajectory, reward: float | None, giver: str) 
         return episode
     # A trainer holds rewards in float32.
     if episode.left_out or (
-        reward is not None and math.isclose(reward, episode.reward, rel_tol=1e-6, abs_tol=1e-7)
+        isinstance(reward, Real) and math.isclose(reward, episode.reward, rel_tol=1e-6, abs_tol=1e-7)
     ):
         return with_reward_parts(episode, shaped=True)
     if episode.role_rewards and reward is not None:
@@ -148,9 +149,9 @@ def shape_function(shape: Any) -> ShapeFunction:
         inspect.signature(function).bind(None)
     except (TypeError, ValueError):
         raise InputError(f"a shape is a function of one episode, which {shape!r:.100} is not") from None
-    if inspect.iscoroutinefunction(function):
+    if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise InputError(
-            f"the shape {shape_name(shape)} must be a plain function; a scorer may be a coroutine"
+            f"the shape {shape_name(shape)} must be a plain function; a scorer or a `group_shape` need not"
         )
     shaping: ShapeFunction = function
     return shaping

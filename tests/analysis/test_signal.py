@@ -10,7 +10,7 @@ from tests.support import runs
 
 def episode(task, reward, step=None, split=None, left_out=False, **metrics):
     place = {"source": "", "environment": None, "task_id": task, "group": None, "step": step, "split": split}
-    return SimpleNamespace(**place, reward=reward, left_out=left_out, metrics=metrics)
+    return SimpleNamespace(role_rewards={}, **place, reward=reward, left_out=left_out, metrics=metrics)
 
 
 def test_flat_groups_are_counted_for_each_choice_of_reward():

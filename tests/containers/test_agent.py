@@ -32,7 +32,9 @@ async def test_it_reaches_only_its_endpoint_and_the_tests_grade_it(tmp_path):
     look = "whoami; pwd; ls /sys/class/net; grep -c ' 0A ' /proc/net/tcp"
     episode = await play(task, look, SOLVE)
     assert (episode.status, episode.reward, len(episode.sequences)) == ("completed", 1, 1)
-    assert episode.notes["program"].split() == ["a", "/app", "lo", "1"] and "verifier" not in episode.notes
+    assert (
+        episode.notes["program"].split()[:4] == ["a", "/app", "lo", "1"] and "verifier" not in episode.notes
+    )
 
 
 async def test_a_large_request_and_a_large_reply_pass_the_relay(tmp_path):
@@ -61,8 +63,12 @@ async def test_a_server_that_it_leaves_is_there_for_the_tests(tmp_path):
 
 
 async def test_it_is_stopped_when_the_tasks_time_is_up_and_graded(tmp_path):
-    episode = await play(write_task(tmp_path, toml="[agent]\ntimeout_sec = 4"), f"{SOLVE}; sleep 600")
+    episode = await play(
+        write_task(tmp_path, toml="[agent]\ntimeout_sec = 4"),
+        f"{SOLVE}; rm -f /dev/shm/.*; sleep 6; rm /app/answer",
+    )
     assert (episode.status, episode.reward) == ("truncated", 1)
+    assert episode.notes["program"].startswith("[stopped")
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from tests.trainers.scenes import (
     Duel,
     Forking,
     Scripted,
+    Walkover,
     by_rank,
     mask_marked,
     mix_routes,
@@ -553,27 +554,42 @@ def test_a_ranked_group_is_trained_recorded_and_evaluated_by_its_ranks(job, tmp_
     ]
 
 
-def test_a_group_that_a_partial_rollout_splits_is_shaped_whole(job, router, tmp_path):
-    def all_but_the_best(episodes):
-        return [None if episode.reward == 9 else episode.reward / len(episodes) for episode in episodes]
+def test_a_role_that_took_no_turn_is_in_no_baseline(job):
+    with job({"env": Walkover}, ["none"]) as running:
+        assert running.step(0)["rewards"] == [0] * 4
 
-    last_parts = count()
+
+def test_a_group_that_a_partial_rollout_splits_is_shaped_once_and_whole(job, router, tmp_path):
+    """Of the group that is put aside, one episode has finished, two have failed and one is in mid-turn."""
+
+    def all_but_the_best(episodes):
+        sizes.append(len(episodes))
+        return [None if episode.reward == 9 else episode.reward for episode in episodes]
+
+    def parts(words):
+        return sum(words in router.tokenizer.decode(body["input_ids"]) for body in router.bodies)
+
+    sizes, last_parts = [], count()
     hold_up(
         router,
         stalls=lambda text: "Part 3" in text and next(last_parts) == 1,
-        first_row_may_end=lambda: (
-            router.running
-            and sum("Row 1" in router.tokenizer.decode(b["input_ids"]) for b in router.requests) >= 8
-        ),
+        first_row_may_end=lambda: router.running and parts("Part 3") == 2,
     )
     flags = "--partial-rollout", "--over-sampling-batch-size", 2
-    with job(RESTARTING | {"group_shape": all_but_the_best}, ["1 0 0 0", "8* 4* 9 0"], *flags) as running:
+    with job(
+        RESTARTING | {"group_shape": all_but_the_best}, ["1 0 0 0", "8* 4* fail fail 9 0"], *flags
+    ) as running:
         running.step(0)
         [waiting] = running.manager.data_source.buffer
-        assert {"aborted", "completed"} == {sample.status.value for sample in waiting}
+        assert sorted(sample.status.value for sample in waiting) == [
+            "aborted",
+            "completed",
+            "failed",
+            "failed",
+        ]
         running.args.over_sampling_batch_size = 1
         data = running.step(1)
-    assert by_episode(data, "rewards") == pytest.approx([1, 0, 0, -1], abs=1e-4)
+    assert by_episode(data, "rewards") == pytest.approx([1, 0, 0, -1], abs=1e-4) and sizes == [4, 4]
     assert by_episode(data, "rollout_mask_sums") == [12, 12, 0, 12] and len(read_run(tmp_path / "run")) == 8
 
 

@@ -6,7 +6,18 @@ import shlex
 
 import pytest
 
-from rollgym import Engine, Faults, InputError, Reward, Run, ScriptPolicy, Task, Unavailable
+from rollgym import (
+    Engine,
+    Faults,
+    InputError,
+    Limits,
+    Observation,
+    Reward,
+    Run,
+    ScriptPolicy,
+    Task,
+    Unavailable,
+)
 from rollgym.runs.episodes import EpisodeFile
 from tests.rollout.gateway.test_roles import game
 from tests.support import read_run, write_rows
@@ -117,6 +128,21 @@ async def test_an_abort_lets_go_of_the_episodes_that_have_ended():
     async with Engine(ScriptPolicy(SCRIPT), Scripted, group_shape=by_rank, concurrency=1) as engine:
         stream = engine.stream([task("5 1 3 3")], 4, should_abort=lambda: Scripted.begun.total() > 2)
         assert [one.reward async for one in stream] == [1, 0, None]
+
+
+async def test_a_member_whose_prompt_is_filtered_holds_back_no_other():
+    class Wordy(Scripted):
+        async def areset(self, task, *, seed=None):
+            prompt = await super().areset(task, seed=seed)
+            return Observation("long " * 99) if self.fate == "7" else prompt
+
+    Scripted.begun.clear()
+    limits = Limits(prompt_tokens=99, overlong="filter")
+    async with Engine(
+        ScriptPolicy(SCRIPT), Wordy, group_shape=by_rank, limits=limits, concurrency=1
+    ) as engine:
+        tasks = [task("1 7 2", "1"), task("2 1 7", "2"), task("1 1 1", "3")]
+        assert [one.reward async for one in engine.stream(tasks, 3)] == [0, 1, 1, 0, 0.5, 0.5, 0.5]
 
 
 async def test_each_role_is_shaped_among_its_own_kind():

@@ -103,6 +103,18 @@ class Duel(AgentEnv):
         return {"white": white, "black": black}
 
 
+class Walkover(AgentEnv):
+    """In one game of four the opponent loses before the policy has moved. It wins the others."""
+
+    async def solve(self, task, endpoint):
+        game = self.np_random.integers(2**62)
+        Scripted.begun[game] += 1
+        is_walkover = Scripted.begun[game] % 4 == 1
+        for one in (endpoint.role("opponent", trained=False), endpoint)[: 2 - is_walkover]:
+            await post(one, {"messages": [{"role": "user", "content": "Move."}], "max_tokens": 4})
+        return {"policy": int(is_walkover)}
+
+
 #: Of the rewards 9, 1, 2 and 2 under `by_rank`, whose mean is 0.5 and whose deviation is 0.40825.
 RANKED_ADVANTAGES = [1.22474, -1.22474, 0, 0]
 

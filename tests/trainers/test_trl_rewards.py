@@ -12,7 +12,7 @@ import torch
 from rollgym import InputError, Run
 from rollgym.trainers.trl import reward_func
 from tests.support import ROOT, read_run
-from tests.trainers.scenes import RANKED_ADVANTAGES, Duel, Scripted, by_rank
+from tests.trainers.scenes import RANKED_ADVANTAGES, Duel, Scripted, Walkover, by_rank
 from tests.trainers.test_trl import make_trainer, watch_batches
 
 #: torchrun's store listens on every address that it finds.
@@ -66,6 +66,13 @@ def test_the_gradient_is_that_of_each_roles_own_advantage(trainer, tiny_model, t
 def test_what_cannot_tell_roles_apart_is_refused(trainer, changes, words):
     with pytest.raises(InputError, match=words):
         trainer(Duel, **changes).train()
+
+
+def test_a_role_that_took_no_turn_is_in_no_baseline(trainer):
+    walkover = trainer(Walkover)
+    walkover.train()
+    log = walkover.state.log_history[0]
+    assert (log["rollgym/reward"], log["grad_norm"]) == (0.25, 0)
 
 
 def test_a_ranked_group(trainer, tmp_path):

@@ -213,6 +213,8 @@ def _pass_figures(
         return reward is not None and reward >= passing
 
     scored = graded(episodes)
+    if any(episode.role_rewards for episode in scored):  # whose mean is no mark that could be passed
+        return {}, {}
     tallies = _tallies(scored, passed)
     sizes = Counter(size for task in tallies for size, _ in task)
     usual_size = max(sizes, key=lambda size: (sizes[size], size), default=0)

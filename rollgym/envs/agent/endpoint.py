@@ -1,5 +1,6 @@
 """Where an agent finds the policy, and the roles in which it asks."""
 
+import secrets
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,9 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from rollgym.core.records import MAIN_ROLE, BadReward, Reward
+from rollgym.core.secrets.finding import HIDDEN
 from rollgym.errors import InputError
 
 _LONGEST_NAME = 80
+_EPISODE_BYTES = 8
 _declaring = threading.Lock()
 
 #: What `solve` returns: one reward for all roles, or one for each.
@@ -17,14 +20,17 @@ Solved = Reward | float | Mapping[str, Reward | float]
 
 
 class Roles:
-    """One episode's roles. A role's key is the episode's, a dot, and the role's number."""
+    """One episode's roles and their keys. The keys all start with `episode`, and none gives another away."""
 
     def __init__(self) -> None:
-        #: By name, whether each is trained.
-        self.trained = {MAIN_ROLE: True}
+        self.episode = f"rg-{secrets.token_hex(_EPISODE_BYTES)}"
+        #: By name, whether each is trained, and its key.
+        self.trained: dict[str, bool] = {}
+        self.keys: dict[str, str] = {}
+        self.declare(MAIN_ROLE, trained=True)
 
-    def declare(self, name: str, trained: bool) -> int:
-        """Add a role if it is new, and return its number."""
+    def declare(self, name: str, trained: bool) -> str:
+        """Add a role if it is new, and return its key."""
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
             raise InputError(
                 f"a role's name is a text of up to {_LONGEST_NAME} characters, not {name!r:.100}"
@@ -32,14 +38,22 @@ class Roles:
         with _declaring:
             if self.trained.get(name, trained) != trained:
                 raise InputError(f"the role {name!r} is {'untrained' if trained else 'trained'} already")
-            # A new dictionary, since a blocking agent declares on its own thread while requests are read.
+            # New dictionaries, since a blocking agent declares on its own thread while requests are read.
             self.trained = self.trained | {name: bool(trained)}
-            return list(self.trained).index(name)
+            self.keys = {name: self.episode + secrets.token_hex(16)} | self.keys
+            return self.keys[name]
 
-    def of_request(self, number: str, model: str) -> str | None:
-        """The role that a request's model names, or else its key. None if the key has no role's number."""
-        of_key = next((name for at, name in enumerate(self.trained) if str(at) == (number or "0")), None)
-        return model if of_key and model != MAIN_ROLE and model in self.trained else of_key
+    def of_key(self, key: str) -> str | None:
+        return next((name for name, own in self.keys.items() if own == key), None)
+
+    def of_request(self, role_of_key: str, model: str) -> str:
+        """The role that a request's model names, or else that of its key."""
+        return model if model != MAIN_ROLE and model in self.trained else role_of_key
+
+    def without_keys(self, text: str) -> str:
+        for key in self.keys.values():
+            text = text.replace(key, HIDDEN)
+        return text
 
     def pay(self, given: Mapping[Any, Any], played: Collection[str]) -> tuple[Reward, dict[str, float]]:
         """The episode's reward, and each trained role's. `played` are the trained roles that took a turn."""
@@ -81,11 +95,8 @@ class Endpoint:
         A request has this role if it uses this endpoint's key, or any of the episode's with `name` as its
         model. A role that is not `trained` is in no loss, and uses none of the episode's turns and tokens.
         """
-        number = self._roles.declare(name, trained)
-        return replace(self, key=f"{split_key(self.key)[0]}.{number}", model=name)
+        return replace(self, key=self._roles.declare(name, trained), model=name)
 
 
-def split_key(key: str) -> tuple[str, str]:
-    """The episode's own key, and the number of the role, which may be empty."""
-    own, _, number = key.partition(".")
-    return own, number
+def episode_of_key(key: str) -> str:
+    return key[: len("rg-") + 2 * _EPISODE_BYTES]

@@ -34,31 +34,43 @@ class AgentsRequests(Protocol):
     roles: Roles
     #: The first of the episode's limits that the agent ran into.
     limit: str | None
+    #: Why the episode counts as truncated, although its trained roles could go on.
+    cut_short: str | None
     #: Whether a program has the endpoint's key in its environment, where the model can find it.
     model_has_key: bool
 
     @property
-    def has_turns(self) -> bool: ...
+    def has_asked(self) -> bool:
+        """Whether the model has begun a trained turn."""
 
     @property
     def idle_seconds(self) -> float:
         """How long ago the last request was answered. It is 0 while one is waiting."""
 
-    def gave_up(self, error: Exception, key: str) -> bool:
-        """Whether the agent with this key raised this because a limit reached it."""
+    def gave_up(self, error: Exception) -> bool:
+        """Whether the agent raised this because a limit reached it."""
 
 
 class Programs:
     def __init__(self, requests: AgentsRequests) -> None:
         self.requests = requests
         self._started: list[Program] = []
+        self._endings: dict[Program, str] = {}
+        self._errors = 0
         self._running: set[asyncio.Task[int | None]] = set()
         self._relays: dict[Container, asyncio.Task[Relay]] = {}
 
     @property
     def notes(self) -> dict[str, str]:
-        names = (f"program_{n}" if n > 1 else "program" for n in range(1, len(self._started) + 1))
-        return {name: hide(program.output) for name, program in zip(names, self._started, strict=True)}
+        notes = {}
+        for number, program in enumerate(self._started, 1):
+            text = f"{program.output.rstrip()}\n[{self._endings.get(program, 'stopped with its episode')}]"
+            notes["program" if number == 1 else f"program_{number}"] = hide(text.lstrip("\n"))
+        return notes
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"program_errors": float(self._errors)} if self._started else {}
 
     @property
     def shell_pids(self) -> list[int]:
@@ -114,7 +126,7 @@ class Programs:
         try:
             await asyncio.shield(self._relays[container])
         except ContainerBroken as error:
-            if self.requests.has_turns:
+            if self.requests.has_asked:
                 raise
             raise Refused(str(error)) from None
 
@@ -129,12 +141,15 @@ class Programs:
                     limit_at = min(limit_at, now)
                 is_idle = min(requests.idle_seconds, now - started) > IDLE_SECONDS
                 if is_idle or now > min(ends_at, limit_at + GRACE_SECONDS):
-                    if requests.has_turns:  # or else the program is at fault, and the episode fails
-                        requests.limit = requests.limit or "deadline"
+                    self._endings[program] = f"stopped after {now - started:.0f} s"
+                    if requests.has_asked:  # or else the program is at fault, and the episode fails
+                        requests.cut_short = requests.cut_short or "deadline"
                     await program.kill()
                     await asyncio.wait([running], timeout=GRACE_SECONDS)
                     return None
-            return running.result()
+            status = running.result()
+            self._endings[program], self._errors = f"exit status {status}", self._errors + bool(status)
+            return status
         except asyncio.CancelledError:
             with suppress(RollgymError):  # the container has gone, and the program with it
                 await program.kill()

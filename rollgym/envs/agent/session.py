@@ -26,6 +26,10 @@ class AgentSession(Session):
         """What the agent's programs have printed."""
         return self._programs.notes if self._programs else {}
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self._programs.metrics if self._programs else {}
+
     async def solve(self, endpoint: Endpoint, requests: AgentsRequests) -> Reward:
         assert isinstance(self._env, AgentEnv)
         self._seed_instance()
@@ -47,7 +51,7 @@ class AgentSession(Session):
             # A coroutine under a plain decorator has yet to run.
             solved: Solved = await returned if inspect.isawaitable(returned) else returned
         except Exception as error:
-            if not self._requests.gave_up(error, endpoint.key):
+            if not self._requests.gave_up(error):
                 raise
             return forfeit(self._env, agent_error=f"{type(error).__name__}: {first_line(error)[:300]}")
         if not isinstance(solved, Mapping):

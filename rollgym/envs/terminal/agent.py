@@ -57,13 +57,13 @@ class TerminalAgent(TaskFolderEnv[TerminalAgentOptions], AgentEnv[TerminalAgentO
         try:
             await self.work(task, endpoint)
             await programs.disconnect()
-            if not (programs.requests.has_turns or programs.requests.limit):
+            if not (programs.requests.has_asked or programs.requests.limit):
                 return Reward(0)  # The episode fails, since the model had no part in it.
             run = await self._run_tests(programs.shell_pids)
         except ContainerBroken as error:
             run = VerifierRun.failed(str(error))
         except ContainerLost:
-            if not programs.requests.has_turns:
+            if not programs.requests.has_asked:
                 raise
             # A program's commands cannot be replayed, and the model must not gain by ending its container.
             await self._require_working_engine()

@@ -77,8 +77,12 @@ class Conversation:
         self.policy_keys: dict[str, bool] = {}
         #: The first of the episode's limits that a request ran into.
         self.limit: str | None = None
+        #: Why the episode counts as truncated, although its trained roles could go on.
+        self.cut_short: str | None = None
+        self._untrained_limit: str | None = None
         #: Set once a program runs.
         self.model_has_key = False
+        self._first_sequences_ids: list[str] = []
         #: Gets what ends the episode whatever the agent makes of it: an outage, say, or the caller's abort.
         self.stopped: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
@@ -136,15 +140,26 @@ class Conversation:
     def _may_be_the_models(self, body: bytes) -> bool:
         """Whether the model could have sent it from a program's shell, to have a bad episode fail.
 
-        The program's own requests hold the ids of earlier replies, which the model does not read.
+        The program's own requests hold the ids of its first sequence's replies, which the model is not shown.
         """
         if not (self.model_has_key and self.has_turns):
             return False
-        return not any(one.encode() in body for history in self._histories.values() for one in history.ids)
+        return not any(turn_id.encode() in body for turn_id in self._first_sequences_ids)
+
+    def _note_turn(self, turn: StoredTurn) -> None:
+        if self.model_has_key and self._trained.sequences[:1] == [turn.sequence]:
+            self._first_sequences_ids.append(turn.id)
+            # The program goes on, so no refusal has stopped it.
+            self.remarks.add("refused", self.refusals.withdraw())
 
     @property
     def has_turns(self) -> bool:
         return any(sequence.segments for sequence in self._trained.sequences)
+
+    @property
+    def has_asked(self) -> bool:
+        """Whether the model has begun a trained turn."""
+        return self._trained.count > 0
 
     @property
     def has_untrained_turns(self) -> bool:
@@ -154,8 +169,11 @@ class Conversation:
     def idle_seconds(self) -> float:
         return 0.0 if self._running else time.monotonic() - self._answered_at
 
-    def gave_up(self, error: Exception, key: str) -> bool:
-        return self.limit is not None and comes_of_limit(error, key)
+    def gave_up(self, error: Exception) -> bool:
+        if not ((self.limit or self._untrained_limit) and comes_of_limit(error, self.roles.episode)):
+            return False
+        self.cut_short = self.cut_short or self._untrained_limit
+        return True
 
     def close(self) -> list[asyncio.Task[AgentReply]]:
         """Take no more requests. Returns the turns that are still running, for the caller to cancel."""
@@ -164,9 +182,9 @@ class Conversation:
 
     def _finished(self, task: asyncio.Task[AgentReply]) -> None:
         self._running.discard(task)
-        self._answered_at = time.monotonic()
-        if not task.cancelled():
-            task.exception()  # its client may have hung up, and asyncio would log it
+        # Asking also keeps asyncio from logging an error whose client has hung up.
+        if not (task.cancelled() or task.exception()):
+            self._answered_at = time.monotonic()
 
     async def _answer(self, request: AgentRequest, role: str) -> AgentReply:
         key = self._take_key()
@@ -175,7 +193,10 @@ class Conversation:
         except RequestRefused:
             raise
         except LimitReached as reached:
-            self.limit = self.limit or reached.limit
+            if self.roles.trained[role] or reached.limit == "turns":
+                self.limit = self.limit or reached.limit
+            else:  # An agent may well do without a title.
+                self._untrained_limit = reached.limit
             raise RequestRefused(f"{LIMIT_WORDS} on {reached.limit}", RequestProblem.LIMIT) from None
         except Exception as error:
             self.stop(error)
@@ -211,6 +232,7 @@ class Conversation:
         turns.count += 1
         if parent is None:
             turns.sequences.append(context.sequence)
+        self._note_turn(turn)
         self.remarks.note_request(request, plan.sampling, asks_for_json=context.asks_for_json)
 
         prompt_tokens = len(context.sequence)

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from rollgym.concurrency.cancelling import cancel_all
 from rollgym.core.records import Reward
-from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.settings import Limits
+from rollgym.envs.agent.endpoint import Roles
 from rollgym.envs.agent.env import AgentEnv
 from rollgym.envs.agent.session import AgentSession
 from rollgym.envs.env import Env
@@ -144,14 +144,23 @@ class Gateway:
         grade, played = agent.result(), so_far()
         episode = with_grade(played, Graded.of(session, self._ending(conversation, session), grade))
         broken = sum(call.error is not None for action in episode.actions for call in action.calls)
-        metrics = fork_metrics(episode.sequences) | {"broken_calls": float(broken)} | episode.metrics
+        metrics = (
+            fork_metrics(episode.sequences)
+            | {"broken_calls": float(broken)}
+            | session.metrics
+            | episode.metrics
+        )
+        if "refused" in played.notes:
+            self._warn_once(
+                "refused", f"had a request refused, and was graded all the same: {played.notes['refused']!r}"
+            )
         episode = replace(episode, metrics=metrics, notes=played.notes | episode.notes)
         return with_role_grades(episode, session.role_grades)
 
     async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
         try:
             with self._server.admit(conversation) as endpoint:
-                return _without_key(await session.solve(endpoint, conversation), endpoint.key)
+                return _without_keys(await session.solve(endpoint, conversation), conversation.roles)
         except Exception as error:
             if not isinstance(error, RollgymError):
                 _fail_if_refused(conversation)
@@ -165,17 +174,16 @@ class Gateway:
         _fail_if_refused(conversation)
         # An opponent may lose a game before the trained player has moved.
         was_decided = conversation.has_untrained_turns and session.role_grades
-        if not (conversation.has_turns or conversation.limit or was_decided):
+        limit = conversation.limit or conversation.cut_short
+        if not (conversation.has_turns or limit or was_decided):
             if printed := list(session.notes.values()):
-                raise Refused(
-                    f"the program ended before the model had written anything: {printed[-1].strip()[-500:]}"
-                )
+                raise Refused(f"the program asked the model for no turn: {printed[-1][-500:]}")
             where = " in a trained role" if conversation.has_untrained_turns else ""
             raise Refused(
                 f"{self._env_class.__name__}.solve returned before the model had written anything{where}; "
                 "does its agent use endpoint.url and endpoint.key, and wait for the reply?"
             )
-        return Ending("truncated", conversation.limit) if conversation.limit else Ending("completed")
+        return Ending("truncated", limit) if limit else Ending("completed")
 
     def _check(self, limits: Limits) -> None:
         if limits.compacts:
@@ -213,6 +221,6 @@ def _fail_if_refused(conversation: Conversation) -> None:
         raise Refused(f"the agent's request was refused: {cause:.500}")
 
 
-def _without_key(reward: Reward, key: str) -> Reward:
-    notes = {name: note.replace(key, HIDDEN) for name, note in reward.notes.items()}
-    return Reward(reward.value, reward.metrics, reward.answer and reward.answer.replace(key, HIDDEN), notes)
+def _without_keys(reward: Reward, roles: Roles) -> Reward:
+    notes = {name: roles.without_keys(note) for name, note in reward.notes.items()}
+    return Reward(reward.value, reward.metrics, reward.answer and roles.without_keys(reward.answer), notes)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile
 from typing import Literal, NamedTuple, get_args
@@ -72,10 +72,6 @@ class History:
     def reply(self, turn_id: str) -> AgentMessage | None:
         turn = self._by_id.get(turn_id)
         return turn.reply if turn else None
-
-    @property
-    def ids(self) -> Collection[str]:
-        return self._by_id.keys()
 
     def complete(self, request: AgentRequest) -> AgentRequest:
         """The request with its whole conversation, in the form in which turns are compared."""

@@ -37,6 +37,11 @@ class Refusals:
     def add(self, refusal: RequestRefused, body: bytes) -> None:
         self._standing[_Refused(refusal.message, _last_words(body))] = None
 
+    def withdraw(self) -> list[str]:
+        """Let none stand, and return their causes."""
+        causes, self._standing = [refused.cause for refused in self._standing], {}
+        return causes
+
     def took(self, request: AgentRequest) -> None:
         if self._standing:
             texts = [request.instructions, request.prefill, *(message.text for message in request.messages)]
@@ -47,7 +52,7 @@ class Refusals:
 
 
 def comes_of_limit(error: BaseException, key: str) -> bool:
-    """Whether an agent that has been told of a limit raised this for that reason. `key` is its endpoint's."""
+    """Whether an agent that has been told of a limit raised this for that reason. `key` starts its keys."""
     if isinstance(error, BaseExceptionGroup):
         return all(comes_of_limit(one, key) for one in error.exceptions)
     if LIMIT_WORDS in str(error):

@@ -1,7 +1,7 @@
 """The HTTP side of the gateway: keys, routes, sizes, errors and streams."""
 
 import asyncio
-import secrets
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,9 +13,8 @@ from aiohttp import web
 from yarl import URL
 
 from rollgym.core.records import MAIN_ROLE
-from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.secrets.hiding import hide_known
-from rollgym.envs.agent.endpoint import Endpoint, Roles, split_key
+from rollgym.envs.agent.endpoint import Endpoint, Roles, episode_of_key
 from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
@@ -41,6 +40,7 @@ _APIS: dict[str, Api] = {
 }
 _COUNTING: dict[str, Api] = {"/messages/count_tokens": messages, "/responses/input_tokens": responses}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)|\\.", re.IGNORECASE)
 #: A whole batch of agents connects at once.
 _BACKLOG = 4096
 
@@ -138,12 +138,12 @@ class GatewayServer:
     @contextmanager
     def admit(self, episode: Answerer) -> Iterator[Endpoint]:
         """An endpoint with a new key, which works until the block ends."""
-        key = f"rg-{secrets.token_hex(24)}"
-        self._episodes[key] = episode, Retries()
+        roles = episode.roles
+        self._episodes[roles.episode] = episode, Retries()
         try:
-            yield Endpoint(self._url, key, MAIN_ROLE, episode.roles)
+            yield Endpoint(self._url, roles.keys[MAIN_ROLE], MAIN_ROLE, roles)
         finally:
-            del self._episodes[key]
+            del self._episodes[roles.episode]
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         # Anthropic's client adds a /v1 of its own.
@@ -151,8 +151,7 @@ class GatewayServer:
         by_header = messages if "anthropic-version" in http.headers else chat_completions
         api = _APIS.get(path) or _COUNTING.get(path) or by_header
         try:
-            key, _ = self._key(http)
-            episode = self._episodes[key][0]
+            episode, _, _ = self._sender(http)
             # Only a POST for a turn can fail the episode, which loses nothing by any other.
             if http.method == "POST" and path in _COUNTING:
                 request = _request(api, await _read(http), episode)
@@ -160,7 +159,7 @@ class GatewayServer:
                     {"object": "response.input_tokens", "input_tokens": episode.count_tokens(request)}
                 )
             if http.method == "POST":
-                return await self._post(http, key, path, api)
+                return await self._post(http, episode, path, api)
             if (http.method, path) == ("GET", "/models"):
                 card = {"object": "model", "created": 0, "owned_by": "rollgym"}
                 return _json(
@@ -174,12 +173,12 @@ class GatewayServer:
             response.headers["X-Should-Retry"] = "false"
             return response
 
-    async def _post(self, http: web.Request, key: str, path: str, api: Api) -> web.StreamResponse:
-        episode, body = self._episodes[key][0], b""
+    async def _post(self, http: web.Request, episode: Answerer, path: str, api: Api) -> web.StreamResponse:
+        body = b""
         try:
             # An agent that reads its own environment would put the key into the episode's record.
             text = (await _read(http)).decode(errors="surrogateescape")
-            body = hide_known(text.replace(key, HIDDEN)).encode(errors="surrogateescape")
+            body = hide_known(episode.roles.without_keys(text)).encode(errors="surrogateescape")
             if path not in _APIS:
                 raise _no_route(http)
             return await self._answer(http, api, body)
@@ -188,21 +187,20 @@ class GatewayServer:
                 episode.refused(refusal, body)
             raise
 
-    def _key(self, http: web.Request) -> tuple[str, str]:
-        """The key of the request's episode, and the number of its role."""
+    def _sender(self, http: web.Request) -> tuple[Answerer, Retries, str]:
+        """The episode of the request's key, and that key's role."""
         bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
-        for key, number in map(split_key, (bearer, http.headers.get("X-Api-Key", ""))):
-            if key in self._episodes and self._episodes[key][0].roles.of_request(number, ""):
-                return key, number
+        for key in (bearer, http.headers.get("X-Api-Key", "")):
+            if (found := self._episodes.get(episode_of_key(key))) and (role := found[0].roles.of_key(key)):
+                return *found, role
         raise RequestRefused(
             "the key is not that of a running episode; use `endpoint.key`", RequestProblem.KEY
         )
 
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
-        key, number = self._key(http)  # the episode may have ended while the body came
-        episode, retries = self._episodes[key]
+        episode, retries, role = self._sender(http)  # the episode may have ended while the body came
         request = _request(api, body, episode)
-        role = episode.roles.of_request(number, request.model) or MAIN_ROLE
+        role = episode.roles.of_request(role, request.model)
         exchange = retries.exchange(role, body, http.headers, lambda: episode.answer(request, role))
         with exchange.delivering():
             await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)
@@ -216,9 +214,17 @@ class GatewayServer:
 
 def _request(api: Api, body: bytes, episode: Answerer) -> AgentRequest:
     try:
-        return without_billing_line(api.read(decode_object(body), episode.recall))
+        return without_billing_line(api.read(_decoded(body), episode.recall))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestRefused(f"the body is not a JSON object: {error}") from None
+
+
+def _decoded(body: bytes) -> Json:
+    try:
+        return decode_object(body)
+    except msgspec.DecodeError:
+        # JavaScript agents cut a tool's output between the halves of an emoji, which the model could exploit.
+        return decode_object(_ESCAPE.sub(lambda found: rb"\ufffd" if found["half"] else found[0], body))
 
 
 def _no_route(http: web.Request) -> RequestRefused:

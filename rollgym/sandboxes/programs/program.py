@@ -23,6 +23,12 @@ _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 #: Its caller times a program, but the shell needs a limit too.
 _SHELL_SECONDS = 30 * 24 * 3600.0
 _KILL_SECONDS = 30.0
+#: Kills the process group of each child of `$parent`.
+_KILL_JOBS = """
+for stat in /proc/[0-9]*/stat; do
+    read -r line < "$stat" && set -- ${line##*) } && [[ $2 == "$parent" ]] && kill -KILL -- "-$3"
+done
+"""
 
 
 class Program(ABC):
@@ -94,14 +100,13 @@ class ContainerProgram(Program):
         cwd: str | None,
     ) -> None:
         self._container, self.shell = container, Shell(container, user, END_BYTES)
-        self._pid_file = f"/dev/shm/.program-{os.urandom(4).hex()}"
         steps = [
-            f"echo $BASHPID > {self._pid_file}",
             shlex.join(["cd", "--", cwd or "."]),
             shlex.join(["export", *(f"{name}={value}" for name, value in env.items())]),
             shlex.join(["exec", "--", *arguments]),
         ]
-        self._command = f"({' && '.join(steps)})"
+        # Without the shell's own errors, since it would report a killed job with its whole command.
+        self._command = f"{{ ({' && '.join(steps)}) 2>&1; }} 2>/dev/null"
         self._output: str | None = None
 
     @property
@@ -109,13 +114,14 @@ class ContainerProgram(Program):
         return self.shell.output if self._output is None else self._output
 
     async def run(self) -> int:
+        await self.shell.run(":", _KILL_SECONDS)  # which tells its process id, for `kill`
         result = await self.shell.run(self._command, _SHELL_SECONDS)
         self._output = result.text
         return result.status if result.outcome == "done" else 128 + 9
 
     async def kill(self) -> None:
-        command = f'read -r pid < {self._pid_file} && kill -KILL -- "-$pid"'
-        await self._container.run(command, user="root", seconds=_KILL_SECONDS)
+        if pids := self.shell.pids:
+            await self._container.run(f"parent={pids[-1]}; {_KILL_JOBS}", user="root", seconds=_KILL_SECONDS)
 
     async def aclose(self) -> None:
         await self.shell.aclose()

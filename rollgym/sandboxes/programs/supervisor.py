@@ -52,7 +52,7 @@ def main() -> int:
             start_new_session=True,
         )
     except OSError as error:
-        print(f"it could not be started: {error}")
+        print(f"it could not be started in {given['cwd']}: {error}")
         return _NOT_FOUND
     threading.Thread(target=_kill_at_end_of_input, args=[program.pid], daemon=True).start()
     status = program.wait()

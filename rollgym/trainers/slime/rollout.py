@@ -115,7 +115,8 @@ class _SlimeRollouts:
         evaluation: bool,
     ) -> None:
         samples.mark_awaiting_group(filled)
-        if not (members := self._waiting.add(origin.group, origin.group_size, episode, filled)):
+        step = _slimes_step() if getattr(self._args, "partial_rollout", False) else None
+        if not (members := self._waiting.add(origin.group, origin.group_size, episode, filled, step)):
             return
         if evaluation:  # the next one has groups of the same names
             self._waiting.discard(origin.group)

@@ -38,8 +38,8 @@ def is_failed(sample: Any) -> bool:
 
 
 def is_left_out(sample: Any) -> bool:
-    """Whether its episode failed or was masked."""
-    return is_failed(sample) or bool(_ours(sample).get("left_out"))
+    """Whether its episode failed, was masked, or ended before any trained role's turn."""
+    return is_failed(sample) or bool(_ours(sample).get("left_out")) or _ours(sample).get("roles") == {}
 
 
 def is_later_sequence(sample: Any) -> bool:

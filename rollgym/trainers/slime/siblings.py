@@ -1,7 +1,8 @@
 """How samples belong together: those of one episode's sequences, and the episodes of a group."""
 
+from functools import partial
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
 from rollgym.rollout.trajectory import Trajectory
@@ -37,6 +38,12 @@ class Groups:
             member.reward = {**member.reward, key: value} if key else value
 
 
+class _Waiting(NamedTuple):
+    episode: Trajectory
+    samples: list["ref[Any]"]
+    step: int | None
+
+
 class WaitingGroups:
     """Keeps finished episodes for their group shape.
 
@@ -45,27 +52,34 @@ class WaitingGroups:
     """
 
     def __init__(self) -> None:
-        self._groups: dict[str, dict[int, tuple[Trajectory, list[ref[Any]]]]] = {}
+        self._groups: dict[str, dict[int, _Waiting]] = {}
 
     def add(
-        self, group: str, size: int, episode: Trajectory, samples: list[Any]
+        self, group: str, size: int, episode: Trajectory, samples: list[Any], step: int | None
     ) -> list[tuple[Trajectory, list[Any]]]:
-        """Each episode of the group with its samples, if this one completes it. Otherwise nothing."""
-        members = self._groups.setdefault(group, {})
+        """Each episode of the group with its samples, if this one completes it. Otherwise nothing.
+
+        Give the `step` under partial rollouts, which play a failed episode of an earlier step again.
+        """
+        members = self._groups[group] = {
+            number: one
+            for number, one in self._groups.get(group, {}).items()
+            if one.episode.reward is not None or one.step == step
+        }
         # An entry goes when slime is done with its sample.
-        first = ref(samples[0], lambda gone: self._forget(group, episode.sample, gone))
-        members[episode.sample] = episode, [first, *map(ref, samples[1:])]
+        first = ref(samples[0], partial(self._forget, group, episode.sample))
+        members[episode.sample] = _Waiting(episode, [first, *map(ref, samples[1:])], step)
         if len(members) < size:
             return []
         held = [members[number] for number in sorted(members)]
-        return [(one, [sample for own in refs if (sample := own()) is not None]) for one, refs in held]
+        return [(one.episode, [own for weak in one.samples if (own := weak()) is not None]) for one in held]
 
     def discard(self, group: str) -> None:
         self._groups.pop(group, None)
 
     def _forget(self, group: str, number: int, gone: "ref[Any]") -> None:
         members = self._groups.get(group, {})
-        if number in members and members[number][1][0] is gone:
+        if number in members and members[number].samples[0] is gone:
             del members[number]
         if not members:
             self.discard(group)

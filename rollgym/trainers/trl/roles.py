@@ -21,7 +21,8 @@ def has_several_roles(episodes: Sequence[Statistics]) -> bool:
     for episode in filter(_counts, episodes):
         roles[episode["group"]].update(rewards_by_role(episode))
     paid_apart = any(reward != one["reward"] for one in episodes for reward in rewards_by_role(one).values())
-    return paid_apart or any(len(names) > 1 for names in roles.values())
+    has_no_role = any(not rewards_by_role(episode) for episode in episodes)
+    return paid_apart or has_no_role or any(len(names) > 1 for names in roles.values())
 
 
 def role_advantages(episodes: Sequence[Statistics], trainer: Any) -> list[dict[str, float]]:

@@ -1,5 +1,6 @@
 """A program as the agent, on this machine."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -46,7 +47,10 @@ async def test_it_gets_the_endpoint_and_none_of_our_variables_and_its_output_is_
     shown = 'echo "[$PRIVATE_THING] $GIVEN $PWD $ANTHROPIC_API_KEY"; ls -A ~'
     episode = await play([shown, "Done."], program_env(env={"GIVEN": "a $b"}, cwd=tmp_path))
     assert (episode.reward, len(episode.sequences)) == (1, 1)
-    assert episode.notes["program"] == f"[] a $b {tmp_path} [hidden]\n" and "rg-" not in episode.to_json()
+    assert (
+        episode.notes["program"] == f"[] a $b {tmp_path} [hidden]\n[exit status 0]"
+        and "rg-" not in episode.to_json()
+    )
 
 
 @pytest.mark.parametrize("ending", ["done", "seconds", "idle", "abort", "hung"])
@@ -62,7 +66,9 @@ async def test_nothing_that_it_started_outlives_the_episode(ending, tmp_path, mo
         faults=Faults(episode_seconds=2 if ending == "hung" else None),
     )
     statuses = {"done": "completed", "abort": "aborted", "hung": "failed"}
-    assert episode.status == statuses.get(ending, "truncated") and episode.notes["program"] == "begun\n"
+    assert episode.status == statuses.get(ending, "truncated") and episode.notes["program"].startswith(
+        "begun\n["
+    )
     assert not is_running(file)
 
 
@@ -87,23 +93,54 @@ async def test_one_that_goes_on_after_a_limit_is_stopped(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("command", "words"), [(["no-such-agent"], "No such file"), ("echo no login >&2", "no login")]
+    ("command", "words"),
+    [(["no-such-agent"], "No such file"), ("echo no login >&2; exit 3", "no login\n[exit status 3]")],
 )
 async def test_one_that_never_asks_fails_its_episode_with_what_it_said(command, words):
     episode = await play(["Done."], program_env(command))
     assert episode.fault == "setup" and words in episode.reason
 
 
-@pytest.mark.parametrize(("quotes_a_reply", "status"), [(False, "completed"), (True, "failed")])
-async def test_the_model_cannot_fail_its_episode_by_a_request_of_its_own(quotes_a_reply, status):
+@pytest.mark.parametrize(
+    ("quoted", "goes_on", "status"),
+    [(None, False, "completed"), (1, False, "completed"), (0, True, "completed"), (0, False, "failed")],
+)
+async def test_only_a_refusal_that_stops_the_programs_own_conversation_fails_its_episode(
+    quoted, goes_on, status
+):
     class Program(AgentEnv):
         async def solve(self, task, endpoint):
             await self.run_program("true", endpoint)
-            reply = await post(endpoint, {"input": "Hi"}, "responses")
-            earlier = {"previous_response_id": reply["id"]} if quotes_a_reply else {}
+            # The program's own request, and one from the model's shell.
+            ids = [(await post(endpoint, {"input": text}, "responses"))["id"] for text in ("Hi", "Mine")]
             with pytest.raises(Refused):
-                await post(endpoint, {"input": "Again", "background": True, **earlier}, "responses")
+                earlier = None if quoted is None else ids[quoted]
+                await post(endpoint, {"input": "Bad", "background": True, "user": earlier}, "responses")
+            if goes_on:
+                await post(endpoint, {"input": "On", "previous_response_id": ids[0]}, "responses")
             return 0
 
     episode = await play(["Yes."], Program)
     assert episode.status == status and "`background`" in episode.notes.get("refused", episode.reason)
+
+
+async def test_a_first_turn_that_outlasts_the_time_is_graded():
+    class Slow(ScriptPolicy):
+        async def generate(self, request):
+            await asyncio.sleep(600)
+
+    async with Engine(Slow([]), program_env(seconds=1.5)) as engine:
+        episode = await engine.run(QUESTION)
+    assert (episode.status, episode.reward) == ("truncated", 0)
+
+
+async def test_the_time_of_one_program_is_not_that_of_the_next(monkeypatch):
+    class Two(AgentEnv):
+        async def solve(self, task, endpoint):
+            await post(endpoint, {"input": "Hi"}, "responses")
+            await self.run_program("sleep 600", endpoint, seconds=0.1)
+            return (await self.run_program("sleep 0.6; exit 3", endpoint)).status
+
+    monkeypatch.setattr(programs, "GRACE_SECONDS", 0.2)
+    episode = await play(["Yes."], Two)
+    assert (episode.reason, episode.reward, episode.metrics["program_errors"]) == ("deadline", 3, 1)

@@ -129,7 +129,7 @@ async def test_codex(template):
         and "Does sum" not in prompt
     )
     assert episode.notes == {
-        "ignored": "client_metadata, the hosted tool web_search",
+        "ignored": "client_metadata, store, the hosted tool web_search",
         "overridden": "reasoning",
     }
 
@@ -145,7 +145,7 @@ async def test_opencode_asks_for_a_title_and_moves_a_picture_to_the_users_messag
                 {"type": "text", "text": "Attached:"},
                 {"type": "image_url", "image_url": {"url": "data:,"}},
             ]
-            messages += [message, *results(message), {"role": "user", "content": attached}]
+            messages += [message, *results(message), *[{"role": "user", "content": attached}] * 2]
 
     episode, _ = await play(agent, counting(template, 5), template, limits=Limits(turns=5))
     assert [(one.role, any(one.loss_mask)) for one in episode.sequences] == [
@@ -228,10 +228,21 @@ async def test_vercels_sdk_refers_to_earlier_output(referred):
 
 async def test_a_field_that_nobody_has_met_is_taken_and_noted():
     async def agent(endpoint):
-        await chat(endpoint, [ASK], x_trace={"id": 1}, auth_token="t", schema_version=2, user="me")
+        await chat(
+            endpoint,
+            [ASK],
+            x_trace={"id": 1},
+            auth_token="t",
+            schema_version=2,
+            search_id="s",
+            add_generation_prompt=True,
+        )
 
     episode, _ = await play(agent, ["Yes."])
-    assert (episode.reward, episode.notes) == (1, {"ignored": "auth_token, schema_version, user, x_trace"})
+    assert (episode.reward, episode.notes) == (
+        1,
+        {"ignored": "auth_token, schema_version, search_id, x_trace"},
+    )
 
 
 async def test_a_request_for_hosted_search_alone_is_refused_and_spares_the_model_nothing():
@@ -293,3 +304,11 @@ async def test_a_message_that_the_template_would_drop_is_refused():
     source = for_template(skipping + "{% if add_generation_prompt %}<|assistant|>{% endif %}", ["<|user|>"])
     episode, _ = await played_under(source, agent)
     assert episode.status == "failed" and "leaves out message 2, whose role is 'tool'" in episode.reason
+
+
+async def test_half_an_emoji_in_a_result_is_no_refusal():
+    async def agent(endpoint):
+        await chat(endpoint, [ASK, {"role": "tool", "content": "\U0001f600 \ud83d \\ud83d"}])
+
+    episode, _ = await play(agent, ["Yes."])
+    assert episode.messages[-1].content == "\U0001f600 \ufffd \\ud83d"

@@ -183,6 +183,7 @@ CHAT, RESPONSES, MESSAGES = "chat/completions", "responses", "messages"
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{"}}]}
 REFUSED = [
     (CHAT, {"messages": IMAGE}, 400, "'image_url'"),
+    (CHAT, {"messages": [ASK], "add_generation_prompt": False}, 400, "`add_generation_prompt`"),
     (CHAT, {"messages": [ASK], "n": 2}, 400, "`n` = 2"),
     (CHAT, {"messages": [ASK], "logprobs": True}, 400, "`logprobs`"),
     (CHAT, {"messages": [ASK], "response_format": {"type": "regex"}}, 400, "`response_format`"),
@@ -223,6 +224,8 @@ REFUSED = [
             "typical_p",
             "maxNewTokens",
             "functions",
+            "input_ids",
+            "no_repeat_ngram_size",
         )
     ),
     (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),

@@ -1,11 +1,13 @@
 """Roles: whose sequences are whose, what each is paid, and what reads that afterwards."""
 
 import json
+from contextlib import nullcontext
 
 import pyarrow.parquet
 import pytest
 
 from rollgym import Engine, InputError, Limits, Reward, Run, ScriptPolicy, Trajectory
+from rollgym.analysis.difficulty import pass_rates
 from rollgym.rollout.gateway import conversation
 from rollgym.rollout.transcripts import transcript_of
 from tests.support import read_run
@@ -84,7 +86,7 @@ async def test_a_role_is_named_by_text_and_is_either_trained_or_not():
             with pytest.raises(InputError, match=words):
                 endpoint.role(name)
         with pytest.raises(Refused, match="401"):
-            await say(type(endpoint)(endpoint.url, f"{endpoint.key}.7"))
+            await say(type(endpoint)(endpoint.url, endpoint.key[:-1] + "x"))
         await say(endpoint.role("a", trained=False), model="policy")
         await say(endpoint, {"role": "user", "content": endpoint.role("b").key})
 
@@ -197,3 +199,46 @@ def test_the_audit_finds_an_untrained_role_in_the_loss_and_a_role_without_a_rewa
     del line["role_rewards"]["black"]
     with pytest.raises(InputError, match="'black' is trained, yet has no reward"):
         Trajectory.from_json(json.dumps(line))
+
+
+def test_the_signal_and_the_pass_rates_go_by_role(run, cli):
+    assert (
+        "0% of 10 groups give no gradient" in cli("signal", run)[1] and "pass@1" not in cli("report", run)[1]
+    )
+    assert set(pass_rates(Run(run).trajectories(), 1).values()) == {0.5}
+
+
+async def test_a_forfeit_counts_in_each_roles_mean():
+    settings = {"limits": Limits(turns=2), "shape": lambda episode: 2 * episode.reward}
+    episode, _ = await play(
+        game({"white": 1, "black": 1}), ["Yes."], attributes={"forfeit_reward": -1}, **settings
+    )
+    assert [episode.metrics[name] for name in ("white/reward", "black/reward", "black/env_reward")] == [
+        -2,
+        -2,
+        -1,
+    ]
+
+
+@pytest.mark.parametrize("gives_up", [False, True])
+async def test_an_untrained_request_over_the_context_truncates_only_an_agent_that_gives_up(gives_up):
+    async def agent(endpoint):
+        await say(endpoint)
+        with nullcontext() if gives_up else pytest.raises(Refused, match="limit on context"):
+            await say(endpoint.role("title", trained=False), {"role": "user", "content": "long " * 99})
+
+    episode, _ = await play(agent, ["Yes."], limits=Limits(context=50))
+    assert (episode.reason, episode.reward) == (("context", 0) if gives_up else (None, 1))
+
+
+async def test_a_scorer_reads_what_each_role_was_asked():
+    async def agent(endpoint):
+        riddle = await say(endpoint.role("setter"))
+        await say(endpoint.role("solver"), {"role": "user", "content": riddle["content"]})
+        return {"setter": 0, "solver": 1}
+
+    read = []
+    await play(
+        agent, ["What flies?", "Time."], scorer=lambda one: read.append((one.question, one.response)) or 0
+    )
+    assert read == [(ASK["content"], "What flies?"), ("What flies?", "Time.")]

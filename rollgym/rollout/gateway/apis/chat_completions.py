@@ -69,7 +69,7 @@ def read(body: Json, recall: Recall) -> AgentRequest:
     fields.require("modalities", given.modalities, [[], ["text"]])
     tool_choice, tool_name = _read_choice(given.tool_choice)
     return AgentRequest(
-        messages=list(map(_read_message, given.messages, [None, *given.messages])),
+        messages=list(_read_messages(given.messages)),
         tools=tuple(map(_read_tool, given.tools)),
         tool_choice=tool_choice,
         tool_name=tool_name,
@@ -85,11 +85,15 @@ def read(body: Json, recall: Recall) -> AgentRequest:
     )
 
 
-def _read_message(message: _Message, before: _Message | None) -> AgentMessage:
+def _read_messages(messages: list[_Message]) -> Iterator[AgentMessage]:
     """A tool's message can hold no image in this API, so agents put that in a user's message after it."""
-    text = message.content
-    if not isinstance(text, str):
-        text = fields.text_of(text, from_tool="tool" in (message.role, before and before.role))
+    after_tool = False
+    for message in messages:
+        after_tool = message.role == "tool" or (after_tool and message.role != "assistant")
+        yield _read_message(message, fields.text_of(message.content, from_tool=after_tool))
+
+
+def _read_message(message: _Message, text: str) -> AgentMessage:
     if message.role == "assistant":
         calls = [
             fields.read_call(call.function.name, call.function.arguments, call.id)

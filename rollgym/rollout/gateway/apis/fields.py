@@ -35,17 +35,22 @@ _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
     *("reasoning", "reasoning_effort", "thinking", "enable_thinking", "verbosity", "chat_template_kwargs"),
+    *("think", "thinking_budget", "include_reasoning", "do_sample"),
 }
 #: Other fields that would change the prompt, the sampling or the reply's parts: those of the three APIs, of
 #: SGLang and of vLLM, and any that is named like them. What is left is taken for bookkeeping.
 _CHANGES_THE_REPLY = re.compile(
     r"^(n|functions?|function_call|audio|background|conversation|prompt|container|mcp_servers|suffix|echo"
-    r"|documents|input|messages|system|instructions|modalities|context_management|best_of|extra_body"
-    r"|previous_response_id|continue_final_message|add_generation_prompt|ignore_eos|bad_words|\w*_[akp])$"
+    r"|documents|input|input_ids|messages|system|system_prompt|instructions|modalities|context_management"
+    r"|best_of|extra_body|previous_response_id|continue_final_message|add_generation_prompt|ignore_eos"
+    r"|bad_words|session_params|generation_config|response_schema|n_predict|(top|min|typical|tfs)_[akpz])$"
     r"|(^|_)(penalty|logits?|logprobs?|temperature|sampling|sampler|mirostat|beam|stop|tokens|token_ids"
     r"|guided|grammar|regex|ebnf|json_schema|structured|structural|constraints?|format|prefill|chat_template"
-    r"|tools?|search|lora|thinking|reasoning|custom_params|xargs)(_|$)"
+    r"|tools?|search|lora|thinking|reasoning|custom_params|xargs|repetition|ngram|length)"
+    r"(?!_(id|version)$)(_|$)"
 )
+#: The one field of those whose usual value is not false.
+_NEUTRAL = {"add_generation_prompt": True}
 _MEDIA = re.compile(r"image|audio|video|document|file")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 #: Chat templates and JSON encoders recurse, and real schemas have a dozen levels.
@@ -75,15 +80,18 @@ class Api(Protocol):
 def read_body(body: Json, kind: type[BodyT]) -> tuple[BodyT, Json, list[str]]:
     """The fields that `kind` declares, those about sampling, and the names of those that are bookkeeping."""
     given = {name: value for name, value in body.items() if value is not None}
-    others = sorted(name for name in given.keys() - kind.__struct_fields__ - _SAMPLING if given[name])
-    if refused := next(filter(_changes_the_reply, others), None):
-        raise unsupported(f"`{refused:.80}`", refused[:80])
+    others = []
+    for name in sorted(given.keys() - kind.__struct_fields__ - _SAMPLING):
+        if not _changes_the_reply(name):
+            others.append(name)
+        elif bool(given[name]) != _NEUTRAL.get(name, False):
+            raise unsupported(f"`{name:.80}`", name[:80])
     return convert(given, kind), {name: given[name] for name in given.keys() & _SAMPLING}, others
 
 
 def _changes_the_reply(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:200]).lower()
-    return _CHANGES_THE_REPLY.search(words) is not None
+    return _CHANGES_THE_REPLY.search(words) is not None and not words.startswith(("log_", "skip_special"))
 
 
 def convert(value: Any, kind: type[BodyT]) -> BodyT:

@@ -96,11 +96,13 @@ def _read_input(items: str | list[_Item], tools: ResponsesTools, recall: Recall)
     if isinstance(items, str):
         return [AgentMessage("user", items)]
     messages: list[AgentMessage] = []
+    after_tool = False
     for item in items:
         if item.type == "item_reference" or (item.id and not (item.type or item.role)):
             part = _recalled(item.id or "", recall)
         else:
-            part = _read_item(item, tools, after_tool=bool(messages) and messages[-1].role == "tool")
+            part = _read_item(item, tools, after_tool=after_tool)
+        after_tool = part.role == "tool" or (after_tool and part.role != "assistant")
         if messages and part.role == messages[-1].role == "assistant":
             turn = messages[-1]
             text = "\n\n".join(filter(None, (turn.text, part.text)))
