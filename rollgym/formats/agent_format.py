@@ -20,6 +20,7 @@ from rollgym.policies.tokenizer import Tokenizer
 _CALL = Call(NAME, {KEY: VALUE})
 _AFTER_NAME = re.compile(rf"{MARKER.pattern}|[^\w\s]*\n?")
 _NUMBERED_WORD = re.compile(r"zq\d+zq")
+_SHORTEST_PROOF = 12
 #: Enough for the control token that most prompts begin with.
 _HEAD_CHARACTERS = 64
 
@@ -61,11 +62,11 @@ class AgentFormat(ChatFormat):
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """The conversation up to where the model writes. Its only control tokens are the template's own."""
-        self._require_shown(
-            tuple((m.role, bool(m.content), len(m.extra.get("tool_calls", ()))) for m in messages)
-        )
         escape = self._escaper.escape
-        text = self.prompt([Message(m.role, escape(m.content), escape(m.extra)) for m in messages])
+        escaped = [Message(m.role, escape(m.content), escape(m.extra)) for m in messages]
+        text = self.prompt(escaped)
+        if not _holds_each_in_order(text, escaped):
+            self._require_shown(messages)
         spans = self._escaper.unescape(text)
         # `encode` is much the faster, but it knows nothing of how a tokenizer treats the start of a text.
         first = self.tokenizer.find_controls(text[:_HEAD_CHARACTERS])[:1]
@@ -73,18 +74,17 @@ class AgentFormat(ChatFormat):
             return self.tokenizer.encode(spans)
         return self.tokenizer.encode_prompt(text)
 
-    def _require_shown(self, outline: Sequence[tuple[str, bool, int]]) -> None:
+    def _require_shown(self, messages: Sequence[Message]) -> None:
         """Refuse a conversation of which the template would drop a message.
 
-        A template may trim or escape a text, so this renders a numbered word in place of each. `outline` has
-        each message's role, whether it has a text, and how many calls it makes.
+        A template may rewrite a text, so this renders a numbered word in place of each.
         """
         stand_ins, expected = [], {}
-        for number, (role, has_text, calls) in enumerate(outline):
-            word = f"zq{number}zq" if has_text else ""
-            stand_ins.append(calling([_CALL] * calls, word) if calls else Message(role, word))
-            if word and not calls:  # many templates leave out the words beside a call
-                expected[word] = number, role
+        for number, message in enumerate(messages):
+            word, calls = f"zq{number}zq" if message.content else "", message.extra.get("tool_calls", ())
+            stand_ins.append(calling([_CALL] * len(calls), word) if calls else Message(message.role, word))
+            if _must_be_shown(message):
+                expected[word] = number, message.role
         shown = set(_NUMBERED_WORD.findall(self.prompt(stand_ins)))
         for word, (number, role) in expected.items():
             if word not in shown:
@@ -175,3 +175,18 @@ class AgentFormat(ChatFormat):
     def _at_turn_start(self, markup: str) -> str:
         """Without the white space that the turn's header has written already."""
         return markup.lstrip() if self._turn_header[-1:].isspace() else markup
+
+
+def _must_be_shown(message: Message) -> bool:
+    """Many templates leave out the words beside a call."""
+    return bool(message.content) and "tool_calls" not in message.extra
+
+
+def _holds_each_in_order(prompt: str, messages: Sequence[Message]) -> bool:
+    """A quick proof that no message was dropped. A short text may be there by chance."""
+    at = 0
+    for text in (message.content.strip() for message in messages if _must_be_shown(message)):
+        if len(text) < _SHORTEST_PROOF or (at := prompt.find(text, at)) < 0:
+            return False
+        at += len(text)
+    return True
