@@ -32,7 +32,7 @@ class Codex(Installed):
 
 class OpenCode(Installed):
     async def work(self, task, endpoint):
-        # It asks its small model for a title, which must not be trained on the task's reward.
+        # Its small model writes titles and the like, which must not be trained on the task's reward.
         title = endpoint.role("title", trained=False)
         provider = {
             "npm": "@ai-sdk/openai-compatible",

@@ -92,6 +92,13 @@ async def test_codex_under_a_name_that_has_free_text_and_deferred_tools(template
     assert '"name":"get_goal"' in episode.text and "unsupported call" not in episode.text
 
 
+async def test_opencodes_title_is_not_trained_where_it_has_no_model_of_its_own(tmp_path):
+    source = AGENTS.read_text().replace("rollgym/{title.model}", "rollgym/{endpoint.model}")
+    (file := tmp_path / "agents.py").write_text(source)
+    episode = await play("OpenCode", CALLS["OpenCode"][-1:], "qwen3", tmp_path, file)
+    assert [(one.role, one.trained) for one in episode.later_sequences] == [("side", False)]
+
+
 async def test_claude_code_loads_a_deferred_tool_without_a_fork(tmp_path):
     source = AGENTS.read_text().replace("ANTHROPIC_DEFAULT", 'ENABLE_TOOL_SEARCH="true", ANTHROPIC_DEFAULT')
     (file := tmp_path / "agents.py").write_text(source)

@@ -13,6 +13,9 @@ from rollgym.errors import InputError
 
 _LONGEST_NAME = 80
 _EPISODE_BYTES = 8
+#: How the side requests of some programs begin: opencode's for a title, and Inspect's test of the account.
+_SIDE_REQUESTS = ("You are a title generator. You output ONLY a thread title.", "Please say 'hello, world'")
+_SIDE_ROLE = "side"
 _declaring = threading.Lock()
 
 #: What `solve` returns: one reward for all roles, or one for each.
@@ -27,13 +30,18 @@ class Roles:
         #: By name, whether each is trained, and its key.
         self.trained: dict[str, bool] = {}
         self.keys: dict[str, str] = {}
+        self._by_opening: dict[str, str] = {}
         self.declare(MAIN_ROLE, trained=True)
 
-    def declare(self, name: str, trained: bool) -> str:
+    def declare(self, name: str, trained: bool, opening: str | None = None) -> str:
         """Add a role if it is new, and return its key."""
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
             raise InputError(
                 f"a role's name is a text of up to {_LONGEST_NAME} characters, not {name!r:.100}"
+            )
+        if opening is not None and not (isinstance(opening, str) and opening.strip()):
+            raise InputError(
+                f"a role's `opening` is the text that its requests begin with, not {opening!r:.60}"
             )
         with _declaring:
             if self.trained.get(name, trained) != trained:
@@ -41,14 +49,23 @@ class Roles:
             # New dictionaries, since a blocking agent declares on its own thread while requests are read.
             self.trained = self.trained | {name: bool(trained)}
             self.keys = {name: self.episode + secrets.token_hex(16)} | self.keys
+            if opening:
+                self._by_opening = self._by_opening | {opening: name}
             return self.keys[name]
 
     def of_key(self, key: str) -> str | None:
         return next((name for name, own in self.keys.items() if own == key), None)
 
-    def of_request(self, role_of_key: str, model: str) -> str:
-        """The role that a request's model names, or else that of its key."""
-        return model if model != MAIN_ROLE and model in self.trained else role_of_key
+    def of_request(self, role_of_key: str, model: str, first_text: str) -> str:
+        """The role that a request's first text begins like, or that its model names, or else its key's."""
+        for opening, name in self._by_opening.items():
+            if first_text.startswith(opening):
+                return name
+        role = model if model != MAIN_ROLE and model in self.trained else role_of_key
+        if self.trained[role] and first_text.startswith(_SIDE_REQUESTS):
+            self.declare(_SIDE_ROLE, self.trained.get(_SIDE_ROLE, False))
+            return _SIDE_ROLE
+        return role
 
     def without_keys(self, text: str) -> str:
         for key in self.keys.values():
@@ -89,13 +106,14 @@ class Endpoint:
     model: str = MAIN_ROLE
     _roles: Roles = field(default_factory=Roles, repr=False, compare=False)
 
-    def role(self, name: str, trained: bool = True) -> "Endpoint":
+    def role(self, name: str, trained: bool = True, *, opening: str | None = None) -> "Endpoint":
         """The endpoint of a role, such as one player of a game, whose sequences are kept apart.
 
         A request has this role if it uses this endpoint's key, or any of the episode's with `name` as its
-        model. A role that is not `trained` is in no loss, and uses none of the episode's turns and tokens.
+        model, or if its first message begins with `opening`. A role that is not `trained` is in no loss, and
+        uses none of the episode's turns and tokens.
         """
-        return replace(self, key=self._roles.declare(name, trained), model=name)
+        return replace(self, key=self._roles.declare(name, trained, opening), model=name)
 
 
 def episode_of_key(key: str) -> str:

@@ -200,7 +200,8 @@ class GatewayServer:
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
         episode, retries, role = self._sender(http)  # the episode may have ended while the body came
         request = _request(api, body, episode)
-        role = episode.roles.of_request(role, request.model)
+        first_text = request.instructions or next((message.text for message in request.messages), "")
+        role = episode.roles.of_request(role, request.model, first_text)
         exchange = retries.exchange(role, body, http.headers, lambda: episode.answer(request, role))
         with exchange.delivering():
             await asyncio.wait([exchange.reply], timeout=KEEP_ALIVE_SECONDS if request.stream else None)

@@ -11,7 +11,7 @@ from rollgym.analysis.difficulty import pass_rates
 from rollgym.rollout.gateway import conversation
 from rollgym.rollout.transcripts import transcript_of
 from tests.support import read_run
-from tests.support.agents import ASK, QUESTION, Refused, causes, chat, env_of, play
+from tests.support.agents import ASK, QUESTION, Refused, causes, chat, env_of, play, post
 
 MORE = {"role": "user", "content": "Go on."}
 
@@ -242,3 +242,18 @@ async def test_a_scorer_reads_what_each_role_was_asked():
         agent, ["What flies?", "Time."], scorer=lambda one: read.append((one.question, one.response)) or 0
     )
     assert read == [(ASK["content"], "What flies?"), ("What flies?", "Time.")]
+
+
+async def test_a_side_request_is_known_by_how_it_begins():
+    async def agent(endpoint):
+        endpoint.role("summary", trained=False, opening="Sum up")
+        await post(endpoint, {"input": "Please say 'hello, world'"}, "responses")
+        await say(endpoint, {"role": "system", "content": "Sum up the work."}, ASK)
+        await say(endpoint, ASK, {"role": "user", "content": "Sum up"})
+
+    episode, _ = await play(agent, ["Yes."], limits=Limits(turns=1))
+    assert [(one.role, one.trained) for one in episode.sequences] == [
+        ("policy", True),
+        ("side", False),
+        ("summary", False),
+    ]
