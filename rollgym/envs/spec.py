@@ -60,6 +60,11 @@ class Route:
     def may_restart(self) -> bool:
         return self.limits_in_force.compacts or self.spec.env_class.may_restart(self.spec.options)
 
+    @property
+    def shares_thought(self) -> bool:
+        """Whether its groups are distinct ones, whose episodes share one thought."""
+        return self.spec.env_class.distinct_group(self.spec.options) is not None
+
     def open(self, *, scoring: bool = False) -> AbstractAsyncContextManager[Pool[Env]]:
         """Open the environment under this route's limits and calls."""
         return self.spec.open(

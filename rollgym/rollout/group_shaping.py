@@ -24,12 +24,11 @@ from rollgym.rollout.trajectory import Trajectory, as_failed, with_reward_parts
 
 #: Gives the graded episodes of a task that were played before.
 Earlier = Callable[[Task], Iterable[Trajectory]]
+GroupFunction = Callable[[list[Trajectory]], Any]
 
 
-def group_function(shape: Any) -> Callable[[list[Trajectory]], Any]:
-    function: Callable[[list[Trajectory]], Any] = (
-        load(shape, "function") if names_a_function(shape) else shape
-    )
+def group_function(shape: Any) -> GroupFunction:
+    function: GroupFunction = load(shape, "function") if names_a_function(shape) else shape
     try:
         inspect.signature(function).bind(None)
     except (TypeError, ValueError):
@@ -97,11 +96,16 @@ class GroupShaping:
         of_sample: defaultdict[int, list[Trajectory]] = defaultdict(list)
         for episodes in rivals.values():
             for name, function in self._named:
-                seconds = self._faults.episode_seconds or HOOK_SECONDS
-                episodes = await unless_hung(_apply(name, function, episodes), seconds, name.__str__)
+                episodes = await self._apply_unless_hung(name, function, episodes)
             for own in episodes:
                 of_sample[own.sample].append(own)
         return [from_roles(episode, of_sample[episode.sample]) for episode in group]
+
+    async def _apply_unless_hung(
+        self, name: str, function: GroupFunction, episodes: list[Trajectory]
+    ) -> list[Trajectory]:
+        seconds = self._faults.episode_seconds or HOOK_SECONDS
+        return await unless_hung(_apply(name, function, episodes), seconds, lambda: name)
 
     def _ungrouped(self, episode: Trajectory) -> Trajectory:
         """The episode as it was before any group shape."""
@@ -143,9 +147,7 @@ def _with_role_rewards(episode: Trajectory) -> Trajectory:
     )
 
 
-async def _apply(
-    name: str, function: Callable[[list[Trajectory]], Any], episodes: list[Trajectory]
-) -> list[Trajectory]:
+async def _apply(name: str, function: GroupFunction, episodes: list[Trajectory]) -> list[Trajectory]:
     try:
         rewards = function(list(episodes))
         rewards = await rewards if inspect.isawaitable(rewards) else rewards

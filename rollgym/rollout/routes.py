@@ -117,9 +117,8 @@ def with_anchored_shapes(settings: Settings) -> Settings:
 async def open_group_shaping(route: Route, faults: Faults, stack: AsyncExitStack) -> GroupShaping | None:
     if not route.group_shape:
         return None
-    shares_thought = route.spec.env_class.distinct_group(route.spec.options) is not None
     return await stack.enter_async_context(
-        GroupShaping(route.group_shape, faults, shares_thought=shares_thought)
+        GroupShaping(route.group_shape, faults, shares_thought=route.shares_thought)
     )
 
 

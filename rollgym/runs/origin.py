@@ -42,7 +42,6 @@ _DATA = {
     "terminal-agent": ("reward",),
     "gymnasium": ("rules", "actions"),
 }
-_WEAKENS_THE_SANDBOX = ("same_process",)
 
 
 class Replay(NamedTuple):
@@ -279,7 +278,7 @@ def options_to_name(
 
 
 def _weakens_isolation(name: str, value: Any) -> bool:
-    return name in _WEAKENS_THE_SANDBOX or (name, value) == ("network", "task")
+    return name == "same_process" or (name, value) == ("network", "task")
 
 
 def _harmless(kind: type[Env], options: Mapping[str, Any]) -> Iterator[str]:

@@ -92,12 +92,8 @@ async def regrade(
                             model_tokenizer, pool.toolbox.tools, route.calls, settings.template_args
                         )
                     group_shaping = await open_group_shaping(route, Faults(), stack)
-                shares_thought = pool.env_class.distinct_group(pool.options) is not None
-                regraders.append(
-                    Regrader(
-                        pool, chat, played, load_shapes(route.shape or ()), group_shaping, shares_thought
-                    )
-                )
+                shape = load_shapes(route.shape or ())
+                regraders.append(Regrader(pool, chat, played, shape, group_shaping, route.shares_thought))
             pools = routes.with_values([regrader.pool for regrader in regraders])
             describe_environment(description, spec, routes, pools)
             describe_shapes(description, spec, shapes, [regrader.group_shaping for regrader in regraders])

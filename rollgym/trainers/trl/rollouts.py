@@ -61,9 +61,8 @@ class _Batch:
         self.token_advantages: TokenAdvantages | None = None
         self.statistics = [statistics_of(one.episode, one.group) for one in played]
         self._of_all: list[dict[str, Any]] = gather_object(self.statistics)
-        self._has_own_rewards = trainer.reward_funcs != [reward_func] or trainer.reward_weights.tolist() != [
-            1
-        ]
+        is_weighted = trainer.reward_weights.tolist() != [1]
+        self._has_own_rewards = is_weighted or trainer.reward_funcs != [reward_func]
         if not self._has_own_rewards:
             record(played)
 
