@@ -34,13 +34,20 @@ _is_new() {
     ((pid == _shell || pid == 1))
 }
 
+# Waits up to $1 fiftieths of a second for the other arguments' processes to be gone.
+_await_end() {
+    local ticks=$1
+    shift
+    while ((ticks--)) && kill -0 "$@"; do
+        read -r -t 0.02 -u 44
+    done
+}
+
 # On TERM the shell saves its state. The rest are then stopped, or a program that forks could outrun the list.
 _interrupt() {
     local path doomed=()
     kill -TERM "$_shell"
-    for _ in {1..50}; do
-        kill -0 "$_shell" && read -r -t 0.02 -u 44
-    done
+    _await_end 50 "$_shell"
     kill -KILL "$_shell"
     wait "$_shell"
     kill -STOP -1
@@ -49,6 +56,8 @@ _interrupt() {
     done
     kill -KILL "${doomed[@]}"
     kill -CONT -1
+    # Until they are reaped they count against the cap on processes, and the next command could not fork.
+    _await_end 250 "${doomed[@]}"
     _shell=
 }
 
