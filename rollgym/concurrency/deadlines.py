@@ -33,7 +33,7 @@ class Deadline:
 
     With a plain timeout, one episode's `time.sleep` would use up the time of every other's tools.
     `on_expiry` is called just before the block is cancelled. The time starts again at each tick at which
-    `is_alive()` is true.
+    `is_alive()` is true. Any growth of `excused()` is added to the time.
     """
 
     def __init__(
@@ -41,8 +41,10 @@ class Deadline:
         seconds: float,
         on_expiry: Callable[[], None] | None = None,
         is_alive: Callable[[], bool] | None = None,
+        excused: Callable[[], float] = float,
     ) -> None:
         self._seconds, self._on_expiry, self._is_alive = seconds, on_expiry, is_alive
+        self._excused, self._excused_so_far = excused, excused()
         self._tick = min(seconds / _TICKS, _LONGEST_TICK if seconds < HOOK_SECONDS else _HOOK_TICK)
         self._timeout = asyncio.timeout(None)
         self._start()
@@ -74,7 +76,11 @@ class Deadline:
         elapsed = now - self._scheduled_at
         # Timers are always a little late. Beyond that, the loop was blocked for at least the excess.
         excess = elapsed - self._tick - 0.02
-        self._left -= elapsed if excess <= 0 else max(0.0, self._tick - excess)
+        counted = elapsed if excess <= 0 else max(0.0, self._tick - excess)
+        excused = self._excused() - self._excused_so_far
+        self._excused_so_far += excused
+        self._left -= max(0.0, counted - excused)
+        self._give_up_at += excused
         if self._is_alive is not None and self._is_alive():
             self._start()
         if self._left > 0 and now < self._give_up_at:
@@ -91,6 +97,7 @@ async def unless_hung(
     activity: Callable[[], str],
     stack: Callable[[], str] | None = None,
     is_alive: Callable[[], bool] | None = None,
+    excused: Callable[[], float] = float,
 ) -> T:
     """Await `call`, or raise `Hung` with what `activity` and `stack` said when the time ran out."""
     if seconds is None:
@@ -102,7 +109,7 @@ async def unless_hung(
         hung.append(Hung(f"over {seconds:g} s, waiting for {activity()}", where))
 
     try:
-        async with Deadline(seconds, note, is_alive):
+        async with Deadline(seconds, note, is_alive, excused):
             return await call
     except Overdue:
         if not hung:  # it is that of a limit inside the call

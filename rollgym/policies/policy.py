@@ -70,7 +70,8 @@ class Generation(Struct, frozen=True):
 
     `finish` is "length" with fewer ids than were asked for when the context is full, or, if it is
     `capped`, when the server has a lower limit on new tokens. `per_token` holds server data with an entry
-    for each id, which is cut with them; `meta` holds the rest.
+    for each id, which is cut with them; `meta` holds the rest. `cached_tokens` is how many of the
+    request's ids the server found in its cache, if it says.
     """
 
     ids: list[int]
@@ -81,6 +82,7 @@ class Generation(Struct, frozen=True):
     meta: dict[str, Any] = {}
     per_token: dict[str, list[Any]] = {}
     capped: bool = False
+    cached_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if any(len(values) != len(self.ids) for values in (self.logprobs, *self.per_token.values())):

@@ -8,12 +8,14 @@ import asyncio
 import copy
 import dataclasses
 from collections.abc import Container, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.core.choices import DistinctGroup, Trie
 from rollgym.core.routing import BySource
 from rollgym.core.seeds import derive_seed
@@ -90,6 +92,8 @@ class _Group:
     #: What came of the last attempt at the draw, and how many attempts have ended.
     outcome: _Draw | EpisodeFailed | None = None
     attempts: int = 0
+    #: Those of the members that have tried the draw.
+    drawers: list[Stopwatch] = field(default_factory=list)
     #: The members that have been asked for and await no retry, and those that are over.
     begun: set[int] = field(default_factory=set)
     ended: set[int] = field(default_factory=set)
@@ -178,10 +182,12 @@ class DistinctGroups:
     ) -> _Draw:
         """An abort or a failure meets every member that waited. After any other error, the next one tries."""
         attempts = group.attempts
-        plan.progress.awaits_group = True
-        async with group.lock:
-            plan.progress.awaits_group = False
+        plan.progress.waits_on = group.drawers
+        async with AsyncExitStack() as stack:
+            with plan.progress.stopwatch.during("group"):
+                await stack.enter_async_context(group.lock)
             if group.attempts == attempts and not group.is_drawn:
+                group.drawers.append(plan.progress.stopwatch)
                 try:
                     group.outcome = await self._draw(model, plan, resume)
                 except EpisodeFailed as failure:

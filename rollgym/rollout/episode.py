@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.core.records import Action
 from rollgym.core.task import gold_text, valid_text
 from rollgym.envs.env import Env
@@ -45,7 +46,15 @@ async def play_episode(
         plan = plan._replace(sampling_seed=saved.seed)
 
     env = pool.new(plan.limits)
-    session = Session(env, plan.task, seed=plan.env_seed, limits=plan.limits, saved=saved, timed=plan.timed)
+    session = Session(
+        env,
+        plan.task,
+        seed=plan.env_seed,
+        limits=plan.limits,
+        saved=saved,
+        timed=plan.timed,
+        stopwatch=plan.progress.stopwatch,
+    )
     tools = env.rollgym_binding.tools
     new_context: Callable[..., TokenContext | ChatContext] = model.new_context
     if isinstance(model, Model) and plan.limits.when_full in STRATEGIES:
@@ -116,3 +125,11 @@ def with_grade(episode: Trajectory, graded: Graded) -> Trajectory:
         turn_rewards=graded.turn_rewards,
         later_sequences=tuple(sequence for sequence in episode.later_sequences if sequence.segments),
     )
+
+
+def with_seconds(episode: Trajectory, stopwatch: Stopwatch, earlier: Trajectory | None) -> Trajectory:
+    """The episode with the time that it took, that of an `earlier` part which was aborted included."""
+    seconds = stopwatch.seconds()
+    if earlier:
+        seconds |= {name: round(seconds.get(name, 0) + spent, 6) for name, spent in earlier.seconds.items()}
+    return replace(episode, seconds=seconds)

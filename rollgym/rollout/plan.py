@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rollgym.concurrency.deadlines import waiting_at
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Task, seed_for
@@ -21,25 +22,32 @@ class Progress:
     def __init__(self, label: str) -> None:
         self.label = label
         self.started = time.monotonic()
+        self.stopwatch = Stopwatch()
+        #: Those of the members of its distinct group that play the shared start.
+        self.waits_on: Sequence[Stopwatch] = ()
         #: Set while the episode loop runs.
         self.session: Session | None = None
-        #: Whether another member of its distinct group is playing their shared start.
-        self.awaits_group = False
         #: Makes a trajectory of what has been played so far.
         self.so_far: Callable[[], Trajectory] | None = None
 
     @property
     def activity(self) -> str:
         """What the episode is waiting for, in words."""
+        if self.stopwatch.current == "paused":
+            return "room in the server's cache"
         if self.session is not None:
             return self.session.activity or "the policy"
-        if self.awaits_group:
+        if self.stopwatch.current == "group":
             return "its group's shared draw"
         return "the scorer, or a server that aborted it"
 
     @property
     def turns(self) -> int:
         return len(self.session.turn_rewards) if self.session else 0
+
+    def paused_seconds(self) -> float:
+        """How long the scheduler has held back this episode, or one that it waits on."""
+        return sum(stopwatch.paused_seconds() for stopwatch in {self.stopwatch, *self.waits_on})
 
     def stack(self) -> str:
         """Where the episode is waiting, in the layout of a traceback."""

@@ -19,7 +19,7 @@ from rollgym.core.task import Task, require_task
 from rollgym.errors import InputError
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
-from rollgym.rollout.episode import Paused, play_episode, trajectory_of
+from rollgym.rollout.episode import Paused, play_episode, trajectory_of, with_seconds
 from rollgym.rollout.faults.handling import failure_from
 from rollgym.rollout.faults.watchdog import Blocked, Watchdog
 from rollgym.rollout.group_shaping import OpenGroup
@@ -142,9 +142,12 @@ class Runner:
         async def scored() -> list[Trajectory]:
             episode = await self._play(plan, None, resume)
             assert isinstance(episode, Trajectory), "only a step search pauses"
-            return [await self._scoring.mix(episode) if self._scoring else episode]
+            if not self._scoring:
+                return [episode]
+            with plan.progress.stopwatch.during("scorer"):
+                return [await self._scoring.mix(episode)]
 
-        [episode] = await self._supervise(plan, scored())
+        [episode] = await self._supervise(plan, scored(), resume)
         if groups := self.route(plan.task).groups:
             groups.ended(plan, episode, may_retry=may_retry)
         return episode
@@ -201,14 +204,19 @@ class Runner:
         finally:
             self._watchdog.close()
 
-    async def _supervise(self, plan: EpisodePlan, playing: Awaitable[list[Trajectory]]) -> list[Trajectory]:
+    async def _supervise(
+        self, plan: EpisodePlan, playing: Awaitable[list[Trajectory]], resume: Trajectory | None = None
+    ) -> list[Trajectory]:
         """Await the episode, and make a failed one of an outage, a hang, or an error that is skipped."""
         progress = plan.progress
         progress.started = time.monotonic()
         self._watchdog.began(progress)
         try:
             seconds = self._faults.episode_seconds
-            results = await deadlines.unless_hung(playing, seconds, lambda: progress.activity, progress.stack)
+            results = await deadlines.unless_hung(
+                playing, seconds, lambda: progress.activity, progress.stack, excused=progress.paused_seconds
+            )
+            results = [with_seconds(episode, progress.stopwatch, resume) for episode in results]
             if shape := self.route(plan.task).shape:
                 results = list(map(shape, results))
             return results
@@ -218,6 +226,7 @@ class Runner:
                 error.add_note(f"while playing {progress.label}")
                 raise
             so_far = progress.so_far() if progress.so_far else trajectory_of(plan)
+            so_far = with_seconds(so_far, progress.stopwatch, resume)
             return [as_failed(so_far, failure.fault, failure.reason, so_far.notes | failure.notes)]
         finally:
             progress.so_far = None  # or the plan and its context would wait for the garbage collector

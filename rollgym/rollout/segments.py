@@ -49,6 +49,8 @@ class PolicySegment(_Segment, frozen=True, kw_only=True, tag="policy"):
     crc: int
     #: Which weights sampled which stretch of `response_ids`.
     weight_versions: tuple[WeightSpan, ...] = ()
+    #: How many of the tokens before it the server found in its cache, if it said so.
+    cached_tokens: int | None = None
     #: The log-probs again, if the tokens were taken out of the loss. A stored line has 0.0 under mask 0.
     masked_logprobs: tuple[float, ...] | None = None
     #: What the server said beside the tokens. A run folder does not keep these two.

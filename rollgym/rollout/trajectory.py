@@ -113,6 +113,9 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     prompt_cut: int = 0
     #: How many tokens a step search sampled, in all of its branches.
     search_tokens: int | None = None
+    #: Wall time: the `total`, and the parts of it that went to `reset`, `model`, `tools`, `grade` and more.
+    #: `tools/NAME` is the time of all calls to that tool.
+    seconds: dict[str, float] = msgspec.field(default_factory=dict)
     later_sequences: tuple[EpisodeSequence, ...] = ()
     checkpoint: Checkpoint | None = None
     #: Where the episode stands in a training record. `launch` counts the trainer's starts, from 1.

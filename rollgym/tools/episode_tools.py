@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.core.records import Call, MarkedText, Markup, Observation, spans_of
 from rollgym.errors import InputError
 from rollgym.tools.call_formats import TAGS, CallFormat
@@ -68,6 +69,9 @@ class EpisodeTools:
     def listed(self) -> bool:
         """Whether the environment's class lists any tool."""
         return bool(self._toolbox.tools)
+
+    def time_with(self, stopwatch: Stopwatch) -> None:
+        self._caller.stopwatch = self.containers.stopwatch = stopwatch
 
     def runs_in(self, task: object) -> bool:
         return task in self._caller.tasks

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from rollgym.concurrency.deadlines import Deadline, Overdue
 from rollgym.concurrency.limiter import Limiter
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.concurrency.threads import start_thread
 from rollgym.errors import InputError, ToolError, Unavailable
 from rollgym.tools.results import Unreadable, result_text
@@ -38,6 +39,7 @@ class Caller:
     """What an episode's calls need of it, and what they leave for it to close."""
 
     env: object = None
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     #: By the tool's name.
     sessions: dict[str, ToolSession] = field(default_factory=dict)
     servers: dict[Callable[[], ServerSession], ServerSession] = field(default_factory=dict)

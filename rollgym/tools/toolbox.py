@@ -1,6 +1,7 @@
 """The tools that all the episodes of a pool share, with their services and limits."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -116,7 +117,11 @@ class Toolbox:
                 others = f"the tools are {', '.join(tools)}" if tools else "there are none"
                 raise ToolError(f"there is no tool {call.name!r}; {others}")
             runner = self._runners[tool.name] if self.lists(tool) else self._new_runner(tool)
-            result = await runner.run(call.arguments, timeout, caller)
+            started = time.monotonic()
+            try:
+                result = await runner.run(call.arguments, timeout, caller)
+            finally:
+                caller.stopwatch.add_call(tool.name, time.monotonic() - started)
         except ToolError as error:
             return Result(f"Error: {hide(str(error))}", ok=False)
         if isinstance(tool, ServerTool) and not result.ok:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
+from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.errors import InputError, Refused, ToolError
 from rollgym.sandboxes.container import (
     Container,
@@ -34,18 +35,21 @@ _ENDINGS = {
 class Workspace:
     """Where an episode's tools work, as `user`."""
 
-    def __init__(self, container: Container, user: str | None) -> None:
-        self.container, self.user = container, user
+    def __init__(self, container: Container, user: str | None, now: Callable[[], float]) -> None:
+        self.container, self.user, self._now = container, user, now
         self.shell = Shell(container, user)
-        #: When the model's time is up, by `time.monotonic`. No command runs beyond it.
-        self.ends_at = math.inf
+        self._ends_at = math.inf
         #: Why the container can no longer be used, once it cannot.
         self.broken: str | None = None
         self._calls: list[Callable[[Workspace], Awaitable[str]]] = []
 
     @property
     def seconds_left(self) -> float:
-        return self.ends_at - time.monotonic()
+        return self._ends_at - self._now()
+
+    def end_after(self, seconds: float) -> None:
+        """Limit the model's time from now on. No command runs beyond it."""
+        self._ends_at = self._now() + seconds
 
     async def command(self, command: str, seconds: float | None) -> str:
         seconds = self._allow(seconds)
@@ -76,7 +80,7 @@ class Workspace:
 
     async def repeat_in(self, container: Container) -> None:
         """Make the episode's calls again in another container. Raises `ContainerLost` if they end it."""
-        other = Workspace(container, self.user)
+        other = Workspace(container, self.user, self._now)
         try:
             for call in self._calls:
                 with suppress(ToolError):
@@ -117,6 +121,7 @@ class EpisodeContainers:
         self._engine_named, self._stack = engine_named, AsyncExitStack()
         self.workspace: Workspace | None = None
         self._has_room = False
+        self.stopwatch = Stopwatch()
         #: Whether the episode is in `apart_from_time_limits`, and for how long it has been.
         self.waiting, self.seconds_waited = False, 0.0
 
@@ -132,13 +137,13 @@ class EpisodeContainers:
         if not name.isdecimal() and (await container.run(f"id -- {shlex.quote(name)}", user="root")).status:
             raise Refused(f"the container has no user {name!r}; add one in its image, as with useradd")
         if self.workspace is None:
-            self.workspace = Workspace(container, user)
+            self.workspace = Workspace(container, user, self.stopwatch.now)
             self._stack.push_async_callback(self.workspace.shell.aclose)
         return container
 
     async def make_room(self, engine: ContainerEngine, *specs: ContainerSpec) -> None:
         """For the largest of the specs. Only once, or episodes could wait for each other."""
-        with self.apart_from_time_limits():
+        with self.apart_from_time_limits(), self.stopwatch.during("containers"):
             for spec in specs:
                 await engine.prepare(spec)
             if not self._has_room:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollgym import Engine, Limits, Task, ToolEnv, Trajectory, tool
-from rollgym.envs.episode import session
+from rollgym.concurrency import stopwatch
 from tests.support import agents, read_run, write_rows
 from tests.support.chat import FakeChat
 from tests.support.replay import Abort, play
@@ -18,7 +18,7 @@ clock = SimpleNamespace(now=0.0)
 
 @pytest.fixture(autouse=True)
 def own_clock(monkeypatch):
-    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
 
 @tool

@@ -40,7 +40,11 @@ def mix(**routes):
 
 def without_time(episode):
     line = json.loads(episode.to_json())
-    return line | {"environment": None, "segments": [part | {"seconds": 0} for part in line["segments"]]}
+    return line | {
+        "environment": None,
+        "seconds": 0,
+        "segments": [part | {"seconds": 0} for part in line["segments"]],
+    }
 
 
 async def test_each_task_is_read_and_played_exactly_as_its_environment_alone_would(tmp_path, smol):

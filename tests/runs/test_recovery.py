@@ -38,8 +38,8 @@ def command(servers, tmp_path):
 
 def timeless(folder):
     episodes = read_run(folder)
-    for segment in (segment for episode in episodes for segment in episode["segments"]):
-        del segment["seconds"]
+    for timed in (one for episode in episodes for one in (episode, *episode["segments"])):
+        del timed["seconds"]
     return sorted(episodes, key=lambda episode: (episode["task_id"], episode["sample"]))
 
 

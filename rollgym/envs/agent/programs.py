@@ -3,8 +3,7 @@
 import asyncio
 import math
 import os
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Protocol
 
@@ -52,8 +51,8 @@ class AgentsRequests(Protocol):
 
 
 class Programs:
-    def __init__(self, requests: AgentsRequests) -> None:
-        self.requests = requests
+    def __init__(self, requests: AgentsRequests, now: Callable[[], float]) -> None:
+        self.requests, self._now = requests, now
         self._started: list[Program] = []
         self._endings: dict[Program, str] = {}
         self._errors = 0
@@ -100,7 +99,7 @@ class Programs:
             program = ContainerProgram(container, user, arguments, variables, cwd)
         self._started.append(program)
         self.requests.model_has_key = True
-        watching = asyncio.create_task(self._watch(program, time.monotonic() + seconds))
+        watching = asyncio.create_task(self._watch(program, self._now() + seconds))
         self._running.add(watching)
         return CommandResult(await watching, program.output.encode())
 
@@ -132,11 +131,11 @@ class Programs:
 
     async def _watch(self, program: Program, ends_at: float) -> int | None:
         """The program's exit status, or None if it had to be stopped."""
-        running, requests, started = asyncio.create_task(program.run()), self.requests, time.monotonic()
+        running, requests, started = asyncio.create_task(program.run()), self.requests, self._now()
         limit_at = math.inf
         try:
             while not (await asyncio.wait([running], timeout=_POLL_SECONDS))[0]:
-                now = time.monotonic()
+                now = self._now()
                 if requests.limit:
                     limit_at = min(limit_at, now)
                 is_idle = min(requests.idle_seconds, now - started) > IDLE_SECONDS

@@ -34,7 +34,7 @@ class AgentSession(Session):
         assert isinstance(self._env, AgentEnv)
         self._seed_instance()
         self._requests = requests
-        self._programs = self._env.rollgym_programs = Programs(requests)
+        self._programs = self._env.rollgym_programs = Programs(requests, self.stopwatch.now)
         reward = await self._graded_by("solve", self._solve(endpoint))
         if self.role_grades:
             self._watch_forfeits(min(self.role_grades.values()))
@@ -59,12 +59,12 @@ class AgentSession(Session):
         reward, self.role_grades = self._requests.roles.pay(solved, [action.role for action in self.actions])
         return reward
 
-    async def _end(self, failed: bool) -> None:
+    async def _tear_down(self, failed: bool) -> None:
         try:
             if self._programs:
                 await self._programs.aclose()
         finally:
-            await super()._end(failed)
+            await super()._tear_down(failed)
 
     def _waits_on_others(self) -> bool:
         """The time for `solve` starts again with each request."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
@@ -17,6 +16,7 @@ from numpy.random import PCG64
 from rollgym.concurrency import deadlines
 from rollgym.concurrency.cancelling import run_with_cleanup
 from rollgym.concurrency.deadlines import Deadline, Overdue
+from rollgym.concurrency.stopwatch import Phase, Stopwatch
 from rollgym.core.records import Action, BadReward, ContextUse, Finish, Markup, Observation, Reward, Turn
 from rollgym.core.secrets.hiding import hide_known
 from rollgym.core.settings import Defaults, Limits
@@ -36,6 +36,7 @@ T = TypeVar("T")
 #: Nothing cancels `aend`, so it needs a limit of its own.
 TEARDOWN_SECONDS = 60.0
 _UNKNOWN = ContextUse()
+_PHASES: dict[str, Phase] = {"areset": "reset", "arestore": "reset", "astep": "tools", "agrade": "grade"}
 
 
 class Binding(NamedTuple):
@@ -133,6 +134,7 @@ class Session:
         saved: SessionState | None = None,
         reused: bool = False,
         timed: bool = False,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
         self._env, self._task, self._tools = env, task, env.rollgym_binding.tools
         self._gymnasium_env = cast(gymnasium.Env[str, str], env)
@@ -143,7 +145,9 @@ class Session:
         self.actions: list[Action] = []
         self.turn_rewards: list[float] = []
         self._turn, self._thinking = Turn(), False
-        self._started = time.monotonic()
+        self.stopwatch = stopwatch or Stopwatch()
+        self._tools.time_with(self.stopwatch)
+        self._started = self.stopwatch.now()
         #: How many tool calls the last step answered.
         self.calls = 0
         #: The environment's method that is running, and the task that runs the episode.
@@ -208,8 +212,8 @@ class Session:
 
     @property
     def _seconds(self) -> float:
-        """How long the episode has been played, less any wait for a container or for a resume."""
-        played = time.monotonic() - self._started - self._tools.containers.seconds_waited
+        """How long the episode has been played, less any pause, and any wait for a container or a resume."""
+        played = self.stopwatch.now() - self._started - self._tools.containers.seconds_waited
         return played + (self._saved.seconds if self._saved else 0.0)
 
     async def step(self, action: Action, context_use: ContextUse = _UNKNOWN) -> Observation | None:
@@ -279,12 +283,16 @@ class Session:
 
     async def _in(self, method: str, call: Awaitable[T]) -> T:
         self._method, self._is_new_hook = method, True
+        if phase := _PHASES.get(method):
+            self.stopwatch.begin(phase)
         try:
             return await awaitable(self._env, method, call)
         except BadReward as error:
             raise self._mistake(str(error)) from None
         finally:
             self._method = None
+            if phase:
+                self.stopwatch.end(phase)
 
     def _has_moved_on(self) -> bool:
         """Whether the time for a hook starts again. False while the same one runs as when last asked."""
@@ -328,6 +336,10 @@ class Session:
             self._gymnasium_env.np_random.bit_generator.state = json.loads(saved.random)
 
     async def _end(self, failed: bool) -> None:
+        with self.stopwatch.during("teardown"):
+            await self._tear_down(failed)
+
+    async def _tear_down(self, failed: bool) -> None:
         try:
             try:
                 async with Deadline(TEARDOWN_SECONDS):

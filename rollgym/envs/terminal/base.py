@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
@@ -95,7 +94,7 @@ class TaskFolderEnv(Env[TaskOptionsT, TaskGrader]):
         except ContainerBroken as error:
             raise Refused(f"the container of task {task.label} does not work: {error}") from None
         if agent.timeout_sec:
-            self._workspace.ends_at = time.monotonic() + agent.timeout_sec
+            self._workspace.end_after(agent.timeout_sec)
 
     async def _run_tests(self, shell_pids: Sequence[int]) -> VerifierRun:
         with self._bound.tools.containers.apart_from_time_limits():

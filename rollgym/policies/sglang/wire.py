@@ -127,6 +127,7 @@ class _Meta(msgspec.Struct):
     output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
     weight_version: str | None = None
     weight_versions: tuple[WeightSpan, ...] | None = None
 
@@ -184,4 +185,13 @@ def parse_reply(body: bytes, sent: int, kind: LogprobKind) -> Generation:
     per_token = {name: raw.pop(name) for name in _PER_TOKEN if len(raw.get(name) or ()) == len(entries) > 0}
     on_token = reason.type == "stop" and not isinstance(reason.matched, str)
     ids = [token for _, token, _ in entries]
-    return Generation(ids, logprobs, "eos" if on_token else reason.type, kind, versions, raw, per_token)
+    return Generation(
+        ids,
+        logprobs,
+        "eos" if on_token else reason.type,
+        kind,
+        versions,
+        raw,
+        per_token,
+        cached_tokens=meta.cached_tokens,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from rollgym.core.settings import NEUTRAL_SAMPLING
 from rollgym.errors import InputError, ServerError
@@ -116,7 +117,12 @@ def parse_reply(body: bytes, sent: list[int], kind: LogprobKind) -> Generation:
         raise Transient(f"the reply has {len(logprobs)} finite log-probs for {len(ids)} tokens")
     if max(logprobs, default=0) > _HIGHEST_LOGPROB:
         raise ServerError("the server returns logits; start it with --logprobs-mode raw_logprobs")
-    return Generation(ids, logprobs, finish, kind, choice.weight_versions or (), reply.usage or {})
+    usage = reply.usage or {}
+    generation = Generation(ids, logprobs, finish, kind, choice.weight_versions or (), usage)
+    match usage.get("prompt_tokens_details"):  # only with --enable-prompt-tokens-details
+        case {"cached_tokens": int(cached)}:
+            return replace(generation, cached_tokens=cached)
+    return generation
 
 
 def _finish(choice: _VLLMChoice) -> Literal["stop", "eos", "length", "abort"]:

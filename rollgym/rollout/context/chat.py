@@ -205,7 +205,8 @@ class ChatContext:
         cap = min(filter(None, (own_cap, self._plan.limits.turn_tokens)), default=None)
 
         started = time.perf_counter()
-        completion = await self._complete(self._request(wanted, cap))
+        with self._plan.progress.stopwatch.during("model"):
+            completion = await self._complete(self._request(wanted, cap))
         self._turn_ended = time.perf_counter()
         if isinstance(completion, Interruption):
             return completion

@@ -187,7 +187,8 @@ class TokenContext:
 
         started, drawn = time.perf_counter(), _NOTHING
         if budget.tokens > 0:
-            drawn = await decoder(self._model.policy, self._request(wanted, budget.tokens))
+            with self._plan.progress.stopwatch.during("model"):
+                drawn = await decoder(self._model.policy, self._request(wanted, budget.tokens))
         seconds = time.perf_counter() - started
         kept = cut(self._model.chat, drawn.generation, begun, budget.tokens, wanted, drawn.step_end)
         action = self._action(wanted, kept, drawn)
@@ -305,6 +306,7 @@ class TokenContext:
             crc=self.sequence.checksum_with(ids),
             seconds=seconds,
             weight_versions=versions,
+            cached_tokens=generation.cached_tokens,
             meta=generation.meta,
             per_token={name: values[:count] for name, values in generation.per_token.items()},
             trim=trim,

@@ -29,6 +29,7 @@ from rollgym.rollout.gateway.neutral import (
     RequestProblem,
     RequestRefused,
 )
+from rollgym.rollout.gateway.phases import AgentPhases
 from rollgym.rollout.gateway.prompts import all_texts, template_refusals, whole_conversation
 from rollgym.rollout.gateway.refusals import LIMIT_WORDS, Refusals, comes_of_limit
 from rollgym.rollout.gateway.remarks import Remarks
@@ -73,6 +74,7 @@ class Conversation:
         self._allowance = Allowance()
         self.refusals = Refusals()
         self.remarks = Remarks()
+        self.phases = AgentPhases(plan.progress.stopwatch)
         #: The names under which the policy knows this episode, and whether each is generating.
         self.policy_keys: dict[str, bool] = {}
         #: The first of the episode's limits that a request ran into.
@@ -188,6 +190,7 @@ class Conversation:
 
     async def _answer(self, request: AgentRequest, role: str) -> AgentReply:
         key = self._take_key()
+        self.phases.asked()
         try:
             return await self._play_turn(self._histories[role].complete(request), role, key)
         except RequestRefused:
@@ -242,6 +245,7 @@ class Conversation:
             if parent is not None and len(parent.sequence.segments) == parent.end:
                 parent.continued = False  # nothing was sampled, so the place is free again
         end, calls = store_reply(turn, written, request, model.chat)
+        self.phases.replied(turn.written_calls, [tool.name for tool in request.tools])
         if trained:
             markers = model.chat.markers.unless_plain
             self._session.note_unpaid(

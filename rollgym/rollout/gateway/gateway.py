@@ -106,7 +106,12 @@ class Gateway:
         """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
         self._check(plan.limits)
         session = AgentSession(
-            self._pool.new(plan.limits), plan.task, seed=plan.env_seed, limits=plan.limits, timed=plan.timed
+            self._pool.new(plan.limits),
+            plan.task,
+            seed=plan.env_seed,
+            limits=plan.limits,
+            timed=plan.timed,
+            stopwatch=plan.progress.stopwatch,
         )
         conversation = Conversation(
             plan,
@@ -159,7 +164,7 @@ class Gateway:
 
     async def _solve(self, session: AgentSession, conversation: Conversation) -> Reward:
         try:
-            with self._server.admit(conversation) as endpoint:
+            with conversation.phases, self._server.admit(conversation) as endpoint:
                 return _without_keys(await session.solve(endpoint, conversation), conversation.roles)
         except Exception as error:
             if not isinstance(error, RollgymError):

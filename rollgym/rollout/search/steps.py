@@ -68,14 +68,16 @@ class StepSearch:
         separator = self.scoring.separator if depth < _MOST_STEPS else None
         outcome = await play(plan._replace(sampling_seed=seed, key=os.urandom(8).hex()), separator, parent)
         if isinstance(outcome, Trajectory):
-            episode = await self.scoring.mix(outcome)
+            with plan.progress.stopwatch.during("scorer"):
+                episode = await self.scoring.mix(outcome)
             return SearchBranch(episode, score_of(episode), is_paused=False)
         if outcome.episode.checkpoint is None:
             raise InputError(
                 "a step search cannot branch without a snapshot: a tool holds state, "
                 "or the environment has attributes that its snapshot() does not save"
             )
-        score, _ = await self.scoring.score(outcome.episode)
+        with plan.progress.stopwatch.during("scorer"):
+            score, _ = await self.scoring.score(outcome.episode)
         return SearchBranch(outcome.episode, score.value, is_paused=True)
 
     def _best(self, branches: list[SearchBranch]) -> list[SearchBranch]:

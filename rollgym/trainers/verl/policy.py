@@ -161,7 +161,11 @@ class VerlPolicy(Policy):
             "routed_experts": output.routed_experts,
             "num_preempted": output.num_preempted,
         }
-        return Generation(ids, logprobs, finish, self._logprob_kind(sampling), versions, meta)
+        kind = self._logprob_kind(sampling)
+        # verl passes this on from vLLM, and not from SGLang.
+        return Generation(
+            ids, logprobs, finish, kind, versions, meta, cached_tokens=extra.get("num_cached_tokens")
+        )
 
     async def next_logprobs(self, request: Request, branches: Sequence[Branch]) -> list[Lookahead] | None:
         assert self._direct is not None
