@@ -227,8 +227,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     seed: Annotated[int | None, About("Makes the run repeatable.", used_by=RUN)] = None
     concurrency: Annotated[
-        _Count | None, About("Episodes at once: 512 a server, 16 for hf:.", None, RUN, decides=False)
+        _Count | None, About("The most episodes at once: 512 a server, 16 for hf:.", None, RUN, decides=False)
     ] = None
+    schedule: Annotated[
+        Literal["cache", "none"],
+        About(
+            "cache pauses episodes that would not fit a server's KV cache; none never does.",
+            None,
+            MANY_EPISODES - {"trl"},
+            decides=False,
+        ),
+    ] = "cache"
     max_failures: Annotated[
         _Count, About("How many failures make a lasting outage.", None, MANY_EPISODES, decides=False)
     ] = 32

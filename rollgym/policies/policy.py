@@ -165,6 +165,16 @@ class Policy(ABC):
         """How many tokens fit after a prompt of this length, if that is known."""
         return None
 
+    async def cache_sizes(self) -> Sequence[int | None]:
+        """How many tokens the KV cache of each of the started policy's servers holds, or None if unknown.
+
+        The engine makes its episodes fit. Give no sizes at all if contexts are not kept between turns.
+        """
+        return ()
+
+    def place(self, key: str, server: int) -> None:  # noqa: B027
+        """Send the episode's requests to the server that has this place in `cache_sizes`."""
+
     def abort(self, key: str) -> None:  # noqa: B027
         """Ask the episode's running generation to return early with what it has."""
 

@@ -25,6 +25,7 @@ from rollgym.rollout.group_shaping import Earlier, OpenGroup, rest_of_group
 from rollgym.rollout.plan import Epochs, ShouldAbort
 from rollgym.rollout.routes import open_routes, settle_routes, with_anchored_shapes
 from rollgym.rollout.runner import Member, Runner
+from rollgym.rollout.scheduling.scheduler import Scheduler
 from rollgym.rollout.scoring import Scoring, score_of
 from rollgym.rollout.search import voting
 from rollgym.rollout.search.steps import StepSearch
@@ -40,8 +41,8 @@ class Engine:
     `file.py:Class`, a `Policy` or a `ChatModel`.
 
     The keywords are the settings: `limits`, `sampling`, `faults`, `calls`, `template_args`, `tokenizer`,
-    `seed`, `concurrency`, `max_failures`, `scorer`, `scorer_weight`, `step_separator`, `step_beam`, `expand`,
-    `shape` and `group_shape`. One that could have no effect is refused.
+    `seed`, `concurrency`, `schedule`, `max_failures`, `scorer`, `scorer_weight`, `step_separator`,
+    `step_beam`, `expand`, `shape` and `group_shape`. One that could have no effect is refused.
     """
 
     def __init__(
@@ -73,6 +74,8 @@ class Engine:
         self.filtered: set[tuple[str, str]] = set()
         #: The template arguments that come from a trainer or a stored run. The template need not read them.
         self.inherited_template_args: set[str] = set()
+        #: How many engines are known to share the policy's servers, such as a trainer's workers.
+        self.clients = 1
         self._runner: Runner | None = None
 
     async def __aenter__(self) -> Self:
@@ -87,7 +90,12 @@ class Engine:
                 )
             if self.scoring:
                 await stack.enter_async_context(self.scoring.scorer)
-            self._runner = Runner(routes, self.settings, self._epochs, self.scoring, self._search)
+            scheduler = None
+            if isinstance(self.policy, Policy) and self.settings.schedule == "cache":
+                scheduler = await Scheduler.of(self.policy, self.clients)
+            if scheduler:
+                stack.push_async_callback(scheduler.aclose)
+            self._runner = Runner(routes, self.settings, self._epochs, self.scoring, self._search, scheduler)
             stack.push_async_callback(self._runner.aclose)
             self._stack = stack.pop_all()
         return self

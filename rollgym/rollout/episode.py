@@ -67,7 +67,7 @@ async def play_episode(
 
     plan.progress.so_far = so_far
     try:
-        outcome = await play(session, context)
+        outcome = await play(session, context, plan.ticket.finish if plan.ticket else None)
     finally:
         plan.progress.session = None
         model.release(plan.key)

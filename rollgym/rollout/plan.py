@@ -10,6 +10,7 @@ from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.settings import Limits, Sampling
 from rollgym.core.task import Task, seed_for
 from rollgym.envs.episode.session import Session
+from rollgym.rollout.scheduling.scheduler import Ticket
 from rollgym.rollout.trajectory import Trajectory
 
 ShouldAbort = Callable[[], bool]
@@ -112,6 +113,8 @@ class EpisodePlan(NamedTuple):
     waits_out_aborts: bool = True
     #: Whether the whole episode has a time limit, which replaces that of each hook.
     timed: bool = False
+    #: Its place with the scheduler while it is played, if there is one.
+    ticket: Ticket | None = None
 
     def aborting(self) -> bool:
         return self.should_abort is not None and self.should_abort()

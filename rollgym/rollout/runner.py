@@ -33,6 +33,8 @@ from rollgym.rollout.plan import (
     sampling_seed,
 )
 from rollgym.rollout.routes import OpenRoute
+from rollgym.rollout.scheduling.forecast import Forecast
+from rollgym.rollout.scheduling.scheduler import Scheduler
 from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.trajectory import Trajectory, as_failed
@@ -51,13 +53,18 @@ class Runner:
         epochs: Epochs,
         scoring: Scoring | None,
         search: StepSearch | None,
+        scheduler: Scheduler | None,
     ) -> None:
+        self._scheduler = scheduler
+        self._forecasts = {
+            route: Forecast(route.pool.limits, cautious=route.gateway is not None) for route in routes.values
+        }
         self.routes, self._seed, self._faults = routes, settings.seed, settings.faults
         self._epochs, self._scoring, self._search = epochs, scoring, search
         self._watchdog = Watchdog(self._faults.episode_seconds or deadlines.HOOK_SECONDS)
         self._tasks: set[asyncio.Task[Any]] = set()
-        #: For each episode whose caller may abort it: the caller's flag, and how to pass that on.
-        self._abortable: dict[str, tuple[ShouldAbort, Callable[[str], None]]] = {}
+        #: For each episode whose caller may abort it: its plan, and how to pass an abort on.
+        self._abortable: dict[str, tuple[EpisodePlan, Callable[[str], None]]] = {}
         self._relay: asyncio.Task[None] | None = None
         self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
 
@@ -243,8 +250,12 @@ class Runner:
     ) -> Trajectory | Paused:
         """With a `separator`, the episode pauses after its next step."""
         route = self.route(plan.task)
+        if self._scheduler:
+            group = plan.task.key, plan.env_seed
+            ticket = self._scheduler.ticket(group, self._forecasts[route], plan.progress.stopwatch)
+            plan = plan._replace(ticket=ticket)
         if plan.should_abort:
-            self._abortable[plan.key] = plan.should_abort, (route.gateway or route.model).abort
+            self._abortable[plan.key] = plan, (route.gateway or route.model).abort
             if self._relay is None or self._relay.done():
                 self._relay = self.spawn(self._relay_aborts())
         try:
@@ -256,15 +267,19 @@ class Runner:
             return await play_episode(model, route.pool, plan, resume)
         finally:
             self._abortable.pop(plan.key, None)
+            if plan.ticket:
+                plan.ticket.close()
 
     async def _relay_aborts(self) -> None:
         """Pass callers' flags on to the policy while it is generating."""
         # Repeated while a flag is up, since a server loses an abort that overtakes its request.
         while self._abortable:
             await asyncio.sleep(ABORT_POLL_SECONDS)
-            for key, (should_abort, abort) in list(self._abortable.items()):
-                if should_abort():
+            for key, (plan, abort) in list(self._abortable.items()):
+                if plan.aborting():
                     abort(key)
+                    if plan.ticket:
+                        plan.ticket.wake()
 
 
 def _adapt_model(route: OpenRoute, limits: Limits, separator: str | None) -> Model | ChatApi:

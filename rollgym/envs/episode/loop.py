@@ -1,5 +1,6 @@
 """The episode loop. The engine, Gymnasium's `step`, `score`, `probe` and `check_env` all run this one."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -62,7 +63,9 @@ class Context(Protocol):
         """The next turn, cut at its first stop tag."""
 
 
-async def play(session: Session, context: Context) -> Graded | Interrupted:
+async def play(
+    session: Session, context: Context, before_grade: Callable[[], None] | None = None
+) -> Graded | Interrupted:
     """Play one episode, and tear it down however it ends. An outage raises `Unavailable`."""
 
     async def episode() -> Graded | Interrupted:
@@ -71,6 +74,8 @@ async def play(session: Session, context: Context) -> Graded | Interrupted:
         stop = await take_turns()
         if isinstance(stop, Interruption):
             return Interrupted(stop, session.save())
+        if before_grade:
+            before_grade()
         grade = await session.grade(stop.unfinished)
         return Graded.of(session, stop, grade)
 

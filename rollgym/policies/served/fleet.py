@@ -83,6 +83,14 @@ class Fleet(Generic[ServerT]):
         finally:
             self._pending.pop(key, None)
 
+    def place(self, key: str, number: int) -> None:
+        """Make a server the episode's home, unless it has been failing."""
+        home = self._servers[number]
+        if home.avoid_until <= time.monotonic():
+            self.release(key)
+            self._homes[key] = home
+            home.episodes += 1
+
     def abort(self, key: str) -> None:
         if pending := self._pending.get(key):
             pending.abort()

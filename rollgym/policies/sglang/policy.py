@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.secrets.hiding import remember
 from rollgym.core.settings import check_extra_parameters
 from rollgym.errors import InputError, ServerError
@@ -15,9 +16,11 @@ from rollgym.policies.policy import Generation, LogprobKind, Policy, Request, ch
 from rollgym.policies.precision import coarsest
 from rollgym.policies.served import vocabulary
 from rollgym.policies.served.asking import policy_key, served_identity
+from rollgym.policies.served.caches import for_scheduling
 from rollgym.policies.served.fleet import PATIENCE, Fleet, PendingGeneration, parse_urls
 from rollgym.policies.sglang import wire
 from rollgym.policies.sglang.aborts import Aborter
+from rollgym.policies.sglang.caches import size_behind
 from rollgym.policies.sglang.identity import ModelCheck
 from rollgym.policies.sglang.server import (
     NO_TOKENIZER,
@@ -123,6 +126,15 @@ class SGLangPolicy(Policy):
         if request.candidates:
             check_ids(request.candidates, self._id_limit)
         return await self._fleet.generate(request.key, partial(self._attempt, request, ids))
+
+    async def cache_sizes(self) -> Sequence[int | None]:
+        _, control = self._clients
+        return for_scheduling(
+            await gather_or_cancel(size_behind(control, server) for server in self._servers)
+        )
+
+    def place(self, key: str, server: int) -> None:
+        self._fleet.place(key, server)
 
     def abort(self, key: str) -> None:
         self._fleet.abort(key)

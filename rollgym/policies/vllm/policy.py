@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 from yarl import URL
 
-from rollgym.concurrency.cancelling import cancel_all
+from rollgym.concurrency.cancelling import cancel_all, gather_or_cancel
 from rollgym.core.secrets.hiding import remember
 from rollgym.errors import InputError, ServerError
 from rollgym.net import HttpClient, Transient, shown
@@ -20,9 +20,11 @@ from rollgym.policies.policy import Generation, Policy, Request
 from rollgym.policies.precision import coarsest, is_quantised_cache, precision_named
 from rollgym.policies.served import vocabulary
 from rollgym.policies.served.asking import first_answer, json_object, policy_key, route, served_identity
+from rollgym.policies.served.caches import for_scheduling
 from rollgym.policies.served.fleet import PATIENCE, Fleet, PendingGeneration, parse_urls
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.policies.vllm import wire
+from rollgym.policies.vllm.caches import cache_size
 
 _MODES: tuple[wire.LogprobsMode, ...] = get_args(wire.LogprobsMode)
 _CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |max_model_len=)(\d+)")
@@ -129,7 +131,7 @@ class VLLMPolicy(Policy):
 
     async def start(self, tokenizer: Tokenizer | None) -> Tokenizer:
         http = self._client = HttpClient(timeout=self._timeout, **policy_key(self._api_key))
-        servers = [await discover(http, url, self._name) for url in self._urls]
+        servers = self._servers = [await discover(http, url, self._name) for url in self._urls]
         first = servers[0]
         tokenizer = tokenizer or await vocabulary.served_tokenizer(first)
         for server in servers:
@@ -157,6 +159,15 @@ class VLLMPolicy(Policy):
         if request.candidates:
             raise InputError("the vLLM policy cannot score candidates")
         return await self._fleet.generate(request.key, partial(self._attempt, request))
+
+    async def cache_sizes(self) -> Sequence[int | None]:
+        assert self._client is not None
+        return for_scheduling(
+            await gather_or_cancel(cache_size(self._client, one.url) for one in self._servers)
+        )
+
+    def place(self, key: str, server: int) -> None:
+        self._fleet.place(key, server)
 
     def abort(self, key: str) -> None:
         self._fleet.abort(key)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from rollgym.formats.template import Described, declare_tool
 from rollgym.policies.policy import Generation, Policy, Request, WeightSpan
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.context.cutting import Cut, cut
-from rollgym.rollout.context.decoders import Decoders, Drawn, StepDecoder, marker_ids
+from rollgym.rollout.context.decoders import ABORTED, Decoder, Decoders, Drawn, StepDecoder, marker_ids
 from rollgym.rollout.context.framing import Framing, TokenisedPrompt, TooManyMessages, is_oversize, shorten
 from rollgym.rollout.context.sequence import TokenSequence
 from rollgym.rollout.plan import ABORT_POLL_SECONDS, EpisodePlan
@@ -121,6 +122,8 @@ class TokenContext:
         #: Whether the text since the policy's last turn has opened a thought.
         self.opens_thought = False
         self._overflowed = False
+        #: How long a request may wait for room in the server's cache.
+        self._longest_pause = math.inf
         self._last_calls: tuple[Call, ...] = ()
         self._turn_ended = time.perf_counter()
 
@@ -182,14 +185,10 @@ class TokenContext:
         decoder, own_cap = self._model.decoders.for_turn(wanted.turn)
         begun = self.sequence.unfinished_turn()
         budget = self._budget(own_cap, len(begun))
-        if budget.tokens > 0 and self._plan.aborting():
-            return Interruption.ABORT
-
-        started, drawn = time.perf_counter(), _NOTHING
+        drawn, seconds = _NOTHING, 0.0
         if budget.tokens > 0:
-            with self._plan.progress.stopwatch.during("model"):
-                drawn = await decoder(self._model.policy, self._request(wanted, budget.tokens))
-        seconds = time.perf_counter() - started
+            drawn, seconds = await self._send(decoder, self._request(wanted, budget.tokens))
+
         kept = cut(self._model.chat, drawn.generation, begun, budget.tokens, wanted, drawn.step_end)
         action = self._action(wanted, kept, drawn)
         if kept.ids:
@@ -207,6 +206,25 @@ class TokenContext:
         if action.finish == "length" and limit:
             return Ending("truncated", limit, action if begun or drawn.generation.ids else None)
         return action
+
+    async def _send(self, decoder: Decoder, request: Request) -> tuple[Drawn, float]:
+        """Wait for room in the server's cache, and draw. Also returns the time that the model took."""
+        plan, role, generation = self._plan, self.sequence.start.role, None
+        if plan.aborting():
+            return ABORTED, 0.0
+        if plan.ticket:
+            await plan.ticket.wait(request, role, self.sequence, self._longest_pause)
+        try:
+            if plan.ticket and plan.aborting():
+                return ABORTED, 0.0
+            started = time.perf_counter()
+            with plan.progress.stopwatch.during("model"):
+                drawn = await decoder(self._model.policy, request)
+            generation = drawn.generation
+            return drawn, time.perf_counter() - started
+        finally:
+            if plan.ticket:
+                plan.ticket.answered(request.key, role, generation)
 
     def _frame(
         self, observation: Observation, seconds: float, calls: int, limits: Limits | None = None

@@ -34,6 +34,9 @@ from rollgym.rollout.gateway.prompts import (
 from rollgym.rollout.plan import EpisodePlan
 from rollgym.rollout.segments import EnvSegment, checksum
 
+#: An agent may give up on a stream that brings no event, whatever its client's timeout.
+_LONGEST_SILENT_STREAM = 30.0
+
 
 class Allowance:
     """A request waits while the running ones might use up what it needs, so none is cut for their sake."""
@@ -103,6 +106,7 @@ class RequestContext(TokenContext):
         assert isinstance(model.chat, AgentFormat)
         self._chat, self._asked, self._number = model.chat, request, number
         self._sequences, self._allowance = sequences, allowance
+        self._longest_pause = _longest_pause(request)
         self._forced: Spans = []
         if request.tool_choice == "required":
             self._forced = [(self._chat.call_opening(request.tool_name), True)]
@@ -259,6 +263,7 @@ class RequestContext(TokenContext):
         wanted = NextTurn(Turn(stop, cap), self._number, thinking=False, last=False, answers_in_thought=True)
         segments, first = self.sequence.segments, len(self.sequence.segments)
         outcome = await self.generate(wanted)
+        self._longest_pause = 0.0  # a turn of several generations may pause only before its first
         if isinstance(outcome, Interruption):
             raise CallerAborted
         if isinstance(outcome, Ending):
@@ -290,3 +295,9 @@ class RequestContext(TokenContext):
 def _unanswered_tokens(sequence: TokenSequence) -> int:
     """The length of the messages that have had no turn yet, and that count only once they do."""
     return len(sequence.pending.ids) if sequence.pending else 0
+
+
+def _longest_pause(request: AgentRequest) -> float:
+    """Most of the client's time is left for the turn itself. One that has not told it is never paused."""
+    seconds = (request.timeout or 0.0) / 4
+    return min(seconds, _LONGEST_SILENT_STREAM) if request.stream else seconds

@@ -105,6 +105,10 @@ class Gateway:
     async def play(self, plan: EpisodePlan) -> Trajectory:
         """An agent's state cannot be saved, so an aborted episode has no checkpoint. An outage is raised."""
         self._check(plan.limits)
+        if plan.ticket:
+            await plan.ticket.wait_to_begin()
+            if plan.aborting():
+                return trajectory_of(plan)
         session = AgentSession(
             self._pool.new(plan.limits),
             plan.task,
@@ -147,6 +151,8 @@ class Gateway:
         if not finished:
             return so_far()
         grade, played = agent.result(), so_far()
+        if plan.ticket:
+            plan.ticket.finish()
         episode = with_grade(played, Graded.of(session, self._ending(conversation, session), grade))
         broken = sum(call.error is not None for action in episode.actions for call in action.calls)
         metrics = (

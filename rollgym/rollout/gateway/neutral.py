@@ -69,6 +69,8 @@ class AgentRequest(Struct, frozen=True, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_usage: bool = False
+    #: After how many seconds its client gives up, if it said so.
+    timeout: float | None = None
 
     def tool(self, name: str) -> AgentTool | None:
         return next((tool for tool in (*self.tools, *self.deferred) if tool.name == name), None)

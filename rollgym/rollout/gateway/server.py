@@ -1,6 +1,7 @@
 """The HTTP side of the gateway: keys, routes, sizes, errors and streams."""
 
 import asyncio
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Protocol
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 from yarl import URL
 
 from rollgym.core.records import MAIN_ROLE
@@ -199,7 +201,7 @@ class GatewayServer:
 
     async def _answer(self, http: web.Request, api: Api, body: bytes) -> web.StreamResponse:
         episode, retries, role = self._sender(http)  # the episode may have ended while the body came
-        request = _request(api, body, episode)
+        request = replace(_request(api, body, episode), timeout=_stated_timeout(http.headers))
         first_text = request.instructions or next((message.text for message in request.messages), "")
         role = episode.roles.of_request(role, request.model, first_text)
         exchange = retries.exchange(role, body, http.headers, lambda: episode.answer(request, role))
@@ -218,6 +220,14 @@ def _request(api: Api, body: bytes, episode: Answerer) -> AgentRequest:
         return without_billing_line(api.read(_decoded(body), episode.recall))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestRefused(f"the body is not a JSON object: {error}") from None
+
+
+def _stated_timeout(headers: Mapping[str, str]) -> float | None:
+    """OpenAI's and Anthropic's clients say how long they will wait."""
+    with suppress(ValueError):
+        seconds = float(headers.get("X-Stainless-Read-Timeout") or headers.get("X-Stainless-Timeout", ""))
+        return seconds if 0 < seconds < math.inf else None
+    return None
 
 
 def _decoded(body: bytes) -> Json:

@@ -47,9 +47,8 @@ class Cluster:
             nodes, cpus = sum(node["Alive"] for node in ray.nodes()), ray.cluster_resources().get("CPU", 1)
             settings = {"num_cpus": 1, "num_gpus": self._gpus, "max_restarts": _RESTARTS}
             kind = ray.remote(**settings, scheduling_strategy="SPREAD", max_concurrency=100_000)(Worker)
-            self._actors = [
-                kind.remote(packed) for _ in range(self._wanted or max(1, min(max(2, nodes), int(cpus))))
-            ]
+            workers = self._wanted or max(1, min(max(2, nodes), int(cpus)))
+            self._actors = [kind.remote(packed, workers) for _ in range(workers)]
             for actor in self._actors:
                 self._wake(actor)
             while not self._ready:

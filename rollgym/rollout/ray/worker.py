@@ -115,8 +115,8 @@ def _moved_spec(spec: EnvSpec, root: Path) -> EnvSpec:
 
 
 class Worker:
-    def __init__(self, packed: PackedEngine) -> None:
-        self._packed, self._stack = packed, AsyncExitStack()
+    def __init__(self, packed: PackedEngine, workers: int = 1) -> None:
+        self._packed, self._workers, self._stack = packed, workers, AsyncExitStack()
         self._opening: asyncio.Task[Engine] | None = None
 
     async def open(self) -> None:
@@ -149,6 +149,7 @@ class Worker:
     async def _open(self) -> Engine:
         root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rollgym-worker-")))
         engine = self._packed.unpack(root)
+        engine.clients = self._workers
         self._slots = asyncio.Semaphore(engine.concurrency)
         holder = Holder(engine)  # each call to an actor is a task of its own
         await holder.open()

@@ -146,6 +146,7 @@ class AgentLoop:
         policy = VerlPolicy(self._manager, self._rollout, str(model.path), context)
         template_args = _plain(self._config.data.get("apply_chat_template_kwargs"))
         player = Player(spec, ours, policy, self._tokenizer, template_args)
+        player.engine.clients = self._rollout.agent.num_workers
         if player.engine.may_restart:
             settings.check_several_sequences(self._config, v1=position.v1)
         if player.shapes_groups:

@@ -4,16 +4,22 @@ import asyncio
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import aclosing
 from functools import lru_cache, partial
 from typing import Any, Literal
 
+from rollgym.concurrency.cancelling import gather_or_cancel
 from rollgym.core.settings import Sampling
 from rollgym.errors import Unavailable, first_line
+from rollgym.net import HttpClient, parse_url
 from rollgym.policies.policy import Branch, Generation, LogprobKind, Lookahead, Policy, Request, WeightSpan
 from rollgym.policies.precision import precision_named
+from rollgym.policies.served.caches import for_scheduling, pooled
+from rollgym.policies.sglang import caches as sglang_caches
 from rollgym.policies.sglang.policy import SGLangPolicy
 from rollgym.policies.sglang.wire import stop_hints
 from rollgym.policies.tokenizer import Tokenizer
+from rollgym.policies.vllm import caches as vllm_caches
 
 log = logging.getLogger(__name__)
 _CONTEXT_MARGIN = 7  # SGLang refuses a prompt within 6 of the context length
@@ -110,6 +116,19 @@ class VerlPolicy(Policy):
 
     def room(self, length: int) -> int | None:
         return self._context - _CONTEXT_MARGIN - length if self._context else None
+
+    async def cache_sizes(self) -> Sequence[int | None]:
+        """One size for all the servers, since verl's load balancer chooses among them."""
+        if not (self._is_sglang or self._rollout.get("enable_prefix_caching", True)):
+            return for_scheduling([0])
+        # verl has no public way to it. A client that routes by itself has none.
+        balancer = getattr(self._manager, "_load_balancer", None)
+        names = await balancer.get_all_servers.remote() if balancer else []
+        ask = sglang_caches.cache_size if self._is_sglang else vllm_caches.cache_size
+        # A server that has an HTTP port is known by its address.
+        urls = [parse_url(f"http://{name}") for name in names if name.rpartition(":")[2].isdecimal()]
+        async with aclosing(HttpClient(timeout=_PATIENCE)) as http:
+            return for_scheduling([pooled(await gather_or_cancel(ask(http, url) for url in urls))])
 
     async def generate(self, request: Request) -> Generation:
         from ray.exceptions import RayError

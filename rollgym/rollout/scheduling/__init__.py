@@ -1,0 +1,1 @@
+"""Decides which episodes take turns now, so that their contexts stay in the servers' KV caches."""
