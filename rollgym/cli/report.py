@@ -13,6 +13,7 @@ from rollgym.errors import InputError
 if TYPE_CHECKING:
     from rollgym.analysis.report.comparison import RunComparison
     from rollgym.analysis.report.contents import Report, RunReport
+    from rollgym.analysis.report.time_spent import TimeSpent
 
 _CHANGES_SHOWN = 10
 
@@ -69,6 +70,9 @@ def _print(contents: "Report", *, brief: bool) -> None:
     for comparison in contents.comparisons:
         _print_changes(comparison)
     for part in contents.parts:
+        if part.time and not brief:
+            _print_time(part.time, contents.time_title(part))
+    for part in contents.parts:
         if part.all_clear and not brief:
             say(part.all_clear)
         prefix = f"{part.run.name}: " if len(contents.parts) > 1 else ""
@@ -86,6 +90,19 @@ def _print_alerts(part: "RunReport") -> None:
         say(f"  {part.failures.evidence}")
         for cause in part.failures.causes:
             say(f"  {cause.episodes:,} such as {cause.example.label}: {cause.reason}")
+
+
+def _print_time(time: "TimeSpent", title: str) -> None:
+    print_table(*time.table(title))
+    say(time.scope)
+    say(time.cache)
+    if time.slowest:
+        say("The slowest episodes, without their pauses:")
+    for slow in time.slowest:
+        say(f"  {slow.episode.label}: {slow.words}")
+    if time.bottleneck:
+        say(time.bottleneck.line, "bold")
+    say("")
 
 
 def _print_changes(comparison: "RunComparison") -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from rollgym.concurrency.stopwatch import TOOL_PREFIX
 from rollgym.core.ranges import Range, range_assumes
 from rollgym.core.secrets.hiding import hide, hide_known
 
@@ -104,11 +105,18 @@ def print_summary(summary: dict[str, Any]) -> None:
     if summary["failed"]:
         ranges = (column["reward_range"] and Range(**column["reward_range"]) for _, column in columns)
         table.add_row("reward_range", *map(_number, ranges))
+    phases = [name for name in summary["seconds"] if not name.startswith(TOOL_PREFIX)]
+    among_phases = {("per_episode", "model_seconds"), ("per_episode", "tool_seconds")} if phases else set()
     for group in ("metrics", "per_episode"):
         table.add_section()
-        for name in summary[group]:
+        for name in (name for name in summary[group] if (group, name) not in among_phases):
             if name not in compared and name.partition("/")[2] not in compared:
                 table.add_row(printable(name), *(_number(column[group].get(name)) for _, column in columns))
+    table.add_section()
+    for name in phases:
+        means = (column["seconds"].get(name) for _, column in columns)
+        table.add_row(printable(f"seconds: {name}"), *map(_number, means))
+    table.add_row("cached_share", *(_number(column["cached_share"]) for _, column in columns))
     console().print(table, soft_wrap=False)
     if summary["failed"]:
         say(f"reward_mean leaves the failed episodes out. {range_assumes(Range(**summary['reward_bounds']))}")

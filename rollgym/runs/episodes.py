@@ -54,8 +54,8 @@ class EpisodeFile:
         while line:
             line = line[self._file.write(line) :]
         if episode.key in self.failed:
+            self._summary.forget(self._read(self.failed[episode.key]))
             self._erase(self.failed.pop(episode.key))
-            self._summary.forget_failure(episode)
         if episode.key in self.graded:
             self._summary.forget(self._read(self.graded[episode.key]))
             self._erase(self.graded.pop(episode.key))
@@ -108,8 +108,8 @@ class EpisodeFile:
                     surplus.append(offset)
                     continue
                 if episode.key in self.failed:
+                    self._summary.forget(self._read(self.failed[episode.key]))
                     surplus.append(self.failed.pop(episode.key))
-                    self._summary.forget_failure(episode)
                 if episode.reward is None:
                     self.failed[episode.key] = offset
                 else:

@@ -1,4 +1,4 @@
-"""Running statistics of a run. Failed episodes are counted beside the means, never inside them."""
+"""Running statistics of a run. Failed episodes are counted beside the means, but for those of time."""
 
 from collections import Counter, defaultdict
 from statistics import fmean
@@ -7,6 +7,8 @@ from typing import Any
 from rollgym.core.ranges import Range, mean_range, reward_bounds
 from rollgym.rollout.segments import MID_TURN
 from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.spending import Spending, spending_of
+from rollgym.runs.timing import TimeTotals
 
 CUT = "observation_tokens_cut"
 
@@ -17,11 +19,13 @@ class _Tally:
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
         self.rewards: list[float] = []
+        self._time = TimeTotals()
         self._tasks: set[tuple[str, str]] = set()
         self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def add(self, record: Trajectory, values: dict[tuple[str, str], float]) -> None:
+    def add(self, record: Trajectory, values: dict[tuple[str, str], float], spending: Spending) -> None:
+        self._time.add(spending)
         self.statuses[record.status] += 1
         self._tasks.add((record.source, record.task_id))
         if record.reward is not None:
@@ -30,10 +34,11 @@ class _Tally:
             self._sums[name] += value
             self._counts[name] += 1
 
-    def remove(self, record: Trajectory, values: dict[tuple[str, str], float]) -> None:
-        assert record.reward is not None
+    def remove(self, record: Trajectory, values: dict[tuple[str, str], float], spending: Spending) -> None:
+        self._time.remove(spending)
         self.statuses[record.status] -= 1
-        self.rewards.remove(record.reward)
+        if record.reward is not None:
+            self.rewards.remove(record.reward)
         for name, value in values.items():
             self._sums[name] -= value
             self._counts[name] -= 1
@@ -56,6 +61,8 @@ class _Tally:
             "reward_range": mean_range([*self.rewards, *failed], bounds)._asdict() if failed else None,
             "metrics": self.means("metrics"),
             "per_episode": self.means("per_episode"),
+            "seconds": self._time.means(),
+            "cached_share": self._time.cached_share,
         }
 
 
@@ -85,20 +92,17 @@ class Summary:
         """Whether every planned episode has been played. Some may have failed."""
         return self.planned is not None and self.episodes >= self.planned
 
-    def forget_failure(self, replay: Trajectory) -> None:
-        """Take back a failed episode that is being replaced."""
-        for tally in self._tallies(replay):
-            tally.statuses["failed"] -= 1
-
-    def forget(self, graded: Trajectory) -> None:
-        """Take back a graded episode that is being replaced."""
-        if graded.status == "truncated":
-            self._truncated_by[graded.reason] -= 1
-        for tally in self._tallies(graded):
-            tally.remove(graded, _values_of(graded))
+    def forget(self, record: Trajectory) -> None:
+        """Take back an episode that is being replaced."""
+        spending = spending_of(record)
+        if record.status == "truncated":
+            self._truncated_by[record.reason] -= 1
+        for tally in self._tallies(record):
+            tally.remove(record, _values_of(record, spending), spending)
 
     def add(self, record: Trajectory) -> None:
-        values = _values_of(record)
+        spending = spending_of(record)
+        values = _values_of(record, spending)
         if record.reward is None:
             self.last_failure = record.reason
         if record.status == "truncated":
@@ -106,7 +110,7 @@ class Summary:
         if record.prompt_cut:
             self._cut_prompts.add((record.source, record.task_id))
         for tally in self._tallies(record):
-            tally.add(record, values)
+            tally.add(record, values, spending)
 
     def _tallies(self, record: Trajectory) -> list[_Tally]:
         tallies = [self._all, self._sources[record.source]]
@@ -131,13 +135,16 @@ class Summary:
         )
 
 
-def _values_of(record: Trajectory) -> dict[tuple[str, str], float]:
-    groups = {} if record.reward is None else {"metrics": record.metrics, "per_episode": usage_of(record)}
+def _values_of(record: Trajectory, spending: Spending) -> dict[tuple[str, str], float]:
+    if record.reward is None:
+        return {}
+    groups = {"metrics": record.metrics, "per_episode": usage_of(record, spending)}
     return {(group, name): value for group, values in groups.items() for name, value in values.items()}
 
 
-def usage_of(episode: Trajectory) -> dict[str, float]:
-    """What an episode spent: turns, tokens and seconds."""
+def usage_of(episode: Trajectory, spending: Spending | None = None) -> dict[str, float]:
+    """What an episode spent: turns, tokens and seconds. A caller that has its `spending` can pass that."""
+    seconds = (spending or spending_of(episode)).seconds
     turns = [segment for segment in episode.all_segments if segment.origin == "policy"]
     observations = [segment for segment in episode.all_segments if segment.origin == "env"]
     usage: dict[str, float] = {
@@ -148,8 +155,8 @@ def usage_of(episode: Trajectory) -> dict[str, float]:
         usage["sampled_tokens"] = sum(len(turn.ids) for turn in turns)
         usage["observation_tokens"] = sum(len(observation.ids) for observation in observations)
         usage[CUT] = sum(observation.cut for observation in observations)
-    usage["model_seconds"] = sum(turn.seconds for turn in turns)
-    usage["tool_seconds"] = sum(observation.seconds for observation in observations)
+    usage["model_seconds"] = seconds["model"]
+    usage["tool_seconds"] = seconds["tools"]
     if counts := [turn.usage for turn in turns if turn.usage]:
         usage["sampled_tokens"] = sum(count.completion_tokens for count in counts)
         usage["prompt_tokens"] = sum(count.prompt_tokens for count in counts)

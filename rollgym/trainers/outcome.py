@@ -11,6 +11,8 @@ from rollgym.errors import InputError
 from rollgym.rollout.roles import played_roles
 from rollgym.rollout.segments import as_played
 from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.spending import spending_of
+from rollgym.trainers.step_time import time_metrics
 
 
 class Tokens(NamedTuple):
@@ -32,14 +34,19 @@ def tokens_of(episode: Trajectory, filler: int) -> Tokens:
 def statistics_of(episode: Trajectory, group: str) -> dict[str, Any]:
     """Plain data, to travel with the trainer's sample to wherever it logs."""
     observations = [segment for segment in as_played(episode.sequences) if segment.origin == "env"]
+    spending = spending_of(episode)
     values = {
         "truncated": float(episode.status == "truncated"),
         "turns": float(len(episode.actions)),
         "tool_calls": float(sum(segment.calls for segment in observations)),
-        "tool_seconds": sum(segment.seconds for segment in observations),
+        "tool_seconds": spending.seconds["tools"],
     }
     place = {"group": group, "environment": episode.environment, "left_out": episode.left_out}
-    statistics = place | {"reward": episode.reward, "values": values | episode.metrics}
+    statistics = place | {
+        "reward": episode.reward,
+        "values": values | episode.metrics,
+        "spending": spending._asdict(),
+    }
     roles = {role: episode.reward_of(role) for role in played_roles(episode)}
     return statistics | {"roles": roles} if roles.keys() - {MAIN_ROLE} or episode.role_rewards else statistics
 
@@ -51,12 +58,16 @@ def rewards_by_role(statistics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def step_metrics(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """The means of all episodes under `rollgym/`, and of a mix's routes under `rollgym/NAME/`."""
+    """The figures of all episodes under `rollgym/`, and of a mix's routes under `rollgym/NAME/`."""
     parts = {"rollgym": list(episodes)}
     for episode in episodes:
         if environment := episode.get("environment"):
             parts.setdefault(f"rollgym/{environment}", []).append(episode)
-    return {f"{prefix}/{name}": mean for prefix, part in parts.items() for name, mean in _means(part).items()}
+    return {
+        f"{prefix}/{name}": value
+        for prefix, part in parts.items()
+        for name, value in (time_metrics(part) | _means(part)).items()
+    }
 
 
 def _means(episodes: Sequence[Mapping[str, Any]]) -> dict[str, float]:

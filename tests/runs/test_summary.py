@@ -31,6 +31,6 @@ def test_a_source_whose_episodes_all_failed_takes_its_bounds_from_the_others():
 
 def test_the_range_goes_once_the_failed_episode_is_graded():
     summary = summary_of(episode(1, None))
-    summary.forget_failure(episode(1, 1))
+    summary.forget(episode(1, None))
     summary.add(episode(1, 1))
     assert summary.to_dict()["reward_range"] is summary.to_dict()["reward_bounds"] is None

@@ -22,6 +22,7 @@ from rollgym.analysis.report.statistics import (
     noted,
     sections,
 )
+from rollgym.analysis.report.time_spent import TimeSpent
 from rollgym.core.ranges import Range, range_assumes
 from rollgym.core.secrets.hiding import hide
 from rollgym.errors import InputError
@@ -104,6 +105,7 @@ class RunReport(NamedTuple):
     last_steps: dict[str, LastStep]
     failures: Failures | None
     findings: list[Finding]
+    time: TimeSpent | None
 
     @classmethod
     def of(cls, run: LoadedRun, passing: float, bounds: dict[str, Range]) -> "RunReport":
@@ -113,7 +115,7 @@ class RunReport(NamedTuple):
             latest = at_last_step(episodes)
             if latest[0].step is not None:
                 last_steps[name] = LastStep(latest[0].step, figures(latest, passing, bounds))
-        return cls(run, pooled, last_steps, failures_of(run), diagnose(run))
+        return cls(run, pooled, last_steps, failures_of(run), diagnose(run), TimeSpent.of(run))
 
     @property
     def all_clear(self) -> str | None:
@@ -155,6 +157,7 @@ class RunReport(NamedTuple):
             "sections": json_form(self.sections),
             "last_steps": json_form(self.last_steps),
             "findings": [finding.to_dict() for finding in self.findings],
+            "time": self.time.to_dict() if self.time else None,
         }
 
 
@@ -200,6 +203,9 @@ class Report(NamedTuple):
         if masked := sum(episode.masked for episode in episodes):
             scope += f" The means include those that a shape kept out of training ({masked:,} masked)."
         return scope
+
+    def time_title(self, part: RunReport) -> str:
+        return f"seconds in {part.run.name}" if len(self.parts) > 1 else "seconds"
 
     def overviews(self) -> list[Table]:
         """One metric for each source, as papers tabulate it. For training, the last step comes first."""

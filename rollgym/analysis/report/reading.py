@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,9 @@ from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.description import RUN_FILE, Description, read_description
 from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_lines
 from rollgym.runs.json_lines import read_json_lines
+from rollgym.runs.spending import spending_of
 from rollgym.runs.summary import CUT, usage_of
+from rollgym.runs.timing import Timing
 
 _OUTPUT_CHARACTERS = 800
 _AS_THEY_ARE = (
@@ -52,6 +55,11 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     sequences: int = 1
     #: Turns, tokens and seconds, over all its sequences, where they are known.
     usage: dict[str, float] = {}
+    #: Whether all its phases were recorded, its time without pauses, and the largest part of that.
+    is_timed: bool = False
+    seconds: float = 0.0
+    largest_phase: str = ""
+    largest_phase_seconds: float = 0.0
     #: The end of the last reply, or of its code, if it earned anything.
     output: str = ""
     answer: str | None = None
@@ -83,6 +91,9 @@ class LoadedRun(NamedTuple):
     #: None for verl's dumps.
     description: Description | None
     episodes: list[EpisodeSummary]
+    timing: Timing
+    #: That of the records which time only the model and the tools.
+    older_timing: Timing
     #: How many episodes the run is to have. None for a trainer's, which has no plan.
     planned: int | None = None
 
@@ -103,16 +114,17 @@ def read_run(folder: Path, validation: Sequence[Path] = ()) -> LoadedRun:
     `validation` lists folders of verl's validation dumps, to go with them.
     """
     description: Description | None
+    timing, older_timing = Timing(), Timing()
     if (folder / RUN_FILE).exists() or not _dumps(folder):
         description = read_description(folder)
-        episodes = list(_recorded(folder))
+        episodes = list(_recorded(folder, timing, older_timing))
     else:
         description, episodes = None, list(_dumped(folder, "train"))
     episodes += (episode for other in validation for episode in _dumped(other, "validation"))
     if not episodes:
         raise InputError(f"{folder} holds no episodes")
     planned = planned_episodes(folder, description) if description else None
-    return LoadedRun(str(folder), folder, description, episodes, planned)
+    return LoadedRun(str(folder), folder, description, episodes, timing, older_timing, planned)
 
 
 def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:
@@ -130,11 +142,17 @@ def _dumped_rows(path: Path) -> Iterator[tuple[int, Any]]:
             yield offset, decoded[0]
 
 
-def _recorded(folder: Path) -> Iterator[EpisodeSummary]:
+def _recorded(folder: Path, timing: Timing, older_timing: Timing) -> Iterator[EpisodeSummary]:
+    """Each episode's summary. Its seconds go to the timings, which hold them in less memory."""
     for _, offset, episode in read_lines(folder):
         if episode is None:
             continue
-        usage, parts = usage_of(episode), episode.reward_parts
+        spending = spending_of(episode)
+        timing.add(spending)
+        if not spending.is_timed:
+            older_timing.add(spending._replace(is_timed=True))
+        phase = spending.largest_phase
+        usage, parts = usage_of(episode, spending), episode.reward_parts
         usage.pop(CUT, None)  # only the run's summary shows it
         yield EpisodeSummary(
             **{name: getattr(episode, name) for name in _AS_THEY_ARE},
@@ -142,6 +160,10 @@ def _recorded(folder: Path) -> Iterator[EpisodeSummary]:
             masked=episode.left_out,
             sequences=1 + len(episode.later_sequences),
             usage=usage,
+            is_timed=spending.is_timed,
+            seconds=spending.unpaused_seconds,
+            largest_phase=sys.intern(phase),
+            largest_phase_seconds=spending.seconds[phase],
             output=_output(_rewarded_text(episode)) if (episode.reward or 0) > 0 else "",
             question=None if episode.question is None else hash(episode.question),
             file=folder / TRAJECTORIES,

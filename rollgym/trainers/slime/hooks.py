@@ -16,9 +16,12 @@ from rollgym.trainers.slime.samples import (
     is_left_out,
     role_of,
 )
+from rollgym.trainers.step_time import BottleneckLog
 
 log = logging.getLogger(__name__)
 _SCALED = ("grpo", "gspo", "cispo")
+# slime gives its hooks no object that lasts from step to step.
+_bottlenecks = BottleneckLog()
 
 
 def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
@@ -54,7 +57,9 @@ def log_rollout(rollout_id: int, args: Any, samples: Sequence[Any], metrics: Any
     """
     for sample in samples:
         sample.get_reward_value(args)  # raises an error that the fully asynchronous rollout could not
-    ours = {f"rollout/{name}": value for name, value in _metrics(samples).items()}
+    episodes = _episodes(samples)
+    _bottlenecks.note(episodes)
+    ours = {f"rollout/{name}": value for name, value in step_metrics(episodes).items()}
     if metrics is None:  # as from the fully asynchronous rollout
         _log(args, rollout_id, ours, "rollout/step")
     else:
@@ -74,7 +79,7 @@ def log_eval(rollout_id: int, args: Any, data: dict[str, Any], metrics: Any) -> 
         # A masked episode counts here, or a model would score higher for being cut off.
         results["rewards"] = _filled([None if is_failed(sample) else reward for reward, sample in pairs])
         for prefix, part in _with_sources(name, samples).items():
-            ours |= {f"eval/{prefix}/{key}": value for key, value in _metrics(part).items()}
+            ours |= {f"eval/{prefix}/{key}": value for key, value in step_metrics(_episodes(part)).items()}
     _log(args, rollout_id, ours, "eval/step")  # slime's own evaluation passes no dictionary to add to
     return False
 
@@ -108,9 +113,10 @@ def _with_sources(name: str, samples: Sequence[Any]) -> dict[str, Sequence[Any]]
     return {name: samples, **by_source} if len(by_source) > 1 else {name: samples}
 
 
-def _metrics(samples: Sequence[Any]) -> dict[str, float]:
-    episodes = [sample for sample in samples if KEY in sample.metadata and not is_later_sequence(sample)]
-    return step_metrics([sample.metadata[KEY] for sample in episodes])
+def _episodes(samples: Sequence[Any]) -> list[dict[str, Any]]:
+    """The statistics of each episode, once."""
+    firsts = [sample for sample in samples if KEY in sample.metadata and not is_later_sequence(sample)]
+    return [sample.metadata[KEY] for sample in firsts]
 
 
 def _log(args: Any, rollout_id: int, metrics: Mapping[str, float], step_key: str) -> None:

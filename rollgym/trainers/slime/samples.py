@@ -12,6 +12,7 @@ from rollgym.core.records import MAIN_ROLE
 from rollgym.errors import ServerError
 from rollgym.rollout.segments import EpisodeSequence, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory, with_turns
+from rollgym.runs.spending import spending_of
 from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 
 #: Ours, in `Sample.metadata`.
@@ -90,6 +91,7 @@ def fill_outcome(
     if episode.status == "aborted":
         statistics["saved"] = _slimmed(episode).to_json()
     roles = [sequence.role for sequence in _sequences(episode, evaluation)]
+    spending = spending_of(episode)
     for number, sample in enumerate(samples):
         role = roles[number] if roles else MAIN_ROLE
         sample.status = type(sample).Status(episode.status)
@@ -99,7 +101,7 @@ def fill_outcome(
         sample.reward = _reward(
             episode, episode.reward if evaluation else episode.reward_of(role), args, evaluation
         )
-        sample.non_generation_time = statistics["values"]["tool_seconds"]
+        sample.non_generation_time = spending.environment_seconds + spending.grading_seconds
         place = {"sequence": number, "role": role} if number or role != MAIN_ROLE else {}
         sample.metadata = {**(sample.metadata or {}), KEY: statistics | place}
 

@@ -19,6 +19,7 @@ from rollgym.rollout.shaping import with_trainers_reward
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.trainers.outcome import statistics_of, step_metrics
 from rollgym.trainers.player import Player, read_trainer_settings
+from rollgym.trainers.step_time import BottleneckLog
 from rollgym.trainers.trl.roles import TokenAdvantages, has_several_roles, role_advantages
 from rollgym.trainers.trl.rows import TasksByPrompt, to_row
 from rollgym.trainers.trl.settings import check_settings
@@ -60,7 +61,8 @@ class _Batch:
         self.spans = {(*row.prompt, *row.response): spans for row, spans in self.rows if len(spans) > 1}
         self.token_advantages: TokenAdvantages | None = None
         self.statistics = [statistics_of(one.episode, one.group) for one in played]
-        self._of_all: list[dict[str, Any]] = gather_object(self.statistics)
+        #: The statistics of every process's episodes.
+        self.of_all: list[dict[str, Any]] = gather_object(self.statistics)
         is_weighted = trainer.reward_weights.tolist() != [1]
         self._has_own_rewards = is_weighted or trainer.reward_funcs != [reward_func]
         if not self._has_own_rewards:
@@ -68,7 +70,7 @@ class _Batch:
 
     @property
     def left_out(self) -> list[bool]:
-        return [episode["left_out"] or episode["reward"] is None for episode in self._of_all]
+        return [episode["left_out"] or episode["reward"] is None for episode in self.of_all]
 
     def take_rewards(self, rewards: Sequence[float | None]) -> list[dict[str, Any]]:
         from accelerate.utils import gather_object
@@ -80,12 +82,12 @@ class _Batch:
                 for one, reward in zip(self._played, rewards[own], strict=True)
             ]
             self._record(trained)
-            self._of_all = gather_object([statistics_of(one.episode, one.group) for one in trained])
-        if has_several_roles(self._of_all):
+            self.of_all = gather_object([statistics_of(one.episode, one.group) for one in trained])
+        if has_several_roles(self.of_all):
             self.token_advantages = TokenAdvantages(
-                self.rows, role_advantages(self._of_all, self._trainer)[own]
+                self.rows, role_advantages(self.of_all, self._trainer)[own]
             )
-        return self._of_all
+        return self.of_all
 
 
 def _share_of(trainer: Any, rows: int) -> slice:
@@ -99,6 +101,7 @@ class _TrlRollouts:
         check_settings(trainer, spec, settings)
         self._trainer, self._calls = trainer, 0
         self._state: object = None
+        self._bottlenecks = BottleneckLog()
         model = trainer.accelerator.unwrap_model(trainer.model)
         self._policy = TransformersPolicy(model, batch_size=_BATCH)
         self._policy.precision = precision_named(trainer.accelerator.mixed_precision)
@@ -123,6 +126,8 @@ class _TrlRollouts:
             played = self._shaped_in_groups(played)
         batch = _Batch(self._trainer, played, self._player.filler, partial(self._record, training))
         self._trainer.rollgym_batches["train" if training else "eval"] = batch
+        if training and self._trainer.accelerator.is_main_process:
+            self._bottlenecks.note(batch.of_all)
         rows = [row for row, _ in batch.rows]
         return {
             "prompt_ids": [row.prompt for row in rows],

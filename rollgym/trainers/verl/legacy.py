@@ -13,6 +13,7 @@ from verl.utils.ray_utils import auto_await
 
 from rollgym.errors import InputError
 from rollgym.trainers.outcome import step_metrics
+from rollgym.trainers.step_time import BottleneckLog
 from rollgym.trainers.verl.advantages import over_trained_rows
 from rollgym.trainers.verl.outputs import KEY, SAMPLE, SPARE, SPLIT, STEP, move_turn_scores
 from rollgym.trainers.verl.settings import LoopNames, needs_manager
@@ -38,6 +39,7 @@ class LegacyManager(AgentLoopManager):  # type: ignore[misc]
         self.agent_loop_workers_class = ray.remote(LegacyWorker)
         super().__init__(*args, **kwargs)
         self._loop_names, self._lost_steps = LoopNames(self.config), LostSteps()
+        self._bottlenecks = BottleneckLog()
         self._names_seen: set[str] = set()
         self._names: list[str] = []
         self._round: tuple[bool, int] | None = None
@@ -54,6 +56,7 @@ class LegacyManager(AgentLoopManager):  # type: ignore[misc]
         if not validating:
             require_tokens(_trained(output), _episodes(output))
             self._lost_steps.count(_episodes(output))
+            self._bottlenecks.note(_episodes(output))
         return output
 
     def _add_places(self, prompts: Any, validating: bool, step: int) -> None:

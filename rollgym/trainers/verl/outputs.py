@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rollgym.core.records import MAIN_ROLE
 from rollgym.rollout.segments import MID_TURN, PolicySegment, Segment
 from rollgym.rollout.trajectory import Trajectory
+from rollgym.runs.spending import spending_of
 from rollgym.trainers.outcome import Tokens, statistics_of, tokens_of
 
 #: Ours, in the `extra_fields` of an episode's last row.
@@ -79,7 +80,7 @@ def outputs_of(
 
     `version` stands for the weights' in an episode that sampled nothing.
     """
-    outputs = []
+    outputs, spending = [], spending_of(episode)
     for tokens, segments, role in _sequences(episode, filler):
         turns = _sampled(segments)
         versions = [number for turn in turns for number in turn.meta.get("steps", ())] or [version]
@@ -94,9 +95,11 @@ def outputs_of(
             routed_experts=blank_experts if experts is None else experts[: length - 1],
             reward_score=episode.reward or 0.0,
             num_turns=len(episode.all_segments) + 1,
+            # verl finds the slowest episode by the sum of these three, so they cover all of its time.
             metrics={
-                "generate_sequences": sum(turn.seconds for turn in turns),
-                "tool_calls": sum(segment.seconds for segment in segments if segment.origin == "env"),
+                "generate_sequences": spending.generating_seconds,
+                "tool_calls": spending.environment_seconds,
+                "compute_score": spending.grading_seconds,
                 "num_preempted": sum(turn.meta.get("num_preempted") or 0 for turn in turns),
             },
             extra_fields={

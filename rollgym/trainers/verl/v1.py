@@ -13,6 +13,7 @@ from verl.utils import tensordict_utils
 
 from rollgym.core.records import MAIN_ROLE
 from rollgym.trainers.outcome import rewards_by_role, step_metrics
+from rollgym.trainers.step_time import BottleneckLog
 from rollgym.trainers.verl.advantages import ESTIMATOR, episode_of, grpo_over_sequences, over_trained_rows
 from rollgym.trainers.verl.outputs import KEY, ROLE, SPLIT
 from rollgym.trainers.verl.settings import LoopNames
@@ -52,6 +53,7 @@ def v1_metrics(trainer: Any, batch: Any) -> dict[str, float]:
         expected = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
         episodes += [_LOST] * (expected - len(set(map(episode_of, keys))))
     vars(trainer).setdefault("rollgym_lost_steps", LostSteps()).count(episodes)
+    vars(trainer).setdefault("rollgym_bottlenecks", BottleneckLog()).note(episodes)
     return step_metrics(episodes)
 
 

@@ -12,6 +12,7 @@ from rollgym.core.task import gold_text, shortened
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import MID_TURN, EpisodeSequence, Segment
 from rollgym.rollout.trajectory import Trajectory, decode
+from rollgym.runs.spending import TOTAL, spending_of
 
 # A character is at most four bytes, and so at most four tokens.
 _LONGEST_CHARACTER = 4
@@ -55,6 +56,7 @@ class Layout:
             "prompt": self._prompt(record.sequences[0]),
             "segments": list(self._segments(record)),
             "roles": _roles(record),
+            "seconds": _seconds(record),
         }
 
     def _dumped(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +67,7 @@ class Layout:
             "gold": gold_text(row.get("gts")),
             "notes": {},
             "roles": [],
+            "seconds": [],
             "prompt": self._prompt_number(row["input"]),
             "segments": [{"origin": "logged", "turn": None, "pieces": [hide_known(str(row["output"]))]}],
         }
@@ -143,6 +146,15 @@ class Layout:
             if whole:
                 start = end
             yield text if whole else ""
+
+
+def _seconds(record: Trajectory) -> list[tuple[str, float]]:
+    """The total, and then the phases and tools that took any time to speak of, the longest first."""
+    spending = spending_of(record)
+    seconds = {name: round(value, 3) for name, value in spending.seconds.items()}
+    total = seconds.pop(TOTAL)
+    parts = sorted(((name, value) for name, value in seconds.items() if value), key=lambda part: -part[1])
+    return [(TOTAL, total), *parts] if spending.is_timed else parts
 
 
 def _roles(record: Trajectory) -> list[dict[str, Any]]:

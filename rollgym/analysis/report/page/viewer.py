@@ -82,6 +82,8 @@ class Viewer:
             yield from finding.examples
         if part.failures:
             yield from (cause.example for cause in part.failures.causes)
+        if part.time:
+            yield from (slow.episode for slow in part.time.slowest)
         for comparison in self._report.comparisons:
             for direction in DIRECTIONS:
                 for change in comparison.tasks_that(direction)[: _CHANGES_HELD[direction]]:

@@ -47,6 +47,11 @@ function showHeading(episode) {
   );
 }
 
+function showSeconds(episode) {
+  const parts = episode.seconds.map(([name, seconds]) => `${name}\u00a0${short(seconds)}\u00a0s`);
+  return parts.length > 0 && element("p", { className: "caption seconds" }, dotted(...parts));
+}
+
 // `most` is how many of its tokens may be drawn at first.
 function showCard(episode, isChosen, most) {
   const metrics = Object.entries(episode.metrics).map(([name, value]) => `${name}\u00a0${short(value)}`);
@@ -61,6 +66,7 @@ function showCard(episode, isChosen, most) {
     captions.map((caption) => caption && element("p", { className: "caption" }, caption)),
     showWhy(episode),
     element("p", { className: "caption" }, dotted(...metrics)),
+    showSeconds(episode),
     showTurns(episode, most),
   );
 }
