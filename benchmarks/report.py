@@ -18,17 +18,21 @@ from playwright.sync_api import sync_playwright
 from tests.support.runs import episode, prose, write_run
 
 TASKS, GROUP, SOURCES = 12_500, 8, 7
+PHASES = ("reset", "model", "tools", "grade", "paused", "teardown", "other")
 
 
 def episodes():
-    """Of about 1,000 tokens each, with five metrics."""
+    """Of about 1,000 tokens each, with five metrics and their seconds."""
     draws = random.Random(0)
     shapes = [episode(0, 0, prose(n) * 3, prose(n, 1) * 27, prose(n, 2) * 3) for n in range(1000)]
     for task in range(TASKS):
         for sample in range(GROUP):
             metrics = {name: draws.random() for name in "abcde"}
             place = {"task_id": str(task), "source": f"set{task % SOURCES}", "sample": sample}
-            yield replace(draws.choice(shapes), **place, reward=float(draws.random() < 0.4), metrics=metrics)
+            outcome = {"reward": float(draws.random() < 0.4), "metrics": metrics}
+            phases = {phase: round(draws.expovariate(1), 6) for phase in PHASES}
+            seconds = phases | {"total": sum(phases.values()), "tools/search": phases["tools"]}
+            yield replace(draws.choice(shapes), **place, **outcome, seconds=seconds)
 
 
 if __name__ == "__main__":

@@ -101,6 +101,16 @@ async def test_grpo_gives_no_gradient_to_masked_tokens_and_no_weight_to_a_failur
     )
 
 
+async def test_verls_timings_cover_the_whole_episode_and_the_bound_is_logged(tiny_model, tmp_path, caplog):
+    _, _, data = await roll_out(tiny_model, tmp_path)
+    seconds = [episode["seconds"] for episode in read_run(tmp_path / "run")]
+    total, grade = (np.mean([each[name] for each in seconds]) for name in ("total", "grade"))
+    names = ("generate_sequences", "tool_calls", "compute_score")
+    means = [data.meta_info["timing"][f"agent_loop/{name}/mean"] for name in names]
+    assert (sum(means), means[-1]) == pytest.approx((total, grade))
+    assert "This step is bound by" in caplog.text
+
+
 @pytest.mark.parametrize(
     "overrides, message",
     [

@@ -42,7 +42,7 @@ async def test_failed_and_masked_episodes_are_in_no_baseline(verl, mode):
     loops = [verl.loop(shape=MASKING)]
     trained = await verl.fit(["1 0 down masked", "1 down 0 masked"], *mode, loops=loops)
     assert advantages(trained.updates[0]) == [("0", -0.70711)] * 2 + [("1", 0.70711)] * 2
-    assert trained.steps[1]["rollgym/failed"] == 0.25
+    assert trained.steps[1]["rollgym/failed"] == 0.25 and trained.steps[1]["rollgym/seconds/model/share"] > 0
 
 
 @both_trainers

@@ -4,10 +4,12 @@ import json
 import random
 from functools import cache
 
+from msgspec.structs import replace
+
 from rollgym.core.records import Action
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import EnvSegment, PolicySegment, checksum
-from rollgym.rollout.trajectory import Trajectory, encode
+from rollgym.rollout.trajectory import Trajectory, encode, with_turns
 
 
 @cache
@@ -84,3 +86,15 @@ def as_version_0_1(line, **changes):
     return json.dumps(
         {name: value for name, value in json.loads(line).items() if name not in later} | changes
     )
+
+
+def timed(task, reward=1, *, calls=None, **phases):
+    """An episode with these seconds in its phases, and `calls` in its tools."""
+    tools = {f"tools/{name}": seconds for name, seconds in (calls or {}).items()}
+    return episode(task, reward, seconds={"total": sum(phases.values()), **phases, **tools})
+
+
+def with_cache(record, *cached):
+    """The episode with these counts of cached tokens on its turns."""
+    counts = iter(cached)
+    return with_turns(record, lambda turn: replace(turn, cached_tokens=next(counts)))

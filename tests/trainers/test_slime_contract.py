@@ -14,8 +14,12 @@ from aiohttp import web
 
 from rollgym import InputError, ServerError, Unavailable
 from rollgym.trainers import slime
+from rollgym.trainers.slime import hooks
+from rollgym.trainers.slime.samples import fill_outcome
+from rollgym.trainers.step_time import BottleneckLog
 from tests.support import ROOT, read_run, trainer_settings
 from tests.support.games import Dice, Secret, game_of, throws_of
+from tests.support.runs import timed
 
 pytestmark = pytest.mark.usefixtures("close_players")
 PARAMETERS = MappingProxyType(
@@ -151,6 +155,16 @@ async def test_a_failure_is_retried_then_left_out_and_stops_training_only_if_it_
     assert (await generate(args, max_new_tokens=2)).status.value == "truncated"  # it never gets to search
     with pytest.raises(Unavailable, match="5 of the last 8 tries failed"):
         await generate(args)
+
+
+def test_slime_gets_the_time_outside_the_server_and_logs_what_bounds_the_step(args, caplog, monkeypatch):
+    monkeypatch.setattr(hooks, "_bottlenecks", BottleneckLog())
+    sample, metrics = Sample(), {}
+    played = timed(1, reset=1, model=2, paused=4, tools=8, grade=16)
+    fill_outcome([sample], played, args, group="0", evaluation=False)
+    slime.log_rollout(0, args, [sample], metrics, 1.0)
+    assert (sample.non_generation_time, metrics["rollout/rollgym/seconds/grade/mean"]) == (25, 16)
+    assert "This step is bound by the grader" in caplog.text
 
 
 def test_a_flat_group_has_zero_advantages(args):

@@ -63,7 +63,7 @@ def watch_batches(trainer):
     return batches
 
 
-def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, tmp_path, cli):
+def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, tmp_path, cli, caplog):
     trainer = make_trainer(tiny_model, tmp_path)
     batches = watch_batches(trainer)
     before = trainer.model.lm_head.weight.clone()
@@ -83,6 +83,8 @@ def test_grpo_trains_on_sampled_tokens_only_and_leaves_failures_out(tiny_model, 
     assert not advantages[mask.sum(1) == 0].any() and abs(advantages.sum()) < 1e-3 < advantages.abs().sum()
     logged = trainer.state.log_history[0]
     assert logged["rollgym/failed"] == 1 - len(graded) / 8 and logged["reward"] > 5
+    assert logged["rollgym/seconds/slowest"] == max(episode["seconds"]["total"] for episode in first)
+    assert "This step is bound by" in caplog.text
     # A group shares a game, and a row gets a new one at the next step.
     assert len({(e["group"], e["env_seed"]) for e in episodes}) == len({e["env_seed"] for e in episodes}) == 4
 
