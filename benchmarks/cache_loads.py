@@ -34,9 +34,11 @@ class Load:
 
 
 TIGHT = Load(turns=(8,) * 20)
+VARIED = Load(turns=(6, 16, 2, 11, 3, 8, 14, 4), group=4, prompt_words=25, tool_seconds=(0.25, 4))
 LOADS = {
     "tight": TIGHT,
-    "varied": Load(turns=(6, 16, 2, 11, 3, 8, 14, 4), group=4, prompt_words=25, tool_seconds=(0.5, 8)),
+    "varied": VARIED,
+    "slower": replace(VARIED, tool_seconds=(0.5, 8)),
     "shared": replace(TIGHT, turns=(8,) * 10, clients=2),
     "fits": TIGHT,
 }

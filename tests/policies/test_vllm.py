@@ -19,6 +19,11 @@ def recorded(name):
     return json.loads(shared(f"sglang/recorded/30_vllm_{name}.json").read_text())
 
 
+def cache_config(**labels):
+    listed = ",".join(f'{name}="{value}"' for name, value in labels.items())
+    return f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{listed}}} 1.0\n"
+
+
 class FakeVLLM:
     """Searches, and then answers. `faults` holds what to do to the next replies' choices, or responses."""
 
@@ -29,6 +34,7 @@ class FakeVLLM:
         self.hanging = self.hung_up = False
         #: What a server in development mode says about itself.
         self.info = {}
+        self.metrics = cache_config(block_size=16, num_gpu_blocks=2**20)
 
     async def handle(self, request):
         if request.path == "/v1/models":
@@ -36,6 +42,8 @@ class FakeVLLM:
         if request.path == "/server_info":
             assert request.query["config_format"] == "json"
             return web.json_response(self.info, status=200 if self.info else 404)
+        if request.path == "/metrics":
+            return web.Response(text=self.metrics)
         body = await request.json()
         if request.path == "/tokenize":
             return web.json_response({"tokens": self.tokenizer.encode_prompt(body["prompt"])})
@@ -252,3 +260,30 @@ async def test_a_proxys_limit_on_a_requests_size_fails_one_episode(vllm):
     vllm.faults = [{}, web.Response(status=413)]
     episode = await play(f"vllm:{vllm.url}")
     assert (episode.status, episode.fault, len(vllm.requests)) == ("failed", "setup", 2)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "sizes"),
+    [
+        (cache_config(block_size=16, enable_prefix_caching=True, num_gpu_blocks=1000), [16_000]),
+        (cache_config(block_size=528, kv_cache_size_tokens=9000, num_gpu_blocks=70), [9000]),
+        ("".join(cache_config(block_size=16, engine=n, num_gpu_blocks=10) for n in range(2)), [320]),
+        (cache_config(block_size=16, enable_prefix_caching=False, num_gpu_blocks=1000), []),
+        (cache_config(block_size=16, num_gpu_blocks=None), [None]),
+        ("", [None]),
+    ],
+)
+async def test_the_size_of_the_cache_is_read_from_the_metrics(smol, metrics, sizes):
+    with serve(FakeVLLM(smol)) as server:
+        server.metrics = metrics
+        async with aclosing(VLLMPolicy(server.url)) as policy:
+            await policy.start(smol)
+            assert list(await policy.cache_sizes()) == sizes
+
+
+@pytest.mark.parametrize(("details", "cached"), [(None, None), ({"cached_tokens": 16}, 16)])
+def test_cached_tokens_are_read_where_the_server_counts_them(details, cached):
+    choice = {"finish_reason": "length", "token_ids": [5], "prompt_token_ids": [1]}
+    choice["logprobs"] = {"token_logprobs": [-1]}
+    body = json.dumps({"choices": [choice], "usage": {"prompt_tokens_details": details}})
+    assert wire.parse_reply(body.encode(), [1], "raw").cached_tokens == cached

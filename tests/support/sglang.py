@@ -21,6 +21,7 @@ class FakeSGLang:
         self.info = {
             "version": "0.5.23",
             "max_req_input_len": context - 6,
+            "max_total_num_tokens": 2**24,
             "skip_tokenizer_init": False,
         } | info
         self.routes = {

@@ -1,6 +1,6 @@
 """Model servers with a prefix cache and a speed, and an event loop on which waiting takes no time.
 
-tests/real/test_scheduling.py holds the cache to real SGLang's, request by request.
+`python -m benchmarks.scheduling model` holds the cache to real SGLang's, request by request.
 """
 
 import asyncio
@@ -22,10 +22,6 @@ from rollgym.policies.policy import WeightSpan
 from rollgym.policies.served.fleet import Fleet
 
 
-class Stuck(Exception):
-    """Everything waits, and no timer is left."""
-
-
 class _Skipping(selectors.DefaultSelector):
     now = 0.0
     threads = 0
@@ -33,9 +29,9 @@ class _Skipping(selectors.DefaultSelector):
     def select(self, timeout=None):
         if self.threads:
             return super().select(timeout and 0.01)
-        if not (ready := super().select(0)):
-            if timeout is None:
-                raise Stuck
+        # The first file is the loop's own. Any other is a socket, whose data may still be on its way.
+        if not (ready := super().select(0.001 if timeout and len(self.get_map()) > 1 else 0)):
+            assert timeout is not None, "everything waits, and no timer is left"
             self.now += timeout
         return ready
 

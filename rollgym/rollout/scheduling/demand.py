@@ -72,6 +72,12 @@ class Demand:
             self.turn, self.seen, self.gained = self.turn + 1, self.seen + 1, self.gained + gained
         return context
 
+    def size(self, unknown: float) -> float:
+        """Its tokens. An agent that has not begun is taken for the usual one, or failing that `unknown`."""
+        if self.contexts:
+            return self.length
+        return unknown if self.forecast.new_in_prompt is None else self.forecast.new_in_prompt
+
     def forget_cache(self) -> None:
         """Nothing protects its contexts any more, so a miss will say nothing about the server."""
         for context in self.contexts.values():
@@ -82,17 +88,14 @@ def tokens_ahead(demands: Sequence[Demand], unknown: float) -> Floats:
     """For each n, the tokens that the first n + 1 episodes hold now, and are expected to at each later turn.
 
     They peak at different turns, so more fit than if each were given its full size from the start.
-    `unknown` stands for the prompt of an agent that has not begun, where no other has been seen either.
     """
     known: set[int] = set()
     rows: defaultdict[Forecast, list[tuple[float, ...]]] = defaultdict(list)
     for at, demand in enumerate(demands):
-        length: float = demand.length
+        length = demand.size(unknown)
         for context in demand.contexts.values():
             length -= sum(map(context.blocks.__getitem__, known.intersection(context.blocks)))
             known.update(context.blocks)
-        if not demand.contexts:
-            length = unknown if demand.forecast.new_in_prompt is None else demand.forecast.new_in_prompt
         rows[demand.forecast].append((at, demand.turn, length, demand.seen, demand.gained))
     tokens = np.zeros((len(demands), HORIZON))
     for forecast, own in rows.items():

@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 
 #: How many turns ahead a forecast looks.
 HORIZON = 64
-#: Until some have ended, episodes are taken to last this long, or a turn longer than any has so far.
+#: Until some have ended, episodes are taken to last this long, or as long as any has so far.
 _ASSUMED_TURNS = 8
 #: The most that an agent is assumed to grow in a turn, before any has been seen to.
 _ASSUMED_GROWTH = 2048
@@ -113,7 +113,7 @@ class Forecast:
 
     def _tabulate(self) -> _Tables:
         limits = self._limits
-        turns = range(max(_ASSUMED_TURNS, max(self._went_on, default=0) + 3))
+        turns = range(max(_ASSUMED_TURNS, max(self._went_on, default=0) + 2))
         went_on, gained, ended = (
             np.array([counts[turn] for turn in turns], float)
             for counts in (self._went_on, self._gained, self._ended)

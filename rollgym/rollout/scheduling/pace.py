@@ -4,10 +4,11 @@ import math
 
 #: The bounds on the time that a server is taken to need for computing its whole cache.
 _SHORTEST_REFILL, _LONGEST_REFILL = 0.25, 30.0
+_LONGEST_START = 60.0
 #: How many replies make up one measurement of the server's speed, and how many waits the mean wait.
 _WINDOW = 64
-_B = 0.4
-_P = 4
+#: Tools count as slow if fewer of their usual waits than this fit into one refill.
+_SLOW_TOOLS = 2.5
 
 
 class Pace:
@@ -22,6 +23,8 @@ class Pace:
         self._tokens_per_second = 0.0
         self._window_start, self._window_tokens, self._window_replies = math.inf, 0, 0
         self._tool_seconds, self._waits = 0.0, 0
+        #: How long agents usually take from their admission to their first request.
+        self.start_seconds, self._starts = 0.0, 0
 
     def note_request(self, now: float, *, is_alone: bool) -> None:
         if is_alone or self._window_replies >= _WINDOW:
@@ -38,6 +41,10 @@ class Pace:
         self._waits = min(self._waits + 1, _WINDOW)
         self._tool_seconds += (seconds - self._tool_seconds) / self._waits
 
+    def note_start(self, seconds: float) -> None:
+        self._starts = min(self._starts + 1, _WINDOW)
+        self.start_seconds += (min(seconds, _LONGEST_START) - self.start_seconds) / self._starts
+
     def refill_seconds(self, tokens: float) -> float:
         seconds = tokens / self._tokens_per_second if self._tokens_per_second else math.inf
         return min(max(seconds, _SHORTEST_REFILL), _LONGEST_REFILL)
@@ -49,7 +56,7 @@ class Pace:
     def hold_seconds(self, tokens: float) -> float:
         """How long an episode keeps its room while it waits for a tool.
 
-        Where the usual wait is over half a refill, hardly any is worth holding, since no cache is ever
-        packed full. So the time then falls steeply.
+        With slow tools it falls steeply: the server has time to spare, and computing each context again
+        is then quicker than running only as many episodes as fit.
         """
-        return self.refill_seconds(tokens) * min(1.0, self.horizon(tokens) * _B) ** _P
+        return self.refill_seconds(tokens) * min(1.0, self.horizon(tokens) / _SLOW_TOOLS) ** 4

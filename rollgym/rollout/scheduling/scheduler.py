@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 #: An episode is admitted if the forecast then fills at most the first part of the share, and is paused only
 #: beyond the second. The gap keeps a small error of the forecast from costing a context.
-_ADMIT, _PAUSE = 0.95, 1.05
+_ADMIT, _PAUSE = 0.9, 1.0
 #: What the first agents are taken to need, before any has made a request.
 _UNKNOWN_AGENT = 16_384
 #: While episodes wait, the servers are asked for their sizes this often, since a router may gain workers.
@@ -48,6 +48,21 @@ class _Server:
     @property
     def budget(self) -> float:
         return self.traffic.share.tokens
+
+    @property
+    def unknown_agent(self) -> float:
+        return min(_UNKNOWN_AGENT, self.budget / 5)
+
+    def long_away(self, now: float) -> list["Ticket"]:
+        """The active episodes that have asked nothing for longer than their room is worth holding."""
+        pace = self.traffic.pace
+        since = now - pace.hold_seconds(self.budget)
+        return [
+            ticket
+            for ticket in self.active
+            if not ticket.requests
+            and ticket.idle_since < (since if ticket.demand.contexts else since - pace.start_seconds)
+        ]
 
 
 @dataclass(eq=False)
@@ -85,8 +100,10 @@ class Ticket:
     async def wait(self, request: Request, role: str, sequence: object, longest_pause: float) -> None:
         """Wait until the request may be sent, but for no more than `longest_pause` seconds."""
         scheduler, self.may_pause = self._scheduler, longest_pause > 0
-        if self.server and self.demand.contexts and not self.requests:
-            self.server.traffic.pace.note_tool_wait(scheduler.now() - self.idle_since)
+        if self.server and not self.requests:
+            pace = self.server.traffic.pace
+            note = pace.note_tool_wait if self.demand.contexts else pace.note_start
+            note(scheduler.now() - self.idle_since)
         context = self.demand.note_request((request.key, role), sequence, request.ids, request.turn)
         scheduler.review(self)
         if not self.is_active:
@@ -191,8 +208,8 @@ class Scheduler:
         if ticket.admitted:
             return
         server, demand = ticket.server or self._server_for(ticket), ticket.demand
-        need = demand.length + demand.forecast.most_gained
-        if not self._queue and demand.contexts and need <= server.free and self._is_planned(server):
+        need = demand.size(server.unknown_agent) + demand.forecast.most_gained
+        if not self._queue and need <= server.free and self._is_planned(server):
             server.free -= need
             self.activate(ticket, server)
             return
@@ -265,7 +282,7 @@ class Scheduler:
             active = sorted(server.active, key=attrgetter("may_pause", "rank"))
             waiting = list(islice(self._next_for(server), max(16, len(active))))
             demands = [ticket.demand for ticket in (*active, *waiting)]
-            tokens = tokens_ahead(demands, min(_UNKNOWN_AGENT, budget / 4))
+            tokens = tokens_ahead(demands, server.unknown_agent)
             peaks = tokens[:, :horizon].max(axis=1)
             # The first always runs, however large it is.
             kept, admitted = (max(1, int((peaks <= part * budget).sum())) for part in (_PAUSE, _ADMIT))
@@ -298,8 +315,7 @@ class Scheduler:
             refill = min(server.traffic.pace.refill_seconds(server.budget) for server in self._servers)
             await asyncio.sleep(refill / _TICKS)
             for server in self._servers:
-                since = self.now() - server.traffic.pace.hold_seconds(server.budget)
-                away = [one for one in server.active if not one.requests and one.idle_since < since]
+                away = server.long_away(self.now())
                 for ticket in away:
                     self._deactivate(ticket)
                 if away or not server.traffic.requests:

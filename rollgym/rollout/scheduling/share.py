@@ -6,12 +6,13 @@ import math
 _CLEAN = 0.02
 #: What a missed token takes from the part of the share that was in use, and from the part that was not.
 _CUT, _CUT_UNUSED = 0.15, 16
+#: A miss is seen a turn after the cache overflowed, so the share goes somewhat below what was held then.
+_BELOW_HELD = 0.8
 #: What a clean round adds to the share, times the number of clean rounds in a row.
 _GAIN = 0.01
 #: After so many rounds in a row with misses, holding back evidently does not cure them.
 _HOPELESS_ROUNDS = 8
 _FIRST_RESPITE = 64
-_K = 1.0
 
 
 class CacheShare:
@@ -55,7 +56,7 @@ class CacheShare:
         cut = _CUT * missed
         if held + added <= self.tokens:
             # Our own tokens cannot have pushed it out, so the part of the share that stood empty is not ours.
-            cut += min(self.tokens - _K * held, _CUT_UNUSED * missed)
+            cut += min(self.tokens - _BELOW_HELD * held, _CUT_UNUSED * missed)
         # Never more than half in a round, since a flushed cache looks like the worst of neighbours.
         self.tokens = max(self.tokens - cut, self._at_round_start / 2)
 
