@@ -39,7 +39,8 @@ LOADS = {
     "tight": TIGHT,
     "varied": VARIED,
     "slower": replace(VARIED, tool_seconds=(0.5, 8)),
-    "shared": replace(TIGHT, turns=(8,) * 10, clients=2),
+    "shared": replace(TIGHT, clients=2),
+    "halves": replace(TIGHT, turns=(8,) * 10, clients=2),
     "fits": TIGHT,
 }
 

@@ -28,7 +28,8 @@ SWEEPS = {
     "tight": (4, 5, 6, 7, 8, None),
     "varied": (5, 6, 8, 12, None),
     "slower": (8, 16, None),
-    "shared": (2, 3, 4, None),
+    "shared": (2, 3, None),
+    "halves": (2, 3, None),
     "fits": (10, None),
 }
 #: Fitted to the real server's times at the default number of layers.
@@ -89,7 +90,7 @@ def compare(url, release, load, rounds):
     fewest = min(cost["prefilled"] for cost in sweep.values())
     prefilled = median(ours["prefilled"] for ours, _ in pairs) / fewest
     most_time = {"tight": 1.15, "varied": 1.0, "slower": 1.0, "fits": 1.03}.get(load)
-    most_prefilled = {"tight": 1.25, "shared": 1.5}.get(load)
+    most_prefilled = {"tight": 1.25, "shared": 1.5, "halves": 1.5}.get(load)
     for what, ratio, target in (("time", time, most_time), ("prefilled tokens", prefilled, most_prefilled)):
         if target:
             report(f"{load}: {what} over the best fixed setting's", ratio, at_most=target)

@@ -106,11 +106,12 @@ class StandIn:
 
             return handle
 
+        info = {"version": "0.5.23", "max_req_input_len": 262_138, "max_total_num_tokens": 100_000_000}
         app = web.Application(client_max_size=2**24)
         app.router.add_post("/generate", self.generate)
         app.router.add_post("/retrieve", self.retrieve)
         app.router.add_get("/get_model_info", constant({"model_path": MODEL}))
-        app.router.add_get("/get_server_info", constant({"version": "0.5.23", "max_req_input_len": 262_138}))
+        app.router.add_get("/get_server_info", constant(info))
         app.router.add_get("/busy", constant(self.busy))
         app.router.add_get("/requests", self.count_requests)
         return app

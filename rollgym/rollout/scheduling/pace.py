@@ -2,13 +2,15 @@
 
 import math
 
+from rollgym.rollout.scheduling.share import CacheShare
+
 #: The bounds on the time that a server is taken to need for computing its whole cache.
 _SHORTEST_REFILL, _LONGEST_REFILL = 0.25, 30.0
 _LONGEST_START = 60.0
 #: How many replies make up one measurement of the server's speed, and how many waits the mean wait.
 _WINDOW = 64
-#: Tools count as slow if fewer of their usual waits than this fit into one refill.
-_SLOW_TOOLS = 2.5
+#: Scheduling pays if this many usual tool waits fit into one refill. Over 1, as no cache is packed full.
+_BREAK_EVEN = 1.5
 
 
 class Pace:
@@ -18,7 +20,8 @@ class Pace:
     context that it kept. That time bounds how long room is held for a tool, and how early for growth.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, share: CacheShare) -> None:
+        self._share = share
         #: The best rate seen, which includes decoding, and so is too low if anything.
         self._tokens_per_second = 0.0
         self._window_start, self._window_tokens, self._window_replies = math.inf, 0, 0
@@ -38,6 +41,8 @@ class Pace:
             self._tokens_per_second = max(self._tokens_per_second, rate)
 
     def note_tool_wait(self, seconds: float) -> None:
+        # A long wait loses its room anyway, so a rare timeout must not make all tools look slow.
+        seconds = min(seconds, 2 * self.refill_seconds)
         self._waits = min(self._waits + 1, _WINDOW)
         self._tool_seconds += (seconds - self._tool_seconds) / self._waits
 
@@ -45,18 +50,19 @@ class Pace:
         self._starts = min(self._starts + 1, _WINDOW)
         self.start_seconds += (min(seconds, _LONGEST_START) - self.start_seconds) / self._starts
 
-    def refill_seconds(self, tokens: float) -> float:
+    @property
+    def refill_seconds(self) -> float:
+        """How long the server needs to compute as many tokens as this engine's part of its cache holds."""
+        tokens = self._share.tokens if self._share.fair_share == math.inf else self._share.fair_share
         seconds = tokens / self._tokens_per_second if self._tokens_per_second else math.inf
         return min(max(seconds, _SHORTEST_REFILL), _LONGEST_REFILL)
 
-    def horizon(self, tokens: float) -> float:
-        """For how many turns ahead room is kept in a cache of this size."""
-        return self.refill_seconds(tokens) / self._tool_seconds if self._tool_seconds else math.inf
+    @property
+    def horizon(self) -> float:
+        """For how many turns ahead room is kept."""
+        return self.refill_seconds / self._tool_seconds if self._tool_seconds else math.inf
 
-    def hold_seconds(self, tokens: float) -> float:
-        """How long an episode keeps its room while it waits for a tool.
-
-        With slow tools it falls steeply: the server has time to spare, and computing each context again
-        is then quicker than running only as many episodes as fit.
-        """
-        return self.refill_seconds(tokens) * min(1.0, self.horizon(tokens) / _SLOW_TOOLS) ** 4
+    @property
+    def has_time_to_spare(self) -> bool:
+        """Whether tools are so slow that computing every context again is quicker than taking turns."""
+        return self.horizon < _BREAK_EVEN

@@ -47,7 +47,7 @@ class _Server:
 
     @property
     def budget(self) -> float:
-        return self.traffic.share.tokens
+        return self.traffic.budget
 
     @property
     def unknown_agent(self) -> float:
@@ -56,7 +56,7 @@ class _Server:
     def long_away(self, now: float) -> list["Ticket"]:
         """The active episodes that have asked nothing for longer than their room is worth holding."""
         pace = self.traffic.pace
-        since = now - pace.hold_seconds(self.budget)
+        since = now - pace.refill_seconds
         return [
             ticket
             for ticket in self.active
@@ -102,8 +102,10 @@ class Ticket:
         scheduler, self.may_pause = self._scheduler, longest_pause > 0
         if self.server and not self.requests:
             pace = self.server.traffic.pace
-            note = pace.note_tool_wait if self.demand.contexts else pace.note_start
-            note(scheduler.now() - self.idle_since)
+            if self.demand.contexts:
+                pace.note_tool_wait(scheduler.now() - self.idle_since)
+            else:
+                pace.note_start(scheduler.now() - self.idle_since)
         context = self.demand.note_request((request.key, role), sequence, request.ids, request.turn)
         scheduler.review(self)
         if not self.is_active:
@@ -277,7 +279,7 @@ class Scheduler:
     def _plan(self, server: _Server) -> None:
         """Mark the active episodes that will not fit, and admit the waiting ones that will."""
         budget = server.budget
-        horizon = 1 + round(min(server.traffic.pace.horizon(budget), HORIZON))
+        horizon = 1 + round(min(server.traffic.pace.horizon, HORIZON))
         while True:
             active = sorted(server.active, key=attrgetter("may_pause", "rank"))
             waiting = list(islice(self._next_for(server), max(16, len(active))))
@@ -310,18 +312,28 @@ class Scheduler:
         yield from elsewhere
 
     async def _tend(self) -> None:
-        """While episodes wait, hand on the room of those that have been long away in a tool."""
+        """Runs while episodes wait, for what no request or reply would set off."""
         while self._queue:
-            refill = min(server.traffic.pace.refill_seconds(server.budget) for server in self._servers)
-            await asyncio.sleep(refill / _TICKS)
+            tick = min(server.traffic.pace.refill_seconds for server in self._servers) / _TICKS
+            await asyncio.sleep(tick)
             for server in self._servers:
-                away = server.long_away(self.now())
-                for ticket in away:
-                    self._deactivate(ticket)
-                if away or not server.traffic.requests:
-                    self._plan(server)
+                self._keep_busy(server, tick)
             if self.now() > self._ask_at:
                 self._ask_at, self._asking = math.inf, asyncio.create_task(self._ask_sizes())
+
+    def _keep_busy(self, server: _Server, tick: float) -> None:
+        """Hand on the room of episodes that have been long in a tool. An idle server gets one in any case."""
+        away = server.long_away(self.now())
+        for ticket in away:
+            self._deactivate(ticket)
+        if away or not server.traffic.requests:
+            self._plan(server)
+        is_idle = all(
+            one.demand.contexts and not one.requests and one.idle_since < self.now() - tick
+            for one in server.active
+        )
+        if is_idle and self._queue:
+            self.activate(next(self._next_for(server)), server)
 
     async def _ask_sizes(self) -> None:
         for server, size in zip(self._servers, await self.policy.cache_sizes(), strict=False):

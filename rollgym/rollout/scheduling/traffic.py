@@ -11,8 +11,11 @@ _LARGEST_PAGE = 2048
 
 
 class Traffic:
+    """This engine's requests to one server. `clients` is how many engines are known to share it."""
+
     def __init__(self, capacity: int | None, clients: int) -> None:
-        self.share, self.pace = CacheShare(capacity, clients), Pace()
+        self.share = CacheShare(capacity, clients)
+        self.pace = Pace(self.share)
         self.requests = 0
         #: What the engine's episodes hold there, as of the last plan.
         self.held = 0.0
@@ -20,6 +23,11 @@ class Traffic:
         self._added = 0
         #: A server keeps contexts in pages, whose size divides every hit. It is 0 until there has been one.
         self._page = 0
+
+    @property
+    def budget(self) -> float:
+        """How many tokens the engine's episodes may hold there."""
+        return math.inf if self.pace.has_time_to_spare else self.share.tokens
 
     def note_request(self, context: CachedContext, now: float) -> None:
         self.pace.note_request(now, is_alone=not self.requests)
@@ -40,7 +48,8 @@ class Traffic:
         self._page = math.gcd(self._page, cached or 0)
         # New weights empty the cache, so a miss after those is nobody's doing.
         version = reply.weight_versions[-1].version if reply.weight_versions else None
-        if expected and cached is not None and self._page and version == context.version:
+        was_protected = expected and version == context.version and not self.pace.has_time_to_spare
+        if was_protected and cached is not None and self._page:
             missed = max(0, expected - cached - min(self._page, _LARGEST_PAGE))
             held = max(context.held, expected)
             self.share.note(expected, missed, held, self._added - context.added, is_full=is_full)
