@@ -19,6 +19,7 @@ from rollgym.errors import InputError
 from rollgym.net import raise_file_limit
 from rollgym.rollout.gateway.apis import chat_completions, messages, responses
 from rollgym.rollout.gateway.apis.fields import Api, Json, decode_object
+from rollgym.rollout.gateway.listener import Listener
 from rollgym.rollout.gateway.neutral import (
     AgentMessage,
     AgentReply,
@@ -41,8 +42,6 @@ _APIS: dict[str, Api] = {
 _COUNTING: dict[str, Api] = {"/messages/count_tokens": messages, "/responses/input_tokens": responses}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)|\\.", re.IGNORECASE)
-#: A whole batch of agents connects at once.
-_BACKLOG = 4096
 
 
 @dataclass
@@ -119,21 +118,27 @@ class GatewayServer:
         self._runner = web.AppRunner(
             application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
+        self._listener: Listener | None = None
 
     async def start(self, host: str) -> None:
         if host in ("", "0.0.0.0", "::"):
             raise InputError(f"`host` goes into the agent's URL, so it is one address, not {host!r}")
         raise_file_limit()  # an agent in this process holds both ends of its connection
         await self._runner.setup()
+        assert self._runner.server is not None
         try:
-            await web.TCPSite(self._runner, host, 0, backlog=_BACKLOG).start()
+            self._listener = await Listener.open(host, self._runner.server)
         except OSError as error:
             raise InputError(f"the endpoint cannot listen on {host!r}: {error}") from None
-        address, port = self._runner.addresses[0][:2]
+        address, port = self._listener.host, self._listener.port
         self._url = str(URL.build(scheme="http", host=address, port=port, path="/v1"))
 
     async def aclose(self) -> None:
-        await self._runner.cleanup()
+        try:
+            if self._listener:
+                await self._listener.aclose()
+        finally:
+            await self._runner.cleanup()
 
     @contextmanager
     def admit(self, episode: Answerer) -> Iterator[Endpoint]:
