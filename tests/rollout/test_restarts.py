@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from rollgym import (
 )
 from rollgym.analysis.audit.checks import Audit
 from rollgym.formats.chat_format import ChatFormat
+from rollgym.rollout.context import compaction
 from rollgym.rollout.context.compaction import SUMMARY_REQUEST
 from rollgym.rollout.transcripts import transcript_of
 from rollgym.trainers.outcome import statistics_of
@@ -309,3 +311,48 @@ def test_a_run_with_several_sequences_is_counted_exported_and_graded_again(cli, 
 
     assert cli("regrade", tmp_path / "run", "--out", tmp_path / "again", "--env", command[1])[0] == 0
     assert read_run(tmp_path / "again") == [line]
+
+
+@pytest.mark.parametrize(("when_full", "room"), [("drop_results", 40), ("summarize", 100)])
+async def test_the_work_of_making_room_grows_in_step_with_the_turns(smol, when_full, room):
+    async def lines_run(turns):
+        count = 0
+
+        def trace(frame, event, argument):
+            nonlocal count
+            if frame.f_code.co_filename != compaction.__file__:
+                return None
+            count += 1
+            return trace
+
+        limits, former = Limits(turns=turns, context=200 + room * turns, when_full=when_full), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            episode, _ = await play(smol, *looks("oak") * 2 * turns, env=Looking, limits=limits)
+        finally:
+            sys.settrace(former)
+        assert episode.reason == "turns"
+        return count
+
+    assert await lines_run(90) < 4 * await lines_run(30)
+
+
+async def test_results_are_dropped_from_the_context_that_a_restart_began(smol):
+    class Restarting(Looking):
+        async def astep(self, action):
+            observation = await super().astep(action)
+            if "ash" in action.text:
+                return Observation([Message("user", "Anew.")], observation.turn, restart=True)
+            return observation
+
+        @classmethod
+        def may_restart(cls, options):
+            return True
+
+    turns = [*looks(*["oak"] * 6, "ash", *["elm"] * 8), ANSWER]
+    limits = Limits(turns=20, context=450, when_full="drop_results")
+    episode, _ = await play(smol, *turns, env=Restarting, limits=limits)
+    causes = [sequence.cause for sequence in episode.later_sequences]
+    assert causes[0] == causes[-1] == "drop_results" and "restart" in causes
+    context = smol.decode(episode.sequences[-1].prompt)
+    assert "Anew." in context and "elm</look>\n<result>[dropped]" in context and "oak" not in context

@@ -7,7 +7,8 @@ The environment sees none of it.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
+from functools import cached_property
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -21,7 +22,8 @@ from rollgym.policies.policy import Policy
 from rollgym.rollout.context.cutting import Cut
 from rollgym.rollout.context.decoders import Drawn
 from rollgym.rollout.context.framing import TooManyMessages
-from rollgym.rollout.context.tokens import TokenContext
+from rollgym.rollout.context.sequence import TokenSequence
+from rollgym.rollout.context.tokens import Model, TokenContext
 from rollgym.rollout.segments import EnvSegment, EpisodeSequence, PolicySegment, Segment, as_played
 from rollgym.rollout.transcripts import turns_of
 
@@ -50,9 +52,53 @@ def check_context_limit(limits: Limits, policy: Policy) -> None:
         )
 
 
+class _Shortened:
+    """The segments played so far with their results dropped, kept so that each stub is made once."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.segments: list[Segment] = []
+        self.tokens = 0
+
+    def add(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.tokens += len(segment.ids)
+
+
+class _Rounds:
+    """Follows a sequence as it grows, to know its longest turn and its longest observation."""
+
+    def __init__(self, sequence: TokenSequence) -> None:
+        self.sequence = sequence
+        self._longest = {"policy": 0, "env": 0}
+        self._seen = 0
+        #: A turn that was aborted on the way has several segments.
+        self._origin, self._stretch = "", 0
+
+    def longest(self, pending: EnvSegment) -> int:
+        """The tokens of both together."""
+        for segment in self.sequence.segments[self._seen :]:
+            if segment.origin != self._origin:
+                self._origin, self._stretch = segment.origin, 0
+            self._stretch += len(segment.ids)
+            self._longest[segment.origin] = max(self._longest[segment.origin], self._stretch)
+        self._seen = len(self.sequence.segments)
+        return self._longest["policy"] + max(self._longest["env"], len(pending.ids))
+
+
 class _CompactingContext(TokenContext):
     #: The `cause` of the sequences that this strategy begins.
     cause: str
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        super().append(observation, calls)
+        if observation.restart:
+            vars(self).pop("_base", None)
+
+    @cached_property
+    def _base(self) -> EpisodeSequence:
+        """The sequence of the last prompt that the environment wrote. Its segments may be out of date."""
+        return self._since_base()[0]
 
     @property
     def _limit(self) -> int:
@@ -76,6 +122,15 @@ class DroppingContext(_CompactingContext):
     """
 
     cause = "drop_results"
+    _shortened: _Shortened | None = None
+    #: The segments in the context, and how many of the current sequence's are among them.
+    _played: list[Segment]
+    _seen = 0
+
+    def append(self, observation: Observation, calls: int = 0) -> None:
+        if observation.restart:
+            self._shortened = None
+        super().append(observation, calls)
 
     async def generate(self, wanted: NextTurn) -> Action | Ending | Interruption:
         latest = self.sequence.pending
@@ -84,20 +139,35 @@ class DroppingContext(_CompactingContext):
         return await super().generate(wanted)
 
     def _segments_in_context(self) -> Sequence[Segment]:
-        return as_played(self._since_base())
+        segments, seen = self.sequence.segments, self._seen
+        has_only_grown = 0 < seen <= len(segments) and self._played and self._played[-1] is segments[seen - 1]
+        if has_only_grown:
+            self._played += segments[seen:]
+        else:
+            self._played = as_played(self._since_base())
+        self._seen = len(segments)
+        return self._played
+
+    def _without_results(self) -> _Shortened:
+        # A stub may depend on the tools that the model is offered.
+        if self._shortened is None or self._shortened.model is not self._model:
+            self._shortened = _Shortened(self._model)
+        shortened = self._shortened
+        for segment in self._segments_in_context()[len(shortened.segments) :]:
+            if segment.origin == "env" and segment.calls:
+                shortened.add(self._without_result(segment, shortened.segments))
+            else:
+                shortened.add(segment)
+        return shortened
 
     def _drop_before(self, latest: EnvSegment, thinking: bool) -> None:
-        base, kept = self._since_base()[0], list[Segment]()
-        for segment in self._segments_in_context():
-            if segment.origin == "env" and segment.calls:
-                kept.append(self._without_result(segment, kept))
-            else:
-                kept.append(segment)
-        kept.append(latest)
-        prompt = base.prompt + tuple(token for segment in kept for token in segment.ids)
+        base, shortened = self._base, self._without_results()
+        freed = len(self.sequence) - len(base.prompt) - shortened.tokens - len(latest.ids)
         # A new sequence costs a prefill and a row of the batch, which a few tokens are not worth.
-        if len(self.sequence) - len(prompt) < self._limit / 10:
+        if freed < self._limit / 10:
             return
+        kept = [*shortened.segments, latest]
+        prompt = base.prompt + tuple(chain.from_iterable(segment.ids for segment in kept))
         history = (m for m in turns_of(kept, structured=True) if m != Message("assistant", ""))
         start = EpisodeSequence(
             prompt=prompt,
@@ -132,6 +202,7 @@ class SummarizingContext(_CompactingContext):
     """When another round might leave no room for it, the policy writes a summary and goes on from that."""
 
     cause = "summarize"
+    _rounds: _Rounds | None = None
 
     def append(self, observation: Observation, calls: int = 0) -> None:
         super().append(observation, calls)
@@ -141,8 +212,10 @@ class SummarizingContext(_CompactingContext):
         opening = self._own_message()[0] if observation.messages and not self.opens_thought else ""
         request = tuple(tokenizer.encode([(opening, True), (SUMMARY_REQUEST, False)]))
         free = self._limit - len(sequence) - len(request) - self._summary_tokens
-        gain = len(sequence) - len(self._since_base()[0].prompt) - self._summary_tokens - len(request)
-        if free >= max(self._limit // 6, _longest_round([*sequence.segments, sequence.pending])) or gain <= 0:
+        gain = len(sequence) - len(self._base.prompt) - self._summary_tokens - len(request)
+        if self._rounds is None or self._rounds.sequence is not sequence:
+            self._rounds = _Rounds(sequence)
+        if free >= max(self._limit // 6, self._rounds.longest(sequence.pending)) or gain <= 0:
             return
         if free < 0 and not self._cut_pending(observation, len(sequence.pending.ids) + free):
             return
@@ -198,7 +271,7 @@ class SummarizingContext(_CompactingContext):
         return (markers.opening, markers.closing) if markers.own else (markers.headers[0], "")
 
     def _go_on_from(self, summary: str) -> None:
-        base, tokenizer = self._since_base()[0], self._model.tokenizer
+        base, tokenizer = self._base, self._model.tokenizer
         text = f"{SUMMARY_OPENING}{summary}\n{SUMMARY_END}\n"
         thinking = self._model.chat.markers.opens(tokenizer.decode(base.prompt[-_TAIL:]))
         opening, closing = ("", "") if thinking else self._own_message()
@@ -232,11 +305,3 @@ def _calls_of(turn: Segment, count: int) -> list[Call]:
     if turn.origin == "env" or turn.message is None:
         return [Call("unknown")] * count
     return [Call(call["function"]["name"], id=call.get("id")) for call in turn.message.extra["tool_calls"]]
-
-
-def _longest_round(segments: Sequence[Segment]) -> int:
-    """The tokens of the longest turn and of the longest observation."""
-    longest = {"policy": 0, "env": 0}
-    for origin, stretch in groupby(segments, key=lambda segment: segment.origin):
-        longest[origin] = max(longest[origin], sum(len(segment.ids) for segment in stretch))
-    return sum(longest.values())

@@ -46,7 +46,10 @@ class TokenSequence:
 
     def followed_by(self, start: EpisodeSequence) -> Self:
         """The episode's next sequence."""
-        return self.restore([*self.sequences(), start], None, self.prompt.cut)
+        following = self.restore([start], None, self.prompt.cut)
+        following.earlier = self.sequences()
+        following.earlier_tokens += self.earlier_tokens + self._length - len(self.prompt.ids)
+        return following
 
     def sequences(self) -> tuple[EpisodeSequence, ...]:
         """The episode's sequences so far, this one last."""
