@@ -11,6 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from rollgym.devices import on_device
 from rollgym.errors import Unavailable
 from rollgym.policies.hf.forward import Cache, Feed, choose_forward
+from rollgym.policies.hf.threads import Threads
 from rollgym.policies.policy import Branch, Generation, Request
 from rollgym.policies.tokenizer import Tokenizer
 
@@ -45,7 +46,8 @@ class Batch:
         """A `borrowed` model belongs to someone who may train it."""
         self.model, self._borrowed = model, borrowed
         self._weights: list[int] = []
-        with self._inferring():
+        self._threads = Threads()
+        with self._inferring(repeatable=True):
             self._forward = choose_forward(model)
         self.can_branch = self._forward.chunks
         self._tokenizer = tokenizer
@@ -63,7 +65,7 @@ class Batch:
             self._caches.clear()  # not every change of weights can be seen, so nothing outlives a rollout
 
     def step(self, jobs: list[GenerationJob]) -> None:
-        with self._inferring():
+        with self._inferring(repeatable=any(job.request.seed_required for job in jobs)):
             work = self._plan(jobs)
             if not work:
                 return
@@ -80,7 +82,9 @@ class Batch:
                     self._sample(job, rows[0])
 
     @contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def _inferring(self, *, repeatable: bool) -> Iterator[None]:
+        if self.model.device.type == "cpu":
+            self._threads.adjust(repeatable=repeatable)
         if training := self.model.training:
             self.model.eval()
         try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from rollgym.concurrency import heartbeat
 from rollgym.concurrency.batching import Batcher
 from rollgym.devices import choose_device, torch_dtype
 from rollgym.errors import InputError, first_line, require_extra
@@ -137,6 +138,7 @@ class TransformersPolicy(Policy):
         vars(self).pop("_batch", None)  # it holds the weights
 
     def _oldest(self, waiting: Iterator["GenerationJob"]) -> list["GenerationJob"]:
+        heartbeat.beat()  # this runs on the loop after each pass
         return list(islice(waiting, self.concurrency))
 
     def _step(self, jobs: list["GenerationJob"]) -> list[Generation | Exception | None]:

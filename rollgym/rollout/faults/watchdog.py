@@ -8,16 +8,20 @@ import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from rollgym.concurrency import heartbeat
 from rollgym.rollout.plan import Progress
 
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 20.0
+#: A server says nothing until a generation ends, so only time tells a long one from a hung one.
+GENERATION_SECONDS = 600.0
 _POLL_SECONDS = 0.1
 _NAMED_IN_A_STALL = 3
 _OUR_CODE = str(Path(__file__).parents[2])
@@ -51,7 +55,9 @@ class Watchdog:
         self._answered, self._closed = threading.Event(), threading.Event()
         self._warned: set[str] = set()
         self._quiet_seconds, self._next_stall_report = 0.0, STALL_SECONDS
-        self._turns_played = 0
+        self._positions: list[tuple[int, str]] = []
+        #: How long the model has had work and shown no sign of life.
+        self._silent_seconds, self._beats = 0.0, 0
         self._overdue: Progress | None = None
         on_main_thread = threading.current_thread() is threading.main_thread()
         self._interrupt_after = seconds if _INTERRUPT and on_main_thread else None
@@ -65,7 +71,7 @@ class Watchdog:
 
     def ended(self, episode: Progress) -> None:
         del self._episodes[episode]
-        self._quiet_seconds, self._next_stall_report = 0.0, STALL_SECONDS
+        self._moved_on()
 
     def close(self) -> None:
         self._closed.set()
@@ -126,19 +132,47 @@ class Watchdog:
         self._quiet_seconds += _POLL_SECONDS
         if self._quiet_seconds < STALL_SECONDS / 10:
             return  # which spares a healthy run the count
-        turns = sum(episode.turns for episode in self._episodes)
-        if turns != self._turns_played or not self._episodes:
-            self._turns_played, self._quiet_seconds, self._next_stall_report = turns, 0.0, STALL_SECONDS
-        if self._quiet_seconds >= self._next_stall_report:
-            self._next_stall_report *= 2
-            now, oldest = time.monotonic(), list(self._episodes)[:_NAMED_IN_A_STALL]
-            waits = (f"{e.label} ({now - e.started:.0f} s old) waits for {e.activity}" for e in oldest)
+        phases = {episode.stopwatch.current for episode in self._episodes}
+        positions = list(map(_position, self._episodes))
+        if positions != self._positions or phases <= {"paused"}:
+            self._positions = positions
+            self._moved_on()
+        self._silent_seconds += _POLL_SECONDS
+        if "model" not in phases or heartbeat.beats() != self._beats:
+            self._beats, self._silent_seconds = heartbeat.beats(), 0.0
+        if self._quiet_seconds >= self._next_stall_report and (stalled := self._stalled(phases)):
+            self._next_stall_report = 2 * self._quiet_seconds
             log.warning(
                 "no turn has ended for %.0f s. Of %d running episodes: %s",
                 self._quiet_seconds,
                 len(self._episodes),
-                "; ".join(waits),
+                "; ".join(map(_what_it_waits_for, stalled[:_NAMED_IN_A_STALL])),
             )
+
+    def _moved_on(self) -> None:
+        self._quiet_seconds = self._silent_seconds = 0.0
+        self._next_stall_report = STALL_SECONDS
+
+    def _stalled(self, phases: Set[str]) -> list[Progress]:
+        """The episodes that have no good reason to wait, oldest first."""
+        excused = {"paused"}
+        if self._silent_seconds < GENERATION_SECONDS:
+            excused.add("model")
+        if not phases.isdisjoint(("model", "paused")):
+            excused.update(("group", "containers"))  # these wait for other episodes
+        return [episode for episode in self._episodes if episode.stopwatch.current not in excused]
+
+
+def _position(episode: Progress) -> tuple[int, str]:
+    """What changes when an episode gets somewhere. To be paused or let go is not that."""
+    phase = episode.stopwatch.current
+    return episode.turns, "model" if phase == "paused" else phase
+
+
+def _what_it_waits_for(episode: Progress) -> str:
+    # An agent's activity is its `solve`, even while that waits for a reply.
+    activity = "the policy" if episode.stopwatch.current == "model" else episode.activity
+    return f"{episode.label} ({time.monotonic() - episode.started:.0f} s old) waits for {activity}"
 
 
 def _users_place(innermost: FrameType, outermost: FrameType | None) -> str | None:
