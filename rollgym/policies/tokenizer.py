@@ -60,7 +60,9 @@ class Tokenizer:
         self._spellings = TokenBytes(self._whole.id_to_token) if byte_level else None
         self._words = None
         if self._spellings is not None and cuts_at_spaces(plain):
-            self._words = WordCache(self._encode_plain, self._spellings)
+            self._model = self._plain.model
+            merge = None if plain["added_tokens"] else self._merge
+            self._words = WordCache(self._encode_plain, self._spellings, merge)
         self._forbidden = self._controls.keys() - {source.unk_token_id}
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_tokens(list(self._controls.values()))
@@ -167,6 +169,11 @@ class Tokenizer:
         # Some vocabularies hold their markers as ordinary entries too. Halving finds and breaks them.
         half = len(text) // 2
         return self._encode_plain(text[:half]) + self._encode_plain(text[half:]) if half else []
+
+    def _merge(self, piece: str) -> list[int]:
+        """The ids of one piece in GPT-2's alphabet, without the normalising, splitting and offsets."""
+        ids = [self._shared_ids[token.id] for token in self._model.tokenize(piece)]
+        return ids if self._forbidden.isdisjoint(ids) else self._encode_plain(self.decode(ids))
 
     def single_id(self, marker: str) -> int | None:
         """The id of a control token that is exactly this text."""

@@ -221,6 +221,12 @@ def test_a_key_may_be_given_any_ids_even_in_the_same_list(steps):
                 encoded.encode(key, ids, 100)
 
 
+def test_an_id_that_is_sampled_again_takes_no_more_memory():
+    reply = b'{"meta_info": {"finish_reason": {"type": "length"}, "output_token_logprobs": [[0, 999, null]]}}'
+    first, second = (wire.parse_reply(reply, 1, "raw") for _ in range(2))
+    assert first.ids[0] is second.ids[0]
+
+
 async def test_only_an_episodes_new_ids_are_checked_until_it_is_released_or_crowded_out(smol, monkeypatch):
     checked = []
     monkeypatch.setattr(wire, "check_ids", lambda ids, limit: checked.append(len(ids)))

@@ -16,6 +16,8 @@ PIECES = [
     "'s",
     "'LL",
     "word",
+    " Word",
+    *"(_=\u0338",
     "1234",
     "e",
 ]
@@ -40,6 +42,19 @@ def test_real_passages_get_the_tokenizers_own_ids_while_the_cache_overflows(toke
     passages = [json.loads(line)["contents"] for line in lines]
     assert list(map(tokenizer.encode_text, passages)) == tokenizer.source(passages)["input_ids"]
     assert 0 < len(tokenizer._words) <= 5000
+
+
+def test_new_words_of_letters_and_known_punctuation_skip_the_tokenizers_pipeline(tokenizer, monkeypatch):
+    tokenizer.encode_text("A start, then")
+    monkeypatch.setattr(tokenizer, "_plain", None)
+    text = "A zorbling Quuxish, blorp,"
+    assert tokenizer.encode_text(text) == tokenizer.source.encode(text)
+
+
+def test_an_added_word_is_still_found_inside_a_word():
+    source = vocabularies.family("qwen3")
+    source.add_tokens(["orbl"])
+    assert Tokenizer(source).encode_text("a zorbling, b") == source.encode("a zorbling, b")
 
 
 def test_a_vocabulary_with_tokens_across_spaces_is_not_cut():

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
@@ -149,6 +150,12 @@ def with_candidates(generation: Generation, candidates: tuple[int, ...]) -> Gene
     return generation
 
 
+@lru_cache(1 << 19)
+def _shared(token: int) -> int:
+    """One object for each id, where decoding makes one of 32 bytes for each time that it is sampled."""
+    return token
+
+
 def parse_reply(body: bytes, sent: int, kind: LogprobKind) -> Generation:
     """Read the 200 reply to a request of `sent` ids."""
     try:
@@ -184,7 +191,7 @@ def parse_reply(body: bytes, sent: int, kind: LogprobKind) -> Generation:
     raw.pop("output_token_logprobs", None)
     per_token = {name: raw.pop(name) for name in _PER_TOKEN if len(raw.get(name) or ()) == len(entries) > 0}
     on_token = reason.type == "stop" and not isinstance(reason.matched, str)
-    ids = [token for _, token, _ in entries]
+    ids = [_shared(token) for _, token, _ in entries]
     return Generation(
         ids,
         logprobs,
