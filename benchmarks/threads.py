@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, aclosing
+from statistics import median
 from unittest.mock import patch
 
 import torch
@@ -18,7 +19,7 @@ from benchmarks.stand_in import MODEL
 from rollgym import Request, Sampling, TransformersPolicy
 from rollgym.policies.hf.policy import load_model
 
-SECONDS = 3
+SECONDS, ROUNDS = 1.5, 3
 
 
 async def tokens_per_second(model, *, seeded=False):
@@ -40,8 +41,11 @@ def with_fixed_threads(model, count):
 
 
 def compare(model, load):
-    one, every = (with_fixed_threads(model, count) for count in (1, torch.get_num_threads()))
-    chosen, seeded = (asyncio.run(tokens_per_second(model, seeded=seeded)) for seeded in (False, True))
+    def speeds():
+        fixed = [with_fixed_threads(model, count) for count in (1, torch.get_num_threads())]
+        return fixed + [asyncio.run(tokens_per_second(model, seeded=seeded)) for seeded in (False, True)]
+
+    one, every, chosen, seeded = map(median, zip(*(speeds() for _ in range(ROUNDS)), strict=True))
     print(f"  tokens a second: {one:.1f} on one thread, {every:.1f} on all, {chosen:.1f} as chosen")
     print(f"  with a seed: {seeded:.1f}")
     report(f"Chosen threads over the better fixed number, {load}", chosen / max(one, every), at_least=0.8)

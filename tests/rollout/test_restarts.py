@@ -313,7 +313,7 @@ def test_a_run_with_several_sequences_is_counted_exported_and_graded_again(cli, 
     assert read_run(tmp_path / "again") == [line]
 
 
-@pytest.mark.parametrize(("when_full", "room"), [("drop_results", 40), ("summarize", 100)])
+@pytest.mark.parametrize(("when_full", "room"), [("drop_results", 24), ("summarize", 100)])
 async def test_the_work_of_making_room_grows_in_step_with_the_turns(smol, when_full, room):
     async def lines_run(turns):
         count = 0
