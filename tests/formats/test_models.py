@@ -491,7 +491,7 @@ async def test_the_templates_end_marker_ends_a_turn_although_it_is_not_the_eos(n
 
 def test_a_server_is_asked_to_stop_at_the_end_marker_too():
     request = Request([1], 8, Sampling(extra={"stop_token_ids": [5]}), end_ids=(7,))
-    assert request_body(request, b"[1]", [], {}, seeded=False)["sampling_params"]["stop_token_ids"] == [5, 7]
+    assert request_body(request, (), [], {}, seeded=False)["sampling_params"]["stop_token_ids"] == [5, 7]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4"])

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.json import decode
+from msgspec.json import decode, encode
 
 from rollgym import Engine, InputError, Request, Sampling, ServerError, SGLangPolicy
 from rollgym.policies.sglang import identity, wire
@@ -215,7 +215,7 @@ def test_a_key_may_be_given_any_ids_even_in_the_same_list(steps):
         else:
             encoded.release(key)
         if {-1, 100}.isdisjoint(ids):
-            assert decode(encoded.encode(key, ids, 100)) == ids
+            assert decode(encode(encoded.encode(key, ids, 100))) == ids
         else:
             with pytest.raises(InputError, match="is not among"):
                 encoded.encode(key, ids, 100)

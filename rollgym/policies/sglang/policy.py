@@ -152,7 +152,7 @@ class SGLangPolicy(Policy):
             await client.aclose()
 
     async def _attempt(
-        self, request: Request, ids: bytes, server: SGLangServer, pending: PendingGeneration
+        self, request: Request, ids: wire.EncodedIds, server: SGLangServer, pending: PendingGeneration
     ) -> Generation:
         if pending.failures:
             # It may have restarted with a smaller vocabulary, which our ids would kill.
@@ -163,7 +163,7 @@ class SGLangPolicy(Policy):
         pending.interrupt = partial(self._aborter.send, server, body["rid"])
         return await self._post(server, body, request)
 
-    def _body(self, server: SGLangServer, request: Request, ids: bytes) -> dict[str, Any]:
+    def _body(self, server: SGLangServer, request: Request, ids: wire.EncodedIds) -> dict[str, Any]:
         self._check_forwarded(server, request.sampling.extra)
         # From SGLang 1 on, one seed moves a whole batch to a slower sampler. A deterministic server
         # always gets one, since it would give every sample the same.

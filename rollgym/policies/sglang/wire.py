@@ -33,14 +33,25 @@ _MOST_IDS = 64_000_000
 _FEWEST_IDS = 512
 
 
+#: Stretches of ids without their brackets, which together encode as one flat list.
+EncodedIds = tuple[msgspec.Raw, ...]
+
+
+def stretch(ids: Sequence[int]) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(ids)[1:-1])
+
+
 class EncodedContexts:
-    """Keeps each episode's last ids, with their JSON. A key may be given any ids at any time."""
+    """Keeps each episode's last ids, with their JSON. A key may be given any ids at any time.
+
+    The JSON stays in stretches, since a new copy of the whole on each turn would fragment the heap.
+    """
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, tuple[list[int], bytes]] = OrderedDict()
+        self._kept: OrderedDict[str, tuple[list[int], EncodedIds]] = OrderedDict()
         self._count = 0
 
-    def encode(self, key: str, ids: Sequence[int], limit: int) -> bytes:
+    def encode(self, key: str, ids: Sequence[int], limit: int) -> EncodedIds:
         """The JSON of `ids`, once they are known to be below `limit`."""
         known, encoded = self._take(key)
         added = ids[len(known) :]
@@ -48,10 +59,10 @@ class EncodedContexts:
         if not encoded or known != ids:
             known = list(ids)
             check_ids(known, limit)
-            encoded = msgspec.json.encode(known)
+            encoded = (stretch(known),)
         elif added:
             check_ids(added, limit)
-            encoded = b"".join((memoryview(encoded)[:-1], b",", msgspec.json.encode(added)[1:]))
+            encoded += (stretch(added),)
         if len(known) >= _FEWEST_IDS:
             self._keep(key, known, encoded)
         return encoded
@@ -59,12 +70,12 @@ class EncodedContexts:
     def release(self, key: str) -> None:
         self._take(key)
 
-    def _take(self, key: str) -> tuple[list[int], bytes]:
-        known, encoded = self._kept.pop(key, ([], b""))
+    def _take(self, key: str) -> tuple[list[int], EncodedIds]:
+        known, encoded = self._kept.pop(key, ([], ()))
         self._count -= len(known)
         return known, encoded
 
-    def _keep(self, key: str, ids: list[int], encoded: bytes) -> None:
+    def _keep(self, key: str, ids: list[int], encoded: EncodedIds) -> None:
         self._kept[key] = ids, encoded
         self._count += len(ids)
         while self._count > _MOST_IDS:
@@ -86,7 +97,7 @@ def stop_hints(stops: tuple[str, ...], tokenizer: Tokenizer) -> list[str]:
 
 
 def request_body(
-    request: Request, ids: bytes, stops: list[str], extra: Mapping[str, Any], *, seeded: bool
+    request: Request, ids: EncodedIds, stops: list[str], extra: Mapping[str, Any], *, seeded: bool
 ) -> dict[str, Any]:
     """`ids` is the JSON of the request's ids."""
     sampling = request.sampling
@@ -96,7 +107,7 @@ def request_body(
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,
     }
-    body: dict[str, Any] = {**extra, "input_ids": msgspec.Raw(ids), "return_logprob": True}
+    body: dict[str, Any] = {**extra, "input_ids": ids, "return_logprob": True}
     body["sampling_params"] = _NEUTRAL | extra.get("sampling_params", {}) | sampling.extra | controlled
     own = sampling.extra.get("stop") or []
     own = [own] if isinstance(own, str) else own

@@ -224,7 +224,7 @@ class ServerReference(Reference):
 
     async def _ask(self, request: Request, **fields: Any) -> _PromptMeta:
         url, extra = self._server.generate_url, {"top_logprobs_num": _LISTED, **fields}
-        body = wire.request_body(request, msgspec.json.encode(request.ids), [], extra, seeded=False)
+        body = wire.request_body(request, (wire.stretch(request.ids),), [], extra, seeded=False)
         reply = await self._retrier.run(partial(self._http.send, url, body))
         if reply.status != 200:
             raise ServerError(self._http.explain(url, reply))
