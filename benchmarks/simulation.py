@@ -2,7 +2,7 @@
 
 python -m benchmarks.simulation [SETTING ...]
 
-A setting is `scheduled`, `routed`, `default` or a fixed concurrency.
+A setting is `scheduled`, `routed`, `shared`, `default` or a fixed concurrency.
 """
 
 import random
@@ -18,14 +18,15 @@ SCALE = 32
 SERVERS, CACHE = 16, 800_000 // SCALE
 #: Estimates for a dense model of 32B on four H100s. A step reads the weights, and each running token's KV.
 SPEED = Speed(prefill_token=SCALE / 20_000, step=SCALE * 0.010, step_per_token=SCALE**2 * 21e-9)
-TURNS = tuple(random.Random(0).choices(range(10, 61), k=256))
+#: Those of 32 tasks, which come eight times.
+TURNS = tuple(random.Random(0).sample(range(10, 61), k=32))
 
 
 def run(setting):
-    """`routed` is eight engines that know nothing of each other, behind a router that hashes their keys."""
-    clients = 8 if setting == "routed" else 1
+    """`routed` is behind a router that hashes an episode's key, and `shared` is eight engines behind that."""
+    clients, is_routed = 8 if setting == "shared" else 1, setting in ("routed", "shared")
     load = Load(
-        turns=TURNS[: len(TURNS) // clients],
+        turns=TURNS * (8 // clients),
         group=8,
         clients=clients,
         prompt_words=3200 // SCALE,
@@ -39,13 +40,13 @@ def run(setting):
     def route(request):
         return servers[zlib.crc32(request.key.encode()) % SERVERS]
 
-    settings = {"schedule": "cache" if setting in ("scheduled", "routed") else "none"}
+    settings = {"schedule": "cache" if setting == "scheduled" or is_routed else "none"}
     if setting.isdecimal():
         settings["concurrency"] = int(setting)
     seconds, episodes = simulate(
         play(
             load,
-            lambda: SimulatedPolicy(servers, route=route if setting == "routed" else None),
+            lambda: SimulatedPolicy(servers, route=route if is_routed else None),
             tokenizer=SMOL,
             seed=0,
             **settings,
@@ -60,5 +61,5 @@ def run(setting):
 
 
 if __name__ == "__main__":
-    for setting in sys.argv[1:] or ("scheduled", "routed", "default", "256", "320", "384", "512"):
+    for setting in sys.argv[1:] or ("scheduled", "routed", "shared", "default", "256", "320", "384"):
         run(setting)

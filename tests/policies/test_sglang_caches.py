@@ -29,7 +29,7 @@ async def test_the_size_is_read_from_a_real_servers_description(smol):
 @pytest.mark.parametrize(
     ("info", "sizes"),
     [
-        ({"dp_size": 4}, [4000]),
+        ({"dp_size": 4}, [3000]),
         ({"enable_hierarchical_cache": True, "hicache_ratio": 2.5, "hicache_size": 0}, [2500]),
         ({"enable_hierarchical_cache": True, "hicache_ratio": 2.0, "hicache_size": 100}, [None]),
         ({"disable_radix_cache": True}, []),
@@ -44,8 +44,8 @@ async def test_the_servers_settings_change_its_size(smol, info, sizes):
 @pytest.mark.parametrize(
     ("router", "reachable", "size"),
     [
-        ("sglang-router", (1000, 3000), 6000),
-        ("smg", (1000, 3000), 6000),
+        ("sglang-router", (1000, 3000), 4500),
+        ("smg", (1000, 3000), 4500),
         ("smg", (), 500),
         ("sglang-router", (), None),
     ],

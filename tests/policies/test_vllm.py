@@ -267,7 +267,7 @@ async def test_a_proxys_limit_on_a_requests_size_fails_one_episode(vllm):
     [
         (cache_config(block_size=16, enable_prefix_caching=True, num_gpu_blocks=1000), [16_000]),
         (cache_config(block_size=528, kv_cache_size_tokens=9000, num_gpu_blocks=70), [9000]),
-        ("".join(cache_config(block_size=16, engine=n, num_gpu_blocks=10) for n in range(2)), [320]),
+        ("".join(cache_config(block_size=16, engine=n, num_gpu_blocks=10) for n in range(2)), [240]),
         (cache_config(block_size=16, enable_prefix_caching=False, num_gpu_blocks=1000), []),
         (cache_config(block_size=16, num_gpu_blocks=None), [None]),
         ("", [None]),

@@ -19,6 +19,7 @@ from unittest.mock import patch
 from rollgym import Generation, Policy
 from rollgym.concurrency import deadlines, stopwatch
 from rollgym.policies.policy import WeightSpan
+from rollgym.policies.served.caches import pooled
 from rollgym.policies.served.fleet import Fleet
 
 
@@ -224,7 +225,7 @@ class SimulatedPolicy(Policy):
 
     async def cache_sizes(self):
         sizes = [server.cache.capacity for server in self.servers]
-        return [size if "size" in self.tells else None for size in ([sum(sizes)] if self.route else sizes)]
+        return [size if "size" in self.tells else None for size in ([pooled(sizes)] if self.route else sizes)]
 
     def place(self, key, server):
         if not self.route:

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 
 log = logging.getLogger(__name__)
 
+#: Workers do not fill evenly, so the first overflows when about this part of all their room is in use.
+_EVENNESS = 0.75
+
 
 def pooled(sizes: Sequence[int | None]) -> int | None:
-    """The size of some workers' caches together. One that did not tell is taken to be like the others."""
-    told = [size for size in sizes if size is not None]
-    return sum(told) * len(sizes) // len(told) if told else None
+    """How much fits on some workers that another program chooses among.
+
+    One that did not tell its size is taken to be like the others.
+    """
+    if not (told := [size for size in sizes if size is not None]):
+        return None
+    return int(sum(told) * len(sizes) / len(told) * (_EVENNESS if len(sizes) > 1 else 1))
 
 
 def for_scheduling(sizes: Sequence[int | None]) -> Sequence[int | None]:

@@ -32,8 +32,8 @@ async def cache_size(http: HttpClient, url: URL) -> int | None:
         return None
     if info.get("disable_radix_cache"):
         return 0
-    tokens = (info.get("max_total_num_tokens") or 0) * (info.get("dp_size") or 1)
+    tokens = info.get("max_total_num_tokens") or 0
     if info.get("enable_hierarchical_cache"):
         # What the GPU evicts stays in the host's memory. A size in gigabytes does not tell how much that is.
         tokens *= 0 if info.get("hicache_size") else max(1, info.get("hicache_ratio") or 1)
-    return int(tokens) or None
+    return pooled([int(tokens) or None] * (info.get("dp_size") or 1))

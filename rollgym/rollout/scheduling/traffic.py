@@ -5,7 +5,7 @@ import math
 from rollgym.policies.policy import Generation
 from rollgym.rollout.scheduling.demand import CachedContext
 from rollgym.rollout.scheduling.pace import Pace
-from rollgym.rollout.scheduling.share import CacheShare
+from rollgym.rollout.scheduling.share import CacheReply, CacheShare
 
 _LARGEST_PAGE = 2048
 
@@ -52,6 +52,6 @@ class Traffic:
         if was_protected and cached is not None and self._page:
             missed = max(0, expected - cached - min(self._page, _LARGEST_PAGE))
             held = max(context.held, expected)
-            self.share.note(expected, missed, held, self._added - context.added, is_full=is_full)
+            self.share.note(CacheReply(now, expected, missed, held, self._added - context.added, is_full))
         context.expected, context.version = context.length, version
         context.held, context.added = self.held, self._added
