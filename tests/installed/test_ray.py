@@ -285,6 +285,35 @@ async def test_an_agent_has_its_endpoint_on_the_worker(cluster, project):
     assert [(e.reward, [one.cause for one in e.sequences]) for e in episodes] == [(1, [None, "new"])] * 4
 
 
+SMALL_CACHE = """
+import asyncio
+from rollgym import Generation, Policy
+
+class Small(Policy):
+    async def cache_sizes(self):
+        return [3000]
+
+    async def generate(self, request):
+        self.running = getattr(self, "running", 0) + 1
+        ids = [ord("0") + self.running]
+        await asyncio.sleep(0.05)
+        self.running -= 1
+        return Generation(ids, [-1.0], "length")
+"""
+
+
+async def test_each_worker_fits_its_part_of_the_cache(cluster, project):
+    (project / "project/small.py").write_text(SMALL_CACHE)
+    engine = Engine(
+        f"{project}/project/small.py:Small", f"{project}/project/timed.py:Timed", tokenizer="bytes"
+    )
+    long = [Task(id=n, prompt=f"{n:02}" * 250) for n in range(24)]
+    async with RayEngine(engine, cluster.address, workers=2) as on_ray:
+        episodes = [episode async for episode in on_ray.stream(long)]
+    at_once = [episode.response_ids[0] - ord("0") for episode in episodes]
+    assert len(episodes) == 24 and max(at_once) == 2
+
+
 async def test_a_distinct_group_shares_its_thought_on_a_worker(cluster, tmp_path):
     catalog = write_catalog(tmp_path)
     spec = make_env("recsys", catalog=catalog, group=4, think_tokens=5)

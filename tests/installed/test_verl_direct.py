@@ -10,6 +10,7 @@ from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from rollgym import InputError
+from rollgym.rollout.scheduling.share import CacheShare
 from tests.installed.verl_cpu.launch import MODES, ROLLOUT
 from tests.installed.verl_in_process import Verl
 from tests.support import read_run
@@ -60,7 +61,7 @@ def verl(tmp_path, monkeypatch):
         servers = {sglang.url.removeprefix("http://"): Handle(SimpleNamespace(generate=think))}
         verl.balancer = GlobalRequestLoadBalancer(servers)
         verl.make_client = lambda config: LLMServerClient(config, Handle(verl.balancer))
-        verl.catalog = catalog
+        verl.catalog, verl.sglang = catalog, sglang
         yield verl
 
 
@@ -86,6 +87,21 @@ async def test_a_group_is_distinct_items_after_one_thought(verl, cli):
         advantages = {row.text: row.advantage for row in trained.updates[0] if row.group == group}
         assert len(advantages) == 4 and advantages[LIKELIEST] == pytest.approx(1.5, abs=1e-4)
     assert len(read_run(verl.record)) == 8 and cli("audit", verl.record)[0] == 0
+
+
+@pytest.mark.parametrize("mode", [MODES["sync"], MODES["legacy"]], ids=["v1", "legacy"])
+@pytest.mark.parametrize(("cache", "pauses"), [(100, True), (100_000, False)])
+async def test_each_worker_fits_its_part_of_the_cache_that_the_servers_tell(
+    verl, monkeypatch, mode, cache, pauses
+):
+    shares, start = [], CacheShare.__init__
+    monkeypatch.setattr(
+        CacheShare, "__init__", lambda self, *given: shares.append(given) or start(self, *given)
+    )
+    verl.sglang.info["max_total_num_tokens"] = cache
+    trained = await fit(verl, *mode, constrained=True)
+    assert set(shares) == {(cache, 2)}
+    assert (trained.steps[1]["rollgym/seconds/paused/mean"] > 0) == pauses
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ async def test_a_run_through_the_router_passes_the_audit_and_can_be_aborted(sgla
     with router(sglang, tmp_path / "router.log") as front:
         await abort_in_mid_turn(front.url, sglang)
         async with Engine(front.url, Free) as engine:
-            assert engine.policy.room(2000) == 46
+            assert engine.policy.room(2000) == 46 and await engine.policy.cache_sizes() == [16384]
         command = run_command(front.url, tmp_path / "run", "--limit", 4)
         await asyncio.to_thread(subprocess.run, [sys.executable, "-m", "rollgym", *command], check=True)
     fully_audited(tmp_path / "run")

@@ -1,5 +1,6 @@
 """What slime requires of a generate function, checked without slime."""
 
+import asyncio
 import base64
 import enum
 from dataclasses import dataclass, field
@@ -72,6 +73,16 @@ async def test_the_sample_holds_what_the_server_saw(args, servers):
     assert (parameters["temperature"], parameters["stop_token_ids"]) == (0.7, [7])
     assert parameters["stop"][:3] == ["STOP", "</search>", "</answer>"] and parameters["max_new_tokens"] < 400
     assert {headers["X-SMG-Routing-Key"] for headers in servers[0].headers} == {"session"}
+
+
+@pytest.mark.parametrize(("schedule", "pauses"), [("cache", True), ("none", False)])
+async def test_samples_take_turns_at_a_small_cache(args, servers, schedule, pauses):
+    servers[0].info["max_total_num_tokens"] = 300
+    args.rollgym |= {"schedule": schedule}
+    rows = [Sample(prompt=f"{n}: {'where ' * 100}", group_index=n, session_id=str(n)) for n in range(6)]
+    samples = await asyncio.gather(*(generate(args, row) for row in rows))
+    assert {sample.status.value for sample in samples} == {"completed"}
+    assert any(sample.metadata["rollgym"]["spending"]["seconds"]["paused"] for sample in samples) == pauses
 
 
 @pytest.mark.parametrize(
