@@ -161,7 +161,7 @@ def startup():
         report(f"Seconds for {what}", median(seconds(arguments) for _ in range(9)), at_most=0.5)
 
 
-def cpu_until_first_request(checkout, url):
+def run_until_first_request(url):
     def requests():
         return httpx.get(f"{url}/requests", trust_env=False).json()
 
@@ -171,30 +171,36 @@ def cpu_until_first_request(checkout, url):
         tasks.write_text('{"question": "Who wrote it?", "answer": "Nobody"}')
         command = [sys.executable, "-m", "rollgym", "run", "search-r1", "--tasks", tasks, "--policy", url]
         options = ["--set", f"retriever={url}", "--out", Path(scratch, "run")]
-        used = os.times()
-        with subprocess.Popen([*command, *options], cwd=checkout, stderr=subprocess.DEVNULL) as run:
+        with subprocess.Popen([*command, *options], cwd=ROOT, stderr=subprocess.DEVNULL) as run:
             while requests() == before:
-                assert run.poll() is None, f"`rollgym run` failed in {checkout}"
+                assert run.poll() is None, "`rollgym run` failed"
                 time.sleep(0.2)
             run.kill()
-    now = os.times()
-    return now.children_user + now.children_system - used.children_user - used.children_system
 
 
 def first_request():
-    """BENCHMARK_BASELINE names a checkout to compare with, such as one of 8fbc38f."""
-    checkouts = [ROOT]
-    if baseline := os.environ.get("BENCHMARK_BASELINE"):
-        checkouts.append(Path(baseline))
-    for checkout in checkouts:
-        compileall.compile_dir(checkout / "rollgym", quiet=1)
+    compileall.compile_dir(ROOT / "rollgym", quiet=1)
+    loading = f"from transformers import AutoTokenizer; AutoTokenizer.from_pretrained({MODEL!r})"
+
+    def cpu_of(step, *arguments):
+        used = os.times()
+        step(*arguments)
+        now = os.times()
+        return now.children_user + now.children_system - used.children_user - used.children_system
+
     with stand_in("--latency", "600") as url:
-        rounds = [[cpu_until_first_request(checkout, url) for checkout in checkouts] for _ in range(5)]
-    seconds = [median(times) for times in zip(*rounds, strict=True)]
-    for checkout, used in zip(checkouts, seconds, strict=True):
-        print(f"  {checkout}: {used:.2f} s of CPU until the first request")
-    if baseline:
-        report("CPU until the first request over the baseline's", seconds[0] / seconds[1], at_most=0.333)
+        rounds = [
+            (
+                cpu_of(run_until_first_request, url),
+                cpu_of(subprocess.check_call, [sys.executable, "-c", loading]),
+            )
+            for _ in range(5)
+        ]
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    print(
+        f"  {ours:.2f} s of CPU until the first request, {theirs:.2f} s for transformers to load the tokenizer"
+    )
+    report("CPU until the first request over that", ours / theirs, at_most=0.333)
 
 
 if __name__ == "__main__":

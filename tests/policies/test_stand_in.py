@@ -82,7 +82,7 @@ async def test_it_aborts_as_the_real_server_did(smol):
 
 
 def test_it_describes_itself_as_the_real_server_did(smol):
-    routes = FakeSGLang(smol, list).routes
+    routes = FakeSGLang(smol, list, max_total_num_tokens=16384).routes
     assert routes["/get_model_info"].items() <= recorded("17_get_model_info")["response"].items()
     assert routes["/get_server_info"].items() <= recorded("17_server_info")["response"].items()
 

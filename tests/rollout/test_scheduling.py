@@ -188,6 +188,13 @@ def test_a_size_that_is_not_told_is_learned_from_the_misses(run, caplog):
     assert caplog.text.count("does not tell the size of its KV cache") == 1
 
 
+def test_a_shared_prompt_does_not_pass_for_speed_where_hits_are_not_told(run):
+    load = Load(turns=(8,), group=40, prompt_words=600, reply_tokens=1, result_words=22, tool_seconds=(1, 1))
+    assert (
+        run(load, 2000, policy=telling("size")).prefilled < 0.6 * run(load, 2000, schedule="none").prefilled
+    )
+
+
 def test_a_server_that_tells_nothing_is_used_as_without_the_scheduler_and_the_log_says_so(run, caplog):
     silent, free = run(policy=telling()), run(schedule="none")
     assert (silent.paused, silent.seconds, silent.prefilled) == (0, free.seconds, free.prefilled)

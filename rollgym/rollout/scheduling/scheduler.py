@@ -35,7 +35,7 @@ _RANK = attrgetter("rank")
 
 
 @dataclass(eq=False)
-class _Server:
+class _ServerPlan:
     number: int
     traffic: Traffic
     active: dict["Ticket", None] = field(default_factory=dict)
@@ -66,23 +66,28 @@ class _Server:
 
 
 @dataclass(eq=False)
-class _Group:
+class _RankedGroup:
     key: Hashable
     rank: int
     #: Where its prompt is.
-    server: _Server | None = None
+    server: _ServerPlan | None = None
 
 
 class Ticket:
     """One episode's place with the scheduler. Call `wait` before each request, and `answered` after it."""
 
     def __init__(
-        self, scheduler: "Scheduler", group: _Group, number: int, forecast: Forecast, stopwatch: Stopwatch
+        self,
+        scheduler: "Scheduler",
+        group: _RankedGroup,
+        number: int,
+        forecast: Forecast,
+        stopwatch: Stopwatch,
     ) -> None:
         self._scheduler, self._stopwatch = scheduler, stopwatch
         self.group, self.rank, self.demand = group, (group.rank, number), Demand(forecast)
         #: Where it is active, or last was.
-        self.server: _Server | None = None
+        self.server: _ServerPlan | None = None
         self.is_active = False
         #: Whether the last plan had no room for it, so that it is to pause before its next turn.
         self.is_surplus = False
@@ -90,7 +95,7 @@ class Ticket:
         #: Set while it is in the queue.
         self.admitted: asyncio.Event | None = None
         self.requests, self.idle_since = 0, 0.0
-        self._placed: dict[str, _Server] = {}
+        self._placed: dict[str, _ServerPlan] = {}
 
     async def wait_to_begin(self) -> None:
         """Wait for room before there is any request. An agent has no client yet that could time out."""
@@ -155,7 +160,7 @@ class Scheduler:
 
     def __init__(self, policy: Policy, sizes: Sequence[int | None], clients: int) -> None:
         self.policy, self.now = policy, asyncio.get_running_loop().time
-        self._servers = [_Server(number, Traffic(size, clients)) for number, size in enumerate(sizes)]
+        self._servers = [_ServerPlan(number, Traffic(size, clients)) for number, size in enumerate(sizes)]
         #: Each server's part of all the episodes, while they all fit.
         weights = [size or 1 for size in sizes] if all(sizes) else [1] * len(sizes)
         self._parts = {
@@ -164,7 +169,7 @@ class Scheduler:
         self._forecasts: set[Forecast] = set()
         self._numbers = count()
         #: The groups that take new members. One that has lost a member does not, or it could stay first.
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, _RankedGroup] = {}
         self._tickets: set[Ticket] = set()
         #: By rank.
         self._queue: list[Ticket] = []
@@ -189,7 +194,7 @@ class Scheduler:
 
     def ticket(self, group_key: Hashable, forecast: Forecast, stopwatch: Stopwatch) -> Ticket:
         number = next(self._numbers)
-        group = self._groups.setdefault(group_key, _Group(group_key, number))
+        group = self._groups.setdefault(group_key, _RankedGroup(group_key, number))
         ticket = Ticket(self, group, number, forecast, stopwatch)
         self._tickets.add(ticket)
         self._forecasts.add(forecast)
@@ -224,7 +229,7 @@ class Scheduler:
         if self._queue and (self._tending is None or self._tending.done()):
             self._tending = asyncio.create_task(self._tend())
 
-    def activate(self, ticket: Ticket, server: _Server | None = None) -> None:
+    def activate(self, ticket: Ticket, server: _ServerPlan | None = None) -> None:
         server = server or ticket.server or self._server_for(ticket)
         self._leave_queue(ticket)
         ticket.server, ticket.is_active, ticket.is_surplus = server, True, False
@@ -254,20 +259,20 @@ class Scheduler:
             ticket.admitted.set()
             ticket.admitted = None
 
-    def _server_for(self, ticket: Ticket) -> _Server:
+    def _server_for(self, ticket: Ticket) -> _ServerPlan:
         """Its group's, unless that has its part of all episodes. Otherwise the least loaded for its size."""
         own = ticket.group.server
         if own and len(own.active) < len(self._tickets) * self._parts[own]:
             return own
         return min(self._servers, key=lambda server: len(server.active) / self._parts[server])
 
-    def _basis(self, server: _Server) -> tuple[float, int]:
+    def _basis(self, server: _ServerPlan) -> tuple[float, int]:
         return server.budget, sum(forecast.revision for forecast in self._forecasts)
 
-    def _is_planned(self, server: _Server) -> bool:
+    def _is_planned(self, server: _ServerPlan) -> bool:
         return server.events_until_plan >= 1 and server.planned_for == self._basis(server)
 
-    def _note_event(self, server: _Server) -> None:
+    def _note_event(self, server: _ServerPlan) -> None:
         server.events_until_plan -= 1
         if not self._is_planned(server):
             self._plan(server)
@@ -276,7 +281,7 @@ class Scheduler:
         for server in self._servers:
             self._plan(server)
 
-    def _plan(self, server: _Server) -> None:
+    def _plan(self, server: _ServerPlan) -> None:
         """Mark the active episodes that will not fit, and admit the waiting ones that will."""
         budget = server.budget
         horizon = 1 + round(min(server.traffic.pace.horizon, HORIZON))
@@ -301,7 +306,7 @@ class Scheduler:
         room = 0.0 if self._queue else _ADMIT - peak / budget
         server.events_until_plan = len(server.active) * max(1 / 16, room)
 
-    def _next_for(self, server: _Server) -> Iterator[Ticket]:
+    def _next_for(self, server: _ServerPlan) -> Iterator[Ticket]:
         """The queue, with those last whose contexts or groups are on another server."""
         elsewhere = []
         for ticket in self._queue:
@@ -321,7 +326,7 @@ class Scheduler:
             if self.now() > self._ask_at:
                 self._ask_at, self._asking = math.inf, asyncio.create_task(self._ask_sizes())
 
-    def _keep_busy(self, server: _Server, tick: float) -> None:
+    def _keep_busy(self, server: _ServerPlan, tick: float) -> None:
         """Hand on the room of episodes that have been long in a tool. An idle server gets one in any case."""
         away = server.long_away(self.now())
         for ticket in away:

@@ -37,7 +37,7 @@ class CacheReply(NamedTuple):
 
 
 @dataclass
-class _Count:
+class _Replies:
     """Some replies in a row."""
 
     share_at_start: float
@@ -77,10 +77,10 @@ class CacheShare:
         self.capacity, self._clients = capacity or math.inf, clients
         self.tokens = self.fair_share
         self._tolerance = _TOLERANCE
-        self._round, self._sample = _Count(self.tokens), _Count(self.tokens)
+        self._round, self._sample = _Replies(self.tokens), _Replies(self.tokens)
         self._replies = self._clean_rounds = 0
         #: The quickest of the recent samples that missed too much, and how many have come since.
-        self._best: _Count | None = None
+        self._best: _Replies | None = None
         self._age = 0
 
     @property
@@ -130,10 +130,10 @@ class CacheShare:
             self._move_to(self.tokens + _RECOVERY * self._clean_rounds * scale, is_full)
         if self._sample.replies >= _SAMPLE:
             self._judge(self._sample)
-            self._sample = _Count(self.tokens, started=self._sample.ended)
-        self._round = _Count(self.tokens)
+            self._sample = _Replies(self.tokens, started=self._sample.ended)
+        self._round = _Replies(self.tokens)
 
-    def _judge(self, sample: _Count) -> None:
+    def _judge(self, sample: _Replies) -> None:
         """Go back to a larger share if it was much quicker, for all its misses."""
         self._age += 1
         if self._age == _MEMORY:

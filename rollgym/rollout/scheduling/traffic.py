@@ -41,10 +41,12 @@ class Traffic:
         """`reply` is None if the request failed. `is_full` says that episodes are waiting for room."""
         self.requests -= 1
         expected, context.expected = context.expected, 0
-        if reply is None or reply.finish == "abort":
+        if reply is None or reply.finish == "abort" or not reply.ids:
             return
         cached = reply.cached_tokens
-        self.pace.note_reply(context.sent_at, now, context.length - (expected if cached is None else cached))
+        # A server that does not say may have had all of a new context from other episodes.
+        known = (expected or context.length) if cached is None else cached
+        self.pace.note_reply(context.sent_at, now, context.length - known)
         self._page = math.gcd(self._page, cached or 0)
         # New weights empty the cache, so a miss after those is nobody's doing.
         version = reply.weight_versions[-1].version if reply.weight_versions else None
