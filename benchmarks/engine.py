@@ -198,7 +198,7 @@ def first_request():
         ]
     ours, theirs = map(median, zip(*rounds, strict=True))
     print(
-        f"  {ours:.2f} s of CPU until the first request, {theirs:.2f} s for transformers to load the tokenizer"
+        f"  {ours:.2f} s of CPU until the first request, {theirs:.2f} s for transformers to load a tokenizer"
     )
     report("CPU until the first request over that", ours / theirs, at_most=0.333)
 
