@@ -7,7 +7,7 @@ A setting is `scheduled`, `routed`, `shared`, `default` or a fixed concurrency.
 
 import random
 import sys
-import zlib
+from functools import cache
 
 from benchmarks.cache_loads import Load, play
 from tests.support import SMOL
@@ -23,7 +23,7 @@ TURNS = tuple(random.Random(0).sample(range(10, 61), k=32))
 
 
 def run(setting):
-    """`routed` is behind a router that hashes an episode's key, and `shared` is eight engines behind that."""
+    """`routed` is behind a router that picks each key's server at random. `shared` is eight such engines."""
     clients, is_routed = 8 if setting == "shared" else 1, setting in ("routed", "shared")
     load = Load(
         turns=TURNS * (8 // clients),
@@ -37,9 +37,8 @@ def run(setting):
     )
     servers = [SimulatedServer(CACHE, SPEED) for _ in range(SERVERS)]
 
-    def route(request):
-        return servers[zlib.crc32(request.key.encode()) % SERVERS]
-
+    draws = random.Random(0)
+    route = cache(lambda key: draws.choice(servers))
     settings = {"schedule": "cache" if setting == "scheduled" or is_routed else "none"}
     if setting.isdecimal():
         settings["concurrency"] = int(setting)

@@ -115,7 +115,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     table.add_section()
     for name in phases:
         means = (column["seconds"].get(name) for _, column in columns)
-        table.add_row(printable(f"seconds: {name}"), *map(_number, means))
+        table.add_row(printable(f"mean seconds: {name}"), *map(_number, means))
     table.add_row("cached_share", *(_number(column["cached_share"]) for _, column in columns))
     console().print(table, soft_wrap=False)
     if summary["failed"]:

@@ -1,7 +1,7 @@
 """Makes `Settings` of what a user gave, whether as keywords, as flags or in a file."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 from msgspec.structs import asdict, fields
@@ -118,7 +118,9 @@ def _checked(setting: Declared, value: Any) -> Any:
         converted = convert(value, setting.type)
     except msgspec.ValidationError as error:
         remember({setting.name: value})  # which the error may quote
-        raise InputError(f"bad value for `{setting.name}`: {error}") from None
+        kind = get_args(setting.type)[0]
+        choices = f". It is one of {', '.join(get_args(kind))}" if get_origin(kind) is Literal else ""
+        raise InputError(f"bad value for `{setting.name}`: {error}{choices}") from None
     if setting.section:
         SECTIONS[setting.section](**{setting.field: converted})  # which has checks of its own
     return converted

@@ -175,6 +175,10 @@ class Policy(ABC):
     def place(self, key: str, server: int) -> None:  # noqa: B027
         """Send the episode's requests to the server that has this place in `cache_sizes`."""
 
+    def reroute(self, key: str) -> bool:
+        """Have a router choose a worker for the episode again. False if there is none to ask."""
+        return False
+
     def abort(self, key: str) -> None:  # noqa: B027
         """Ask the episode's running generation to return early with what it has."""
 

@@ -23,7 +23,7 @@ _MORE_CACHE = "a larger KV cache, more servers or shorter contexts"
 _DEADLINE = "--deadline (limits.deadline), which grades late episodes as they stand"
 #: For each phase, who takes its time and what to try.
 _ADVICE = {
-    "model": ("the model server", "a higher concurrency if it has room, or else more servers"),
+    "model": ("the model server", "more or faster servers, or a higher concurrency if tasks wait to begin"),
     "tools": ("the environment's steps", "faster steps, or a higher concurrency to overlap them"),
     "grade": ("the grader", "a faster grader, or more cores or workers for it"),
     "scorer": ("the scorer", "a smaller scorer, or more servers for it"),
@@ -84,7 +84,11 @@ def _cache(totals: TimeTotals) -> _Verdict | None:
     if (refilled := totals.refilled_tokens / totals.resent_tokens) < _MUCH_REFILLED:
         return None
     evidence = f"{refilled:.0%} of the tokens that an earlier turn had sent were prefilled again"
-    advice = _MORE_CACHE if totals.cached_tokens else "turning on the server's prefix cache"
+    advice = _MORE_CACHE
+    if not totals.cached_tokens:
+        advice = "turning on the server's prefix cache"
+    elif not paused:
+        advice = f"--schedule cache if it was off, a lower concurrency, {_MORE_CACHE}"
     return _Verdict("cache", subject, evidence, advice)
 
 

@@ -73,3 +73,18 @@ async def test_an_episode_goes_to_the_server_on_which_it_was_last_placed(smol):
                 for _ in range(turns):
                     await policy.generate(Request([1, 2], 1, key="episode"))
     assert (len(first.bodies), len(second.bodies)) == (1, 2)
+
+
+@pytest.mark.parametrize("is_router", [True, False])
+async def test_a_rerouted_episode_has_a_new_routing_key_from_then_on(smol, is_router):
+    with server(smol) as front:
+        front.routes |= {"/workers": {"workers": []}} if is_router else {}
+        async with aclosing(SGLangPolicy(front.url)) as policy:
+            await policy.start(smol)
+            request = Request([1, 2], 1, key="episode")
+            await policy.generate(request)
+            assert policy.reroute("episode") == is_router
+            await policy.generate(request)
+            await policy.generate(request)
+    first, second, third = (headers["X-SMG-Routing-Key"] for headers in front.headers)
+    assert first == "episode" and second == third and (second != first) == is_router

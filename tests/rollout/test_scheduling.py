@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import aiohttp
@@ -11,7 +12,7 @@ import openai
 import pytest
 
 from benchmarks.cache_loads import LOADS, TIGHT, Load, environment, play, tasks_of, words
-from rollgym import AgentEnv, Engine, Faults, Limits, Task, Trajectory
+from rollgym import AgentEnv, Engine, Faults, InputError, Limits, Task, Trajectory
 from rollgym.analysis.audit.checks import Audit
 from rollgym.concurrency.stopwatch import Stopwatch
 from rollgym.tools.workspace import Workspace
@@ -204,11 +205,21 @@ def test_a_server_that_tells_nothing_is_used_as_without_the_scheduler_and_the_lo
 def test_misses_that_no_pause_can_cure_cost_little(run):
     def round_robin(servers):
         turn = count()
-        return SimulatedPolicy(servers, route=lambda request: servers[next(turn) % 3])
+        return SimulatedPolicy(servers, route=lambda key: servers[next(turn) % 3])
 
     settings = {"cache": 4000, "servers": 3, "policy": round_robin, "concurrency": 20}
     load = replace(SMALL, turns=(8,) * 100)
     assert run(load, **settings).seconds < 1.2 * run(load, **settings, schedule="none").seconds
+
+
+def test_episodes_leave_a_routers_worker_that_is_too_full(run):
+    def crowding(servers):
+        spread = count()
+        route = cache(lambda key: servers[next(spread) % 4 if key[1] else 0])
+        return SimulatedPolicy(servers, route=route)
+
+    ours, free = (run(servers=4, policy=crowding, schedule=how) for how in ("cache", "none"))
+    assert all(server.prefilled for server in ours.servers) and ours.seconds < 0.7 * free.seconds
 
 
 def test_new_weights_empty_the_cache_without_shrinking_the_share(run):
@@ -376,3 +387,9 @@ def test_openais_client_tells_its_timeout(smol, monkeypatch):
     )
     play_agents(smol, by_openai, 1, 900, 7000, sizes=(1,))
     assert told == [7000]
+
+
+@pytest.mark.parametrize("value", ["off", False])
+def test_a_wrong_schedule_is_refused_with_the_right_ones(value):
+    with pytest.raises(InputError, match=r"`schedule`.* one of cache, none"):
+        Engine(SimulatedPolicy([]), environment(SMALL), schedule=value)

@@ -44,7 +44,7 @@ def test_the_seconds_cover_failed_episodes_and_no_older_records(capsys):
     assert (found["per_episode"]["model_seconds"], found["per_episode"]["tool_seconds"]) == (1, 2)
     print_summary(found)
     out = " ".join(capsys.readouterr().out.split())
-    assert "seconds: grade 3.500 cached_share 0.400" in out
+    assert "mean seconds: grade 3.500 cached_share 0.400" in out
 
 
 def test_a_replaced_episode_takes_its_time_with_it():

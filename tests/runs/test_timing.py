@@ -74,7 +74,7 @@ QUICK = [timed(0, model=2)] * 39
         ([timed(0, model=1, mine=3)], "run", "mine", "outside the timed phases"),
         ([timed(0, model=2, paused=4, tools=4)], "run", "cache", "room in it for 40%"),
         ([timed(0, model=1, paused=2, grade=7)], "run", "grade", "the grader"),
-        ([long_context(0, 10, 10, model=1)], "run", "cache", "prefilled again. Try a larger KV cache"),
+        ([long_context(0, 10, 10, model=1)], "run", "cache", "prefilled again. Try --schedule cache"),
         ([long_context(0, 0, 0, model=1)], "run", "cache", "turning on"),
         ([long_context(0, 10, 4000, model=1)], "run", "model", "the model server"),
         ([with_cache(episode(0, 1, *"abc", seconds={"model": 1}), 0, 0)], "run", "model", "server"),

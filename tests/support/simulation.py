@@ -10,7 +10,7 @@ import selectors
 import time
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -211,11 +211,15 @@ class SimulatedServer:
 
 
 class SimulatedPolicy(Policy):
-    """Writes words that its request's ids and seed decide, up to its cap. Several may share servers."""
+    """Writes words that its request's ids and seed decide, up to its cap. Several may share servers.
+
+    With `route`, it is behind a router, which gives a server for each routing key.
+    """
 
     def __init__(self, servers, tells=("size", "cached"), route=None):
         self.model, self.concurrency = "simulated", 512 * len(servers)
         self.servers, self.tells, self.route = servers, tells, route
+        self.moves = Counter()
         self._fleet = Fleet(patience=0)
         self._fleet.use(servers)
 
@@ -231,6 +235,10 @@ class SimulatedPolicy(Policy):
         if not self.route:
             self._fleet.place(key, server)
 
+    def reroute(self, key):
+        self.moves[key] += 1
+        return bool(self.route)
+
     def release(self, key):
         self._fleet.release(key)
 
@@ -240,7 +248,7 @@ class SimulatedPolicy(Policy):
 
     async def generate(self, request):
         async def attempt(server, pending):
-            server = self.route(request) if self.route else server
+            server = self.route((request.key, self.moves[request.key])) if self.route else server
             reply = self.reply_to(request)
             cached = await server.generate(request.ids, reply)
             return Generation(

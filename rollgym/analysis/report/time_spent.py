@@ -46,13 +46,15 @@ class TimeSpent(NamedTuple):
             SlowEpisode(episode, episode.seconds, episode.largest_phase, episode.largest_phase_seconds)
             for episode in heapq.nlargest(_SLOWEST_SHOWN, covered, key=lambda episode: episode.seconds)
         ]
+        # Their time would mostly be that of retries and timeouts.
+        mostly_failed = _failed(run) > len(run.episodes) / 2
         return cls(
             episodes=count,
             scope=_scope(run, count, is_timed),
             seconds=timing.spreads(),
             slowest=slowest,
             cached_share=run.timing.totals.cached_share,
-            bottleneck=bottleneck_of(run.timing, "run"),
+            bottleneck=None if mostly_failed else bottleneck_of(run.timing, "run"),
         )
 
     @property
@@ -74,13 +76,18 @@ class TimeSpent(NamedTuple):
         return found | {"slowest": slowest}
 
 
+def _failed(run: LoadedRun) -> int:
+    return sum(episode.status == "failed" for episode in run.episodes)
+
+
 def _scope(run: LoadedRun, count: int, is_timed: bool) -> str:
     if not is_timed:
         return (
             "These records time only the model and the tools. Resets and grades are in no figure, "
             "so what bounds this run cannot be told."
         )
-    scope = f"Seconds of an episode, over {count:,} episodes, failed ones included."
+    with_failed = ", failed ones included" if _failed(run) else ""
+    scope = f"Seconds of an episode, over {count:,} episodes{with_failed}."
     if older := len(run.episodes) - count:
         scope += f" {older:,} older records have no phases, and are left out."
     return scope

@@ -81,6 +81,8 @@ class SGLangPolicy(Policy):
         self._contexts = EncodedContexts()
         self._window: Window | None = None
         self._checks: dict[SGLangServer, ModelCheck] = {}
+        #: Those of the episodes that were rerouted. Any other's is its own key.
+        self._routing_keys: dict[str, str] = {}
 
     @property
     def borrows_ids(self) -> bool:  # type: ignore[override]
@@ -136,12 +138,18 @@ class SGLangPolicy(Policy):
     def place(self, key: str, server: int) -> None:
         self._fleet.place(key, server)
 
+    def reroute(self, key: str) -> bool:
+        if is_routed := any(server.is_router for server in self._servers):
+            self._routing_keys[key] = f"{key}-{os.urandom(4).hex()}"
+        return is_routed
+
     def abort(self, key: str) -> None:
         self._fleet.abort(key)
 
     def release(self, key: str) -> None:
         self._fleet.release(key)
         self._contexts.release(key)
+        self._routing_keys.pop(key, None)
 
     async def aclose(self) -> None:
         if self._clients:
@@ -175,7 +183,8 @@ class SGLangPolicy(Policy):
 
     async def _post(self, server: SGLangServer, body: dict[str, Any], request: Request) -> Generation:
         url = server.generate_url
-        reply = await refusals.post(self._http, url, body, headers={"X-SMG-Routing-Key": request.key})
+        headers = {"X-SMG-Routing-Key": self._routing_keys.get(request.key, request.key)}
+        reply = await refusals.post(self._http, url, body, headers=headers)
         await self._checks[server].confirm(self._http.connections)
         if reply.status != 200:
             parameters = body["sampling_params"]

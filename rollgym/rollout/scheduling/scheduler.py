@@ -127,7 +127,12 @@ class Ticket:
         assert self.server is not None
         self.requests, self.idle_since = self.requests - 1, self._scheduler.now()
         context = self.demand.contexts[key, role]
-        self.server.traffic.note_reply(context, reply, self.idle_since, is_full=self._scheduler.has_queue)
+        was_evicted = self.server.traffic.note_reply(
+            context, reply, self.idle_since, is_full=self._scheduler.has_queue
+        )
+        # A router's worker that is too full is also slow, so it would keep its episodes and gain more.
+        if was_evicted and self._scheduler.policy.reroute(key):
+            context.expected = 0
 
     def wake(self) -> None:
         """End any pause, as for an abort."""

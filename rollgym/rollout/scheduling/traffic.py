@@ -37,12 +37,15 @@ class Traffic:
 
     def note_reply(
         self, context: CachedContext, reply: Generation | None, now: float, *, is_full: bool
-    ) -> None:
-        """`reply` is None if the request failed. `is_full` says that episodes are waiting for room."""
+    ) -> bool:
+        """Returns whether most of the context had been evicted, although it had room.
+
+        `reply` is None if the request failed. `is_full` says that episodes are waiting for room.
+        """
         self.requests -= 1
-        expected, context.expected = context.expected, 0
+        expected, context.expected, missed = context.expected, 0, 0
         if reply is None or reply.finish == "abort" or not reply.ids:
-            return
+            return False
         cached = reply.cached_tokens
         # A server that does not say may have had all of a new context from other episodes.
         known = (expected or context.length) if cached is None else cached
@@ -57,3 +60,4 @@ class Traffic:
             self.share.note(CacheReply(now, expected, missed, held, self._added - context.added, is_full))
         context.expected, context.version = context.length, version
         context.held, context.added = self.held, self._added
+        return missed > expected / 2
