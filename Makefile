@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: install demo test test-real test-browser test-containers test-base-image test-agents test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-verl
+.PHONY: install demo test test-real test-browser test-containers test-base-image test-agents test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-scheduling benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
@@ -94,6 +94,10 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# RELEASE names a checkout of 55ec08d, which has no scheduler.
+benchmark-scheduling: .venv/.ready $(SGLANG_VENV)/.ready
+	ROLLGYM_TEST_SERVER=$(SGLANG_VENV) $(BIN)/python -m benchmarks.scheduling $(RELEASE)
 
 benchmark: .venv/.ready
 	$(BIN)/python -m benchmarks.engine

@@ -35,3 +35,9 @@ def test_older_records_show_their_segments_time_and_blame_nothing(cli, tmp_path)
     out = " ".join(cli("report", write_run(tmp_path / "run", [episode(1, 1, *"abc")]))[1].split())
     assert "model 66.7% 0.500" in out and "qa/1, sample 0: 0.750 s" in out
     assert "The server did not say" in out and "cannot be told" in out and "is bound by" not in out
+
+
+def test_nothing_is_blamed_where_most_episodes_failed(cli, tmp_path):
+    episodes = [timed(1, None, model=60), timed(2, None, model=60), timed(3, model=1)]
+    out = " ".join(cli("report", write_run(tmp_path / "run", episodes))[1].split())
+    assert "failed ones included" in out and "is bound by" not in out

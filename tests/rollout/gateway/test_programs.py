@@ -144,3 +144,14 @@ async def test_the_time_of_one_program_is_not_that_of_the_next(monkeypatch):
     monkeypatch.setattr(programs, "GRACE_SECONDS", 0.2)
     episode = await play(["Yes."], Two)
     assert (episode.reason, episode.reward, episode.metrics["program_errors"]) == ("deadline", 3, 1)
+
+
+async def test_a_pause_does_not_use_up_a_programs_time():
+    class Paused(AgentEnv):
+        async def solve(self, task, endpoint):
+            await post(endpoint, {"input": "Hi"}, "responses")
+            with self.rollgym_binding.tools.containers.stopwatch.during("paused"):
+                return (await self.run_program("sleep 0.7; exit 3", endpoint, seconds=0.1)).status
+
+    episode = await play(["Yes."], Paused)
+    assert (episode.status, episode.reward) == ("completed", 3)
