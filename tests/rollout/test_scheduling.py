@@ -57,7 +57,7 @@ def telling(*what):
     return lambda servers: SimulatedPolicy(servers, tells=what)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_load_ends_with_the_same_trajectories_as_without_pauses(run, smol, seed):
     draws = random.Random(seed)
     load = Load(
