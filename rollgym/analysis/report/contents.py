@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from rollgym.analysis.figures import Estimate, json_form
+from rollgym.analysis.report.checkpoints import checkpoint_steps
 from rollgym.analysis.report.comparison import RunComparison, compare
 from rollgym.analysis.report.diagnosis import Finding, diagnose
 from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
@@ -180,6 +181,11 @@ class Report(NamedTuple):
     @property
     def runs(self) -> list[LoadedRun]:
         return [part.run for part in self.parts]
+
+    @property
+    def checkpoints(self) -> list[int] | None:
+        """Each run's training step, if the runs evaluate checkpoints. They may come in any order."""
+        return checkpoint_steps(self.runs)
 
     @property
     def has_steps(self) -> bool:

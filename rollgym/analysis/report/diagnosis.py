@@ -40,9 +40,15 @@ class Finding(NamedTuple):
     title: str
     evidence: str
     examples: list[EpisodeSummary]
+    #: The name of the flag that it is about, if any, and every episode that has that flag.
+    flag: str | None = None
+    flagged: Sequence[EpisodeSummary] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"examples": [episode.label for episode in self.examples]}
+        return self._asdict() | {
+            "examples": [episode.label for episode in self.examples],
+            "flagged": [episode.label for episode in self.flagged],
+        }
 
 
 def diagnose(run: LoadedRun) -> list[Finding]:

@@ -66,6 +66,8 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     #: Hashes of the question and of the expected answer, where they are known.
     question: int | None = None
     truth: int | None = None
+    #: What a check or a scan found in it, by name, with a line of evidence.
+    flags: dict[str, str] = {}
     #: Where the whole line is.
     file: Path
     offset: int
