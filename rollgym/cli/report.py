@@ -1,21 +1,27 @@
 """rollgym report"""
 
 import json
+import signal
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from rollgym.cli.arguments import count_option
-from rollgym.cli.terminal import complain, print_table, say
+from rollgym.cli.terminal import complain, print_table, progress_bar, say
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
     from rollgym.analysis.report.comparison import RunComparison
     from rollgym.analysis.report.contents import Report, RunReport
+    from rollgym.analysis.report.reading import LoadedRun, RunReader
+    from rollgym.analysis.report.scanning import Scan
     from rollgym.analysis.report.time_spent import TimeSpent
 
 _CHANGES_SHOWN = 10
+_WATCHED_PAGE = "report.html"
 
 
 def report(
@@ -26,8 +32,27 @@ def report(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page, with an episode viewer.")
     ] = None,
-    metric: Annotated[str | None, Option(help="Tabulate and compare only this, such as exact_match.")] = None,
+    table: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the runs by source, as .csv, .md or .tex.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(help="Tabulate and compare only this, such as exact_match or pass@4.")
+    ] = None,
     passing: Annotated[float, Option(help="The reward that counts as a pass, for pass@k.")] = 1.0,
+    scan: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE.py:NAME",
+            help="Flag the episodes for which a function of a Trajectory, or a Judge, is true. Repeatable.",
+        ),
+    ] = None,
+    watch: Annotated[
+        bool,
+        Option(
+            "--watch",
+            help=f"Keep the page current until the runs end. It is DIR/{_WATCHED_PAGE} without --html.",
+        ),
+    ] = False,
     validation: Annotated[
         Path | None, Option(metavar="DIR", help="verl's validation dumps, for the first run.")
     ] = None,
@@ -37,24 +62,86 @@ def report(
     """Show what happened in some runs, and what looks wrong."""
     from rollgym.analysis.report.contents import Report
     from rollgym.analysis.report.page.document import render
-    from rollgym.analysis.report.reading import read_run
-    from rollgym.runs.output import check_output, open_output
+    from rollgym.analysis.report.reading import RunReader
+    from rollgym.analysis.report.scanning import load_scans
+    from rollgym.analysis.report.tables import table_writer
+    from rollgym.runs.output import check_output
 
+    first, *others = folders
     if html:
         check_output(html, runs=folders)
         if html.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{html}: a page is named .html")
-    first, *others = folders
-    runs = [read_run(first, [validation] if validation else []), *map(read_run, others)]
-    contents = Report.of(runs, metric or "reward", passing)
+    if table:
+        table_writer(table)
+        check_output(table, runs=folders)
+    readers = [RunReader(first, [validation] if validation else []), *map(RunReader, others)]
+    scans = load_scans(scan or [])
+
+    def report_on(runs: "list[LoadedRun]") -> Report:
+        for one in scans:
+            _cover(one, runs)
+        return Report.of(runs, metric or "reward", passing, [one.check for one in scans])
+
+    if watch:
+        contents = _watch(readers, report_on, html or first / _WATCHED_PAGE, browse)
+    else:
+        contents = report_on([reader.read() for reader in readers])
+    if contents is None:
+        return
     if as_json:
         print(json.dumps(contents.to_dict()))
     else:
         _print(contents, brief=metric is not None)
-    if html:
-        with open_output(html) as file:
-            file.write(render(contents, browse).encode(errors="replace"))
-        complain(f"wrote {html}")
+    if html and not watch:
+        _write(html, render(contents, browse))
+    if table:
+        _write(table, table_writer(table)(contents))
+
+
+def _write(path: Path, text: str) -> None:
+    from rollgym.runs.output import open_output
+
+    with open_output(path) as file:
+        file.write(text.encode(errors="replace"))
+    complain(f"wrote {path}")
+
+
+def _cover(scan: "Scan", runs: "list[LoadedRun]") -> None:
+    from rollgym.analysis.report.scanning import SCANS
+
+    for run in runs:
+        with progress_bar(scan.flag) as update:
+            cached = scan.cover(run, lambda done, total: update(done, total, 0))
+        if cached:
+            complain(f"{scan.flag}: {cached:,} verdicts came from the cache in {run.folder / SCANS}")
+
+
+def _watch(
+    readers: "list[RunReader]", report_on: "Callable[[list[LoadedRun]], Report]", path: Path, browse: int
+) -> "Report | None":
+    """Returns the last report, if there was one."""
+    from rollgym.analysis.report.following import follow
+    from rollgym.analysis.report.page.live import LivePage
+
+    latest = None
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with LivePage(path, browse) as page, suppress(KeyboardInterrupt):
+            for contents in follow(readers, report_on, lambda reason: complain(f"waiting: {reason}")):
+                page.show(contents)
+                if latest is None:
+                    complain(f"keeping {page.url} current; stop with Ctrl-C")
+                latest = contents
+                complain("; ".join(map(_state_of, contents.parts)))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return latest
+
+
+def _state_of(part: "RunReport") -> str:
+    titles = "".join(f". {finding.title}" for finding in part.findings)
+    return f"{part.run.name}: {len(part.run.episodes):,} episodes{titles}"
 
 
 def _print(contents: "Report", *, brief: bool) -> None:
@@ -73,13 +160,15 @@ def _print(contents: "Report", *, brief: bool) -> None:
         if part.time and not brief:
             _print_time(part.time, contents.time_title(part))
     for part in contents.parts:
-        if part.all_clear and not brief:
-            say(part.all_clear)
         prefix = f"{part.run.name}: " if len(contents.parts) > 1 else ""
         for finding in part.findings:
             say(f"\n{prefix}{finding.title}", "bold yellow")
             say(f"  {finding.evidence}")
             say(f"  For example: {'; '.join(episode.label for episode in finding.examples)}")
+            if finding.flag:
+                print_table(*part.shares_table(finding.flag))
+        if not part.findings:
+            say("\n".join(["", *part.coverage]))
 
 
 def _print_alerts(part: "RunReport") -> None:
@@ -106,6 +195,7 @@ def _print_time(time: "TimeSpent", title: str) -> None:
 
 
 def _print_changes(comparison: "RunComparison") -> None:
+    say("\n".join(["", *comparison.setup]))
     if not comparison.differences:
         say(f"\n{comparison.run}: no task in common")
         return

@@ -31,16 +31,17 @@ class Line(NamedTuple, Generic[T]):
 
 
 def read_json_lines(
-    path: Path, decode: Callable[[bytes], T], *, torn_anywhere: bool = False
+    path: Path, decode: Callable[[bytes], T], *, torn_anywhere: bool = False, start: int = 0
 ) -> Iterator[Line[T]]:
     """Decode each line that is not blank. A missing file has no lines.
 
     Only the last line may be torn, unless `torn_anywhere` says that writers go on after one.
+    `start` is the offset of the first line to read, from which the lines are then numbered.
     """
     if not path.exists():
         return
-    offset = 0
     with path.open("rb", buffering=_READ_BUFFER) as file:
+        offset = file.seek(start)
         for number, data in enumerate(file, 1):
             if not data.isspace():
                 try:

@@ -15,7 +15,7 @@ from rollgym.tools.tool import RESERVED_TAGS, RESULT_TAGS, BuiltInTool, Result, 
 
 _ANNOUNCEMENT = "From now on you can also call these tools."
 #: How models' own formats start a call, up to the tool's name.
-_NATIVE_CALL = re.compile(
+NATIVE_CALL = re.compile(
     r"""
       # A JSON object with a name and arguments, in either order
       ["'](?:tool_)?name["']\s*:\s*["'](?P<json>[\w.-]+)["']\s*,\s*["'](?:arguments|parameters)["']
@@ -139,7 +139,7 @@ def tag_call(text: str, tools: Sequence[Tool]) -> tuple[Call, ...]:
 
 def stray_call(reply: str, tools: Sequence[Tool], withheld: Sequence[Tool] = ()) -> tuple[Call, ...]:
     """A call that cannot run, and is no answer: one in the model's own format, or to a `withheld` tool."""
-    named = [found[str(found.lastgroup)].removesuffix(".call") for found in _NATIVE_CALL.finditer(reply)]
+    named = [found[str(found.lastgroup)].removesuffix(".call") for found in NATIVE_CALL.finditer(reply)]
     for tool in tools:
         if tool.name in named:
             return (Call(tool.name, error=f"that call was not run. Write it as {_usage(tool)}"),)

@@ -2,27 +2,34 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rollgym.analysis.figures import Estimate, json_form
+from rollgym.analysis.figures import json_form
 from rollgym.analysis.report.checkpoints import checkpoint_steps
 from rollgym.analysis.report.comparison import RunComparison, compare
-from rollgym.analysis.report.diagnosis import Finding, diagnose
-from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
+from rollgym.analysis.report.diagnosis.checks import Check, diagnose
+from rollgym.analysis.report.diagnosis.finding import Finding
+from rollgym.analysis.report.flags import FlaggedShare, flagged_shares, shares_table
+from rollgym.analysis.report.headline import MEAN_OF_SOURCES, Headline, latest_sources
+from rollgym.analysis.report.reading import LoadedRun
 from rollgym.analysis.report.statistics import (
     Cell,
     Figures,
+    Mean,
+    PassRate,
+    Statistic,
     at_last_step,
     bounds_of,
     figures,
     graded,
     grouped,
-    mean_of_ranges,
+    groups_of,
+    has_pass_rates,
     noted,
     sections,
 )
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.analysis.report.time_spent import TimeSpent
 from rollgym.core.ranges import Range, range_assumes
 from rollgym.core.secrets.hiding import hide
@@ -106,27 +113,46 @@ class RunReport(NamedTuple):
     last_steps: dict[str, LastStep]
     failures: Failures | None
     findings: list[Finding]
+    #: For each check, how many episodes it could look at.
+    checked: dict[str, int]
+    #: For each flag that a finding is about.
+    shares: dict[str, list[FlaggedShare]]
     time: TimeSpent | None
 
     @classmethod
-    def of(cls, run: LoadedRun, passing: float, bounds: dict[str, Range]) -> "RunReport":
+    def of(
+        cls,
+        run: LoadedRun,
+        statistic: Statistic,
+        passing: float,
+        bounds: dict[str, Range],
+        scans: Sequence[Check],
+    ) -> "RunReport":
         pooled, last_steps = {}, {}
         for name, episodes in sections(run.episodes).items():
-            pooled[name] = figures(episodes, passing, bounds)
+            pooled[name] = figures(episodes, passing, bounds, statistic)
             latest = at_last_step(episodes)
             if latest[0].step is not None:
-                last_steps[name] = LastStep(latest[0].step, figures(latest, passing, bounds))
-        return cls(run, pooled, last_steps, failures_of(run), diagnose(run), TimeSpent.of(run))
+                last_steps[name] = LastStep(latest[0].step, figures(latest, passing, bounds, statistic))
+        findings, checked = diagnose(run, scans)
+        shares = {one.flag: flagged_shares(run.episodes, one.flag) for one in findings if one.flag}
+        return cls(run, pooled, last_steps, failures_of(run), findings, checked, shares, TimeSpent.of(run))
 
     @property
-    def all_clear(self) -> str | None:
-        """What to say if the diagnosis found nothing. Failures and missing episodes are faults too."""
-        count = len(graded(self.run.episodes))
-        if self.findings or not count:
-            return None
-        if self.failures or self.run.unfinished:
-            return f"No other known fault shows in the {count:,} graded episodes of {self.run.name}."
-        return f"None of the known faults shows in {self.run.name}."
+    def coverage(self) -> list[str]:
+        """What the diagnosis looked for and did not find, and what it had nothing to look for in."""
+        looked = [f"{name} (in {count:,})" for name, count in self.checked.items() if count]
+        unseen = [name for name, count in self.checked.items() if not count]
+        outcome = (
+            f"Checked in {self.run.name}" if self.findings else f"No finding in {self.run.name}. Checked"
+        )
+        lines = [f"{outcome}: {'; '.join(looked)}."]
+        if unseen:
+            lines.append(f"Not checked, since no episode is of that kind: {'; '.join(unseen)}.")
+        return lines
+
+    def shares_table(self, flag: str) -> tuple[str, list[str], list[tuple[str, list[str]]]]:
+        return shares_table(flag, self.shares[flag])
 
     def pooled_cell(self, section: str, metric: str) -> Cell:
         found = self.sections.get(section)
@@ -137,18 +163,14 @@ class RunReport(NamedTuple):
             return self.last_steps[section].cell(metric)
         return None
 
-    def mean_of_sources(self, metric: str) -> Cell:
-        """The mean of the sources' means, if there are several and each has the metric."""
-        sources = {episode.source for episode in self.run.episodes}
-        found = [self.sections[name] for name in sources if name in self.sections]
-        means = [source.means[metric].mean for source in found if metric in source.means]
-        if not len(means) == len(sources) > 1:
-            return None
-        ranges = (
-            source.ranges.get(metric, Range(mean, mean)) for source, mean in zip(found, means, strict=True)
-        )
-        possible = mean_of_ranges(ranges)
-        return noted(Estimate(fmean(means)), None, possible if possible.low < possible.high else None)
+    def means_of_sources(self, statistic: Statistic) -> dict[str, Headline]:
+        """For each split that has several sources, by the row's name. In training, at their last steps."""
+        means = {}
+        for split, sources in latest_sources(self.run.episodes):
+            if len(sources) > 1:
+                name = f"{split}: {MEAN_OF_SOURCES}" if split else MEAN_OF_SOURCES
+                means[name] = Headline.of(list(sources.values()), statistic)
+        return means
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -158,25 +180,55 @@ class RunReport(NamedTuple):
             "sections": json_form(self.sections),
             "last_steps": json_form(self.last_steps),
             "findings": [finding.to_dict() for finding in self.findings],
+            "checked": self.checked,
+            "flagged": json_form(self.shares),
             "time": self.time.to_dict() if self.time else None,
         }
+
+
+class NoSuchMetric(InputError):
+    """No episode has it so far."""
+
+
+def _pass_rate(name: str, passing: float, episodes: list[EpisodeSummary], metrics: Iterable[str]) -> PassRate:
+    named = re.fullmatch(r"pass@([1-9]\d{0,8})", name)
+    if not has_pass_rates(episodes) or not named:
+        others = ", and pass@k" if has_pass_rates(episodes) else ""
+        raise NoSuchMetric(f"no episode has the metric {name!r}; there are {', '.join(metrics)}{others}")
+    return PassRate(int(named[1]), passing)
 
 
 class Report(NamedTuple):
     parts: list[RunReport]
     #: What the overviews and the comparisons are about.
-    metric: str
+    statistic: Statistic
     comparisons: list[RunComparison]
     #: For the reward and each metric, what a failed episode of any of the runs could have reached.
     bounds: dict[str, Range]
 
     @classmethod
-    def of(cls, runs: Sequence[LoadedRun], metric: str, passing: float) -> "Report":
-        bounds = bounds_of([episode for run in runs for episode in run.episodes])
-        if metric not in bounds:
-            raise InputError(f"no episode has the metric {metric!r}; there are {', '.join(bounds)}")
-        comparisons = [compare(runs[0], other, metric, bounds[metric]) for other in runs[1:]]
-        return cls([RunReport.of(run, passing, bounds) for run in runs], metric, comparisons, bounds)
+    def of(
+        cls, runs: Sequence[LoadedRun], metric: str, passing: float, scans: Sequence[Check] = ()
+    ) -> "Report":
+        episodes = [episode for run in runs for episode in run.episodes]
+        bounds = bounds_of(episodes)
+        statistic = (
+            Mean(metric, bounds[metric])
+            if metric in bounds
+            else _pass_rate(metric, passing, episodes, bounds)
+        )
+        for run in runs if isinstance(statistic, PassRate) else ():
+            if (most := max(map(len, groups_of(run.episodes)))) < statistic.k:
+                raise NoSuchMetric(
+                    f"{metric} needs {statistic.k} samples of a task, and {run.name} has {most}"
+                )
+        comparisons = [compare(runs[0], other, statistic) for other in runs[1:]]
+        parts = [RunReport.of(run, statistic, passing, bounds, scans) for run in runs]
+        return cls(parts, statistic, comparisons, bounds)
+
+    @property
+    def metric(self) -> str:
+        return self.statistic.name
 
     @property
     def runs(self) -> list[LoadedRun]:
@@ -223,9 +275,10 @@ class Report(NamedTuple):
             pooled.append((section, [part.pooled_cell(section, metric) for _, part, metric in columns]))
             if any(section in part.last_steps for part in self.parts):
                 last.append((section, [part.last_step_cell(section, metric) for _, part, metric in columns]))
-        averages: list[Cell] = [part.mean_of_sources(metric) for _, part, metric in columns]
-        if any(average is not None for average in averages):
-            pooled.append(("mean of sources", averages))
+        averages = [part.means_of_sources(self._statistic_named(metric)) for _, part, metric in columns]
+        for name in dict.fromkeys(name for means in averages for name, one in means.items() if one.mean):
+            cells = [_headline_cell(means.get(name)) for means in averages]
+            (last or pooled).append((name, cells))
         if not last:
             return [(self.metric, names, pooled)]
         return [
@@ -256,16 +309,22 @@ class Report(NamedTuple):
                 title += ", at each task's last step"
             rows: list[Row] = []
             for name in found.differences | found.ranges:
-                counts = [count.get(name, 0) for count in (found.tasks, found.fell, found.rose)]
+                cells: list[Cell] = [count.get(name, 0) for count in (found.tasks, found.fell, found.rose)]
+                cells.append(noted(found.differences.get(name), None, found.ranges.get(name)))
                 rows.append(
-                    (name, [*counts, noted(found.differences.get(name), None, found.ranges.get(name))])
+                    (name, [*cells, found.env_differences.get(name)] if found.env_differences else cells)
                 )
-            tables.append((title, ["paired tasks", "fell", "rose", self.metric], rows))
+            metrics = [self.metric, "env_reward"] if found.env_differences else [self.metric]
+            tables.append((title, ["paired tasks", "fell", "rose", *metrics], rows))
         return tables
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "runs": [part.to_dict() for part in self.parts],
+            "runs": [
+                part.to_dict() | {"means_of_sources": json_form(part.means_of_sources(self.statistic))}
+                for part in self.parts
+            ],
+            "checkpoints": self.checkpoints,
             "comparisons": json_form(self.comparisons),
             "bounds": json_form(self.bounds),
         }
@@ -273,6 +332,13 @@ class Report(NamedTuple):
     @property
     def _sections(self) -> list[str]:
         return list(dict.fromkeys(name for part in self.parts for name in part.sections))
+
+    def _statistic_named(self, name: str) -> Statistic:
+        return (
+            self.statistic
+            if name == self.metric
+            else Mean(name, self.bounds.get(name, self.bounds["reward"]))
+        )
 
     def _overview_columns(self) -> list[tuple[str, RunReport, str]]:
         """Each column's name, run and metric. Beside a reward stand the environment's and the roles'."""
@@ -285,3 +351,10 @@ class Report(NamedTuple):
                 roles = sorted({role for episode in part.run.episodes for role in episode.role_rewards})
                 columns += ((f"as {role}", part, f"{role}/reward") for role in roles)
         return columns
+
+
+def _headline_cell(headline: Headline | None) -> Cell:
+    if headline is None or headline.mean is None:
+        return None
+    possible = headline.possible
+    return noted(headline.mean, None, possible if possible and possible.low < possible.high else None)

@@ -8,15 +8,15 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from rollgym.analysis.figures import Estimate, doublings, estimate
-from rollgym.analysis.report.reading import EpisodeSummary
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.ranges import Range, mean_range, reward_bounds
 from rollgym.envs.code.grader import VERDICTS
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 ALL = "all"
-#: For each of a task's groups, its size and how many of it passed.
-_Tally = list[tuple[int, int]]
+#: A source and a task's id.
+TaskKey = tuple[str, str]
 
 
 class Noted(NamedTuple):
@@ -116,9 +116,7 @@ def bounds_of(episodes: Sequence[EpisodeSummary]) -> dict[str, Range]:
     return {name: reward_bounds(value_of(episode, name) for episode in episodes) for name in names}
 
 
-def task_ranges(
-    tasks: Iterable[list[EpisodeSummary]], metric: str, bounds: Range
-) -> dict[tuple[str, str], Range]:
+def task_ranges(tasks: Iterable[list[EpisodeSummary]], metric: str, bounds: Range) -> dict[TaskKey, Range]:
     """What each task's mean could be. A source whose graded episodes all lack the metric is left out."""
     tasks = list(tasks)
     scored = graded(episode for episodes in tasks for episode in episodes)
@@ -150,7 +148,63 @@ def ranges_of(
     return _open(ranges)
 
 
-def figures(episodes: Sequence[EpisodeSummary], passing: float, bounds: Mapping[str, Range]) -> Figures:
+class PassRate(NamedTuple):
+    """pass@k, where an episode passes if the environment's own reward is at least `passing`."""
+
+    k: int
+    passing: float
+
+    @property
+    def name(self) -> str:
+        return f"pass@{self.k}"
+
+    def means(self, tasks: Iterable[list[EpisodeSummary]]) -> dict[TaskKey, float]:
+        """Each task's, over its graded episodes."""
+        return self._rates(map(graded, tasks), failure_passes=False)
+
+    def ranges(self, tasks: Iterable[list[EpisodeSummary]]) -> dict[TaskKey, Range]:
+        """What each task's could be, if its failed episodes had been graded."""
+        tasks = list(tasks)
+        worst, best = (self._rates(tasks, failure_passes=passes) for passes in (False, True))
+        return {task: Range(least, best[task]) for task, least in worst.items()}
+
+    def _rates(self, tasks: Iterable[list[EpisodeSummary]], *, failure_passes: bool) -> dict[TaskKey, float]:
+        def passed(episode: EpisodeSummary) -> bool:
+            reward = episode.reward if episode.env_reward is None else episode.env_reward
+            return failure_passes if reward is None else reward >= self.passing
+
+        rates = {}
+        for episodes in tasks:
+            groups = (group for group in groups_of(episodes) if len(group) >= self.k)
+            if chances := [pass_at(self.k, len(group), sum(map(passed, group))) for group in groups]:
+                rates[episodes[0].task] = sum(chances) / len(chances)
+        return rates
+
+
+class Mean(NamedTuple):
+    """The mean of the reward or of a metric. `bounds` are what a failed episode could have reached."""
+
+    name: str
+    bounds: Range
+
+    def means(self, tasks: Iterable[list[EpisodeSummary]]) -> dict[TaskKey, float]:
+        return task_means(tasks, self.name)
+
+    def ranges(self, tasks: Iterable[list[EpisodeSummary]]) -> dict[TaskKey, Range]:
+        return task_ranges(tasks, self.name, self.bounds)
+
+
+#: What a report tabulates and compares.
+Statistic = Mean | PassRate
+
+
+def figures(
+    episodes: Sequence[EpisodeSummary],
+    passing: float,
+    bounds: Mapping[str, Range],
+    wanted: Statistic | None = None,
+) -> Figures:
+    """`wanted` may be a pass@k for another k than the usual ones."""
     scored = graded(episodes)
     counts = {"tasks": len({episode.task for episode in episodes}), "episodes": len(episodes)}
     statuses = Counter(episode.status for episode in episodes)
@@ -162,13 +216,13 @@ def figures(episodes: Sequence[EpisodeSummary], passing: float, bounds: Mapping[
     if set(VERDICTS) <= set(names):
         counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
     tasks = by_task(scored)
-    columns = {name: list(task_means(tasks, name).values()) for name in ("reward", *names)}
+    rates = _pass_rates(scored, passing, wanted)
+    statistics = (Mean("reward", bounds["reward"]), *rates, *(Mean(name, bounds[name]) for name in names))
+    columns = {statistic.name: list(statistic.means(tasks).values()) for statistic in statistics}
     ranges = ranges_of(episodes, names, bounds)
-    # A ranked list has its own pass@k. An estimate for another k would read as one of that series.
-    if not any(name.startswith("pass@") for name in names):
-        rates, rate_ranges = _pass_figures(episodes, passing)
-        columns = {"reward": columns["reward"], **rates, **columns}
-        ranges |= rate_ranges
+    if len(scored) < len(episodes):
+        possible = {rate.name: rate.ranges(by_task(episodes)).values() for rate in rates}
+        ranges |= _open({name: mean_of_ranges(some) for name, some in possible.items() if some})
     usage_names = dict.fromkeys(name for episode in scored for name in episode.usage)
     usage = {name: fmean(e.usage[name] for e in scored if name in e.usage) for name in usage_names}
     if any(episode.sequences > 1 for episode in scored):
@@ -193,7 +247,7 @@ def by_task(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
     return list(grouped(episodes, lambda episode: episode.task).values())
 
 
-def task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[tuple[str, str], float]:
+def task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[TaskKey, float]:
     """Each task's mean over those of its episodes that have the metric."""
     means = {}
     for episodes in tasks:
@@ -203,40 +257,21 @@ def task_means(tasks: Iterable[list[EpisodeSummary]], metric: str) -> dict[tuple
     return means
 
 
-def _pass_figures(
-    episodes: Sequence[EpisodeSummary], passing: float
-) -> tuple[dict[str, list[float]], dict[str, Range]]:
-    """Each task's pass@k over its graded episodes, and the range that failed ones leave their mean."""
+def groups_of(episodes: Iterable[EpisodeSummary]) -> list[list[EpisodeSummary]]:
+    return list(grouped(episodes, lambda episode: episode.group_key).values())
 
-    def passed(episode: EpisodeSummary) -> bool:
-        reward = episode.reward if episode.env_reward is None else episode.env_reward
-        return reward is not None and reward >= passing
 
-    scored = graded(episodes)
-    if any(episode.role_rewards for episode in scored):  # whose mean is no mark that could be passed
-        return {}, {}
-    tallies = _tallies(scored, passed)
-    sizes = Counter(size for task in tallies for size, _ in task)
+def has_pass_rates(episodes: Sequence[EpisodeSummary]) -> bool:
+    """Not if a ranked list has its own pass@k, or the reward is a mean of roles, which is no mark to pass."""
+    names = {name for episode in episodes for name in episode.metrics}
+    return not (any(name.startswith("pass@") for name in names) or any(e.role_rewards for e in episodes))
+
+
+def _pass_rates(scored: Sequence[EpisodeSummary], passing: float, wanted: Statistic | None) -> list[PassRate]:
+    sizes = Counter(map(len, groups_of(scored))) if has_pass_rates(scored) else Counter()
     usual_size = max(sizes, key=lambda size: (sizes[size], size), default=0)
-    ks = {f"pass@{k}": k for k in doublings(usual_size)}
-    ranges = {}
-    if len(scored) < len(episodes):
-        worst, best = _tallies(episodes, passed), _tallies(episodes, lambda e: e.reward is None or passed(e))
-        ranges = {
-            name: Range(fmean(_pass_rates(worst, k)), fmean(_pass_rates(best, k))) for name, k in ks.items()
-        }
-    return {name: _pass_rates(tallies, k) for name, k in ks.items()}, _open(ranges)
-
-
-def _tallies(episodes: Iterable[EpisodeSummary], passed: Callable[[EpisodeSummary], bool]) -> list[_Tally]:
-    tasks = (grouped(some, lambda episode: episode.group_key).values() for some in by_task(episodes))
-    return [[(len(group), sum(map(passed, group))) for group in groups] for groups in tasks]
-
-
-def _pass_rates(tallies: list[_Tally], k: int) -> list[float]:
-    """Each task's pass@k. A group with fewer than k episodes has no part in it."""
-    chances = ([pass_at(k, size, passes) for size, passes in tally if size >= k] for tally in tallies)
-    return [sum(some) / len(some) for some in chances if some]
+    ks = {*doublings(usual_size), *([wanted.k] if sizes and isinstance(wanted, PassRate) else ())}
+    return [PassRate(k, passing) for k in sorted(ks)]
 
 
 def _open(ranges: dict[str, Range]) -> dict[str, Range]:

@@ -4,7 +4,8 @@ import heapq
 from typing import Any, NamedTuple
 
 from rollgym.analysis.figures import json_form
-from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
+from rollgym.analysis.report.reading import LoadedRun
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.runs.bottleneck import Bottleneck, bottleneck_of
 from rollgym.runs.timing import Spread
 

@@ -21,7 +21,7 @@ _IMPORTERS = ("import_module", "__import__", "importorskip")
 
 
 def parse(source: str) -> ast.Module | None:
-    """For a row's source only: the policy's is never parsed outside the sandbox."""
+    """None if it is no Python. A grade parses the policy's source only in the sandbox."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)

@@ -6,7 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from rollgym.analysis.report.diagnosis import diagnose
+from rollgym.analysis.report.diagnosis.checks import diagnose
 from rollgym.analysis.report.reading import read_run
 from tests.support import write_rows
 from tests.support.runs import episode, prose, training, write_run
@@ -20,7 +20,7 @@ def rising(progress):
 def found(tmp_path):
     def found(*parts):
         run = read_run(write_run(tmp_path, [record for part in parts for record in part]))
-        findings = diagnose(run)
+        findings = diagnose(run).findings
         assert all(finding.examples and finding.evidence for finding in findings)
         return {finding.kind: finding for finding in findings}
 
@@ -210,4 +210,4 @@ def test_a_source_with_smaller_rewards_is_searched_too(found):
 def test_copies_in_verls_dumps_are_told_from_right_answers(tmp_path, output, truth, score, flagged):
     rows = ({"input": f"q{n}", "output": output(n), "gts": truth(n), "score": score(n)} for n in range(1, 41))
     write_rows(tmp_path / "1.jsonl", rows)
-    assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path))}) == flagged
+    assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path)).findings}) == flagged

@@ -7,8 +7,8 @@ from math import hypot, sqrt
 from statistics import fmean
 from typing import NamedTuple
 
-from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.analysis.report.statistics import graded, grouped
+from rollgym.analysis.report.summaries import EpisodeSummary
 
 Measure = Callable[[EpisodeSummary], float | None]
 # How far a change must stand out. Several things are tested on every run, so 2 would raise false alarms.
