@@ -29,7 +29,10 @@ class ToolError(RollgymError):
 
 
 class TooLong(RollgymError):
-    """The model wrote more than a service can read. The episode is truncated, and graded."""
+    """The model wrote more than a service can read.
+
+    From `astep`, the episode is truncated and graded. From `agrade`, it earns the `forfeit_reward`.
+    """
 
 
 class EpisodeFailed(RollgymError):

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def best_of(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder with several episodes a task.")],
     others: Annotated[
-        list[Path] | None, Argument(metavar="[OTHER]...", help="Runs to show beside it.")
+        list[Path] | None,
+        Argument(metavar="[OTHER]...", help="Runs to compare with it, on the tasks that they share."),
     ] = None,
     scorer: Annotated[str | None, Option(metavar="SPEC", help=DECLARED["scorer"].about.help)] = None,
     scorer_format: flags.ScorerFormatName = None,
@@ -30,18 +31,27 @@ def best_of(
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     reuse_scores: Annotated[
-        bool, Option("--reuse-scores", help="The scorer and its data are unchanged.")
+        bool,
+        Option("--reuse-scores", help="Take the cached scores, since the scorer and its data are unchanged."),
     ] = False,
-    env: Annotated[str | None, Option(help="An environment to say which answers are the same.")] = None,
-    seed: Annotated[int, Option(help="For the subsets that vote.")] = 0,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf to draw.")] = None,
+    env: Annotated[str | None, Option(help="The environment whose same_answer compares answers.")] = None,
+    seed: Annotated[int, Option(help="Draws the subsets that vote, where there are over 128.")] = 0,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Draw the curves in a .png, .svg or .pdf. Needs the plot extra."),
+    ] = None,
     winners: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each task's pick, as `export` does.")
+        Path | None,
+        Option(metavar="FILE", help="Export each task's pick, right or wrong, with ids and messages."),
     ] = None,
     rule: Annotated[str, Option(help="For --winners: best, majority or weighted.")] = "best",
-    as_json: Annotated[bool, Option("--json", help="Print the figures as one object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as one JSON object.")] = False,
 ) -> None:
-    """Show true reward against N, for picking by a scorer and by votes."""
+    """Show true reward against N, for picking by a scorer and by votes.
+
+    A second table gives the mean score of the scorer's picks, the tokens sampled for one pick, and the KL
+    bound.
+    """
     from rollgym.analysis.best_of.candidates import read_candidates, read_groups
     from rollgym.analysis.best_of.curve import analyse, check_plot, draw, picked_records
     from rollgym.analysis.figures import json_form

@@ -43,6 +43,10 @@ class About(NamedTuple):
 class Limits(Struct, frozen=True, kw_only=True):
     """The caps on an episode's turns, tokens and time. One left unset is the environment's default.
 
+    An episode that reaches `turns`, `tokens`, `turn_tokens`, `context` or `deadline` is truncated and graded.
+    `deadline` does not count pauses, or the time between an abort and its resume. The first turn always
+    begins, and a running one finishes. `tool_seconds` is 600 by default.
+
     `overlong` says what becomes of a prompt over `prompt_tokens`: an error, which is the default; its task
     is filtered out; or it is cut on the left, on the right or in the middle.
 
@@ -57,12 +61,14 @@ class Limits(Struct, frozen=True, kw_only=True):
     tokens: Annotated[int | None, About("Tokens in a response, observations included.", "max_tokens")] = None
     turn_tokens: Annotated[int | None, About("Tokens in one generation.", "max_turn_tokens")] = None
     observation_tokens: Annotated[
-        int | None, About("Tokens in one observation.", "max_observation_tokens")
+        int | None,
+        About("Tokens in one observation, with its markup. More are cut.", "max_observation_tokens"),
     ] = None
     context: Annotated[int | None, About("Tokens in prompt and response together.", "max_context")] = None
-    tool_seconds: Annotated[float | None, About("Time for one tool call.", "max_tool_seconds", EVERYONE)] = (
-        None
-    )
+    tool_seconds: Annotated[
+        float | None,
+        About("Seconds for one tool call, or one try at a retriever's URL.", "max_tool_seconds", EVERYONE),
+    ] = None
     deadline: Annotated[float | None, About("Seconds after which an episode takes no further turn.")] = None
     prompt_tokens: Annotated[int | None, About("Tokens in a prompt.", "max_prompt_tokens")] = None
     overlong: Annotated[
@@ -137,8 +143,8 @@ def check_extra_parameters(names: Iterable[str]) -> None:
 class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are sampled. A temperature left unset is the environment's default, and 0 is greedy.
 
-    `extra` holds further sampling parameters for an SGLang server, under its own names. Those that the
-    engine controls, such as `temperature` and `max_new_tokens`, are refused there.
+    `extra` holds further sampling parameters for SGLang or vLLM, under the server's own names. Those that
+    the engine controls, such as `temperature` and `max_new_tokens`, are refused there.
     """
 
     temperature: Annotated[
@@ -148,7 +154,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
         1.0
     )
     top_k: Annotated[int | None, About("Sample among the N likeliest tokens.", used_by=RUN)] = None
-    extra: Annotated[dict[str, Any], About("Further parameters for SGLang.", "sampling_extra", RUN)] = {}
+    extra: Annotated[dict[str, Any], About("Parameters for SGLang or vLLM.", "sampling_extra", RUN)] = {}
 
     def __post_init__(self) -> None:
         if self.temperature is not None and not 0 <= self.temperature < math.inf:
@@ -182,7 +188,12 @@ class Faults(Struct, frozen=True):
     ] = "stop"
     episode_seconds: Annotated[
         float | None,
-        About("An episode that takes longer fails.", "max_episode_seconds", MANY_EPISODES, decides=False),
+        About(
+            "Seconds after which an episode is cancelled, and fails.",
+            "max_episode_seconds",
+            MANY_EPISODES,
+            decides=False,
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -219,15 +230,21 @@ class Settings(Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[
         Any,
         About(
-            "The model whose tokenizer and template to use. By default, the policy's.",
+            "The model or folder whose tokenizer and template to use. By default, the policy's.",
             None,
             EVERYONE - TRAINERS,
             decides=False,
         ),
     ] = None
-    seed: Annotated[int | None, About("Makes the run repeatable.", used_by=RUN)] = None
+    seed: Annotated[int | None, About("Makes the run repeatable. Random by default.", used_by=RUN)] = None
     concurrency: Annotated[
-        _Count | None, About("The most episodes at once: 512 a server, 16 for hf:.", None, RUN, decides=False)
+        _Count | None,
+        About(
+            "The most episodes at once in each stream or group: 512 a server, 16 for hf:.",
+            None,
+            RUN,
+            decides=False,
+        ),
     ] = None
     schedule: Annotated[
         Literal["cache", "none"],
@@ -253,23 +270,33 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     expand: Annotated[_Count, About("Next steps to try for each branch.", used_by=RUN, needs="step_beam")] = 4
     #: Each is a name or a function.
-    shape: Annotated[tuple[Any, ...], About("A built-in or file.py:function that reshapes each reward.")] = ()
+    shape: Annotated[
+        tuple[Any, ...], About("A built-in or file.py:function that changes or masks each reward.")
+    ] = ()
 
     group_shape: Annotated[
         tuple[Any, ...],
         About("A file.py:function that reshapes a group's rewards together.", used_by=MANY_EPISODES),
     ] = ()
     retries: Annotated[
-        Annotated[int, Meta(ge=0)], About("Further tries after an outage.", None, TRAINERS, decides=False)
+        Annotated[int, Meta(ge=0)],
+        About("Further tries for an episode that an outage failed.", None, TRAINERS, decides=False),
     ] = 2
-    record: Annotated[str | None, About("A run folder for some episodes.", None, TRAINERS, decides=False)] = (
-        None
-    )
+    record: Annotated[
+        str | None,
+        About("A run folder in which to record some of the groups.", None, TRAINERS, decides=False),
+    ] = None
     record_share: Annotated[
         _Share, About("The share of groups to record.", None, TRAINERS, decides=False, needs="record")
     ] = 0.05
     constrained_logprobs: Annotated[
-        bool, About("Accept constrained decoding.", None, TRAINERS, decides=False)
+        bool,
+        About(
+            "Accept constrained decoding, and use a grammar for an agent's JSON.",
+            None,
+            TRAINERS,
+            decides=False,
+        ),
     ] = False
     patience: Annotated[
         Annotated[float, Meta(ge=0)],

@@ -36,13 +36,15 @@ class Engine:
     """Plays episodes of an environment with a policy, many at once.
 
     Use it as `async with Engine(policy, env) as engine`. Entering checks all that can be checked early.
+    Leaving it, or cancelling a coroutine, aborts the requests on the server.
 
     `policy` is an SGLang URL or several, `vllm:URL`, `openai:URL`, `hf:MODEL`, `script:FILE`,
-    `file.py:Class`, a `Policy` or a `ChatModel`.
+    `file.py:Class`, a `Policy` or a `ChatModel`. `env` is a name, a class or the result of `make_env`.
 
     The keywords are the settings: `limits`, `sampling`, `faults`, `calls`, `template_args`, `tokenizer`,
     `seed`, `concurrency`, `schedule`, `max_failures`, `scorer`, `scorer_weight`, `step_separator`,
     `step_beam`, `expand`, `shape` and `group_shape`. One that could have no effect is refused.
+    `scorer` may also be a `Scorer` or a mapping of its arguments, and `tokenizer` a transformers tokenizer.
     """
 
     def __init__(
@@ -142,10 +144,13 @@ class Engine:
         """Play one episode, or go on with an aborted one. A finished `resume` is returned as it is.
 
         Once `should_abort()` is true, the episode ends as `aborted`, in mid-turn if it is generating.
+        That is asked before each generation, and every 0.1 s during one.
+
         `sampling`, `seed` and each limit that is set replace the engine's, for this episode. A task's
         episodes with the same `group_seed`, which is `seed` by default, get the same environment seed.
         With neither, the engine's seed gives new draws each time that the same sample is played.
-        `key` names the episode to the server's router.
+        `key` names the episode to the server's router, and must differ from every other running episode's.
+        `concurrency` does not cap calls of this method.
         """
         self._refuse_group_shape(task, "run")
         own: dict[str, Any] = {"sampling": sampling, "limits": limits, "seed": seed, "key": key}
@@ -170,7 +175,7 @@ class Engine:
         group_seed: int | None = None,
         earlier: Earlier | None = None,
     ) -> AsyncGenerator[Trajectory, None]:
-        """Play `n` episodes of each task, and yield them as they finish.
+        """Play `n` episodes of each task, and yield them as they finish. The tasks are read lazily.
 
         An episode whose (source, task_id, sample) is in `skip` is not played.
 

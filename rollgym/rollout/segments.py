@@ -90,7 +90,8 @@ class EnvSegment(_Segment, frozen=True, kw_only=True, tag="env"):
     """An observation."""
 
     origin: ClassVar[Literal["env"]] = "env"
-    #: How many tokens a limit removed.
+    #: How many tokens a limit removed. Text of over 131,072 characters is tokenised only until it is well
+    #: past the limit, so this is then an estimate, and `messages` hold only that part.
     cut: int = 0
     #: Empty if it continues the assistant's turn.
     messages: tuple[Message, ...] = ()
@@ -115,12 +116,15 @@ def out_of_loss(segment: Segment) -> Segment:
 class ExactTokens(Struct, frozen=True, kw_only=True):
     """A prompt and the segments after it. Ids, mask and log-probs are derived, so they cannot disagree."""
 
+    #: The prompt's ids. A stored line has them as `prompt_ids`.
     prompt: tuple[int, ...] = ()
+    #: The response, divided into the policy's turns and the environment's observations.
     segments: tuple[Segment, ...] = ()
-    #: The prompt before any template, and the tools as they were described to it for native calls.
+    #: The prompt before any template.
     messages: tuple[Message, ...] = ()
+    #: The tools as they were described to the template, for native calls.
     tools: tuple[dict[str, Any], ...] = ()
-    #: Whose tokens they are, for an agent with several roles.
+    #: Whose tokens they are, for an agent with several roles. A stored line leaves out the default.
     role: str = MAIN_ROLE
 
     @property

@@ -80,18 +80,30 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     """
 
     format: ClassVar[int] = FORMAT
+    #: The task's id.
     task_id: str
+    #: The data set that the task came from.
     source: str
+    #: Which of the task's episodes this is, from 0.
     sample: int
+    #: How it ended: `completed`, `truncated`, `aborted` or `failed`.
     status: Status
+    #: What went wrong in a failed episode. For a truncated one, the limit: `turns`, `tokens`, `context`,
+    #: `deadline`, or `environment` for one of the environment's own.
     reason: str | None = None
     #: Whose fault it is that the episode failed. Only a service's is worth another try at once.
     fault: Fault | None = None
+    #: The reward after any scorer and shape, or None if the episode was not graded.
     reward: float | None = None
+    #: What the reward is made of: the `grade`; the `environment`'s reward, which adds the turns'; a scorer's
+    #: `score`, `scorer_weight` and `scorer_overlong`; whether it was `shaped`; the reward `before_group`
+    #: shapes; and whether it was `masked_by_group`.
     reward_parts: RewardParts | None = None
-    #: Each trained role's own reward and its parts, if `solve` gave those. `reward` is then their mean.
+    #: Each trained role's own reward, if `solve` gave those. `reward` is then their mean.
     role_rewards: dict[str, float] = msgspec.field(default_factory=dict)
+    #: The parts of each of the `role_rewards`. A stored line has these two fields only if they are filled.
     role_parts: dict[str, RewardParts] = msgspec.field(default_factory=dict)
+    #: Named numbers that are reported beside the reward, and are not trained on.
     metrics: dict[str, float] = msgspec.field(default_factory=dict)
     #: What the environment paid for each turn of a graded episode, less a scorer's share.
     turn_rewards: tuple[float, ...] = ()
@@ -99,11 +111,13 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     notes: dict[str, str] = msgspec.field(default_factory=dict)
     #: Whether a shape masked the episode. It keeps its reward, but has no part in training.
     left_out: bool = False
-    #: Each turn as the environment got it.
+    #: Each turn as the environment got it: its `text`, and any `calls`, `finish` and `thinking`.
     actions: tuple[Action, ...] = ()
-    #: The task's own words, the policy's final answer, and the task's answer as short text.
+    #: The task's own words.
     question: str | None = None
+    #: The policy's final answer.
     answer: str | None = None
+    #: The task's answer as text, cut to about 1,000 characters.
     gold: str | None = None
     #: In a mix, the name of the route that played it.
     environment: str | None = None
@@ -116,12 +130,18 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     #: Wall time: the `total`, and the parts of it that went to `reset`, `model`, `tools`, `grade` and more.
     #: `tools/NAME` is the time of all calls to that tool.
     seconds: dict[str, float] = msgspec.field(default_factory=dict)
+    #: The sequences after the first. Each also has its `cause`, the `observation` that answered the turn
+    #: before it, and `thinking` if it begins inside a thought. A role's has its `role` and `trained`.
     later_sequences: tuple[EpisodeSequence, ...] = ()
+    #: The state from which an aborted episode goes on.
     checkpoint: Checkpoint | None = None
-    #: Where the episode stands in a training record. `launch` counts the trainer's starts, from 1.
+    #: In a training record, the trainer's step.
     step: int | None = None
+    #: In a training record, the name of the episode's group.
     group: str | None = None
+    #: In a training record, `train` or `validation`.
     split: str | None = None
+    #: In a training record, which start of the trainer played it, counted from 1.
     launch: int | None = None
 
     def __post_init__(self) -> None:
@@ -187,7 +207,10 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
         return bool(self.messages) and not self.prompt
 
     def masked(self) -> "Trajectory":
-        """A copy whose tokens so far stay out of the loss, as for resuming under new weights."""
+        """A copy whose tokens so far stay out of the loss, as for resuming under new weights.
+
+        Their log-probs are kept.
+        """
         return with_turns(self, out_of_loss)
 
     def to_json(self) -> str:

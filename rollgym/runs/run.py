@@ -63,7 +63,7 @@ class Run:
         return read_episodes(self.folder)
 
     def table(self) -> "pyarrow.Table":
-        """A row for each episode, with its outcome, usage and metrics. `.to_pandas()` makes a DataFrame.
+        """A PyArrow table of each episode's outcome, usage and metrics. `.to_pandas()` makes a DataFrame.
 
         A metric is null where an episode lacks it. One named like another column gets the prefix `metric_`.
         """

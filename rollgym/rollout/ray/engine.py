@@ -23,6 +23,7 @@ class RayEngine:
 
     `address` is a cluster's, "auto" or "local"; a Ray that is already connected is used as it is. By default
     there is a worker for each node, and at least two. With none ready for `patience` seconds, it gives up.
+    `gpus` is each worker's share of the GPUs, for an `hf:` model or a retriever's encoder.
     """
 
     def __init__(
