@@ -12,10 +12,15 @@ from rollgym.errors import InputError
 def add_sids(
     model: Annotated[str, Argument(help="A model's name or folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to make.")],
-    catalog: Annotated[Path | None, Option(metavar="FILE", help="By default, OpenOneRec's tokens.")] = None,
+    catalog: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="The items and their semantic IDs. By default, OpenOneRec's codes are added."
+        ),
+    ] = None,
     tokenizer_only: Annotated[bool, Option("--tokenizer-only", help="Leave the weights out.")] = False,
 ) -> None:
-    """Copy a model, with a token for each semantic ID code."""
+    """Copy a model, with a token for each semantic ID code. The new embeddings are untrained."""
     from rollgym.policies.hf.policy import load_model
     from rollgym.policies.tokenizer import BYTES, Tokenizer
     from rollgym.rollout.sid_tokens import add_sid_tokens

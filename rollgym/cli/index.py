@@ -19,7 +19,11 @@ if TYPE_CHECKING:
     from rollgym.retrieval.encoder import Encoding
 
 SearchParameters = Annotated[
-    str | None, Option("--search", help="FAISS's, by default nprobe=32 or efSearch=128.")
+    str | None,
+    Option(
+        "--search",
+        help="FAISS's search parameters. By default the index folder's, or nprobe=32 or efSearch=128.",
+    ),
 ]
 
 
@@ -30,24 +34,45 @@ class Method(StrEnum):
 
 def index(
     context: typer.Context,
-    corpus: Annotated[Path, Argument(help="Rows of {id, contents} or {title, text}.")],
+    corpus: Annotated[Path, Argument(help="The passages, as rows of {id, contents} or {title, text}.")],
     out: Annotated[Path, Option(metavar="DIR", help="The index folder to make.")],
-    method: Annotated[Method | None, Option(help="By default bm25, or dense with --faiss.")] = None,
-    model: Annotated[str | None, Option(help="The encoder. By default intfloat/e5-small-v2.")] = None,
-    pooling: Annotated[str | None, Option(help="mean or cls. By default the encoder's own.")] = None,
-    normalize: Annotated[bool | None, Option(help="Whether vectors get length 1.")] = None,
-    query_prefix: Annotated[str | None, Option(help="By default the encoder's own.")] = None,
-    passage_prefix: Annotated[str | None, Option(help="By default the encoder's own.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="Of a text. By default the encoder's own.")] = None,
-    factory: Annotated[str | None, Option(help="FAISS's: Flat, the default, HNSW32, IVF4096,PQ48…")] = None,
-    sample: Annotated[int | None, Option(min=1, help="Vectors to train on, by default 262144.")] = None,
+    method: Annotated[
+        Method | None, Option(help="How to rank passages. By default bm25, or dense with --faiss.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="A dense index's encoder. By default intfloat/e5-small-v2.")
+    ] = None,
+    pooling: Annotated[
+        str | None,
+        Option(help="How tokens become one vector: mean or cls. By default the encoder's own, or mean."),
+    ] = None,
+    normalize: Annotated[
+        bool | None,
+        Option(help="Whether vectors get length 1. By default as the encoder says, or else they do."),
+    ] = None,
+    query_prefix: Annotated[
+        str | None, Option(help="The text before each query. By default the encoder's own, or none.")
+    ] = None,
+    passage_prefix: Annotated[
+        str | None, Option(help="The text before each passage. By default the encoder's own, or none.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The longest input. By default the encoder's own, up to 512.")
+    ] = None,
+    factory: Annotated[
+        str | None, Option(help="A FAISS factory string, such as HNSW32 or IVF65536,PQ96. By default Flat.")
+    ] = None,
+    sample: Annotated[
+        int | None,
+        Option(min=1, help="Vectors to train on, by default 262144. IVF wants at least 39 for each list."),
+    ] = None,
     search: SearchParameters = None,
     faiss: Annotated[
-        Path | None, Option(metavar="FILE", help="Adopt this index, and encode nothing.")
+        Path | None, Option(metavar="FILE", help="Adopt this FAISS index of the corpus, and encode nothing.")
     ] = None,
     columns: ColumnNames = None,
 ) -> None:
-    """Index a corpus for search-r1. The same command again resumes."""
+    """Index a corpus for search-r1. After an interruption, the same command resumes."""
     from rollgym.retrieval.building import build_index, stored_encoding
     from rollgym.retrieval.index import Recipe
 

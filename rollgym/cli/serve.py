@@ -16,19 +16,25 @@ from rollgym.errors import InputError
 
 def serve(
     index: Annotated[Path, Argument(help="An index folder, a small corpus, or a FAISS file with --corpus.")],
-    host: Annotated[str, Option(help="There is no login, so widen this with care.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    host: Annotated[
+        str, Option(help="The address to listen on. There is no login, so widen it with care.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")] = 8000,
     corpus: Annotated[Path | None, Option(metavar="FILE", help="A FAISS file's passages.")] = None,
     model: Annotated[str | None, Option(help="A FAISS file's encoder.")] = None,
     search: SearchParameters = None,
-    top_k: Annotated[int, count_option("For requests that give no topk.")] = 3,
-    max_top_k: Annotated[int, count_option("The largest topk.")] = 100,
-    max_queries: Annotated[int, count_option("In one request.")] = 8192,
-    max_body_mb: Annotated[int, count_option("In one request.")] = 16,
-    max_passages: Annotated[int, count_option("A request's queries times its topk.")] = 100_000,
-    max_reply_mb: Annotated[int, count_option("In one reply.")] = 128,
-    queue: Annotated[int, count_option("Distinct queries that may wait. Beyond that, 503.")] = 16384,
-    cache_mb: Annotated[int, Option(min=0, help="For recent answers.")] = 64,
+    top_k: Annotated[int, count_option("Passages for each query, if a request gives no topk.")] = 3,
+    max_top_k: Annotated[int, count_option("The largest topk. Beyond that, 400.")] = 100,
+    max_queries: Annotated[int, count_option("Queries in one request. Beyond that, 413.")] = 8192,
+    max_body_mb: Annotated[int, count_option("The size of one request. Beyond that, 413.")] = 16,
+    max_passages: Annotated[
+        int, count_option("A request's queries times its topk. Beyond that, 413, before any search.")
+    ] = 100_000,
+    max_reply_mb: Annotated[int, count_option("The size of one reply. Beyond that, 413.")] = 128,
+    queue: Annotated[
+        int, count_option("Distinct queries that may wait. Beyond that, 503 with Retry-After.")
+    ] = 16384,
+    cache_mb: Annotated[int, Option(min=0, help="The size of the cache of recent answers.")] = 64,
 ) -> None:
     """Serve an index as Search-R1's POST /retrieve."""
     from rollgym.retrieval.building import cached_index, index_for

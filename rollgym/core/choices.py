@@ -15,25 +15,29 @@ _REMEMBERED_PREFIXES = 1 << 14
 
 
 class Choices(NamedTuple):
-    """A closed set of outputs, to which a turn can be constrained.
+    """A closed set of outputs, to which a turn can be constrained."""
 
-    Each row of `table` is one output, as indexes into `markers`. A marker must be one token.
-    """
-
+    #: The texts that the outputs are made of. Each must be one token.
     markers: Sequence[str]
+    #: A row for each output, which holds indexes into `markers`.
     table: Table
 
 
 @dataclass(frozen=True)
 class DistinctGroup:
-    """A group of `size` episodes that share their start, and then each take a different choice.
+    """A group of episodes that share their start, and then each take a different choice.
 
-    They share all that comes before their first turn with choices.
+    The start is all that comes before their first turn with choices.
 
-    The choices are the best of a beam, or a sample without replacement.
+    Ask one engine for the samples 0 to `size - 1` with the same `group_seed`, in any order or all at once.
+    An abort returns all the waiting members, which then resume the one start. A failed member's retry gets
+    the same choice. Asking again for a finished member begins a new group, and so does asking for a member
+    of a forgotten group: an engine remembers the last 1,024 unfinished ones.
     """
 
+    #: How many episodes a group has.
     size: int
+    #: `beam` takes the best choices of a beam search, and `sample` samples them without replacement.
     draw: GroupDraw = "beam"
 
 

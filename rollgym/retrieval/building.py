@@ -1,4 +1,8 @@
-"""Builds an index folder, in stages that a killed build need not repeat."""
+"""Builds an index folder, in stages that a killed build need not repeat.
+
+Encoding and tokenising save their progress as they go. The first stage, which copies the corpus, and the
+last, which assembles the index, start over.
+"""
 
 import os
 import shutil

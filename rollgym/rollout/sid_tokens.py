@@ -12,9 +12,10 @@ from rollgym.envs.recsys.sids import ONEREC, ONEREC_CODES
 
 
 def add_sid_tokens(tokenizer: Any, catalog: str | PathLike[str] | None = None, model: Any = None) -> int:
-    """Add a catalogue's tokens, or else OpenOneRec's, to a transformers tokenizer. Returns how many are new.
+    """Add a token for each semantic ID code to a transformers tokenizer, and return how many are new.
 
-    A `model` gets embeddings for them, which need training.
+    The codes are those of the `catalog` file, or else OpenOneRec's 3 levels of 8,192. A `model` gets
+    embeddings for them, which need training.
     """
     if catalog is None:
         markers = [ONEREC.token(level, n) for level in range(ONEREC.levels) for n in range(ONEREC_CODES)]

@@ -23,10 +23,11 @@ def search_tool(
     name: str = "search",
     device: str | None = None,
 ) -> Tool:
-    """A tool that shows the `top_k` passages of a corpus file, an index folder or a /retrieve URL.
+    """Make a tool that shows the `top_k` passages of a corpus file, an index folder or a /retrieve URL.
 
     `concurrency` caps the searches in flight, and `rate` those a second. A URL is retried for `patience`
-    seconds, and after that it is an outage. `device` is where the encoder of a dense index runs.
+    seconds, and after that it is an outage. `device` is where the encoder of a dense index runs. `name` is
+    the tool's name, and so its tag.
     """
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}")

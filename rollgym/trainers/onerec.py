@@ -18,7 +18,8 @@ def compute_score(
 ) -> dict[str, float]:
     """Grade a response in place of OpenOneRec's own reward function, and return the same six values.
 
-    `options` are those of `recsys`, and start from its `openonerec` preset.
+    `options`, which verl takes from `reward_kwargs`, are those of `recsys`, and start from its `openonerec`
+    preset. A ground truth without a SID raises an error, where OpenOneRec's function gives 0.
     """
     options = {"preset": "openonerec", **options}
     scores = verl.compute_score(data_source, solution_str, ground_truth, None, env="recsys", **options)

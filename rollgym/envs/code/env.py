@@ -35,16 +35,30 @@ from rollgym.tools.tool import BuiltInTool, Tool
 class CodeOptions(Struct, frozen=True):
     """The options of the `code` environment."""
 
+    #: How many of a task's tests to run. A number takes those with the longest inputs.
     tests: int | str = "all"
+    #: The time limit for each test. A whole `check` function or test file is one test.
     seconds: Annotated[float, Meta(gt=0, le=86400)] = 6.0
+    #: The memory limit for each test.
     memory_mb: Annotated[int, Meta(ge=64)] = 1024
+    #: `all` pays 1 if every test passes, and stops at the first failure. `fraction` runs every test and pays
+    #: the share passed.
     reward: Literal["all", "fraction"] = "all"
+    #: Ignore case when comparing. A row's `ignore_case` column outranks this.
     ignore_case: bool = False
+    #: A Python file whose `check(input, expected, output)` judges each output. A row's own checker outranks
+    #: this.
     checker: str | None = None
+    #: Let the model run code and the public tests before it submits.
     multi_turn: bool = False
+    #: The sandbox's guards that the machine may lack, such as `files,network`.
     unguarded: str | tuple[str, ...] = ()
+    #: Lowers the number of programs that run at once, which is one for each CPU.
     concurrency: Annotated[int, Meta(ge=1)] | None = None
+    #: Run asserts in the solution's process, so that they can patch and seed it. A solution can then cheat,
+    #: so do not train with this.
     same_process: bool = False
+    #: Installed packages that solutions and tests may use, besides the sandbox's common ones.
     packages: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -63,16 +63,24 @@ def find_penalties(game_steps: int, env: gymnasium.Env[Any, Any]) -> Penalties:
 
 
 class GameOptions(Struct, frozen=True):
-    #: A registered id. `package.module:ID` or `file.py:ID` first imports what registers it.
+    """The options of the `gymnasium` environment."""
+
+    #: A registered id. `package.module:ID` or `file.py:ID` first imports the code that registers it, which on
+    #: Ray must be on every node.
     id: str = ""
-    #: For `gymnasium.make`.
+    #: The arguments of `gymnasium.make`, such as `max_episode_steps`.
     kwargs: dict[str, Any] = {}
-    #: What the model is told of the game, and the names of its discrete actions. By default, the game's own.
+    #: What the model is told about the game. By default it is the first paragraph of the game's docstring, if
+    #: that has an `## Action Space` section as Gymnasium's own games do. No other docstring is shown.
     rules: str | None = None
+    #: Names for the discrete actions, in order. By default they come from the game's `get_action_meanings()`,
+    #: its enum `actions`, or its docstring's `## Action Space` section.
     actions: tuple[str, ...] = ()
-    #: What a turn with no legal action is paid. By default the game's worst step, or 0 if no step is charged.
+    #: What a turn with no legal action is paid. By default it is the game's worst step, or 0 if no step is
+    #: charged.
     illegal_reward: float | None = None
-    #: What an unfinished game is paid for each turn left. By default the same, and its worst ending once.
+    #: What an unfinished game is paid for each turn left. By default it is the game's worst step, and its
+    #: worst ending is added once.
     unplayed_reward: float | None = None
 
 

@@ -130,7 +130,10 @@ def _primed(tree: Tree) -> Tree:
 
 
 def _points(tree: Tree) -> Iterator[dict[str, Fraction]]:
-    """Values for the variables, of all sizes and both signs, and around the formula's steps if it has any."""
+    """Values for the variables, of all sizes and both signs, and around the formula's steps if it has any.
+
+    The letters that usually count things get whole numbers, as do all those of a factorial or a binomial.
+    """
     names, used = sorted(variables(tree)), functions(tree)
     whole = [name for name in names if name in ("k", "m", "n", "N") or used & _COUNTING]
     draw = random.Random(0)

@@ -1,4 +1,8 @@
-"""Decides whether an answer says what the gold one does."""
+"""Decides whether an answer says what the gold one does.
+
+Each is first read as a kind of thing, and then compared by that kind's rule. Where a notation has two
+readings and the question does not settle it, the answer is not paid.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -31,11 +31,18 @@ _RULE = "Solve the problem step by step. End with the answer alone in \\boxed{}.
 class MathOptions(Struct, frozen=True):
     """The options of the `math` environment."""
 
+    #: Offer the Python tool. The `math` extra installs SymPy for it.
     python: bool = False
+    #: Offer the Python tool, and keep its variables and files through an episode.
     python_state: bool = False
+    #: The sandbox's guards that the machine may lack, such as `files,network`.
     unguarded: str | tuple[str, ...] = ()
+    #: Also accept an answer on a line that starts with this, such as `A:` or `####`.
     answer_line: Annotated[str, Meta(min_length=1)] | None = None
+    #: The CPU time for comparing an answer. One that needs more, or too large a number, is wrong, and sets
+    #: the metric `verify_timeout`.
     verify_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
+    #: Installed packages that the Python tool may use, besides the sandbox's common ones.
     packages: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -44,24 +44,52 @@ _Count = Annotated[int, Meta(ge=1)]
 class RecOptions(Struct, frozen=True):
     """The options of the `recsys` environment."""
 
+    #: The file that lists the items and their semantic IDs (SIDs).
     catalog: str | None = None
+    #: A file of `{item: {title}}`, or of rows with both. The thought may then use `<lookup>SID</lookup>` and
+    #: `<search>words</search>`.
     titles: str | None = None
+    #: A task file whose histories give the items' popularity, in place of the catalogue's counts. A
+    #: sequence's last two items are not counted.
     popularity: str | None = None
+    #: Which of a sequence's items to predict: `test` the last, `validation` the one before it, and `train`
+    #: each earlier one.
     split: Split = "test"
+    #: How many of a user's latest items to show, for a row without a prompt.
     history: _Count = 20
+    #: The prompt of a row that has none. The user's items replace `{history}`.
     template: str = "A user chose these items, oldest first:\n{history}\nWhich item will they choose next?"
+    #: Whether SIDs stand between `<|sid_begin|>` and `<|sid_end|>`, or `<|item_begin|>` and `<|item_end|>`.
+    #: By default they stand as in the row.
     markers: bool | None = None
+    #: Whether the model thinks before it answers.
     think: bool = True
+    #: The most tokens in a turn of thought. A thought that uses them up is closed for the model.
     think_tokens: _Count | None = None
+    #: `think` or `no_think`, which adds `/think` or `/no_think` to each user message.
     switch: Literal["think", "no_think"] | None = None
+    #: End the prompt with an empty thought and the begin marker.
     force_prefix: bool = False
+    #: The default for the setting of this name, which limits a prompt's tokens.
     max_prompt_tokens: _Count | None = None
+    #: The default for the setting of this name, which filters or cuts a longer prompt.
     overlong: Overlong | None = None
+    #: Sample only SIDs that are in the catalogue.
     constrained: bool = False
+    #: Rank this many items after one thought, by beam search. It is for evaluation, and trainers refuse it.
     beam: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    #: `openonerec` trains on `pass_at_1`, and makes that and `hit_reward` 0 without both think tags.
+    #: `openonerec-135` trains on `partial_hit_reward`, with the levels earning 1, 3 and 5.
     preset: Preset | None = None
+    #: The metric to train on. By default it is the preset's, or else `prefix_credit`.
     reward: str | None = None
+    #: Make a task's episodes a group of this size, in which all share one thought and each ends in a
+    #: different item.
     group: Annotated[int, Meta(ge=2, le=100_000)] | None = None
+    #: How a group's items are drawn. `beam` takes the best by the model's own log-probs, so temperature,
+    #: top-p and top-k apply only to the thought. `sample` draws without replacement from the constrained,
+    #: tempered distribution, by stochastic beam search. It refuses top-p and top-k, and is the beam at
+    #: temperature 0.
     group_draw: GroupDraw = "beam"
 
     def __post_init__(self) -> None:

@@ -29,16 +29,29 @@ _Share = Annotated[float, Meta(ge=0, lt=1)]
 class SearchOptions(Struct, frozen=True):
     """The options of the `search-r1` environment."""
 
+    #: A corpus file, an index folder or a `/retrieve` URL. With `none`, searches find nothing.
     retriever: str | None = None
+    #: How many passages a search shows.
     top_k: Annotated[int, Meta(ge=1)] = 3
+    #: How many model-written worked examples, up to 3, go before a question that has no `prompt`. Small
+    #: models need them.
     examples: Annotated[int, Meta(ge=0, le=len(prompt.EXAMPLES))] = 0
+    #: `paper` gives the settings and the reward of Search-R1's evaluation script.
     preset: Literal["paper"] | None = None
+    #: What a wrong answer earns in a valid format, and what a right one loses in an invalid format.
     format_reward: _Share = 0.0
+    #: What a wrong answer in a valid format earns besides, if a retrieved passage held a gold answer.
     retrieval_reward: _Share = 0.0
+    #: The least that a wrong answer earns, unless it is empty.
     answer_reward: _Share = 0.0
+    #: How many requests to a URL each process may have in flight.
     retriever_concurrency: Annotated[int, Meta(ge=1)] = 256
+    #: How many requests a second each process may send to a URL. By default there is no limit.
     retriever_rate: Annotated[float, Meta(gt=0)] | None = None
+    #: For how many seconds a URL is retried before the episode fails.
     retriever_patience: Annotated[float, Meta(ge=0)] = 20.0
+    #: Where the encoder of a dense index folder runs: by default on CUDA, MPS or else the CPU. If you set it,
+    #: the vectors stay on the CPU. A trainer needs it for such a folder.
     retriever_device: str | None = None
 
     def __post_init__(self) -> None:

@@ -27,8 +27,13 @@ def python_tool(
 ) -> Tool:
     """Make a tool that runs the model's Python in the sandbox.
 
-    With `state`, variables and files last through an episode. `packages` names installed packages that the
-    code may use besides the common ones, such as NumPy and SymPy.
+    With `state`, variables and files last through an episode. `seconds` is the time limit for each call,
+    which the engine's `tool_seconds` can lower. `memory_mb` is the address space that a program may use,
+    beyond that of the interpreter when it starts.
+
+    `unguarded` names the sandbox's guards that the machine may lack. `packages` names installed packages
+    that the code may use besides the common ones, such as NumPy and SymPy. `name` is the tool's name, and
+    so its tag.
     """
     caps, waived = Caps(seconds=seconds, memory_mb=memory_mb), parse_names(unguarded)
     named = packages if isinstance(packages, str) else tuple(packages)
