@@ -26,10 +26,20 @@ def check(
     ] = None,
     nodes: Annotated[int, count_option("With several, a loopback address fails the check.")] = 1,
     limit: Annotated[int | None, count_option("Read only the first N rows of each file.")] = None,
-    seconds: Annotated[float, Option(min=0, help="How long each route may take to open.")] = 30.0,
+    seconds: Annotated[float, Option(min=0, help="How long a route or a scorer may take to open.")] = 30.0,
     columns: ColumnNames = None,
 ) -> None:
-    """Check a trainer's rollgym settings, rows and services, before a GPU is taken."""
+    """Check a trainer's rollgym settings, rows and services, before a GPU is taken.
+
+    Each environment, tool server and scorer must open, search-r1's retriever must answer, and `record` must
+    be writable. Every row must be readable and have a route, and the call tags that its prompt asks for must
+    agree with `calls`. A plain mapping's rows are also checked by TRL's rules, if they have a `prompt`.
+
+    An address in an environment's code is tried, but is not checked for loopback. A column that is renamed
+    here needs the new name in the trainer's rows too.
+
+    The exit status is 0 if the check passed, 1 if it failed, and 2 if a file cannot be read.
+    """
     from rollgym.runs.runner import run_on_fast_loop
     from rollgym.trainers.check.checking import Check
 

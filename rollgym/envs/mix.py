@@ -17,21 +17,29 @@ MIX = "mix"
 
 
 class MixOptions(Struct, frozen=True):
-    #: The settings of a route for each source or glob, or the YAML or JSON file that holds them.
+    """The options of `mix`, which sends each row to an environment by the row's source."""
+
+    #: A mapping from each source or glob to its route, or the YAML or JSON file that holds one.
+    #: Paths in it are relative to the working directory.
     routes: Any = None
 
 
 class RouteSettings(Struct, frozen=True, kw_only=True):
-    #: A name, a class or a spec.
+    """The keys of one route of a mix. Its environment's default temperature holds unless the run sets one."""
+
+    #: A built-in's name, `file.py:Class`, `package.module:Class`, a class or an `EnvSpec`.
     env: Any
+    #: That environment's options.
     options: dict[str, Any] | None = None
+    #: Limits that outrank the run's and the environment's. A trainer's response length still caps them.
     limits: Any = None
-    #: A format's name, or a function.
+    #: The call format's name, or a function. By default the run's if the environment has tools, else `tags`.
     calls: Any = None
-    #: Each is one shape or a list of them. An empty list turns off those of the whole mix.
+    #: A shape or a list of them, in place of the run's. An empty list gives the route none.
     shape: Any = None
+    #: A group shape or a list of them, in place of the run's. An empty list gives the route none.
     group_shape: Any = None
-    #: What the route's metrics are reported under.
+    #: What the route's metrics are reported under. By default its environment's name, such as `math`.
     name: str | None = None
 
 

@@ -46,9 +46,10 @@ class TrainingRecord:
         split: Split = "train",
         rewards: Sequence[float | None] | None = None,
     ) -> None:
-        """Record some episodes of a step. Those of one task form a group.
+        """Record all these episodes of a step. Those of one task form a group.
 
-        Give `rewards` if the loop trains on others than the episodes' own. None there masks an episode.
+        `split` is "train" or "validation". Give `rewards` if the loop trains on others than the episodes'
+        own. None there masks an episode. Roles' own rewards can be changed only by a shape.
         """
         if not self._is_open:
             raise RuntimeError("the record is not open; use it in `with`")

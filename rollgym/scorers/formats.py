@@ -17,17 +17,23 @@ class ScorerFormat(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     With a `step_tag` there is a score for each step, and otherwise one for the whole response.
     """
 
-    #: "chat" is the scorer's own chat template, and "pair" its tokenizer's two segments.
+    #: Text with `{response}` in it, and perhaps `{question}`. "chat" is the scorer's own chat template, and
+    #: "pair" its tokenizer's two segments.
     template: str = "chat"
+    #: A system message, for the template "chat".
     system: str | None = None
+    #: What goes after each step.
     step_tag: str | None = None
-    #: Between a tag and the next step.
+    #: What goes between a tag and the next step.
     step_joiner: str = ""
-    #: Good, then bad. The score is the first one's share of the two, as the next token after a tag.
+    #: A good token and a bad one. The score is the good one's share of their probability, after a tag.
     candidates: tuple[str, str] | None = None
-    #: Else a classifier's head is read: its one raw output, or this class's probability. By default the last.
+    #: Without `candidates`, the class whose probability is the score, by name or number. The default is the
+    #: last. A head with one output gives that output as it is.
     label: int | str | None = None
+    #: A limit on the input, below the model's own.
     max_tokens: int | None = None
+    #: Whether an input over the limit is `cut` into overlapping windows, or raises an `error`.
     overlong: Literal["cut", "error"] = "cut"
 
     def __post_init__(self) -> None:

@@ -38,8 +38,9 @@ _SHORTEST_WINDOW = 64
 
 
 class Score(NamedTuple):
-    """A scorer's verdict on one transcript. `value` is the `steps` reduced to one number."""
+    """A scorer's verdict on one transcript."""
 
+    #: The `steps` reduced to one number. It is 0 for a response without steps.
     value: float
     #: One for each step, or a single one from an outcome model.
     steps: tuple[float, ...]
@@ -54,6 +55,10 @@ class Scorer(SharedResource):
 
     `model` is `hf:MODEL`, an SGLang URL, `file.py:function`, `package.module:function`, or a function
     from a `Transcript` to a number or to one for each step. A `Judge` is such a function.
+
+    `format` is a built-in's name, a YAML or JSON file, a mapping or a `ScorerFormat`. `reduce` makes one
+    value of the steps' scores: `min`, `last`, `mean` or `product`. `tokenizer` replaces the model's own.
+    `device` and `dtype` are for `hf:`, and `patience` is the seconds for which a server is tried again.
     """
 
     def __init__(

@@ -96,13 +96,13 @@ class Roles:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where one episode's agent finds the policy. `url` ends in `/v1`, and `key` dies with the episode.
+    """Where one episode's agent finds the policy."""
 
-    `model` is the name of the endpoint's role. A request may give any other name that is no role's.
-    """
-
+    #: The base URL for OpenAI's or Anthropic's client. It ends in `/v1`.
     url: str
+    #: The API key, which stops working when `solve` returns.
     key: str = field(repr=False)
+    #: The name of the endpoint's role. A request may give any other name that is no role's.
     model: str = MAIN_ROLE
     _roles: Roles = field(default_factory=Roles, repr=False, compare=False)
 
@@ -110,8 +110,11 @@ class Endpoint:
         """The endpoint of a role, such as one player of a game, whose sequences are kept apart.
 
         A request has this role if it uses this endpoint's key, or any of the episode's with `name` as its
-        model, or if its first message begins with `opening`. A role that is not `trained` is in no loss, and
-        uses none of the episode's turns and tokens.
+        model, or if its first message begins with `opening`.
+
+        A role that is not `trained` uses none of the episode's turns and tokens, and the limits on tokens
+        only cut each of its replies. Its sequences are stored last, with a mask of 0, and its turns are not
+        among the episode's `actions`. A reward for it is only reported.
         """
         return replace(self, key=self._roles.declare(name, trained, opening), model=name)
 

@@ -37,9 +37,9 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
     ids, and any other begins another sequence of the same episode.
     """
 
-    #: The address that the endpoint listens on.
+    #: The address that the endpoint listens on, in plain HTTP. Leave it for a program in a container.
     host: ClassVar[str] = "127.0.0.1"
-    #: Whether the model still reads a thought that the agent did not send back. If not, that is an edit.
+    #: Whether the model still reads a thought that the agent did not send back. If not, that is a fork.
     keep_thoughts: ClassVar[bool] = True
 
     #: Set by the session. The prefix keeps it clear of a subclass's own attributes.
@@ -50,6 +50,10 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
         """Run the agent against `endpoint`, and return the reward, or a mapping from each role to its reward.
 
         Write it with `async def`. For an agent that blocks, use a plain `def`, which gets its own thread.
+
+        An exception after a limit earns `forfeit_reward` if it comes of the limit's error: it quotes that
+        error or is raised `from` it, or is a `KeyError` from reading it as a reply, or a `CalledProcessError`
+        whose output quotes it or whose command holds the endpoint's key.
         """
 
     async def run_program(
@@ -62,12 +66,20 @@ class AgentEnv(Env[OptionsT, ResourcesT]):
         seconds: float | None = None,
         container: Container | None = None,
     ) -> CommandResult:
-        """Run a program as the agent, and return its `status` and `text`. The episode keeps that as a note.
+        """Run a program as the agent, and return its exit `status`, and its output and errors as `text`.
 
-        `command` is a list of arguments, or a line for bash. It finds the endpoint in OPENAI_BASE_URL,
-        OPENAI_API_KEY and OPENAI_MODEL, and in Anthropic's variables. `env` adds others.
-        It runs on this machine with your rights, or in a `container`, which needs no network for it.
+        `command` is a list of arguments, or a line for bash, and has no input. It runs on this machine with
+        your rights, or in a `container` from `start_container`, which needs no network for it. It starts in
+        `cwd`. On this machine the default is an empty folder that is also its `HOME`, and that is removed
+        with the episode.
+
+        It finds `endpoint` in `OPENAI_BASE_URL`, `OPENAI_API_BASE`, `OPENAI_API_KEY`, `OPENAI_MODEL`,
+        `ANTHROPIC_BASE_URL`, `ANTHROPIC_API_KEY` and `ANTHROPIC_MODEL`, and `env` adds other variables. Of
+        this machine's it gets only `PATH`, `LANG`, `LC_ALL`, `TMPDIR` and `TZ`, and in a container none.
+
         It is stopped after `seconds`, at a limit, or when the episode ends. Its `status` is then None.
+        `text` holds the first and the last 8,000 bytes. The episode keeps both as the note `program`, and a
+        second program's as `program_2`. The metric `program_errors` counts those that exit with an error.
         """
         left, user = math.inf if seconds is None else seconds, None
         workspace = self._bound.tools.containers.workspace

@@ -20,7 +20,7 @@ from rollgym.sandboxes.container import CommandResult, Container, ContainerBroke
 class TerminalAgent(TaskFolderEnv[TerminalAgentOptions], AgentEnv[TerminalAgentOptions, TaskGrader]):
     """The `terminal-agent` environment: a program works in a task's container, which its tests then grade.
 
-    Give the option `command`, or override `work`.
+    Give the option `command`, or override `work`. The program starts in the task's working folder.
     """
 
     async def work(self, task: Task, endpoint: Endpoint) -> None:

@@ -27,7 +27,8 @@ _bottlenecks = BottleneckLog()
 def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
     """Normalise each group's rewards by slime's own rule, applied to episodes and not to samples.
 
-    Give it as `--custom-reward-post-process-path`.
+    Give it as `--custom-reward-post-process-path`. It follows `--advantage-estimator` and slime's flags for
+    normalisation, and leaves failed and masked episodes out of the baseline.
 
     Returns each sample's reward and its advantage, which the samples of one role in one episode share.
     """
@@ -70,7 +71,9 @@ def log_rollout(rollout_id: int, args: Any, samples: Sequence[Any], metrics: Any
 def log_eval(rollout_id: int, args: Any, data: dict[str, Any], metrics: Any) -> bool:
     """Log the metrics of each evaluation set, and of each source in a set that has several.
 
-    Give it as `--custom-eval-rollout-log-function-path`.
+    Give it as `--custom-eval-rollout-log-function-path`. They go under `eval/NAME/rollgym/` and
+    `eval/NAME/SOURCE/rollgym/`. slime's own `eval/NAME` then leaves failed episodes out too, and is NaN if
+    all failed. A masked episode counts with its reward.
     """
     ours: dict[str, float] = {}
     for name, results in data.items():

@@ -31,7 +31,7 @@ _BATCH = 32
 def rollout_func(prompts: Sequence[Any], trainer: Any, **settings: Any) -> dict[str, Any]:
     """Play an episode for each of TRL's prompts, sampling from the trainer's own model.
 
-    Pass it as `functools.partial(rollout_func, env=..., options=...)`.
+    Pass it as `functools.partial(rollout_func, env=..., options=...)`. The keywords are the settings.
     """
     if not hasattr(trainer, "rollgym"):
         trainer.rollgym = _TrlRollouts(trainer, *read_trainer_settings(settings, "trl"))
@@ -201,7 +201,13 @@ class _TrlRollouts:
 def reward_func(
     rollgym: Sequence[Mapping[str, Any]], log_metric: Callable[[str, float], None], **_: Any
 ) -> list[float | None]:
-    """The rewards to train on. TRL leaves a None, for a failed or masked episode, out of the baseline."""
+    """The rewards to train on. TRL leaves a None, for a failed or masked episode, out of the baseline.
+
+    Your own reward functions may stand beside it or in its place. The record and `rollgym/reward` then hold
+    their weighted sum, and `env_reward` the environment's reward. One of them must have a parameter
+    `rollgym`, which gets a mapping for each episode. There `reward` is None if the episode failed, and
+    `left_out` is true if it was masked. What a function gives for such an episode is not used.
+    """
     from accelerate.utils import gather_object
 
     # Over all processes, since a group may span them and they must all log the same names.

@@ -32,7 +32,9 @@ def compute_score(
 ) -> dict[str, float]:
     """Grade a one-turn response as verl's custom reward function, and return `score` and the metrics.
 
-    verl has no value for "no reward" here, so a refusal is raised, and so is an outage that lasts.
+    Of verl's `reward_kwargs`, `env` names the environment, and the others are its options.
+
+    verl has no value for "no reward" here, so a refusal is raised, and so is an outage after three tries.
     """
     options = {name: value for name, value in options.items() if name not in _VERLS_ARGUMENTS}
     row = {**(extra_info or {}), "data_source": data_source, "reward_model": {"ground_truth": ground_truth}}
