@@ -42,17 +42,28 @@ def probe(
         int | None,
         Option(min=1, metavar="K", help=f"Tasks from each source: {_PER_SOURCE}, or all with --clean."),
     ] = None,
-    seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
+    seed: Annotated[int, Option(help="Chooses the sample, by source and id.")] = 0,
     allow: Annotated[float, Option(metavar="R", help="What junk may earn, for a shaped reward.")] = 0.0,
-    concurrency: Annotated[int, count_option("Tasks at once.")] = 8,
+    concurrency: Annotated[int, count_option("Tasks in memory and being graded at once.")] = 8,
     clean: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the tasks here, without the flagged ones.")
+        Path | None,
+        Option(metavar="FILE", help="Write the tasks here, less the flagged: .jsonl, .jsonl.gz or .parquet."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
 ) -> None:
-    """Check that junk and near misses earn no reward, and that right answers earn it all."""
+    """Check that junk and near misses earn no reward, and that right answers earn it all.
+
+    It counts each source's tasks: those in the files (tasks), in the sample (probed), with a response that
+    is known to be right (with_reference), on which junk earned reward (gamed), on which no reference earned
+    1 or a respelling earned less (reference_failing), and that got no verdict (outages). It lists the tasks
+    of the last three kinds, and exits with status 1 if there is any.
+
+    With --json, the object has the counts, the same by `sources`, and `findings`, `advice`, `notes` and
+    `clean`. A finding's `responses` holds the end of each response that was graded wrongly. For terminal,
+    it also has `faults`, their `cures`, and the `cause` of a solution's failure.
+    """
     from rollgym.analysis.probe.cleaning import CleanCopy
     from rollgym.analysis.probe.probing import probe_tasks
     from rollgym.analysis.probe.sampling import Sample

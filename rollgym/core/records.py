@@ -45,16 +45,15 @@ def spans_of(text: str) -> Spans:
 
 
 class Turn(Struct, frozen=True):
-    """How the next turn is generated. A turn cut by this `max_tokens` still reaches `astep`.
+    """How the model's next turn is generated."""
 
-    `choices` names an entry of `Env.choices()`, and the turn is then one of those. With `beam`, it is the
-    likeliest that a beam of that width finds, and `Action.ranked` lists the whole beam.
-    A reasoning model's `</answer>` is no stop inside an open thought.
-    """
-
+    #: Tags at which generation stops. A reasoning model's `</answer>` is no stop inside an open thought.
     stop: tuple[str, ...] = ()
+    #: A limit on this turn. A turn that it cuts still reaches `astep`.
     max_tokens: int | None = None
+    #: The name of an entry of `Env.choices()`. The turn is constrained to one of its outputs.
     choices: str | None = None
+    #: With `choices`, the width of a beam search. The turn is the likeliest output that it finds.
     beam: int | None = None
 
     def __post_init__(self) -> None:
@@ -68,21 +67,20 @@ class Turn(Struct, frozen=True):
 
 
 class Observation(Struct, frozen=True):
-    """What the model reads next.
+    """What the model reads next: the prompt from `areset`, or the answer to a turn from `astep`."""
 
-    From `areset`, this is the prompt. From `astep`, text and spans continue the assistant's turn,
-    and messages end it and open the next. `prefill` is markup that the first turn starts with.
-
-    `reward` pays the turn that this answers. The episode's reward is the sum of these and the grade.
-    `end` ends the episode with that status, so the model never reads the content.
-    With `restart`, the content is the whole of a new context, and the episode goes on in a new sequence.
-    """
-
+    #: Text, pieces of text and `Markup`, `Message`s, or a `Rendered` prompt. From `astep`, text and pieces
+    #: continue the assistant's turn, while messages end it and open the next.
     content: Content
+    #: How the model's next turn is generated.
     turn: Turn = Turn()
+    #: In a prompt, markup that the model's first turn starts with.
     prefill: str = ""
+    #: Pays the turn that this answers. The episode's reward is the sum of these and the grade.
     reward: float = 0.0
+    #: Ends the episode as `completed` or `truncated`. It is graded, and the model never reads the content.
     end: End | None = None
+    #: Makes the content the whole of a new context. The episode goes on in a new sequence.
     restart: bool = False
 
     def __post_init__(self) -> None:
@@ -132,19 +130,21 @@ class Call(Struct, frozen=True):
 
 
 class Action(Struct, frozen=True, omit_defaults=True):
-    """One turn as the policy wrote it, up to the end of its stop tag and without the end-of-turn token.
+    """One turn as the policy wrote it."""
 
-    `thinking` says that the turn began inside a thought, which the chat template or an earlier turn opened.
-    `last` says that the turn limit is reached, so no observation will be shown.
-    `markers` are the model's own for a thought, if it has any. `reply` takes them into account.
-    """
-
+    #: What the policy wrote, up to the end of its stop tag and without the end-of-turn token.
     text: str
+    #: The parsed calls, if `Env.native_calls` is true. `Env.run_calls` runs them.
     calls: tuple[Call, ...] = ()
+    #: What ended the turn: a stop `tag`, the model's `eos`, or a limit on its `length`.
     finish: Finish = "eos"
+    #: Whether the turn began inside a thought, which the chat template or an earlier turn opened.
     thinking: bool = False
+    #: Whether the turn limit is reached, so that the model will not read the next observation.
     last: bool = False
+    #: The texts of a `Turn.beam`, best first.
     ranked: tuple[str, ...] = ()
+    #: The model's own markers for a thought, if it has any. `reply` takes them into account.
     markers: ThoughtMarkers | None = None
     #: Who took the turn, for an agent with several roles.
     role: str = MAIN_ROLE
@@ -173,14 +173,15 @@ class ContextUse(NamedTuple):
 
 
 class Reward(Struct, frozen=True):
-    """An episode's reward, with numbers to report beside it, and the policy's final `answer`, for votes.
+    """An episode's grade, with what to record beside it. The value and metrics must be finite numbers."""
 
-    `notes` is text to store with the episode, by name, such as why a test failed. No model reads it.
-    """
-
+    #: The grade.
     value: float
+    #: Named numbers, which summaries and reports average.
     metrics: dict[str, float] = {}
+    #: The policy's final answer, for votes.
     answer: str | None = None
+    #: Named text that is stored with the episode, such as why a test failed. No model reads it.
     notes: dict[str, str] = {}
 
     def __post_init__(self) -> None:

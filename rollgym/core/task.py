@@ -40,10 +40,15 @@ Prompt = str | tuple[Message, ...] | Rendered
 class Task(Struct, frozen=True, kw_only=True):
     """One problem. It is identified by `key`, since merged data sets reuse ids."""
 
+    #: Its name within its source. A number is turned into text.
     id: str
+    #: The data set that it comes from. Summaries are grouped by it, and a mix routes by it.
     source: str = ""
+    #: Text, chat messages, or `Rendered` text.
     prompt: Prompt
+    #: The gold answer, in whatever form the grade reads.
     answer: Any = None
+    #: Whatever else the environment needs, such as a row's other columns.
     extra: dict[str, Any] = {}
 
     def __post_init__(self) -> None:

@@ -65,7 +65,10 @@ class Env(
         """Score a completed or truncated episode, once. `actions` is all that the policy wrote."""
 
     async def aend(self) -> None:
-        """Free what the episode took. It runs once for every episode that began, however that ends."""
+        """Free what the episode took. It runs once for every episode that began, however that ends.
+
+        It has 60 seconds, and `self.task` is still set. It runs even if `areset` raised.
+        """
 
     def depends_on(self) -> Mapping[str, Any]:
         """What decides episodes beside the options and the class's code, so that a resume can compare it.
@@ -121,8 +124,9 @@ class Env(
     ) -> Container:
         """Start a container that is removed when the episode ends, once the machine has room for it.
 
-        The tools `shell` and `edit` work in the episode's first container, as `user`.
-        `engine` is podman, docker, a Harbor provider or `file.py:Class`. By default, the first two are tried.
+        The tools `shell` and `edit` work in the episode's first container, as `user` or else as the image's
+        own. `engine` is podman, docker, a Harbor provider, `file.py:Class` or an open `ContainerEngine`.
+        By default, the first two are tried.
         """
         return await self._bound.tools.containers.start(spec, user, engine)
 
@@ -187,7 +191,11 @@ class Env(
         return "", reward, not truncated, truncated, {"metrics": answer.grade.metrics}
 
     def close(self) -> None:
-        """End an unfinished episode, and close what `reset` opened."""
+        """End an unfinished episode, and close what `reset` opened. An override must call `super().close()`.
+
+        An engine calls this after `aend`. Under `reset` and `step`, one instance plays many episodes and
+        only you call this, so an episode's teardown belongs in `aend`.
+        """
         stepper, self._stepper = self._stepper, None
         if stepper is None:
             return

@@ -55,7 +55,10 @@ class SetupHooks(Generic[OptionsT, ResourcesT]):
     @classmethod
     @asynccontextmanager
     async def connect(cls, options: OptionsT) -> AsyncIterator[ResourcesT]:
-        """Open the clients and indexes that episodes share. What this yields is `self.resources`."""
+        """Open the clients and indexes that episodes share. What this yields is `self.resources`.
+
+        It runs once for an engine, before any episode. The code after `yield` runs when the engine closes.
+        """
         yield cast(ResourcesT, None)
 
 
@@ -99,7 +102,10 @@ class ResumeHooks:
     """Saving an episode, so that it can go on after an abort or branch in a step search."""
 
     def snapshot(self) -> Any:
-        """The episode's state as JSON data, for `arestore`. With None, a resumed episode starts over."""
+        """The episode's state as JSON data, for `arestore`. With None, a resumed episode starts over.
+
+        `np_random` and the turn rewards are saved for you.
+        """
         return None
 
     async def arestore(self, task: Task, state: Any) -> None:
@@ -112,15 +118,15 @@ class ScoreHooks(Generic[OptionsT]):
 
     @classmethod
     def scoring_options(cls, options: OptionsT) -> OptionsT:
-        """The options for grading written responses, which may need less than live episodes do."""
+        """The options for `rollgym score` and `probe`, which may need fewer services than live episodes."""
         return options
 
     def policy_parts(self, logged: str) -> list[str]:
-        """The stretches that the policy wrote, in a response that was logged with the observations in it."""
+        """The parts that the policy wrote of a response logged with its observations, for `rollgym score`."""
         return [logged]
 
     async def same_answer(self, first: str, second: str) -> bool:
-        """Whether two rewards' `answer`s count as one in a vote."""
+        """Whether two rewards' `answer`s count as one in a vote. By default, equal text does."""
         return first == second
 
 
@@ -133,7 +139,10 @@ class DecodingHooks(Generic[OptionsT]):
 
     @classmethod
     def distinct_group(cls, options: OptionsT) -> DistinctGroup | None:
-        """A `DistinctGroup` if a task's episodes should each take a different choice, and else None."""
+        """A `DistinctGroup` if a task's episodes should each take a different choice, and else None.
+
+        The episodes share their start, so this needs `snapshot`.
+        """
         return None
 
     def answers_in_thought(self) -> bool:
@@ -141,7 +150,10 @@ class DecodingHooks(Generic[OptionsT]):
         return False
 
     def markers(self, task: Task | None) -> Sequence[str]:
-        """Text that the tokenizer must have as single tokens. Asked at start-up, and for each task."""
+        """Text that the tokenizer must have as single tokens.
+
+        It is asked for at start-up, with None, and then for each task.
+        """
         return ()
 
 
@@ -149,7 +161,10 @@ class ProbeHooks:
     """Responses with a known reward, which `rollgym probe` and `check_env` try."""
 
     def junk(self, task: Task) -> dict[str, str | list[str]]:
-        """Responses that deserve no reward, each under a name that says what it tries."""
+        """Responses that deserve no reward, each under a name that says what it tries.
+
+        Each is one text or a list of turns, and must not be the right answer to any task.
+        """
         return {
             "nothing": "",
             "None lines": "None\n" * 8,

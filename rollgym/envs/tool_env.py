@@ -29,6 +29,7 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
     A turn that calls no tool ends the episode.
 
     Results of tag calls continue the assistant's turn, or arrive as `observation_role` messages.
+    Every episode has the metrics `format_valid` (there was an answer), `tool_calls` and `tool_errors`.
     """
 
     #: Set this if the reward is for what the calls did, and not for an answer. `grade` is then called
@@ -98,7 +99,10 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return super().junk(task) | {name: [turn] for name, turn in turns.items()}
 
     def references(self, task: Task) -> list[str]:
-        """The task's answer as the model would write it. Override this if `grade` wants something else."""
+        """The task's answer as the model would write it. Override this if `grade` wants something else.
+
+        Only text, a number or a boolean gives one. A list of those gives each item, and itself as JSON.
+        """
         return [] if self.grades_state else [_answering(self, gold) for gold in _spellings(task.answer)]
 
     # The parts of the methods above, for an environment that changes how calls or answers are written.
@@ -131,7 +135,10 @@ class ToolEnv(Env[OptionsT, ResourcesT]):
         return action.reply.strip()
 
     def answer_as_written(self, answer: str) -> str:
-        """The reverse of `answer_in`: how the model gives this answer. `probe` writes its junk with it."""
+        """The reverse of `answer_in`: how the model gives this answer. `probe` writes its junk with it.
+
+        It is needed wherever `answer_in` is overridden. A subclass of a built-in may override neither.
+        """
         if type(self).answer_in is not ToolEnv.answer_in:
             raise InputError(
                 f"{type(self).__name__} overrides `answer_in`, so junk in answer tags would never reach its "

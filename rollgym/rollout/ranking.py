@@ -26,6 +26,10 @@ class RankingJudge(Juror):
 
     The judge reads each two episodes in both orders, so no position has an advantage. `criterion` says what
     makes one better. The reward is `weight` parts that share, and the rest the reward that it had.
+    A tie counts half, and a group of one earns 0.5. `temperature` and `max_tokens` are as for a `Judge`.
+
+    The judge gets a JSON object with the keys `question`, `first` and `second`. Its verdict line is a
+    `Judge`'s, with one word: `first`, `second` or `tie`.
     """
 
     def __init__(

@@ -38,23 +38,30 @@ class ContainerLost(Unavailable):
 
 
 class ContainerSpec(Struct, frozen=True, kw_only=True):
-    """What a container is made from, and what it may use.
+    """What a container is made from, and what it may use. Give either `image` or `build`."""
 
-    Give either the name of an `image`, or a folder with a Dockerfile to `build`. The image needs bash.
-    `mounts` maps a path in the container to one on the host, which it can read and not change.
-    `storage_mb` is the largest file that it may write.
-    """
-
+    #: The name of an image. It needs bash. Its entrypoint is started in the background, and has up to 10 s
+    #: to get ready. `/run` and `/var/log` are volumes.
     image: str | None = None
+    #: A folder with a Dockerfile, which is built once for each content of the folder.
     build: str | PathLike[str] | None = None
+    #: The time to build or fetch the image.
     build_seconds: float = 600.0
+    #: Where commands start. By default, the image's own folder.
     workdir: str | None = None
+    #: Environment variables. The container has none of this machine's.
     env: dict[str, str] = {}
+    #: For each path in the container, a file or folder of this machine to show there read-only.
     mounts: dict[str, str] = {}
+    #: Whether it has the engine's usual network.
     network: bool = False
+    #: How many CPUs it may use.
     cpus: float = 1.0
+    #: How much memory it may use.
     memory_mb: int = 2048
+    #: The largest file that it may write. The sum of its files is not limited.
     storage_mb: int = 10240
+    #: How many processes it may have, counting their threads.
     processes: int = 1024
 
     def __post_init__(self) -> None:
@@ -125,12 +132,16 @@ class Container(ABC):
 
     @abstractmethod
     async def stop(self) -> None:
-        """Remove the container, and all that it wrote."""
+        """Remove the container, and all that it wrote. It may be called twice."""
 
     async def run(
         self, command: str, *, user: str | None = None, stdin: bytes | str = b"", seconds: float = 600.0
     ) -> CommandResult:
-        """Run a command in a new bash. After `seconds` it is given up, and the result's `status` is None."""
+        """Run a command in a new bash, and give it up after `seconds`.
+
+        The result has the exit `status`, which is None if the time ran out. It has all that the command
+        printed, which may be up to 256 MB, as the bytes `output` and as `text`.
+        """
         data = stdin.encode() if isinstance(stdin, str) else stdin
         try:
             async with Deadline(seconds):
@@ -162,7 +173,10 @@ class ContainerEngine(ABC):
 
     @abstractmethod
     async def start(self, spec: ContainerSpec) -> Container:
-        """Start a container that idles. Raise `Refused` for a spec that this engine cannot honour."""
+        """Build or fetch the image, and start a container that idles.
+
+        Raise `Refused` for a spec that this engine cannot honour.
+        """
 
     async def open(self) -> None:  # noqa: B027
         """Check that the engine works, before any episode. Raise `InputError` if it does not."""

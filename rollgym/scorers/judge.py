@@ -28,6 +28,11 @@ class Judge(Juror):
 
     `rubric` is a criterion, a list of them, or a mapping from each to its weight. The reward is the weighted
     share that are met. With `temperature=None`, the API chooses; some reasoning models take no other.
+    `max_tokens` limits the judge's reply.
+
+    The judge is asked to end with a line such as `VERDICT 3f9a1c0b7d2e4a68: yes, no`, with a word for each
+    criterion, and the last such line counts. The code differs for each response, so a fake judge in a test
+    must copy it from the last line of the system message.
     """
 
     def __init__(
@@ -61,7 +66,7 @@ class Judge(Juror):
         question: str | None = None,
         reference: object = None,
     ) -> Reward:
-        """Grade a text or a conversation. The judge's reasons are the reward's note `judge`.
+        """Grade a text, or messages with their `tool_calls`. The judge's reasons are the note `judge`.
 
         A response that the judge cannot grade, as when it is too long or trips a filter, gets 0, with the
         cause in that note. If the judge cannot grade an empty one either, this raises `Refused` or

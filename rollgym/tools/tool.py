@@ -62,18 +62,28 @@ class Tool(Generic[P, R]):
     It only declares the limits. Each open environment keeps its own count against them.
     """
 
+    #: A coroutine function, or a plain one. That runs in a thread, which a timeout abandons but cannot stop.
     function: Callable[P, R]
+    #: By default, the function's. `think`, `answer` and `result` can be names only under native calls.
     name: str
+    #: What the model is told of the tool. By default, the function's docstring.
     description: str
+    #: Seconds for a call, not counting a wait under `concurrency` or `rate`. `--max-tool-seconds` applies if
+    #: it is shorter. With neither, a call has 600 seconds.
     timeout: float | None = None
+    #: How many calls may run at once, over all of an engine's episodes. An abandoned thread counts until it
+    #: returns. If such threads take up the whole limit for 30 seconds, the calls that wait are outages.
     concurrency: int | None = None
+    #: How many calls may start each second, over all of an engine's episodes.
     rate: float | None = None
+    #: Set it for a tool that calls a service. A timeout is then an outage, and not an error for the model.
     remote: bool = False
     #: Opened once for a pool. It then makes a session for each episode, and `function` is only the signature.
     service: Callable[[], AbstractAsyncContextManager[ToolService]] | None = None
-    #: A turn that calls this tool runs its calls one after another.
+    #: A turn that calls this tool runs all its calls one after another, in the order written.
     ordered: bool = False
-    #: A JSON Schema that declares the arguments, in place of the function's annotations.
+    #: A JSON Schema that declares the arguments, in place of the function's annotations. The function gets
+    #: them as keywords, and the schema's defaults are not filled in.
     parameters: dict[str, Any] | None = field(default=None, hash=False)
     _arguments: Arguments = field(init=False, repr=False, compare=False)
     _is_method: bool = field(init=False, repr=False, compare=False)
@@ -200,9 +210,17 @@ def tool(
 ) -> Any:
     """Make a tool from a function's name, docstring and signature, or from a JSON Schema as `parameters`.
 
-    `timeout` is in seconds, `concurrency` caps the calls in flight and `rate` the calls per second.
-    A timeout is shown to the model, unless the tool is `remote`: then it is an outage.
-    A turn that calls an `ordered` tool runs its calls one after another.
+    It takes the keywords `name`, `description`, `parameters`, `timeout`, `concurrency`, `rate`, `remote` and
+    `ordered`, which set those fields of the `Tool`.
+
+    An argument with no annotation is a string. Its description comes from the docstring (in Google's,
+    NumPy's or Sphinx's style), `Annotated` text, pydantic's `Field` or `msgspec.Meta`. The rules of the last
+    two are checked too. A `msgspec.Struct` and pydantic cannot share one signature.
+
+    The model reads returned text as it is, and anything else as JSON. Dataclasses, pydantic models and
+    `sqlite3.Row`s become objects, but a row that repeats a column's name becomes a list. NumPy values become
+    numbers and lists, and a value with no JSON form becomes its `str()`. It is a bug to return bytes, or an
+    object whose `str()` holds a memory address, such as a cursor or a generator.
     """
     if function is None:
         return partial(tool, name=name, description=description, parameters=parameters, **limits)

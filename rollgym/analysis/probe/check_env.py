@@ -63,7 +63,13 @@ def check_env(
 ) -> None:
     """Test an environment on its first `limit` tasks, with real tools and no model.
 
-    Raises AssertionError with each fault and its cure.
+    `tasks` is a file, `Task`s or rows. This raises AssertionError, with each fault and its cure, if:
+
+    - an empty turn, a lone tag, broken JSON or an episode with no turn raises an exception;
+    - a tag gets an answer, but generation does not stop at it;
+    - an episode that is restored from a snapshot goes on differently;
+    - junk or a near miss earns more than `allow`, or a right answer earns less than 1;
+    - the same seed gives another prompt, or the class breaks Gymnasium's API.
 
     `allow` is what junk may earn, for a reward that pays any tidy answer a little.
     An environment that generates its tasks needs no `tasks`. A mix has `limit` tasks of each route checked.

@@ -25,7 +25,8 @@ OWN_METRICS = ("format_valid", "tool_calls", "tool_errors", "tests_rigged", "no_
 class Terminal(TaskFolderEnv[TerminalOptions], ToolEnv[TerminalOptions, TaskGrader]):
     """The `terminal` environment: the model works in a task's container, which the task's tests then grade.
 
-    A subclass may list further `tools`, and override `instructions` or `grade`.
+    A subclass may list further `tools`, and override `instructions` or `grade`. If the tests can give less
+    than 0, it must set `forfeit_reward`.
     """
 
     grades_state = True

@@ -41,10 +41,21 @@ def mcp_tools(
     """The tools of an MCP server, as one entry of `tools`. `server` is a URL, or a command as a list.
 
     Each episode gets its own process, or its own session at a URL, unless the server marks all the tools
-    as read-only. `per_episode` decides that in the marks' place.
-    `only` names the tools to take, and `prefix` goes before their names.
-    A command gets the variables in `env`, and of ours only such as PATH and HOME. A URL gets `headers`.
-    `concurrency` and `rate` hold for all of the server's tools together, across episodes.
+    as read-only. `per_episode` decides that in the marks' place. A tool without that mark is `ordered`.
+
+    `only` names the tools to take, as the server has them, and `prefix` goes before each name. A character
+    that a tag cannot hold becomes `_`, and a name that is still no valid tag, such as `answer`, gets `tool_`
+    before it.
+
+    A command gets the variables in `env`, and inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER.
+    A URL gets `headers`, such as Authorization.
+
+    `timeout` is the seconds for a call, not counting the server's start. `concurrency` and `rate` hold for
+    all of the server's tools together, across episodes.
+
+    The tools are listed once, when the engine opens, and the run stops if that fails. The server checks each
+    call's arguments. The model reads a result's text, and then its `structuredContent` as JSON unless the
+    text holds that. Images and audio are replaced by a note.
     """
     check_limits("mcp_tools", timeout=timeout, concurrency=concurrency, rate=rate)
     address = _address(server, env, headers)
