@@ -7,10 +7,13 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 SGLANG ?= 1.0.1
 SGLANG_VENV := $(if $(filter 0.5.23,$(SGLANG)),.venv-sglang,.venv-sglang-$(SGLANG))
 
-.PHONY: install demo test test-real test-browser test-containers test-base-image test-agents test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-scheduling benchmark-verl
+.PHONY: install demo docs test test-real test-browser test-containers test-base-image test-agents test-verl test-verl-v1 test-verl-train test-verl-modes test-ray test-ray-containers test-slime lint benchmark benchmark-containers benchmark-ray benchmark-scheduling benchmark-verl
 
 demo: .venv/.ready
 	$(BIN)/rollgym demo
+
+docs: .venv/.ready
+	$(BIN)/python -m docs.make_reference
 
 # The environments that CI uses. Each target also builds those that it needs.
 install: .venv/.ready .venv-verl/.ready $(SGLANG_VENV)/.ready .venv-harbor/.ready
@@ -93,6 +96,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --module docs.make_reference
 	$(BIN)/lint-imports
 
 # RELEASE names a checkout of 55ec08d, which has no scheduler.

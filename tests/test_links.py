@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import cache
 from itertools import pairwise
 from urllib.parse import unquote, urlsplit
 
@@ -12,6 +13,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@cache
 def tokens_of(page):
     return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
 

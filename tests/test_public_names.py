@@ -1,27 +1,34 @@
-"""Pins what the manual shows. To add: `python -m tests.test_public_names > tests/public_names.txt`.
+"""Pins what the reference shows. To add: `python -m tests.test_public_names > tests/public_names.txt`.
 
 A line that goes, or changes other than by a new optional argument, breaks somebody's program.
 """
 
 import enum
 import inspect
-import re
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
 import msgspec
-import typer
 
-from rollgym import Policy, make_env
-from rollgym.cli import app
+from docs.make_reference import (
+    TRAINERS,
+    built_in_options,
+    commands,
+    own_flags,
+    public_names,
+    public_parent,
+    shown_members,
+)
+from rollgym import Policy
 from rollgym.core.reading_settings import DECLARED
-from rollgym.envs.mix import MixOptions, RouteSettings
+from rollgym.envs.mix import RouteSettings
 from rollgym.envs.spec import BUILT_IN
-from tests.support import ROOT
 
-MODULES = ("rollgym", *(f"rollgym.trainers.{name}" for name in ("onerec", "slime", "trl", "verl")))
+MODULES = ("rollgym", *(f"rollgym.trainers.{name}" for name in sorted(TRAINERS)))
+#: Promised by a release, although the reference has no need of them.
+ALSO_PINNED = {"Engine": ["of"], "EnvSpec": ["routes"]}
 
 
 def signature(function):
@@ -32,48 +39,28 @@ def signature(function):
     return text + " async" * inspect.iscoroutinefunction(function)
 
 
-@cache
-def manual():
-    """Every name and flag that the user's pages and the examples show as code."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
-    text = " ".join(page.read_text() for page in pages if page.name != "architecture.md")
-    return {
-        *re.findall(r"(?:[.`]|def |import |\n +)(\w+)", text),
-        *re.findall(r"\b[A-Z]\w+|\w+_\w+", text),
-    } | set(re.findall(r"--?[\w-]+", text))
-
-
-def members(name, kind, public):
-    """A member is pinned on the first public class that has it."""
-    parent = next((base for base in kind.__mro__[1:] if base in public), object)
+def members(name, kind):
+    """A member is pinned on the first public class that has it. A struct's signature pins its fields."""
+    parent = public_parent(kind)
     if issubclass(kind, Exception):
-        yield f"{name} < {next(b for b in kind.__mro__[1:] if b in public or b is Exception).__name__}"
+        yield f"{name} < {(parent or Exception).__name__}"
     else:
-        yield name + ("" if parent is not object and kind.__init__ is parent.__init__ else signature(kind))
-    fields = getattr(kind, "__struct_fields__", ())
-    for member, value in inspect.getmembers_static(kind):
-        ours = any(member in vars(base) for base in kind.__mro__ if base.__module__.startswith("rollgym"))
-        if (
-            ours
-            and member in manual()
-            and not (member[0] == "_" or member in fields or hasattr(parent, member))
-        ):
-            function = getattr(value, "__func__", value)
-            yield f"{name}.{member}{signature(function) if inspect.isfunction(function) else ''}"
+        yield name + ("" if parent and kind.__init__ is parent.__init__ else signature(kind))
+    names = {*(member.name for member in shown_members(kind)), *ALSO_PINNED.get(kind.__name__, ())}
+    for member in sorted(names.difference(getattr(kind, "__struct_fields__", ()))):
+        value = inspect.getattr_static(kind, member, None)
+        function = getattr(value, "__func__", value)
+        yield f"{name}.{member}{signature(function) if inspect.isfunction(function) else ''}"
 
 
 def surface():
-    for module in map(import_module, MODULES):
-        values = {name: getattr(module, name) for name in sorted(module.__all__) if name in manual()}
-        for name, value in values.items():
-            path = f"{module.__name__}.{name}"
-            yield from (
-                members(path, value, values.values())
-                if inspect.isclass(value)
-                else [path + signature(getattr(value, "function", value))]
-            )
-    options = {name: make_env(name).env_class.Options for name in BUILT_IN}
-    for name, kind in (options | {"mix": MixOptions, "a route of mix": RouteSettings}).items():
+    for module in MODULES:
+        for name, value in sorted(public_names(module).items()):
+            if inspect.isclass(value):
+                yield from members(f"{module}.{name}", value)
+            else:
+                yield f"{module}.{name}{signature(getattr(value, 'function', value))}"
+    for name, kind in (built_in_options() | {"a route of mix": RouteSettings}).items():
         for field in msgspec.structs.fields(kind):
             yield f"{name}: {field.name}" + (
                 "" if field.default is msgspec.NODEFAULT else f"={field.default!r}"
@@ -81,12 +68,9 @@ def surface():
     for name, setting in DECLARED.items():
         yield f"setting: {name}={setting.default!r}, for {', '.join(sorted(setting.about.used_by))}"
     yield from (f"gymnasium: {name}" for name, _ in BUILT_IN.values() if name)
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
-        derived = DECLARED if "config" in [flag.name for flag in command.params] else ()
-        for flag in command.params:
+    for name, command in sorted(commands().items()):
+        for flag in own_flags(command):
             spellings = flag.opts + flag.secondary_opts
-            if (flag.name in derived and flag.default is None) or manual().isdisjoint(spellings):
-                continue
             default = flag.default.value if isinstance(flag.default, enum.Enum) else flag.default
             plain = isinstance(default, str | int | float)
             yield f"rollgym {name} {'/'.join(spellings)}" + (f"={default!r}" if plain else "")
