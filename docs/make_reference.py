@@ -9,7 +9,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from enum import EnumType
+from enum import Enum
 from functools import cache, cached_property
 from importlib import import_module
 from itertools import takewhile
@@ -295,8 +295,8 @@ def placeholder(annotation: Any) -> str:
     """What stands for the value of a flag that has no metavar."""
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    if isinstance(annotation, EnumType):
-        return "|".join(str(choice.value) for choice in annotation.__members__.values())
+    if inspect.isclass(annotation) and issubclass(annotation, Enum):
+        return "|".join(str(choice.value) for choice in annotation)
     if get_args(annotation):
         return placeholder(get_args(annotation)[0])
     return {int: "N", float: "X", Path: "PATH"}.get(annotation, "TEXT")

@@ -27,7 +27,9 @@ def audit(
     model: Annotated[
         str | None, Option(help="Recompute log-probs with this model, or the SGLang server at this address.")
     ] = None,
-    tokenizer: Annotated[str | None, Option(help="By default, the run's or the model's.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="A tokenizer's name or folder. By default, the run's or the model's.")
+    ] = None,
     tolerance: Annotated[
         float,
         Option(
@@ -41,12 +43,12 @@ def audit(
     ] = None,
     stop: Annotated[
         list[str] | None,
-        Option(metavar="TAG", help=f"For a file. Repeatable; by default {' and '.join(_STOPS)}."),
+        Option(metavar="TAG", help=f"For a file: a stop tag. Repeatable; by default {' and '.join(_STOPS)}."),
     ] = None,
     temperature: Annotated[
-        float | None, Option(min=0, help="For a file: of its log-probs. By default 1.")
+        float | None, Option(min=0, help="For a file: the temperature of its log-probs. By default 1.")
     ] = None,
-    device: Annotated[str | None, Option(help="By default cuda, mps or cpu.")] = None,
+    device: Annotated[str | None, Option(help="Where the model runs. By default cuda, mps or cpu.")] = None,
     precision: Annotated[
         str | None,
         Option(

@@ -18,6 +18,8 @@ class ScriptPolicy(Policy):
     """Plays a list of turns in every episode, or replays a responses file. Further turns are empty.
 
     In a file, a row without `task_id` serves every task that has no row of its own.
+
+    The default tokenizer, `bytes`, has one id for each byte and needs no download.
     """
 
     def __init__(self, script: Sequence[str] | str | PathLike[str]) -> None:

@@ -28,7 +28,11 @@ _SAMPLED_WEIGHTS = 1 << 16
 
 
 class TransformersPolicy(Policy):
-    """Runs a model, given by name or already loaded, on up to `batch_size` episodes at once.
+    """Runs a model in this process, on up to `batch_size` episodes at once.
+
+    `model` is a name, a folder or a loaded model. Batching is checked against its ordinary forward pass at
+    start-up. One that fails that check, or has recurrent layers or length-dependent RoPE, runs one episode
+    at a time, with a warning.
 
     The device defaults to CUDA, then MPS, then the CPU. Only float32 reproduces log-probs to 1e-3.
     """

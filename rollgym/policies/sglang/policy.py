@@ -44,9 +44,12 @@ class SGLangPolicy(Policy):
 
     An episode stays on one of `urls`, to reuse its cache, and moves if that server dies.
 
-    A request is retried for `patience` seconds, and each try has `timeout` seconds in all. `api_key`
-    defaults to ROLLGYM_API_KEY, and "" sends none. `extra` adds fields to each request, `sampling_params`
-    included. Those that the stock router drops are refused behind one, unless `router_forwards` is set.
+    A request is retried for `patience` seconds, and each try has `timeout` seconds in all. `api_key` is sent
+    as a bearer token, and goes into no file or message. It defaults to ROLLGYM_API_KEY, and "" sends none.
+
+    `extra` adds fields to each request, `sampling_params` included. It cannot set what the engine controls,
+    such as `stop`, `stream` or the prompt. Fields that the stock routers drop are refused behind one, unless
+    `router_forwards` is set. A reply may hold 64 MiB, or 1 GiB with an `extra`, which may ask for bulky data.
     """
 
     scores_candidates = True

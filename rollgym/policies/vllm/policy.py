@@ -103,6 +103,10 @@ class VLLMPolicy(Policy):
     `model` chooses among a server's models and adapters. `api_key`, `patience` and `timeout` are as for
     `SGLangPolicy`, and `extra` adds fields to each request. `logprobs_mode` is the server's
     --logprobs-mode. Unset, it is what the server announces, which it does only in dev mode, or else raw.
+
+    vLLM ignores a field that it does not know, so `extra` and `Sampling(extra=...)` take only `min_p`, the
+    three penalties, `min_tokens`, `logit_bias`, `allowed_token_ids`, `structured_outputs`, `response_format`,
+    `ignore_eos`, `stop_token_ids`, `priority`, `cache_salt` and `vllm_xargs`.
     """
 
     has_grammar = True
