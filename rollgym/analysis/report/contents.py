@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollgym.analysis.figures import json_form
@@ -151,6 +151,10 @@ class RunReport(NamedTuple):
             lines.append(f"Not checked, since no episode is of that kind: {'; '.join(unseen)}.")
         return lines
 
+    @property
+    def all_clear(self) -> str | None:
+        return None if self.findings else " ".join(self.coverage)
+
     def shares_table(self, flag: str) -> tuple[str, list[str], list[tuple[str, list[str]]]]:
         return shares_table(flag, self.shares[flag])
 
@@ -190,11 +194,16 @@ class NoSuchMetric(InputError):
     """No episode has it so far."""
 
 
-def _pass_rate(name: str, passing: float, episodes: list[EpisodeSummary], metrics: Iterable[str]) -> PassRate:
-    named = re.fullmatch(r"pass@([1-9]\d{0,8})", name)
-    if not has_pass_rates(episodes) or not named:
-        others = ", and pass@k" if has_pass_rates(episodes) else ""
-        raise NoSuchMetric(f"no episode has the metric {name!r}; there are {', '.join(metrics)}{others}")
+def _statistic(name: str, passing: float, runs: Sequence[LoadedRun], bounds: dict[str, Range]) -> Statistic:
+    if name in bounds:
+        return Mean(name, bounds[name])
+    can_pass = all(has_pass_rates(run.episodes) for run in runs)
+    if not (can_pass and (named := re.fullmatch(r"pass@([1-9]\d{0,8})", name))):
+        known = ", ".join([*bounds, *["pass@k"] * can_pass])
+        raise NoSuchMetric(f"no episode has the metric {name!r}; there are {known}")
+    for run in runs:
+        if (most := max(map(len, groups_of(run.episodes)))) < int(named[1]):
+            raise NoSuchMetric(f"{name} needs {named[1]} samples of a task, and {run.name} has {most}")
     return PassRate(int(named[1]), passing)
 
 
@@ -210,18 +219,8 @@ class Report(NamedTuple):
     def of(
         cls, runs: Sequence[LoadedRun], metric: str, passing: float, scans: Sequence[Check] = ()
     ) -> "Report":
-        episodes = [episode for run in runs for episode in run.episodes]
-        bounds = bounds_of(episodes)
-        statistic = (
-            Mean(metric, bounds[metric])
-            if metric in bounds
-            else _pass_rate(metric, passing, episodes, bounds)
-        )
-        for run in runs if isinstance(statistic, PassRate) else ():
-            if (most := max(map(len, groups_of(run.episodes)))) < statistic.k:
-                raise NoSuchMetric(
-                    f"{metric} needs {statistic.k} samples of a task, and {run.name} has {most}"
-                )
+        bounds = bounds_of([episode for run in runs for episode in run.episodes])
+        statistic = _statistic(metric, passing, runs, bounds)
         comparisons = [compare(runs[0], other, statistic) for other in runs[1:]]
         parts = [RunReport.of(run, statistic, passing, bounds, scans) for run in runs]
         return cls(parts, statistic, comparisons, bounds)

@@ -217,7 +217,8 @@ def figures(
         counts |= {verdict: sum(bool(e.metrics.get(verdict)) for e in scored) for verdict in VERDICTS}
     tasks = by_task(scored)
     rates = _pass_rates(scored, passing, wanted)
-    statistics = (Mean("reward", bounds["reward"]), *rates, *(Mean(name, bounds[name]) for name in names))
+    statistics: list[Statistic] = [Mean(name, bounds[name]) for name in ("reward", *names)]
+    statistics[1:1] = rates
     columns = {statistic.name: list(statistic.means(tasks).values()) for statistic in statistics}
     ranges = ranges_of(episodes, names, bounds)
     if len(scored) < len(episodes):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rollgym.analysis.report.diagnosis.checks import diagnose
 from rollgym.analysis.report.reading import read_run
+from rollgym.rollout.trajectory import RewardParts
 from tests.support import write_rows
 from tests.support.runs import episode, prose, training, write_run
 
@@ -211,3 +212,90 @@ def test_copies_in_verls_dumps_are_told_from_right_answers(tmp_path, output, tru
     rows = ({"input": f"q{n}", "output": output(n), "gts": truth(n), "score": score(n)} for n in range(1, 41))
     write_rows(tmp_path / "1.jsonl", rows)
     assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path)).findings}) == flagged
+
+
+def test_a_run_with_nothing_to_train_on_is_found(found):
+    masked = [episode(n, n % 2, left_out=True) for n in range(4)]
+    assert found(masked)["untrainable"].title == "There is nothing to train on"
+    assert "4 were masked" in found(masked, [episode(9, 1)])["untrainable"].evidence
+    assert "no turn" in found([episode(n, 0, "") for n in range(3)])["untrainable"].evidence
+    assert "3 failed" in found([episode(n, None) for n in range(3)])["untrainable"].evidence
+    assert "earned 0" in found([episode(n, 0) for n in range(20)])["untrainable"].evidence
+    assert found(masked, [episode(n, 1) for n in range(10, 15)]) == {}
+
+
+def test_a_reward_that_a_stricter_metric_contradicts_is_found(found):
+    right = [episode(n, 1, metrics={"accepted": 1, "format_correct": n % 2}) for n in range(8)]
+    assert found(right, [episode(8, 0.9, metrics={"accepted": 0})]) == {}
+    [finding] = found(right, [episode(8, 1, metrics={"accepted": 0})]).values()
+    assert "accepted" in finding.title and [one.task_id for one in finding.flagged] == ["8"]
+
+
+def test_a_scorer_that_prefers_wrong_episodes_is_found(found):
+    def scored(task, own, reward):
+        parts = RewardParts(grade=own, environment=own, score=reward, scorer_weight=1)
+        return episode(task, reward, metrics={"env_reward": own}, reward_parts=parts)
+
+    assert found([scored(0, 1, 0.8), scored(1, 0, 0.3)]) == {}
+    assert found([scored(0, 0, 1), scored(1, 0, 0.3)]) == {}
+    assert "env_reward" in found([scored(0, 1, 0.8), scored(1, 0, 0.9)])["disagreement"].title
+
+
+def test_an_error_that_dominates_one_tool_is_found(found):
+    def using(task, tool, result):
+        return episode(task, task % 2, f"<{tool}>q</{tool}>", f"<result>{result}</result>", prose(task))
+
+    fine = [using(n, "search", "No error was found in the code.\n" * 20) for n in range(100, 130)]
+    down = [using(n, "fetch", f"Error: HTTP 429 for request {n}a7") for n in range(6)]
+    [finding] = found(fine, down).values()
+    assert "fetch" in finding.title and finding.evidence.startswith(
+        "6 of 6 results are like 'Error: HTTP 429"
+    )
+    kinds = ("Name", "Type", "Value", "Key") * 2
+    varied = [using(n, "python", f"Traceback:\n  x\n{kind}Error: x") for n, kind in enumerate(kinds * 3)]
+    assert found(fine, varied) == {}
+
+
+CALCULATOR = """
+from rollgym import ToolEnv, tool
+
+@tool
+def add(numbers: str) -> str:
+    "Adds."
+    return "5"
+
+class Sums(ToolEnv):
+    tools = [add]
+
+    async def grade(self, answer):
+        return float(answer == self.task.answer)
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "is_stray"),
+    [
+        ('<tool_call>{"name": "add", "arguments": {"numbers": "2 3"}}</tool_call>', True),
+        ("Action: add[2 3]", True),
+        ("<add>2 3</add>", False),
+    ],
+)
+def test_calls_in_another_format_are_found(cli, tmp_path, call, is_stray):
+    (tmp_path / "env.py").write_text(CALCULATOR)
+    tasks = write_rows(tmp_path / "t.jsonl", [{"id": n, "question": "2 + 3?", "answer": "5"} for n in "ab"])
+    script = write_rows(tmp_path / "s.jsonl", [{"task_id": n, "response": [call, "5"]} for n in "ab"])
+    out = tmp_path / "out"
+    assert (
+        cli("run", f"{tmp_path}/env.py:Sums", "--tasks", tasks, "--policy", f"script:{script}", "--out", out)[
+            0
+        ]
+        == 0
+    )
+    assert [finding.kind for finding in diagnose(read_run(out)).findings] == ["stray-calls"] * is_stray
+
+
+def test_with_no_finding_the_report_says_what_it_could_and_could_not_check(cli, tmp_path):
+    run = write_run(tmp_path, [episode(1, 1, "A: 7", gold="7"), episode(2, 0, "A: 8", gold="7")])
+    checked, _, unchecked = cli("report", run)[1].partition("No finding")[2].partition("Not checked")
+    assert "list several candidates (in 1)" in checked and "nothing to train on (in 2)" in checked
+    assert "special-case" in unchecked and "validation" in unchecked and "candidates" not in unchecked

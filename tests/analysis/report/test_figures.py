@@ -144,7 +144,7 @@ def test_what_cannot_be_reported_is_said_and_a_live_run_can(cli, tmp_path):
     assert cli("report", write_run(tmp_path / "c", [episode(1, None)]), "--html", tmp_path / "c.html")[0] == 0
     with (run / "trajectories.jsonl").open("a") as file:
         file.write('{"task_id": "2", "sou')
-    assert "None of the known faults" in cli("report", run)[1]
+    assert "No finding" in cli("report", run)[1]
 
 
 def test_failures_come_first_with_their_causes(report):
@@ -162,7 +162,7 @@ def test_large_gains_hide_no_loss_and_no_source_hides_another(report):
         return [episode(n, reward, source=source) for source, reward in rewards.items() for n in range(20)]
 
     out = report(run(a=0, b=1, c=1), run(a=1, b=0.5, c=0.9))
-    changes = [line.split("/")[0].strip() for line in out.splitlines() if " to " in line]
+    changes = [line.split("/")[0].strip() for line in out.splitlines() if re.search(r"\d to \d", line)]
     assert changes == ["b", "c"] * 5 + ["a"] * 10
 
 

@@ -27,7 +27,8 @@ def untrainable(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     training = _training(episodes) or episodes
     causes = grouped(training, _why_untrainable)
     usable = causes.pop(None, [])
-    if len(usable) < len(training) / 2:
+    # Failures have an alert of their own.
+    if len(usable) < len(training) / 2 and not (usable and causes.keys() == {"failed"}):
         counts = ", ".join(f"{len(some):,} {cause}" for cause, some in causes.items())
         title = "Most episodes give nothing to train on" if usable else "There is nothing to train on"
         most = max(causes.values(), key=len)
