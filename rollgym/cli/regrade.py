@@ -1,6 +1,7 @@
 """rollgym regrade"""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rollgym.cli.arguments import Assignments, ColumnNames, RunsEnv, RunsTasks, assignments, column_names
-from rollgym.cli.terminal import complain, print_summary, progress_bar
+from rollgym.cli.terminal import complain, print_summary, progress_bar, show_episodes
 from rollgym.errors import RollgymError
 
 
@@ -36,7 +37,6 @@ def regrade(
     """Grade a run's episodes again after a reward was mended, with no model."""
     from rollgym.analysis.regrade import regrading
     from rollgym.runs.origin import Sources
-    from rollgym.runs.summary import Summary
 
     sources = Sources(folder)
     replay = sources.replay(
@@ -48,10 +48,7 @@ def regrade(
     complain(f"grading with {replay.spec.name}")
     listed = sources.tasks(replay.spec, tasks, column_names(context, columns))
     with progress_bar("episodes") as update:
-
-        def show(summary: Summary) -> None:
-            update(summary.episodes, summary.planned, summary.failed)
-
+        show = partial(show_episodes, update)
         summary = asyncio.run(
             regrading.regrade(sources, replay, listed, out, tokenizer=tokenizer, progress=show)
         )

@@ -23,13 +23,13 @@ from rollgym.cli.arguments import (
     count_option,
 )
 from rollgym.cli.settings import takes_settings
-from rollgym.cli.terminal import complain, print_summary, progress_bar
+from rollgym.cli.terminal import UpdateProgress, complain, print_summary, progress_bar, show_episodes
 from rollgym.core.settings import Settings
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
 
     from rollgym.core.task import Task
     from rollgym.rollout.engine import Engine
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from rollgym.runs.summary import Summary
 INTERRUPTED = "interrupted; the same command resumes"
 _GRACE_SECONDS = 3.0
+_REDRAW_SECONDS = 0.5
 
 
 @takes_settings("run")
@@ -121,17 +122,30 @@ def run(
 def play(
     engine: "Engine | RayEngine", tasks: "Iterable[Task]", n: int, out: Path, *, code_changed: bool = False
 ) -> "Summary":
+    from rollgym.rollout.engine import Engine
     from rollgym.runs.folder import RunFolder
     from rollgym.runs.runner import run_on_fast_loop, run_to_folder
 
-    async def until_stopped(update: "Callable[[int, int, int], None]") -> "Summary":
-        def show(summary: "Summary", total: int) -> None:
-            update(summary.episodes, total, summary.failed)
+    async def until_stopped(update: UpdateProgress) -> "Summary":
+        folder, paused = RunFolder(out), 0
 
-        folder = RunFolder(out)
+        def show(summary: "Summary", total: int) -> None:
+            show_episodes(update, summary, paused if summary.episodes < total else 0)
+
+        async def redraw() -> None:
+            """Episodes pause, and a log's next line falls due, even while none ends."""
+            nonlocal paused
+            while True:
+                await asyncio.sleep(_REDRAW_SECONDS)
+                paused = engine.runner.paused if isinstance(engine, Engine) and engine.is_open else 0
+                if total := folder.summary.planned:
+                    show(folder.summary, total)
+
         playing = asyncio.create_task(
             run_to_folder(engine, tasks, n, folder, show, code_changed=code_changed)
         )
+        redrawing = asyncio.create_task(redraw())
+        playing.add_done_callback(lambda _: redrawing.cancel())
         with stopped_by_signals(playing, save=folder.finish):
             return await playing
 

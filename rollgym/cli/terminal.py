@@ -5,10 +5,11 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rollgym.concurrency.stopwatch import TOOL_PREFIX
 from rollgym.core.ranges import Range, range_assumes
@@ -16,6 +17,8 @@ from rollgym.core.secrets.hiding import hide, hide_known
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+    from rollgym.runs.summary import Summary
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_SECONDS = 15.0
@@ -52,8 +55,14 @@ def print_traceback(kind: Any, error: BaseException | None, trace: TracebackType
     complain("".join(traceback.format_exception(kind, error, trace)).rstrip("\n"))
 
 
+class UpdateProgress(Protocol):
+    def __call__(
+        self, done: int, total: int | None, failed: int, /, *, reward: float | None = None, paused: int = 0
+    ) -> None: ...
+
+
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int | None, int], None]]:
+def progress_bar(label: str) -> Iterator[UpdateProgress]:
     """Yields `update(done, total, failed)`. Where stderr is a file, it gets a line now and then."""
     from rich import progress
 
@@ -66,23 +75,40 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int | None, int], None]]
     )
     bar = progress.Progress(*columns, progress.TimeRemainingColumn(), console=screen, refresh_per_second=4)
     task = bar.add_task(label, total=None, note="")
-    logged = float("-inf")
+    logged_at, logged = float("-inf"), ""
 
-    def update(done: int, total: int | None, failed: int) -> None:
-        nonlocal logged
-        note = f"({failed} failed)" if failed else ""
+    def update(
+        done: int, total: int | None, failed: int, /, *, reward: float | None = None, paused: int = 0
+    ) -> None:
+        nonlocal logged_at, logged
+        note = _progress_note(reward, failed=failed, paused=paused)
         if screen.is_terminal:
             bar.start()
             bar.update(task, completed=done, total=total, note=note)
-        elif done == total or time.monotonic() - logged > _LOG_SECONDS:
-            logged = time.monotonic()
-            complain(f"{label}: {done}{f'/{total}' if total else ''} {note}".rstrip())
+        elif done == total or time.monotonic() - logged_at > _LOG_SECONDS:
+            line = f"{label}: {done}{f'/{total}' if total else ''} {note}".rstrip()
+            if line != logged:
+                logged_at, logged = time.monotonic(), line
+                complain(line)
 
     try:
         yield update
     finally:
         if screen.is_terminal:
             bar.stop()
+
+
+def _progress_note(reward: float | None, **counts: int) -> str:
+    """Such as `reward 0.250 (2 failed, 40 paused)`."""
+    parts = [] if reward is None else [f"reward {_number(reward)}"]
+    if listing := ", ".join(f"{count} {name}" for name, count in counts.items() if count):
+        parts.append(f"({listing})")
+    return " ".join(parts)
+
+
+def show_episodes(update: UpdateProgress, summary: "Summary", paused: int = 0) -> None:
+    """Put a run's figures so far on its progress bar."""
+    update(summary.episodes, summary.planned, summary.failed, reward=summary.reward_mean, paused=paused)
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -118,6 +144,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         table.add_row(printable(f"mean seconds: {name}"), *map(_number, means))
     table.add_row("cached_share", *(_number(column["cached_share"]) for _, column in columns))
     console().print(table, soft_wrap=False)
+    if (seconds := summary.get("wall_seconds")) is not None:
+        say(f"wall time: {timedelta(seconds=round(seconds))}")
     if summary["failed"]:
         say(f"reward_mean leaves the failed episodes out. {range_assumes(Range(**summary['reward_bounds']))}")
     for source, column in columns if compared else ():

@@ -34,7 +34,7 @@ from rollgym.rollout.plan import (
 )
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scheduling.forecast import Forecast
-from rollgym.rollout.scheduling.scheduler import Scheduler
+from rollgym.rollout.scheduling.scheduler import Scheduler, Ticket
 from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.trajectory import Trajectory, as_failed
@@ -56,6 +56,7 @@ class Runner:
         scheduler: Scheduler | None,
     ) -> None:
         self._scheduler = scheduler
+        self._tickets: set[Ticket] = set()
         self._forecasts = {
             route: Forecast(route.pool.limits, cautious=route.gateway is not None) for route in routes.values
         }
@@ -67,6 +68,11 @@ class Runner:
         self._abortable: dict[str, tuple[EpisodePlan, Callable[[str], None]]] = {}
         self._relay: asyncio.Task[None] | None = None
         self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
+
+    @property
+    def paused(self) -> int:
+        """How many episodes are waiting for room in a server's KV cache."""
+        return sum(ticket.admitted is not None for ticket in self._tickets)
 
     def route(self, task: Task) -> OpenRoute:
         return self.routes.pick(task.source)
@@ -253,6 +259,7 @@ class Runner:
         if self._scheduler:
             group = plan.task.key, plan.env_seed
             ticket = self._scheduler.ticket(group, self._forecasts[route], plan.progress.stopwatch)
+            self._tickets.add(ticket)
             plan = plan._replace(ticket=ticket)
         if plan.should_abort:
             self._abortable[plan.key] = plan, (route.gateway or route.model).abort
@@ -268,6 +275,7 @@ class Runner:
         finally:
             self._abortable.pop(plan.key, None)
             if plan.ticket:
+                self._tickets.discard(plan.ticket)
                 plan.ticket.close()
 
     async def _relay_aborts(self) -> None:

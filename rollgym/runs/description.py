@@ -18,6 +18,7 @@ from rollgym.core.routing import OTHERS
 from rollgym.core.secrets.hiding import without_secrets
 from rollgym.core.task import Task
 from rollgym.data.bounds import is_too_deep
+from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import FORMAT
 from rollgym.rollout.upgrade import upgrade_description
@@ -201,6 +202,12 @@ def read_description(folder: Path) -> Description:
     return read_json(
         folder / RUN_FILE, lambda stored: msgspec.convert(upgrade_description(stored), Description)
     )
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Replace run.json or summary.json in one step. The caller holds the folder's lock."""
+    with atomic_write(path, locked=True) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def read_json(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:

@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,6 @@ from rollgym.runs.summary import Summary
 
 log = logging.getLogger(__name__)
 EpisodeKey = tuple[str, str, int]
-_SYNC_SECONDS = 30.0
 
 
 class EpisodeFile:
@@ -46,7 +44,6 @@ class EpisodeFile:
         self._recover()
         self._model_before = next(iter(self._models)) if len(self._models) == 1 else None
         self._file = path.open("ab", buffering=0)
-        self._synced = time.monotonic()
 
     def append(self, episode: Trajectory) -> None:
         self._check_model(episode)
@@ -62,8 +59,6 @@ class EpisodeFile:
         if is_group_shaped(episode):
             self.graded[episode.key] = offset
         self._summary.add(episode)
-        if time.monotonic() - self._synced > _SYNC_SECONDS:
-            self.sync()
 
     def graded_of(self, task: Task, n: int) -> list[Trajectory]:
         """The stored part of a task's group. `append` replaces each, once it has been shaped again."""
@@ -72,7 +67,6 @@ class EpisodeFile:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
-        self._synced = time.monotonic()
 
     def close(self) -> None:
         self._file.close()

@@ -1,6 +1,5 @@
 """The run folder on disk. Whatever stops a run, the episodes that it wrote stay readable."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,12 +22,12 @@ from rollgym.rollout.group_shaping import is_group_shaped
 from rollgym.rollout.trajectory import Trajectory, decode, encode
 from rollgym.rollout.upgrade import FormatOf
 from rollgym.runs.changes import amended, changes
-from rollgym.runs.description import RUN_FILE, Description, TaskSet, read_description, read_json
+from rollgym.runs.description import RUN_FILE, Description, TaskSet, read_description, read_json, write_json
 from rollgym.runs.episodes import EpisodeFile, EpisodeKey
 from rollgym.runs.integrity import Counts, EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, Line, read_json_lines
-from rollgym.runs.score_cache import FORMAT
 from rollgym.runs.summary import Summary
+from rollgym.runs.summary_file import SummaryFile
 
 log = logging.getLogger(__name__)
 
@@ -209,8 +208,11 @@ class RunFolder:
                 self._refuse_other_tasks(tasks)
             with suppress(InputError):  # a damaged summary is written anew
                 self.summary.planned = planned_episodes(self.path, description)
-            # Until the run ends, so that a kill leaves no summary that says it has.
-            self._write_summary(finished=False)
+                self.summary.wall_seconds = read_counts(self.path).wall_seconds
+            if not self.summary.episodes:
+                self.summary.wall_seconds = 0.0
+            self._summary_file = SummaryFile(self.path / SUMMARY, self.summary, self.episodes.sync)
+            self._stack.callback(self._summary_file.close)
 
     def bar_resume(self, reason: str) -> None:
         """Refuse a resume until the code has changed, since its remaining episodes may not show the fault."""
@@ -241,13 +243,12 @@ class RunFolder:
             raise InputError(f"{self.path} was recorded with another tokenizer; record into another folder")
 
     def append(self, episode: Trajectory) -> None:
-        with self._writing():
+        with self._writing(), self._summary_file.changing():
             self.episodes.append(episode)
 
     def finish(self) -> None:
         with self._writing():
-            self.episodes.sync()
-            self._write_summary(finished=self.summary.finished)
+            self._summary_file.finish()
 
     def stored_episodes(self) -> Iterator[Trajectory]:
         """Read every whole line.
@@ -261,9 +262,6 @@ class RunFolder:
         tables: dict[str, Any] = {name: trie.table for name, trie in tries.items()}
         with atomic_write(self.path / CHOICES, locked=True) as file:
             np.savez(file, **tables)
-
-    def _write_summary(self, *, finished: bool) -> None:
-        self._write_json(SUMMARY, {"format": FORMAT} | self.summary.to_dict() | {"finished": finished})
 
     def holds_no_episode(self) -> bool:
         with suppress(Damaged):  # it is reported later, with its cure
@@ -314,11 +312,7 @@ class RunFolder:
         return current
 
     def _write_description(self, description: Description) -> None:
-        self._write_json(RUN_FILE, description.to_json())
-
-    def _write_json(self, name: str, content: dict[str, Any]) -> None:
-        with atomic_write(self.path / name, locked=True) as file:
-            file.write(json.dumps(content, indent=2).encode() + b"\n")
+        write_json(self.path / RUN_FILE, description.to_json())
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """What a sound run folder holds. Every reader goes through these checks, so none meets a damaged one."""
 
 from functools import partial
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rollgym.errors import InputError
 from rollgym.rollout.columns import check_checksums
@@ -24,6 +25,7 @@ class Counts(Struct):
     episodes: Count = 0
     finished: bool = False
     planned: Count | None = None
+    wall_seconds: Annotated[float, Meta(ge=0, le=_TOO_LARGE_TO_SQUARE)] | None = None
     overlong_prompts: _Overlong = msgspec.field(default_factory=_Overlong)
 
     @property

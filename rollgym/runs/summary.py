@@ -1,10 +1,10 @@
 """Running statistics of a run. Failed episodes are counted beside the means, but for those of time."""
 
 from collections import Counter, defaultdict
-from statistics import fmean
+from fractions import Fraction
 from typing import Any
 
-from rollgym.core.ranges import Range, mean_range, reward_bounds
+from rollgym.core.ranges import Range, reward_bounds
 from rollgym.rollout.segments import MID_TURN
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.spending import Spending, spending_of
@@ -18,7 +18,9 @@ class _Tally:
 
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
-        self.rewards: list[float] = []
+        #: Exact, so that the mean depends neither on the episodes' order nor on those that were taken back.
+        self._reward_sum = Fraction()
+        self._graded = 0
         self._time = TimeTotals()
         self._tasks: set[tuple[str, str]] = set()
         self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -29,7 +31,8 @@ class _Tally:
         self.statuses[record.status] += 1
         self._tasks.add((record.source, record.task_id))
         if record.reward is not None:
-            self.rewards.append(record.reward)
+            self._reward_sum += Fraction(record.reward)
+            self._graded += 1
         for name, value in values.items():
             self._sums[name] += value
             self._counts[name] += 1
@@ -38,12 +41,21 @@ class _Tally:
         self._time.remove(spending)
         self.statuses[record.status] -= 1
         if record.reward is not None:
-            self.rewards.remove(record.reward)
+            self._reward_sum -= Fraction(record.reward)
+            self._graded -= 1
         for name, value in values.items():
             self._sums[name] -= value
             self._counts[name] -= 1
             if not self._counts[name]:
                 del self._sums[name]
+
+    @property
+    def reward_mean(self) -> float | None:
+        return float(self._reward_sum) / self._graded if self._graded else None
+
+    def _mean_if_failures_earned(self, reward: float) -> float:
+        failed = self.statuses["failed"]
+        return float(self._reward_sum + failed * Fraction(reward)) / (self._graded + failed)
 
     def means(self, group: str) -> dict[str, float]:
         return {
@@ -52,13 +64,13 @@ class _Tally:
 
     def to_dict(self, bounds: Range) -> dict[str, Any]:
         """The figures for summary.json. `bounds` are what a failed episode could have earned."""
-        failed = [None] * self.statuses["failed"]
+        reward_range = Range(*map(self._mean_if_failures_earned, bounds)) if self.statuses["failed"] else None
         return {
             "tasks": len(self._tasks),
             "episodes": self.statuses.total(),
             **{status: self.statuses[status] for status in ("completed", "truncated", "failed")},
-            "reward_mean": fmean(self.rewards) if self.rewards else None,
-            "reward_range": mean_range([*self.rewards, *failed], bounds)._asdict() if failed else None,
+            "reward_mean": self.reward_mean,
+            "reward_range": reward_range and reward_range._asdict(),
             "metrics": self.means("metrics"),
             "per_episode": self.means("per_episode"),
             "seconds": self._time.means(),
@@ -71,6 +83,7 @@ class Summary:
         self._all = _Tally()
         self._sources: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._environments: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._rewards: Counter[float] = Counter()
         self._truncated_by: Counter[str | None] = Counter()
         self._cut_prompts: set[tuple[str, str]] = set()
         self.last_failure: str | None = None
@@ -78,6 +91,8 @@ class Summary:
         self.filtered = 0
         #: How many episodes the run is to have, without those of filtered tasks.
         self.planned: int | None = None
+        #: How long the run has been played for, over all its resumes. None if a part of that is not known.
+        self.wall_seconds: float | None = None
 
     @property
     def episodes(self) -> int:
@@ -88,6 +103,11 @@ class Summary:
         return self._all.statuses["failed"]
 
     @property
+    def reward_mean(self) -> float | None:
+        """Of the graded episodes. None while there is none."""
+        return self._all.reward_mean
+
+    @property
     def finished(self) -> bool:
         """Whether every planned episode has been played. Some may have failed."""
         return self.planned is not None and self.episodes >= self.planned
@@ -95,6 +115,10 @@ class Summary:
     def forget(self, record: Trajectory) -> None:
         """Take back an episode that is being replaced."""
         spending = spending_of(record)
+        if record.reward is not None:
+            self._rewards[record.reward] -= 1
+            if not self._rewards[record.reward]:
+                del self._rewards[record.reward]
         if record.status == "truncated":
             self._truncated_by[record.reason] -= 1
         for tally in self._tallies(record):
@@ -105,6 +129,8 @@ class Summary:
         values = _values_of(record, spending)
         if record.reward is None:
             self.last_failure = record.reason
+        else:
+            self._rewards[record.reward] += 1
         if record.status == "truncated":
             self._truncated_by[record.reason] += 1
         if record.prompt_cut:
@@ -119,11 +145,11 @@ class Summary:
         return tallies
 
     def to_dict(self) -> dict[str, Any]:
-        bounds = reward_bounds(self._all.rewards)
+        bounds = reward_bounds(self._rewards if self.failed else ())
         sources = {name: tally.to_dict(bounds) for name, tally in sorted(self._sources.items())}
         environments = {name: tally.to_dict(bounds) for name, tally in sorted(self._environments.items())}
         return (
-            {"finished": self.finished, "planned": self.planned}
+            {"finished": self.finished, "planned": self.planned, "wall_seconds": self.wall_seconds}
             | self._all.to_dict(bounds)
             | {
                 "reward_bounds": bounds._asdict() if self.failed else None,
