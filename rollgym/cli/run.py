@@ -78,9 +78,10 @@ def run(
     skip_blank_answers: SkipBlankAnswers = False,
 ) -> None:
     """Play episodes into a run folder. The same command again resumes."""
-    from rollgym.policies.names import make_policy
+    from rollgym.policies.names import engines_policy, make_policy
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.ray.engine import RayEngine
+    from rollgym.rollout.runner import is_never_scheduled, refuse_idle_schedule
 
     if (workers or worker_gpus) and not ray:
         raise InputError("--workers and --worker-gpus are for --ray")
@@ -93,9 +94,13 @@ def run(
     for_policy = flags.share_out(
         flags.only_given(device=device, dtype=dtype, patience=patience), policy, scorer
     )
-    engine = Engine.of(
-        make_policy(policy, model=model, **for_policy), spec, replace(settings, scorer=scorer or None)
-    )
+    sampler = engines_policy(make_policy(policy, model=model, **for_policy))
+    # So may a trainer's file hold `schedule`.
+    if settings.schedule == "none" and context.params["schedule"] is None and is_never_scheduled(sampler):
+        complain("note: this policy has no use for the file's schedule")
+        settings = replace(settings, schedule="cache")
+    refuse_idle_schedule(sampler, settings)  # before a model is loaded
+    engine = Engine.of(sampler, spec, replace(settings, scorer=scorer or None))
     player = RayEngine(engine, ray, workers=workers, gpus=worker_gpus) if ray else engine
     summary = play(
         player,

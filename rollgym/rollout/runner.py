@@ -17,6 +17,9 @@ from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Task, require_task
 from rollgym.errors import InputError
+from rollgym.policies.chat.client import ChatClient
+from rollgym.policies.hf.policy import TransformersPolicy
+from rollgym.policies.script import ScriptPolicy
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, trajectory_of, with_seconds
@@ -43,6 +46,19 @@ T = TypeVar("T")
 Member = tuple[EpisodePlan, OpenGroup | None]
 
 
+def is_never_scheduled(policy: object) -> bool:
+    """Whether it is a built-in policy with no KV cache to fit. A subclass may have one."""
+    return type(policy) in (ChatClient, ScriptPolicy, TransformersPolicy)
+
+
+def refuse_idle_schedule(policy: object, settings: Settings) -> None:
+    if settings.schedule == "none" and is_never_scheduled(policy):
+        raise InputError(
+            "`schedule` has no effect here: it is for an SGLang or vLLM server, "
+            "and hf:, a script or a chat API is never scheduled"
+        )
+
+
 class Runner:
     """Every episode takes the same path: `plan`, and then `attempt`."""
 
@@ -55,6 +71,8 @@ class Runner:
         search: StepSearch | None,
         scheduler: Scheduler | None,
     ) -> None:
+        model = routes.values[0].model
+        refuse_idle_schedule(model.client if isinstance(model, ChatApi) else model.policy, settings)
         self._scheduler = scheduler
         self._tickets: set[Ticket] = set()
         self._forecasts = {
