@@ -1,4 +1,7 @@
-"""Loads a user's class or function from `package.module:name` or `file.py:name`, and finds its files."""
+"""Loads a user's class or function from `package.module:name`, `file.py:name` or an entry point.
+
+It also finds the files of what it has loaded.
+"""
 
 import ast
 import importlib
@@ -7,13 +10,15 @@ import shlex
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from importlib.metadata import EntryPoint, entry_points
 from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollgym.core.seeds import short_digest
-from rollgym.errors import InputError
+from rollgym.errors import InputError, first_line
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _FILE_MODULE = "rollgym_env_"
@@ -32,6 +37,33 @@ def load(target: str, kind: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{place} has no {kind} {name!r}")
     return getattr(module, name)
+
+
+def entry_points_of(group: str) -> Sequence[EntryPoint]:
+    """Those that the installed packages declare. None of them is imported."""
+    return _entry_points_on(tuple(sys.path), group)
+
+
+@lru_cache(8)
+def _entry_points_on(search_path: tuple[str, ...], group: str) -> tuple[EntryPoint, ...]:
+    """The search reads a file of every package, so it is repeated only when Python's path has changed."""
+    return tuple(entry_points(group=group))
+
+
+def package_of(entry: EntryPoint) -> str:
+    """The name and version of the package that declares an entry point."""
+    assert entry.dist is not None
+    return f"{entry.dist.name} {entry.dist.version}"
+
+
+def load_entry_point(entry: EntryPoint) -> Any:
+    try:
+        return entry.load()
+    except Exception as error:
+        raise InputError(
+            f"the package {package_of(entry)} names {entry.name!r} as {entry.value}, which cannot be loaded: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
 
 
 def import_place(place: str, member: str = "Name") -> ModuleType:

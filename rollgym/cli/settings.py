@@ -174,7 +174,8 @@ def _only_entry(path: Path) -> dict[str, Any]:
 
 
 _ENV_HELP = (
-    f"{', '.join(BUILT_IN)}, mix, package.module:Class or file.py:Class. By default, the file's `env`."
+    f"{', '.join(BUILT_IN)}, mix, a name that an installed package gives, package.module:Class or "
+    "file.py:Class. By default, the `env` of the --config file."
 )
 _ENV = inspect.Parameter(
     "env",

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from msgspec.structs import asdict
@@ -20,7 +21,7 @@ from rollgym.envs.generated import MixedTaskMaker, SeedRows, TaskMaker, require_
 from rollgym.envs.mistakes import check_class
 from rollgym.envs.mix import MIX, MixOptions, RouteSettings, blame_route, parse_limits, read_routes
 from rollgym.errors import InputError, Problems
-from rollgym.plugins import anchored, load
+from rollgym.plugins import anchored, entry_points_of, load, load_entry_point, package_of
 from rollgym.tools.tool import ToolEntry
 
 #: Name: (Gymnasium id, class).
@@ -34,6 +35,31 @@ BUILT_IN: dict[str, tuple[str | None, str]] = {
     # `gymnasium.make` could not pass on an option called `id`.
     "gymnasium": (None, "rollgym.envs.gymnasium.env:Gymnasium"),
 }
+#: The group of entry points in which an installed package names its environments.
+_GROUP = "rollgym.environments"
+
+
+def is_short_name(env: str) -> bool:
+    """Whether it is a name that rollgym or an installed package gives, and not the place of a class."""
+    return ":" not in env
+
+
+def _entry_point(name: str) -> EntryPoint | None:
+    """That of an installed environment, or None for a built-in. Refuses an unknown or ambiguous name."""
+    installed, ours = entry_points_of(_GROUP), [*BUILT_IN, MIX]
+    found = [entry for entry in installed if entry.name == name]
+    claims = sorted(f"{entry.value} of the package {package_of(entry)}" for entry in found)
+    if name in ours:
+        claims.insert(0, f"the built-in {BUILT_IN[name][1] if name in BUILT_IN else name}")
+    if len(claims) > 1:
+        raise InputError(
+            f"the name {name!r} stands for {' and for '.join(claims)}; "
+            "write the class that you mean as package.module:Class, or uninstall a package"
+        )
+    if not claims:
+        names = ", ".join([*ours, *sorted({entry.name for entry in installed}.difference(ours))])
+        raise InputError(f"no environment {name!r}: use {names}, package.module:Class or file.py:Class")
+    return found[0] if found else None
 
 
 @dataclass(frozen=True)
@@ -84,18 +110,29 @@ class EnvSpec:
 
     @property
     def name(self) -> str:
-        """The built-in's name, or else the class as `module:Class` or `file.py:Class`."""
+        """The name of a built-in or an installed environment, or else the class as `module:Class` or `file.py:Class`."""
         target = self.target
         return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
     @property
+    def entry_point(self) -> EntryPoint | None:
+        """The one that gives the environment its name, if an installed package does."""
+        name = self.target
+        if isinstance(name, str) and is_short_name(name) and name not in BUILT_IN:
+            return _entry_point(name)
+        return None
+
+    @property
     def env_class(self) -> type[Env]:
         """The subclass of `Env`, imported if need be."""
-        kind = self.target
-        if isinstance(kind, str):
+        kind = described = self.target
+        if entry := self.entry_point:
+            kind = load_entry_point(entry)
+            described = f"{entry.value}, which the package {package_of(entry)} calls {entry.name!r},"
+        elif isinstance(kind, str):
             kind = load(BUILT_IN[kind][1] if kind in BUILT_IN else kind, "class")
         if not (isinstance(kind, type) and issubclass(kind, Env)):
-            raise InputError(f"{self.target} is not a subclass of rollgym.Env")
+            raise InputError(f"{described} is not a subclass of rollgym.Env")
         if inspect.isabstract(kind):
             raise InputError(f"{self.name} does not define {', '.join(sorted(kind.__abstractmethods__))}")
         check_class(kind)
@@ -228,20 +265,18 @@ class MixSpec(EnvSpec):
 def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     """Describe an environment and its options, for an engine or a trainer to open later.
 
-    `env` is a built-in's name, `package.module:Class`, `file.py:Class` or a class.
+    `env` is a built-in's name, `package.module:Class`, `file.py:Class` or a class. It may also be a name that
+    an installed package gives, with an entry point in the group `rollgym.environments`.
     """
+    if isinstance(env, str):
+        if not is_short_name(env):
+            return EnvSpec(anchored(env), options)
+        _entry_point(env)  # which refuses a name that is unknown or ambiguous
     if env == MIX:
         routes = {pattern: _anchored(route) for pattern, route in read_routes(options).items()}
         mix = MixSpec(MIX, {"routes": routes})
         mix.routes  # noqa: B018  (so that a wrong route fails here)
         return mix
-    if isinstance(env, str) and env not in BUILT_IN:
-        if ":" not in env:
-            raise InputError(
-                f"no environment {env!r}: use {', '.join(BUILT_IN)}, {MIX}, "
-                "package.module:Class or file.py:Class"
-            )
-        return EnvSpec(anchored(env), options)
     spec = EnvSpec(env, options)
     spec.options  # noqa: B018  (the class is at hand, so a wrong option can fail here)
     return spec
@@ -265,7 +300,7 @@ def _to_route(settings: RouteSettings) -> Route:
     spec = as_spec(settings.env, settings.options)
     if isinstance(spec, MixSpec):
         raise InputError("a route cannot be a mix; list that one's routes here")
-    own_name = spec.name.rpartition(":")[2].rpartition(".")[2]
+    own_name = spec.name if is_short_name(spec.name) else spec.name.rpartition(":")[2].rpartition(".")[2]
     shapes = anchored_shapes(settings.shape), anchored_shapes(settings.group_shape)
     return Route(spec, parse_limits(settings.limits), settings.calls, settings.name or own_name, *shapes)
 

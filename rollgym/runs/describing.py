@@ -47,6 +47,7 @@ _OUR_FINGERPRINTS = (
     "chat_template",
     "choices",
     "environment_code",
+    "entry_point_code",
     "shape_code",
     "group_shape_code",
     "ranking_judges",
@@ -128,6 +129,8 @@ def describe_environment(
         settings["options"] = {
             name: _hidden(description, name, value, prefix) for name, value in options.items()
         }
+        if entry := route.spec.entry_point:  # the name may come to stand for another class of the same file
+            description.fingerprints[f"{prefix}entry_point_code"] = entry.value
         if hidden := [name for name, value in settings["options"].items() if HIDDEN in str(value)]:
             # An ordinary option may have been taken for a secret, which only the user can tell.
             log.info(

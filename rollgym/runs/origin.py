@@ -2,7 +2,8 @@
 
 A run folder may come from anyone, so it never chooses code to run. An option may name a file to import, a
 command, a guard to drop or an address to send a key to. So one that holds text is the user's to give,
-unless it is known here to be only data.
+unless it is known here to be only data. A short name only picks among the environments that the user has
+installed.
 """
 
 import json
@@ -23,7 +24,7 @@ from rollgym.data.files import TaskFiles
 from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
 from rollgym.envs.mix import MIX, blame_route, parse_limits, read_routes
-from rollgym.envs.spec import BUILT_IN, EnvSpec, MixSpec, Route, make_env
+from rollgym.envs.spec import BUILT_IN, EnvSpec, MixSpec, Route, is_short_name, make_env
 from rollgym.errors import InputError
 from rollgym.formats.calls import NAMED, describe_calls
 from rollgym.plugins import anchored
@@ -143,7 +144,7 @@ class Sources:
                     f"the option {key} was not stored, as it may be a secret; give it with {flag}"
                 )
         place = env or self._place(stored)
-        may_import = bool(env) or place in BUILT_IN
+        may_import = bool(env) or is_short_name(place)
         kind = _class_at(place) if may_import else None
         flags = [_assignment(*option) for option in options_to_name(kind, stored.options, given).items()]
         return flags if may_import else [("--env", place), *flags]
@@ -192,8 +193,8 @@ class Sources:
     def _place(self, stored: DescribedRoute) -> str:
         """Where the run says that its environment is."""
         name = stored.settings.env
-        place = stored.origin.env or (name if name in BUILT_IN else None)
-        if place is None or place.startswith("__main__:"):
+        place = stored.origin.env or (name if is_short_name(name) else None)
+        if not place or place.startswith("__main__:"):
             flag = "--set routes=FILE" if self._is_mix else "--env"
             raise InputError(f"{self.folder} does not say where {name} is; name it with {flag}")
         return place
@@ -246,8 +247,8 @@ def _route_as_played(route: Route, stored: DescribedRoute, parser: str | None) -
 
 
 def _class_at(place: str) -> type[Env]:
-    # `make_env` would check a built-in's options, which are not known yet.
-    return (EnvSpec(place, {}) if place in BUILT_IN else make_env(place)).env_class
+    # `make_env` would check a named environment's options, which are not known yet.
+    return (EnvSpec(place, {}) if is_short_name(place) else make_env(place)).env_class
 
 
 def _assignment(key: str, value: Any) -> Flag:
