@@ -1,7 +1,6 @@
 """rollgym play"""
 
 import asyncio
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,7 +23,7 @@ def play(
     context: typer.Context,
     spec: EnvSpec,
     settings: Settings,
-    tasks: Annotated[Path | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
+    tasks: Annotated[str | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
     task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id or seed.")] = None,
     question: Annotated[str | None, Option(help="In place of a file.")] = None,
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,

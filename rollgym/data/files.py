@@ -1,5 +1,6 @@
 """Tasks from files or from rows in memory, read lazily and as often as needed."""
 
+import copy
 import logging
 import os
 from collections import Counter
@@ -29,14 +30,16 @@ from rollgym.data.columns.answers import outranked_by
 from rollgym.data.columns.choices import index_of
 from rollgym.data.columns.names import has_column, renamed
 from rollgym.data.decimal_marks import read_task_rows
-from rollgym.data.paths import TASK_FILE, expand, is_saved_dataset, stem
+from rollgym.data.hub import Commits, FoundFiles, HubAddress, find_files, hub_address
+from rollgym.data.paths import TASK_FILE, expand, is_shard, stem
 from rollgym.data.rows import Columns, Row, read_rows
 from rollgym.data.survey import Survey
 from rollgym.errors import InputError
 
 log = logging.getLogger(__name__)
 Fields = Mapping[str, Any]
-#: Files, folders or globs; or dicts or tasks, in a list, a generator, a `datasets.Dataset` or a DataFrame.
+#: Files, folders or globs, on disk or at `hf://datasets/OWNER/NAME/PATH`; or dicts or tasks, in a list, a
+#: generator, a `datasets.Dataset` or a DataFrame.
 Source = str | PathLike[str] | Iterable[Any]
 #: The source of a row that is in no file, and names none.
 _IN_MEMORY = "rows"
@@ -115,10 +118,46 @@ class TaskFiles:
         elif isinstance(source, Iterator):
             items = self._kept(source)
         are_paths = isinstance(next(iter(items), None), str | PathLike)
-        self.paths = [file for path in items for file in expand(Path(path))] if are_paths else []
+        #: The files on disk, and the addresses on the Hub. Those are read only once the tasks are.
+        self.places = [place for given in items for place in _places(given)] if are_paths else []
         self._items = () if are_paths else items
+        self._pinned: Commits = {}
+
+    def at_commits(self, commits: Commits) -> "TaskFiles":
+        """These tasks as they were at a run's `commits`, wherever the Hub's branches have moved since."""
+        branches = {place.branch for place in self.places if isinstance(place, HubAddress)}
+        if branches.isdisjoint(commits):
+            return self
+        for branch in sorted(branches.intersection(commits)):
+            log.info("reading %s at the run's commit, %s", branch, commits[branch])
+        pinned = copy.copy(self)
+        for cached in ("_found", "_survey", "_drawn"):
+            vars(pinned).pop(cached, None)
+        pinned._pinned, pinned._skipped = commits, {}  # noqa: SLF001
+        return pinned
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files. Those from the Hub are in its cache."""
+        return self._found.paths
+
+    @property
+    def commits(self) -> Commits:
+        """The commit that each of the Hub's branches is read at."""
+        return self._found.commits
+
+    def source_of_file(self, path: Path) -> str:
+        """The source of those of its rows that name none."""
+        return self._found.sources.get(path) or _source_of_file(path)
+
+    @cached_property
+    def _found(self) -> FoundFiles:
+        return find_files(self.places, self._pinned)
+
+    @cached_property
+    def _survey(self) -> Survey:
         wholes = dict.fromkeys(map(_whole_of, self.paths)) or [None]
-        self._survey = Survey({whole: partial(self._rows_of_whole, whole) for whole in wholes})
+        return Survey({whole: partial(self._rows_of_whole, whole) for whole in wholes})
 
     def __iter__(self) -> Iterator[Task]:
         tasks = self._all()
@@ -197,8 +236,8 @@ class TaskFiles:
     def _from_files(self) -> Iterator[tuple[str, Task]]:
         rows_read: Counter[Path] = Counter()
         for path in self.paths:
-            source, whole = _source_of_file(path), _whole_of(path)
-            first = rows_read[path.parent] if _is_shard(path) else 0
+            source, whole = self.source_of_file(path), _whole_of(path)
+            first = rows_read[path.parent] if is_shard(path) else 0
             number = -1
             for number, row in enumerate(self._rows(path)):
                 if task := self._task(row, first + number, source, whole):
@@ -233,7 +272,7 @@ class TaskFiles:
             return Row(location, renamed(plain(dict(item)), self.columns))
 
     def _rows(self, path: Path) -> Iterator[Row]:
-        source = _source_of_file(path)
+        source = self.source_of_file(path)
         for row in read_task_rows(path, self.columns):
             yield from self._parts(row, source)
 
@@ -285,20 +324,19 @@ class TaskFiles:
             log.warning("skipped %s with a blank answer; the first is %s", rows, self._first_skipped)
 
 
-def _is_shard(path: Path) -> bool:
-    """A saved data set is one source, numbered through, however many files it was cut into."""
-    return path.suffix == ".arrow" and is_saved_dataset(path.parent)
+def _places(given: str | PathLike[str]) -> Iterable[Path | HubAddress]:
+    return [address] if (address := hub_address(given)) else expand(Path(given))
 
 
 def _whole_of(path: Path) -> Path:
     """The file, or the saved data set that it is a shard of."""
-    return path.parent if _is_shard(path) else path
+    return path.parent if is_shard(path) else path
 
 
 def _source_of_file(path: Path) -> str:
     if path.name == TASK_FILE:
         return Path(os.path.abspath(path)).parents[1].name  # noqa: PTH100  (a link keeps its own place)
-    return path.resolve().parent.name if _is_shard(path) else stem(path)
+    return path.resolve().parent.name if is_shard(path) else stem(path)
 
 
 def _is_without_answer(task: Task, fields: Fields) -> bool:

@@ -57,6 +57,11 @@ def is_saved_dataset(folder: Path) -> bool:
     return (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
 
 
+def is_shard(path: Path) -> bool:
+    """A saved data set is one source, numbered through, however many files it was cut into."""
+    return path.suffix == ".arrow" and is_saved_dataset(path.parent)
+
+
 def _data_files(folder: Path) -> Iterator[Path]:
     if _is_task(folder):
         yield folder / TASK_FILE

@@ -110,7 +110,7 @@ class EnvSpec:
 
     @property
     def name(self) -> str:
-        """The name of a built-in or an installed environment, or else the class as `module:Class` or `file.py:Class`."""
+        """Its short name, or else the class as `module:Class` or `file.py:Class`."""
         target = self.target
         return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
@@ -179,6 +179,7 @@ class EnvSpec:
     ) -> TaskFiles:
         """The tasks in some files, or in an iterable of dicts, as an iterable that reads them lazily.
 
+        A file, folder or glob may be on the Hub, as in `hf://datasets/OWNER/NAME@REVISION/PATH`.
         `columns` maps our names to yours, as in {"question": "Frage"}.
         `limit` takes the first so many. `subset` takes so many at random, the same ones for the same `seed`.
         With `skip_blank_answers`, a row without an answer is left out, and counted in the result's `skipped`.

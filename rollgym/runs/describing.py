@@ -176,7 +176,8 @@ def origin_of(spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], set
         place.env = own_file or route.spec.name
         place.calls = anchored(route.calls) if isinstance(route.calls, str) else None
     if isinstance(tasks, TaskFiles):
-        origin.task_files = [str(path.absolute()) for path in tasks.paths]
+        origin.task_files = [str(one.absolute() if isinstance(one, Path) else one) for one in tasks.places]
+        origin.task_commits = dict(tasks.commits)
         origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
     owners: list[tuple[RouteOrigin, Settings | Route]] = [(origin, settings)]
     owners += ((place, spec.routes.patterns[pattern]) for pattern, place in origin.routes.items())

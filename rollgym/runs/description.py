@@ -83,8 +83,10 @@ class RouteOrigin(Struct):
 class Origin(RouteOrigin, kw_only=True):
     """Where the environment and the tasks came from, as far as that is known."""
 
-    #: Empty for tasks that were generated or given in memory.
+    #: Paths, and addresses on the Hub. Empty for tasks that were generated or given in memory.
     task_files: list[str] = []
+    #: For each `OWNER/NAME@REVISION` among those addresses, the commit that it was read at.
+    task_commits: dict[str, Annotated[str, Meta(pattern=r"\A[0-9a-f]{40}\Z")]] = {}
     columns: dict[str, str] = {}
     skip_blank_answers: bool = False
     #: For each pattern of a mix.

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from rollgym.core.choices import Trie
 from rollgym.core.routing import BySource
+from rollgym.data.hub import Commits
 from rollgym.data.paths import atomic_write
 from rollgym.errors import InputError, RollgymError
 from rollgym.policies.precision import coarsest, precision_named
@@ -267,6 +268,12 @@ class RunFolder:
         with suppress(Damaged):  # it is reported later, with its cure
             return not any(self.stored_episodes())
         return False
+
+    def task_commits(self) -> Commits:
+        """The Hub's commits that a resume must read its tasks at. The folder need not be open."""
+        if not (self.path / RUN_FILE).is_file() or self.holds_no_episode():
+            return {}
+        return read_description(self.path).origin.task_commits
 
     def _refuse_other_tasks(self, tasks: TaskSet) -> None:
         others = {key[:2] for key in (*self.episodes.graded, *self.episodes.failed)}

@@ -21,6 +21,7 @@ from rollgym.core.routing import OTHERS, BySource
 from rollgym.core.secrets.finding import HIDDEN
 from rollgym.core.settings import SHAPE_SETTINGS, Settings
 from rollgym.data.files import TaskFiles
+from rollgym.data.hub import hub_address
 from rollgym.envs.env import Env
 from rollgym.envs.generated import generates
 from rollgym.envs.mix import MIX, blame_route, parse_limits, read_routes
@@ -102,16 +103,22 @@ class Sources:
         return Replay(spec, settle_shapes(self._as_played(spec, calls), settings), settings)
 
     def tasks(self, spec: EnvSpec, files: Sequence[Path] | None, columns: Mapping[str, str]) -> TaskFiles:
-        """Every task of the files, of which the run may have played only some."""
+        """Every task of the files, of which the run may have played only some.
+
+        A branch on the Hub that the run read is read at the same commit.
+        """
         paths = files or [Path(name) for name in self.origin.task_files]
         if not paths:
-            if all(generates(route.spec.env_class) for route in spec.routes.values):
+            if self.settings.task_count and all(
+                generates(route.spec.env_class) for route in spec.routes.values
+            ):
                 return spec.read_tasks(limit=self.settings.task_count)
             raise InputError(f"{self.folder} does not say where its tasks are; name them with --tasks")
-        if not files and (missing := [path for path in paths if not path.exists()]):
+        if not files and (missing := [path for path in paths if not (hub_address(path) or path.exists())]):
             raise InputError(f"{missing[0]} held the run's tasks, and is gone; name them with --tasks")
         skip = self.origin.skip_blank_answers
-        return spec.read_tasks(paths, columns=columns or self.origin.columns, skip_blank_answers=skip)
+        tasks = spec.read_tasks(paths, columns=columns or self.origin.columns, skip_blank_answers=skip)
+        return tasks.at_commits(self.origin.task_commits)
 
     def _refuse(self, flags: Sequence[Flag]) -> None:
         if flags:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from rollgym.concurrency.cancelling import CANCEL_GRACE_SECONDS
 from rollgym.concurrency.threads import DaemonExecutor
 from rollgym.core.task import Task
+from rollgym.data.files import TaskFiles
 from rollgym.envs.episode.forfeits import EscapedPenalty
 from rollgym.rollout.distinct import group_sizes, require_group_size
 from rollgym.rollout.engine import Engine
@@ -41,9 +42,12 @@ async def run_to_folder(
     """Open the engine and play what `out` still lacks. `tasks` is read more than once."""
     local = engine.engine if isinstance(engine, RayEngine) else engine
     require_group_size(local.spec, n, "-n")
+    folder = out if isinstance(out, RunFolder) else RunFolder(out)
+    if isinstance(tasks, TaskFiles):
+        tasks = tasks.at_commits(folder.task_commits())
     task_set = survey(tasks)
     count = task_set.count
-    with out if isinstance(out, RunFolder) else RunFolder(out) as folder:
+    with folder:
         if not folder.holds_no_episode():  # a resume must keep these, whether or not they are read
             local.inherited_template_args = set(read_description(folder.path).known.template_args)
         async with engine:
