@@ -19,7 +19,10 @@ def check(
         ),
     ],
     tasks: Annotated[
-        list[Path] | None, Option("--tasks", metavar="FILE", help="The trainer's rows. Repeatable.")
+        list[Path] | None,
+        Option(
+            "--tasks", metavar="FILE", help="The trainer's rows, on disk or at an hf:// address. Repeatable."
+        ),
     ] = None,
     tokenizer: Annotated[
         str | None, Option(help="The model whose chat template must play each route.")
@@ -30,10 +33,14 @@ def check(
     columns: ColumnNames = None,
 ) -> None:
     """Check a trainer's rollgym settings, rows and services, before a GPU is taken."""
+    from rollgym.data.hub import find_files, hub_address
     from rollgym.runs.runner import run_on_fast_loop
     from rollgym.trainers.check.checking import Check
 
-    checking = Check(tasks or (), column_names(context, columns), limit, tokenizer, nodes, seconds)
+    files: list[Path] = []
+    for given in tasks or ():
+        files += find_files([address], {}).paths if (address := hub_address(given)) else [given]
+    checking = Check(files, column_names(context, columns), limit, tokenizer, nodes, seconds)
     findings = run_on_fast_loop(checking.run(settings))
     if findings.rows:
         rows = [(source, (route, count)) for (source, route), count in sorted(findings.rows.items())]

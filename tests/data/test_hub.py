@@ -207,3 +207,9 @@ def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(stand_in):
     stand_in.die()
     with pytest.raises(InputError, match=r"cannot be downloaded: .*refused"):
         read(SUMS)
+
+
+def test_check_reads_a_trainers_rows_from_the_hub(cli, stand_in):
+    stand_in.push("acme/sums", {"test.jsonl": rows("2 + 2?")})
+    Path("slime.yaml").write_text("rollgym: {env: math}")
+    assert "check passed" in cli("check", "slime.yaml", "--tasks", f"{SUMS}/test.jsonl")[1]
