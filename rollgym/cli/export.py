@@ -9,14 +9,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from rollgym.cli.arguments import Assignments, RunsEnv, RunsTasks, assignments, count_option
+from rollgym.cli.arguments import (
+    Assignments,
+    ColumnNames,
+    RunsEnv,
+    RunsTasks,
+    assignments,
+    column_names,
+    count_option,
+)
 from rollgym.cli.terminal import say
+from rollgym.core.ranges import Range
 from rollgym.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from rollgym.data.files import TaskFiles
+    from rollgym.envs.spec import EnvSpec
     from rollgym.rollout.trajectory import Trajectory
+    from rollgym.runs.origin import Sources
 
 
 class Form(StrEnum):
@@ -65,9 +77,16 @@ def export(
     env: RunsEnv = None,
     tasks: RunsTasks = None,
     options: Assignments = None,
+    columns: ColumnNames = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(
+            help="For --as tasks, if slime applied the chat template: a copy of the record's tokenizer. "
+            "By default, the one that the record names."
+        ),
+    ] = None,
 ) -> None:
     """Write a run's episodes as a data set, or the tasks of some difficulty as a task file."""
-    from rollgym.analysis.difficulty import pass_rates, write_tasks
     from rollgym.rollout.roles import by_role
     from rollgym.runs.export import best_of_each_task, merit_of, write_examples
     from rollgym.runs.folder import read_episodes, warn_if_unfinished
@@ -82,18 +101,17 @@ def export(
         if set(forms or ()) != {Form.tasks} or any(flag is not None for flag in for_episodes):
             raise InputError("--as tasks writes no episodes, so it takes no other form and no filter of them")
         sources = Sources(folder)
-        in_split = (record for record in read_episodes(folder) if (record.split or Split.train) == split)
-        rates = pass_rates(in_split, 1.0 if passing is None else passing)
-        lowest, highest = min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate
-        chosen = {key for key, rate in rates.items() if lowest <= rate <= highest}
         spec = sources.spec(env, given)
         check_output(out, [route.spec.given for route in spec.routes.values])  # a mix's file names more
-        say(
-            f"wrote {write_tasks(sources.tasks(spec, tasks, {}), chosen, out)} of {len(rates)} tasks to {out}"
-        )
+        files = sources.tasks(spec, tasks, column_names(context, columns))
+        rates = Range(min_pass_rate or 0.0, 1.0 if max_pass_rate is None else max_pass_rate)
+        _export_tasks(sources, spec, files, tokenizer, split, 1.0 if passing is None else passing, rates, out)
         return
-    if any(flag is not None for flag in (min_pass_rate, max_pass_rate, passing, env, tasks, options)):
-        raise InputError("pass rates, --passing, --env, --tasks and --set are for --as tasks")
+    for_tasks = (min_pass_rate, max_pass_rate, passing, env, tasks, options, columns, tokenizer)
+    if any(flag is not None for flag in for_tasks):
+        raise InputError(
+            "pass rates, --passing, --env, --tasks, --set, --column and --tokenizer are for --as tasks"
+        )
 
     if metric and (min_reward, max_reward, max_per_task, deduplicate) == (None, None, None, False):
         raise InputError(
@@ -123,3 +141,37 @@ def export(
 
     episodes, rows = write_examples(chosen_episodes, out, forms or [Form.ids])
     say(f"wrote {episodes} episodes to {out}" + (f", as {rows} sequences" if rows > episodes else ""))
+
+
+def _export_tasks(
+    sources: "Sources",
+    spec: "EnvSpec",
+    files: "TaskFiles",
+    tokenizer: str | None,
+    split: Split,
+    passing: float,
+    wanted: Range,
+    out: Path,
+) -> None:
+    from rollgym.analysis.difficulty import pass_rates, write_tasks
+    from rollgym.cli.played_rows import PlayedTask, RowFinder, refuse_renumbered, write_tasks_of_record
+    from rollgym.runs.folder import read_episodes
+
+    def read() -> "Iterator[Trajectory]":
+        episodes = read_episodes(sources.folder)
+        return (one for one in episodes if one.reward_parts and (one.split or Split.train) == split)
+
+    def is_wanted(rate: float) -> bool:
+        return wanted.low <= rate <= wanted.high
+
+    if sources.settings.n is None:  # a training record
+        finder = RowFinder(sources.folder, spec, files, tokenizer)
+        written, rated = write_tasks_of_record(finder, read, passing, is_wanted, out)
+    elif tokenizer:
+        raise InputError("--tokenizer has no effect here: it is for a record of slime's")
+    else:
+        refuse_renumbered(set(map(PlayedTask.of, read())), files)
+        rates = pass_rates(read(), passing)
+        written = write_tasks(files, {key for key, rate in rates.items() if is_wanted(rate)}, out)
+        rated = len(rates)
+    say(f"wrote {written} of {rated} tasks to {out}")
