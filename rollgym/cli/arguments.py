@@ -13,19 +13,44 @@ from rollgym.errors import InputError
 TaskPaths = Annotated[
     list[Path] | None,
     typer.Option(
-        "--tasks", metavar="FILE", help="A data file, folder or glob, unless ENV generates tasks. Repeatable."
+        "--tasks",
+        metavar="FILE",
+        help="A data file, folder or glob, on disk or at hf://datasets/OWNER/NAME@REVISION/PATH, where the "
+        "revision is optional. Not needed if ENV generates its tasks. Repeatable.",
     ),
 ]
-RunsEnv = Annotated[str | None, typer.Option("--env", help="By default the run's own, if that is built in.")]
+RunsEnv = Annotated[
+    str | None,
+    typer.Option(
+        "--env",
+        help="The environment. By default the run's own, if that is a built-in or has an installed name. "
+        "Other code runs only if you name it here.",
+    ),
+]
 RunsTasks = Annotated[
-    list[Path] | None, typer.Option("--tasks", metavar="FILE", help="By default, the run's own. Repeatable.")
+    list[Path] | None,
+    typer.Option(
+        "--tasks",
+        metavar="FILE",
+        help="The task files, on disk or at hf:// addresses. By default the run's own; a training record "
+        "names none. A branch on the Hub is read at the commit that the run recorded. Repeatable.",
+    ),
 ]
 Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An environment option. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="An option of the environment. Write a list or a mapping as JSON. Repeatable.",
+    ),
 ]
 ColumnNames = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="OURS=YOURS", help="Such as question=Frage. Repeatable."),
+    typer.Option(
+        "--column",
+        metavar="OURS=YOURS",
+        help="Read one of rollgym's columns from one of yours, as in question=Frage. Repeatable.",
+    ),
 ]
 SkipBlankAnswers = Annotated[
     bool, typer.Option("--skip-blank-answers", help="Leave out rows without an answer, and count them.")
@@ -35,15 +60,25 @@ ScorerFormatName = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="chat by default, pair, response, math-shepherd, openr, qwen-prm, or a YAML file.",
+        help="How an episode is laid out for the --scorer: chat by default, pair, response, math-shepherd, "
+        "openr, qwen-prm, or a YAML file.",
     ),
 ]
-ScorerTokenizer = Annotated[str | None, Option(help="By default, the scorer's own.")]
-Reduce = Annotated[
-    str | None, Option(help="How step scores become one: min by default, last, mean or product.")
+ScorerTokenizer = Annotated[
+    str | None, Option(help="The tokenizer of the --scorer. By default, its model's own.")
 ]
-Device = Annotated[str | None, Option(help="For hf:. By default cuda, mps or cpu.")]
-Dtype = Annotated[str | None, Option(help="For hf:. float32 by default, bfloat16 or float16.")]
+Reduce = Annotated[
+    str | None,
+    Option(help="How the --scorer's step scores become one: min by default, last, mean or product."),
+]
+Device = Annotated[
+    str | None,
+    Option(help="The device of an hf: policy or scorer. By default, the first of cuda, mps and cpu."),
+]
+Dtype = Annotated[
+    str | None,
+    Option(help="The precision of an hf: policy or scorer: float32 by default, bfloat16 or float16."),
+]
 
 
 def count_option(help: str, *flags: str) -> Any:

@@ -50,29 +50,67 @@ class Split(StrEnum):
 
 def export(
     context: typer.Context,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A .parquet, .jsonl or .jsonl.gz file.")],
-    forms: Annotated[list[Form] | None, Option("--as", help="By default ids. Repeatable.")] = None,
-    status: Annotated[
-        list[Status] | None, Option(help="By default completed and truncated. Repeatable.")
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder or a training record.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write: .parquet, .jsonl or .jsonl.gz.")],
+    forms: Annotated[
+        list[Form] | None,
+        Option(
+            "--as",
+            help="What to write: the episodes' token ids, which is the default; their chat messages; "
+            "both, if repeated; or the rows of the tasks that have a pass rate in a range.",
+        ),
     ] = None,
-    min_reward: float | None = None,
-    max_reward: float | None = None,
+    status: Annotated[
+        list[Status] | None,
+        Option(help="Keep episodes of this status. By default completed and truncated. Repeatable."),
+    ] = None,
+    min_reward: Annotated[
+        float | None, Option(help="Keep episodes with at least this reward, or --metric.")
+    ] = None,
+    max_reward: Annotated[
+        float | None, Option(help="Keep episodes with at most this reward, or --metric.")
+    ] = None,
     metric: Annotated[
         str | None,
         Option(
-            help="Filter and rank by this metric, or by `reward`. By default, the reward before any shape."
+            help="What --min-reward, --max-reward and --max-per-task go by: `reward` for the shaped reward, "
+            "`env_reward` for the environment's alone, or a metric such as `exact_match`. By default, the "
+            "reward before any shape, with a scorer's share."
         ),
     ] = None,
-    split: Annotated[Split, Option(help="Of a run recorded in training.")] = Split.train,
-    max_per_task: Annotated[int | None, count_option("Keep each task's N best episodes.")] = None,
+    split: Annotated[
+        Split, Option(help="Which of a training record's episodes to use. The others are left out.")
+    ] = Split.train,
+    max_per_task: Annotated[
+        int | None,
+        count_option(
+            "Keep each task's N episodes with the highest reward, or --metric, so that easy tasks do not "
+            "fill the data set. The shaped reward breaks ties."
+        ),
+    ] = None,
     deduplicate: Annotated[
-        bool, Option("--deduplicate", help="Keep one of a task's episodes that wrote the same text.")
+        bool,
+        Option(
+            "--deduplicate", help="Keep one of a task's episodes in which the policy wrote the same text."
+        ),
     ] = False,
-    min_pass_rate: Annotated[float | None, Option(min=0, max=1, help="For --as tasks.")] = None,
-    max_pass_rate: Annotated[float | None, Option(min=0, max=1, help="For --as tasks.")] = None,
+    min_pass_rate: Annotated[
+        float | None,
+        Option(
+            min=0, max=1, help="For --as tasks: keep those whose graded episodes pass at least this often."
+        ),
+    ] = None,
+    max_pass_rate: Annotated[
+        float | None,
+        Option(
+            min=0, max=1, help="For --as tasks: keep those whose graded episodes pass at most this often."
+        ),
+    ] = None,
     passing: Annotated[
-        float | None, Option(help="For --as tasks: the reward of a pass. By default 1.")
+        float | None,
+        Option(
+            help="For --as tasks: the least reward that passes, before any scorer or shape. By default 1."
+        ),
     ] = None,
     env: RunsEnv = None,
     tasks: RunsTasks = None,

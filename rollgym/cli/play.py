@@ -23,9 +23,16 @@ def play(
     context: typer.Context,
     spec: EnvSpec,
     settings: Settings,
-    tasks: Annotated[str | None, Option(metavar="FILE", help="Play this file's first task.")] = None,
+    tasks: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A data file, folder or glob, on disk or at an hf:// address. Its first task is played, "
+            "unless --task names another.",
+        ),
+    ] = None,
     task: Annotated[str | None, Option(metavar="ID", help="Play the task with this id or seed.")] = None,
-    question: Annotated[str | None, Option(help="In place of a file.")] = None,
+    question: Annotated[str | None, Option(help="A question to play, in place of --tasks.")] = None,
     answer: Annotated[str | None, Option(help="The right answer to --question.")] = None,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,

@@ -15,17 +15,32 @@ from rollgym.errors import RollgymError
 
 def regrade(
     context: typer.Context,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder to make.")],
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="The run folder to grade again. It is not changed.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The run folder to make. The same command again resumes.")
+    ],
     env: RunsEnv = None,
     tasks: RunsTasks = None,
-    tokenizer: Annotated[str | None, Option(help="By default, the run's.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="A copy of the run's tokenizer. By default, the one that the run names.")
+    ] = None,
     shape: Annotated[
         list[str] | None,
-        Option("--shape", metavar="SHAPE", help="By default, the run's, if all are built in."),
+        Option(
+            "--shape",
+            metavar="SHAPE",
+            help="A built-in or file.py:function that reshapes each reward. By default the run's shapes, "
+            "if all are built in. Repeatable.",
+        ),
     ] = None,
     group_shape: Annotated[
-        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Reshapes each group's rewards together.")
+        list[str] | None,
+        Option(
+            metavar="FILE.py:FUNCTION",
+            help="Reshapes a group's rewards together. Needed if the run had one. Repeatable.",
+        ),
     ] = None,
     calls: Annotated[
         str | None,

@@ -50,30 +50,54 @@ def run(
     policy: Annotated[
         str,
         Option(
-            metavar="SPEC", help="SGLang URLs, vllm:URL, openai:URL, hf:MODEL, script:FILE or file.py:Class."
+            metavar="SPEC",
+            help="The model that plays: SGLang URLs joined by commas, vllm:URL, openai:URL, hf:MODEL, "
+            "script:FILE or file.py:Class.",
         ),
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The run folder. If it holds this run already, the run resumes.")
+    ],
     model: Annotated[
-        str | None, Option(metavar="NAME", help="For openai: and vllm:, where they serve several.")
+        str | None,
+        Option(metavar="NAME", help="The model to ask an openai: or vllm: server for, if it serves several."),
     ] = None,
-    n: Annotated[int, count_option("Episodes for each task.", "-n")] = 1,
-    limit: Annotated[int | None, count_option("Play only the first N tasks, or generate N.")] = None,
-    subset: Annotated[int | None, count_option("Play N tasks, drawn by --seed.")] = None,
+    n: Annotated[int, count_option("Episodes for each task. A resume may ask for more.", "-n")] = 1,
+    limit: Annotated[
+        int | None, count_option("Play only the first N tasks. Without --tasks, generate N.")
+    ] = None,
+    subset: Annotated[int | None, count_option("Play N tasks, drawn at random by --seed.")] = None,
     code_changed: Annotated[
-        bool, Option("--code-changed", help="Resume although your environment or scorer was edited.")
+        bool,
+        Option(
+            "--code-changed",
+            help="Resume although your code or an MCP server was edited. The stored episodes keep their "
+            "rewards until you regrade them.",
+        ),
     ] = False,
-    patience: Annotated[float | None, Option(min=0, help="Seconds to keep retrying a server: 60.")] = None,
+    patience: Annotated[
+        float | None,
+        Option(min=0, help="Seconds to keep retrying the server of the policy or the scorer. By default 60."),
+    ] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     scorer_format: flags.ScorerFormatName = None,
     scorer_tokenizer: flags.ScorerTokenizer = None,
     reduce: flags.Reduce = None,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Play on this Ray cluster, or on auto or local.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Play on a Ray cluster: its address, auto for a running one, or local for a new one.",
+        ),
     ] = None,
-    workers: Annotated[int | None, count_option("Ray actors. By default one a node, and at least 2.")] = None,
-    worker_gpus: Annotated[float, Option(min=0, help="GPUs for each actor, for hf: or an encoder.")] = 0,
+    workers: Annotated[
+        int | None, count_option("With --ray, how many actors play. By default one a node, and at least 2.")
+    ] = None,
+    worker_gpus: Annotated[
+        float,
+        Option(min=0, help="With --ray, the GPUs of each actor, for an hf: model or a retriever's encoder."),
+    ] = 0,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
 ) -> None:

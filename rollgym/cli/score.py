@@ -28,7 +28,14 @@ def score(
     settings: Settings,
     *,
     tasks: TaskPaths = None,
-    responses: Annotated[Path, typer.Option(metavar="FILE", help='JSON lines of {"task_id", "response"}.')],
+    responses: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="Rows with a `task_id`, a `response` and, if several sources use that id, a `source`. "
+            "A response is a list of turns, or one text that is split at the stop tags.",
+        ),
+    ],
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
 ) -> None:

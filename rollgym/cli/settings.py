@@ -183,11 +183,17 @@ _ENV = inspect.Parameter(
     default=None,
     annotation=Annotated[str | None, typer.Argument(metavar="ENV", help=_ENV_HELP)],
 )
-_CONFIG_HELP = "A trainer's settings file, or defaults for these flags."
+_CONFIG_HELP = (
+    "A settings file: a YAML mapping, slime's custom config or verl's agent loop file. Its keys are `env`, "
+    "`options`, `columns`, the settings and this command's other flags. A flag overrides it."
+)
 _SHARED = {
     "template_arg": Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="An argument for the chat template. Repeatable."),
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="An argument for the chat template, such as enable_thinking=false. Repeatable.",
+        ),
     ],
     "options": Assignments,
 }
