@@ -39,7 +39,7 @@ def load(target: str, kind: str) -> Any:
     return getattr(module, name)
 
 
-def entry_points_of(group: str) -> Sequence[EntryPoint]:
+def entry_points_in(group: str) -> Sequence[EntryPoint]:
     """Those that the installed packages declare. None of them is imported."""
     return _entry_points_on(tuple(sys.path), group)
 

@@ -21,7 +21,7 @@ from rollgym.envs.generated import MixedTaskMaker, SeedRows, TaskMaker, require_
 from rollgym.envs.mistakes import check_class
 from rollgym.envs.mix import MIX, MixOptions, RouteSettings, blame_route, parse_limits, read_routes
 from rollgym.errors import InputError, Problems
-from rollgym.plugins import anchored, entry_points_of, load, load_entry_point, package_of
+from rollgym.plugins import anchored, entry_points_in, load, load_entry_point, package_of
 from rollgym.tools.tool import ToolEntry
 
 #: Name: (Gymnasium id, class).
@@ -44,9 +44,17 @@ def is_short_name(env: str) -> bool:
     return ":" not in env
 
 
-def _entry_point(name: str) -> EntryPoint | None:
-    """That of an installed environment, or None for a built-in. Refuses an unknown or ambiguous name."""
-    installed, ours = entry_points_of(_GROUP), [*BUILT_IN, MIX]
+def entry_point_of(spec: "EnvSpec") -> EntryPoint | None:
+    """The one that gives the environment its name, if an installed package does."""
+    name = spec.target
+    if isinstance(name, str) and is_short_name(name) and name not in BUILT_IN:
+        return _look_up(name)
+    return None
+
+
+def _look_up(name: str) -> EntryPoint | None:
+    """A short name's entry point, or None for a built-in. Refuses a name that is unknown or ambiguous."""
+    installed, ours = entry_points_in(_GROUP), [*BUILT_IN, MIX]
     found = [entry for entry in installed if entry.name == name]
     claims = sorted(f"{entry.value} of the package {package_of(entry)}" for entry in found)
     if name in ours:
@@ -115,18 +123,10 @@ class EnvSpec:
         return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
     @property
-    def entry_point(self) -> EntryPoint | None:
-        """The one that gives the environment its name, if an installed package does."""
-        name = self.target
-        if isinstance(name, str) and is_short_name(name) and name not in BUILT_IN:
-            return _entry_point(name)
-        return None
-
-    @property
     def env_class(self) -> type[Env]:
         """The subclass of `Env`, imported if need be."""
         kind = described = self.target
-        if entry := self.entry_point:
+        if entry := entry_point_of(self):
             kind = load_entry_point(entry)
             described = f"{entry.value}, which the package {package_of(entry)} calls {entry.name!r},"
         elif isinstance(kind, str):
@@ -272,7 +272,7 @@ def make_env(env: str | type[Env], /, **options: Any) -> EnvSpec:
     if isinstance(env, str):
         if not is_short_name(env):
             return EnvSpec(anchored(env), options)
-        _entry_point(env)  # which refuses a name that is unknown or ambiguous
+        _look_up(env)  # which refuses a name that is unknown or ambiguous
     if env == MIX:
         routes = {pattern: _anchored(route) for pattern, route in read_routes(options).items()}
         mix = MixSpec(MIX, {"routes": routes})

@@ -23,7 +23,7 @@ from rollgym.data.files import TaskFiles
 from rollgym.data.paths import content_digest, weights_digest
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
-from rollgym.envs.spec import EnvSpec, Route
+from rollgym.envs.spec import EnvSpec, Route, entry_point_of
 from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
 from rollgym.plugins import anchored, fingerprint, helper_files, target_of, users_files
@@ -129,7 +129,7 @@ def describe_environment(
         settings["options"] = {
             name: _hidden(description, name, value, prefix) for name, value in options.items()
         }
-        if entry := route.spec.entry_point:  # the name may come to stand for another class of the same file
+        if entry := entry_point_of(route.spec):  # an upgrade may give the name to another class of one file
             description.fingerprints[f"{prefix}entry_point_code"] = entry.value
         if hidden := [name for name, value in settings["options"].items() if HIDDEN in str(value)]:
             # An ordinary option may have been taken for a secret, which only the user can tell.
