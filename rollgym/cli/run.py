@@ -23,13 +23,13 @@ from rollgym.cli.arguments import (
     count_option,
 )
 from rollgym.cli.settings import takes_settings
-from rollgym.cli.terminal import complain, print_summary, progress_bar
+from rollgym.cli.terminal import UpdateProgress, complain, print_summary, progress_bar, show_episodes
 from rollgym.core.settings import Settings
 from rollgym.envs.spec import EnvSpec
 from rollgym.errors import InputError, RollgymError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
 
     from rollgym.core.task import Task
     from rollgym.rollout.engine import Engine
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from rollgym.runs.summary import Summary
 INTERRUPTED = "interrupted; the same command resumes"
 _GRACE_SECONDS = 3.0
+_REDRAW_SECONDS = 0.5
 
 
 @takes_settings("run")
@@ -49,37 +50,62 @@ def run(
     policy: Annotated[
         str,
         Option(
-            metavar="SPEC", help="SGLang URLs, vllm:URL, openai:URL, hf:MODEL, script:FILE or file.py:Class."
+            metavar="SPEC",
+            help="The model that plays: SGLang URLs joined by commas, vllm:URL, openai:URL, hf:MODEL, "
+            "script:FILE or file.py:Class.",
         ),
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The run folder. If it holds this run already, the run resumes.")
+    ],
     model: Annotated[
-        str | None, Option(metavar="NAME", help="For openai: and vllm:, where they serve several.")
+        str | None,
+        Option(metavar="NAME", help="The model to ask an openai: or vllm: server for, if it serves several."),
     ] = None,
-    n: Annotated[int, count_option("Episodes for each task.", "-n")] = 1,
-    limit: Annotated[int | None, count_option("Play only the first N tasks, or generate N.")] = None,
-    subset: Annotated[int | None, count_option("Play N tasks, drawn by --seed.")] = None,
+    n: Annotated[int, count_option("Episodes for each task. A resume may ask for more.", "-n")] = 1,
+    limit: Annotated[
+        int | None, count_option("Play only the first N tasks. Without --tasks, generate N.")
+    ] = None,
+    subset: Annotated[int | None, count_option("Play N tasks, drawn at random by --seed.")] = None,
     code_changed: Annotated[
-        bool, Option("--code-changed", help="Resume although your environment or scorer was edited.")
+        bool,
+        Option(
+            "--code-changed",
+            help="Resume although your code or an MCP server was edited. The stored episodes keep their "
+            "rewards until you regrade them.",
+        ),
     ] = False,
-    patience: Annotated[float | None, Option(min=0, help="Seconds to keep retrying a server: 60.")] = None,
+    patience: Annotated[
+        float | None,
+        Option(min=0, help="Seconds to keep retrying the server of the policy or the scorer. By default 60."),
+    ] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     scorer_format: flags.ScorerFormatName = None,
     scorer_tokenizer: flags.ScorerTokenizer = None,
     reduce: flags.Reduce = None,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Play on this Ray cluster, or on auto or local.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Play on a Ray cluster: its address, auto for a running one, or local for a new one.",
+        ),
     ] = None,
-    workers: Annotated[int | None, count_option("Ray actors. By default one a node, and at least 2.")] = None,
-    worker_gpus: Annotated[float, Option(min=0, help="GPUs for each actor, for hf: or an encoder.")] = 0,
+    workers: Annotated[
+        int | None, count_option("With --ray, how many actors play. By default one a node, and at least 2.")
+    ] = None,
+    worker_gpus: Annotated[
+        float,
+        Option(min=0, help="With --ray, the GPUs of each actor, for an hf: model or a retriever's encoder."),
+    ] = 0,
     columns: ColumnNames = None,
     skip_blank_answers: SkipBlankAnswers = False,
 ) -> None:
     """Play episodes into a run folder. The same command again resumes."""
-    from rollgym.policies.names import make_policy
+    from rollgym.policies.names import engines_policy, make_policy
     from rollgym.rollout.engine import Engine
     from rollgym.rollout.ray.engine import RayEngine
+    from rollgym.rollout.runner import is_never_scheduled, refuse_idle_schedule
 
     if (workers or worker_gpus) and not ray:
         raise InputError("--workers and --worker-gpus are for --ray")
@@ -92,9 +118,13 @@ def run(
     for_policy = flags.share_out(
         flags.only_given(device=device, dtype=dtype, patience=patience), policy, scorer
     )
-    engine = Engine.of(
-        make_policy(policy, model=model, **for_policy), spec, replace(settings, scorer=scorer or None)
-    )
+    sampler = engines_policy(make_policy(policy, model=model, **for_policy))
+    # So may a trainer's file hold `schedule`.
+    if settings.schedule == "none" and context.params["schedule"] is None and is_never_scheduled(sampler):
+        complain("note: this policy has no use for the file's schedule")
+        settings = replace(settings, schedule="cache")
+    refuse_idle_schedule(sampler, settings)  # before a model is loaded
+    engine = Engine.of(sampler, spec, replace(settings, scorer=scorer or None))
     player = RayEngine(engine, ray, workers=workers, gpus=worker_gpus) if ray else engine
     summary = play(
         player,
@@ -121,17 +151,30 @@ def run(
 def play(
     engine: "Engine | RayEngine", tasks: "Iterable[Task]", n: int, out: Path, *, code_changed: bool = False
 ) -> "Summary":
+    from rollgym.rollout.engine import Engine
     from rollgym.runs.folder import RunFolder
     from rollgym.runs.runner import run_on_fast_loop, run_to_folder
 
-    async def until_stopped(update: "Callable[[int, int, int], None]") -> "Summary":
-        def show(summary: "Summary", total: int) -> None:
-            update(summary.episodes, total, summary.failed)
+    async def until_stopped(update: UpdateProgress) -> "Summary":
+        folder, paused = RunFolder(out), 0
 
-        folder = RunFolder(out)
+        def show(summary: "Summary", total: int) -> None:
+            show_episodes(update, summary, paused if summary.episodes < total else 0)
+
+        async def redraw() -> None:
+            """Episodes pause, and a log's next line falls due, even while none ends."""
+            nonlocal paused
+            while True:
+                await asyncio.sleep(_REDRAW_SECONDS)
+                paused = engine.runner.paused if isinstance(engine, Engine) and engine.is_open else 0
+                if total := folder.summary.planned:
+                    show(folder.summary, total)
+
         playing = asyncio.create_task(
             run_to_folder(engine, tasks, n, folder, show, code_changed=code_changed)
         )
+        redrawing = asyncio.create_task(redraw())
+        playing.add_done_callback(lambda _: redrawing.cancel())
         with stopped_by_signals(playing, save=folder.finish):
             return await playing
 

@@ -17,6 +17,9 @@ from rollgym.core.seeds import derive_seed, random_seed
 from rollgym.core.settings import Limits, Sampling, Settings
 from rollgym.core.task import Task, require_task
 from rollgym.errors import InputError
+from rollgym.policies.chat.client import ChatClient
+from rollgym.policies.hf.policy import TransformersPolicy
+from rollgym.policies.script import ScriptPolicy
 from rollgym.rollout.context.chat import ChatApi
 from rollgym.rollout.context.tokens import Model
 from rollgym.rollout.episode import Paused, play_episode, trajectory_of, with_seconds
@@ -34,13 +37,26 @@ from rollgym.rollout.plan import (
 )
 from rollgym.rollout.routes import OpenRoute
 from rollgym.rollout.scheduling.forecast import Forecast
-from rollgym.rollout.scheduling.scheduler import Scheduler
+from rollgym.rollout.scheduling.scheduler import Scheduler, Ticket
 from rollgym.rollout.scoring import Scoring
 from rollgym.rollout.search.steps import StepSearch
 from rollgym.rollout.trajectory import Trajectory, as_failed
 
 T = TypeVar("T")
 Member = tuple[EpisodePlan, OpenGroup | None]
+
+
+def is_never_scheduled(policy: object) -> bool:
+    """Whether it is a built-in policy with no KV cache to fit. A subclass may have one."""
+    return type(policy) in (ChatClient, ScriptPolicy, TransformersPolicy)
+
+
+def refuse_idle_schedule(policy: object, settings: Settings) -> None:
+    if settings.schedule == "none" and is_never_scheduled(policy):
+        raise InputError(
+            "`schedule` has no effect here: it is for an SGLang or vLLM server, "
+            "and hf:, a script or a chat API is never scheduled"
+        )
 
 
 class Runner:
@@ -55,7 +71,10 @@ class Runner:
         search: StepSearch | None,
         scheduler: Scheduler | None,
     ) -> None:
+        model = routes.values[0].model
+        refuse_idle_schedule(model.client if isinstance(model, ChatApi) else model.policy, settings)
         self._scheduler = scheduler
+        self._tickets: set[Ticket] = set()
         self._forecasts = {
             route: Forecast(route.pool.limits, cautious=route.gateway is not None) for route in routes.values
         }
@@ -67,6 +86,11 @@ class Runner:
         self._abortable: dict[str, tuple[EpisodePlan, Callable[[str], None]]] = {}
         self._relay: asyncio.Task[None] | None = None
         self._model_for = lru_cache(16 * len(routes.values))(_adapt_model)
+
+    @property
+    def paused(self) -> int:
+        """How many episodes are waiting for room in a server's KV cache."""
+        return sum(ticket.admitted is not None for ticket in self._tickets)
 
     def route(self, task: Task) -> OpenRoute:
         return self.routes.pick(task.source)
@@ -253,6 +277,7 @@ class Runner:
         if self._scheduler:
             group = plan.task.key, plan.env_seed
             ticket = self._scheduler.ticket(group, self._forecasts[route], plan.progress.stopwatch)
+            self._tickets.add(ticket)
             plan = plan._replace(ticket=ticket)
         if plan.should_abort:
             self._abortable[plan.key] = plan, (route.gateway or route.model).abort
@@ -268,6 +293,7 @@ class Runner:
         finally:
             self._abortable.pop(plan.key, None)
             if plan.ticket:
+                self._tickets.discard(plan.ticket)
                 plan.ticket.close()
 
     async def _relay_aborts(self) -> None:

@@ -23,7 +23,7 @@ from rollgym.data.files import TaskFiles
 from rollgym.data.paths import content_digest, weights_digest
 from rollgym.envs.env import Env
 from rollgym.envs.episode.pool import Pool
-from rollgym.envs.spec import EnvSpec, Route
+from rollgym.envs.spec import EnvSpec, Route, entry_point_of
 from rollgym.errors import InputError
 from rollgym.formats.calls import describe_calls
 from rollgym.plugins import anchored, fingerprint, helper_files, target_of, users_files
@@ -47,6 +47,7 @@ _OUR_FINGERPRINTS = (
     "chat_template",
     "choices",
     "environment_code",
+    "entry_point_code",
     "shape_code",
     "group_shape_code",
     "ranking_judges",
@@ -128,6 +129,8 @@ def describe_environment(
         settings["options"] = {
             name: _hidden(description, name, value, prefix) for name, value in options.items()
         }
+        if entry := entry_point_of(route.spec):  # an upgrade may give the name to another class of one file
+            description.fingerprints[f"{prefix}entry_point_code"] = entry.value
         if hidden := [name for name, value in settings["options"].items() if HIDDEN in str(value)]:
             # An ordinary option may have been taken for a secret, which only the user can tell.
             log.info(
@@ -173,7 +176,8 @@ def origin_of(spec: EnvSpec, routes: BySource[Route], tasks: Iterable[Task], set
         place.env = own_file or route.spec.name
         place.calls = anchored(route.calls) if isinstance(route.calls, str) else None
     if isinstance(tasks, TaskFiles):
-        origin.task_files = [str(path.absolute()) for path in tasks.paths]
+        origin.task_files = [str(one.absolute() if isinstance(one, Path) else one) for one in tasks.places]
+        origin.task_commits = dict(tasks.commits)
         origin.columns, origin.skip_blank_answers = dict(tasks.columns), tasks.skip_blank_answers
     owners: list[tuple[RouteOrigin, Settings | Route]] = [(origin, settings)]
     owners += ((place, spec.routes.patterns[pattern]) for pattern, place in origin.routes.items())
