@@ -192,8 +192,8 @@ def _export_tasks(
     out: Path,
 ) -> None:
     from rollgym.analysis.difficulty import pass_rates, write_tasks
-    from rollgym.cli.played_rows import PlayedTask, RowFinder, refuse_renumbered, write_tasks_of_record
     from rollgym.runs.folder import read_episodes
+    from rollgym.trainers.played_rows import PlayedTask, RowFinder, refuse_renumbered, write_tasks_of_record
 
     def read() -> "Iterator[Trajectory]":
         episodes = read_episodes(sources.folder)
