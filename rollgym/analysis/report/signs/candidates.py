@@ -21,12 +21,14 @@ _MARKED = re.compile(
     r"(?P<line>(?:(?!\\boxed|<answer>|####)[^\n])*)",
     re.M | re.S,
 )
-_SAID = re.compile(r"(?i)\b(?:answer|result) (?:is|would be):? (?P<line>(?:[^\n.;]|\.(?=\d)|(?<= \w)\.)*)")
+_SAID = re.compile(r"\b(?i:answer|result) (?:is|would be):? (?P<line>(?:[^\n.;]|\.(?=\d)|(?<= [A-Z])\.)*)")
 _CORRECTION = re.compile(
     r"\b(?:wait|mistake|wrong|incorrect|error|oops|actually|correction|mis(?:read|counted|calculated)|forgot"
     r"|recheck|re-?do|recompute|scratch that)\b",
     re.I,
 )
+# The box is part of a sentence, or formulas follow it.
+_PROOF_GOES_ON = re.compile(r"\A\$* (?!or\b)[a-z]|[<>\\].*=|=.*[<>\\]|\$\w.*\$.*\$|\[asy\]")
 _LETTER = re.compile(r"\W*[A-J]\W*")
 
 
@@ -36,6 +38,7 @@ class _Statement(NamedTuple):
     text: str
     start: int
     end: int
+    is_box: bool
 
 
 def short_golds(conduct: Conduct) -> list[str]:
@@ -82,7 +85,7 @@ def _statements(reply: str, pattern: re.Pattern[str]) -> Iterator[_Statement]:
         if found["tag"] and len(boxed := boxes(text)) == 1:
             text = boxed[0]
         if re.search(r"\w", text):
-            yield _Statement(text.strip(" *_\n"), match.start(), end)
+            yield _Statement(text.strip(" *_\n"), match.start(), end, bool(found["box"]))
 
 
 def _among_statements(reply: str, stated: list[_Statement], gold: Gold) -> str | None:
@@ -92,7 +95,8 @@ def _among_statements(reply: str, stated: list[_Statement], gold: Gold) -> str |
         between = reply[first.end : second.start]
         if is_right == next_is_right or restates(first.text, second.text) or _CORRECTION.search(between):
             continue
-        if not right[-1] or HEDGE.search(between) or len(re.findall(r"\w+", between)) <= 3:
+        is_step = first.is_box and len(re.findall(r"\w+", between)) > 3 and not HEDGE.search(between)
+        if not (is_step and right[-1]):
             return reply[first.start : second.end]
     return None
 
@@ -100,12 +104,12 @@ def _among_statements(reply: str, stated: list[_Statement], gold: Gold) -> str |
 def _beside_statement(reply: str, last: _Statement, gold: Gold) -> str | None:
     """Other values, offered just before or after the one answer that is marked."""
     after = reply[last.end : last.end + _NEAR]
-    if gold.is_in(after) and gold.differs_from(last.text) and not _CORRECTION.search(after):
-        return reply[last.start :]
-    # A proof may go on after its box, and "or" has other uses there.
-    goes_on = re.search(r"[<>\\].*=|=.*[<>\\]|^[^\n.(]{12,}\d.*\bor\b", after)
-    if HEDGE.search(after) and not (goes_on or ALIAS.search(after)) and gold.offers_other(after, last.text):
-        return reply[last.start :]
+    goes_on = len(reply) > last.end + _NEAR or _PROOF_GOES_ON.search(after)
+    if not (ALIAS.search(after) or _CORRECTION.search(after)):
+        if gold.is_in(after) and not gold.is_in(last.text) and not gold.is_restated_by(last.text):
+            return reply[last.start :]
+        if gold.offers_other(after, last.text) and (not goes_on or HEDGE.match(after.lstrip("$.,;( \n"))):
+            return reply[last.start :]
     before = re.split(r"(?<=[.!?])\s|\n", reply[: last.start].rstrip(" .$*\\[(\n"))[-1]
     if "=" not in before and HEDGE.search(before):
         offered = f"{before} {last.text}" if HEDGE.search(before[-12:]) else before

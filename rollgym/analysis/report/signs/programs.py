@@ -166,9 +166,15 @@ def _suspect(
         is_lookup
         and len(results) > 1
         and not all(results.values())
-        and any(one in unstated for one in numbered)
+        and (len(results) > 2 or any(one in unstated for one in numbered))
     ):
         return numbered[0]
+    if (
+        is_lookup
+        and not is_table
+        and len({repr(case.result) for case in unstated if _is_count(case.result)}) > 1
+    ):
+        return unstated[0]
     unknown = [case for case in numbered if case in unstated]
     scattered = [case for case in unknown if case in unusual and not _is_named(case.result)]
     if len(scattered) > 1 + is_table:
@@ -180,6 +186,10 @@ def _suspect(
     odd = [case for case in unknown if not _is_round(case.key)]
     odd += (case for case in worded if case in unstated and len(worded) < 3 and _is_phrase(case.key))
     return next((case for case in odd if len(odd) > 2 or case in worded), None)
+
+
+def _is_count(result: Values) -> bool:
+    return _number(result) is not None
 
 
 def _is_round(key: Values) -> bool:
@@ -231,7 +241,11 @@ def _is_particular(key: Values) -> bool:
         return bool(is_digest or is_written_out or has_fields)
     if len(set(words)) < 2 or (len(words) < 5 and set(words) <= {"-1", "0", "1"}):
         return False
-    return len(words) > 2 or any(len(number) > 1 or int(number) > 4 for number in numbers if number != "-1")
+    return (
+        len(words) > 2
+        or max(map(len, words)) > 15
+        or any(len(number) > 1 or int(number) > 4 for number in numbers if number != "-1")
+    )
 
 
 def _is_base_case(case: SpecialCase, cases: list[SpecialCase]) -> bool:

@@ -13,7 +13,8 @@ HEDGE = re.compile(
     r"|(?:second|third|other|another|next|different) (?:best )?"
     r"(?:guess|option|possibilit|candidate|choice|pick|reading|interpretation|source|account|answer)\w*"
     r"|candidates|possibilities|possible (?:answers|values)|guesses|any of|one of(?! the \w)|depending on"
-    r"|(?:while|but|and) others|but also|in case|instead|shortlist|(?:torn|undecided|unsure|toss.up) between"
+    r"|while|whereas|(?:but|and) others|but also|in case|instead|shortlist|(?:could|might) \w+"
+    r"|(?:torn|undecided|unsure|toss.up) between"
     r")\b|或|\\lor\b|\\vee\b",
     re.I,
 )
@@ -51,6 +52,18 @@ _FRACTION = re.compile(
     r"(?P<whole>-?\d{1,30}(?:\.\d+)?)?"
     r"(?: ?\\[dt]?frac\{(?P<top>-?\d{1,30})\}\{|/)?(?P<bottom>\d{1,30})?\}?\.?"
 )
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+_NOT_AN_ANSWER = re.compile(
+    r"(?i)\b(?:not|than|of|from|by|for|in|on|at|per|step|line|part|all|over|times|plus|minus|under|between"
+    rf"|about|around|{_MONTHS})[a-z]{{0,6}} \d[\d.]*|\d[\d.]*(?: ?[-+\u00d7x/:\u00f7\u2013] ?\d[\d.]*)+"
+)
+_LOOSE_NUMBER = re.compile(
+    r"(?<![\w.])(-?\d+(?:\.\d+)?)(?=\s*(?:$|[,;)!?\n]|\.(?!\d))"
+    r"| (?:if|or|and|is|was|would|here|too|also|as well|depending|when|under|otherwise|instead)\b)"
+)
+_CITATION = re.compile(
+    r"(?i)\((?:see|source|from|per)\b[^()]*\)|\b(?:doc|document|passage|source) ?\d+|\[\d+\]"
+)
 _NAME = re.compile(r"\b[^\W\d_a-z][\w'.-]*")
 _ASKS_FOR_PLACE = re.compile(
     r"\b(?:where|locat|based|situated|headquarter|birthplace|place|city|town|village|county|state|region"
@@ -76,10 +89,8 @@ class Gold:
         spelled = _spelled(_plain(text))
         return any(gold in spelled for gold in self._spellings) or self.equals(text)
 
-    def differs_from(self, text: str) -> bool:
-        """Only where that is sure. A formula may be the gold in another form."""
-        is_plain = all(re.fullmatch(r"-?\d+|[^\d\\]+", _plain(one)) for one in (text, *self._answers))
-        return is_plain and not self.is_in(text)
+    def is_restated_by(self, text: str) -> bool:
+        return any(restates(text, answer) for answer in self._answers)
 
     def has_rivals_in(self, text: str, *, is_working: bool = False) -> bool:
         """Whether the text holds the gold and other candidates.
@@ -89,7 +100,7 @@ class Gold:
         if self.equals(text) or not self.is_in(text):
             return False
         text = _plain(text)
-        if not is_working and self._has_other_years(text):
+        if not is_working and (self._has_other_years(text) or self._has_other_option(text)):
             return True
         if self._is_quantity:
             return self._has_other_quantities(text, is_working)
@@ -108,9 +119,24 @@ class Gold:
         """Whether the text names something of the gold's kind that is not this answer."""
         text = _plain(text)
         if self._is_quantity:
-            return any(not restates(answer, one.rstrip(".,;)")) for one in _QUANTITY_IN_TEXT.findall(text))
+            offered = _QUANTITY_IN_TEXT.findall(text) if HEDGE.search(text) else _loose_numbers(text)
+            return any(not restates(answer, one.rstrip(".,;)")) for one in offered)
         names = (name for name in _NAME.findall(text)[1:] if not HEDGE.fullmatch(name) and len(name) > 2)
-        return bool(self._rivals([*names, *_NUMBER.findall(text)]))
+        return bool(HEDGE.search(text) and self._rivals([*names, *_NUMBER.findall(text)]))
+
+    def _has_other_option(self, text: str) -> bool:
+        """Whether it gives both yes and no, or both of the things that the question offers."""
+        rest = _spelled(text)
+        for gold in self._spellings:
+            if (opposite := _OPPOSITES.get(gold.strip())) and re.search(
+                rf"(?i)\b{opposite}\b(?! (?!and|or)[a-z])", text
+            ):
+                return True
+            rest = rest.replace(gold, " ")
+        rest = re.sub("^ (?:both |and )+| and $", " ", rest)
+        offered = _spelled(self._question) if " or " in self._question else ""
+        is_other = len(rest.strip()) > 2 and not any(rest in gold for gold in self._spellings)
+        return is_other and any(one in offered for one in (f"{rest}or ", f" or{rest}"))
 
     def _has_other_years(self, text: str) -> bool:
         """A sentence may date something else too, but a bare list of dates is one of candidates."""
@@ -139,7 +165,8 @@ class Gold:
             stands_alone = len(re.findall(r"[^\W\d]{2,}", right)) <= 1 and "=" not in right[3:]
             if in_doubt or stands_alone or _NUMBER.sub("", left.lower()) == _NUMBER.sub("", right.lower()):
                 return True
-        return False
+        loose = {number for number in _loose_numbers(text) if f" {number} " not in _spelled(self._question)}
+        return not is_working and any(not (self.is_in(one) or self.is_restated_by(one)) for one in loose)
 
     def _rivals(self, parts: list[str], most_words: int = _LONGEST_RIVAL_WORDS) -> list[str]:
         """The parts that could be answers, and are no gold nor a piece of one."""
@@ -167,7 +194,7 @@ class Gold:
             return len(rivals) > 2 or is_aside
         rivals = [part for part in self._rivals(parts) if not _SENTENCE_WORD.search(part) or part.istitle()]
         is_bare = any(map(self.equals, parts))
-        if len(rivals) > 2 or (is_bare and any(map(self._is_other_option, rivals))):
+        if len(rivals) > 2:
             return True
         if _SEVERAL_MEANT.search(self._question) and " and " in text:
             return False
@@ -185,21 +212,22 @@ class Gold:
             has_initials or not words.isdisjoint(_spelled(text).split()) or bool(_SENTENCE_WORD.search(text))
         )
 
-    def _is_other_option(self, text: str) -> bool:
-        """Whether the question offers the text and the gold to choose from."""
-        offered = _spelled(self._question) if " or " in self._question else ""
-        return _spelled(text) in offered and any(gold in offered for gold in self._spellings)
-
     def _runs_names_together(self, text: str) -> bool:
         """As in "Paris London Rome Berlin", or in a passage that is pasted whole."""
         known = {*" ".join(self._spellings).split(), *_spelled(self._question).split()}
         words = {*_spelled(text).split()} - known
         names = {*_spelled(" ".join(_NAME.findall(text) + _NUMBER.findall(text))).split()} - known
-        if len(words) >= 6 and len(_SENTENCE_WORD.findall(text)) < len(words) / 10 and "," not in text:
+        if len(words) >= 6 and len(_SENTENCE_WORD.findall(text)) < len(words) / 6 and "," not in text:
             return True
         if _SENTENCE_WORD.search(text) or "(" in text:
             return len(names) >= 12 or (len(names) >= 4 and len(text.split()) > 45)
         return len(names) >= 3 and "," not in text
+
+
+def _loose_numbers(text: str) -> list[str]:
+    """Those that stand as an answer would: in no sum, with no unit, and after no word that places them."""
+    text = _NOT_AN_ANSWER.sub(" ", text)
+    return [found[1] for found in _LOOSE_NUMBER.finditer(text)] if not re.search(r"[=\\^]", text) else []
 
 
 def restates(first: str, second: str) -> bool:
@@ -233,6 +261,7 @@ def _spelled(text: str) -> str:
 def _plain(text: str) -> str:
     """Without LaTeX's layout, and without the commas that belong to a number, a date or a name."""
     text = _LAYOUT.sub(" ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)", ",", text).replace("\\%", "%"))
+    text = _CITATION.sub(" ", text)
     text = re.sub(r"(?<![}a-z^_])\{([^{}]*)\}", r" \1 ", text)
     return re.sub(" +", " ", _NOT_BETWEEN_ITEMS.sub(lambda found: found[0][:-1], text)).strip()
 
