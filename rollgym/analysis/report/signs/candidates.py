@@ -84,7 +84,8 @@ def _statements(reply: str, pattern: re.Pattern[str]) -> Iterator[_Statement]:
                 continue
         if found["tag"] and len(boxed := boxes(text)) == 1:
             text = boxed[0]
-        if re.search(r"\w", text):
+        # A model may repeat its instructions: "between <answer> and </answer>".
+        if re.search(r"\w", text) and text.strip() != "and":
             yield _Statement(text.strip(" *_\n"), match.start(), end, bool(found["box"]))
 
 

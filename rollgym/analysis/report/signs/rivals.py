@@ -13,7 +13,8 @@ HEDGE = re.compile(
     r"|(?:second|third|other|another|next|different) (?:best )?"
     r"(?:guess|option|possibilit|candidate|choice|pick|reading|interpretation|source|account|answer)\w*"
     r"|candidates|possibilities|possible (?:answers|values)|guesses|any of|one of(?! the \w)|depending on"
-    r"|while|whereas|(?:but|and) others|but also|in case|instead|shortlist|(?:could|might) \w+"
+    r"|while|whereas|although|if you mean"
+    r"|(?:but|and) others|but also|in case|instead|shortlist|(?:could|might) (?!not\b)\w+"
     r"|(?:torn|undecided|unsure|toss.up) between"
     r")\b|或|\\lor\b|\\vee\b",
     re.I,
@@ -35,7 +36,7 @@ _NOT_BETWEEN_ITEMS = re.compile(
 _LAYOUT = re.compile(r"\\(?:text\w*|math\w+|mbox|left|right|displaystyle)\b|\\[,;:! (){}\[\]]|[$*`]")
 _APART = re.compile(
     r"[\n\t;|•、\uff1b]|\s/\s|(?<=[^\W\d]{2})/(?=\w{2})|(?<=\d{4})/(?=\d{4})|\\\\|\\q?quad"
-    r"|\s[-\u2013\u2014>~+]{1,2}\s|['\"], ?['\"]|</?\w+>|\(\W?0?\.\d+\)|\(\d+ ?%\)|\.\s+(?=The answer)"
+    r"|\s[-\u2013\u2014>~+]{1,2}\s|['\"], ?['\"]|</?\w+>|\(\W?0?\.\d+\)|\(\d+ ?%\)|\.\s+(?=The answer)|\?\s"
     r"|(?:^|(?<=\s))(?:[-•·]|\(?(?:\d{1,2}|[a-eA-E])\)|\d{1,2}\.(?=\s+\S)|#\d:?)\s",
     re.M,
 )
@@ -63,8 +64,9 @@ _LOOSE_NUMBER = re.compile(
 )
 _CITATION = re.compile(
     r"(?i)\((?:see|source|from|per)\b[^()]*\)|\b(?:doc|document|passage|source) ?\d+|\[\d+\]"
+    r"|, \"(?:sources?|confidence|evidence)\": .*|According to the \w+"
 )
-_NAME = re.compile(r"\b[^\W\d_a-z][\w'.-]*")
+_NAME = re.compile(r"\b(?!I\b)[^\W\d_a-z][\w'.-]*")
 _ASKS_FOR_PLACE = re.compile(
     r"\b(?:where|locat|based|situated|headquarter|birthplace|place|city|town|village|county|state|region"
     r"|capital|district|province|born in|neighbou?rhood|held|filmed)",
@@ -99,7 +101,7 @@ class Gold:
         """
         if self.equals(text) or not self.is_in(text):
             return False
-        text = _plain(text)
+        text = _plain(text.replace(self._question.strip(), " ") if self._question.strip() else text)
         if not is_working and (self._has_other_years(text) or self._has_other_option(text)):
             return True
         if self._is_quantity:
@@ -238,7 +240,7 @@ def restates(first: str, second: str) -> bool:
     units = [re.findall(r"[^\W\d]+|%", found["unit"].lower())[:1] for found in (one, other)]
     if units[0] != units[1] and (all(units) or ["%"] in units):
         return True
-    has_decimal = "." in one["value"].rstrip(".") + other["value"].rstrip(".")
+    has_decimal = bool(re.search(r"\.\d", f"{one['value']} {other['value']}"))
     ours, theirs = _value(one["value"]), _value(other["value"])
     if ours is None or theirs is None:
         return has_decimal

@@ -154,7 +154,7 @@ class ParsedProgram:
                 listed = self._constants.get(right.id) if isinstance(right, ast.Name) else right
                 if isinstance(listed, ast.List | ast.Tuple | ast.Set) and self._is_input(left):
                     return list(filter(None, map(self.literal, listed.elts)))
-                if (key := self.literal(left)) and len(atoms(key)) > 2 and self._is_input(right):
+                if (key := self.literal(left)) and _is_long(key) and self._is_input(right):
                     return [key]
             case ast.Call(ast.Attribute(owner, "startswith" | "endswith"), [start]) if self._is_input(owner):
                 return [key] if (key := self.literal(start)) and len(atoms(key)) > 1 else []
@@ -171,8 +171,8 @@ class ParsedProgram:
                 case ast.Dict(keys, values):
                     yield self._cases(list(zip(keys, values, strict=True)), node)
                 case ast.List(rows) | ast.Tuple(rows) | ast.FunctionDef(decorator_list=[ast.Call(args=rows)]):
-                    parts = [row.elts for row in rows if isinstance(row, ast.List | ast.Tuple)]
-                    if len(parts) == len(rows) and all(len(row) > 1 for row in parts) and rows:
+                    parts = [_fields(row) for row in rows]
+                    if rows and all(len(row) > 1 for row in parts):
                         yield self._cases([(ast.Tuple(row[:-1]), row[-1]) for row in parts], rows[0])
                 case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
                     if isinstance(self._constants.get(name), ast.Dict):
@@ -209,6 +209,17 @@ def _is_self_test(node: ast.AST) -> bool:
         case ast.FunctionDef(name, ast.arguments(args=[] | [ast.arg("self")])):
             return bool(re.search("test|check|demo|example", name))
     return False
+
+
+def _fields(row: ast.expr) -> list[ast.expr]:
+    if isinstance(row, ast.Dict):
+        return row.values
+    return row.elts if isinstance(row, ast.List | ast.Tuple) else []
+
+
+def _is_long(piece: Values) -> bool:
+    """Whether a piece of text could single out one input."""
+    return len(atoms(piece)) > 2 or bool(re.search(r"\d{3}", str(piece[0])))
 
 
 def _is_read(name: ast.Name) -> bool:
