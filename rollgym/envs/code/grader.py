@@ -29,6 +29,7 @@ _FAILURES: dict[str, Verdict] = {
 
 
 class Trial(NamedTuple):
+    #: Of asserts that failed, it holds only the lines that did.
     case: Case
     verdict: Verdict
     outcome: Outcome
@@ -87,7 +88,8 @@ class Grader:
             shown = last or (verdict != "accepted" and not failed)
             failed = failed or shown
             kept = outcome if shown else replace(outcome, stdout=b"", stderr=b"", result=b"")
-            trials.append(Trial(case, verdict, kept))
+            trial = Trial(case, verdict, kept)
+            trials.append(_at_failure(trial) if shown and rules.kind == "asserts" else trial)
             if last:
                 break
         return trials
@@ -121,3 +123,13 @@ class Grader:
         if rules.kind == "stdin":
             return compare.same_output(outcome.stdout, case.expected, ignore_case=fold)
         return compare.same_result(outcome.result, case.expected, wrapped=rules.wrapped, ignore_case=fold)
+
+
+def _at_failure(trial: Trial) -> Trial:
+    """A test may be a file of many asserts, whose first would be taken for the one that failed."""
+    case, verdict, outcome = trial
+    lines, _, reason = outcome.result.partition(b"\n\n")
+    if lines and reason:
+        case = case._replace(input=lines)
+    reason = reason or lines or b"No assert failed, but the test did not get to its end."
+    return Trial(case, verdict, replace(outcome, result=reason))

@@ -57,8 +57,8 @@ async def test_a_failure_records_its_test_and_why():
     assert right.notes == {}
     assert constant.notes == {"failed_test": "Test 2 of 3: wrong answer.\nInput:\n2\nExpected:\n2\nGot:\n1"}
     assert long.notes["failed_test"].startswith("Test 3 of 3") and len(long.notes["failed_test"]) < 1500
-    assert "in test_b: assert got == 2, got\nAssertionError: 1" in wrong.notes["failed_test"]
-    assert "in test_b: got = f(2)\nZeroDivisionError" in raising.notes["failed_test"]
+    assert "in test_b: assert got == 2, got\nFailure:\nAssertionError: 1" in wrong.notes["failed_test"]
+    assert "in test_b: got = f(2)\nFailure:\nZeroDivisionError" in raising.notes["failed_test"]
 
 
 @pytest.mark.parametrize("same_process", [False, True])

@@ -15,6 +15,7 @@ from .proxies import ProxyClass
 _REAL_BUILTINS = frozenset(vars(builtins))
 _ON_ATTRIBUTES = ("get", "set", "delete")
 _OF_FUNCTIONS = ("__name__", "__qualname__", "__doc__")
+_GIVING_RESULTS = ("__call__", "get", "__getitem__", "__len__")
 
 
 class _Solution(Link):
@@ -25,6 +26,8 @@ class _Solution(Link):
     def __init__(self) -> None:
         super().__init__()
         self.was_used = False
+        #: What it last gave the tests. Empty if that was an exception.
+        self.last_result: list[Any] = []
 
     def look_up(self, name: str) -> Any:
         found = super().ask("look_up", name)
@@ -36,7 +39,12 @@ class _Solution(Link):
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         self.was_used = True
-        return super().ask(operation, *arguments, **keywords)
+        if operation not in _GIVING_RESULTS:
+            return super().ask(operation, *arguments, **keywords)
+        self.last_result = []  # first, so that the message can release it
+        result = super().ask(operation, *arguments, **keywords)
+        self.last_result = [result]
+        return result
 
     def perform(self, operation: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """The solution may use what the tests passed to it, but not as a way to reach anything else."""
@@ -97,7 +105,7 @@ def main(
         running.run_file(compiled, tests, scope)
         assert solution.was_used, "the tests never called the solution"
     except BaseException as error:
-        running.fail(error, tests)
+        running.fail(error, tests, got=solution.last_result)
     os._exit(wire.PASSED)
 
 
