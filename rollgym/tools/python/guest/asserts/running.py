@@ -46,7 +46,7 @@ def fail(error: BaseException, tests: str, report: int = 2, got: Sequence[Any] =
         reason = str(error)
     except Exception:
         reason = ""
-    text = f"{test}{lines[:1000]}\n\n{type(error).__name__}{reason and ': '}{reason[:1000]}"
+    text = f"{test}{lines[:4000]}\n\n{type(error).__name__}{reason and ': '}{reason[:1000]}"
     for value in got:
         with suppress(Exception):  # the verdict must not depend on the report
             text += f"\nThe program's last result:\n{shown(value)}"
