@@ -5,38 +5,53 @@ import hashlib
 import re
 from collections.abc import Iterator
 from importlib.resources import files
-from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 
 from rollgym.analysis.report.comparison import DIRECTIONS
 from rollgym.analysis.report.contents import Report
-from rollgym.analysis.report.page.viewer import Viewer
-from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
-from rollgym.analysis.report.statistics import by_task, graded, grouped, ranges_of, sections, task_means
-from rollgym.core.ranges import Range
+from rollgym.analysis.report.page.curves import curves_of
+from rollgym.analysis.report.page.viewer import Holdings, Viewer
 
 #: They are joined into one script, in this order.
-_SCRIPTS = ("elements", "episodes", "address", "filters", "list", "turns", "card", "group", "curves", "main")
+_SCRIPTS = (
+    *("elements", "episodes", "address", "filters", "list", "turns"),
+    *("card", "group", "curves", "place", "live", "main"),
+)
 _CHANGES_LISTED = 1000
 # These reorder the text that follows them, so a model could make its turn read as something else.
 _DIRECTION_CONTROL = re.compile("[\u202a-\u202e\u2066-\u2069]")
-_DIGITS = 4
+# A mark that follows a letter is an apostrophe, and opens no quotation.
+_QUOTE_OR_CODE = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1)[^\\])*\1|`(?P<code>[^`]+)`""")
+
+
+class Polling(NamedTuple):
+    """How a page learns that there is a newer one."""
+
+    #: The address, from the page, of the script that tells the newest version.
+    script: str
+    version: str
 
 
 def render(report: Report, most: int) -> str:
     """Make the page. `most` is about how many episodes can be browsed, over all the runs."""
+    return page_text(report, Viewer(report, most, Holdings()))
+
+
+def page_text(report: Report, viewer: Viewer, polling: Polling | None = None) -> str:
     script = "\n".join(['"use strict";', *(_asset(f"scripts/{name}.js") for name in _SCRIPTS)])
-    viewer = Viewer(report, most)
     data = {
         "runs": [run.name for run in report.runs],
+        "checkpoints": report.checkpoints,
         "metric": report.metric,
         "bounds": report.bounds["reward"],
-        "total": sum(len(run.episodes) for run in report.runs),
+        "total": viewer.total,
         "episodes": viewer.episodes,
+        "leftOut": viewer.left_out,
         "prompts": viewer.prompts,
-        "curves": [curve for run in report.runs for curve in curves_of(run, report.bounds)],
+        "curves": curves_of(report),
+        "polling": polling and polling._asdict(),
     }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     # Characters stay as they are, so that the last step below sees those in the data too.
@@ -48,6 +63,7 @@ def render(report: Report, most: int) -> str:
         directions=DIRECTIONS,
         changes_listed=_CHANGES_LISTED,
         cell=_cell,
+        words_and_code=_words_and_code,
         script=script,
         style=_asset("style.css"),
         # Nothing but our own script may run, whatever a model wrote.
@@ -66,43 +82,11 @@ def _cell(value: object) -> str:
     return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
-def curves_of(run: LoadedRun, bounds: dict[str, Range]) -> Iterator[dict[str, Any]]:
-    """A curve for each source of each split. A figure has a value for each step, or None."""
-    for name, episodes in sections(e for e in run.episodes if e.step is not None).items():
-        steps = dict(sorted(grouped(episodes, lambda episode: episode.step or 0).items()))
-        points = list(map(_figures, steps.values()))
-        figures = dict.fromkeys(figure for point in points for figure in point)
-        split = episodes[0].split
-        yield {
-            "run": run.name,
-            "split": split,
-            "source": name.removeprefix(f"{split}: "),
-            "pooled": len({episode.source for episode in episodes}) > 1,
-            "steps": list(steps),
-            "episodes": [len(graded(some)) for some in steps.values()],
-            "values": {figure: [point.get(figure) for point in points] for figure in figures},
-            "ranges": [_ranges(some, bounds) for some in steps.values()],
-        }
-
-
-def _ranges(episodes: list[EpisodeSummary], bounds: dict[str, Range]) -> dict[str, list[float]]:
-    """What one step's means could be, if episodes failed in it."""
-    names = dict.fromkeys(name for episode in graded(episodes) for name in episode.metrics)
-    ranges = ranges_of(episodes, names, bounds)
-    return {name: [round(end, _DIGITS) for end in possible] for name, possible in ranges.items()}
-
-
-def _figures(episodes: list[EpisodeSummary]) -> dict[str, float]:
-    """One step's means, taken as the tables take theirs."""
-    scored = graded(episodes)
-    tasks = by_task(scored)
-    figures = {}
-    for name in dict.fromkeys(["reward", *(name for episode in scored for name in episode.metrics)]):
-        if means := task_means(tasks, name):
-            figures[name] = fmean(means.values())
-    for name in ("turns", "sampled_tokens"):
-        if values := [episode.usage[name] for episode in scored if name in episode.usage]:
-            figures.setdefault(name, fmean(values))
-    for status in ("truncated", "failed"):
-        figures[f"{status} (share)"] = fmean([episode.status == status for episode in episodes])
-    return {name: round(value, _DIGITS) for name, value in figures.items()}
+def _words_and_code(text: str) -> Iterator[tuple[str, str]]:
+    """Split a sentence of ours at the code in its backticks. What it quotes, as `repr` does, is all words."""
+    start = 0
+    for match in _QUOTE_OR_CODE.finditer(text):
+        if match["code"]:
+            yield text[start : match.start()], match["code"]
+            start = match.end()
+    yield text[start:], ""

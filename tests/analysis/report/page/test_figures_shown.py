@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 from msgspec.structs import replace
 
-from tests.support.runs import episode, write_run
+from tests.support.runs import episode, training, write_run
 
 pytestmark = pytest.mark.browser
 
@@ -133,6 +133,54 @@ def test_training_runs_are_compared_at_their_last_steps_and_their_episodes_are_l
     page.get_by_text("held/4 (validation): 1.000 → 0.000").click()
     places = page.locator(".sample > header + p").all_inner_texts()
     assert places == ["run0 · validation · step 10", "run1 · validation · step 30"]
+    page.click("#clear")
     for name, value in {"run": "run0", "split": "validation", "step": "10"}.items():
         page.select_option(f"[name={name}]", value)
     assert page.locator("#list small").all_inner_texts() == ["run0 · validation · step 10"] * 10
+
+
+def test_a_constant_is_drawn_on_an_axis_that_starts_at_0(page_of):
+    metrics = {"searches": 3, "fee": -2, "none": 0}
+    page = page_of([episode(step, 1, step=step, split="train", metrics=metrics) for step in (1, 2)])
+    for figure, ends in {"reward": "0 1", "searches": "0 6", "fee": "-4 0", "none": "0 1"}.items():
+        page.select_option("#curve", figure)
+        ticks = page.locator(".y.tick").all_text_contents()
+        assert f"{ticks[0]} {ticks[-1]}" == ends
+
+
+def test_a_findings_own_backticks_are_code_and_those_of_a_model_are_text(page_of):
+    same = "it's `ls` and <b>`pwd`</b> once more"
+    run = [episode(task, 1, same, sample=sample) for task in range(6) for sample in range(2)]
+    page = page_of(run)
+    assert page.locator(".finding code").all_inner_texts() == ["rollgym signal"]
+    text = page.inner_text("#findings")
+    assert same in text and text.count("`") == 4
+
+
+def test_a_step_says_how_many_of_its_episodes_are_held_and_validation_comes_first(page_of):
+    train = training(lambda progress: 0.5, steps=10, prompts=4, n=4)
+    validation = training(lambda progress: 0.5, steps=2, prompts=40, n=1, split="validation")
+    page = page_of([*train, *validation], flags=["--browse", 120])
+    charts = page.locator(".chart")
+    charts.last.press("Enter")
+    assert page.inner_text("#matches") == "40 episodes" and page.locator("#list button").count() == 40
+    charts.first.press("Enter")
+    held = page.locator("#list button").count()
+    assert 0 < held < 16 and page.inner_text("#matches").startswith(f"{held} of 16 episodes.")
+    page.fill("[name=text]", "no such text")
+    assert page.inner_text("#matches").startswith(f"0 episodes, among {held} of 16.")
+
+
+def test_next_goes_to_the_next_task_that_fell(page_of):
+    def run(rewards):
+        return [episode(task, reward, sample=n) for task, reward in enumerate(rewards) for n in range(2)]
+
+    page = page_of(run([1, 1, 0, 1, 1]), run([0.5, 1, 1, 0, 0.75]))
+    page.get_by_text("3 fell and 1 rose").click()
+    page.locator(".fell button").first.click()
+    titles = [page.inner_text("#title")]
+    for button in ("#next", "#next", "#previous"):
+        page.click(button)
+        titles.append(page.inner_text("#title"))
+        assert page.inner_text(".chosen > header + p") == "run1"
+    assert titles == ["qa/3", "qa/0", "qa/4", "qa/0"]

@@ -42,7 +42,10 @@ def test_a_link_opens_an_episode_or_a_filter(page_of):
     page.select_option("[name=status]", "completed")
     page.locator("#list button").last.click()
     page.click("nav >> text=Figures")
-    filtered, alone = page.url, page.locator(".chosen a").evaluate("link => link.href")
+    filtered = page.locator(".chosen a").evaluate("link => link.href")
+    assert filtered == page.url
+    page.click("#clear")
+    alone = page.locator(".chosen a").evaluate("link => link.href")
     for address, tasks in ((filtered, "124a"), (alone, "12345a")):
         page.goto("about:blank")
         page.goto(address)

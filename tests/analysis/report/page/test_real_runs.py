@@ -29,7 +29,18 @@ ROWS = [
     {"source": "rooms", "question": "Find the key."},
     {"source": "cut", "question": "Where is Lake Orrin?", "answer": "Vessany"},
 ]
+NUMBERS = "".join(f"        {number},\n" for number in range(20))
+CHECK = (
+    f"def check(candidate):\n    assert candidate(1) == [0]\n    assert candidate(20) == [\n{NUMBERS}    ]"
+)
+ASSERTS = {
+    "source": "asserts",
+    "question": "List the numbers below n.",
+    "test": CHECK,
+    "entry_point": "count",
+}
 REPLIES = {
+    "asserts": ["```python\ndef count(n): return list(range(min(n, 19)))\n```"],
     "qa": ["<search>Vessany</search>", "<answer>Orrin</answer>"],
     "code": ["```python\nprint(3)\n```"],
     "rooms": ["north", "east", "west", "attic"],
@@ -66,6 +77,7 @@ def played(tmp_path_factory):
     routes = {"qa": search, "cut": search, "code": {"env": "code"}, "rooms": {"env": f"{__file__}:Rooms"}}
     write_rows(folder / "tasks.jsonl", [row | {"id": 0} for row in ROWS])
     write_rows(folder / "qa.jsonl", ROWS[:1])
+    write_rows(folder / "asserts.jsonl", [ASSERTS])
     write_rows(folder / "script.jsonl", [{"source": name, "response": r} for name, r in REPLIES.items()])
     (folder / "shape.py").write_text("def fee(episode):\n    return episode.reward - 0.25\n")
 
@@ -75,6 +87,7 @@ def played(tmp_path_factory):
 
     shapes = "--shape shape.py:fee --shape mask_truncated"
     run(f"mix --tasks tasks.jsonl {shapes} --out mix", "--set", f"routes={json.dumps(routes)}")
+    run("code --tasks asserts.jsonl --out asserts")
     with serve(FakeChat(lambda body: f"Orrin is a lake.\n{verdict(body, 'no')}")) as api:
         judge = f"import rollgym\njudge = rollgym.Judge(rollgym.ChatModel({api.base!r}), 'It is right.')"
         (folder / "judge.py").write_text(judge)
@@ -103,9 +116,13 @@ def compacted(tmp_path_factory, smol):
 
 
 def why(page):
-    """What the open episode says of its reward, by label."""
-    card = page.locator(".chosen")
-    return dict(zip(*(card.locator(tag).all_text_contents() for tag in ("dt", "dd")), strict=True))
+    """What the open episode says of its reward, by label, apart from the sum of its parts."""
+    lines = (page.locator(f".chosen {tag}:not(.parts)").all_text_contents() for tag in ("dt", "dd"))
+    return dict(zip(*lines, strict=True))
+
+
+def is_shown_whole(locator):
+    return locator.evaluate("box => box.scrollHeight <= box.clientHeight")
 
 
 def test_an_episode_that_scored_0_says_why(page_of, played):
@@ -120,7 +137,30 @@ def test_an_episode_that_scored_0_says_why(page_of, played):
         "Gold": "the task's tests (2, stdin)",
         "Failing test": "Test 2 of 2: wrong answer.\nInput:\n2 2\nExpected:\n4\nGot:\n3",
     }
-    assert why(page_of(played / "judged"))["The judge's reasons"].startswith("Orrin is a lake.")
+
+
+def test_a_judges_reasons_are_shown_with_its_part_of_the_reward(page_of, played):
+    page = page_of(played / "judged")
+    assert why(page)["The judge's reasons"].startswith("Orrin is a lake.")
+    assert page.inner_text(".chosen dd.parts") == "0 = grade 0 (0 \u00d7 0) + scorer 0"
+
+
+def test_a_wrong_program_shows_the_assert_that_failed_and_its_result_whole(page_of, played):
+    page = page_of(played / "asserts")
+    note = why(page)["Failing test"]
+    assert note.count("assert ") == 1 and "assert candidate(20) == [\n    0,\n    1," in note
+    assert note.endswith(f"The program's last result:\n{list(range(19))}")
+    assert is_shown_whole(page.locator("dd.note"))
+
+
+def test_a_container_episode_shows_its_commands_and_the_end_of_its_tests_output(page_of):
+    page = page_of(RECORDED / "terminal")
+    assert why(page)["The end of the tests' output"].endswith("FAILED: /app/answer holds 41")
+    assert is_shown_whole(page.locator("dd.note"))
+    command, result, _, marked_up, _ = page.locator(".tokens").all_text_contents()
+    assert command == "<shell>cat /app/answer</shell>" and "[exit status 1]" in result
+    assert "<b>written</b>" in marked_up and not page.locator("b").count()
+    assert "tools/shell" in page.inner_text(".seconds") and "containers" in page.inner_text(".seconds")
 
 
 def test_each_sequence_is_shown_and_counted(page_of, played):
@@ -130,8 +170,11 @@ def test_each_sequence_is_shown_and_counted(page_of, played):
     assert headings == ["Turn 1", "Turn 2", "Sequence 2 of 2", "Turn 3", "Turn 4"]
     assert "turn reward 0.3" in page.locator(".turn").nth(2).inner_text()
     assert page.locator(".turn").last.locator(".policy").first.get_attribute("title").startswith("id ")
-    page.get_by_text("cause: restart").click()
+    page.get_by_text("Unfold all").click()
     assert "You wake upstairs." in page.inner_text(".restart")
+    page.get_by_text("Fold all", exact=True).click()
+    assert "You wake upstairs." not in page.inner_text(".restart")
+    assert page.inner_text(".chosen dd.parts") == "0.15 = grade 0 + turns 0.4 \u2212 shapes 0.25"
 
     page.get_by_text("Every figure").click()
     table = page.locator("details table", has=page.locator("thead", has_text="rooms"))
@@ -143,7 +186,8 @@ def test_each_sequence_is_shown_and_counted(page_of, played):
 def test_a_full_context_says_what_was_done_and_loses_no_turn_or_result(page_of, compacted):
     summarized, dropped = page_of(compacted).locator(".sample").all()
     headings = summarized.locator(".fold strong").all_inner_texts()
-    assert headings[:5] == ["Turn 1", "Turn 2", "Turn 3, a summary", "Sequence 2 of 2", "Turn 4"]
+    assert headings == ["Turn 1", "Turn 2", "Summary", "Sequence 2 of 2", "Turn 3", "Turn 4"]
+    assert "4 turns · 2 sequences" in summarized.inner_text()
     assert "went on from its summary" in summarized.locator(".restart").inner_text()
     assert "results were dropped" in dropped.locator(".restart").first.inner_text()
     # A result that came just before a new sequence is stored in that one's prompt.

@@ -149,7 +149,7 @@ def test_a_long_episode_has_numbered_turns_that_fold_and_a_wide_view(page_of):
 
     narrow = card.bounding_box()["width"]
     page.get_by_text("Wide view").click()
-    assert page.locator(".sample").count() == 1 and card.bounding_box()["width"] > 2 * narrow
+    assert page.locator(".sample:visible").count() == 1 and card.bounding_box()["width"] > 2 * narrow
     page.get_by_text("Next").click()
     page.reload()
     assert card.locator("h3").inner_text().startswith("#1") and not page.is_visible("#list")
@@ -183,6 +183,7 @@ def test_an_episode_shows_its_roles_and_is_headed_by_its_task(page_of):
     page.get_by_text("Play.").first.click()
     card = page.locator("article.sample").first.inner_text()
     for words in (
+        "Reward\n0.5 = white 0.5 (0.5 \u00d7 1) + black 0 (0.5 \u00d7 0)",
         "Role white\nreward 1",
         "Role black\nreward 0",
         "Role greeter\nnot trained",

@@ -17,14 +17,18 @@ let lastAction = null;
 function writeAddress(view, action) {
   const address = addressOf(view);
   if (address === (location.hash || "#")) return;
-  if (action && action === lastAction) history.replaceState(null, "", address);
-  else history.pushState(null, "", address);
+  if (action && action === lastAction) history.replaceState({}, "", address);
+  else history.pushState({}, "", address);
   lastAction = action;
 }
 
+// `listener(isLink)` is told whether a link was followed, as opposed to Back or Forward.
 function onAddressChange(listener) {
-  addEventListener("popstate", () => {
+  // Only an entry that this script has not yet seen has no state.
+  history.replaceState({}, "");
+  addEventListener("popstate", ({ state }) => {
     lastAction = null;
-    listener();
+    history.replaceState({}, "");
+    listener(state === null);
   });
 }

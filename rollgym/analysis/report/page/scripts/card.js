@@ -12,6 +12,17 @@ const NOTE_LABELS = new Map([
   ["verifier", "About the tests"],
 ]);
 
+// As in "0.3 = grade 0.07 + turns 0.23". A term that has a weight shows it, after what the term adds.
+function asSum(reward, terms) {
+  const parts = terms.map(([name, value, weight], at) => {
+    const amount = weight * value;
+    const sign = at === 0 ? "=" : amount < 0 ? "−" : "+";
+    const weighted = weight === 1 ? "" : ` (${short(weight)} × ${short(value)})`;
+    return ` ${sign} ${name} ${short(at === 0 ? amount : Math.abs(amount))}${weighted}`;
+  });
+  return short(reward) + parts.join("");
+}
+
 function showWhy(episode) {
   const why = element("dl", { className: "why" });
   const add = (label, text, className = "") => {
@@ -19,7 +30,11 @@ function showWhy(episode) {
   };
   const failed = episode.reward === null;
   if (failed) add("Failure", episode.reason ?? "no reason was recorded", "note");
-  for (const role of episode.roles) add(`Role ${role.name}`, role.trained ? `reward ${short(role.reward)}` : "not trained");
+  for (const [name, evidence] of Object.entries(episode.flags)) add(`Flagged: ${name}`, evidence, "flag");
+  if (episode.terms.length) add("Reward", asSum(episode.reward, episode.terms), "parts");
+  for (const role of episode.roles) {
+    add(`Role ${role.name}`, role.trained ? `reward ${asSum(role.reward, role.terms)}` : "not trained");
+  }
   if (episode.verdict) add("Verdict", episode.verdict);
   // A program has a verdict in place of an answer, and a trainer's log does not say which one was graded.
   const expectsAnswer = !failed && !episode.verdict && episode.segments[0]?.origin !== "logged";
@@ -43,7 +58,7 @@ function showHeading(episode) {
     "header",
     {},
     element("h3", {}, `${facts} · `, element("span", { className: episode.status }, status)),
-    element("a", { href: addressOf({ episode: episode.address }), title: "A link to this episode" }, "Link"),
+    element("a", { title: "A link to this episode, with the filters as they are" }, "Link"),
   );
 }
 
@@ -59,7 +74,7 @@ function showCard(episode, isChosen, most) {
     placeName(episode),
     episode.masked && "Masked: it was graded, but training leaves it out.",
   ];
-  return element(
+  const card = element(
     "article",
     { className: isChosen ? "sample chosen" : "sample", tabIndex: -1 },
     showHeading(episode),
@@ -69,4 +84,13 @@ function showCard(episode, isChosen, most) {
     showSeconds(episode),
     showTurns(episode, most),
   );
+  card.dataset.key = episode.address;
+  return card;
+}
+
+// Points each card's link at the view, with that card's episode open.
+function linkCards(container, view) {
+  for (const card of container.querySelectorAll(".sample")) {
+    card.querySelector("header a").href = addressOf({ ...view, episode: card.dataset.key });
+  }
 }

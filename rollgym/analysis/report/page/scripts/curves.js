@@ -1,4 +1,5 @@
 // Charts of a figure by training step: one for each split, with a line for each source of each run.
+// Runs of several checkpoints share one chart, whose lines belong to no run.
 
 const CHART = { height: 230, leastWidth: 240, top: 10, right: 14, bottom: 36, left: 58 };
 const HUES = [215, 28, 145, 280, 350, 185, 55, 315];
@@ -15,7 +16,7 @@ function strokeOf(curve) {
   const lightness = number < HUES.length ? 46 : 68;
   return {
     stroke: curve.pooled ? "currentColor" : `hsl(${hue} 70% ${lightness}%)`,
-    "stroke-dasharray": DASHES[runs.indexOf(curve.run) % DASHES.length],
+    "stroke-dasharray": DASHES[Math.max(runs.indexOf(curve.run), 0) % DASHES.length],
     "stroke-width": 1.8,
     fill: "none",
   };
@@ -34,11 +35,19 @@ function pointsOf(curve, figure) {
   return points.filter((point) => point.value !== null);
 }
 
+// An axis for one value. It runs from 0, and leaves the value off its foot unless that is 0.
+function spanAroundValue(value) {
+  if (value >= 0 && value <= 1) return [0, 1];
+  return [Math.min(0, 2 * value), Math.max(0, 2 * value)];
+}
+
+const spanAroundStep = (step) => [Math.max(step - 1, 0), step + 1];
+
 // About `count` round numbers that span the values, at least `leastGap` apart.
-function ticksFor(values, count, leastGap = 0) {
-  const low = values.reduce((a, b) => Math.min(a, b));
+function ticksFor(values, count, spanAround, leastGap = 0) {
+  let low = values.reduce((a, b) => Math.min(a, b));
   let high = values.reduce((a, b) => Math.max(a, b));
-  if (high === low) high = low + 1;
+  if (high === low) [low, high] = spanAround(low);
   const rough = Math.max((high - low) / count, leastGap);
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
@@ -56,7 +65,7 @@ function drawAxes(chart, figure, { x, y, xTicks, yTicks }) {
   for (const value of yTicks) {
     chart.append(
       svgElement("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }),
-      label({ class: "y tick", x: left - 6, y: y(value) + 4, "text-anchor": "end" }, short(value)),
+      label({ class: "y tick", x: left - 6, y: y(value) + 4, "text-anchor": "end" }, String(Number(value.toPrecision(10)))),
     );
   }
   for (const step of xTicks) {
@@ -93,7 +102,7 @@ function addReadout(frame, chart, lines, { x }, onStep) {
 
   function showStep(step) {
     current = step;
-    readout.replaceChildren(element("strong", {}, `step ${step}`));
+    readout.replaceChildren(element("strong", {}, dotted(`step ${step}`, checkpoints && runs[checkpoints.indexOf(step)])));
     for (const { curve, points } of lines) {
       const point = points.find((candidate) => candidate.step === step);
       if (point) readout.append(showKey(curve, `: ${short(point.value)} (${counted(point.episodes, "episode")})${couldBe(point.range)}`));
@@ -139,14 +148,14 @@ function showCurves(figure, onStep) {
   // The frames come first, since a chart is drawn to the width that its frame gets.
   const frames = bySplit.map(([split, some]) => {
     const keys = some.map((line) => showKey(line.curve));
-    return element("figure", {}, element("figcaption", {}, element("strong", {}, split), keys));
+    return element("figure", {}, element("figcaption", {}, split && element("strong", {}, split), keys));
   });
   byId("charts").replaceChildren(...frames);
   bySplit.forEach(([split, some], at) => {
     const width = Math.max(frames[at].clientWidth, CHART.leastWidth);
     // The charts share their axes, so that training and validation can be compared by eye.
-    const xTicks = ticksFor(points.map((point) => point.step), width / 70, 1);
-    const yTicks = ticksFor(points.flatMap((point) => [point.value, ...(point.range ?? [])]), 5);
+    const xTicks = ticksFor(points.map((point) => point.step), width / 70, spanAroundStep, 1);
+    const yTicks = ticksFor(points.flatMap((point) => [point.value, ...(point.range ?? [])]), 5, spanAroundValue);
     const x = scale(xTicks, CHART.left, width - CHART.right);
     const y = scale(yTicks, CHART.height - CHART.bottom, CHART.top);
     const label = `${dotted(split, figure)} by step. The arrow keys read its values.`;

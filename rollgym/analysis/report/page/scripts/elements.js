@@ -26,7 +26,8 @@ function short(number) {
 // The words that follow a mean, if failed episodes leave it a range.
 const couldBe = (range) => (range ? ` (could be ${range.map(short).join(" to ")})` : "");
 
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const withCommas = (count) => count.toLocaleString("en");
+const counted = (count, noun) => `${withCommas(count)} ${noun}${count === 1 ? "" : "s"}`;
 const dotted = (...facts) => facts.filter(Boolean).join(" · ");
 const distinct = (values) => [...new Set(values)];
 
@@ -74,6 +75,7 @@ function moveWithArrows(container, onMove = () => {}) {
 // Scrolls a box, and not the page around it, until the top `height` pixels of a child show.
 function scrollWithin(box, child, height) {
   const top = child.offsetTop;
+  height = Math.min(height, box.clientHeight);
   if (top < box.scrollTop) box.scrollTop = top;
   else if (top + height > box.scrollTop + box.clientHeight) box.scrollTop = top + height - box.clientHeight;
 }

@@ -1,6 +1,30 @@
 // The report's data, and what to call an episode.
 
-const { runs, metric, total, bounds, episodes, prompts, curves } = JSON.parse(byId("data").textContent);
+const data = JSON.parse(byId("data").textContent);
+const { runs, checkpoints, metric, total, bounds, episodes, prompts, curves, polling } = data;
+// How many episodes of each kind the page does not hold.
+const leftOut = data.leftOut.map(([run, split, step, source, status, masked, count]) => {
+  return { run, split, step, source, status, masked, count };
+});
+
+// What an earlier version of a live page handed on to this one, in this tab.
+const handedOn = history.state?.handedOn;
+if (handedOn?.open) takeOver(handedOn.open);
+
+// The group that the reader has open stays, even if this version no longer holds it.
+function takeOver(open) {
+  const held = new Set(episodes.map((episode) => episode.address));
+  const missing = open.episodes.filter((episode) => !held.has(episode.address));
+  const later = new Set(open.later);
+  const at = episodes.findIndex((episode) => later.has(episode.address));
+  episodes.splice(at < 0 ? episodes.length : at, 0, ...missing);
+  Object.assign(prompts, open.prompts);
+  for (const episode of missing) {
+    const isOfKind = ({ count, ...kind }) => count && Object.entries(kind).every(([name, value]) => episode[name] === value);
+    const kind = leftOut.find(isOfKind);
+    if (kind) kind.count--;
+  }
+}
 
 const taskKey = (episode) => JSON.stringify([episode.split, episode.source, episode.task_id]);
 const episodesByTask = groupBy(episodes, taskKey);
@@ -46,6 +70,7 @@ function searchText(episode) {
       episode.verdict,
       episode.answer,
       episode.gold,
+      ...Object.entries(episode.flags).flat(),
       ...Object.values(episode.notes),
       ...episode.segments.map((segment) => segment.cause),
       episode.question,

@@ -7,6 +7,8 @@ const CARD_TOKENS = { least: 150, most: 3000 };
 // So much of the chosen card is scrolled into view.
 const CARD_PIXELS = 300;
 
+const chosenCard = () => group.querySelector(".chosen");
+
 function meanReward(members) {
   const rewards = members.map((episode) => episode.reward).filter((reward) => reward !== null);
   return rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
@@ -29,11 +31,13 @@ function showRewards(members, chosen) {
   const buttons = members.map((episode) => {
     const button = element("button", { className: episode.status }, `#${episode.sample}: ${outcome(episode)}`);
     button.ariaCurrent = episode === chosen ? "true" : null;
-    button.dataset.address = episode.address;
+    Object.assign(button.dataset, { address: episode.address, key: `reward ${episode.address}` });
     return button;
   });
   const mean = `mean reward ${short(meanReward(members))}${couldBe(rewardRange(members))}`;
-  const label = dotted(runs.length > 1 && groupName(members), mean);
+  const size = members[0].group_size;
+  const part = members.length < size && `the page holds ${members.length} of this group's ${size}`;
+  const label = dotted(runs.length > 1 && groupName(members), part || mean);
   const line = element("div", { className: "rewards" }, element("span", { className: "quiet" }, label), buttons);
   moveWithArrows(line);
   return line;
@@ -52,7 +56,9 @@ function showPrompts(shown) {
     const whose = names.filter(Boolean).join(" and ");
     const label = `The prompt of ${taskName(readers[0])}${whose && ` in ${whose}`}`;
     const text = prompts[prompt] || "No prompt was recorded.";
-    return element("details", {}, element("summary", {}, label), element("p", { className: "text" }, text));
+    const details = element("details", {}, element("summary", {}, label), element("p", { className: "text" }, text));
+    details.dataset.key = `prompt ${prompt}`;
+    return details;
   });
 }
 
@@ -64,10 +70,11 @@ function columnOrder(members, chosen) {
   return [leader, ...members.filter((episode) => episode !== leader)];
 }
 
-function showCards(groups, chosen) {
+function showCards(groups, chosen, wide) {
   const share = Math.floor(GROUP_TOKENS / groups.flat().length);
   const most = Math.min(Math.max(share, CARD_TOKENS.least), CARD_TOKENS.most);
-  const cards = (members) => members.map((episode) => showCard(episode, episode === chosen, most));
+  readingOf(chosen).most ??= wide ? CARD_TOKENS.most : most;
+  const cards = (members) => members.map((episode) => showCard(episode, episode === chosen, readingOf(episode).most ?? most));
   if (groups.length === 1) return element("div", { className: "samples" }, cards(groups[0]));
   const columns = groups.map((members) =>
     element("div", { className: "run" }, element("h2", {}, groupName(members)), cards(columnOrder(members, chosen))),
@@ -75,24 +82,25 @@ function showCards(groups, chosen) {
   return element("div", { className: "runs" }, columns);
 }
 
-// The wide view shows the chosen episode alone.
+// The wide view draws the same cards, and the style hides all but the chosen one.
 function showGroup(chosen, wide) {
   const groups = groupsBeside(chosen);
-  const shown = wide ? [[chosen]] : groups;
   byId("title").textContent = dotted(taskName(chosen), chosen.split, stepName(chosen));
+  const opened = new Set([...group.querySelectorAll("details[open]")].map((details) => details.dataset.key));
   group.replaceChildren(
     chosen.question ? element("p", { className: "question", dir: "auto" }, chosen.question) : "",
     ...groups.map((members) => showRewards(members, chosen)),
-    ...showPrompts(shown.flat()),
-    showCards(shown, chosen),
+    ...showPrompts(groups.flat()),
+    showCards(groups, chosen, wide),
   );
+  for (const details of group.querySelectorAll("details")) details.open = opened.has(details.dataset.key);
   group.scrollTop = 0;
-  scrollWithin(group, group.querySelector(".chosen"), CARD_PIXELS);
+  scrollWithin(group, chosenCard(), CARD_PIXELS);
 }
 
 function showNoGroup(message) {
   const sampled = episodes.length < total;
-  const advice = `It holds ${episodes.length.toLocaleString("en")} of ${counted(total, "episode")}, and --browse raises that.`;
+  const advice = `It holds ${withCommas(episodes.length)} of ${counted(total, "episode")}, and --browse raises that.`;
   byId("title").textContent = "";
   group.replaceChildren(element("p", { className: "quiet" }, sampled ? `${message} ${advice}` : message));
 }

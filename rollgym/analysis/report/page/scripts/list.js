@@ -5,7 +5,7 @@ const rows = new Map(episodes.map((episode) => [episode, makeRow(episode)]));
 let listed = [];
 
 function makeRow(episode) {
-  const details = dotted(placeName(episode), episode.verdict, episode.masked && "masked");
+  const details = dotted(placeName(episode), episode.verdict, episode.masked && "masked", ...Object.keys(episode.flags));
   const row = element(
     "button",
     { tabIndex: -1, title: dotted(taskName(episode), details) },
@@ -13,13 +13,14 @@ function makeRow(episode) {
     element("span", { className: episode.status }, outcome(episode)),
     details && element("small", {}, details),
   );
-  row.dataset.address = episode.address;
+  Object.assign(row.dataset, { address: episode.address, key: `row ${episode.address}` });
   return row;
 }
 
 function showList(view) {
   const found = episodes.filter((episode) => matches(episode, view));
-  byId("matches").textContent = counted(found.length, "episode");
+  if (view.change) found.sort((a, b) => a.changes[view.change] - b.changes[view.change]);
+  byId("matches").textContent = describeMatches(found.length, view);
   // Drawing the same rows again would take the focus from one of them.
   if (found.length === listed.length && found.every((episode, at) => episode === listed[at])) return;
   listed = found;
@@ -38,4 +39,20 @@ function markInList(chosen) {
   if (!row) return;
   setTabStop(list, row);
   scrollWithin(list, row, row.offsetHeight);
+}
+
+// The episode that Previous (-1) or Next (1) opens, if any. Among tasks that changed, they go by task.
+function neighbourOf(chosen, step, view) {
+  if (!chosen) return step > 0 ? listed[0] : undefined;
+  if (view.change) {
+    const tasks = groupBy(listed, taskKey);
+    const members = [...tasks.values()][[...tasks.keys()].indexOf(taskKey(chosen)) + step];
+    const linked = new Set([...document.querySelectorAll("[data-task]")].map((button) => button.dataset.episode));
+    return members?.find((episode) => linked.has(episode.address)) ?? members?.at(-1);
+  }
+  // The open episode need not be listed: it may be a group mate of one that is.
+  const isListed = new Set(listed);
+  const at = episodes.indexOf(chosen);
+  const beyond = step > 0 ? episodes.slice(at + 1) : episodes.slice(0, at).reverse();
+  return beyond.find((episode) => isListed.has(episode));
 }

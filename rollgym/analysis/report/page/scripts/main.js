@@ -2,6 +2,7 @@
 
 // After a letter, the open episode stays this long, even if it no longer matches.
 const TYPING_PAUSE_MS = 300;
+const MOVES = [{ id: "previous", label: "Previous", step: -1 }, { id: "next", label: "Next", step: 1 }];
 
 let view = {};
 // What is drawn now, so that nothing is drawn twice.
@@ -12,7 +13,8 @@ function drawCurves() {
   byId("curve").value = drawn.curve;
   drawn.chartsWidth = byId("charts").clientWidth;
   showCurves(drawn.curve, (split, step) => {
-    go({ curve: view.curve, split, step: String(step) });
+    const place = checkpoints ? { run: runs[checkpoints.indexOf(step)] } : { split, step: String(step) };
+    go({ curve: view.curve, ...place });
     jumpTo(byId("episodes"));
   });
 }
@@ -20,10 +22,10 @@ function drawCurves() {
 function drawEpisode() {
   const episode = view.episode ? episodeByAddress.get(view.episode) : listed[0];
   const wide = Boolean(view.wide);
-  byId("browser").classList.toggle("wide", wide);
+  if (wide !== drawn.wide) keepingPlaceInCard(() => byId("browser").classList.toggle("wide", wide));
   byId("wide").ariaPressed = String(wide);
   if (!episode) showNoGroup(view.episode ? `This page does not hold ${view.episode}.` : "No episode on this page matches.");
-  else if (episode !== drawn.episode || wide !== drawn.wide) showGroup(episode, wide);
+  else if (episode !== drawn.episode) showGroup(episode, wide);
   Object.assign(drawn, { episode, wide });
   markOpenEpisode();
 }
@@ -31,9 +33,11 @@ function drawEpisode() {
 function markOpenEpisode() {
   markInList(drawn.episode);
   markTurns(group, view.text);
-  const place = listed.indexOf(drawn.episode);
-  byId("previous").disabled = place <= 0;
-  byId("next").disabled = place === listed.length - 1;
+  linkCards(group, view);
+  for (const { id, label, step } of MOVES) {
+    byId(id).disabled = !neighbourOf(drawn.episode, step, view);
+    byId(id).textContent = view.change ? `${label} task` : label;
+  }
 }
 
 function draw({ typing = false } = {}) {
@@ -59,23 +63,33 @@ function go(next, { action = null, typing = false } = {}) {
   writeAddress(view, action);
 }
 
-function jumpTo(target, focused = target) {
-  target.scrollIntoView();
-  focused?.focus({ preventScroll: true });
-}
-
-const chosenCard = () => group.querySelector(".chosen");
+// The view without its filters.
+const unfiltered = () => ({ curve: view.curve, wide: view.wide });
 
 // Opens an episode that was named outside the list. Filters that would hide it are cleared.
 function reveal(address) {
-  const kept = matches(episodeByAddress.get(address), view) ? view : { curve: view.curve, wide: view.wide };
+  const kept = matches(episodeByAddress.get(address), view) ? view : unfiltered();
   go({ ...kept, episode: address });
-  jumpTo(byId("browser"), chosenCard());
+  jumpToCard();
 }
 
-function followAddress() {
+// Opens a task that fell or rose, and lists the others that did.
+function revealChange({ change, run }, address) {
+  go({ ...unfiltered(), change, run: runs.length > 2 ? run : null, episode: address });
+  jumpToCard();
+}
+
+function listFlagged({ flag, run }) {
+  go({ curve: view.curve, flag: flag || ANY_FLAG, run: runs.length > 1 ? run : null });
+  jumpTo(byId("episodes"));
+}
+
+function followAddress(isLink) {
   view = readAddress();
   draw();
+  if (!isLink) return;
+  if (view.episode) jumpToCard();
+  else if (FILTERS.some((name) => view[name])) jumpTo(byId("episodes"));
 }
 
 function onFilter({ target: field }) {
@@ -93,29 +107,36 @@ function listen() {
   filters.onkeydown = (event) => {
     if (event.key !== "Enter" || event.target.tagName !== "INPUT") return;
     draw();
-    chosenCard()?.focus();
+    if (chosenCard()) jumpToCard();
   };
-  byId("clear").onclick = () => go({ curve: view.curve, wide: view.wide, episode: drawn.episode?.address });
+  byId("clear").onclick = () => go({ ...unfiltered(), episode: drawn.episode?.address });
 
   moveWithArrows(list, (row) => go({ ...view, episode: row.dataset.address }, { action: "arrows" }));
   byId("browser").onclick = (event) => {
     const button = event.target.closest("[data-address]");
     if (!button) return;
-    const isMouseInList = list.contains(button) && event.detail > 0;
+    const isClick = event.detail > 0;
+    const isInList = list.contains(button);
     go({ ...view, episode: button.dataset.address });
-    if (!isMouseInList) chosenCard().focus({ preventScroll: true });
+    if (!isClick || isBelowWindow(chosenCard())) jumpToCard();
+    else if (!isInList) chosenCard().focus({ preventScroll: true });
   };
   group.onkeydown = (event) => {
     if (event.key !== "Escape") return;
     if (view.wide) go({ ...view, wide: null });
     list.querySelector("[tabindex='0']")?.focus();
   };
-  for (const [id, step] of [["previous", -1], ["next", 1]]) {
-    byId(id).onclick = () => go({ ...view, episode: listed[listed.indexOf(drawn.episode) + step].address });
+  for (const { id, step } of MOVES) {
+    byId(id).onclick = () => go({ ...view, episode: neighbourOf(drawn.episode, step, view).address });
   }
   byId("wide").onclick = () => go({ ...view, wide: view.wide ? null : "1" });
 
-  for (const button of document.querySelectorAll("[data-episode]")) button.onclick = () => reveal(button.dataset.episode);
+  for (const button of document.querySelectorAll("[data-episode]")) {
+    const changes = button.closest(".changes");
+    const address = button.dataset.episode;
+    button.onclick = () => (changes ? revealChange(changes.dataset, address) : reveal(address));
+  }
+  for (const button of document.querySelectorAll("[data-flag]")) button.onclick = () => listFlagged(button.dataset);
   for (const changes of document.querySelectorAll(".changes")) moveWithArrows(changes);
   // Following these links would replace the view in the address.
   for (const link of document.querySelectorAll("nav a")) {
@@ -136,6 +157,10 @@ fillMenus();
 byId("curve").append(...curveFigures.map((figure) => new Option(figure, figure)));
 byId("curves").hidden = !curves.length;
 listen();
-followAddress();
-if (view.episode) jumpTo(byId("browser"), chosenCard());
-else if (FILTERS.some((name) => view[name])) jumpTo(byId("episodes"));
+followAddress(!handedOn);
+if (handedOn) {
+  returnTo(handedOn.place);
+  // Once the browser can no longer put its own idea of the place over ours, Back needs it again.
+  addEventListener("pageshow", () => setTimeout(() => (history.scrollRestoration = "auto")));
+}
+if (polling) followRun(() => ({ view, chosen: drawn.episode }));

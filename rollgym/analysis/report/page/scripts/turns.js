@@ -19,6 +19,16 @@ const CAUSES = new Map([
   ["ambiguous", "several earlier turns matched the agent's request"],
 ]);
 
+// What the reader did to each episode, by its address, so that it looks the same when it is drawn again.
+const readings = new Map(handedOn?.readings);
+
+// `blocks` has, by a block's place, how many tokens it was unfolded with, or 0 if it was folded.
+// `whole` has the places of the segments whose middle was asked for. `most` is set when it is first chosen.
+function readingOf(episode) {
+  if (!readings.has(episode.address)) readings.set(episode.address, { blocks: {}, whole: [], most: null });
+  return readings.get(episode.address);
+}
+
 function sizeOf(segment) {
   if (segment.origin === "restart") return 0;
   return segment.ids ? segment.ids.length : segmentText(segment).length / CHARACTERS_A_TOKEN;
@@ -37,7 +47,9 @@ function showTokens(segment, start, end) {
 }
 
 // A segment's text. If it has over `most` tokens, a button stands for the middle.
-function showText(segment, most) {
+function showText(episode, segment, most) {
+  const { whole } = readingOf(episode);
+  const place = episode.segments.indexOf(segment);
   let length, noun, showPart;
   if (segment.ids) {
     [length, noun] = [segment.ids.length, "more token"];
@@ -49,7 +61,7 @@ function showText(segment, most) {
     most *= CHARACTERS_A_TOKEN;
   }
   const text = element("p", { className: "tokens", tabIndex: -1 });
-  if (length <= most) {
+  if (length <= most || whole.includes(place)) {
     text.append(showPart(0, length));
     return text;
   }
@@ -57,6 +69,7 @@ function showText(segment, most) {
   const tailStart = length - headEnd;
   const more = element("button", { className: "more" }, `Show ${counted(tailStart - headEnd, noun)}`);
   more.onclick = () => {
+    whole.push(place);
     more.replaceWith(showPart(headEnd, tailStart));
     text.focus({ preventScroll: true });
   };
@@ -66,8 +79,8 @@ function showText(segment, most) {
 
 const duration = (seconds) => (seconds < 1 ? `${Number((seconds * 1000).toFixed(1))} ms` : `${short(seconds)} s`);
 
-function showSegment(segment, most) {
-  if (segment.origin === "logged") return [showText(segment, most)];
+function showSegment(episode, segment, most) {
+  if (segment.origin === "logged") return [showText(episode, segment, most)];
   const facts = dotted(
     segment.origin === "env" ? "tool" : "model",
     segment.tokens !== null && counted(segment.tokens, "token"),
@@ -77,36 +90,42 @@ function showSegment(segment, most) {
     segment.cut && `${segment.cut} cut`,
   );
   const beam = segment.ranked.map(([text, logprob]) => element("p", { className: "text quiet" }, `${short(logprob)} ${text}`));
-  return [element("p", { className: "caption" }, facts), showText(segment, most), ...beam];
+  return [element("p", { className: "caption" }, facts), showText(episode, segment, most), ...beam];
 }
 
 // A block under a button that folds it. `draw` makes its contents when it is first unfolded.
+// `showTurns` gives it `setUnfolded`.
 function foldable(className, label, text, draw) {
   const body = element("div", { hidden: true });
   const button = element("button", { className: "plain fold", ariaExpanded: "false" }, label);
   const block = element("div", { className }, button, body);
   block.fullText = text;
-  block.setUnfolded = (unfolded, most = UNFOLDED_TOKENS) => {
-    if (unfolded && !body.hasChildNodes()) body.append(...draw(most));
-    body.hidden = !unfolded;
-    button.ariaExpanded = String(unfolded);
+  // Shows up to `most` tokens of each segment, or folds it for 0.
+  block.show = (most) => {
+    if (most && !body.hasChildNodes()) {
+      body.append(...draw(most));
+      block.drawnWith = most;
+    }
+    body.hidden = !most;
+    button.ariaExpanded = String(most > 0);
   };
   button.onclick = () => block.setUnfolded(body.hidden);
   return block;
 }
 
-// A turn is what the model wrote, and the observation that answered it.
-function showTurn(segments) {
+// A turn is what the model wrote, and the observation that answered it. A summary is shown like one.
+function showTurn(episode, segments) {
   const text = segments.map(segmentText).join("");
   const { turn, summary, role } = segments[0];
-  const name = turn === null ? "Output" : dotted(`Turn ${turn}`, role);
+  const name = turn === null ? "Output" : dotted(summary ? "Summary" : `Turn ${turn}`, role);
   const paid = segments.find((segment) => segment.reward);
   const preview = dotted(paid && `reward ${short(paid.reward)}`, text.slice(0, PREVIEW_CHARACTERS));
   const label = [
-    element("strong", {}, summary ? `${name}, a summary` : name),
+    element("strong", {}, name),
     element("span", { className: "preview" }, preview),
   ];
-  return foldable("turn", label, text, (most) => segments.flatMap((segment) => showSegment(segment, most)));
+  const draw = (most) => segments.flatMap((segment) => showSegment(episode, segment, most));
+  return foldable(summary ? "turn summary" : "turn", label, text, draw);
 }
 
 function showRestart(restart, sequences) {
@@ -121,22 +140,35 @@ function showRestart(restart, sequences) {
   return foldable("restart", label, prompt, () => [element("p", { className: "text" }, prompt)]);
 }
 
+function blockKey(segment) {
+  if (segment.origin === "restart") return segment;
+  return segment.summary ? `summary ${segment.sequence}` : segment.turn;
+}
+
 // An episode of over `most` tokens opens with only its last turn unfolded.
 function showTurns(episode, most) {
   const restarts = episode.segments.filter((segment) => segment.origin === "restart");
-  const parts = groupBy(episode.segments, (segment) => (segment.origin === "restart" ? segment : segment.turn));
+  const parts = groupBy(episode.segments, blockKey);
   const blocks = [];
   for (const segments of parts.values()) {
     const isRestart = segments[0].origin === "restart";
-    blocks.push(isRestart ? showRestart(segments[0], restarts.length + 1) : showTurn(segments));
+    blocks.push(isRestart ? showRestart(segments[0], restarts.length + 1) : showTurn(episode, segments));
   }
   const turns = blocks.filter((block) => block.className === "turn");
   const size = episode.segments.reduce((sum, segment) => sum + sizeOf(segment), 0);
-  for (const turn of size <= most ? turns : turns.slice(-1)) turn.setUnfolded(true, most);
-  if (turns.length < 2 && !restarts.length) return blocks;
+  const unfoldedAtFirst = size <= most ? blocks.filter((block) => block.matches(".turn")) : turns.slice(-1);
+  const reading = readingOf(episode);
+  blocks.forEach((block, place) => {
+    block.show(reading.blocks[place] ?? (unfoldedAtFirst.includes(block) ? most : 0));
+    block.setUnfolded = (unfolded) => {
+      reading.blocks[place] = unfolded ? (block.drawnWith ?? UNFOLDED_TOKENS) : 0;
+      block.show(reading.blocks[place]);
+    };
+  });
+  if (blocks.length < 2) return blocks;
 
   const forAll = (label, unfolded) => {
-    const onclick = () => turns.forEach((turn) => turn.setUnfolded(unfolded));
+    const onclick = () => blocks.forEach((block) => block.setUnfolded(unfolded));
     return element("button", { className: "plain", onclick }, label);
   };
   const counts = dotted(counted(turns.length, "turn"), restarts.length && counted(restarts.length + 1, "sequence"));
