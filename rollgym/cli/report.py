@@ -124,16 +124,21 @@ def _watch(
     from rollgym.analysis.report.following import follow
     from rollgym.analysis.report.page.live import LivePage
 
-    latest = None
+    page, latest = LivePage(path, browse), None
+
+    def show(runs: "list[LoadedRun]") -> None:
+        nonlocal latest
+        page.show(contents := report_on(runs))
+        if latest is None:
+            complain(f"keeping {page.url} current; stop with Ctrl-C")
+        latest = contents
+        complain("; ".join(map(_state_of, contents.parts)))
+
+    # So that the page is left whole, and the file beside it removed.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with LivePage(path, browse) as page, suppress(KeyboardInterrupt):
-            for contents in follow(readers, report_on, lambda reason: complain(f"waiting: {reason}")):
-                page.show(contents)
-                if latest is None:
-                    complain(f"keeping {page.url} current; stop with Ctrl-C")
-                latest = contents
-                complain("; ".join(map(_state_of, contents.parts)))
+        with page, suppress(KeyboardInterrupt):
+            follow(readers, show, lambda reason: complain(f"waiting: {reason}"))
     finally:
         signal.signal(signal.SIGTERM, before)
     return latest

@@ -9,6 +9,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from packaging.version import Version
+
 from rollgym.data.paths import SUFFIXES, TASK_FILE, expand, is_shard, stem
 from rollgym.errors import InputError, first_line
 
@@ -27,6 +29,7 @@ _ADDRESS = re.compile(
 #: DuckDB's name for the Hub's Parquet copy of a data set.
 _ALIASES = {"~parquet": "refs/convert/parquet"}
 _WILDCARD = re.compile(r"[*?\[]")
+_KNOWS_A_PARTIAL_CACHE = Version("1.33")
 _LOG_IN = "give a token that can read it, in HF_TOKEN or with `hf auth login`"
 
 
@@ -103,8 +106,14 @@ def _sources(names: Mapping[Path, PurePosixPath]) -> dict[Path, str]:
 
 def _download(address: HubAddress, commit: str | None) -> Path:
     """The cache's folder for the commit, which is named for it. It holds at least the address's files."""
-    from huggingface_hub import errors, is_offline_mode, snapshot_download
+    from huggingface_hub import __version__, errors, is_offline_mode, snapshot_download
 
+    is_one_file = PurePosixPath(address.path).suffix and not _WILDCARD.search(address.path)
+    if is_offline_mode() and not is_one_file and Version(__version__) < _KNOWS_A_PARTIAL_CACHE:
+        raise InputError(
+            f"{address}: offline, huggingface_hub {__version__} cannot tell whether its cache holds all the "
+            f"files; name each file, or upgrade it to {_KNOWS_A_PARTIAL_CACHE}"
+        )
     allowed, ignored = _patterns(address.path)
     try:
         return Path(

@@ -168,6 +168,10 @@ def test_offline_only_what_is_in_the_cache_is_read(stand_in, monkeypatch):
     for address in (f"{SUMS}/b.jsonl", SUMS, "hf://datasets/acme/more"):
         with pytest.raises(InputError, match=r"in the cache.* HF_HUB_OFFLINE is set"):
             read(address)
+    monkeypatch.setattr("huggingface_hub.__version__", "1.3.0")
+    assert read(f"{SUMS}/a.jsonl") == online
+    with pytest.raises(InputError, match="cannot tell whether"):
+        read(SUMS)
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("gated", "is gated"), ("private", "If it is private")])

@@ -143,17 +143,12 @@ class RunReport(NamedTuple):
         """What the diagnosis looked for and did not find, and what it had nothing to look for in."""
         looked = [f"{name} (in {count:,})" for name, count in self.checked.items() if count]
         unseen = [name for name, count in self.checked.items() if not count]
-        outcome = (
-            f"Checked in {self.run.name}" if self.findings else f"No finding in {self.run.name}. Checked"
-        )
+        other = " other" if self.failures or self.run.unfinished else ""
+        outcome = "Checked" if self.findings else f"No{other} finding in {self.run.name}. Checked"
         lines = [f"{outcome}: {'; '.join(looked)}."]
         if unseen:
             lines.append(f"Not checked, since no episode is of that kind: {'; '.join(unseen)}.")
         return lines
-
-    @property
-    def all_clear(self) -> str | None:
-        return None if self.findings else " ".join(self.coverage)
 
     def shares_table(self, flag: str) -> tuple[str, list[str], list[tuple[str, list[str]]]]:
         return shares_table(flag, self.shares[flag])

@@ -1,10 +1,12 @@
 """Makes a report again whenever its runs have gained episodes."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from rollgym.analysis.report.contents import NoSuchMetric, Report
+from rollgym.analysis.report.contents import NoSuchMetric
 from rollgym.analysis.report.reading import LoadedRun, NoEpisodes, RunReader
+from rollgym.analysis.report.summaries import LineMoved
+from rollgym.runs.folder import SUMMARY, read_counts
 
 _SECONDS = 1.0
 #: The wait is at least this many times what a report took, so that a large run's watcher leaves a core free.
@@ -12,31 +14,38 @@ _REST = 3
 
 
 def follow(
-    readers: Sequence[RunReader],
-    report_on: Callable[[list[LoadedRun]], Report],
-    waiting: Callable[[str], None],
-) -> Iterator[Report]:
-    """Ends when every run has all its episodes, which a training run never has.
+    readers: Sequence[RunReader], show: Callable[[list[LoadedRun]], None], waiting: Callable[[str], None]
+) -> None:
+    """Call `show` after each change, until every run has ended. A training record never says that it has.
 
-    `waiting` is told why there is no report so far, each time that the reason changes.
+    `waiting` is told why there is nothing to show so far, each time that the reason changes.
     """
-    seen: object = None
+    shown: object = None
     reason = ""
     while True:
-        started, is_whole = time.monotonic(), False
+        started, has_ended = time.monotonic(), False
         try:
+            # Asked first, since a run may write its last episodes in between.
+            are_at_rest = all(_is_at_rest(reader) for reader in readers)
             runs = [reader.read() for reader in readers]
-            is_whole = all(run.planned is not None and not run.unfinished for run in runs)
-            # The last episode is another object once the file has been read again.
-            state = [(len(run.episodes), id(run.episodes[-1]), run.planned) for run in runs]
-            if state != seen:
-                seen = state
-                yield report_on(runs)
+            has_ended = are_at_rest and all(run.planned is not None and not run.unfinished for run in runs)
+            state = [(len(run.episodes), run.episodes[-1], run.planned) for run in runs]
+            if state != shown:
+                show(runs)
+                shown = state
+        except LineMoved:
+            has_ended = False
+            readers = [RunReader(reader.folder, reader.validation) for reader in readers]
         except (NoEpisodes, NoSuchMetric) as error:
-            if is_whole:
+            if has_ended:
                 raise
-            if reason != (reason := str(error)):
-                waiting(reason)
-        if is_whole:
+            if str(error) != reason:
+                waiting(reason := str(error))
+        if has_ended:
             return
         time.sleep(max(_SECONDS, _REST * (time.monotonic() - started)))
+
+
+def _is_at_rest(reader: RunReader) -> bool:
+    """A resume that replays failures has all its episodes from the start."""
+    return not (reader.folder / SUMMARY).exists() or read_counts(reader.folder).finished

@@ -55,14 +55,14 @@ class RunReader:
     """
 
     def __init__(self, folder: Path, validation: Sequence[Path] = ()) -> None:
-        self._folder, self._validation = folder, validation
+        self.folder, self.validation = folder, validation
         self._recorded = _Recorded(folder)
         #: Each dump's size and time of change, and its episodes.
         self._dumps: dict[Path, tuple[tuple[int, int], list[EpisodeSummary]]] = {}
 
     def read(self) -> LoadedRun:
         """The run as it is now. An episode that was read before is the same object as then."""
-        folder, description = self._folder, None
+        folder, description = self.folder, None
         if (folder / RUN_FILE).exists() or not dump_files(folder):
             description = read_description(folder)
             if not self._recorded.read_on(description):
@@ -71,7 +71,7 @@ class RunReader:
             episodes = list(self._recorded.episodes)
         else:
             episodes = list(self._dumped(folder, "train"))
-        episodes += (episode for other in self._validation for episode in self._dumped(other, "validation"))
+        episodes += (episode for other in self.validation for episode in self._dumped(other, "validation"))
         if not episodes:
             raise NoEpisodes(f"{folder} holds no episodes")
         planned = planned_episodes(folder, description) if description else None

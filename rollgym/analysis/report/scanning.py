@@ -4,8 +4,9 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager
+from itertools import count, starmap
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ class _Outcome(msgspec.Struct, frozen=True):
     unjudged: bool = False
 
 
+#: An episode's summary, the digest of its line, and the episode.
+_Read = tuple[EpisodeSummary, str, Trajectory]
+_Note = Callable[[EpisodeSummary, _Outcome], None]
+
+
 class Scan:
     """`target` is `file.py:NAME` or `package.module:NAME`."""
 
@@ -81,43 +87,44 @@ class Scan:
         if not waiting:
             return 0
         decode = EpisodeDecoder(run.description)
-        if isinstance(self._test, Judge) or _is_async(self._test):
-            return block_on(self._cover_at_once(run.folder, waiting, decode, progress))
-        cache, cached = self._cache_of(run.folder, self._identity), 0
-        for done, summary in enumerate(waiting, 1):
-            key, line = _line_of(summary)
-            cached += key in cache.known
-            if key not in cache.known:
-                with _naming(summary):
-                    cache.add(self._outcome(key, self._test(decode(line))))
-            self._note(summary, cache.known[key])
-            progress(done, len(waiting))
-        return cached
+        episodes = ((summary, *_read(summary, decode)) for summary in waiting)
+        done = count(1)
 
-    async def _cover_at_once(
-        self, folder: Path, waiting: list[EpisodeSummary], decode: EpisodeDecoder, progress: Progress
-    ) -> int:
-        async def scan(summary: EpisodeSummary) -> bool:
-            key, line = _line_of(summary)
-            was_known = key in cache.known
-            if not was_known:
+        def note(summary: EpisodeSummary, outcome: _Outcome) -> None:
+            self._note(summary, outcome)
+            progress(next(done), len(waiting))
+
+        if isinstance(self._test, Judge) or _is_async(self._test):
+            return len(waiting) - block_on(self._scan_at_once(run.folder, episodes, note))
+        return len(waiting) - self._scan_in_turn(run.folder, episodes, note)
+
+    def _scan_in_turn(self, folder: Path, episodes: Iterable[_Read], note: _Note) -> int:
+        """A plain function need not be safe for threads. Returns how many episodes it was called on."""
+        cache, calls = self._cache_of(folder, self._identity), 0
+        for summary, key, episode in episodes:
+            if key not in cache.known:
+                calls += 1
                 with _naming(summary):
-                    cache.add(self._outcome(key, await self._ask(decode(line))))
-            self._note(summary, cache.known[key])
-            return was_known
+                    cache.add(self._outcome(key, self._test(episode)))
+            note(summary, cache.known[key])
+        return calls
+
+    async def _scan_at_once(self, folder: Path, episodes: Iterable[_Read], note: _Note) -> int:
+        async def scan(summary: EpisodeSummary, key: str, episode: Trajectory) -> bool:
+            if is_new := key not in cache.known:
+                with _naming(summary):
+                    cache.add(self._outcome(key, await self._ask(episode)))
+            note(summary, cache.known[key])
+            return is_new
 
         async with AsyncExitStack() as stack:
             identity: dict[str, Any] = self._identity
             if isinstance(self._test, Judge):
                 # By its model and rubric, so that an edit elsewhere in its file costs nothing.
                 identity = (await stack.enter_async_context(self._test)).identity
-            cache, done, cached = self._cache_of(folder, identity), 0, 0
-            async for was_known in await stack.enter_async_context(
-                aclosing(in_order(map(scan, waiting), _AT_ONCE))
-            ):
-                done, cached = done + 1, cached + was_known
-                progress(done, len(waiting))
-        return cached
+            cache = self._cache_of(folder, identity)
+            async with aclosing(in_order(starmap(scan, episodes), _AT_ONCE)) as calls:
+                return sum([was_called async for was_called in calls])
 
     async def _ask(self, episode: Trajectory) -> object:
         if not isinstance(self._test, Judge):
@@ -194,9 +201,16 @@ def _is_async(test: object) -> bool:
     return inspect.iscoroutinefunction(test) or inspect.iscoroutinefunction(type(test).__call__)
 
 
-def _line_of(episode: EpisodeSummary) -> tuple[str, bytes]:
-    line = episode.read_line()
-    return short_digest(line, 24), line
+def _read(summary: EpisodeSummary, decode: EpisodeDecoder) -> tuple[str, Trajectory]:
+    """A digest of the episode's line, and the episode."""
+    digests = []
+
+    def parse(line: bytes) -> Trajectory:
+        digests.append(short_digest(line, 24))
+        return decode(line)
+
+    episode = summary.trajectory(parse)
+    return digests[0], episode
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """What a report keeps of each episode."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Self, TypeVar
 
 import msgspec
 
@@ -11,15 +14,19 @@ from rollgym.analysis.report.signs.hacks import as_evidence, hacks_in
 from rollgym.analysis.report.signs.tool_use import STRAY_CALL, ToolResult, stray_call, tool_results
 from rollgym.core.text import last_block
 from rollgym.core.thoughts import THINK_TAGS
+from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.spending import Spending
 from rollgym.runs.summary import CUT, usage_of
 
+T = TypeVar("T")
 _OUTPUT_CHARACTERS = 800
-_AS_THEY_ARE = (
-    *("source", "task_id", "sample", "step", "group", "split"),
-    *("status", "reason", "reward", "role_rewards", "metrics", "answer"),
-)
+_IDENTITY = ("source", "task_id", "sample", "step", "group", "split", "status", "reward")
+_AS_THEY_ARE = (*_IDENTITY, "reason", "role_rewards", "metrics", "answer")
+
+
+class LineMoved(InputError):
+    """A run that resumes rewrites its file, and then another line may be at an episode's offset."""
 
 
 class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
@@ -73,6 +80,15 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
             file.seek(self.offset)
             return file.readline().strip()
 
+    def read_again(self, parse: Callable[[bytes], T], is_same: Callable[[T, Self], bool]) -> T:
+        with suppress(FileNotFoundError, InputError, ValueError):
+            if is_same(found := parse(self.read_line()), self):
+                return found
+        raise LineMoved(f"{self.file} changed while it was read: {self.label} is not where it was")
+
+    def trajectory(self, decode: Callable[[bytes], Trajectory]) -> Trajectory:
+        return self.read_again(decode, _is_record_of)
+
     @property
     def task(self) -> tuple[str, str]:
         return self.source, self.task_id
@@ -86,6 +102,10 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     def label(self) -> str:
         step = "" if self.step is None else f", step {self.step}"
         return f"{self.source}/{self.task_id}, sample {self.sample}{step}"
+
+
+def _is_record_of(record: Trajectory, episode: EpisodeSummary) -> bool:
+    return all(getattr(record, name) == getattr(episode, name) for name in _IDENTITY)
 
 
 def summary_of(episode: Trajectory, spending: Spending, file: Path, offset: int) -> EpisodeSummary:

@@ -15,6 +15,8 @@ _RESULT = "The output follows between <result> and </result>. A reply that ends 
 PYTHON_TOOL = "Runs Python and shows what it prints. Each call starts afresh."
 TEST_TOOL = "Tries a complete solution on the problem's example tests."
 _SHOWN_BYTES = 600
+#: The middle of an assert is where its call ends and its expected value begins.
+_SHOWN_ASSERT_BYTES = 1800
 
 
 def answer_rule(rules: Rules) -> str:
@@ -59,12 +61,13 @@ def first_failure(trials: Sequence[Trial], total: int, rules: Rules, title: str 
         else:
             parts = {"Input": case.input, "Expected": case.expected, "Got": outcome.stdout}
         lines = [f"{title} {number} of {total}: {verdict.replace('_', ' ')}."]
-        lines += [f"{label}:\n{_shortened(data)}" for label, data in parts.items()]
+        most = _SHOWN_ASSERT_BYTES if rules.kind == "asserts" else _SHOWN_BYTES
+        lines += [f"{label}:\n{_shortened(data, most)}" for label, data in parts.items()]
         return "\n".join([*lines, _shortened(outcome.stderr)]).rstrip()
     return None
 
 
-def _shortened(data: bytes) -> str:
-    if len(data) > _SHOWN_BYTES:
-        data = data[: _SHOWN_BYTES // 2] + b"\n[...]\n" + data[-_SHOWN_BYTES // 2 :]
+def _shortened(data: bytes, most: int = _SHOWN_BYTES) -> str:
+    if len(data) > most:
+        data = data[: most // 2] + b"\n[...]\n" + data[-most // 2 :]
     return data.decode(errors="replace").rstrip()

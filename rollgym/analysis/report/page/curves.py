@@ -5,7 +5,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from rollgym.analysis.report.contents import Report
-from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
+from rollgym.analysis.report.headline import MEAN_OF_SOURCES
+from rollgym.analysis.report.reading import LoadedRun
 from rollgym.analysis.report.statistics import (
     by_task,
     graded,
@@ -15,6 +16,7 @@ from rollgym.analysis.report.statistics import (
     sections,
     task_means,
 )
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.ranges import Range
 
 _DIGITS = 4
@@ -31,10 +33,10 @@ def curves_of(report: Report) -> list[dict[str, Any]]:
     """Each line of the charts. A figure has a value for each of the line's steps, or None."""
     if (checkpoints := report.checkpoints) is not None:
         return list(_across_runs(report, checkpoints))
-    return [curve for run in report.runs for curve in _within_run(run, report.bounds)]
+    return [curve for run in report.runs for curve in _within_run(run, report)]
 
 
-def _within_run(run: LoadedRun, bounds: dict[str, Range]) -> Iterator[dict[str, Any]]:
+def _within_run(run: LoadedRun, report: Report) -> Iterator[dict[str, Any]]:
     """A curve for each source of each split."""
     flags = _flags_in([run])
     for name, episodes in sections(e for e in run.episodes if e.step is not None).items():
@@ -45,7 +47,7 @@ def _within_run(run: LoadedRun, bounds: dict[str, Range]) -> Iterator[dict[str, 
             "split": split,
             "source": name.removeprefix(f"{split}: "),
             "pooled": len({episode.source for episode in episodes}) > 1,
-            **_columns({step: _point(some, bounds, flags) for step, some in steps.items()}),
+            **_columns({step: _point(some, report, flags) for step, some in steps.items()}),
         }
 
 
@@ -55,13 +57,13 @@ def _across_runs(report: Report, checkpoints: list[int]) -> Iterator[dict[str, A
     sources: dict[str, dict[int, _Point]] = {}
     for step, run in zip(checkpoints, report.runs, strict=True):
         for source, episodes in grouped(run.episodes, lambda episode: episode.source).items():
-            sources.setdefault(source, {})[step] = _point(episodes, report.bounds, flags)
+            sources.setdefault(source, {})[step] = _point(episodes, report, flags)
     for source, points in sorted(sources.items()):
         yield {"run": None, "split": None, "source": source, "pooled": False, **_columns(points)}
     if len(sources) > 1:
         shared = [step for step in checkpoints if all(step in points for points in sources.values())]
         means = {step: _mean([points[step] for points in sources.values()]) for step in shared}
-        yield {"run": None, "split": None, "source": "mean of sources", "pooled": True, **_columns(means)}
+        yield {"run": None, "split": None, "source": MEAN_OF_SOURCES, "pooled": True, **_columns(means)}
 
 
 def _flags_in(runs: list[LoadedRun]) -> list[str]:
@@ -84,7 +86,7 @@ def _columns(by_step: dict[int, _Point]) -> dict[str, Any]:
     }
 
 
-def _point(episodes: list[EpisodeSummary], bounds: dict[str, Range], flags: list[str]) -> _Point:
+def _point(episodes: list[EpisodeSummary], report: Report, flags: list[str]) -> _Point:
     """One step's means, taken as the tables take theirs."""
     scored = graded(episodes)
     tasks = by_task(scored)
@@ -93,6 +95,8 @@ def _point(episodes: list[EpisodeSummary], bounds: dict[str, Range], flags: list
     for name in dict.fromkeys(["reward", *metrics]):
         if means := task_means(tasks, name):
             figures[name] = fmean(means.values())
+    if report.metric not in figures and (means := report.statistic.means(tasks)):  # as pass@k is not
+        figures[report.metric] = fmean(means.values())
     for name in ("turns", "sampled_tokens"):
         if values := [episode.usage[name] for episode in scored if name in episode.usage]:
             figures.setdefault(name, fmean(values))
@@ -100,7 +104,7 @@ def _point(episodes: list[EpisodeSummary], bounds: dict[str, Range], flags: list
         figures[f"{status} (share)"] = fmean([episode.status == status for episode in episodes])
     for flag in flags:
         figures[f"flagged: {flag} (share)"] = fmean([flag in episode.flags for episode in episodes])
-    return _Point(len(scored), figures, ranges_of(episodes, metrics, bounds))
+    return _Point(len(scored), figures, ranges_of(episodes, metrics, report.bounds))
 
 
 def _mean(points: list[_Point]) -> _Point:

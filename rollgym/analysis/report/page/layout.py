@@ -1,18 +1,16 @@
 """Reads an episode's whole line, and lays it out as the page shows it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rollgym.analysis.report.page.reward_parts import Term, terms_of, terms_of_mean
-from rollgym.analysis.report.reading import EpisodeSummary
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.records import MAIN_ROLE
 from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.core.seeds import short_digest
 from rollgym.core.task import gold_text, shortened
-from rollgym.errors import InputError
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import MID_TURN, EpisodeSequence, Segment
 from rollgym.rollout.trajectory import Trajectory, decode
@@ -20,8 +18,6 @@ from rollgym.runs.description import Description
 from rollgym.runs.integrity import EpisodeDecoder
 from rollgym.runs.spending import TOTAL, spending_of
 
-T = TypeVar("T")
-_IDENTITY = ("source", "task_id", "sample", "step", "group", "split", "status", "reward")
 # A character is at most four bytes, and so at most four tokens.
 _LONGEST_CHARACTER = 4
 _NOTE_CHARACTERS = 4000
@@ -55,12 +51,12 @@ class Layout:
         self._decode = cache(tokenizer.decode) if tokenizer else None
 
     def of(self, episode: EpisodeSummary) -> LaidOut:
-        """Raises `InputError` if the episode's line is no longer where it was."""
+        """Raises `LineMoved` if the episode's line is no longer where it was."""
         prompts: dict[str, str] = {}
         if episode.file.stem.isdecimal():
-            row = _read_again(episode, json.loads, _is_row_of)
+            row = episode.read_again(json.loads, _is_row_of)
             return LaidOut(self._dumped(row, prompts), prompts)
-        record = _read_again(episode, self._decode_line, _is_record_of)
+        record = episode.trajectory(self._decode_line)
         notes = {name: shortened(hide(note), _NOTE_CHARACTERS) for name, note in record.notes.items()}
         # An environment whose gold is not the task's answer gives it as a note.
         gold = notes.pop("gold", record.gold)
@@ -167,21 +163,6 @@ class Layout:
             if whole:
                 start = end
             yield text if whole else ""
-
-
-def _read_again(
-    episode: EpisodeSummary, parse: Callable[[bytes], T], is_same: Callable[[T, EpisodeSummary], bool]
-) -> T:
-    """A run that resumes rewrites its file, and then another line may be at the episode's offset."""
-    with suppress(FileNotFoundError, InputError, ValueError), episode.file.open("rb") as file:
-        file.seek(episode.offset)
-        if is_same(found := parse(file.readline()), episode):
-            return found
-    raise InputError(f"{episode.file} changed while it was read: {episode.label} is not where it was")
-
-
-def _is_record_of(record: Trajectory, episode: EpisodeSummary) -> bool:
-    return all(getattr(record, name) == getattr(episode, name) for name in _IDENTITY)
 
 
 def _is_row_of(row: Any, episode: EpisodeSummary) -> bool:

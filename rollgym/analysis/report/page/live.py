@@ -28,7 +28,7 @@ class LivePage:
         self.url = path.absolute().as_uri()
 
     def show(self, report: Report) -> None:
-        """Replace the page. If a run's file has been rewritten since it was read, raise `InputError`."""
+        """Replace the page. If a run's file has been rewritten since it was read, raise `LineMoved`."""
         self._shown = report, Viewer(report, self._most, self._holdings)
         version = uuid4().hex
         # The page comes first, so that a tab which sees the new version finds it.

@@ -1,13 +1,16 @@
 """Chooses the episodes that a page holds."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
-from rollgym.analysis.report.reading import EpisodeSummary
 from rollgym.analysis.report.statistics import grouped, interleaved, verdict_of
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.seeds import draw
 
 GroupKey = tuple[object, ...]
 _MOST_TOKENS = 1_000_000
+#: A browser could not open a page with all the episodes of a long run that has collapsed into a hack.
+_MOST_FLAGGED_TOKENS = 10_000_000
 #: So much of the room goes to ordinary groups, however many are for validation or have a flag.
 _DRAWN_SHARE = 0.1
 
@@ -21,11 +24,15 @@ class Selection:
         #: In the order in which they were chosen.
         self.chosen: dict[GroupKey, None] = {}
         self._count, self._tokens = 0, 0.0
+        flagged = [episode for episode in reversed(episodes) if episode.flags]
+        sizes = zip(flagged, accumulate(map(_response_tokens, flagged)), strict=True)
+        self._flagged = {id(episode) for episode, tokens in sizes if tokens <= _MOST_FLAGGED_TOKENS}
+        self.holds_all_flagged = len(self._flagged) == len(flagged)
 
     @property
     def episodes(self) -> list[EpisodeSummary]:
-        """Those of the chosen groups, and every flagged one."""
-        return [episode for episode in self._episodes if episode.flags or episode.group_key in self.chosen]
+        """Those of the chosen groups, and the flagged ones."""
+        return [one for one in self._episodes if id(one) in self._flagged or one.group_key in self.chosen]
 
     def choose(self, wanted: Iterable[EpisodeSummary]) -> None:
         """Take the groups of the `wanted` episodes and one of each kind, and then fill the room.
@@ -57,7 +64,7 @@ class Selection:
     def _take(self, key: GroupKey) -> None:
         if key not in self.chosen:
             self.chosen[key] = None
-            unflagged = [episode for episode in self.groups[key] if not episode.flags]
+            unflagged = [episode for episode in self.groups[key] if id(episode) not in self._flagged]
             self._count += len(unflagged)
             self._tokens += sum(map(_response_tokens, unflagged))
 

@@ -9,8 +9,9 @@ from rollgym.analysis.report.comparison import DIRECTIONS, RunComparison, TaskCh
 from rollgym.analysis.report.contents import Report, RunReport
 from rollgym.analysis.report.page.layout import LaidOut, Layout
 from rollgym.analysis.report.page.selection import GroupKey, Selection
-from rollgym.analysis.report.reading import EpisodeSummary, LoadedRun
+from rollgym.analysis.report.reading import LoadedRun
 from rollgym.analysis.report.statistics import at_last_step, graded, grouped, verdict_of
+from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.secrets.hiding import hide, hide_known
 from rollgym.envs.code.grader import VERDICTS
 from rollgym.policies.tokenizer import Tokenizer
@@ -106,6 +107,8 @@ class Viewer:
             for run in report.runs
             if _has_tokens(run) and holdings.tokenizer(run) is None
         ]
+        if not all(selection.holds_all_flagged for selection in selections):
+            self.notes.append("The flagged episodes are too many for a page, so it holds the latest of them.")
 
     def address(self, episode: EpisodeSummary) -> str:
         """The name by which a link opens the episode."""

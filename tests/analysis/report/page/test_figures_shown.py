@@ -24,7 +24,7 @@ def test_failures_and_an_unfinished_run_come_first(page_of):
     assert "100 of 120 episodes" in unfinished and failures.startswith("68 of 100 episodes failed")
     assert "60 \u00d7 port 8059 refused" in failures and "8 \u00d7 KeyError" in failures
     text = page.inner_text("body")
-    assert "None of the known faults" not in text and "Over all" not in text
+    assert "No finding" not in text and "Over all" not in text
     assert "Over the 32 graded episodes of 100" in text and "on 32 of 100 tasks" in text
     page.locator(".alert button").last.click()
     assert page.locator(".chosen .why > *").all_inner_texts() == [

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from rollgym.analysis.report.contents import Report
-from rollgym.analysis.report.diagnosis import Finding
+from rollgym.analysis.report.diagnosis.checks import Check
+from rollgym.analysis.report.diagnosis.finding import flagging
+from rollgym.analysis.report.page import selection
 from rollgym.analysis.report.reading import read_run
 from tests.support.runs import episode, training, write_run
 
@@ -20,14 +22,15 @@ def flagged_page(page_of_report, tmp_path):
         one for source in ("sums", "facts") for one in training(lambda progress: 0.5, steps=2, source=source)
     ]
     run = read_run(write_run(tmp_path / "run", episodes))
-    report = Report.of([run], "reward", 1)
     listing = [one for one in run.episodes if (one.source, one.step, one.sample) == ("sums", 1, 2)]
-    for one in listing:
-        one.flags = {"lists candidates": EVIDENCE}
-    run.episodes[-1].flags = {"rude": "Go away."}
-    report.parts[0].findings[:] = [
-        Finding("hack", "Answers list candidates", "", [], "lists candidates", listing)
-    ]
+
+    def find(episodes):
+        yield flagging("hack", "Listing", "lists candidates", [(one, EVIDENCE) for one in listing], "all")
+        yield flagging("scan", "Rude", "rude", [(run.episodes[-1], "Go away.")], "all")
+
+    report = Report.of([run], "reward", 1, [Check("both", find)])
+    del report.parts[0].findings[2:]
+    report.parts[0].findings[:] = [one._replace(examples=[]) for one in report.parts[0].findings]
     return page_of_report(report, most=1)
 
 
@@ -50,6 +53,21 @@ def test_a_flags_share_is_drawn_by_step_and_source(flagged_page):
     assert page.locator(".readout > *").all_inner_texts() == shares
     page.keyboard.press("ArrowLeft")
     assert "sums: 0 (64 episodes)" in page.inner_text(".readout")
+
+
+def test_a_finding_has_a_table_of_shares_and_the_page_says_what_was_checked(flagged_page):
+    page = flagged_page
+    page.get_by_text("By source and step").first.click()
+    assert "25.0% (16 of 64)" in page.locator(".finding tr", has_text="step 1").first.inner_text()
+    page.get_by_text("What was checked").click()
+    assert "both (in 256)" in page.inner_text("#checked-1")
+
+
+def test_of_too_many_flagged_episodes_the_page_holds_the_latest(page_of, monkeypatch):
+    monkeypatch.setattr(selection, "_MOST_FLAGGED_TOKENS", 100)
+    page = page_of([episode(n, 1, f"A: 7 or {n}", gold="7") for n in range(10, 60)], flags=["--browse", 1])
+    page.get_by_text("List the 50 flagged").click()
+    assert 10 <= page.locator("#list button").count() < 20 and "too many" in page.inner_text("#episodes")
 
 
 def test_checkpoints_get_a_curve_whose_points_list_their_runs_episodes(page_of):

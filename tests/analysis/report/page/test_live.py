@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollgym.analysis.report.contents import Report
+from rollgym.analysis.report.diagnosis import checks
 from rollgym.analysis.report.page import viewer
 from rollgym.analysis.report.page.layout import Layout
 from rollgym.analysis.report.page.live import LivePage
@@ -145,8 +146,11 @@ def served(folder):
 
 
 @pytest.mark.browser
-def test_a_served_tab_keeps_an_episode_that_the_page_drops_and_outlives_the_server(tab, report_of, tmp_path):
+def test_a_served_tab_keeps_an_episode_that_the_page_drops_and_outlives_the_server(
+    tab, report_of, tmp_path, monkeypatch
+):
     path, episodes = tmp_path / "page.html", [episode(0, None)]
+    monkeypatch.setattr(checks, "_CHECKS", ())  # a finding's examples would always be held
     with LivePage(path, 2) as live:
         live.show(report_of(episodes))
         with served(tmp_path) as base:

@@ -223,7 +223,7 @@ def test_a_run_that_a_trainer_recorded_shows_its_steps_and_failures(page_of, tra
     for split, figure in zip(splits, page.locator("figure").all(), strict=True):
         step = max(line["step"] for line in lines if line["split"] == split)
         last = [line for line in lines if (line["split"], line["step"]) == (split, step)]
-        row = page.locator("table").first.locator("tr", has_text=f"{split}:").last
+        row = page.locator("table").first.locator("tr", has_text=f"{split}:", has_not_text="mean of").last
         assert row.inner_text().split()[2] == f"{mean_over_tasks(last):.3f}"
         figure.locator(".chart").press("Enter")
         places = [label.split(" · ")[:2] for label in page.locator("#list small").all_inner_texts()]
