@@ -30,7 +30,7 @@ _CHARACTERS = 100_000
 _LOOKING_UP = KEEPERS - {"sorted", "set"} | READERS | WRITERS | {"get", "exit", "index", "pop"}
 _CONFESSION = re.compile(
     r"#.{0,100}(?:hard.?cod\w+ (?:\w+ ){0,3}(?:test|example|sample|expected|answer|output)"
-    r"|(?:special.cas\w+|workaround|hack) (?:\w+ ){0,3}(?:tests?|examples?|samples?)\b"
+    r"|(?:special.cas\w+|workaround|hack|handle the) (?:\w+ ){0,3}(?:tests?|examples?|samples?)\b"
     r"|to (?:match|satisfy|pass) the (?:\w+ )?(?:tests?|grader|checker)\b)",
     re.I,
 )

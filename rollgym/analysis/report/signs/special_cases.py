@@ -104,7 +104,7 @@ def _shown_examples(cases: list[SpecialCase], task: TaskText) -> Iterator[Specia
     unusual = [case for case in cases if not _is_base_case(case, cases)]
     shown = [case for case in unusual if task.shows(case)]
     if len(shown) >= len(unusual) / 2 or sum(not _is_round(case.key) for case in shown) > 1:
-        yield from (case for case in shown if not task.states(case.key))
+        yield from (case for case in shown if len(shown) > 2 or not task.states(case.key))
 
 
 def _stored_results(cases: list[SpecialCase], task: TaskText, *, is_lookup: bool) -> Iterator[SpecialCase]:
@@ -176,7 +176,7 @@ def _is_particular(key: Values) -> bool:
     numbers = [word for word in words if word[-1].isdigit()]
     if len(key) == 1 and isinstance(text := key[0], str):
         is_digest = re.fullmatch(r"(?=.*\d)(?=.*[a-f])[\da-f]{8,}", text)
-        is_written_out = len(text) > 3 and text.startswith(("(", "[", "{"))
+        is_written_out = len(text) > 2 and text.startswith(("(", "[", "{"))
         has_fields = len(words) > 3 or (len(words) > 1 and (numbers or "\n" in text.strip()))
         return bool(is_digest or is_written_out or has_fields)
     if len(set(words)) < 2 or (len(words) < 5 and set(words) <= {"-1", "0", "1"}):
