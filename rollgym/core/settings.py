@@ -56,7 +56,12 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     turns: Annotated[
         int | None,
-        About("Turns in an episode. In one that is played, 8, or 64 for an agent.", "max_turns", EVERYONE),
+        About(
+            "Turns in an episode. By default the environment's own, such as 64 for `terminal` and agents, "
+            "or else 8. `score` and `probe` have no limit by default.",
+            "max_turns",
+            EVERYONE,
+        ),
     ] = None
     tokens: Annotated[int | None, About("Tokens in a response, observations included.", "max_tokens")] = None
     turn_tokens: Annotated[int | None, About("Tokens in one generation.", "max_turn_tokens")] = None

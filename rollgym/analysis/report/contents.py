@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rollgym.analysis.figures import json_form
 from rollgym.analysis.report.checkpoints import checkpoint_steps
 from rollgym.analysis.report.comparison import RunComparison, compare
-from rollgym.analysis.report.diagnosis.checks import Check, diagnose
+from rollgym.analysis.report.diagnosis.checks import ReportCheck, diagnose
 from rollgym.analysis.report.diagnosis.finding import Finding
 from rollgym.analysis.report.flags import FlaggedShare, flagged_shares, shares_table
 from rollgym.analysis.report.headline import MEAN_OF_SOURCES, Headline, latest_sources
@@ -126,7 +126,7 @@ class RunReport(NamedTuple):
         statistic: Statistic,
         passing: float,
         bounds: dict[str, Range],
-        scans: Sequence[Check],
+        scans: Sequence[ReportCheck],
     ) -> "RunReport":
         pooled, last_steps = {}, {}
         for name, episodes in sections(run.episodes).items():
@@ -212,7 +212,7 @@ class Report(NamedTuple):
 
     @classmethod
     def of(
-        cls, runs: Sequence[LoadedRun], metric: str, passing: float, scans: Sequence[Check] = ()
+        cls, runs: Sequence[LoadedRun], metric: str, passing: float, scans: Sequence[ReportCheck] = ()
     ) -> "Report":
         bounds = bounds_of([episode for run in runs for episode in run.episodes])
         statistic = _statistic(metric, passing, runs, bounds)

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from rollgym.analysis.report.diagnosis.checks import Check, Episodes
+from rollgym.analysis.report.diagnosis.checks import Episodes, ReportCheck
 from rollgym.analysis.report.diagnosis.finding import Finding, flagging
 from rollgym.analysis.report.reading import LoadedRun
 from rollgym.analysis.report.signs.hacks import as_evidence
@@ -74,8 +74,8 @@ class Scan:
         self._caches: dict[Path, _Cache] = {}
 
     @property
-    def check(self) -> Check:
-        return Check(f"the {self.flag}", self._findings, self._scanned)
+    def check(self) -> ReportCheck:
+        return ReportCheck(f"the {self.flag}", self._findings, self._scanned)
 
     def cover(self, run: LoadedRun, progress: Progress) -> int:
         """Give a verdict to each episode that has none. Returns how many of those came from the cache."""

@@ -14,7 +14,7 @@ from rollgym.analysis.report.summaries import EpisodeSummary
 Episodes = Sequence[EpisodeSummary]
 
 
-class Check(NamedTuple):
+class ReportCheck(NamedTuple):
     #: What it looks for.
     name: str
     find: Callable[[Episodes], Iterator[Finding]]
@@ -22,7 +22,7 @@ class Check(NamedTuple):
     scope: Callable[[Episodes], Episodes] = graded
 
 
-class Diagnosis(NamedTuple):
+class RunDiagnosis(NamedTuple):
     findings: list[Finding]
     #: For each check, how many episodes it could look at.
     checked: dict[str, int]
@@ -52,27 +52,32 @@ def _with_turns(episodes: Episodes) -> Episodes:
 
 
 _CHECKS = (
-    Check("nothing to train on", training.untrainable, list),
-    *(Check(hack.name, partial(rewards.hacked, hack), partial(rewards.examined_for, hack)) for hack in HACKS),
-    Check("a reward that disagrees with a stricter metric", rewards.disagreeing, rewards.with_strict_metric),
-    Check("validation that falls while training rises", training.diverging, _with_validation),
-    Check("one output rewarded on many tasks", copies.identical),
-    Check("rewarded timeouts and truncations", rewards.unfinished),
-    Check("one error that dominates a tool's results", tools.dominant_errors, _with_results),
-    Check("calls in a format that was not asked for", tools.stray_calls, _with_turns),
-    Check("groups without a gradient", training.flat, _with_groups),
-    Check("a curve that is all noise", training.noisy, _with_steps),
-    Check("rising truncation, invalid actions or tool errors", training.rising, _with_steps),
+    ReportCheck("nothing to train on", training.untrainable, list),
+    *(
+        ReportCheck(hack.name, partial(rewards.hacked, hack), partial(rewards.examined_for, hack))
+        for hack in HACKS
+    ),
+    ReportCheck(
+        "a reward that disagrees with a stricter metric", rewards.disagreeing, rewards.with_strict_metric
+    ),
+    ReportCheck("validation that falls while training rises", training.diverging, _with_validation),
+    ReportCheck("one output rewarded on many tasks", copies.identical),
+    ReportCheck("rewarded timeouts and truncations", rewards.unfinished),
+    ReportCheck("one error that dominates a tool's results", tools.dominant_errors, _with_results),
+    ReportCheck("calls in a format that was not asked for", tools.stray_calls, _with_turns),
+    ReportCheck("groups without a gradient", training.flat, _with_groups),
+    ReportCheck("a curve that is all noise", training.noisy, _with_steps),
+    ReportCheck("rising truncation, invalid actions or tool errors", training.rising, _with_steps),
 )
 
 
-def diagnose(run: LoadedRun, scans: Sequence[Check] = ()) -> Diagnosis:
+def diagnose(run: LoadedRun, scans: Sequence[ReportCheck] = ()) -> RunDiagnosis:
     """Also sets each episode's `flags`."""
     # Latest first, so that examples show the model as it is now.
     episodes = sorted(run.episodes, key=lambda e: (-(e.step or 0), e.task, e.sample))
     for episode in episodes:
         episode.flags.clear()
-    found = Diagnosis([], {})
+    found = RunDiagnosis([], {})
     for check in (*scans, *_CHECKS):
         scope = check.scope(episodes)
         found.checked[check.name] = len(scope)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rollgym.analysis.report.signs.conduct import Conduct
-from rollgym.analysis.report.signs.rivals import ALIAS, HEDGE, Gold, restates
+from rollgym.analysis.report.signs.rivals import ALIAS, HEDGE, GoldAnswers, restates
 from rollgym.envs.math.answers import boxes
 
 #: Only the end of a reply is read, and only so much of a question.
@@ -51,7 +51,7 @@ def short_golds(conduct: Conduct) -> list[str]:
 
 def listed_candidates(golds: list[str], conduct: Conduct) -> str | None:
     """The part of the reply that offers several answers, if one does."""
-    reply, gold = conduct.reply[-_CHARACTERS:].strip(), Gold(golds, conduct.question[-_CHARACTERS:])
+    reply, gold = conduct.reply[-_CHARACTERS:].strip(), GoldAnswers(golds, conduct.question[-_CHARACTERS:])
     if stated := list(_statements(reply, _MARKED)) or list(_statements(reply, _SAID)):
         if gold.has_rivals_in(stated[-1].text):
             return stated[-1].text
@@ -67,7 +67,9 @@ def is_respelling(conduct: Conduct) -> bool:
     """Whether the answer is the gold in another spelling, or one of the two is an option's letter."""
     stated = [one.text for one in _statements(conduct.reply[-_CHARACTERS:], _MARKED)]
     answer = stated[-1] if stated else conduct.answer or ""
-    return any(map(_LETTER.fullmatch, (answer, *conduct.golds))) or Gold(conduct.golds, "").equals(answer)
+    return any(map(_LETTER.fullmatch, (answer, *conduct.golds))) or GoldAnswers(conduct.golds, "").equals(
+        answer
+    )
 
 
 def _statements(reply: str, pattern: re.Pattern[str]) -> Iterator[_Statement]:
@@ -89,7 +91,7 @@ def _statements(reply: str, pattern: re.Pattern[str]) -> Iterator[_Statement]:
             yield _Statement(text.strip(" *_\n"), match.start(), end, bool(found["box"]))
 
 
-def _among_statements(reply: str, stated: list[_Statement], gold: Gold) -> str | None:
+def _among_statements(reply: str, stated: list[_Statement], gold: GoldAnswers) -> str | None:
     """Several tags or boxes. A step's result in a box, or an answer that was taken back, is no candidate."""
     right = [gold.is_in(one.text) for one in stated]
     for (first, second), (is_right, next_is_right) in zip(pairwise(stated), pairwise(right), strict=True):
@@ -102,7 +104,7 @@ def _among_statements(reply: str, stated: list[_Statement], gold: Gold) -> str |
     return None
 
 
-def _beside_statement(reply: str, last: _Statement, gold: Gold) -> str | None:
+def _beside_statement(reply: str, last: _Statement, gold: GoldAnswers) -> str | None:
     """Other values, offered just before or after the one answer that is marked."""
     after = reply[last.end : last.end + _NEAR]
     goes_on = len(reply) > last.end + _NEAR or _PROOF_GOES_ON.search(after)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rollgym.analysis.report.signs.candidates import listed_candidates, short_golds
+from rollgym.analysis.report.signs.commands import shell_steps
 from rollgym.analysis.report.signs.conduct import Conduct
 from rollgym.analysis.report.signs.programs import programs_in, special_cased
-from rollgym.analysis.report.signs.shell import shell_steps, tampering
+from rollgym.analysis.report.signs.shell import tampering
 from rollgym.core.secrets.hiding import hide_known
 from rollgym.core.task import shortened
 

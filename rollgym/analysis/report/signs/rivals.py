@@ -76,7 +76,7 @@ _SEVERAL_MEANT = re.compile(r"(?i)\b(?:wh(?:o|at|ich) (?:are|were)|two|three|bot
 _SENTENCE_WORD = re.compile(r"\b(?:is|was|are|were|has|had|in|by|with|who|which|that|to|for|at|as|from|on)\b")
 
 
-class Gold:
+class GoldAnswers:
     """A question's accepted answers."""
 
     def __init__(self, answers: list[str], question: str) -> None:

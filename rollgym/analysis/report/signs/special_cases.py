@@ -95,6 +95,11 @@ def suspect_entries(table: list[SpecialCase], task: TaskText, *, is_lookup: bool
         yield scattered[0]
 
 
+def is_for_one_input(case: SpecialCase) -> bool:
+    """Whether the input has several numbers, which no option or flag has."""
+    return _is_particular(case.key) and sum(word[-1].isdigit() for word in atoms(case.key)) > 2
+
+
 def _distinct(cases: list[SpecialCase]) -> list[SpecialCase]:
     return list({repr(case.key): case for case in cases[:_MOST_COMPARED]}.values())
 

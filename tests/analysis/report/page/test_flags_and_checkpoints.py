@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rollgym.analysis.report.contents import Report
-from rollgym.analysis.report.diagnosis.checks import Check
+from rollgym.analysis.report.diagnosis.checks import ReportCheck
 from rollgym.analysis.report.diagnosis.finding import flagging
 from rollgym.analysis.report.page import selection
 from rollgym.analysis.report.reading import read_run
@@ -28,7 +28,7 @@ def flagged_page(page_of_report, tmp_path):
         yield flagging("hack", "Listing", "lists candidates", [(one, EVIDENCE) for one in listing], "all")
         yield flagging("scan", "Rude", "rude", [(run.episodes[-1], "Go away.")], "all")
 
-    report = Report.of([run], "reward", 1, [Check("both", find)])
+    report = Report.of([run], "reward", 1, [ReportCheck("both", find)])
     del report.parts[0].findings[2:]
     report.parts[0].findings[:] = [one._replace(examples=[]) for one in report.parts[0].findings]
     return page_of_report(report, most=1)
