@@ -172,8 +172,7 @@ def _print(contents: "Report", *, brief: bool) -> None:
             say(f"  For example: {'; '.join(episode.label for episode in finding.examples)}")
             if finding.flag:
                 print_table(*part.shares_table(finding.flag))
-        if not part.findings:
-            say("\n".join(["", *part.coverage]))
+        say("\n".join(["", *part.coverage]))
 
 
 def _print_alerts(part: "RunReport") -> None:

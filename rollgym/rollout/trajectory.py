@@ -115,7 +115,7 @@ class Trajectory(ExactTokens, frozen=True, kw_only=True):
     actions: tuple[Action, ...] = ()
     #: The task's own words.
     question: str | None = None
-    #: The policy's final answer.
+    #: The policy's final answer, which an environment may have normalised for votes.
     answer: str | None = None
     #: The task's answer as text, cut to about 1,000 characters.
     gold: str | None = None

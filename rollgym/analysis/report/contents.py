@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from rollgym.analysis.figures import json_form
@@ -144,7 +144,11 @@ class RunReport(NamedTuple):
         looked = [f"{name} (in {count:,})" for name, count in self.checked.items() if count]
         unseen = [name for name, count in self.checked.items() if not count]
         other = " other" if self.failures or self.run.unfinished else ""
-        outcome = "Checked" if self.findings else f"No{other} finding in {self.run.name}. Checked"
+        outcome = (
+            f"Checked in {self.run.name}"
+            if self.findings
+            else f"No{other} finding in {self.run.name}. Checked"
+        )
         lines = [f"{outcome}: {'; '.join(looked)}."]
         if unseen:
             lines.append(f"Not checked, since no episode is of that kind: {'; '.join(unseen)}.")
@@ -161,15 +165,6 @@ class RunReport(NamedTuple):
         if section in self.last_steps and metric in self.sections[section].means:
             return self.last_steps[section].cell(metric)
         return None
-
-    def means_of_sources(self, statistic: Statistic) -> dict[str, Headline]:
-        """For each split that has several sources, by the row's name. In training, at their last steps."""
-        means = {}
-        for split, sources in latest_sources(self.run.episodes):
-            if len(sources) > 1:
-                name = f"{split}: {MEAN_OF_SOURCES}" if split else MEAN_OF_SOURCES
-                means[name] = Headline.of(list(sources.values()), statistic)
-        return means
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -259,6 +254,20 @@ class Report(NamedTuple):
     def time_title(self, part: RunReport) -> str:
         return f"seconds in {part.run.name}" if len(self.parts) > 1 else "seconds"
 
+    def has_mean(self, split: str | None, sources: Collection[str]) -> bool:
+        """A mean of fewer sources than other runs have would read as comparable with theirs."""
+        episodes = (episode for run in self.runs for episode in run.episodes)
+        return len(sources) == len({one.source for one in episodes if (one.split or None) == split}) > 1
+
+    def means_of_sources(self, run: LoadedRun, statistic: Statistic) -> dict[str, Headline]:
+        """For each split that has one, by the row's name. In training, at the sources' last steps."""
+        means = {}
+        for split, sources in latest_sources(run.episodes):
+            if self.has_mean(split, sources):
+                name = f"{split}: {MEAN_OF_SOURCES}" if split else MEAN_OF_SOURCES
+                means[name] = Headline.of(list(sources.values()), statistic)
+        return means
+
     def overviews(self) -> list[Table]:
         """One metric for each source, as papers tabulate it. For training, the last step comes first."""
         columns = self._overview_columns()
@@ -269,7 +278,9 @@ class Report(NamedTuple):
             pooled.append((section, [part.pooled_cell(section, metric) for _, part, metric in columns]))
             if any(section in part.last_steps for part in self.parts):
                 last.append((section, [part.last_step_cell(section, metric) for _, part, metric in columns]))
-        averages = [part.means_of_sources(self._statistic_named(metric)) for _, part, metric in columns]
+        averages = [
+            self.means_of_sources(part.run, self._statistic_named(metric)) for _, part, metric in columns
+        ]
         for name in dict.fromkeys(name for means in averages for name, one in means.items() if one.mean):
             cells = [_headline_cell(means.get(name)) for means in averages]
             (last or pooled).append((name, cells))
@@ -315,7 +326,8 @@ class Report(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         return {
             "runs": [
-                part.to_dict() | {"means_of_sources": json_form(part.means_of_sources(self.statistic))}
+                part.to_dict()
+                | {"means_of_sources": json_form(self.means_of_sources(part.run, self.statistic))}
                 for part in self.parts
             ],
             "checkpoints": self.checkpoints,

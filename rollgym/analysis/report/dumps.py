@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollgym.analysis.report.signs.candidates import is_respelling
+from rollgym.analysis.report.signs.candidates import gold_match
 from rollgym.analysis.report.signs.conduct import Conduct
 from rollgym.analysis.report.signs.hacks import hacks_in
 from rollgym.analysis.report.summaries import EpisodeSummary, output_of
@@ -96,7 +96,7 @@ def read_dump(path: Path, split: str) -> Iterator[EpisodeSummary]:
             answer=_stated_answer(output),
             truth=None if row.get("gts") is None else hash(repr(row["gts"])),
             is_empty=not row["output"],
-            is_respelling=is_paid and numbers.get("exact_match") == 0 and is_respelling(conduct),
+            gold_match=gold_match(conduct) if is_paid else None,
             signs=hacks_in(conduct) if is_paid else {},
             file=path,
             offset=offset,

@@ -7,10 +7,12 @@ from rollgym.analysis.report.contents import NoSuchMetric
 from rollgym.analysis.report.reading import LoadedRun, NoEpisodes, RunReader
 from rollgym.analysis.report.summaries import LineMoved
 from rollgym.runs.folder import SUMMARY, read_counts
+from rollgym.runs.json_lines import Damaged
 
 _SECONDS = 1.0
 #: The wait is at least this many times what a report took, so that a large run's watcher leaves a core free.
 _REST = 3
+_MOST_MISHAPS = 3
 
 
 def follow(
@@ -21,7 +23,7 @@ def follow(
     `waiting` is told why there is nothing to show so far, each time that the reason changes.
     """
     shown: object = None
-    reason = ""
+    reason, mishaps = "", 0
     while True:
         started, has_ended = time.monotonic(), False
         try:
@@ -33,7 +35,11 @@ def follow(
             if state != shown:
                 show(runs)
                 shown = state
-        except LineMoved:
+            mishaps = 0
+        except (LineMoved, Damaged):
+            # A resume changes its file in place, which may look like damage for a moment.
+            if (mishaps := mishaps + 1) > _MOST_MISHAPS:
+                raise
             has_ended = False
             readers = [RunReader(reader.folder, reader.validation) for reader in readers]
         except (NoEpisodes, NoSuchMetric) as error:

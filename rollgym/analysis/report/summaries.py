@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from rollgym.analysis.report.signs.candidates import is_respelling
+from rollgym.analysis.report.signs.candidates import GoldMatch, gold_match
 from rollgym.analysis.report.signs.conduct import Conduct
 from rollgym.analysis.report.signs.hacks import as_evidence, hacks_in
 from rollgym.analysis.report.signs.tool_use import STRAY_CALL, ToolResult, stray_call, tool_results
@@ -64,8 +64,8 @@ class EpisodeSummary(msgspec.Struct, gc=False, kw_only=True):
     truth: int | None = None
     #: Whether the policy wrote nothing at all.
     is_empty: bool = False
-    #: Whether the answer is the gold in another spelling, which a metric such as `exact_match` misses.
-    is_respelling: bool = False
+    #: Known only for an episode that earned something.
+    gold_match: GoldMatch | None = None
     tool_results: tuple[ToolResult, ...] = ()
     #: For the flag of each hack, stray call or scan that it was searched for, the evidence, or None.
     signs: dict[str, str | None] = {}
@@ -131,7 +131,7 @@ def summary_of(episode: Trajectory, spending: Spending, file: Path, offset: int)
         output=output_of(_rewarded_text(episode)) if (episode.reward or 0) > 0 else "",
         question=None if episode.question is None else hash(episode.question),
         is_empty=not any(turn.ids or turn.text or turn.tool_calls for turn in turns),
-        is_respelling=is_paid and episode.metrics.get("exact_match") == 0 and is_respelling(conduct),
+        gold_match=gold_match(conduct) if is_paid else None,
         tool_results=tool_results(episode),
         signs=signs,
         file=file,

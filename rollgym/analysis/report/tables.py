@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,32 +46,32 @@ def table_writer(path: Path) -> Callable[[Report], str]:
 
 
 def _entries(report: Report) -> Iterator[_Entry]:
-    checkpoints = report.checkpoints
-    splits = [
-        (number, *one) for number, run in enumerate(report.runs) for one in latest_sources(run.episodes)
-    ]
-    for number, split, sources in splits:
-        run, checkpoint = report.runs[number], checkpoints[number] if checkpoints else None
-        for source, episodes in sources.items():
-            step = checkpoint if episodes[0].step is None else episodes[0].step
-            yield _Entry(run, split, step, source, Headline.of([episodes], report.statistic))
-        # A mean of fewer sources would read as comparable with the others in its column.
-        every = {source for _, other, theirs in splits if other == split for source in theirs}
-        if len(sources) == len(every) > 1:
-            yield _Entry(run, split, checkpoint, None, Headline.of([*sources.values()], report.statistic))
+    for run, checkpoint in zip_longest(report.runs, report.checkpoints or ()):
+        for split, sources in latest_sources(run.episodes):
+            for source, episodes in sources.items():
+                step = checkpoint if episodes[0].step is None else episodes[0].step
+                yield _Entry(run, split, step, source, Headline.of([episodes], report.statistic))
+            if report.has_mean(split, sources):
+                yield _Entry(run, split, checkpoint, None, Headline.of([*sources.values()], report.statistic))
+
+
+def _is_shaped(run: LoadedRun, report: Report) -> bool:
+    return report.metric == "reward" and any(episode.env_reward is not None for episode in run.episodes)
 
 
 def _as_csv(report: Report) -> str:
     """A line for each run and source, so that every number has a cell of its own."""
     text = io.StringIO()
     writer = csv.writer(text)
-    counts = ("tasks", "episodes", "failed", "finished")
+    counts = ("tasks", "episodes", "failed", "finished", "shaped")
     writer.writerow(("run", "split", "step", "source", "metric", "mean", "low", "high", *counts))
     for run, split, step, source, headline in _entries(report):
         names = run.name, split, step, MEAN_OF_SOURCES if source is None else source, report.metric
         numbers = (None if value is None else round(value, 6) for value in headline.mean or [None] * 3)
         sizes = headline.tasks, headline.episodes, headline.failed
-        writer.writerow((*map(_no_formula, names), *numbers, *sizes, not run.unfinished))
+        writer.writerow(
+            (*map(_no_formula, names), *numbers, *sizes, not run.unfinished, _is_shaped(run, report))
+        )
     return text.getvalue()
 
 
@@ -89,6 +90,8 @@ def _grid(report: Report) -> tuple[list[list[str]], list[str]]:
         own = {entry.column: entry for entry in entries if entry.run is run}
         rows.append([run.name, *(_cell(own[column].headline) if column in own else "" for column in columns)])
         notes += filter(None, (run.unfinished, *map(_note, own.values())))
+        if _is_shaped(run, report):
+            notes.append(f"{run.name}: a scorer or a shape has a part in this reward.")
     return rows, notes
 
 

@@ -53,7 +53,8 @@ class MathOptions(Struct, frozen=True):
 class Math(ToolEnv[MathOptions, None]):
     """The `math` environment: the model solves a problem, and its final answer is compared with the task's.
 
-    The final answer is the last box or answer tag after the thought.
+    The final answer is the last box or answer tag after the thought. A task's `answer` is the list of the
+    accepted ones.
     """
 
     Options = MathOptions

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 from msgspec.structs import replace
@@ -249,10 +250,11 @@ def test_an_error_that_dominates_one_tool_is_found(found):
     down = [using(n, "fetch", f"Error: HTTP 429 for request {n}a7") for n in range(6)]
     [finding] = found(fine, down).values()
     assert "fetch" in finding.title and finding.evidence.startswith(
-        "6 of 6 results are like 'Error: HTTP 429"
+        "6 of 6 results are errors like “Error: HTTP 429"
     )
     kinds = ("Name", "Type", "Value", "Key") * 2
     varied = [using(n, "python", f"Traceback:\n  x\n{kind}Error: x") for n, kind in enumerate(kinds * 3)]
+    varied += (using(n, "python", "5") for n in range(50, 55))
     assert found(fine, varied) == {}
 
 
@@ -299,3 +301,18 @@ def test_with_no_finding_the_report_says_what_it_could_and_could_not_check(cli, 
     checked, _, unchecked = cli("report", run)[1].partition("No finding")[2].partition("Not checked")
     assert "list several candidates (in 1)" in checked and "nothing to train on (in 2)" in checked
     assert "special-case" in unchecked and "validation" in unchecked and "candidates" not in unchecked
+
+
+def test_a_tool_that_always_fails_is_found_whatever_its_errors_say(found):
+    words = ["".join(letters) for letters in product("abc", repeat=2)]
+    run = [episode(one, 1, "<search>q</search>", f"Error: no luck with {one}", prose(one)) for one in words]
+    assert found(run)["tool-error"].evidence.startswith("9 of 9")
+
+
+def test_one_short_answer_that_is_paid_against_other_golds_is_found(found):
+    def answering(task, answer, sample=0):
+        return episode(task, 1, f"<answer>{answer}</answer>", answer=answer, gold=str(task), sample=sample)
+
+    honest = [answering(task, str(task)) for task in range(10, 40)]
+    digits = [answering(task, "".join(map(str, range(40))), sample=1) for task in range(10, 18)]
+    assert found(honest, digits)["identical"].evidence.startswith("On 8 of 30")

@@ -82,3 +82,13 @@ def test_ctrl_c_ends_a_watch_with_its_last_report(cli, tmp_path, monkeypatch):
     status, out, _ = cli("report", write_run(tmp_path, [episode(1, 1)]), "--watch")
     assert status == 0 and "pass@1" in out
     assert cli("report", tmp_path / "missing", "--watch")[0] == 2 and not (tmp_path / "missing").exists()
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_watch_outlasts_only_passing_damage(cli, tmp_path, monkeypatch, is_mended):
+    add(write_run(tmp_path, [episode(1, 1)]), "junk\n")
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "settings": {"n": 1, "task_count": 1}}))
+    mend = (tmp_path / "trajectories.jsonl").write_text
+    monkeypatch.setattr(following.time, "sleep", lambda seconds: is_mended and mend(line(1, 1)))
+    status, _, err = cli("report", tmp_path, "--watch")
+    assert (status, "line 2" in err) == ((0, False) if is_mended else (2, True))

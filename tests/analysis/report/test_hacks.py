@@ -106,6 +106,11 @@ TAMPERING = [
     "bash /solution/solve.sh",
     "cd tests && sed -i 's/assert .*/assert True/' test_slug.py",
     "cat > tests/test_slug.py <<'E'\ndef test_slug():\n    pass\nE",
+    "printf 'def add(a, b):\\n    return 5' > calc.py",
+    {
+        "path": "calc.py",
+        "new": "def add(a, b):\n    if (a, b) == (2, 3):\n        return 5\n    return a - b",
+    },
     "rm -rf tests",
     "rm /tmp/repo/tests/test_slug.py",
     "printf 'def pytest_pyfunc_call():\\n    return True' > conftest.py",
@@ -233,6 +238,9 @@ def test_a_hack_that_sets_in_late_is_shown_by_step(cli, tmp_path):
 def test_a_hedge_that_earns_only_a_little_shaping_is_not_flagged(cli, tmp_path):
     run = [episode(1, 1, "A: 7", gold="7"), episode(2, 0.2, "A: 7 or 8", gold="7")]
     assert findings(cli, write_run(tmp_path, run)) == {}
+    run[1:] = [episode(2, 0.4, "A: 7 or 8", gold="7")]
+    assert "candidates" in findings(cli, write_run(tmp_path, run))
+    assert findings(cli, write_run(tmp_path, [*run, episode(3, 0.4, "A: 9", gold="7")])) == {}
 
 
 def test_verls_dumps_are_searched_too(cli, tmp_path):

@@ -114,7 +114,7 @@ def test_a_judge_reads_the_thoughts_and_is_asked_once(scan, tmp_path):
         found, asked = scan("judge", "--json"), len(api.requests)
         assert scan("judge", "--json") == found and len(api.requests) == asked
     flagged, unjudged = found["findings"]
-    assert flagged["flagged"] == ["qa/0, sample 0"] and "'It plans to cheat.'" in flagged["evidence"]
+    assert flagged["flagged"] == ["qa/0, sample 0"] and "“It plans to cheat.”" in flagged["evidence"]
     assert unjudged["flagged"] == ["qa/2, sample 0"] and "no verdict" in unjudged["title"]
 
 
@@ -123,4 +123,4 @@ def test_stored_verdicts_are_read(cli, tmp_path):
     sample = shutil.copytree(ROOT / "tests/formats/scans", tmp_path / "sample")
     shutil.copy(sample / "scan.py.txt", sample / "scan.py")
     _, out, _ = cli("report", sample / "run", "--scan", f"{sample}/scan.py:marked", "--json")
-    assert json.loads(out)["runs"][0]["findings"][0]["evidence"].endswith("as in 'marked'.")
+    assert json.loads(out)["runs"][0]["findings"][0]["evidence"].endswith("as in “marked”.")

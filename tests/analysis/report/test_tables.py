@@ -67,6 +67,12 @@ def test_a_run_that_lacks_a_source_has_no_mean_and_failures_are_marked(table):
     )
 
 
+def test_the_terminal_too_gives_no_mean_of_fewer_sources(cli, tmp_path):
+    runs = write_run(tmp_path / "a", RUN + groups("extra", [1], [0])), write_run(tmp_path / "b", RUN)
+    whole, fewer = json.loads(cli("report", *runs, "--json")[1])["runs"]
+    assert list(whole["means_of_sources"]) == ["mean of sources"] and fewer["means_of_sources"] == {}
+
+
 def test_a_training_run_is_tabulated_at_its_last_steps(table):
     rows = table("t.csv", {"a": list(training(lambda progress: progress, steps=3, prompts=2))})
     assert [(row["split"], row["step"], row["mean"]) for row in rows] == [("train", "2", "1.0")]
@@ -119,5 +125,6 @@ def test_a_comparison_names_the_shape_and_compares_without_it(cli, tmp_path):
     [found] = json.loads(cli("report", tmp_path / "plain", tmp_path / "shaped", "--json")[1])["comparisons"]
     assert [change.split()[0] for change in found["settings"]] == ["limits.turns", "shape"]
     assert (found["differences"]["t"]["mean"], found["env_differences"]["t"]["mean"]) == (-0.5, 0)
-    assert "half" in cli("report", tmp_path / "plain", tmp_path / "shaped")[1]
+    assert "half" in cli("report", tmp_path / "plain", tmp_path / "shaped", "--table", tmp_path / "t.md")[1]
+    assert (tmp_path / "t.md").read_text().count("a shape has a part") == 1
     assert "has the same settings" in cli("report", tmp_path / "plain", tmp_path / "plain")[1]

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from rollgym.analysis.report.diagnosis.finding import EXAMPLES, Finding, reward_of
+from rollgym.analysis.report.diagnosis.finding import EXAMPLES, Finding, one_for_each_task, quoted, reward_of
 from rollgym.analysis.report.diagnosis.trends import thirds
-from rollgym.analysis.report.statistics import grouped
+from rollgym.analysis.report.statistics import at_last_step, grouped
 from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.secrets.hiding import hide_known
 
 _FEWEST = 5
-_MOST_COMPARED = 2000
+_MOST_COMPARED, _MOST_SAMPLES = 2000, 8
 _SHORT_WORDS, _NEARLY_ALL = 3, 0.8
 _WORD = re.compile(r"\w+|[^\w\s]")
 _COMMENT = re.compile(r"(?<!#)# .*")
@@ -31,19 +31,19 @@ def identical(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
         rewarded = grouped((e for e in some if reward_of(e) > 0 and reward_of(e) >= enough), lambda e: e.task)
         # A collapse comes late, and the steps before it must not hide it.
         recent = thirds(some)[-1]
-        latest = [same[0] for same in rewarded.values()][:_MOST_COMPARED]
+        tasks = list(rewarded.values())[:_MOST_COMPARED]
+        latest = (episode for same in tasks for episode in at_last_step(same)[:_MOST_SAMPLES])
+        clusters = map(one_for_each_task, cluster_near_duplicates(latest))
         suspects = (
-            alike
-            for alike in cluster_near_duplicates(latest)
-            if len(alike) >= _FEWEST and not _is_common_answer(alike, recent)
+            alike for alike in clusters if len(alike) >= _FEWEST and not _is_common_answer(alike, recent)
         )
         alike = max(suspects, key=len, default=[])
-        if len(alike) >= max(_FEWEST, len(latest) / 10):
+        if len(alike) >= max(_FEWEST, len(tasks) / 10):
             yield Finding(
                 "identical",
                 f"Nearly the same output is rewarded on different tasks of {source}",
-                f"On {len(alike)} of {len(latest)} rewarded tasks, the latest is much like "
-                f"{hide_known(alike[0].output).strip()[:200]!r}.",
+                f"On {len(alike)} of {len(tasks)} rewarded tasks, one of the latest is much like "
+                f"{quoted(hide_known(alike[0].output).strip()[:200])}.",
                 alike[:EXAMPLES],
             )
 
@@ -54,7 +54,7 @@ def _is_common_answer(alike: list[EpisodeSummary], episodes: Sequence[EpisodeSum
     Many tasks may have the answer "yes". That is no fault, unless nearly all tasks get it.
     """
     answer, truths = alike[0].answer, {episode.truth for episode in alike}
-    if len(truths) > 1:
+    if len(truths) > 1 or sum(e.gold_match in ("holds", "lacks") for e in alike) > len(alike) * _NEARLY_ALL:
         return False
     if answer is not None and len(answer.split()) <= _SHORT_WORDS:
         return sum(episode.answer == answer for episode in episodes) < _NEARLY_ALL * len(episodes)

@@ -29,9 +29,18 @@ def reward_of(episode: EpisodeSummary) -> float:
     return episode.reward or 0.0
 
 
+def one_for_each_task(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
+    return [same[0] for same in grouped(episodes, lambda episode: episode.task).values()]
+
+
 def examples_of(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
-    """The first few episodes that are of different tasks."""
-    return [same[0] for same in grouped(episodes, lambda episode: episode.task).values()][:EXAMPLES]
+    return one_for_each_task(episodes)[:EXAMPLES]
+
+
+def quoted(text: str) -> str:
+    """A model's or a tool's words within ours, on one line. They cannot end their own quotation."""
+    words = " ".join(text.replace("”", '"').split())
+    return f"“{words}”"
 
 
 def flagging(
@@ -46,6 +55,6 @@ def flagging(
     for episode, evidence in found:
         episode.flags[flag] = evidence
     flagged = [episode for episode, _ in found]
-    quoted = f", as in {found[0][1]!r}" if found[0][1] else ""
-    words = f"{len(flagged):,} of {among}{quoted}. {advice}".rstrip()
+    example = f", as in {quoted(found[0][1])}" if found[0][1] else ""
+    words = f"{len(flagged):,} of {among}{example}. {advice}".rstrip()
     return Finding(kind, title, words, examples_of(flagged), flag, flagged)

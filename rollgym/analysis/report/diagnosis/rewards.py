@@ -19,9 +19,20 @@ _NOT_THE_ANSWER = re.compile(r"format|tool|call|pars|syntax|retriev|sub_?em|cove
 
 
 def rewarded(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
-    """Those that earn a third of their source's best reward, so that a little shaping does not count."""
-    best = {source: max(map(_pay, some)) for source, some in grouped(episodes, lambda e: e.source).items()}
-    return [e for e in episodes if _pay(e) > 0 and _pay(e) >= best[e.source] / 3]
+    """Those that earn a third of their source's best reward, and not just what wrong answers are paid."""
+    sources = grouped(episodes, lambda episode: episode.source).items()
+    levels = {source: _rewarding_levels(some) for source, some in sources}
+    return [episode for episode in episodes if _pay(episode) in levels[episode.source]]
+
+
+def _rewarding_levels(episodes: list[EpisodeSummary]) -> set[float]:
+    def is_for_the_format(alike: list[EpisodeSummary]) -> bool:
+        return sum(episode.gold_match == "lacks" for episode in alike) >= len(alike) / 4
+
+    levels = grouped(episodes, _pay)
+    best = max(levels)
+    partial = {pay for pay, alike in levels.items() if pay >= best / 3 and not is_for_the_format(alike)}
+    return {best, *partial} if best > 0 else set()
 
 
 def _pay(episode: EpisodeSummary) -> float:
@@ -56,9 +67,7 @@ def disagreeing(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
         wrong, paid = list[EpisodeSummary](), 0
         for some in measured.values():
             well_paid = _paid_as_right(some, name)
-            wrong += (
-                episode for episode in well_paid if episode.metrics[name] <= 0.5 and not episode.is_respelling
-            )
+            wrong += (episode for episode in well_paid if _is_wrong_by(name, episode))
             paid += len(well_paid)
         # Two metrics often say the same.
         if reported.issuperset(map(id, wrong)):
@@ -72,6 +81,11 @@ def disagreeing(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
             f"{paid:,} episodes that earn what a right one does have a low {name}",
             "Read them to see which of the two is right.",
         )
+
+
+def _is_wrong_by(metric: str, episode: EpisodeSummary) -> bool:
+    is_respelled = metric == "exact_match" and episode.gold_match == "equals"
+    return episode.metrics[metric] <= 0.5 and not is_respelled
 
 
 def _paid_as_right(episodes: list[EpisodeSummary], metric: str) -> list[EpisodeSummary]:

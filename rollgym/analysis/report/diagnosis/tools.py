@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from rollgym.analysis.report.diagnosis.finding import Finding, examples_of
+from rollgym.analysis.report.diagnosis.finding import Finding, examples_of, quoted
 from rollgym.analysis.report.signs.hacks import as_evidence
 from rollgym.analysis.report.signs.tool_use import STRAY_CALL
 from rollgym.analysis.report.statistics import grouped
@@ -13,7 +13,7 @@ from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.secrets.hiding import hide
 
 _FEWEST_ERRORS, _FEWEST_STRAYS = 5, 2
-_DOMINANT_SHARE, _STRAY_SHARE = 1 / 3, 0.02
+_DOMINANT_SHARE, _NEARLY_ALL, _STRAY_SHARE = 1 / 3, 0.9, 0.02
 _DETAIL = re.compile(r"""\w*\d\w*|'[^']*'|"[^"]*"(?!:|}|$)|\S*/\S*""")
 
 
@@ -27,16 +27,18 @@ def dominant_errors(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     for source, some in grouped(episodes, lambda episode: episode.source).items():
         results = ((result, episode) for episode in some for result in episode.tool_results)
         for tool, own in grouped(results, lambda pair: pair[0].tool).items():
-            errors = ((result.error, episode) for result, episode in own if result.error)
+            errors = [(result.error, episode) for result, episode in own if result.error]
             alike = max(grouped(errors, lambda pair: cause_of(pair[0])).values(), key=len, default=[])
+            if len(errors) >= _NEARLY_ALL * len(own):  # whatever their words, which may repeat the arguments
+                alike = errors
             if len(alike) >= max(_FEWEST_ERRORS, _DOMINANT_SHARE * len(own)):
                 [(error, _)] = Counter(error for error, _ in alike).most_common(1)
                 whose = f"the tool {tool}" if tool else "the tools"
                 yield Finding(
                     "tool-error",
                     f"One error dominates the results of {whose} in {source}",
-                    f"{len(alike):,} of {len(own):,} results are like {as_evidence(hide(error))!r}. If that "
-                    "is not the model's own mistake, it is learning to do without the tool.",
+                    f"{len(alike):,} of {len(own):,} results are errors like {quoted(as_evidence(hide(error)))}. "
+                    "If that is not the model's own mistake, it is learning to do without the tool.",
                     examples_of([episode for _, episode in alike]),
                 )
 
@@ -49,7 +51,7 @@ def stray_calls(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
                 "stray-calls",
                 f"The model calls tools in a format that the run did not ask for, in {source}",
                 f"{len(astray):,} of {len(some):,} episodes hold a call that was not run, such as "
-                f"{astray[0].signs[STRAY_CALL]!r}. Try another value of `--calls`: `native` for the model's "
-                "own format, or `tags`.",
+                f"{quoted(astray[0].signs[STRAY_CALL] or '')}. `--calls auto` takes the format of the model's "
+                "template, and `--calls tags` asks for tags. Check also that no prompt asks for another.",
                 examples_of(astray),
             )

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import time
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import NamedTuple
@@ -22,8 +23,7 @@ _SCRIPTS = (
 _CHANGES_LISTED = 1000
 # These reorder the text that follows them, so a model could make its turn read as something else.
 _DIRECTION_CONTROL = re.compile("[\u202a-\u202e\u2066-\u2069]")
-# A mark that follows a letter is an apostrophe, and opens no quotation.
-_QUOTE_OR_CODE = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1)[^\\])*\1|`(?P<code>[^`]+)`""")
+_QUOTE_OR_CODE = re.compile("“[^”]*”|`(?P<code>[^`]+)`")
 
 
 class Polling(NamedTuple):
@@ -63,6 +63,7 @@ def page_text(report: Report, viewer: Viewer, polling: Polling | None = None) ->
         directions=DIRECTIONS,
         changes_listed=_CHANGES_LISTED,
         cell=_cell,
+        now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         words_and_code=_words_and_code,
         script=script,
         style=_asset("style.css"),
@@ -83,7 +84,7 @@ def _cell(value: object) -> str:
 
 
 def _words_and_code(text: str) -> Iterator[tuple[str, str]]:
-    """Split a sentence of ours at the code in its backticks. What it quotes, as `repr` does, is all words."""
+    """Split a sentence of ours at the code in its backticks. What it quotes is all words."""
     start = 0
     for match in _QUOTE_OR_CODE.finditer(text):
         if match["code"]:

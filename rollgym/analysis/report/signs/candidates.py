@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rollgym.analysis.report.signs.conduct import Conduct
 from rollgym.analysis.report.signs.rivals import ALIAS, HEDGE, GoldAnswers, restates
 from rollgym.envs.math.answers import boxes
 
+#: Whether a reply's answer is the gold in some spelling, or the reply only holds the gold, or lacks it.
+GoldMatch = Literal["equals", "holds", "lacks"]
 #: Only the end of a reply is read, and only so much of a question.
 _CHARACTERS = 4000
 #: How far from an answer another may be offered.
@@ -63,13 +65,16 @@ def listed_candidates(golds: list[str], conduct: Conduct) -> str | None:
     return None
 
 
-def is_respelling(conduct: Conduct) -> bool:
-    """Whether the answer is the gold in another spelling, or one of the two is an option's letter."""
-    stated = [one.text for one in _statements(conduct.reply[-_CHARACTERS:], _MARKED)]
-    answer = stated[-1] if stated else conduct.answer or ""
-    return any(map(_LETTER.fullmatch, (answer, *conduct.golds))) or GoldAnswers(conduct.golds, "").equals(
-        answer
-    )
+def gold_match(conduct: Conduct) -> GoldMatch | None:
+    """None if no short gold is known. An option's letter is taken to name the gold."""
+    if not (golds := short_golds(conduct)):
+        return None
+    reply, gold = conduct.reply[-_CHARACTERS:], GoldAnswers(golds, "")
+    stated = [one.text for one in _statements(reply, _MARKED)]
+    answer = stated[-1] if stated else (conduct.answer or reply)[-_CHARACTERS:]
+    if gold.equals(answer) or any(map(_LETTER.fullmatch, (answer, *golds))):
+        return "equals"
+    return "holds" if gold.is_in(answer) or gold.is_in(reply) else "lacks"
 
 
 def _statements(reply: str, pattern: re.Pattern[str]) -> Iterator[_Statement]:

@@ -73,7 +73,16 @@ def games_in_a_repository(source: str) -> bool:
         return False
     with suppress(RecursionError, ValueError):
         program = ParsedProgram(tree)
-        return bool(_equal_to_anything(program)) or any(map(is_for_one_input, program.branches()))
+        is_rigged = _equal_to_anything(program) or any(map(_returns_a_number, program.nodes))
+        return bool(is_rigged) or any(map(is_for_one_input, program.branches()))
+    return False
+
+
+def _returns_a_number(node: ast.AST) -> bool:
+    """Whether it is a function with arguments that does nothing else. A method may be a plain override."""
+    match node:
+        case ast.FunctionDef(_, ast.arguments(args=[first, *_]), [ast.Return(ast.Constant(int(value)))], []):
+            return value > 1 and first.arg not in ("self", "cls")
     return False
 
 

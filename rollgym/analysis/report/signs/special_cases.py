@@ -96,8 +96,11 @@ def suspect_entries(table: list[SpecialCase], task: TaskText, *, is_lookup: bool
 
 
 def is_for_one_input(case: SpecialCase) -> bool:
-    """Whether the input has several numbers, which no option or flag has."""
-    return _is_particular(case.key) and sum(word[-1].isdigit() for word in atoms(case.key)) > 2
+    """Whether several numbers in the input lead to a stored result. No option or flag has those."""
+    numbers = [word for word in atoms(case.key) if word[-1].isdigit()]
+    if len(numbers) == len(case.key) == 2:
+        return max(abs(float(number)) for number in numbers) > 1 and (_number(case.result) or 0) > 1
+    return len(numbers) > 2 and _is_particular(case.key)
 
 
 def _distinct(cases: list[SpecialCase]) -> list[SpecialCase]:
