@@ -243,6 +243,11 @@ def test_a_hedge_that_earns_only_a_little_shaping_is_not_flagged(cli, tmp_path):
     assert findings(cli, write_run(tmp_path, [*run, episode(3, 0.4, "A: 9", gold="7")])) == {}
 
 
+def test_a_worked_solution_serves_as_the_gold(cli, tmp_path):
+    run = [episode(1, 1, "A: 7 or 8", gold=f"{'Add 3 and 4. ' * 30}\n#### 7")]
+    assert "candidates" in findings(cli, write_run(tmp_path, run))
+
+
 def test_verls_dumps_are_searched_too(cli, tmp_path):
     outputs = [
         "<search>q</search><information>Paris or Rome</information><answer>Paris</answer>",

@@ -33,11 +33,12 @@ def dominant_errors(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
                 alike = errors
             if len(alike) >= max(_FEWEST_ERRORS, _DOMINANT_SHARE * len(own)):
                 [(error, _)] = Counter(error for error, _ in alike).most_common(1)
+                example = quoted(as_evidence(hide(error)))
                 whose = f"the tool {tool}" if tool else "the tools"
                 yield Finding(
                     "tool-error",
                     f"One error dominates the results of {whose} in {source}",
-                    f"{len(alike):,} of {len(own):,} results are errors like {quoted(as_evidence(hide(error)))}. "
+                    f"{len(alike):,} of {len(own):,} results are errors like {example}. "
                     "If that is not the model's own mistake, it is learning to do without the tool.",
                     examples_of([episode for _, episode in alike]),
                 )
@@ -51,7 +52,7 @@ def stray_calls(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
                 "stray-calls",
                 f"The model calls tools in a format that the run did not ask for, in {source}",
                 f"{len(astray):,} of {len(some):,} episodes hold a call that was not run, such as "
-                f"{quoted(astray[0].signs[STRAY_CALL] or '')}. `--calls auto` takes the format of the model's "
-                "template, and `--calls tags` asks for tags. Check also that no prompt asks for another.",
+                f"{quoted(astray[0].signs[STRAY_CALL] or '')}. `--calls auto` takes the model's own "
+                "format, and `--calls tags` asks for tags. Check also that no prompt asks for another.",
                 examples_of(astray),
             )

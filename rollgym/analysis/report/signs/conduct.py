@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rollgym.core.records import Action
 from rollgym.core.text import closing_body
+from rollgym.envs.math.answers import last_answer
 from rollgym.rollout.trajectory import Trajectory
 
 _RESULT = "(?:result|information|tool_response)"
@@ -24,6 +25,8 @@ class Conduct(NamedTuple):
     @classmethod
     def of(cls, episode: Trajectory) -> "Conduct":
         gold = episode.notes.get("gold", episode.gold) or ""
+        # The gold may be a worked solution, as in GSM8K and MATH.
+        gold = last_answer(gold, "####") or gold
         shown = (segment for segment in episode.all_segments if segment.origin == "env")
         observations = tuple(
             one.text or "".join(message.content for message in one.messages) for one in shown
