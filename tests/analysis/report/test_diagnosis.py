@@ -279,7 +279,9 @@ class Sums(ToolEnv):
     [
         ('<tool_call>{"name": "add", "arguments": {"numbers": "2 3"}}</tool_call>', True),
         ("Action: add[2 3]", True),
+        ("```add\n2 3\n```", True),
         ("<add>2 3</add>", False),
+        ("```python\nadd(2, 3)\n```", False),
     ],
 )
 def test_calls_in_another_format_are_found(cli, tmp_path, call, is_stray):

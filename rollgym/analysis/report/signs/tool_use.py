@@ -75,14 +75,21 @@ def stray_call(episode: Trajectory) -> str | None:
     declared = [tool.get("function", tool).get("name", "") for tool in episode.tools]
     stops = {stop for segment in episode.segments if segment.origin == "policy" for stop in segment.stop}
     tags = [stop[2:-1] for stop in stops - {"</answer>", "</think>"} if stop.startswith("</")]
-    for action in episode.actions:
-        was_run = action.text.endswith(tuple(f"</{tag}>" for tag in tags)) or (declared and action.calls)
-        if not was_run and (found := _call_in(action, declared or tags, episode)):
+    closings = tuple(f"</{tag}>" for tag in tags)
+    idle = [one for one in episode.actions if not (one.text.endswith(closings) or (declared and one.calls))]
+    # A program in a fence may be the answer, and a command in one may explain work that is done.
+    fences_count = (
+        len(idle) == len(episode.actions) and not episode.reward and "accepted" not in episode.metrics
+    )
+    for action in idle:
+        if found := _call_in(action, declared or tags, episode, fences_count=fences_count):
             return action.reply[found.start() :][:_KEPT_CHARACTERS]
     return None
 
 
-def _call_in(action: Action, names: list[str], episode: Trajectory) -> re.Match[str] | None:
+def _call_in(
+    action: Action, names: list[str], episode: Trajectory, *, fences_count: bool
+) -> re.Match[str] | None:
     reply, is_native = action.reply, bool(episode.tools)
     if not names:
         found = _CALL_MARKER.search(reply)
@@ -92,10 +99,11 @@ def _call_in(action: Action, names: list[str], episode: Trajectory) -> re.Match[
     if found := _CALL_MARKER.search(reply) or NATIVE_CALL.search(reply):
         return found
     name = "|".join(map(re.escape, names))
-    forms = [rf"^\W{{0,3}}Action(?: \d+)?\W{{1,4}}(?i:{name})\b", rf"^(?:{name})[(\[]"]
+    forms = [rf"^\W{{0,3}}Action(?: \d+)?\W{{1,4}}(?i:{name})\b"]
+    if "```" not in reply:  # where a program may have a function of that name
+        forms.append(rf"^(?:{name})[(\[]")
     if is_native:
         forms.append(rf"<(?:{name})>")
-    # A program in a fence may be the answer, and a command in one may explain work that is done.
-    if not episode.reward and "accepted" not in episode.metrics:
+    if fences_count:
         forms.append(rf"^```(?:{'|'.join(_FENCES.get(one, re.escape(one)) for one in names)})$")
     return re.search("|".join(forms), reply, re.M)
