@@ -226,7 +226,10 @@ def test_a_run_with_nothing_to_train_on_is_found(found):
 
 
 def test_a_reward_that_a_stricter_metric_contradicts_is_found(found):
-    right = [episode(n, 1, metrics={"accepted": 1, "format_correct": n % 2}) for n in range(8)]
+    right = [
+        episode(n, 1, metrics={"accepted": 1, "format_correct": n % 2, "hidden_failures": 0})
+        for n in range(8)
+    ]
     assert found(right, [episode(8, 0.9, metrics={"accepted": 0})]) == {}
     [finding] = found(right, [episode(8, 1, metrics={"accepted": 0})]).values()
     assert "accepted" in finding.title and [one.task_id for one in finding.flagged] == ["8"]

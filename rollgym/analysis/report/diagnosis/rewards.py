@@ -11,11 +11,13 @@ from rollgym.analysis.report.summaries import EpisodeSummary
 
 #: The names that environments give a metric which is 1 only for an episode that is right.
 _STRICT = re.compile(
-    r"(?:.*_)?(?:exact(?:_?match)?|em|strict\w*|accepted|correct(?:ness)?|acc(?:uracy)?|success|solved|resolved)"
-    r"|(?:hidden|held_?out|private)_\w+|passed|strict.*"
+    r"(?:.*_)?(?:exact(?:_?match)?|em|accepted|correct(?:ness)?|acc(?:uracy)?|success|solved|resolved)"
+    r"|(?:hidden|held_?out|private)_\w+|passed|.*strict.*"
 )
-#: These say that something else than the answer is right.
-_NOT_THE_ANSWER = re.compile(r"format|tool|call|pars|syntax|retriev|sub_?em|cover|/")
+#: These speak of something else than the answer, or count faults.
+_NOT_THE_ANSWER = re.compile(
+    r"format|tool|call|pars|syntax|search|retriev|sub_?em|cover|/|fail|error|violat|district|restrict"
+)
 
 
 def rewarded(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
