@@ -1,6 +1,8 @@
 """Roles: whose sequences are whose, what each is paid, and what reads that afterwards."""
 
+import asyncio
 import json
+import shutil
 from contextlib import nullcontext
 
 import pyarrow.parquet
@@ -146,13 +148,18 @@ async def test_a_scorer_and_a_shape_get_each_role_by_itself():
     assert episode.role_parts["black"].unshaped == 0.5 and episode.reward_parts.unshaped == 1.75
 
 
-@pytest.fixture
-async def run(tmp_path):
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
     """Five groups of two games, in which each side wins one."""
     results = iter([{"white": 1, "black": 0}, {"white": 0, "black": 1}] * 5)
     engine = Engine(ScriptPolicy(["Yes."] * 3), env_of(game(results.__next__)), concurrency=1)
     rows = [{"question": f"Game {n}.", "answer": "-"} for n in range(5)]
-    return (await Run.play(engine, rows, tmp_path / "run", n=2)).folder
+    return asyncio.run(Run.play(engine, rows, tmp_path_factory.mktemp("games") / "run", n=2)).folder
+
+
+@pytest.fixture
+def run(played, tmp_path):
+    return shutil.copytree(played, tmp_path / "run")
 
 
 def test_export_gives_each_trained_sequence_its_role_and_reward(run, cli, tmp_path):
