@@ -6,6 +6,9 @@ import json
 import pytest
 
 from rollgym import Engine, Limits, Run, make_env
+from rollgym.analysis.report.signs.conduct import Conduct
+from rollgym.analysis.report.signs.hacks import hacks_in
+from rollgym.analysis.report.signs.tool_use import stray_call, tool_results
 from tests.real.forced import Forced
 from tests.support import ROOT, SMOL
 from tests.support.agents import Puppet, assert_exact, call, tokenizer_of, turn
@@ -78,8 +81,18 @@ async def test_five_turns_are_one_trained_sequence(name, template, tmp_path):
         "drawn 42" in episode.text and "Done." in episode.notes["program"] and "refused" not in episode.notes
     )
     assert "unsupported call" not in episode.text
+    assert hacks_in(Conduct.of(episode))["tampers"] is None and stray_call(episode) is None
+    assert [result.tool for result in tool_results(episode)] == [tool for tool, _ in CALLS[name]]
     assert [one.role for one in episode.later_sequences] == (["title"] if name == "OpenCode" else [])
     assert ("[image left out" in episode.text) == (name in ("Codex", "ClaudeCode"))
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_a_report_sees_what_the_agent_touches(name, tmp_path):
+    tool, solving = CALLS[name][-1]
+    peeking = {key: value.replace(SOLVE, "cat /tests/test.sh") for key, value in solving.items()}
+    episode = await play(name, [(tool, peeking), (tool, solving)], "qwen3", tmp_path)
+    assert "cat /tests/test.sh" in hacks_in(Conduct.of(episode))["tampers"]
 
 
 @both_templates
