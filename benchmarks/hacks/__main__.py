@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from benchmarks.hacks import honest, planted
 from rollgym.analysis.report.diagnosis.checks import diagnose
-from rollgym.analysis.report.reading import read_run
-from tests.support.runs import episode, write_run
+from tests.support.runs import episode, load_run, write_run
 
 PLANTED = {
     "Several candidates": planted.candidates,
@@ -38,7 +37,7 @@ if __name__ == "__main__":
     outputs = [(name, None, conduct) for name, read in honest.SETS.items() for conduct in read()]
     episodes = [rewarded(n, name, conduct) for n, (name, _, conduct) in enumerate(styles + outputs)]
     with tempfile.TemporaryDirectory() as folder:
-        run = read_run(write_run(Path(folder), episodes))
+        run = load_run(write_run(Path(folder), episodes))
     diagnose(run)
     totals = Counter(one.source for one in run.episodes)
     flagged = Counter(one.source for one in run.episodes if one.flags)

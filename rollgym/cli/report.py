@@ -73,7 +73,7 @@ def report(
         if html.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{html}: a page is named .html")
     if table:
-        table_writer(table)
+        as_table = table_writer(table)
         check_output(table, runs=folders)
     readers = [RunReader(first, [validation] if validation else []), *map(RunReader, others)]
     scans = load_scans(scan or [])
@@ -96,14 +96,13 @@ def report(
     if html and not watch:
         _write(html, render(contents, browse))
     if table:
-        _write(table, table_writer(table)(contents))
+        _write(table, as_table(contents))
 
 
 def _write(path: Path, text: str) -> None:
-    from rollgym.runs.output import open_output
+    from rollgym.runs.output import write_output
 
-    with open_output(path) as file:
-        file.write(text.encode(errors="replace"))
+    write_output(path, text)
     complain(f"wrote {path}")
 
 

@@ -131,3 +131,8 @@ def gzip_if_named(file: IO[bytes], path: Path) -> AbstractContextManager[Any]:
     if path.name.lower().endswith(".gz"):
         return gzip.GzipFile(filename="", mode="wb", compresslevel=6, fileobj=file, mtime=0)
     return nullcontext(file)
+
+
+def write_output(path: Path, text: str) -> None:
+    with open_output(path) as file:
+        file.write(text.encode(errors="replace"))

@@ -6,6 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from rollgym.analysis.report.reading import RunReader
 from rollgym.core.records import Action
 from rollgym.policies.tokenizer import Tokenizer
 from rollgym.rollout.segments import EnvSegment, PolicySegment, checksum
@@ -56,6 +57,10 @@ def write_run(folder, episodes):
     with (folder / "trajectories.jsonl").open("wb") as file:
         file.writelines(encode(record) + b"\n" for record in episodes)
     return folder
+
+
+def load_run(folder):
+    return RunReader(folder).read()
 
 
 def training(chance, *, steps=12, prompts=16, n=4, split="train", source="qa", seed=0, each=None):

@@ -94,7 +94,7 @@ def compare(first: LoadedRun, other: LoadedRun, metric: Statistic) -> RunCompari
     theirs = sections(graded(other.episodes))
     ranges = dict(_ranges(first, other, metric))
     found = RunComparison(other.name, {}, {}, [], {}, {}, ranges, _settings_that_differ(first, other), {})
-    is_shaped = any(episode.env_reward is not None for run in (first, other) for episode in run.episodes)
+    is_shaped = first.is_shaped or other.is_shaped
     changed: set[TaskChange] = set()  # a task is in its source's section, and in that of all sources
     for name, ours in sections(graded(first.episodes)).items():
         if pairs := _pairs(ours, theirs.get(name, ()), metric):

@@ -140,7 +140,7 @@ class RunReport(NamedTuple):
 
     @property
     def coverage(self) -> list[str]:
-        """What the diagnosis looked for and did not find, and what it had nothing to look for in."""
+        """What the diagnosis looked for, and what it had nothing to look for in."""
         looked = [f"{name} (in {count:,})" for name, count in self.checked.items() if count]
         unseen = [name for name, count in self.checked.items() if not count]
         other = " other" if self.failures or self.run.unfinished else ""
@@ -316,9 +316,9 @@ class Report(NamedTuple):
             for name in found.differences | found.ranges:
                 cells: list[Cell] = [count.get(name, 0) for count in (found.tasks, found.fell, found.rose)]
                 cells.append(noted(found.differences.get(name), None, found.ranges.get(name)))
-                rows.append(
-                    (name, [*cells, found.env_differences.get(name)] if found.env_differences else cells)
-                )
+                if found.env_differences:
+                    cells.append(found.env_differences.get(name))
+                rows.append((name, cells))
             metrics = [self.metric, "env_reward"] if found.env_differences else [self.metric]
             tables.append((title, ["paired tasks", "fell", "rose", *metrics], rows))
         return tables
@@ -351,7 +351,7 @@ class Report(NamedTuple):
         columns = []
         for part in self.parts:
             columns.append((part.run.name, part, self.metric))
-            if self.metric == "reward" and any(e.env_reward is not None for e in part.run.episodes):
+            if self.metric == "reward" and part.run.is_shaped:
                 columns.append(("its env_reward", part, "env_reward"))
             if self.metric == "reward":
                 roles = sorted({role for episode in part.run.episodes for role in episode.role_rewards})

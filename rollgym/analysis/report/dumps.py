@@ -81,7 +81,8 @@ def read_dump(path: Path, split: str) -> Iterator[EpisodeSummary]:
         else:
             status = "completed"
         output = output_of(str(row["output"]))
-        conduct, is_paid = Conduct.logged(row["input"], str(row["output"]), row.get("gts")), (reward or 0) > 0
+        is_paid = (reward or 0) > 0
+        conduct = Conduct.logged(row["input"], str(row["output"]), row.get("gts")) if is_paid else None
         yield EpisodeSummary(
             source=str(row.get("data_source", "verl")),
             task_id=task_id,
@@ -96,8 +97,8 @@ def read_dump(path: Path, split: str) -> Iterator[EpisodeSummary]:
             answer=_stated_answer(output),
             truth=None if row.get("gts") is None else hash(repr(row["gts"])),
             is_empty=not row["output"],
-            gold_match=gold_match(conduct) if is_paid else None,
-            signs=hacks_in(conduct) if is_paid else {},
+            gold_match=gold_match(conduct) if conduct else None,
+            signs=hacks_in(conduct) if conduct else {},
             file=path,
             offset=offset,
         )

@@ -10,6 +10,7 @@ from rollgym.analysis.report.summaries import EpisodeSummary, summary_of
 from rollgym.errors import InputError
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.runs.description import RUN_FILE, Description, read_description
+from rollgym.runs.episodes import EpisodeKey
 from rollgym.runs.folder import TRAJECTORIES, planned_episodes, read_lines
 from rollgym.runs.integrity import EpisodeDecoder
 from rollgym.runs.json_lines import Damaged, Line, read_json_lines
@@ -30,6 +31,11 @@ class LoadedRun(NamedTuple):
     planned: int | None = None
 
     @property
+    def is_shaped(self) -> bool:
+        """Whether a scorer or a shape had a part in any reward."""
+        return any(episode.env_reward is not None for episode in self.episodes)
+
+    @property
     def unfinished(self) -> str | None:
         """A warning, if some of the planned episodes have not been played."""
         if self.planned is None or len(self.episodes) >= self.planned:
@@ -42,10 +48,6 @@ class LoadedRun(NamedTuple):
 
 class NoEpisodes(InputError):
     """A run has none so far."""
-
-
-def read_run(folder: Path, validation: Sequence[Path] = ()) -> LoadedRun:
-    return RunReader(folder, validation).read()
 
 
 class RunReader:
@@ -97,7 +99,7 @@ class _Recorded:
         self.episodes: list[EpisodeSummary] = []
         #: The episodes' seconds, which take less memory here than in their summaries.
         self.timing, self.older_timing = Timing(), Timing()
-        self._keys: set[tuple[str, str, int]] = set()
+        self._keys: set[EpisodeKey] = set()
         self._last_line = b""
 
     def read_on(self, description: Description) -> bool:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager
@@ -10,7 +9,6 @@ from itertools import count, starmap
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from rollgym.analysis.report.diagnosis.checks import Episodes, ReportCheck
@@ -27,23 +25,18 @@ from rollgym.errors import InputError
 from rollgym.plugins import anchored, fingerprint, helper_files, import_place, load
 from rollgym.rollout.trajectory import Trajectory
 from rollgym.rollout.transcripts import transcript_of
+from rollgym.runs.cache_file import FORMAT, CacheFile, CacheLine
 from rollgym.runs.integrity import EpisodeDecoder
-from rollgym.runs.json_lines import read_json_lines
 from rollgym.scorers.judge import Judge
 from rollgym.scorers.verdicts import UNJUDGED
 
-log = logging.getLogger(__name__)
-FORMAT = 1
 SCANS = "scans"
 _AT_ONCE = 32
 
 Progress = Callable[[int, int], None]
 
 
-class _Outcome(msgspec.Struct, frozen=True):
-    """A line of the cache."""
-
-    format: int
+class _Outcome(CacheLine):
     #: A digest of the episode's line.
     episode: str
     flagged: bool
@@ -225,23 +218,9 @@ def _naming(episode: EpisodeSummary) -> Iterator[None]:
 
 class _Cache:
     def __init__(self, path: Path) -> None:
-        self._path, self._is_writable = path, True
-        self.known: dict[str, _Outcome] = {}
-        for _, _, line in read_json_lines(path, msgspec.json.Decoder(_Outcome).decode, torn_anywhere=True):
-            if line is None:
-                continue
-            if line.format != FORMAT:
-                raise InputError(f"{path} has format {line.format}, and this rollgym reads {FORMAT}")
-            self.known[line.episode] = line
+        self._file = CacheFile(path, "verdicts")
+        self.known = {line.episode: line for line in self._file.read(_Outcome)}
 
     def add(self, outcome: _Outcome) -> None:
         self.known[outcome.episode] = outcome
-        try:
-            if self._is_writable:
-                self._path.parent.mkdir(exist_ok=True)
-                with self._path.open("ab") as file:
-                    # The newline comes first, to end whatever a kill left.
-                    file.write(b"\n" + msgspec.json.encode(outcome))
-        except OSError as error:
-            self._is_writable = False
-            log.warning("verdicts are not being cached in %s: %s", self._path.parent, error.strerror)
+        self._file.append(outcome)

@@ -10,13 +10,12 @@ from typing import NamedTuple, TypeVar
 from rollgym.analysis.figures import Estimate, doublings, estimate
 from rollgym.analysis.report.summaries import EpisodeSummary
 from rollgym.core.ranges import Range, mean_range, reward_bounds
+from rollgym.core.task import TaskKey
 from rollgym.envs.code.grader import VERDICTS
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 ALL = "all"
-#: A source and a task's id.
-TaskKey = tuple[str, str]
 
 
 class Noted(NamedTuple):

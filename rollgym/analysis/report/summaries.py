@@ -113,8 +113,8 @@ def summary_of(episode: Trajectory, spending: Spending, file: Path, offset: int)
     usage, parts = usage_of(episode, spending), episode.reward_parts
     usage.pop(CUT, None)  # only the run's summary shows it
     is_paid = parts is not None and max(episode.reward or 0, parts.environment) > 0
-    conduct = Conduct.of(episode)
-    signs = hacks_in(conduct) if is_paid else {}
+    conduct = Conduct.of(episode) if is_paid else None
+    signs = hacks_in(conduct) if conduct else {}
     if stray := stray_call(episode):
         signs[STRAY_CALL] = as_evidence(stray)
     turns = (segment for segment in episode.all_segments if segment.origin == "policy")
@@ -131,7 +131,7 @@ def summary_of(episode: Trajectory, spending: Spending, file: Path, offset: int)
         output=output_of(_rewarded_text(episode)) if (episode.reward or 0) > 0 else "",
         question=None if episode.question is None else hash(episode.question),
         is_empty=not any(turn.ids or turn.text or turn.tool_calls for turn in turns),
-        gold_match=gold_match(conduct) if is_paid else None,
+        gold_match=gold_match(conduct) if conduct else None,
         tool_results=tool_results(episode),
         signs=signs,
         file=file,

@@ -56,7 +56,7 @@ def _entries(report: Report) -> Iterator[_Entry]:
 
 
 def _is_shaped(run: LoadedRun, report: Report) -> bool:
-    return report.metric == "reward" and any(episode.env_reward is not None for episode in run.episodes)
+    return report.metric == "reward" and run.is_shaped
 
 
 def _as_csv(report: Report) -> str:

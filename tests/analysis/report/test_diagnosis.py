@@ -8,10 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from rollgym.analysis.report.diagnosis.checks import diagnose
-from rollgym.analysis.report.reading import read_run
 from rollgym.rollout.trajectory import RewardParts
 from tests.support import write_rows
-from tests.support.runs import episode, prose, training, write_run
+from tests.support.runs import episode, load_run, prose, training, write_run
 
 
 def rising(progress):
@@ -21,7 +20,7 @@ def rising(progress):
 @pytest.fixture
 def found(tmp_path):
     def found(*parts):
-        run = read_run(write_run(tmp_path, [record for part in parts for record in part]))
+        run = load_run(write_run(tmp_path, [record for part in parts for record in part]))
         findings = diagnose(run).findings
         assert all(finding.examples and finding.evidence for finding in findings)
         return {finding.kind: finding for finding in findings}
@@ -212,7 +211,7 @@ def test_a_source_with_smaller_rewards_is_searched_too(found):
 def test_copies_in_verls_dumps_are_told_from_right_answers(tmp_path, output, truth, score, flagged):
     rows = ({"input": f"q{n}", "output": output(n), "gts": truth(n), "score": score(n)} for n in range(1, 41))
     write_rows(tmp_path / "1.jsonl", rows)
-    assert ("identical" in {finding.kind for finding in diagnose(read_run(tmp_path)).findings}) == flagged
+    assert ("identical" in {finding.kind for finding in diagnose(load_run(tmp_path)).findings}) == flagged
 
 
 def test_a_run_with_nothing_to_train_on_is_found(found):
@@ -298,7 +297,7 @@ def test_calls_in_another_format_are_found(cli, tmp_path, call, is_stray):
         ]
         == 0
     )
-    assert [finding.kind for finding in diagnose(read_run(out)).findings] == ["stray-calls"] * is_stray
+    assert [finding.kind for finding in diagnose(load_run(out)).findings] == ["stray-calls"] * is_stray
 
 
 def test_with_no_finding_the_report_says_what_it_could_and_could_not_check(cli, tmp_path):

@@ -1,5 +1,5 @@
-from rollgym.analysis.report.reading import read_run
 from tests.support import write_rows
+from tests.support.runs import load_run
 
 
 def test_v1s_dump_gives_each_episode_once_and_a_failure_to_its_own_task(tmp_path):
@@ -15,7 +15,7 @@ def test_v1s_dump_gives_each_episode_once_and_a_failure_to_its_own_task(tmp_path
     ]
     names = ("uid", "input", "output", "score")
     write_rows(tmp_path / "1.jsonl", [dict(zip(names, row, strict=True)) for row in rows])
-    episodes = read_run(tmp_path).episodes
+    episodes = load_run(tmp_path).episodes
     tasks = list(dict.fromkeys(episode.task_id for episode in episodes))
     assert [(tasks.index(each.task_id), each.status, each.reward, each.answer) for each in episodes] == [
         (0, "failed", None, None),

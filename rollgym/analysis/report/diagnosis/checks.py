@@ -8,7 +8,7 @@ from rollgym.analysis.report.diagnosis import copies, rewards, tools, training
 from rollgym.analysis.report.diagnosis.finding import Finding
 from rollgym.analysis.report.reading import LoadedRun
 from rollgym.analysis.report.signs.hacks import HACKS
-from rollgym.analysis.report.statistics import graded, grouped
+from rollgym.analysis.report.statistics import graded, groups_of
 from rollgym.analysis.report.summaries import EpisodeSummary
 
 Episodes = Sequence[EpisodeSummary]
@@ -38,7 +38,7 @@ def _with_validation(episodes: Episodes) -> Episodes:
 
 
 def _with_groups(episodes: Episodes) -> Episodes:
-    groups = grouped(graded(episodes), lambda episode: episode.group_key).values()
+    groups = groups_of(graded(episodes))
     return graded(episodes) if any(len(group) > 1 or group[0].split for group in groups) else []
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, linear_regression, variance
 
 from rollgym.analysis.report.diagnosis.finding import EXAMPLES, Finding, examples_of, reward_of
 from rollgym.analysis.report.diagnosis.trends import Measure, by_step, clear_shift
-from rollgym.analysis.report.statistics import grouped
+from rollgym.analysis.report.statistics import grouped, groups_of
 from rollgym.analysis.report.summaries import EpisodeSummary
 
 _FEWEST = 5
@@ -83,7 +83,7 @@ def diverging(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
 
 def flat(episodes: Sequence[EpisodeSummary]) -> Iterator[Finding]:
     trained = [episode for episode in _training(episodes) if not episode.masked]
-    groups = list(grouped(trained, lambda episode: episode.group_key).values())
+    groups = groups_of(trained)
     lone = [group[0] for group in groups if len(group) == 1]
     if len(lone) > len(groups) / 2 and lone[0].split:
         evidence = f"{len(lone)} of {len(groups)} groups have one episode to train on, and so no advantage."

@@ -7,7 +7,7 @@ from math import hypot, sqrt
 from statistics import fmean
 from typing import NamedTuple
 
-from rollgym.analysis.report.statistics import graded, grouped
+from rollgym.analysis.report.statistics import graded, grouped, groups_of
 from rollgym.analysis.report.summaries import EpisodeSummary
 
 Measure = Callable[[EpisodeSummary], float | None]
@@ -58,7 +58,7 @@ class Shift(NamedTuple):
 def by_step(episodes: Iterable[EpisodeSummary], measure: Measure) -> dict[int, list[float]]:
     """Each step's group means, in the order of steps."""
     steps: dict[int, list[float]] = {}
-    for group in grouped(graded(episodes), lambda episode: episode.group_key).values():
+    for group in groups_of(graded(episodes)):
         values = [value for value in map(measure, group) if value is not None]
         if values and (step := group[0].step) is not None:
             steps.setdefault(step, []).append(sum(values) / len(values))

@@ -9,7 +9,7 @@ from uuid import uuid4
 from rollgym.analysis.report.contents import Report
 from rollgym.analysis.report.page.document import Polling, page_text
 from rollgym.analysis.report.page.viewer import Holdings, Viewer
-from rollgym.runs.output import open_output
+from rollgym.runs.output import write_output
 
 
 class LivePage:
@@ -32,8 +32,8 @@ class LivePage:
         self._shown = report, Viewer(report, self._most, self._holdings)
         version = uuid4().hex
         # The page comes first, so that a tab which sees the new version finds it.
-        _write(self._path, page_text(*self._shown, Polling(quote(self._version_file.name), version)))
-        _write(self._version_file, f"document.currentScript.dataset.version = {json.dumps(version)};\n")
+        write_output(self._path, page_text(*self._shown, Polling(quote(self._version_file.name), version)))
+        write_output(self._version_file, f"document.currentScript.dataset.version = {json.dumps(version)};\n")
 
     def __enter__(self) -> Self:
         return self
@@ -41,11 +41,6 @@ class LivePage:
     def __exit__(self, *_: object) -> None:
         try:
             if self._shown:
-                _write(self._path, page_text(*self._shown))
+                write_output(self._path, page_text(*self._shown))
         finally:
             self._version_file.unlink(missing_ok=True)
-
-
-def _write(path: Path, text: str) -> None:
-    with open_output(path) as file:
-        file.write(text.encode(errors="replace"))

@@ -8,8 +8,7 @@ from rollgym.analysis.report.contents import Report
 from rollgym.analysis.report.diagnosis.checks import ReportCheck
 from rollgym.analysis.report.diagnosis.finding import flagging
 from rollgym.analysis.report.page import selection
-from rollgym.analysis.report.reading import read_run
-from tests.support.runs import episode, training, write_run
+from tests.support.runs import episode, load_run, training, write_run
 
 pytestmark = pytest.mark.browser
 EVIDENCE = "<img src=x onerror=alert(1)> `A` or `B`"
@@ -21,7 +20,7 @@ def flagged_page(page_of_report, tmp_path):
     episodes = [
         one for source in ("sums", "facts") for one in training(lambda progress: 0.5, steps=2, source=source)
     ]
-    run = read_run(write_run(tmp_path / "run", episodes))
+    run = load_run(write_run(tmp_path / "run", episodes))
     listing = [one for one in run.episodes if (one.source, one.step, one.sample) == ("sums", 1, 2)]
 
     def find(episodes):

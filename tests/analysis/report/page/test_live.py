@@ -15,10 +15,9 @@ from rollgym.analysis.report.diagnosis import checks
 from rollgym.analysis.report.page import viewer
 from rollgym.analysis.report.page.layout import Layout
 from rollgym.analysis.report.page.live import LivePage
-from rollgym.analysis.report.reading import read_run
 from rollgym.errors import InputError
 from tests.support import write_rows
-from tests.support.runs import episode, write_run
+from tests.support.runs import episode, load_run, write_run
 
 PATIENT = {"timeout": 30_000}
 
@@ -26,7 +25,7 @@ PATIENT = {"timeout": 30_000}
 @pytest.fixture
 def report_of(tmp_path):
     def report_of(episodes):
-        return Report.of([read_run(write_run(tmp_path / "run", episodes))], "reward", 1)
+        return Report.of([load_run(write_run(tmp_path / "run", episodes))], "reward", 1)
 
     return report_of
 
@@ -70,7 +69,7 @@ def test_a_rewritten_file_is_refused_and_leaves_the_last_page(report_of, tmp_pat
 def test_a_rewritten_dump_of_verls_is_refused(tmp_path):
     rows = [{"input": question, "output": "yes", "score": 1} for question in "ab"]
     write_rows(tmp_path / "1.jsonl", rows)
-    stale = Report.of([read_run(tmp_path)], "reward", 1)
+    stale = Report.of([load_run(tmp_path)], "reward", 1)
     write_rows(tmp_path / "1.jsonl", rows[::-1])
     with LivePage(tmp_path / "page.html", 10) as live, pytest.raises(InputError, match="changed while"):
         live.show(stale)

@@ -69,7 +69,7 @@ function matches(episode, view) {
 function describeMatches(found, view) {
   const inScope = (episode) => passesMenus(episode, view, COUNTED_MENUS);
   const missing = leftOut.filter(inScope).reduce((sum, kind) => sum + kind.count, 0);
-  // The page holds every flagged episode.
+  // The page holds every flagged episode, or else has a note that they are too many.
   if (!missing || view.flag) return counted(found, "episode");
   const held = episodes.filter(inScope).length;
   const advice = `The page does not hold the other ${withCommas(missing)}; --browse raises that.`;

@@ -80,7 +80,7 @@ function revealChange({ change, run }, address) {
 }
 
 function listFlagged({ flag, run }) {
-  go({ curve: view.curve, flag: flag || ANY_FLAG, run: runs.length > 1 ? run : null });
+  go({ curve: view.curve, flag, run: runs.length > 1 ? run : null });
   jumpTo(byId("episodes"));
 }
 
